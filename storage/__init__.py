@@ -1,0 +1,1 @@
+"""Bytes, tensors, files and the catalog. Internal: kvblend has no public Python API."""

@@ -1,0 +1,21 @@
+"""Faults whose message is written for the user."""
+
+
+class UserError(Exception):
+    """The message names the cause, and is all that the user needs to see."""
+
+
+class StoreError(UserError):
+    """The store cannot be opened or written."""
+
+
+class StoreFullError(StoreError):
+    """The store's disk has no room left."""
+
+
+class DamagedSegmentError(Exception):
+    """A segment file is not what its key promises."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"segment {key} {reason}")
+        self.key = key

@@ -1,0 +1,69 @@
+"""Reads one request's segments in the background, in the order that the compute needs them."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent import futures
+from typing import Self
+
+from storage.segment import SegmentKV, SegmentShape
+from storage.segment_file import SegmentReader
+from storage.segment_store import SegmentStore
+
+_PARTS_AHEAD = 8
+
+
+class Loading:
+    """A context manager. A part of `segments` may be used once `wait` has returned for it."""
+
+    def __init__(self, store: SegmentStore, shapes: Mapping[str, SegmentShape], order: Sequence[str]) -> None:
+        self.segments: dict[str, SegmentKV] = {}
+        self.bytes_read = 0
+        self.seconds_reading = 0.0
+        self.seconds_waited = 0.0
+        self._store, self._shapes = store, shapes
+        self._order = list(dict.fromkeys(order))
+        self._readers: list[SegmentReader] = []
+        self._parts: dict[str, futures.Future[None]] = {}
+        self._thread = futures.ThreadPoolExecutor(1, "kvblend-load")
+
+    def __enter__(self) -> Self:
+        started = time.perf_counter()
+        try:
+            for key, shape in self._shapes.items():
+                found = self._store.open(key, shape)
+                if isinstance(found, SegmentReader):
+                    self._readers.append(found)
+                    found = found.segment
+                self.segments[key] = found
+        except BaseException:
+            self.__exit__()
+            raise
+        if self._readers:
+            self._parts = {name: self._thread.submit(self._read, index) for index, name in enumerate(self._order)}
+        self.seconds_waited += time.perf_counter() - started
+        return self
+
+    def _read(self, index: int) -> None:
+        started = time.perf_counter()
+        for reader in self._readers:
+            reader.announce(self._order[index + _PARTS_AHEAD if index else 0 : index + _PARTS_AHEAD + 1])
+        self.bytes_read += sum(reader.read(self._order[index]) for reader in self._readers)
+        self.seconds_reading += time.perf_counter() - started
+
+    def wait(self, *names: str) -> None:
+        """Raises DamagedSegmentError if one of these parts is damaged."""
+        started = time.perf_counter()
+        for name in names if self._readers else ():
+            self._parts[name].result()
+        self.seconds_waited += time.perf_counter() - started
+
+    def finish(self) -> None:
+        """Waits for the parts that nobody needed, so that whole segments enter the memory tier."""
+        futures.wait(self._parts.values())
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        for reader in self._readers:
+            reader.close()
+            if reader.complete:
+                self._store.remember(reader.key, reader.segment)
