@@ -1,0 +1,48 @@
+"""DO_BLEND: sends the chosen tokens, those without KV and the question through the layers, over the stored KV."""
+
+import torch
+from torch import Tensor
+
+from blender.context import Context
+from blender.profile import Profile
+
+# A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
+_PRIOR_TOKENS = 8
+
+
+def blend(context: Context, chosen: Tensor, profile: Profile) -> Tensor:
+    """chosen: [prompt tokens], true for the stored tokens to recompute. Returns logits: [1, vocabulary]."""
+    wanted, last = chosen | context.fresh, context.model.geometry.layers - 1
+    shifter = _Shifter(context, chosen, wanted) if profile.shift and chosen.any() else None
+    rows = context.rows(wanted | context.stored if profile.full_layers else wanted)
+    for layer in range(last + 1):
+        fresh = rows.project(layer)
+        if shifter and layer > profile.full_layers:  # layer 0's KV does not depend on the context
+            shifter.place(layer, fresh)
+        elif layer > profile.full_layers or not profile.full_layers:
+            context.place(layer)
+        context.cache.place(layer, fresh, rows.positions)
+        if layer == profile.full_layers:
+            rows.keep(wanted[rows.positions.cpu()])
+        if layer < last:
+            rows.advance(layer)
+    return rows.finish(1)
+
+
+class _Shifter:
+    """Much of stored KV's error is common to a segment. The recomputed tokens show it, and the others get it too."""
+
+    def __init__(self, context: Context, chosen: Tensor, wanted: Tensor) -> None:
+        self._context, device = context, context.model.kernels.device
+        self._among_stored = chosen[context.stored].nonzero()[:, 0].to(device)
+        self._among_rows = chosen[wanted].nonzero()[:, 0].to(device)
+        segments = context.segment_numbers[self._among_stored]
+        members = torch.nn.functional.one_hot(segments, int(context.segment_numbers[-1]) + 1).T.float()
+        weights = members + _PRIOR_TOKENS / len(segments)
+        self._averaging = weights / weights.sum(1, keepdim=True)  # [segments, chosen tokens]
+
+    def place(self, layer: int, fresh: Tensor) -> None:
+        """fresh: [2, kv_heads, rows, head_dim], free of position."""
+        stored = self._context.stored_kv(layer)
+        errors = fresh.index_select(2, self._among_rows).float() - stored.index_select(2, self._among_stored)
+        self._context.place_shifted(layer, stored, self._averaging @ errors)

@@ -1,0 +1,149 @@
+"""The method from end to end: precompute a segment, and prefill a prompt from stored segments."""
+
+import logging
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from blender.blend import blend
+from blender.context import Context
+from blender.costs import measure_rates
+from blender.model.cache import KVCache
+from blender.model.model import Model
+from blender.model.runner import Pulse, extend, no_pulse
+from blender.planning import Plan, Workload, choose_plan
+from blender.precompute import Precomputer, Recipe
+from blender.prefixes import PrefixCache
+from blender.probe import question_of
+from blender.profile import Profile
+from blender.prompt import Lookup, Prompt
+from blender.report import Report, Timings, report_blend, report_exact
+from blender.selectors import Selector, best_tokens, make_selector
+from blender.settings import BlendSettings, KVDtype
+from storage import disk
+from storage.errors import DamagedSegmentError
+from storage.loading import Loading
+from storage.segment import DIGEST_PARTS, Scope, layer_parts
+from storage.segment_store import SegmentStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    cache: KVCache
+    logits: Tensor
+    """[1, vocabulary], for the answer's first token."""
+    report: Report
+
+
+class Blender:
+    """Use it from one thread."""
+
+    def __init__(
+        self,
+        model: Model,
+        profile: Profile,
+        store: SegmentStore,
+        kv_dtype: KVDtype = "float16",
+        prefix_cache_bytes: int = 256 << 20,
+        recipe: Recipe | None = None,
+    ) -> None:
+        self.model, self.profile, self.store = model, profile, store
+        self.rates = measure_rates(model, disk.read_rate(store.root))
+        self.recipe = recipe or Recipe(digest_share=profile.digest_share)
+        self._precomputer = Precomputer(model, self.recipe, getattr(torch, kv_dtype))
+        self._prefixes = PrefixCache(prefix_cache_bytes)
+        self._disk_passed_over = False
+
+    def precompute(self, scope: Scope, tokens: Sequence[int], pulse: Pulse = no_pulse, *, verify: bool = False) -> str:
+        """Stores a segment's KV unless its file is there, and with `verify` also sound. Returns its key."""
+        key = self._precomputer.key(scope, tokens)
+        shape = self._precomputer.shape(len(tokens))
+        if not (self.store.is_sound(key, shape) if verify else self.store.path(key).is_file()):
+            self.store.write(key, self._precomputer.compute(tokens, pulse))
+        return key
+
+    def prefill(self, prompt: Prompt, settings: BlendSettings, pulse: Pulse = no_pulse) -> Prefill:
+        """A segment that proves damaged is removed, and the prefill starts again with it as a miss."""
+        damaged: set[str] = set()
+        while True:
+            lookups = self.look_up(prompt, damaged)
+            work = self._workload(prompt, lookups)
+            plan = choose_plan(settings, work, self.profile, self.rates)
+            if plan is None or plan.recomputed(work.stored) == work.stored:
+                self._disk_passed_over |= settings.mode == "auto" and work.disk_bytes > 0
+                return self._exact(prompt, lookups, plan, pulse)
+            try:
+                return self._blended(prompt, lookups, plan, pulse)
+            except DamagedSegmentError as error:
+                log.warning("The %s. It is computed in place until its document is sent again.", error)
+                self.store.remove([error.key])
+                damaged.add(error.key)
+
+    def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan, pulse: Pulse) -> Prefill:
+        selector = make_selector(plan.selector, self.profile)
+        with self.open_context(prompt, lookups, selector, pulse) as (context, reused_prefix):
+            count = plan.recomputed(int(context.stored.sum()))
+            started = context.clock()
+            scores = selector.score(context) if count else torch.zeros(len(prompt.tokens))
+            chosen = best_tokens(scores, context.stored, count)
+            selected = context.clock()
+            logits = blend(context, chosen, self.profile)
+            timings = Timings(context.seconds_waited, selected - started, context.clock() - selected)
+        return Prefill(context.cache, logits, report_blend(plan, lookups, reused_prefix, timings, chosen, scores))
+
+    def _exact(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan | None, pulse: Pulse) -> Prefill:
+        started, cache = time.perf_counter(), KVCache(self.model, len(prompt.tokens))
+        known = self._prefixes.restore(prompt, cache)
+        logits = extend(self.model, cache, prompt.tokens[known:], known, pulse)
+        self._prefixes.remember(prompt, cache)
+        seconds = time.perf_counter() - started
+        self.rates.observe_compute(len(prompt.tokens) - known, (len(prompt.tokens) + known) / 2, seconds)
+        return Prefill(cache, logits, report_exact(plan, lookups, known, Timings(blend=seconds)))
+
+    def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
+        keys = [self._precomputer.key(prompt.scope, span.segment) for span in prompt.spans]
+        return [
+            Lookup(span, key, "miss" if key in damaged or not span.matched else self.store.locate(key))
+            for span, key in zip(prompt.spans, keys, strict=True)
+        ]
+
+    @contextmanager
+    def open_context(
+        self, prompt: Prompt, lookups: Sequence[Lookup], selector: Selector, pulse: Pulse = no_pulse
+    ) -> Iterator[tuple[Context, int]]:
+        """Starts the loading and computes the prefix meanwhile. Also yields how much of the prefix was reused."""
+        hits = [lookup for lookup in lookups if lookup.stored]
+        shapes = {hit.key: self._precomputer.shape(len(hit.span.segment)) for hit in hits}
+        layers = [part for layer in range(self.model.geometry.layers) for part in layer_parts(layer)]
+        with Loading(self.store, shapes, [*selector.first_parts(), *layers, *DIGEST_PARTS]) as loading:
+            cache = KVCache(self.model, len(prompt.tokens))
+            known = self._prefixes.restore(prompt, cache)
+            if known < prompt.prefix:
+                extend(self.model, cache, prompt.tokens[known : prompt.prefix], known, pulse, outputs=0)
+                self._prefixes.remember(prompt, cache)
+            yield Context(self.model, prompt, cache, hits, loading, pulse, int8=self.profile.int8), known
+            loading.finish()
+        self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
+
+    def _workload(self, prompt: Prompt, lookups: Sequence[Lookup]) -> Workload:
+        on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}
+        return Workload(
+            prompt=len(prompt.tokens),
+            prefix=prompt.prefix,
+            stored=sum(len(lookup.stored) for lookup in lookups),
+            question=int(question_of(prompt).sum()) if prompt.spans else 0,
+            disk_bytes=self._precomputer.shape(sum(on_disk.values())).kv_bytes,
+            layers=self.model.geometry.layers,
+        )
+
+    def refresh_rates(self) -> None:
+        """For idle time. `auto` reads nothing from a disk that it thinks slow, so it would never learn better."""
+        if self._disk_passed_over:
+            self.rates.disk_bytes_per_second = disk.read_rate(self.store.root)
+            self._disk_passed_over = False

@@ -1,0 +1,97 @@
+"""One request's stored KV on its way into the request's cache."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from blender.kernels.interface import Shift
+from blender.model.cache import KVCache
+from blender.model.model import Model
+from blender.model.runner import Pulse, Rows
+from blender.prompt import Lookup, Prompt
+from storage.loading import Loading
+from storage.segment import DIGEST_PARTS, layer_parts
+
+
+class Context:
+    """The cache comes with the prefix's exact KV. Each `place` method waits for just the parts that it needs.
+
+    stored, fresh: [prompt tokens], true where a token has stored KV, and where it has no KV at all.
+    segment_numbers: [stored tokens], which of the hits each belongs to.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        prompt: Prompt,
+        cache: KVCache,
+        hits: Sequence[Lookup],
+        loading: Loading,
+        pulse: Pulse,
+        *,
+        int8: bool,
+    ) -> None:
+        self.model, self.prompt, self.cache = model, prompt, cache
+        self._loading, self._pulse, self._int8 = loading, pulse, int8
+        self._tokens = torch.tensor(prompt.tokens)
+        self._placed: set[int] = set()
+        self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
+        self._matched = [
+            segment.kv[:, :, :, span.offset : span.offset + len(span.matched)] for span, segment in self._hits
+        ]
+        numbers = torch.full([len(prompt.tokens)], -1)
+        for number, hit in enumerate(hits):
+            numbers[hit.stored.start : hit.stored.stop] = number
+        self.stored = numbers >= 0
+        self.segment_numbers = numbers[self.stored].to(model.kernels.device)
+        self._positions = self.stored.nonzero()[:, 0].to(model.kernels.device)
+        self.fresh = ~self.stored
+        self.fresh[: prompt.prefix] = False
+
+    @property
+    def seconds_waited(self) -> float:
+        return self._loading.seconds_waited
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while the compute waits for the disk."""
+        return time.perf_counter() - self.seconds_waited
+
+    def rows(self, wanted: Tensor) -> Rows:
+        """wanted: [prompt tokens], true for the tokens to send through the layers."""
+        positions = wanted.nonzero()[:, 0]
+        return Rows(self.model, self.cache, self._tokens[positions], positions, self._pulse, int8=self._int8)
+
+    def stored_kv(self, layer: int) -> Tensor:
+        """[2, kv_heads, stored tokens, head_dim], free of position."""
+        self._loading.wait(*layer_parts(layer))
+        return torch.cat([kv[layer] for kv in self._matched], dim=2).to(self.model.kernels.device)
+
+    def place(self, layer: int) -> None:
+        """Puts a layer's stored KV in the cache, unless it has been put there."""
+        if layer not in self._placed:
+            self.cache.place(layer, self.stored_kv(layer), self._positions)
+            self._placed.add(layer)
+
+    def place_shifted(self, layer: int, stored: Tensor, shifts: Tensor) -> None:
+        """Places `stored_kv` plus its segment's row of shifts: [2, kv_heads, segments, head_dim]."""
+        self.cache.place(layer, stored, self._positions, Shift(shifts, self.segment_numbers))
+
+    def place_keys(self, layer: int) -> None:
+        self._loading.wait(layer_parts(layer)[0])
+        self.cache.place_keys(layer, torch.cat([kv[layer, 0] for kv in self._matched], dim=1), self._positions)
+
+    def place_digests(self, layer: int) -> Tensor:
+        """Returns [prompt tokens], true where a token is in this layer's digests."""
+        self._loading.wait(*DIGEST_PARTS)
+        positions, kv, usable = [], [], []
+        for span, segment in self._hits:
+            at = segment.digest_tokens[layer].long() + (span.matched.start - span.offset)
+            positions.append(at)
+            kv.append(segment.digest_kv[layer])
+            usable.append((span.matched.start <= at) & (at < span.matched.stop))
+        kept = torch.cat(usable).nonzero()[:, 0]
+        slots = torch.cat(positions)[kept]
+        self.cache.place(layer, torch.cat(kv, dim=2).index_select(2, kept), slots.to(self.model.kernels.device))
+        return torch.zeros_like(self.stored).index_fill_(0, slots, True)

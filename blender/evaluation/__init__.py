@@ -1,0 +1,1 @@
+"""Measures blending against full prefill of the same tokens."""

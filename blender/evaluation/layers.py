@@ -1,0 +1,28 @@
+"""Ranks the layers that the digest probe could score in."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+
+from blender.blender import Blender
+from blender.evaluation.reference import Reference
+from blender.probe import probe_digests, probe_full_view
+from blender.prompt import Prompt
+from blender.selectors import Digest, best_tokens
+
+
+def layer_merits(blender: Blender, prompt: Prompt, reference: Reference) -> Tensor:
+    """[layers]: the share of the answer's attention that falls on each layer's best-scored tenth of the context.
+
+    The answer is the model's own, so no labels are needed.
+    """
+    layers = tuple(range(blender.model.geometry.layers))
+    lookups = blender.look_up(prompt)
+    answered = replace(prompt, tokens=(*prompt.tokens, *reference.answer[:-1]))
+    with blender.open_context(answered, lookups, Digest(layers)) as (context, _):
+        wanted = (probe_full_view(context).mean(0) * context.stored)[: len(prompt.tokens)]
+    with blender.open_context(prompt, lookups, Digest(layers)) as (context, _):
+        tenth = math.ceil(int(context.stored.sum()) / 10)
+        found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in probe_digests(context, layers)]
+    return wanted.new_tensor(found) / wanted.sum()

@@ -1,0 +1,29 @@
+"""Stock transformers, as the baseline for timing."""
+
+import os
+import time
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+
+class Stock:
+    def __init__(self, name: str, device: str, dtype: str) -> None:
+        transformers.logging.disable_progress_bar()
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
+        self._model = model.to(device)
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    @torch.inference_mode()
+    def time(self, tokens: Sequence[int], new_tokens: int) -> tuple[float, float | None]:
+        """Seconds to the first token, and tokens a second after it."""
+        ids = torch.tensor([tokens], device=self._model.device)
+        cache, times = transformers.DynamicCache(config=self._model.config), [time.perf_counter()]
+        for _ in range(new_tokens):
+            ids = self._model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+            ids.item()  # waits for the device
+            times.append(time.perf_counter())
+        return times[1] - times[0], (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else None

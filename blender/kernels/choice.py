@@ -1,0 +1,49 @@
+"""Picks the device, the dtype and the kernels for this hardware."""
+
+import logging
+
+import torch
+
+from blender.errors import ModelError
+from blender.kernels.compiler import CompilerError, load_library
+from blender.kernels.interface import Kernels
+from blender.kernels.native import HEAD_DIM_MULTIPLE, NativeKernels
+from blender.kernels.plain import PlainKernels
+
+log = logging.getLogger(__name__)
+
+
+def choose_kernels(device_name: str, dtype_name: str, head_dim: int, *, compiled: bool = True) -> Kernels:
+    """Either name may be "auto". Without hardware for it, bfloat16 is several times slower than float32 on a CPU."""
+    device = _device(device_name)
+    dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
+    if device.type != "cpu":
+        native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return PlainKernels(device, dtype or (torch.bfloat16 if native_bfloat16 else torch.float16))
+    if compiled:
+        try:
+            return _compiled(dtype, head_dim)
+        except CompilerError as error:
+            log.warning("Using plain torch, which is several times slower than the compiled CPU kernels: %s", error)
+    return PlainKernels(device, dtype or torch.float32)
+
+
+def _compiled(dtype: torch.dtype | None, head_dim: int) -> Kernels:
+    if head_dim % HEAD_DIM_MULTIPLE:
+        raise CompilerError(f"they need a head size that is a multiple of {HEAD_DIM_MULTIPLE}, not {head_dim}")
+    library = load_library()
+    supported = [torch.float32, torch.bfloat16] if library.has_bfloat16() else [torch.float32]
+    if dtype not in (None, *supported):
+        raise CompilerError(f"they do not compute in {dtype} on this CPU")
+    return NativeKernels(library, dtype or supported[-1])
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ModelError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+    return device

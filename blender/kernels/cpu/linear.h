@@ -1,0 +1,129 @@
+// Linear layers on packed weights, with RMS norm before them and bias, SwiGLU or the residual sum after.
+// Each row is converted and summed alone, so its result does not depend on the rows beside it.
+#pragma once
+#include "simd.h"
+
+// Mirrored by `_Matrix` in native.py. `width` is `inputs` padded with zeros to a multiple of 64.
+struct Matrix {
+    const Word* panels;    // [panel][word][PANEL]; when gated, a panel is half gate columns and half up columns
+    const float* bias;     // per packed column, or null
+    const float* norm;     // RMS norm weights per input, or null
+    const float* scales;   // int8: per packed column
+    const int32_t* totals; // int8: each column's sum, which takes the activations' offset back out
+    long inputs, width, outputs, arithmetic, gated;
+    double epsilon;
+};
+enum Arithmetic { IN_FLOAT32, IN_WIDENED, IN_BFLOAT16, IN_INT8 };
+
+// A blockwise Hadamard transform, unscaled. Applied to weights and activations alike it leaves their products as
+// they were, times the block size, and spreads the few huge channels that would set a whole row's int8 scale.
+inline long spread_outliers(float* row, long width) {
+    long block = std::min(width & -width, 1024L);
+    for (long i = 0; i < width; i += LANES) {
+        Floats x = load<Floats>(row + i);
+        UNROLL for (int d = 1; d < LANES; d *= 2) x = exchange(x, d) + ((lane_numbers() & d) != 0 ? -x : x);
+        store(row + i, x);
+    }
+    for (long d = LANES; d < block; d *= 2)
+        for (long base = 0; base < width; base += 2 * d)
+            for (long i = base; i < base + d; i += LANES) {
+                Floats a = load<Floats>(row + i), b = load<Floats>(row + i + d);
+                store(row + i, a + b), store(row + i + d, a - b);
+            }
+    return block;
+}
+
+// Overwrites `row`. Returns the scale of the bytes.
+inline float quantize(float* row, long width, int limit, int offset, uint8_t* out) {
+    long block = spread_outliers(row, width);
+    Floats peak = splat(1e-20f);
+    for (long i = 0; i < width; i += LANES) peak = larger(peak, (Floats)(load<Words>(row + i) & 0x7fffffff));
+    float step = max_of(peak) / limit;
+    for (long i = 0; i < width; i += LANES) {
+        Ints level = (Ints)SIMD(cvtps_epi32)(load<Floats>(row + i) * (1 / step)) + offset;
+        store(out + i, __builtin_convertvector(level, Bytes));
+    }
+    return step / std::sqrt((float)block);
+}
+
+inline void normalize(const Matrix& m, const float* x, float* row) {
+    std::copy_n(x, m.inputs, row);
+    std::fill(row + m.inputs, row + m.width, 0.0f);
+    if (!m.norm) return;
+    Floats squares{};
+    for (long i = 0; i < m.width; i += LANES) squares += load<Floats>(row + i) * load<Floats>(row + i);
+    float scale = 1 / std::sqrt(sum_of(squares) / m.inputs + (float)m.epsilon);
+    for (long i = 0; i < m.inputs; i++) row[i] = row[i] * scale * m.norm[i];
+}
+
+template <class A>
+INLINE void finish_row(const Matrix& m, const typename A::Sum* sums, long panel, float scale, float* out, bool add) {
+    Floats y[VECS];
+    UNROLL for (int v = 0; v < VECS; v++) {
+        long column = panel * PANEL + v * LANES;
+        if constexpr (std::is_same_v<A, Int8>) {
+            Ints centered = sums[v] - load<Ints>(m.totals + column) * (A::LIMIT + 1);
+            y[v] = __builtin_convertvector(centered, Floats) * load<Floats>(m.scales + column) * scale;
+        } else {
+            y[v] = sums[v];
+        }
+        if (m.bias) y[v] += load<Floats>(m.bias + column);
+    }
+    int count = m.gated ? VECS / 2 : VECS;
+    if (m.gated) UNROLL for (int v = 0; v < VECS / 2; v++)
+        y[v] = y[v] / (1.0f + power_of_two(y[v] * -1.44269504f)) * y[v + VECS / 2];
+    UNROLL for (int v = 0; v < VECS; v++) {
+        long column = (panel * count + v) * LANES;
+        if (v >= count) break;
+        if (column + LANES <= m.outputs) store(out + column, add ? y[v] + load<Floats>(out + column) : y[v]);
+        else for (long i = column; i < m.outputs; i++) out[i] = y[v][i - column] + (add ? out[i] : 0);
+    }
+}
+
+template <class A> void multiply(const Matrix& m, const float* x, long rows, float* out, bool add, int threads) {
+    // Rows are padded by a cache line, or those of a tile would compete for one cache set.
+    const long depth = m.width / A::PER_WORD, stride = depth * A::STEPS + 16, band = 16 * ROWS;
+    const long panels = ceil_div(m.outputs, m.gated ? PANEL / 2 : PANEL), bands = ceil_div(rows, band);
+    static thread_local std::vector<Word> scratch;
+    scratch.resize(std::max<size_t>(scratch.size(), rows * (stride + 1)));
+    Word* left = scratch.data();
+    float* scales = (float*)(left + rows * stride);
+#pragma omp parallel num_threads(threads)
+    {
+        std::vector<float> row(m.width);
+#pragma omp for schedule(dynamic, 16)
+        for (long r = 0; r < rows; r++) {
+            normalize(m, x + r * m.inputs, row.data());
+            if constexpr (std::is_same_v<A, Int8>)
+                scales[r] = quantize(row.data(), m.width, A::LIMIT, A::LIMIT + 1, (uint8_t*)(left + r * stride));
+            else
+                for (long i = 0; i < m.width; i += LANES) write(left + r * stride, i, A::KIND, load<Floats>(&row[i]));
+        }
+        // Widening in registers suits a few rows. For more, it is cheaper to widen each panel once.
+        std::vector<Words> wide(std::is_same_v<A, Widened> && rows > 2 * ROWS ? m.width * VECS : 0);
+        long widened = -1;
+#pragma omp for schedule(guided) nowait
+        for (long task = 0; task < panels * bands; task++) {
+            long panel = task / bands, first = task % bands * band;
+            const Word* right = m.panels + panel * depth * PANEL;
+            auto run = [&](auto arithmetic, const Word* weights, long words) {
+                for_tiles(first, std::min(first + band, rows), [&](long top, auto height) {
+                    typename A::Sum sums[height][VECS] = {};
+                    multiply_tile<decltype(arithmetic), height>(sums, left + top * stride, stride, 1, weights, words);
+                    UNROLL for (int r = 0; r < height; r++)
+                        finish_row<A>(m, sums[r], panel, scales[top + r], out + (top + r) * m.outputs, add);
+                });
+            };
+            if constexpr (std::is_same_v<A, Widened>) {
+                if (!wide.empty()) {
+                    for (long i = 0; widened != panel && i < m.width * VECS; i++)
+                        wide[i] = A::right(load<Words>(right + i / VECS / 2 * PANEL + i % VECS * LANES), i / VECS % 2);
+                    widened = panel;
+                    run(Float32{}, (const Word*)wide.data(), m.width);
+                    continue;
+                }
+            }
+            run(A{}, right, depth);
+        }
+    }
+}

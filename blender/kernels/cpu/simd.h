@@ -1,0 +1,181 @@
+// Vectors, number formats and the register tile that the linear and attention kernels share.
+#pragma once
+#if !defined(__AVX2__) || !defined(__FMA__) || !defined(__F16C__)
+#error "the CPU kernels need x86-64 with AVX2, FMA and F16C"
+#endif
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// A tile is ROWS x VECS accumulators, which with its operands fills the register file.
+#ifdef __AVX512BW__
+constexpr int LANES = 16, VECS = 4;
+#define SIMD(name) _mm512_##name
+using Register = __m512i;
+#else
+constexpr int LANES = 8, VECS = 2;
+#define SIMD(name) _mm256_##name
+using Register = __m256i;
+#endif
+constexpr int ROWS = 6, PANEL = LANES * VECS;
+
+using Word = uint32_t;  // one float32, two bfloat16 or four int8
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = Word __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+using Bytes = uint8_t __attribute__((vector_size(LANES)));
+
+template <class T> INLINE T load(const void* from) { T x; std::memcpy(&x, from, sizeof x); return x; }
+template <class T> INLINE void store(void* to, T x) { std::memcpy(to, &x, sizeof x); }
+INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
+INLINE Floats larger(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
+INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
+
+INLINE Ints lane_numbers() {
+    Ints numbers;
+    for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+// Lane i takes lane i ^ distance.
+INLINE Floats exchange(Floats x, int distance) {
+#ifdef __AVX512BW__
+    return _mm512_permutexvar_ps((Register)(lane_numbers() ^ distance), x);
+#else
+    return _mm256_permutevar8x32_ps(x, (Register)(lane_numbers() ^ distance));
+#endif
+}
+
+INLINE float sum_of(Floats x) {
+    UNROLL for (int d = LANES / 2; d; d /= 2) x += exchange(x, d);
+    return x[0];
+}
+
+INLINE float max_of(Floats x) {
+    UNROLL for (int d = LANES / 2; d; d /= 2) x = larger(x, exchange(x, d));
+    return x[0];
+}
+
+// 2^x to float32 precision. It is exactly 0 below 2^-100, so masked keys weigh nothing and nothing is denormal.
+INLINE Floats power_of_two(Floats x) {
+    Floats bounded = SIMD(min_ps)(larger(x, splat(-101)), splat(126));
+    Ints whole = (Ints)SIMD(cvtps_epi32)(bounded);
+    Floats f = bounded - __builtin_convertvector(whole, Floats);
+    Floats p = ((((1.5403530e-4f * f + 1.3399908e-3f) * f + 9.6181291e-3f) * f + 5.5503417e-2f) * f + 0.24022651f) * f;
+    p = (p + 0.69314720f) * f + 1.0f;
+    return x > -100.0f ? (Floats)((Ints)p + (whole << 23)) : Floats{};
+}
+
+#ifdef __AVX512BF16__
+// The same to bfloat16's precision, for x <= 0, in half the instructions.
+INLINE Floats rough_power_of_two(Floats x) {
+    Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Floats p = ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_GT_OQ), p, x);
+}
+#endif
+
+// Lane i of the result is the sum of x[i]. Overwrites x.
+INLINE Floats sums_of(Floats (&x)[LANES]) {
+    UNROLL for (int d = 1; d < LANES; d *= 2)
+        UNROLL for (int i = 0; i < LANES; i += 2 * d) {
+            Ints upper = (lane_numbers() & d) != 0;
+            x[i] = (upper ? x[i + d] : x[i]) + exchange(upper ? x[i] : x[i + d], d);
+        }
+    return x[0];
+}
+
+// How numbers lie in memory. The values match `_KINDS` in native.py.
+enum Kind { FLOAT32, BFLOAT16, FLOAT16 };
+
+INLINE Words to_bfloat16(Floats x) { return ((Words)x + 0x7fff + (((Words)x >> 16) & 1)) >> 16; }
+
+INLINE Floats read(const void* base, long index, int kind) {
+    if (kind == FLOAT32) return load<Floats>((const float*)base + index);
+    const uint16_t* at = (const uint16_t*)base + index;
+    using Narrow = std::conditional_t<LANES == 16, __m256i, __m128i>;
+    if (kind == BFLOAT16) return (Floats)((Words)SIMD(cvtepu16_epi32)(load<Narrow>(at)) << 16);
+    return SIMD(cvtph_ps)(load<Narrow>(at));
+}
+
+// Writes FLOAT32 or BFLOAT16.
+INLINE void write(void* base, long index, int kind, Floats x) {
+    if (kind == FLOAT32) store((float*)base + index, x);
+    else store((uint16_t*)base + index, __builtin_convertvector(to_bfloat16(x), Halves));
+}
+
+// An arithmetic says how a word of the left operand, the same in all lanes, meets a vector of the right one.
+struct Float32 {
+    using Sum = Floats;
+    static constexpr int PER_WORD = 1, STEPS = 1, KIND = FLOAT32;
+    static INLINE Words right(Words b, int) { return b; }
+    static INLINE Floats weight(Floats score) { return power_of_two(score); }
+    static INLINE Sum add(Sum sum, Words a, Words b) { return SIMD(fmadd_ps)((Floats)a, (Floats)b, sum); }
+};
+
+// Float32 arithmetic on weights kept as bfloat16 pairs: exact for a bfloat16 checkpoint, at half the memory.
+struct Widened : Float32 {
+    static constexpr int PER_WORD = 2, STEPS = 2;
+    static INLINE Words right(Words b, int step) { return step ? b & 0xffff0000 : b << 16; }
+};
+
+#ifdef __AVX512BF16__
+struct Bfloat16 : Float32 {
+    static constexpr int PER_WORD = 2, KIND = BFLOAT16;
+    static INLINE Floats weight(Floats score) { return rough_power_of_two(score); }
+    static INLINE Sum add(Sum sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+};
+#endif
+
+// Unsigned activations, offset by LIMIT + 1, against signed weights.
+struct Int8 {
+    using Sum = Ints;
+    static constexpr int PER_WORD = 4, STEPS = 1;
+    static INLINE Words right(Words b, int) { return b; }
+#if defined(__AVX512VNNI__)
+    static constexpr int LIMIT = 127;
+    static INLINE Sum add(Sum sum, Words a, Words b) {
+        // As an intrinsic, GCC copies every accumulator around each use.
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#else
+    static constexpr int LIMIT = 63;  // vpmaddubsw saturates at 16 bits, so activations give up a bit
+    static INLINE Sum add(Sum sum, Words a, Words b) {
+        sum += (Ints)SIMD(madd_epi16)(SIMD(maddubs_epi16)((Register)a, (Register)b), SIMD(set1_epi16)(1));
+        asm("" : "+v"(sum));  // keeps GCC from holding every product of the tile at once
+        return sum;
+    }
+#endif
+};
+
+// sums[r] += left row r times the panel `right`: [depth][PANEL] words.
+template <class A, int R>
+INLINE void multiply_tile(typename A::Sum (&sums)[R][VECS], const Word* left, long row_stride, long depth_stride,
+                          const Word* right, long depth) {
+    for (long k = 0; k < depth; k++, right += PANEL) {
+        UNROLL for (int step = 0; step < A::STEPS; step++, left += depth_stride) {
+            Words b[VECS];
+            UNROLL for (int v = 0; v < VECS; v++) b[v] = A::right(load<Words>(right + v * LANES), step);
+            UNROLL for (int r = 0; r < R; r++) {
+                Words a = Words{} + left[r * row_stride];
+                UNROLL for (int v = 0; v < VECS; v++) sums[r][v] = A::add(sums[r][v], a, b[v]);
+            }
+        }
+    }
+}
+
+// Calls body(first row, tile height as a constant) over [begin, end).
+template <int R = ROWS, class Body> INLINE void for_tiles(long begin, long end, Body body) {
+    for (; begin + R <= end; begin += R) body(begin, std::integral_constant<int, R>{});
+    if constexpr (R > 1) for_tiles<R == ROWS ? 4 : R / 2>(begin, end, body);
+}

@@ -1,0 +1,1 @@
+"""Loading a checkpoint and running rows through its layers."""

@@ -1,0 +1,81 @@
+"""KVCOMPUTE: a segment's KV and digests, computed behind the lead-in."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
+from importlib import resources
+
+import torch
+
+from blender.model.cache import KVCache
+from blender.model.model import Model
+from blender.model.runner import Pulse, Rows, extend, no_pulse
+from storage.segment import Scope, SegmentKV, SegmentShape, segment_key
+
+_ALWAYS_IN_DIGEST = 4
+
+
+def _default_lead_in() -> str:
+    return resources.files("blender").joinpath("texts/lead-in.txt").read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How segments are precomputed. All of it goes into their keys."""
+
+    lead_in: str = field(default_factory=_default_lead_in)
+    """Opens a user's message ahead of the segment. If empty, the segment stands alone, without the chat template."""
+    instruction: str = "\n\nRepeat the previous text exactly."
+    digest_share: float = 0.1
+    version: int = 1
+
+
+class Precomputer:
+    def __init__(self, model: Model, recipe: Recipe, kv_dtype: torch.dtype) -> None:
+        self._model, self._recipe, self._kv_dtype = model, recipe, kv_dtype
+        self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
+        self._instruction = model.tokenizer.encode(recipe.instruction).ids
+
+    def key(self, scope: Scope, tokens: Sequence[int]) -> str:
+        return segment_key(self._model.fingerprint, self._recipe_hash, self._kv_dtype, scope, tokens)
+
+    def shape(self, tokens: int) -> SegmentShape:
+        geometry = self._model.geometry
+        digest = math.ceil(round(self._recipe.digest_share * tokens, 6))
+        return SegmentShape(geometry.layers, geometry.kv_heads, tokens, digest, geometry.head_dim, self._kv_dtype)
+
+    @cached_property
+    def _behind_lead_in(self) -> tuple[KVCache, int]:
+        """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
+        tokens: list[int] = []
+        if lead_in := self._recipe.lead_in.strip():
+            tokenizer = self._model.tokenizer
+            opening = tokenizer.render([{"role": "user", "content": lead_in}]).partition(lead_in)[0]
+            # A word after the blank line makes it come out as the tokens that it has inside a prompt.
+            tokens = tokenizer.encode(f"{opening}{lead_in}\n\nA", controls=True).ids[:-1]
+            tokens = tokens[: self._model.geometry.window // 4]
+        cache = KVCache(self._model, len(tokens))
+        if tokens:
+            extend(self._model, cache, tokens, 0, outputs=0)
+        return cache, len(tokens)
+
+    def compute(self, tokens: Sequence[int], pulse: Pulse = no_pulse) -> SegmentKV:
+        model, shape = self._model, self.shape(len(tokens))
+        cache, start = self._behind_lead_in
+        end = start + len(tokens) + len(self._instruction)
+        cache.reserve(end)
+        rows = Rows(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end), pulse)
+        segment, largest = SegmentKV.blank(shape), torch.finfo(shape.dtype).max
+        for layer in range(shape.layers):
+            segment.kv[layer] = rows.write(layer)[:, :, : shape.tokens].float().clamp(-largest, largest)
+            _, peaks = rows.attend_and_score(layer, rows=slice(shape.tokens, None))
+            scores = peaks[start : start + shape.tokens]
+            scores[:_ALWAYS_IN_DIGEST] = torch.inf
+            chosen = scores.argsort(descending=True, stable=True)[: shape.digest_tokens].sort().values
+            segment.digest_tokens[layer] = chosen
+            segment.digest_kv[layer] = segment.kv[layer, :, :, chosen]
+            if layer < shape.layers - 1:
+                rows.advance(layer)
+        return segment

@@ -1,0 +1,94 @@
+"""A model's calibrated settings, and where they are kept."""
+
+import logging
+import math
+import os
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from blender.errors import ModelError
+from blender.settings import SelectorName
+
+CAUTIOUS_RATIO = 0.5
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Curve = Annotated[dict[PositiveInt, Share], Field(min_length=1)]
+
+log = logging.getLogger(__name__)
+
+
+class Profile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    model: str
+    fingerprint: str
+    selector: SelectorName = "full-view"
+    scoring_layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    ratios: dict[SelectorName, Curve] = {}
+    """Per selector, the ratio at some context lengths."""
+    full_layers: NonNegativeInt = 0
+    digest_share: Annotated[float, Field(gt=0, le=1)] = 0.1
+    int8: bool = False
+    shift: bool = True
+    calibration: str = ""
+    """What the ratios were measured on, for the reader."""
+
+    def ratio(self, selector: SelectorName, tokens: int) -> float:
+        """Interpolates over the logarithm of the context's length. A shorter context than any measured gets more."""
+        if selector not in self.ratios:
+            return max([CAUTIOUS_RATIO, *(self.ratio(other, tokens) for other in self.ratios)])
+        lengths, ratios = zip(*sorted(self.ratios[selector].items()), strict=True)
+        tokens = max(tokens, 1)
+        if tokens < lengths[0]:
+            return round(min(ratios[0] * math.sqrt(lengths[0] / tokens), max(ratios[0], CAUTIOUS_RATIO)), 3)
+        return round(float(np.interp(math.log(tokens), np.log(lengths), ratios)), 3)
+
+
+def cautious_profile(name: str, fingerprint: str, layers: int) -> Profile:
+    """Scoring layers are taken from the later middle of the model, where calibration tends to find them."""
+    scoring_layers = sorted({int(layers * depth) for depth in (0.6, 0.7, 0.8)})
+    return Profile(model=name, fingerprint=fingerprint, scoring_layers=tuple(scoring_layers))
+
+
+def user_profile_path(fingerprint: str) -> Path:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return folder / "kvblend" / "profiles" / f"{fingerprint[:16]}.json"
+
+
+def find_profile(name: str, fingerprint: str, layers: int, path: Path | None) -> Profile:
+    """The given file, else the user's own for these weights, else a shipped one, else cautious defaults."""
+    if path is None and os.path.isfile(user_profile_path(fingerprint)):
+        path = user_profile_path(fingerprint)
+    if path is not None:
+        profile = _read(path)
+        if profile.fingerprint != fingerprint:
+            raise ModelError(f"The profile {path} was made for other weights ({profile.model}), not for {name}.")
+        if max(*profile.scoring_layers, profile.full_layers) >= layers:
+            raise ModelError(f"The profile {path} names a layer past the model's {layers}.")
+        log.info("Using the profile %s", path)
+        return profile
+    for shipped in resources.files("blender").joinpath("profiles").iterdir():
+        profile = Profile.model_validate_json(shipped.read_bytes())
+        if profile.fingerprint == fingerprint:
+            return profile
+    log.warning(
+        "%s has no profile, so it gets cautious defaults: ratio %s, no int8. `kvblend calibrate` makes one.",
+        name,
+        CAUTIOUS_RATIO,
+    )
+    return cautious_profile(name, fingerprint, layers)
+
+
+def _read(path: Path) -> Profile:
+    try:
+        return Profile.model_validate_json(path.read_bytes().decode("utf-8-sig", errors="replace"))
+    except OSError as error:
+        raise ModelError(f"The profile {path} cannot be read: {error.strerror}.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(f"The profile {path} is invalid: {'.'.join(map(str, first['loc']))} {first['msg']}") from error

@@ -1,0 +1,41 @@
+"""What a request or an operator chooses. Nothing here imports torch, so the command line starts quickly."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Mode = Literal["auto", "blend", "full"]
+SelectorName = Literal["full-view", "digest", "deviation", "leading"]
+ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
+KVDtype = Literal["float16", "bfloat16", "float32"]
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PROBES: tuple[SelectorName, ...] = ("full-view", "digest")
+
+
+@dataclass(frozen=True)
+class BlendSettings:
+    """The profile fills in what is None."""
+
+    mode: Mode = "auto"
+    ratio: float | None = None
+    selector: SelectorName | None = None
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model: str = DEFAULT_MODEL
+    device: str = "auto"
+    dtype: ComputeDtype = "auto"
+    kv_dtype: KVDtype = "float16"
+    profile: Path | None = None
+    int8: bool | None = None
+    """Overrides the profile."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    seed: int | None = None

@@ -1,0 +1,27 @@
+"""Builds a model as its profile and the operator's settings ask."""
+
+import logging
+
+from blender.errors import ModelError
+from blender.model.model import Checkpoint, Model
+from blender.profile import Profile, find_profile
+from blender.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, try_int8: bool = False) -> tuple[Model, Profile]:
+    """The profile's `int8` comes back as what is in force."""
+    profile = find_profile(settings.model, checkpoint.fingerprint, checkpoint.geometry.layers, settings.profile)
+    int8 = (profile.int8 or try_int8) if settings.int8 is None else settings.int8
+    model = checkpoint.build(settings.device, settings.dtype, int8=int8)
+    if settings.int8 and not model.int8:
+        raise ModelError("--int8 needs the compiled CPU kernels, which are not in use.")
+    log.info("Loaded %s: %s", settings.model, describe(model))
+    return model, profile.model_copy(update={"int8": model.int8})
+
+
+def describe(model: Model) -> str:
+    kernels = model.kernels
+    blend = ", int8 for blending" if model.int8 else ""
+    return f"{kernels.device}, {kernels.name} kernels, {str(kernels.dtype).removeprefix('torch.')}{blend}"

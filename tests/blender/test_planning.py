@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import pytest
+
+from blender.costs import Rates
+from blender.errors import ModelError
+from blender.planning import Plan, Workload, choose_plan
+from blender.profile import Profile, find_profile, user_profile_path
+from blender.settings import BlendSettings
+
+PROFILE = Profile(
+    model="m",
+    fingerprint="f" * 64,
+    scoring_layers=(20, 26, 27),
+    ratios={"full-view": {1000: 0.4, 4000: 0.2}, "digest": {1000: 0.5, 4000: 0.3}},
+)
+WORK = Workload(prompt=4100, prefix=30, stored=4000, question=25, disk_bytes=160_000_000, layers=32)
+
+
+def plan(work=WORK, disk=2e9, **settings):
+    return choose_plan(BlendSettings(**settings), work, PROFILE, Rates(0.03, 0.001, 0.0002, disk))
+
+
+def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_slows():
+    assert plan(disk=2e9) == Plan("full-view", 0.2)
+    assert plan(disk=70e6) == Plan("digest", 0.3)
+    assert plan(disk=10e6) is None
+    assert plan(replace(WORK, disk_bytes=0), disk=10e6) == Plan("full-view", 0.2)
+
+
+@pytest.mark.parametrize("stored", [0, 300])
+def test_auto_prefills_exactly_when_little_is_stored(stored):
+    assert plan(replace(WORK, stored=stored, disk_bytes=0)) is None
+
+
+def test_auto_prefills_exactly_when_the_ratio_leaves_nothing_to_gain():
+    assert plan(ratio=0.9) is None
+
+
+def test_what_a_request_sets_is_kept():
+    assert plan(mode="full", ratio=0.1) is None
+    assert plan(mode="blend", disk=1.0) == Plan("full-view", 0.2)
+    assert plan(disk=70e6, selector="full-view", ratio=0.1) == Plan("full-view", 0.1)
+
+
+def test_slow_reads_lower_the_disk_rate_and_slow_passes_raise_the_row_time():
+    rates = Rates(0.03, 0.001, 0.0002, 2e9)
+    for _ in range(30):
+        rates.observe_load(100_000_000, 2.0)
+        rates.observe_compute(1000, 500, 5.0)
+    assert rates.disk_bytes_per_second == pytest.approx(50e6, rel=0.01)
+    assert rates.compute_seconds(1000, 500) == pytest.approx(5.0, rel=0.01)
+
+
+@pytest.mark.parametrize(("tokens", "ratio"), [(0, 0.5), (810, 0.444), (1000, 0.4), (2000, 0.3), (9000, 0.2)])
+def test_the_ratio_follows_the_context_length(tokens, ratio):
+    assert PROFILE.ratio("full-view", tokens) == ratio
+
+
+def test_a_model_without_a_profile_gets_cautious_defaults_and_a_log_line(caplog):
+    profile = find_profile("stranger", "0" * 64, 2, None)
+    assert (profile.ratio("full-view", 4000), profile.int8, profile.scoring_layers) == (0.5, False, (1,))
+    assert "stranger has no profile" in caplog.text
+
+
+def test_the_users_own_profile_is_found_by_fingerprint():
+    path = user_profile_path(PROFILE.fingerprint)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(PROFILE.model_dump_json())
+    assert find_profile("renamed", PROFILE.fingerprint, 32, None) == PROFILE
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (PROFILE.model_copy(update={"fingerprint": "other"}).model_dump_json(), "other weights"),
+        (PROFILE.model_copy(update={"scoring_layers": (32,)}).model_dump_json(), "layer past"),
+        (PROFILE.model_dump_json().replace("0.4", "4"), "ratios.full-view.1000"),
+        ("{", "invalid"),
+    ],
+)
+def test_a_wrong_profile_is_refused_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "p.json").write_text(content)
+    with pytest.raises(ModelError, match=cause):
+        find_profile("m", PROFILE.fingerprint, 32, tmp_path / "p.json")

@@ -1,0 +1,34 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_user_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        for name in [name for name in os.environ if name.startswith("KVBLEND_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @functools.cache
+    def folder(variant):
+        kind, overrides = tiny.VARIANTS[variant]
+        return tiny.save_model(tmp_path_factory.mktemp(variant), kind, **overrides)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(model_folder):
+    return model_folder("llama")
