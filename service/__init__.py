@@ -1,0 +1,1 @@
+"""HTTP and the command line. Internal: kvblend has no public Python API."""

@@ -1,0 +1,1 @@
+"""`kvblend bench`."""

@@ -1,0 +1,42 @@
+"""Runs `kvblend serve` as a child process."""
+
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from storage.errors import UserError
+
+
+@dataclass(frozen=True)
+class ChildServer:
+    url: str
+    process: subprocess.Popen[str]
+
+
+@contextmanager
+def child_server(
+    arguments: Sequence[str], environment: Mapping[str, str] | None = None, log: Callable[[str], object] | None = None
+) -> Iterator[ChildServer]:
+    """Yields once it is ready. Its log lines go to `log`, or else to standard error."""
+    command, write = [sys.executable, "-m", "service.cli", "serve", *arguments], log or sys.stderr.write
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        lines = process.stderr or iter(())
+        relay = threading.Thread(target=lambda: [write(line) for line in lines], daemon=True)
+        try:
+            for line in lines:
+                write(line)
+                if ready := re.search(r"Serving .* at (http://\S+)$", line):
+                    break
+            else:
+                raise UserError("The server did not start.")
+            relay.start()
+            yield ChildServer(ready[1], process)
+        finally:
+            process.terminate()
+            process.wait()
+            if relay.is_alive():
+                relay.join()

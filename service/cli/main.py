@@ -1,0 +1,64 @@
+"""The entry point. A user's mistake is one line on standard error."""
+
+import logging
+import os
+import re
+import sys
+from importlib.metadata import version
+from typing import Annotated, get_args
+
+import typer
+
+from blender.settings import SelectorName
+from service.cli import measure, serve
+from service.cli.options import spread_lists
+from service.evaluation.settings import TaskName
+from storage.allocator import keep_freed_memory
+from storage.errors import UserError
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("kvblend"))
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """RAG answers that start sooner, from precomputed KV."""
+
+
+def _is_number(word: str) -> bool:
+    return re.fullmatch(r"-?[\d.]+", word) is not None
+
+
+def main() -> None:
+    # Kubernetes sets this for a service named kvblend.
+    if os.environ.get("KVBLEND_PORT", "").startswith("tcp://"):
+        del os.environ["KVBLEND_PORT"]
+    keep_freed_memory()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("service", "blender", "storage"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+    app = typer.Typer(callback=_root, add_completion=False, pretty_exceptions_enable=False)
+    app.command("serve")(serve.serve)
+    app.command("eval")(measure.evaluate)
+    app.command("calibrate")(measure.calibrate)
+    app.command("bench")(measure.bench)
+    lists = {
+        "--ratio": _is_number,
+        "--tokens": _is_number,
+        "--selector": get_args(SelectorName).__contains__,
+        "--task": get_args(TaskName).__contains__,
+    }
+    try:
+        sys.exit(app(spread_lists(sys.argv[1:], lists) or ["--help"], prog_name="kvblend", standalone_mode=False))
+    except typer.TyperException as error:
+        print(f"kvblend: {' '.join(error.format_message().split())}", file=sys.stderr)
+        sys.exit(2)
+    except (UserError, OSError) as error:
+        sys.exit(f"kvblend: {error}")

@@ -1,0 +1,129 @@
+"""`kvblend eval`, `calibrate` and `bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from blender.settings import DEFAULT_MODEL, PROBES, ComputeDtype, ModelSettings, SelectorName
+from service.cli import options
+from service.cli.options import choices, option, share
+from service.evaluation.settings import BenchSettings, EvalSettings, Study, TaskName
+from storage.errors import UserError
+
+_RESULTS = Path("kvblend-eval")
+
+Files = Annotated[list[Path] | None, typer.Argument(help="JSONL files of questions and their documents.")]
+Skip = Annotated[int, option("--skip", "Leave out each set's first questions.", min=0)]
+Limit = Annotated[int | None, option("--limit", "At most this many questions of each set.", min=1)]
+System = Annotated[str | None, option("--system", "The system prompt. An empty one leaves it to the chat template.")]
+ReferenceDtype = Annotated[ComputeDtype, option("--reference-dtype", "What the full-prefill reference computes in.")]
+Cache = Annotated[Path, option("--cache", "The folder for references, KV and finished trials.")]
+# The lists hold checked names; typer cannot take a list of a Literal.
+Selectors = Annotated[list[str] | None, choices("--selector", "Repeatable.", SelectorName)]
+
+
+def _names(given: list[str] | None) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(given or ()))
+
+
+def evaluate(
+    files: Files = None,
+    *,
+    task: Annotated[list[str] | None, choices("--task", "A generated task. Repeatable.", TaskName)] = None,
+    task_tokens: Annotated[int, option("--task-tokens", "The length of a task's context.", min=1)] = 4000,
+    needles: Annotated[int, option("--needles", "A task's keys, values or variables.", min=1, max=64)] = 3,
+    skip: Skip = 0,
+    limit: Limit = None,
+    ratio: Annotated[list[float] | None, share("--ratio", "Repeatable. The default is the profile's.")] = None,
+    selector: Selectors = None,
+    qcfuse: Annotated[bool, option("--qcfuse", "Also run QCFuse's recipe as a baseline.")] = False,
+    timed: Annotated[int, option("--timed", "Time full prefill on this many questions of each set.", min=1)] = 5,
+    system: System = None,
+    model: options.Model = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
+    profile: options.ProfilePath = None,
+    int8: options.Int8 = None,
+    reference_dtype: ReferenceDtype = "float32",
+    cache: Cache = _RESULTS / "cache",
+    out: Annotated[Path, option("--out", "The folder for the table, the JSON and the plot.")] = _RESULTS,
+    as_json: options.Json = False,
+) -> None:
+    """Compare blending's quality and first-token time with full prefill's."""
+    if not files and not task:
+        raise UserError("Give a JSONL file of questions, or --task.")
+    from service.evaluation import comparison, summary
+
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
+    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache)
+    ratios = tuple(dict.fromkeys(ratio or ()))
+    result = comparison.evaluate(
+        EvalSettings(study, _names(task), task_tokens, needles, _names(selector), ratios, qcfuse, timed, out)
+    )
+    print(json.dumps(result) if as_json else summary.markdown(result))
+
+
+def calibrate(
+    files: Files = None,
+    *,
+    kl_budget: Annotated[float, share("--kl-budget", "The most that mean KL plus its standard error may be.")] = 0.012,
+    selector: Selectors = None,
+    skip: Skip = 0,
+    limit: Limit = 50,
+    system: System = None,
+    model: options.Model = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
+    profile: Annotated[Path | None, option("--profile", "A profile to take the other settings from.")] = None,
+    int8: Annotated[bool | None, option("--int8/--no-int8", "By default, int8 is used if it measures well.")] = None,
+    reference_dtype: ReferenceDtype = "float32",
+    cache: Cache = _RESULTS / "cache",
+    out: Annotated[Path | None, option("--out", "The file to write, if not the one that `serve` looks for.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a model's blend profile. It needs no labels, and without a file it uses built-in text."""
+    from service.evaluation import calibration
+
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
+    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache)
+    found, path = calibration.calibrate(study, kl_budget, _names(selector) or PROBES, out)
+    if as_json:
+        print(json.dumps({"path": str(path), "profile": found.model_dump(mode="json")}))
+    else:
+        print(f"{found.model_dump_json(indent=1)}\nWritten to {path}")
+
+
+def bench(
+    file: Annotated[Path | None, typer.Argument(help="A JSONL file to draw from, in place of built-in text.")] = None,
+    *,
+    tokens: Annotated[
+        list[int] | None, option("--tokens", "Prompt lengths.", min=64, show_default="1000 4000 8000")
+    ] = None,
+    ratio: Annotated[float | None, share("--ratio", "The default is the profile's.")] = None,
+    selector: Annotated[SelectorName | None, option("--selector", "The default is the profile's.")] = None,
+    repeats: Annotated[int, option("--repeats", "Timed prompts at each length.", min=1)] = 3,
+    stock: Annotated[bool, option("--stock/--no-stock", "Time stock transformers too.")] = True,
+    peer_url: Annotated[list[str] | None, option("--peer-url", "An OpenAI-compatible server. Repeatable.")] = None,
+    peer_api_key: Annotated[str | None, option("--peer-api-key", "The peers' API key.")] = None,
+    scratch: Annotated[Path, option("--scratch", "A folder on the disk to measure, for a temporary store.")] = Path(),
+    model: options.Model = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
+    profile: options.ProfilePath = None,
+    int8: options.Int8 = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the first token, decoding and precompute over HTTP, beside stock transformers and other servers."""
+    from service.benchmark import race
+
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
+    lengths, peers = tuple(set(tokens or (1000, 4000, 8000))), tuple(peer_url or ())
+    result = race.benchmark(
+        BenchSettings(file, settings, lengths, ratio, selector, repeats, stock, peers, peer_api_key, scratch)
+    )
+    print(json.dumps(result) if as_json else race.markdown(result))

@@ -1,0 +1,78 @@
+"""`kvblend serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from blender.settings import DEFAULT_MODEL, ModelSettings
+from service.cli import options
+from service.cli.options import option, size
+from service.settings import Limits, ServerSettings
+
+
+def serve(
+    *,
+    model: options.Model = DEFAULT_MODEL,
+    store: Annotated[Path, option("--store", "The folder for documents and their KV.")] = Path("kvblend-store"),
+    host: Annotated[str, option("--host", "The address to listen on.")] = ServerSettings.host,
+    port: Annotated[int, option("--port", "0 picks a free one.", min=0, max=65535)] = ServerSettings.port,
+    api_key: Annotated[list[str] | None, option("--api-key", "KEY or TENANT:KEY. Repeatable.")] = None,
+    allow_no_key: Annotated[bool, option("--allow-no-key", "Listen beyond loopback without an API key.")] = False,
+    served_model_name: Annotated[
+        list[str] | None, option("--served-model-name", "Another name for the model in requests. Repeatable.")
+    ] = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
+    profile: options.ProfilePath = None,
+    int8: options.Int8 = None,
+    memory_cache_size: Annotated[
+        int, size("--memory-cache-size", "Memory for segments that were read lately.")
+    ] = ServerSettings.memory_cache_size,
+    prefix_cache_size: Annotated[
+        int, size("--prefix-cache-size", "Memory for the KV of system prompts.")
+    ] = ServerSettings.prefix_cache_size,
+    stall_seconds: Annotated[
+        float, option("--stall-seconds", "/health fails when one layer takes this long.", min=0)
+    ] = ServerSettings.stall_seconds,
+    max_body_size: Annotated[int, size("--max-body-size", "The largest request body.")] = Limits.max_body_size,
+    max_json_depth: Annotated[
+        int, option("--max-json-depth", "The deepest JSON nesting.", min=1, max=190)
+    ] = Limits.max_json_depth,
+    max_precompute_documents: Annotated[
+        int, option("--max-precompute-documents", "Documents in one precompute call.", min=1)
+    ] = Limits.max_precompute_documents,
+    max_precompute_tokens: Annotated[
+        int, option("--max-precompute-tokens", "Tokens in one precompute call.", min=1)
+    ] = Limits.max_precompute_tokens,
+    max_query_documents: Annotated[
+        int, option("--max-query-documents", "Documents in one query.", min=1)
+    ] = Limits.max_query_documents,
+    max_waiting: Annotated[
+        int, option("--max-waiting", "Requests that may wait behind the running one.", min=0)
+    ] = Limits.max_waiting,
+) -> None:
+    """Run the HTTP service."""
+    from service import server
+
+    server.serve(
+        ServerSettings(
+            model=ModelSettings(model, device, dtype, kv_dtype, profile, int8),
+            store=store,
+            host=host,
+            port=port,
+            served_model_names=tuple(served_model_name or ()),
+            api_keys=tuple(api_key or ()),
+            allow_no_key=allow_no_key,
+            memory_cache_size=memory_cache_size,
+            prefix_cache_size=prefix_cache_size,
+            stall_seconds=stall_seconds,
+            limits=Limits(
+                max_body_size=max_body_size,
+                max_json_depth=max_json_depth,
+                max_precompute_documents=max_precompute_documents,
+                max_precompute_tokens=max_precompute_tokens,
+                max_query_documents=max_query_documents,
+                max_waiting=max_waiting,
+            ),
+        )
+    )

@@ -1,0 +1,9 @@
+"""Refusals of a request, in OpenAI's terms."""
+
+from storage.errors import UserError
+
+
+class RequestError(UserError):
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code

@@ -1,0 +1,62 @@
+"""The model, references and store that an evaluation or a calibration works with."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from blender.blender import Blender
+from blender.evaluation.reference import References
+from blender.model.model import Checkpoint
+from blender.precompute import Recipe
+from blender.profile import Profile
+from blender.prompt import Prompt
+from blender.startup import build_model
+from service.evaluation.questions import SYSTEM, Question
+from service.evaluation.settings import Study
+from service.prompts import PromptBuilder
+from storage.durable import make_folder
+from storage.segment_store import SegmentStore
+
+T = TypeVar("T")
+
+
+def progress(items: Sequence[T], label: str) -> Iterable[T]:
+    """A bar on a terminal, and a line now and then in a log."""
+    console = Console(stderr=True)
+
+    def logged() -> Iterator[T]:
+        for done, item in enumerate(items, 1):
+            yield item
+            if done % 10 == 0 or done == len(items):
+                console.print(f"{label}: {done}/{len(items)}", markup=False, highlight=False)
+
+    return track(items, label, console=console, transient=True, auto_refresh=False) if console.is_terminal else logged()
+
+
+class Laboratory:
+    def __init__(self, study: Study, *, try_int8: bool = False) -> None:
+        make_folder(study.cache)
+        self._study, checkpoint = study, Checkpoint(study.model.model)
+        self.model, self.profile = build_model(checkpoint, study.model, try_int8=try_int8)
+        self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.window)
+        self.references = References(
+            study.cache / "references",
+            checkpoint.fingerprint,
+            study.reference_dtype,
+            lambda: checkpoint.build(study.model.device, study.reference_dtype),
+        )
+
+    def prompts(self, questions: Sequence[Question], label: str) -> list[Prompt]:
+        """Also computes the references that are missing."""
+        system = SYSTEM if self._study.system is None else self._study.system
+        prompts = [question.prompt(self.builder, system) for question in questions]
+        for prompt in progress(prompts, f"{label}: full prefill"):
+            self.references.get(prompt)
+        self.references.release()
+        return prompts
+
+    def blender(self, profile: Profile, recipe: Recipe | None = None, memory_bytes: int = 0) -> Blender:
+        store = SegmentStore(self._study.cache, memory_bytes)
+        return Blender(self.model, profile, store, self._study.model.kv_dtype, recipe=recipe)

@@ -1,0 +1,49 @@
+"""What `eval`, `calibrate` and `bench` are asked to do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from blender.settings import ComputeDtype, ModelSettings, SelectorName
+
+TaskName = Literal["multi-key", "multi-value", "variable-tracking"]
+
+
+@dataclass(frozen=True)
+class Study:
+    """The questions and the model, which `eval` and `calibrate` share."""
+
+    files: tuple[Path, ...]
+    skip: int
+    limit: int | None
+    system: str | None
+    model: ModelSettings
+    reference_dtype: ComputeDtype
+    cache: Path
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    study: Study
+    tasks: tuple[TaskName, ...]
+    task_tokens: int
+    needles: int
+    selectors: tuple[SelectorName, ...]
+    ratios: tuple[float, ...]
+    qcfuse: bool
+    timed: int
+    out: Path
+
+
+@dataclass(frozen=True)
+class BenchSettings:
+    file: Path | None
+    model: ModelSettings
+    tokens: tuple[int, ...]
+    ratio: float | None
+    selector: SelectorName | None
+    repeats: int
+    stock: bool
+    peer_urls: tuple[str, ...]
+    peer_api_key: str | None
+    scratch: Path

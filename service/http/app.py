@@ -1,0 +1,52 @@
+"""The FastAPI application, and its routes that report on the server."""
+
+from importlib.metadata import version
+from typing import Any
+
+import aiofiles.os
+from fastapi import APIRouter, FastAPI, Request
+
+from service.errors import RequestError
+from service.http import chat, documents
+from service.http.body import GuardedRoute
+from service.http.failures import handle_failures
+from service.http.state import State, state_of
+
+_open = APIRouter()
+_guarded = APIRouter(route_class=GuardedRoute)
+
+
+@_open.get("/health")
+async def health(request: Request) -> dict[str, str]:
+    """503 if the engine has died or stalled."""
+    if not state_of(request).engine.healthy:
+        raise RequestError("The engine has died or stalled.", status=503, code="engine_stopped")
+    return {"status": "ok"}
+
+
+@_open.get("/ready")
+async def ready(request: Request) -> dict[str, str]:
+    """503 also while the model loads, or if the store's folder has gone."""
+    await health(request)
+    state = state_of(request)
+    kernels = state.engine.loaded.blender.model.kernels
+    if not await aiofiles.os.path.isdir(state.settings.store):
+        raise RequestError("The store's folder has gone.", status=503, code="store_unavailable")
+    return {"status": "ready", "device": str(kernels.device), "dtype": str(kernels.dtype).removeprefix("torch.")}
+
+
+@_guarded.get("/v1/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    """The served model, under each of its names."""
+    state = state_of(request)
+    entry = {"object": "model", "created": state.started, "owned_by": "kvblend"}
+    return {"object": "list", "data": [{"id": name, **entry} for name in state.settings.model_names]}
+
+
+def create_app(state: State) -> FastAPI:
+    app = FastAPI(title="kvblend", version=version("kvblend"), redoc_url=None)
+    app.state.kvblend = state
+    handle_failures(app)
+    for router in (_open, _guarded, documents.router, chat.router):
+        app.include_router(router)
+    return app

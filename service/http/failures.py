@@ -1,0 +1,58 @@
+"""Every failure as OpenAI's error object."""
+
+import logging
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from service.errors import RequestError
+from storage.errors import StoreError, StoreFullError, UserError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+log = logging.getLogger(__name__)
+
+
+def as_refusal(error: Exception) -> RequestError:
+    match error:
+        case RequestError():
+            return error
+        case RequestValidationError():
+            return _invalid(error.errors()[0])
+        case HTTPException():
+            return RequestError(f"{error.detail}.", status=error.status_code)
+        case StoreFullError():
+            return RequestError(str(error), status=507, code="store_full")
+        case StoreError():
+            return RequestError(str(error), status=503, code="store_unavailable")
+        case ClientDisconnect():
+            return RequestError("The client disconnected.", status=499)
+    log.error("A request failed", exc_info=error)
+    return RequestError("The server failed on this request. Its log has the cause.", status=500)
+
+
+def _invalid(fault: dict[str, Any]) -> RequestError:
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"][1:]).lstrip(".")
+    cause = "this field is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+    message = f"{param or 'The body'}: {cause.removeprefix('Value error, ')}."
+    return RequestError(message, param=param or None, code="invalid_value")
+
+
+def error_body(refusal: RequestError) -> dict[str, Any]:
+    kind = _TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+def handle_failures(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> JSONResponse:
+        refusal = as_refusal(error)
+        headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(refusal.status)
+        return JSONResponse(error_body(refusal), refusal.status, headers)
+
+    for kind in (UserError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond)

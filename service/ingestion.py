@@ -1,0 +1,82 @@
+"""Precomputes documents and enters them in the catalog."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from blender.blender import Blender
+from blender.model.runner import Pulse
+from service.cutting import Segment
+from service.engine import Engine, Priority
+from service.errors import RequestError
+from service.prompts import PromptBuilder
+from storage.catalog import Catalog, SegmentRow
+from storage.document import Document
+from storage.segment import Scope
+
+
+@dataclass(frozen=True)
+class CutDocument:
+    document: Document
+    segments: list[Segment]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+
+async def ingest(
+    engine: Engine, catalog: Catalog, scope: Scope, collection: str, documents: Sequence[Document], max_tokens: int
+) -> list[CutDocument]:
+    """Returns an entry for each of `documents` once all are durable. Until then, queries see the catalog as it was.
+
+    Each segment is a task of its own, so a query waits for one segment at most.
+    """
+    listed = await asyncio.to_thread(_cut_all, engine.loaded.prompts, documents, max_tokens)
+    distinct = list({entry.document.id: entry for entry in listed}.values())
+    for tokens in dict.fromkeys(segment.tokens for entry in distinct for segment in entry.segments):
+        await engine.run(Priority.PRECOMPUTE, partial(_precompute, scope, tokens))
+    await engine.run(Priority.PRECOMPUTE, partial(_commit, catalog, scope, collection, distinct))
+    return listed
+
+
+def _cut_all(prompts: PromptBuilder, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:
+    entries: dict[str, CutDocument] = {}
+    listed, total = [], 0
+    for index, document in enumerate(documents):
+        name = document.id or hashlib.sha256(json.dumps([document.title, document.text]).encode()).hexdigest()[:32]
+        if name not in entries:
+            _check_total(total + prompts.fewest_tokens(len(document.body)), max_tokens)
+            entries[name] = CutDocument(replace(document, id=name), prompts.cut(document))
+            total += entries[name].tokens
+            _check_total(total, max_tokens)
+        elif entries[name].document.body != document.body:
+            raise RequestError(f"The id {name!r} is given to two different texts.", param=f"documents[{index}].id")
+        listed.append(entries[name])
+    return listed
+
+
+def _check_total(tokens: int, limit: int) -> None:
+    if tokens > limit:
+        message = f"The documents are over the limit of {limit} tokens a call (--max-precompute-tokens). Send fewer."
+        raise RequestError(message, param="documents", code="too_many_tokens")
+
+
+def _precompute(scope: Scope, tokens: tuple[int, ...], blender: Blender, pulse: Pulse) -> None:
+    blender.precompute(scope, tokens, pulse, verify=True)
+
+
+def _commit(
+    catalog: Catalog, scope: Scope, collection: str, entries: Sequence[CutDocument], blender: Blender, pulse: Pulse
+) -> None:
+    """One task, so that no other call can remove a shared segment between the last look at it and the commit."""
+
+    def row(segment: Segment) -> SegmentRow:
+        key = blender.precompute(scope, segment.tokens, pulse)
+        return SegmentRow(segment.start, segment.end, len(segment.tokens), key)
+
+    rows = [(entry.document, [row(segment) for segment in entry.segments]) for entry in entries]
+    blender.store.remove(catalog.put(scope.tenant, collection, rows))

@@ -1,0 +1,65 @@
+"""Starts the service: the socket, the store, the engine and uvicorn."""
+
+import logging
+import socket
+import time
+from concurrent.futures import Future
+
+import uvicorn
+
+from blender.blender import Blender
+from blender.model.model import Checkpoint
+from blender.startup import build_model
+from service.engine import Engine, Loaded
+from service.http.access import is_loopback, parse_keys
+from service.http.app import create_app
+from service.http.state import State
+from service.settings import ServerSettings
+from storage.catalog import Catalog
+from storage.errors import UserError
+from storage.segment_store import SegmentStore
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: ServerSettings) -> None:
+    """Listens at once, and is ready when the model has loaded. Raises what kept it from loading."""
+    keys = parse_keys(settings.api_keys)
+    if not (keys or is_loopback(settings.host) or settings.allow_no_key):
+        raise UserError(f"Anyone who reaches {settings.host} could use this server. Give --api-key or --allow-no-key.")
+
+    def load() -> Blender:
+        store = SegmentStore(settings.store, settings.memory_cache_size)
+        model, profile = build_model(Checkpoint(settings.model.model), settings.model)
+        return Blender(model, profile, store, settings.model.kv_dtype, settings.prefix_cache_size)
+
+    def announce(startup: Future[Loaded]) -> None:
+        if startup.exception():
+            server.should_exit = True
+        else:
+            log.info("Serving %s at http://%s:%s", settings.model.model, *address)
+
+    with _listen(settings.host, settings.port) as listener:
+        address = listener.getsockname()[:2]
+        catalog = Catalog(settings.store)
+        engine = Engine(load, settings.limits.max_waiting, settings.stall_seconds)
+        app = create_app(State(settings, keys, engine, catalog, int(time.time())))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
+        engine.startup.add_done_callback(announce)
+        engine.start()
+        try:
+            server.run([listener])
+        finally:
+            engine.stop()
+            catalog.close()
+    if engine.startup.done():
+        engine.startup.result()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a token can wait 40 ms for an ACK
+    return listener

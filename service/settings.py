@@ -1,0 +1,35 @@
+"""What an operator chooses for a server."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from blender.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_size: int = 32 << 20
+    max_json_depth: int = 64
+    max_precompute_documents: int = 1000
+    max_query_documents: int = 256
+    max_precompute_tokens: int = 100_000
+    max_waiting: int = 64
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    model: ModelSettings = field(default_factory=ModelSettings)
+    store: Path = Path("kvblend-store")
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_names: tuple[str, ...] = ()
+    api_keys: tuple[str, ...] = ()
+    allow_no_key: bool = False
+    memory_cache_size: int = 1 << 30
+    prefix_cache_size: int = 256 << 20
+    stall_seconds: float = 300
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys([self.model.model, *self.served_model_names]))

@@ -1,0 +1,38 @@
+"""Turns an answer's tokens into text that is safe to send: whole characters, and no part of a stop string."""
+
+from collections.abc import Sequence
+
+from blender.model.tokenizer import Tokenizer
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._tokenizer, self._stops = tokenizer, stops
+        self._before: list[int] = []  # a token's text can depend on the one before, as with a leading space
+        self._pending: list[int] = []
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._decode_pending()
+        if not text or text.endswith("\ufffd"):
+            return ""
+        self._before, self._pending = self._pending, []
+        return self._release(text, final=False)
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._release(self._decode_pending(), final=True)
+
+    def _decode_pending(self) -> str:
+        return self._tokenizer.decode(self._before + self._pending)[len(self._tokenizer.decode(self._before)) :]
+
+    def _release(self, text: str, *, final: bool) -> str:
+        text = self._held + text
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        opening = (i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stops))
+        safe = next(opening, len(text))
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,0 +1,119 @@
+"""`eval`, `calibrate` and `bench`, run as commands on a tiny model."""
+
+import json
+import re
+
+import pytest
+
+from service.evaluation import tasks
+from service.evaluation.questions import read_questions
+from storage.errors import UserError
+from tests.support.rig import DOCUMENTS
+from tests.support.servers import by_id, chat, command, command_json, serving, store
+
+ROWS = [
+    {
+        "id": number,
+        "question": f"Qué pasó {number}?",
+        "answers": ["the"],
+        "documents": [{"title": d.title, "text": d.text} for d in DOCUMENTS[number:] + DOCUMENTS[:number]],
+    }
+    for number in range(4)
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def questions(tmp_path):
+    (tmp_path / "q.jsonl").write_text(JSONL, encoding="utf-8")
+    return tmp_path / "q.jsonl"
+
+
+def test_eval_compares_every_arm_and_resumes_without_running_one_again(llama, questions, tmp_path):
+    line = ["eval", questions, "--model", llama, "--dtype", "float32", "--qcfuse", "--task", "multi-key", "--limit", 3]
+    line += ["--task-tokens", 300, "--ratio", 0, 0.7, 1, "--selector", "full-view", "digest", "deviation", "leading"]
+    result = command_json(*line, cwd=tmp_path)
+    from_file, _, pooled = result["sets"]
+    assert (from_file["questions"], pooled["questions"], len(from_file["arms"])) == (3, 6, 13)
+    kl = {(arm["method"], arm["ratio"]): arm["kl"]["value"] for arm in from_file["arms"]}
+    for selector in ("full-view", "digest", "deviation", "leading"):
+        assert kl[selector, 0] > kl[selector, 0.7] > 1e-4 > abs(kl[selector, 1])
+    assert kl["QCFuse", 0.5] > 1e-4
+    out = tmp_path / "kvblend-eval"
+    assert json.loads((out / "eval.json").read_text()) == result
+    assert (out / "eval.png").read_bytes().startswith(b"\x89PNG")
+    again = command(*line, cwd=tmp_path)
+    assert again.stdout.strip() == (out / "eval.md").read_text().strip()
+    assert json.loads((out / "eval.json").read_text()) == result  # the times too
+
+
+def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(llama, questions, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    questions.write_text(JSONL.replace('"answers": ["the"], ', ""), encoding="utf-8")
+    common = [questions, "--model", llama, "--dtype", "float32"]
+    profile = command_json("calibrate", *common, "--kl-budget", 0.05, cwd=tmp_path)["profile"]
+    (ratio,) = profile["ratios"]["full-view"].values()
+    assert 0.05 < ratio < 1
+    assert len(profile["scoring_layers"]) == 3
+    (arm,) = command_json("eval", *common, cwd=tmp_path)["sets"][0]["arms"]
+    assert (arm["ratio"], arm["containment"]) == (pytest.approx(ratio, abs=0.01), None)
+    assert arm["kl"]["value"] <= 0.05
+    with serving(llama, tmp_path / "store") as client:
+        store(client, DOCUMENTS)
+        served = chat(client, documents=by_id(DOCUMENTS), blend={"mode": "blend"}).json()["blend"]["ratio"]
+    assert served == pytest.approx(ratio, abs=0.01)
+
+
+def test_bench_times_every_contender_on_prompts_of_the_lengths_asked_for(llama, tmp_path):
+    with serving(llama, tmp_path / "peer") as peer:
+        line = ["bench", "--model", llama, "--tokens", 400, 900, "--repeats", 2, "--ratio", 0.2]
+        result = command_json(*line, "--peer-url", peer.base_url.join("/v1"), cwd=tmp_path)
+    assert [length["tokens"] for length in result["lengths"]] == pytest.approx([400, 900], abs=25)
+    rows = result["lengths"][1]["contenders"]
+    assert [row["name"].split()[0] for row in rows] == ["blend", "blend", "full", "stock", "peer"]
+    assert all(len(row["first_token_runs"]) == 2 for row in rows)
+    assert rows[0]["cached_tokens"] > 600 > 100 > rows[2]["cached_tokens"]
+    assert [path.name for path in tmp_path.iterdir()] == ["peer"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("newline", ["\r\n", "\n\n", "\r"])
+def test_questions_are_read_as_windows_saves_them(questions, encoding, newline):
+    clean = read_questions(questions)
+    questions.write_bytes(JSONL.replace("\n", newline).encode(encoding))
+    assert read_questions(questions) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (JSONL.encode("cp1252"), "line 1: the file is not UTF-8"),
+        (JSONL.encode() + b"{oops", "line 5"),
+        (b'{"question": "?", "documents": [" "]}', "line 1: documents.0.text: is blank"),
+        (b'{"documents": ["x"]}', "line 1: question"),
+        (b"\n", "no questions"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(questions, content, cause):
+    questions.write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        read_questions(questions)
+
+
+def test_generated_tasks_can_be_solved_from_their_documents():
+    def generated(task):
+        for question in tasks.generate(task, 10, 3, 800, lambda document: len(document.text) // 4):
+            yield question, " ".join(document.text for document in question.documents)
+
+    for task in ("multi-key", "multi-value"):
+        for question, context in generated(task):
+            name = re.search(r"for (.*)\?", question.text)[1]
+            assert re.findall(rf"for {name} is (\d+)", context) == question.answers
+    for question, context in generated("variable-tracking"):
+        value, assigned = (
+            question.text.split()[-1].rstrip("?"),
+            dict(re.findall(r"VAR (\w+) = (?:VAR )?(\w+)", context)),
+        )
+        while value in assigned:
+            value = assigned[value]
+        assert [value] == question.answers
