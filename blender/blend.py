@@ -7,6 +7,7 @@ from blender.context import Context
 from blender.profile import Profile
 
 # A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
+# The context's is drawn towards zero in the same way.
 _PRIOR_TOKENS = 8
 
 
@@ -15,12 +16,14 @@ def blend(context: Context, chosen: Tensor, profile: Profile) -> Tensor:
     wanted, last = chosen | context.fresh, context.model.geometry.layers - 1
     shifter = _Shifter(context, chosen, wanted) if profile.shift and chosen.any() else None
     rows = context.rows(wanted | context.stored if profile.full_layers else wanted)
+    exact_layers = max(context.exact_layers, profile.full_layers + 1 if profile.full_layers else 0)
     for layer in range(last + 1):
         fresh = rows.project(layer)
-        if shifter and layer > profile.full_layers:  # layer 0's KV does not depend on the context
-            shifter.place(layer, fresh)
-        elif layer > profile.full_layers or not profile.full_layers:
-            context.place(layer)
+        if layer >= exact_layers:
+            if shifter and layer:  # layer 0's KV does not depend on the context
+                shifter.place(layer, fresh)
+            else:
+                context.place(layer)
         context.cache.place(layer, fresh, rows.positions)
         if layer == profile.full_layers:
             rows.keep(wanted[rows.positions.cpu()])
@@ -38,8 +41,8 @@ class _Shifter:
         self._among_rows = chosen[wanted].nonzero()[:, 0].to(device)
         segments = context.segment_numbers[self._among_stored]
         members = torch.nn.functional.one_hot(segments, int(context.segment_numbers[-1]) + 1).T.float()
-        weights = members + _PRIOR_TOKENS / len(segments)
-        self._averaging = weights / weights.sum(1, keepdim=True)  # [segments, chosen tokens]
+        weights = members + _PRIOR_TOKENS / (len(segments) + _PRIOR_TOKENS)
+        self._averaging = weights / (members.sum(1, keepdim=True) + _PRIOR_TOKENS)  # [segments, chosen tokens]
 
     def place(self, layer: int, fresh: Tensor) -> None:
         """fresh: [2, kv_heads, rows, head_dim], free of position."""

@@ -1,6 +1,6 @@
 """The method from end to end: precompute a segment, and prefill a prompt from stored segments."""
 
-import logging
+import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,8 +29,6 @@ from storage.errors import DamagedSegmentError
 from storage.loading import Loading
 from storage.segment import DIGEST_PARTS, Scope, layer_parts
 from storage.segment_store import SegmentStore
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,12 +62,12 @@ class Blender:
         """Stores a segment's KV unless its file is there, and with `verify` also sound. Returns its key."""
         key = self._precomputer.key(scope, tokens)
         shape = self._precomputer.shape(len(tokens))
-        if not (self.store.is_sound(key, shape) if verify else self.store.path(key).is_file()):
+        if not (self.store.is_sound(key, shape) if verify else os.path.isfile(self.store.path(key))):
             self.store.write(key, self._precomputer.compute(tokens, pulse))
         return key
 
     def prefill(self, prompt: Prompt, settings: BlendSettings, pulse: Pulse = no_pulse) -> Prefill:
-        """A segment that proves damaged is removed, and the prefill starts again with it as a miss."""
+        """A segment that proves damaged is discarded, and the prefill starts again with it as a miss."""
         damaged: set[str] = set()
         while True:
             lookups = self.look_up(prompt, damaged)
@@ -81,8 +79,7 @@ class Blender:
             try:
                 return self._blended(prompt, lookups, plan, pulse)
             except DamagedSegmentError as error:
-                log.warning("The %s. It is computed in place until its document is sent again.", error)
-                self.store.remove([error.key])
+                self.store.discard(error)
                 damaged.add(error.key)
 
     def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan, pulse: Pulse) -> Prefill:

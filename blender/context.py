@@ -20,6 +20,7 @@ class Context:
 
     stored, fresh: [prompt tokens], true where a token has stored KV, and where it has no KV at all.
     segment_numbers: [stored tokens], which of the hits each belongs to.
+    exact_layers: in how many of the first layers a selector has left fresh KV for every token.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Context:
         self.model, self.prompt, self.cache = model, prompt, cache
         self._loading, self._pulse, self._int8 = loading, pulse, int8
         self._tokens = torch.tensor(prompt.tokens)
+        self.exact_layers = 0
         self._placed: set[int] = set()
         self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
         self._matched = [

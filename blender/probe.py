@@ -27,12 +27,14 @@ def probe_full_view(context: Context) -> Tensor:
     """[layers, prompt tokens]."""
     question = question_of(context.prompt)
     rows, absent, scores = context.rows(question), context.fresh & ~question, []
-    for layer in range(context.model.geometry.layers):
+    last = context.model.geometry.layers - 1
+    for layer in range(last + 1):
         rows.write(layer)
         context.place(layer)
         attended, peaks = rows.attend_and_score(layer, absent)
         scores.append(peaks)
-        rows.absorb(layer, attended)
+        if layer < last:
+            rows.absorb(layer, attended)
     return torch.stack(scores)
 
 

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -60,9 +59,9 @@ def user_profile_path(fingerprint: str) -> Path:
     return folder / "kvblend" / "profiles" / f"{fingerprint[:16]}.json"
 
 
-def find_profile(name: str, fingerprint: str, layers: int, path: Path | None) -> Profile:
+def find_profile(name: str, fingerprint: str, layers: int, path: Path | None, *, own: bool = True) -> Profile:
     """The given file, else the user's own for these weights, else a shipped one, else cautious defaults."""
-    if path is None and os.path.isfile(user_profile_path(fingerprint)):
+    if path is None and own and os.path.isfile(user_profile_path(fingerprint)):
         path = user_profile_path(fingerprint)
     if path is not None:
         profile = _read(path)
@@ -72,7 +71,7 @@ def find_profile(name: str, fingerprint: str, layers: int, path: Path | None) ->
             raise ModelError(f"The profile {path} names a layer past the model's {layers}.")
         log.info("Using the profile %s", path)
         return profile
-    for shipped in resources.files("blender").joinpath("profiles").iterdir():
+    for shipped in Path(__file__).with_name("profiles").glob("*.json"):
         profile = Profile.model_validate_json(shipped.read_bytes())
         if profile.fingerprint == fingerprint:
             return profile

@@ -71,8 +71,8 @@ def report_exact(plan: Plan | None, lookups: Sequence[Lookup], prefix_tokens: in
     if plan:
         spans = [_report_span(lookup, dict.fromkeys(lookup.stored)) for lookup in lookups]
         return Report("blend", plan.ratio, plan.selector, prefix_tokens, spans, timings)
-    sizes = (len(lookup.span.positions) for lookup in lookups)
-    spans = [SpanReport("miss", size, 0, dict.fromkeys(range(size))) for size in sizes]
+    sizes = [(lookup.source, len(lookup.span.positions)) for lookup in lookups]
+    spans = [SpanReport(source, size, 0, dict.fromkeys(range(size))) for source, size in sizes]
     return Report("full", 1.0, None, prefix_tokens, spans, timings)
 
 

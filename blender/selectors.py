@@ -57,6 +57,7 @@ class Deviation(Selector):
         values = context.cache.kv[layer, 1, :, :length]
         stored = values.to(torch.float32, copy=True)
         rows.write(layer)
+        context.exact_layers = layer + 1
         return (values - stored).square().sum((0, 2)).cpu()
 
 

@@ -10,10 +10,15 @@ from blender.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 
-def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, try_int8: bool = False) -> tuple[Model, Profile]:
-    """The profile's `int8` comes back as what is in force."""
-    profile = find_profile(settings.model, checkpoint.fingerprint, checkpoint.geometry.layers, settings.profile)
-    int8 = (profile.int8 or try_int8) if settings.int8 is None else settings.int8
+def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, calibrating: bool = False) -> tuple[Model, Profile]:
+    """The profile's `int8` comes back as what is in force.
+
+    A calibration gets int8 weights to try, and does not read the user's profile, which it may be there to replace.
+    """
+    profile = find_profile(
+        settings.model, checkpoint.fingerprint, checkpoint.geometry.layers, settings.profile, own=not calibrating
+    )
+    int8 = (profile.int8 or calibrating) if settings.int8 is None else settings.int8
     model = checkpoint.build(settings.device, settings.dtype, int8=int8)
     if settings.int8 and not model.int8:
         raise ModelError("--int8 needs the compiled CPU kernels, which are not in use.")

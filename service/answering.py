@@ -54,7 +54,7 @@ async def answer(engine: Engine, query: Query) -> AsyncGenerator[str | Ending]:
         reason: Literal["stop", "length"] = "stop" if ended or text.stopped else "length"
         return Ending(reason, len(times), prefill.report, waited, times[0] - query.arrived)
 
-    with engine.admission():
+    with engine.admission(readmitted=True):
         submitted = time.perf_counter()
         task = asyncio.ensure_future(engine.run(Priority.QUERY, work))
         task.add_done_callback(lambda _: pieces.put_nowait(None))

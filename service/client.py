@@ -68,6 +68,8 @@ class Client:
             for line in response.iter_lines():
                 if line.startswith("data:") and line.removeprefix("data:").strip() != "[DONE]":
                     chunk = json.loads(line.removeprefix("data:"))
+                    if "error" in chunk:
+                        raise UserError(f"{self.url} failed in mid-answer: {chunk['error']}")
                     for choice in chunk["choices"]:
                         text += (piece := choice["delta"].get("content") or "")
                         times += [time.perf_counter()] if piece or choice.get("finish_reason") else []

@@ -3,6 +3,7 @@
 Arguments go to `kvblend serve`.
 """
 
+import argparse
 import json
 import os
 import signal
@@ -47,7 +48,9 @@ def show(client: Client) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    key = next(iter(os.environ.get("KVBLEND_API_KEY", "").split()), "").split(":", 1)[-1]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", default=next(iter(os.environ.get("KVBLEND_API_KEY", "").split()), ""))
+    key = parser.parse_known_args()[0].api_key.split(":", 1)[-1]
     try:
         with suppress(KeyboardInterrupt), child_server(sys.argv[1:]) as server:
             with closing(Client(server.url, key)) as client:

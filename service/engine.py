@@ -78,9 +78,9 @@ class Engine:
         return self.startup.result()
 
     @contextlib.contextmanager
-    def admission(self) -> Iterator[None]:
+    def admission(self, *, readmitted: bool = False) -> Iterator[None]:
         """Holds a request's place for as long as it runs or waits. Use it on the event loop."""
-        if self._admitted > self._max_waiting:
+        if self._admitted > self._max_waiting and not readmitted:
             message = (
                 f"The limit of {self._max_waiting} waiting requests (--max-waiting) is reached. Try again shortly."
             )

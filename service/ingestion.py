@@ -47,22 +47,26 @@ def _cut_all(prompts: PromptBuilder, documents: Sequence[Document], max_tokens: 
     entries: dict[str, CutDocument] = {}
     listed, total = [], 0
     for index, document in enumerate(documents):
-        name = document.id or hashlib.sha256(json.dumps([document.title, document.text]).encode()).hexdigest()[:32]
+        content = [document.title, document.text, document.metadata]
+        name = document.id or hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
         if name not in entries:
-            _check_total(total + prompts.fewest_tokens(len(document.body)), max_tokens)
+            if prompts.far_over([document.body], max_tokens - total):
+                raise _too_many_tokens(max_tokens)
             entries[name] = CutDocument(replace(document, id=name), prompts.cut(document))
             total += entries[name].tokens
-            _check_total(total, max_tokens)
-        elif entries[name].document.body != document.body:
-            raise RequestError(f"The id {name!r} is given to two different texts.", param=f"documents[{index}].id")
+            if total > max_tokens:
+                raise _too_many_tokens(max_tokens)
+        elif (first := entries[name].document) != replace(document, id=name):
+            differing = "texts" if first.text != document.text else "titles or sets of metadata"
+            message = f"The id {name!r} is given to two different {differing}."
+            raise RequestError(message, param=f"documents[{index}].id")
         listed.append(entries[name])
     return listed
 
 
-def _check_total(tokens: int, limit: int) -> None:
-    if tokens > limit:
-        message = f"The documents are over the limit of {limit} tokens a call (--max-precompute-tokens). Send fewer."
-        raise RequestError(message, param="documents", code="too_many_tokens")
+def _too_many_tokens(limit: int) -> RequestError:
+    message = f"The documents are over the limit of {limit} tokens a call (--max-precompute-tokens). Send fewer."
+    return RequestError(message, param="documents", code="too_many_tokens")
 
 
 def _precompute(scope: Scope, tokens: tuple[int, ...], blender: Blender, pulse: Pulse) -> None:

@@ -17,6 +17,7 @@ from storage.document import Document
 from storage.segment import Scope
 
 _SEGMENT_TOKENS = 512
+_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -48,25 +49,40 @@ class Rendered:
     """Where the user's text spells a control token."""
 
 
+def too_long(tokens: str, window: int) -> RequestError:
+    return RequestError(
+        f"The prompt has {tokens} tokens, and the model's window of {window} must also hold the answer. "
+        "Send fewer documents or shorter messages.",
+        param="messages",
+        code="context_length_exceeded",
+    )
+
+
 class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer, window: int) -> None:
         self._tokenizer, self._window = tokenizer, window
-        self._longest_token = max(map(len, tokenizer.vocabulary()))
 
     def cut(self, document: Document) -> list[Segment]:
         return cut(document.body, self._tokenizer, min(_SEGMENT_TOKENS, self._window // 2))
 
-    def fewest_tokens(self, characters: int) -> int:
-        """A bound by which a huge text is refused without tokenising it."""
-        return characters // self._longest_token
+    def far_over(self, texts: Sequence[str], limit: int) -> bool:
+        """Whether huge texts have over `limit` tokens, found without tokenising them all. For others it is false."""
+        if sum(map(len, texts)) > 8 * limit:
+            for chunk in (text[at : at + _CHUNK] for text in texts for at in range(0, len(text), _CHUNK)):
+                limit -= max(0, len(self._tokenizer.encode(chunk).ids) - 16)  # cutting adds a few tokens
+                if limit < 0:
+                    return True
+        return False
 
     def build(self, messages: Sequence[Message], scope: Scope) -> tuple[Prompt, list[Origin]]:
         """The prompt, and an origin for each of its spans."""
-        characters = sum(len(m.content) + sum(len(d.text) for d in m.documents) for m in messages)
-        self._check_length(self.fewest_tokens(characters), "at least ")
+        texts = [text for m in messages for text in (m.content, *(document.body for document in m.documents))]
+        if self.far_over(texts, self._window):
+            raise too_long(f"over {self._window}", self._window)
         rendered = self._render(messages)
         encoding = self._encode(rendered)
-        self._check_length(len(encoding.ids))
+        if len(encoding.ids) >= self._window:
+            raise too_long(str(len(encoding.ids)), self._window)
 
         spans, origins = [], []
         for index, start in rendered.starts.items():
@@ -85,15 +101,6 @@ class PromptBuilder:
             prefix = bisect.bisect_right(encoding.ranges, next(users, 0), key=lambda found: found[1])
         prefix = min(prefix, len(encoding.ids) - 1)
         return Prompt(tuple(encoding.ids), tuple(spans), prefix, scope), origins
-
-    def _check_length(self, tokens: int, qualifier: str = "") -> None:
-        if tokens >= self._window:
-            raise RequestError(
-                f"The prompt has {qualifier}{tokens} tokens, and the model's window of {self._window} must also hold "
-                "the answer. Send fewer documents or shorter messages.",
-                param="messages",
-                code="context_length_exceeded",
-            )
 
     def _render(self, messages: Sequence[Message]) -> Rendered:
         """Follows users' text through the template, with marks that nobody can guess and that are then taken out."""

@@ -19,6 +19,8 @@ from storage.catalog import Catalog
 from storage.errors import UserError
 from storage.segment_store import SegmentStore
 
+_DRAIN_SECONDS = 25
+
 log = logging.getLogger(__name__)
 
 
@@ -37,14 +39,16 @@ def serve(settings: ServerSettings) -> None:
         if startup.exception():
             server.should_exit = True
         else:
-            log.info("Serving %s at http://%s:%s", settings.model.model, *address)
+            log.info("Serving %s at http://%s:%s", settings.model.model, f"[{host}]" if ":" in host else host, port)
 
     with _listen(settings.host, settings.port) as listener:
-        address = listener.getsockname()[:2]
+        host, port = listener.getsockname()[:2]
         catalog = Catalog(settings.store)
         engine = Engine(load, settings.limits.max_waiting, settings.stall_seconds)
         app = create_app(State(settings, keys, engine, catalog, int(time.time())))
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+        )
         engine.startup.add_done_callback(announce)
         engine.start()
         try:

@@ -14,8 +14,8 @@ class StoreFullError(StoreError):
 
 
 class DamagedSegmentError(Exception):
-    """A segment file is not what its key promises."""
+    """A segment file is not what its key promises, or cannot be read. Only `lasting` damage gets it removed."""
 
-    def __init__(self, key: str, reason: str) -> None:
+    def __init__(self, key: str, reason: str, *, lasting: bool = True) -> None:
         super().__init__(f"segment {key} {reason}")
-        self.key = key
+        self.key, self.lasting = key, lasting

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent import futures
 from typing import Self
 
+from storage.errors import DamagedSegmentError
 from storage.segment import SegmentKV, SegmentShape
 from storage.segment_file import SegmentReader
 from storage.segment_store import SegmentStore
@@ -47,8 +48,15 @@ class Loading:
         started = time.perf_counter()
         for reader in self._readers:
             reader.announce(self._order[index + _PARTS_AHEAD if index else 0 : index + _PARTS_AHEAD + 1])
-        self.bytes_read += sum(reader.read(self._order[index]) for reader in self._readers)
+        damage = None
+        for reader in self._readers:
+            try:
+                self.bytes_read += reader.read(self._order[index])
+            except DamagedSegmentError as error:
+                damage = error
         self.seconds_reading += time.perf_counter() - started
+        if damage:
+            raise damage
 
     def wait(self, *names: str) -> None:
         """Raises DamagedSegmentError if one of these parts is damaged."""
@@ -59,7 +67,11 @@ class Loading:
 
     def finish(self) -> None:
         """Waits for the parts that nobody needed, so that whole segments enter the memory tier."""
-        futures.wait(self._parts.values())
+        for part in self._parts.values():
+            try:
+                part.result()
+            except DamagedSegmentError as error:
+                self._store.discard(error)
 
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(cancel_futures=True)

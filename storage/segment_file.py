@@ -6,7 +6,8 @@ shrinks an error instead of a SIGBUS. Buffers are sized by the caller's shape an
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -40,14 +41,23 @@ class SegmentReader:
         self.key = key
         self.segment = SegmentKV.blank(shape)
         self._unread = self.segment.parts()
-        self._file = path.open("rb", buffering=0)
+        with self._reading():
+            self._file = path.open("rb", buffering=0)
         try:
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # `announce` does the read-ahead
-            self._extents = self._read_header()
+            with self._reading():
+                self._extents = self._read_header()
         except BaseException:
             self.close()
             raise
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DamagedSegmentError(self.key, f"cannot be read: {error.strerror}", lasting=False) from error
 
     def _read_header(self) -> dict[str, tuple[int, str]]:
         """Each part's offset in the file and its checksum."""
@@ -64,7 +74,7 @@ class SegmentReader:
                 if header[name]["shape"] != list(part.shape) or not 0 <= offset <= size - part.nbytes:
                     raise DamagedSegmentError(self.key, f"is cut short or misshapen at {name}")
                 extents[name] = (offset, metadata[name])
-        except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
             raise DamagedSegmentError(self.key, "has an unreadable header") from error
         return extents
 
@@ -85,10 +95,8 @@ class SegmentReader:
             return 0
         offset, checksum = self._extents[name]
         buffer = _bytes_of(self._unread[name]).data
-        try:
+        with self._reading():
             size = os.preadv(self._file.fileno(), [buffer], offset)
-        except OSError as error:
-            raise DamagedSegmentError(self.key, f"cannot be read: {error.strerror}") from error
         if size != buffer.nbytes or xxhash.xxh3_64_hexdigest(buffer) != checksum:
             raise DamagedSegmentError(self.key, f"fails its checksum at {name}")
         del self._unread[name]

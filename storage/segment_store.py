@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -31,16 +32,13 @@ class SegmentStore:
     def locate(self, key: str) -> Source:
         if key in self._memory:
             return "memory"
-        return "disk" if self.path(key).is_file() else "miss"
+        return "disk" if os.path.isfile(self.path(key)) else "miss"
 
     def open(self, key: str, shape: SegmentShape) -> SegmentKV | SegmentReader:
         """Raises DamagedSegmentError if the segment is gone or unreadable."""
         if key in self._memory:
             return self._memory[key]
-        try:
-            return SegmentReader(self.path(key), key, shape)
-        except FileNotFoundError as error:
-            raise DamagedSegmentError(key, "has gone") from error
+        return SegmentReader(self.path(key), key, shape)
 
     def is_sound(self, key: str, shape: SegmentShape) -> bool:
         """Whether the segment's file is there and passes every checksum."""
@@ -48,7 +46,7 @@ class SegmentStore:
             with closing(SegmentReader(self.path(key), key, shape)) as reader:
                 for name in reader.segment.parts():
                     reader.read(name)
-        except (DamagedSegmentError, FileNotFoundError):
+        except DamagedSegmentError:
             return False
         return True
 
@@ -62,6 +60,11 @@ class SegmentStore:
     def remember(self, key: str, segment: SegmentKV) -> None:
         if segment.nbytes <= self._memory.maxsize:
             self._memory[key] = segment
+
+    def discard(self, error: DamagedSegmentError) -> None:
+        log.warning("The %s. Its tokens are computed in place; sending its document again rebuilds it.", error)
+        if error.lasting:
+            self.remove([error.key])
 
     def remove(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -51,7 +51,7 @@ def benchmark(settings: BenchSettings) -> Json:
         field = [
             contenders.own(_FROM_DISK, cold, cold_pid, store, blend, "disk"),
             contenders.own("blend from memory", warm, warm_pid, store, blend, "memory"),
-            contenders.own("full prefill", cold, cold_pid, store, {"mode": "full", "ratio": None}, "miss"),
+            contenders.own("full prefill", cold, cold_pid, store, {"mode": "full"}, "disk"),
         ]
         if settings.stock:
             field.append(contenders.stock(name, hardware["device"], builder, races[0][0].prompt(builder).tokens, stack))

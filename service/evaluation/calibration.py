@@ -4,14 +4,14 @@ import bisect
 import logging
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from blender.blender import Blender
 from blender.evaluation.layers import layer_merits
-from blender.evaluation.trial import precompute_all, run_trial
+from blender.evaluation.trial import precompute_all
 from blender.profile import Profile, user_profile_path
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, SelectorName
@@ -40,7 +40,7 @@ class Group:
 
 
 def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], out: Path | None) -> tuple[Profile, Path]:
-    """The first of `selectors` becomes the profile's own."""
+    """The first of `selectors` becomes the profile's own, and only they get ratios."""
     sets = {str(path): read_questions(path, study.skip, study.limit) for path in study.files} or {
         f"built-in text, {count} documents": sample_questions(count)[study.skip :][: study.limit]
         for count in _SAMPLE_DOCUMENTS
@@ -49,13 +49,10 @@ def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], ou
         raise UserError(f"The built-in text has no questions after the first {study.skip}.")
     if out:
         make_folder(out.parent)
-    laboratory = Laboratory(study, try_int8=True)
+    laboratory = Laboratory(study, calibrating=True)
     groups = []
     for name, questions in sets.items():
-        by_length = defaultdict(list)
-        for prompt in laboratory.prompts(questions, Path(name).name):
-            by_length[round(math.log(_context_tokens(prompt), 4))].append(prompt)
-        groups += [Group(Path(name).name, *entry) for entry in sorted(by_length.items())]
+        groups += _group(Path(name).name, laboratory.prompts(questions, Path(name).name))
 
     search = _Search(laboratory, groups, budget)
     search.rank_layers()
@@ -70,6 +67,17 @@ def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], ou
     return profile, path
 
 
+def _group(name: str, prompts: Sequence[Prompt]) -> list[Group]:
+    """Splits prompts by the nearest power of 4 to their length. Too few to judge by join the nearest larger group."""
+    classes = [round(math.log(_context_tokens(prompt), 4)) for prompt in prompts]
+    counts = Counter(classes)
+    kept = [found for found, count in counts.items() if count >= min(_SPOT_CHECKS, max(counts.values()))]
+    groups = {found: Group(name, found, []) for found in sorted(kept)}
+    for prompt, own in zip(prompts, classes, strict=True):
+        groups[min(groups, key=lambda found: abs(found - own))].prompts.append(prompt)
+    return list(groups.values())
+
+
 def _context_tokens(prompt: Prompt) -> int:
     return max(1, sum(len(span.matched) for span in prompt.spans))
 
@@ -77,7 +85,8 @@ def _context_tokens(prompt: Prompt) -> int:
 class _Search:
     def __init__(self, laboratory: Laboratory, groups: Sequence[Group], budget: float) -> None:
         self._references, self._groups, self._budget = laboratory.references, groups, budget
-        self.blender: Blender = laboratory.blender(laboratory.profile, memory_bytes=2 << 30)
+        self._trials = laboratory.trials
+        self.blender: Blender = laboratory.blender(laboratory.profile)
         for group in groups:
             for prompt in progress(group.prompts, f"{group.name}: precompute"):
                 precompute_all(self.blender, prompt)
@@ -122,7 +131,7 @@ class _Search:
             return True
         label, settings, kls = f"{group.name}: {selector} at {ratio}", BlendSettings("blend", ratio, selector), []
         for prompt in progress(group.prompts, label):
-            kls.append(run_trial(self.blender, prompt, settings, self._references.get(prompt), with_answer=False).kl)
+            kls.append(self._trials.get(self.blender, prompt, settings, with_answer=False).kl)
             if sum(kls) > budget * len(group.prompts):
                 break
         error = statistics.stdev(kls) / math.sqrt(len(kls)) if len(kls) > 1 else 0

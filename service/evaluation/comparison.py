@@ -1,16 +1,13 @@
-"""`kvblend eval`: runs each selector and ratio on each question, and keeps the results so that a run can resume."""
+"""`kvblend eval`: runs each selector and ratio on each question."""
 
-import hashlib
 import json
 import logging
-import platform
-from dataclasses import asdict, dataclass, replace
-from importlib.metadata import version
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from blender.blender import Blender
-from blender.evaluation.trial import Trial, precompute_all, run_trial
+from blender.evaluation.trial import Trial
 from blender.precompute import Recipe
 from blender.prompt import Prompt
 from blender.settings import BlendSettings
@@ -21,7 +18,6 @@ from service.evaluation.plot import draw
 from service.evaluation.questions import Question, read_questions
 from service.evaluation.settings import EvalSettings
 from service.evaluation.summary import Outcome, markdown, summarize
-from storage.disk import drop_page_cache
 from storage.durable import make_folder, write_atomically
 
 _TASK_QUESTIONS = 20
@@ -70,13 +66,13 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     answers = [json.dumps(asdict(outcome) | {"set": name}) for name in outcomes for outcome in outcomes[name]]
     write_atomically(settings.out / "answers.jsonl", "\n".join([*answers, ""]).encode())
     draw(summary, settings.out / "eval.png")
-    log.info("The results are in %s", settings.out)
+    log.info("The results are in %s. %s trials came from earlier runs.", settings.out, laboratory.trials.resumed)
     return summary
 
 
 class _Runner:
     def __init__(self, laboratory: Laboratory, settings: EvalSettings) -> None:
-        self._laboratory, self._study = laboratory, settings.study
+        self._laboratory = laboratory
         profile = laboratory.profile
         ours = laboratory.blender(profile)
         self._full = Arm("full", BlendSettings("full"), ours)
@@ -92,6 +88,9 @@ class _Runner:
             )
 
     def run(self, question: Question, prompt: Prompt, *, timed: bool) -> Outcome:
+        def trial(arm: Arm) -> Trial:
+            return self._laboratory.trials.get(arm.blender, prompt, arm.settings)
+
         reference = self._laboratory.references.get(prompt)
         return Outcome(
             question=question.id,
@@ -99,23 +98,6 @@ class _Runner:
             labels=list(question.answers),
             needs_all=question.needs_all,
             full_answer=self._laboratory.model.tokenizer.decode(reference.answer),
-            full_seconds=self._trial(self._full, prompt).seconds if timed else None,
-            trials=[self._trial(arm, prompt) for arm in self.arms],
+            full_seconds=trial(self._full).seconds if timed else None,
+            trials=[trial(arm) for arm in self.arms],
         )
-
-    def _trial(self, arm: Arm, prompt: Prompt) -> Trial:
-        blender, settings = arm.blender, arm.settings
-        if settings.ratio is None and settings.selector:
-            stored = sum(len(span.matched) for span in prompt.spans)
-            settings = replace(settings, ratio=blender.profile.ratio(settings.selector, stored))
-        method = blender.profile.model_dump(exclude={"model", "selector", "ratios", "calibration"}), blender.recipe
-        setup = version("kvblend"), platform.node(), describe(blender.model), self._study.model.kv_dtype
-        identity = (setup, self._study.reference_dtype, settings, settings.mode == "full" or method, prompt)
-        path = self._study.cache / "trials" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.json"
-        if not path.exists():
-            if settings.mode != "full":
-                precompute_all(blender, prompt)
-                drop_page_cache(blender.store.path(lookup.key) for lookup in blender.look_up(prompt))
-            trial = run_trial(blender, prompt, settings, self._laboratory.references.get(prompt))
-            write_atomically(path, json.dumps(asdict(trial)).encode())
-        return Trial(**json.loads(path.read_bytes()))

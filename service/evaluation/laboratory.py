@@ -15,6 +15,7 @@ from blender.prompt import Prompt
 from blender.startup import build_model
 from service.evaluation.questions import SYSTEM, Question
 from service.evaluation.settings import Study
+from service.evaluation.trials import Trials
 from service.prompts import PromptBuilder
 from storage.durable import make_folder
 from storage.segment_store import SegmentStore
@@ -36,10 +37,10 @@ def progress(items: Sequence[T], label: str) -> Iterable[T]:
 
 
 class Laboratory:
-    def __init__(self, study: Study, *, try_int8: bool = False) -> None:
+    def __init__(self, study: Study, *, calibrating: bool = False) -> None:
         make_folder(study.cache)
         self._study, checkpoint = study, Checkpoint(study.model.model)
-        self.model, self.profile = build_model(checkpoint, study.model, try_int8=try_int8)
+        self.model, self.profile = build_model(checkpoint, study.model, calibrating=calibrating)
         self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.window)
         self.references = References(
             study.cache / "references",
@@ -47,6 +48,7 @@ class Laboratory:
             study.reference_dtype,
             lambda: checkpoint.build(study.model.device, study.reference_dtype),
         )
+        self.trials = Trials(study, self.references)
 
     def prompts(self, questions: Sequence[Question], label: str) -> list[Prompt]:
         """Also computes the references that are missing."""
@@ -57,6 +59,6 @@ class Laboratory:
         self.references.release()
         return prompts
 
-    def blender(self, profile: Profile, recipe: Recipe | None = None, memory_bytes: int = 0) -> Blender:
-        store = SegmentStore(self._study.cache, memory_bytes)
+    def blender(self, profile: Profile, recipe: Recipe | None = None) -> Blender:
+        store = SegmentStore(self._study.cache, memory_bytes=0)
         return Blender(self.model, profile, store, self._study.model.kv_dtype, recipe=recipe)

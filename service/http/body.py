@@ -80,6 +80,12 @@ def _parse(raw: bytes, limits: Limits) -> Any:
     raise too_deep
 
 
+def list_at(parsed: Any, field: str) -> list[Any]:
+    """A list in a body that has not been validated yet. Validation is slow per item, so lengths are checked first."""
+    found = parsed.get(field) if isinstance(parsed, dict) else None
+    return found if isinstance(found, list) else []
+
+
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """Awaits `work`, and cancels it if the client disconnects first. The body must have been read."""
     task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())

@@ -5,26 +5,37 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
 from service.answering import Ending, Query, answer
 from service.errors import RequestError
-from service.http.body import GuardedRoute, while_connected
+from service.http.body import GuardedRoute, list_at, while_connected
 from service.http.failures import as_refusal, error_body
 from service.http.replies import Reply, event
 from service.http.requests import ChatRequest, QueryDocument
 from service.http.state import State, state_of
-from service.prompts import Message
+from service.prompts import Message, too_long
 from storage.document import Document
 from storage.segment import Scope
 
 router = APIRouter(route_class=GuardedRoute)
 
 
-@router.post("/v1/chat/completions")
+async def _check_counts(request: Request) -> None:
+    state, parsed = state_of(request), await request.json()
+    messages, window = list_at(parsed, "messages"), state.engine.loaded.blender.model.geometry.window
+    if len(messages) >= window:
+        raise too_long(f"over {window}", window)
+    limit = state.settings.limits.max_query_documents
+    if sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)) > limit:
+        message = f"A query may have {limit} documents at most (--max-query-documents)."
+        raise RequestError(message, param="documents", code="too_many_documents")
+
+
+@router.post("/v1/chat/completions", dependencies=[Depends(_check_counts)])
 async def complete_chat(body: ChatRequest, request: Request) -> Response:
     """OpenAI's chat completions, with `documents` and `blend`."""
     arrived, state = time.perf_counter(), state_of(request)
@@ -64,11 +75,7 @@ def _messages(body: ChatRequest, state: State, scope: Scope) -> list[Message]:
         if not users:
             raise RequestError("documents go in the last user message, and there is none.", param="messages")
         given[users[-1]] = body.documents + given[users[-1]]
-    everything = [document for documents in given for document in documents]
-    if len(everything) > (limit := state.settings.limits.max_query_documents):
-        message = f"A query may have {limit} documents at most (--max-query-documents)."
-        raise RequestError(message, param="documents", code="too_many_documents")
-    ids = [str(document.id) for document in everything if document.text is None]
+    ids = [str(document.id) for documents in given for document in documents if document.text is None]
     stored = state.catalog.get(scope.tenant, body.collection, ids) if ids else {}
 
     def resolve(document: QueryDocument) -> Document:

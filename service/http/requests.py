@@ -94,7 +94,7 @@ class StreamOptions(_Body):
     include_usage: bool = False
 
 
-# OpenAI's and kvblend's options that this server cannot honour, each with the values that ask for nothing.
+# OpenAI's, vLLM's and kvblend's options that this server cannot honour, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "logprobs": (False,),
@@ -115,13 +115,21 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "web_search_options": (),
     "retrieve": (),
+    "best_of": (1,),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
+    "stop_token_ids": ([],),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "guided_json": (),
+    "structured_outputs": (),
 }
 
 
 class ChatRequest(_Body):
     model_config = ConfigDict(extra="allow")
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     model: str | None = None
     documents: QueryDocuments = []
     collection: Name = "default"
@@ -134,7 +142,7 @@ class ChatRequest(_Body):
     seed: int | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1)]],
-        Field(max_length=16),
+        Field(max_length=16, fail_fast=True),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
     ] = []
     stream: bool = False

@@ -1,0 +1,126 @@
+"""The digest, the probes, the selection and the shift, against stock transformers' attention and logits."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from blender.precompute import Precomputer, Recipe
+from blender.selectors import make_selector
+from blender.settings import BlendSettings
+from storage.loading import Loading
+from storage.segment import Scope
+from tests.support import tiny
+from tests.support.rig import DOCUMENTS, Rig, stock_pass
+
+
+@pytest.fixture(scope="module")
+def stock(llama):
+    return tiny.load_stock(llama)
+
+
+@pytest.fixture(params=[True, False], ids=["compiled", "torch"])
+def make_rig(request, llama, tmp_path):
+    return lambda **options: Rig(llama, tmp_path, compiled=request.param, **options)
+
+
+def scores_of(rig, prompt, name):
+    selector = make_selector(name, rig.blender.profile)
+    with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector) as (context, _):
+        return selector.score(context)[context.stored]
+
+
+def stored_alone(stock, prompt):
+    """The prefix's KV and each segment's, computed alone at its place, with the positions that they cover."""
+    pieces = [stock_pass(stock, prompt.tokens[: prompt.prefix])[1]]
+    for span in prompt.spans:
+        assert len(span.matched) == len(span.segment)
+        pieces.append(stock_pass(stock, span.segment, span.matched.start)[1])
+    return torch.cat(pieces, dim=3), [at for span in prompt.spans for at in span.matched]
+
+
+def test_a_digest_is_the_first_tokens_and_those_that_the_instruction_attends_to_most(make_rig, stock):
+    rig, recipe = make_rig(), Recipe(lead_in="")
+    tokens = rig.builder.cut(DOCUMENTS[3])[0].tokens
+    segment = Precomputer(rig.model, recipe, torch.float32).compute(tokens)
+    output, _ = stock_pass(
+        stock, [*tokens, *rig.model.tokenizer.encode(recipe.instruction).ids], output_attentions=True
+    )
+    for layer, attention in enumerate(output.attentions):
+        scores = attention[0, :, len(tokens) :, 4 : len(tokens)].amax((0, 1))
+        expected = sorted([0, 1, 2, 3, *(scores.topk(math.ceil(len(tokens) / 10) - 4).indices + 4).tolist()])
+        assert segment.digest_tokens[layer].tolist() == expected
+        assert torch.equal(segment.digest_kv[layer], segment.kv[layer, :, :, expected])
+
+
+def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
+    """With a digest of everything, the digest probe must see what the full view does."""
+    rig = make_rig(recipe=Recipe(lead_in="", digest_share=1.0), scoring_layers=(1, 3))
+    rig.store()
+    prompt = rig.prompt([DOCUMENTS[2], DOCUMENTS[0], DOCUMENTS[2]])
+    kv, positions = stored_alone(stock, prompt)
+    cache = transformers.DynamicCache()
+    for layer, (keys, values) in enumerate(kv):
+        cache.update(keys[None], values[None], layer)
+    question = torch.arange(positions[-1] + 1, len(prompt.tokens))[None]
+    output = stock(torch.tensor(prompt.tokens)[question], position_ids=question, cache=cache, output_attentions=True)
+    expected = torch.cat(output.attentions).amax((1, 2))[:, prompt.prefix : kv.shape[3]]
+
+    torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected.mean(0), atol=1e-5, rtol=0)
+    torch.testing.assert_close(scores_of(rig, prompt, "digest"), expected[[1, 3]].mean(0), atol=1e-5, rtol=0)
+    report = rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "full-view")).report
+    chosen = [s.positions[n] for s, found in zip(prompt.spans, report.spans, strict=True) for n in found.recomputed]
+    assert chosen == sorted(positions[n] for n in expected.mean(0).topk(round(len(positions) / 10)).indices)
+
+
+def test_deviation_is_the_distance_of_stored_values_from_true_ones(make_rig, stock):
+    rig = make_rig(recipe=Recipe(lead_in=""))
+    rig.store()
+    prompt = rig.prompt()
+    kv, positions = stored_alone(stock, prompt)
+    gap = stock_pass(stock, prompt.tokens)[1][1, 1, :, positions] - kv[1, 1, :, prompt.prefix :]
+    torch.testing.assert_close(scores_of(rig, prompt, "deviation"), gap.square().sum((0, 2)), atol=1e-3, rtol=1e-3)
+
+
+def test_the_digest_probe_needs_only_digests_and_the_scoring_layers_keys(make_rig, monkeypatch):
+    rig, awaited, wait = make_rig(scoring_layers=(1, 2)), set(), Loading.wait
+    rig.store()
+    monkeypatch.setattr(Loading, "wait", lambda loading, *names: awaited.update(names) or wait(loading, *names))
+    assert scores_of(rig, rig.prompt(), "digest").isfinite().all()
+    assert awaited == {"digest.tokens", "digest.kv", "layer.001.keys", "layer.002.keys"}
+
+
+@pytest.mark.parametrize("shift", [True, False])
+def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock, shift):
+    recipe = Recipe(lead_in=DOCUMENTS[3].body)
+    rig = make_rig(recipe=recipe, shift=shift)
+    prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None)
+    segment = Precomputer(rig.model, recipe, torch.float32).compute(prompt.spans[1].segment)
+    segment.kv[1:] += torch.randn(3, 2, 2, 1, 16, generator=torch.Generator().manual_seed(0))
+    rig.blender.store.write(rig.blender.look_up(prompt)[1].key, segment)
+    logits = rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).logits[0]
+    error = (logits - stock_pass(stock, prompt.tokens)[0].logits[0, -1]).abs().max()
+    assert error < 1e-4 if shift else error > 1e-2
+
+
+@pytest.mark.parametrize("full_layers", [1, 2, 3])
+def test_full_layers_give_exact_kv_to_that_depth_and_no_further(make_rig, stock, full_layers):
+    rig = make_rig(full_layers=full_layers)
+    rig.store()
+    prompt = rig.prompt()
+    cache = rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).cache.snapshot(len(prompt.tokens))
+    errors = (cache - stock_pass(stock, prompt.tokens)[1]).flatten(1).abs().amax(1)
+    assert (errors < 1e-4).tolist() == [layer <= full_layers for layer in range(4)]
+
+
+def test_the_system_prompts_exact_kv_is_reused_within_its_scope(make_rig, stock):
+    rig = make_rig(int8=True)
+    rig.store()
+    first, longer = rig.prompt(system="Be brief."), rig.prompt(system="Be brief. And kind.")
+    assert rig.blender.prefill(first, BlendSettings("blend", 0.1)).report.prefix_tokens == 0
+    assert rig.blender.prefill(first, BlendSettings("blend", 0.1)).report.prefix_tokens == first.prefix
+    partly = rig.blender.prefill(longer, BlendSettings("full"))
+    assert 0 < partly.report.prefix_tokens < first.prefix
+    torch.testing.assert_close(partly.logits[0], stock_pass(stock, longer.tokens)[0].logits[0, -1], atol=1e-4, rtol=0)
+    assert rig.blender.prefill(rig.prompt(scope=Scope(salt="other")), BlendSettings("full")).report.prefix_tokens == 0
