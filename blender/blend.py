@@ -4,19 +4,18 @@ import torch
 from torch import Tensor
 
 from blender.context import Context
-from blender.profile import Profile
 
 # A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
 # The context's is drawn towards zero in the same way.
 _PRIOR_TOKENS = 8
 
 
-def blend(context: Context, chosen: Tensor, profile: Profile) -> Tensor:
+def blend(context: Context, chosen: Tensor, full_layers: int, *, shift: bool) -> Tensor:
     """chosen: [prompt tokens], true for the stored tokens to recompute. Returns logits: [1, vocabulary]."""
     wanted, last = chosen | context.fresh, context.model.geometry.layers - 1
-    shifter = _Shifter(context, chosen, wanted) if profile.shift and chosen.any() else None
-    rows = context.rows(wanted | context.stored if profile.full_layers else wanted)
-    exact_layers = max(context.exact_layers, profile.full_layers + 1 if profile.full_layers else 0)
+    shifter = _Shifter(context, chosen, wanted) if shift and chosen.any() else None
+    rows = context.rows(wanted | context.stored if full_layers else wanted)
+    exact_layers = max(context.exact_layers, full_layers + 1 if full_layers else 0)
     for layer in range(last + 1):
         fresh = rows.project(layer)
         if layer >= exact_layers:
@@ -25,7 +24,7 @@ def blend(context: Context, chosen: Tensor, profile: Profile) -> Tensor:
             else:
                 context.place(layer)
         context.cache.place(layer, fresh, rows.positions)
-        if layer == profile.full_layers:
+        if layer == full_layers:
             rows.keep(wanted[rows.positions.cpu()])
         if layer < last:
             rows.advance(layer)

@@ -23,7 +23,7 @@ from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.report import Report, Timings, report_blend, report_exact
 from blender.selectors import Selector, best_tokens, make_selector
-from blender.settings import BlendSettings, KVDtype
+from blender.settings import PROBES, BlendSettings, KVDtype
 from storage import disk
 from storage.errors import DamagedSegmentError
 from storage.loading import Loading
@@ -90,7 +90,9 @@ class Blender:
             scores = selector.score(context) if count else torch.zeros(len(prompt.tokens))
             chosen = best_tokens(scores, context.stored, count)
             selected = context.clock()
-            logits = blend(context, chosen, self.profile)
+            # The other selectors pick tokens for being unusual, so their error says little about the rest.
+            shift = self.profile.shift and plan.selector in PROBES
+            logits = blend(context, chosen, self.profile.full_layers, shift=shift)
             timings = Timings(context.seconds_waited, selected - started, context.clock() - selected)
         return Prefill(context.cache, logits, report_blend(plan, lookups, reused_prefix, timings, chosen, scores))
 

@@ -10,6 +10,7 @@ from blender.kernels.choice import choose_kernels
 from blender.kernels.interface import Kernels, Linear, Norm, Projection, Rotation
 from blender.model import checkpoint
 from blender.model.tokenizer import Tokenizer
+from storage.allocator import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ def _layer(source: Any, kernels: Kernels, int8: bool) -> Layer:
     def fuse(*linears: Any, norm: Any = None, gated: bool = False) -> Linear:
         return kernels.linear(_projection(list(linears), norm, gated=gated), int8=int8)
 
+    release_freed_memory()  # the last layer's packing left holes that are too small to be used again
     attention, mlp = source.self_attn, source.mlp
     # Mistral has one sliding window for all layers, in its config. Qwen's layers each have their own.
     windowed = attention.config if attention.config.model_type == "mistral" else attention

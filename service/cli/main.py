@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated, get_args
@@ -40,6 +41,8 @@ def main() -> None:
     if os.environ.get("KVBLEND_PORT", "").startswith("tcp://"):
         del os.environ["KVBLEND_PORT"]
     keep_freed_memory()
+    # By default SIGTERM skips `finally` blocks, which close the catalog and stop a benchmark's servers.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     for package in ("service", "blender", "storage"):
         logging.getLogger(package).setLevel(logging.INFO)

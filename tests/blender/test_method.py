@@ -83,6 +83,14 @@ def test_deviation_is_the_distance_of_stored_values_from_true_ones(make_rig, sto
     torch.testing.assert_close(scores_of(rig, prompt, "deviation"), gap.square().sum((0, 2)), atol=1e-3, rtol=1e-3)
 
 
+def test_deviation_keeps_the_exact_layer_that_it_computed(make_rig, stock):
+    rig = make_rig()
+    rig.store()
+    prompt = rig.prompt()
+    cache = rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "deviation")).cache.snapshot(len(prompt.tokens))
+    torch.testing.assert_close(cache[:2], stock_pass(stock, prompt.tokens)[1][:2], atol=1e-4, rtol=0)
+
+
 def test_the_digest_probe_needs_only_digests_and_the_scoring_layers_keys(make_rig, monkeypatch):
     rig, awaited, wait = make_rig(scoring_layers=(1, 2)), set(), Loading.wait
     rig.store()

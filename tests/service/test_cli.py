@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import tiny
-from tests.support.servers import command
+from tests.support.servers import command, serving
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"], ["eval", "--help"], ["--version"]])
@@ -44,6 +44,12 @@ def test_a_taken_port_is_named(llama, tmp_path):
         port = taken.getsockname()[1]
         done = command("serve", "--model", llama, "--store", tmp_path, "--port", port)
     assert done.stderr.startswith(f"kvblend: Cannot listen on 127.0.0.1:{port}")
+
+
+def test_sigterm_leaves_the_whole_catalog_in_its_one_file(llama, tmp_path):
+    with serving(llama, tmp_path) as client:
+        client.post("/v1/documents", json={"documents": ["Kept."]}).raise_for_status()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["catalog.sqlite", "segments"]
 
 
 def test_the_demo_shows_both_answers_and_keeps_serving(tmp_path):

@@ -185,6 +185,7 @@ def test_a_damaged_file_is_a_miss_until_its_document_is_sent_again(client, folde
         ({"blend": {"selector": "best"}}, 400, "blend.selector", "digest"),
         ({"blend": {"ration": 0.1}}, 400, "blend.ration", "not supported"),
         ({"model": "gpt-4"}, 404, "model", "gpt-4"),
+        ({"messages": [1] * 2048}, 400, "messages", "window of 2048"),
         ({"messages": []}, 400, "messages", "at least 1"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},

@@ -47,6 +47,12 @@ def test_eval_compares_every_arm_and_resumes_without_running_one_again(llama, qu
     assert json.loads((out / "eval.json").read_text()) == result  # the times too
 
 
+def test_one_models_trials_are_never_resumed_for_another(llama, model_folder, questions, tmp_path):
+    line = ["eval", questions, "--limit", 1, "--model"]
+    logs = [command(*line, model, cwd=tmp_path).stderr for model in (llama, model_folder("qwen3"), llama)]
+    assert [re.search(r"(\d+) trials came from earlier runs", log)[1] for log in logs] == ["0", "0", "2"]
+
+
 def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(llama, questions, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     questions.write_text(JSONL.replace('"answers": ["the"], ', ""), encoding="utf-8")

@@ -111,3 +111,13 @@ def test_streamed_text_is_whole_characters_up_to_a_stop(tokenizer, text, stops):
             break
     pieces.append(stream.finish())
     assert "".join(pieces) == text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+@pytest.mark.parametrize("field", ["text", "title"])
+def test_a_huge_document_is_refused_before_most_of_it_is_tokenised(tokenizer, monkeypatch, field):
+    seen, encode = [], tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: seen.append(len(text)) or encode(text, **options))
+    document = Document(**{"text": "x", field: "word " * 400_000})
+    with pytest.raises(RequestError, match="window of 2048"):
+        PromptBuilder(tokenizer, 2048).build([Message("user", "Hi", [document])], Scope())
+    assert sum(seen) < 100_000

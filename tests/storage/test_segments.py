@@ -98,3 +98,29 @@ def test_every_field_changes_the_key_and_fields_do_not_run_together():
     changes = [{}, {"model": "n"}, {"recipe": "s"}, {"dtype": torch.bfloat16}, {"tokens": [2, 1]}]
     changes += [{"scope": scope} for scope in (Scope("a", "bc"), Scope("ab", ""), Scope("x", "c"))]
     assert len({segment_key(**base | change) for change in changes}) == len(changes)
+
+
+def test_damage_in_a_part_that_nobody_needed_is_removed_and_spares_the_other_segments(tmp_path):
+    store = SegmentStore(tmp_path, 1 << 20)
+    for key in ("aa", "bb"):
+        store.write(key, SEGMENT)
+    store.path("aa").write_bytes(store.path("aa").read_bytes()[:-4] + b"oops")
+    with Loading(store, {"aa": SHAPE, "bb": SHAPE}, PARTS) as loading:
+        loading.wait(PARTS[0])
+        loading.finish()
+    assert [store.locate(key) for key in ("aa", "bb")] == ["miss", "memory"]
+
+
+@pytest.mark.parametrize("failing", ["os.preadv", "pathlib.Path.open"])
+def test_a_file_that_cannot_be_read_for_now_is_kept(tmp_path, monkeypatch, failing):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    store = SegmentStore(tmp_path, 0)
+    store.write("aa", SEGMENT)
+    with monkeypatch.context() as patch:
+        patch.setattr(failing, fail)
+        with pytest.raises(DamagedSegmentError) as raised:
+            read(store)
+    store.discard(raised.value)
+    assert same(read(store).parts())
