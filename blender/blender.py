@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,11 +17,11 @@ from blender.model.model import Model
 from blender.model.runner import Pulse, extend, no_pulse
 from blender.planning import Plan, Workload, choose_plan
 from blender.precompute import Precomputer, Recipe
-from blender.prefixes import PrefixCache
+from blender.prefixes import NOTHING, Known, PrefixCache
 from blender.probe import question_of
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
-from blender.report import Report, Timings, report_blend, report_exact
+from blender.report import Report, Timings, behind_prefix, report_blend, report_exact
 from blender.selectors import Selector, best_tokens, make_selector
 from blender.settings import PROBES, BlendSettings, KVDtype
 from storage import disk
@@ -37,6 +37,8 @@ class Prefill:
     logits: Tensor
     """[1, vocabulary], for the answer's first token."""
     report: Report
+    blended_by: Plan | None
+    """None if all of the KV is exact."""
 
 
 class Blender:
@@ -55,18 +57,38 @@ class Blender:
         self.rates = measure_rates(model, disk.read_rate(store.root))
         self.recipe = recipe or Recipe(digest_share=profile.digest_share)
         self._precomputer = Precomputer(model, self.recipe, getattr(torch, kv_dtype))
-        self._prefixes = PrefixCache(prefix_cache_bytes)
+        self.prefixes = PrefixCache(prefix_cache_bytes)
         self._disk_passed_over = False
+
+    def key(self, scope: Scope, tokens: Sequence[int]) -> str:
+        """A segment's key. Any thread may ask."""
+        return self._precomputer.key(scope, tokens)
+
+    def kv_bytes(self, tokens: int) -> int:
+        return self._precomputer.shape(tokens).kv_bytes
 
     def precompute(self, scope: Scope, tokens: Sequence[int], pulse: Pulse = no_pulse, *, verify: bool = False) -> str:
         """Stores a segment's KV unless its file is there, and with `verify` also sound. Returns its key."""
-        key = self._precomputer.key(scope, tokens)
-        shape = self._precomputer.shape(len(tokens))
+        key, shape = self.key(scope, tokens), self._precomputer.shape(len(tokens))
         if not (self.store.is_sound(key, shape) if verify else os.path.isfile(self.store.path(key))):
             self.store.write(key, self._precomputer.compute(tokens, pulse))
         return key
 
     def prefill(self, prompt: Prompt, settings: BlendSettings, pulse: Pulse = no_pulse) -> Prefill:
+        """Starts from as much of the prompt as the prefix cache knows."""
+        known = self.prefixes.find(prompt, settings)
+        rest = prompt.after(known.tokens)
+        prefill = self._prefill_rest(rest, settings, known, pulse)
+        if prompt.spans and not known.blended_by:
+            self.prefixes.keep_opening(prompt, prefill.cache)
+        earlier = prompt.spans[: len(prompt.spans) - len(rest.spans)]
+        return replace(prefill, report=behind_prefix(prefill.report, earlier, known.blended_by))
+
+    def keep_turn(self, prompt: Prompt, settings: BlendSettings, prefill: Prefill, answer: Sequence[int]) -> None:
+        """Keeps the KV for a follow-up. `answer` has the tokens that decoding has put in the prefill's cache."""
+        self.prefixes.keep_turn(prompt, settings, answer, prefill.cache, prefill.blended_by)
+
+    def _prefill_rest(self, prompt: Prompt, settings: BlendSettings, known: Known, pulse: Pulse) -> Prefill:
         """A segment that proves damaged is discarded, and the prefill starts again with it as a miss."""
         damaged: set[str] = set()
         while True:
@@ -75,16 +97,16 @@ class Blender:
             plan = choose_plan(settings, work, self.profile, self.rates)
             if plan is None or plan.recomputed(work.stored) == work.stored:
                 self._disk_passed_over |= settings.mode == "auto" and work.disk_bytes > 0
-                return self._exact(prompt, lookups, plan, pulse)
+                return self._exact(prompt, lookups, plan, known, pulse)
             try:
-                return self._blended(prompt, lookups, plan, pulse)
+                return self._blended(prompt, lookups, plan, known, pulse)
             except DamagedSegmentError as error:
                 self.store.discard(error)
                 damaged.add(error.key)
 
-    def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan, pulse: Pulse) -> Prefill:
+    def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan, known: Known, pulse: Pulse) -> Prefill:
         selector = make_selector(plan.selector, self.profile)
-        with self.open_context(prompt, lookups, selector, pulse) as (context, reused_prefix):
+        with self.open_context(prompt, lookups, selector, known, pulse) as context:
             count = plan.recomputed(int(context.stored.sum()))
             started = context.clock()
             scores = selector.score(context) if count else torch.zeros(len(prompt.tokens))
@@ -94,19 +116,20 @@ class Blender:
             shift = self.profile.shift and plan.selector in PROBES
             logits = blend(context, chosen, self.profile.full_layers, shift=shift)
             timings = Timings(context.seconds_waited, selected - started, context.clock() - selected)
-        return Prefill(context.cache, logits, report_blend(plan, lookups, reused_prefix, timings, chosen, scores))
+        return Prefill(context.cache, logits, report_blend(plan, lookups, known.tokens, timings, chosen, scores), plan)
 
-    def _exact(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan | None, pulse: Pulse) -> Prefill:
-        started, cache = time.perf_counter(), KVCache(self.model, len(prompt.tokens))
-        known = self._prefixes.restore(prompt, cache)
-        logits = extend(self.model, cache, prompt.tokens[known:], known, pulse)
-        self._prefixes.remember(prompt, cache)
+    def _exact(
+        self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan | None, known: Known, pulse: Pulse
+    ) -> Prefill:
+        started, cache = time.perf_counter(), known.cache(self.model, len(prompt.tokens))
+        logits = extend(self.model, cache, prompt.tokens[known.tokens :], known.tokens, pulse)
         seconds = time.perf_counter() - started
-        self.rates.observe_compute(len(prompt.tokens) - known, (len(prompt.tokens) + known) / 2, seconds)
-        return Prefill(cache, logits, report_exact(plan, lookups, known, Timings(blend=seconds)))
+        self.rates.observe_compute(len(prompt.tokens) - known.tokens, (len(prompt.tokens) + known.tokens) / 2, seconds)
+        report = report_exact(plan, lookups, known.tokens, Timings(blend=seconds))
+        return Prefill(cache, logits, report, known.blended_by)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self._precomputer.key(prompt.scope, span.segment) for span in prompt.spans]
+        keys = [self.key(prompt.scope, span.segment) for span in prompt.spans]
         return [
             Lookup(span, key, "miss" if key in damaged or not span.matched else self.store.locate(key))
             for span, key in zip(prompt.spans, keys, strict=True)
@@ -114,19 +137,22 @@ class Blender:
 
     @contextmanager
     def open_context(
-        self, prompt: Prompt, lookups: Sequence[Lookup], selector: Selector, pulse: Pulse = no_pulse
-    ) -> Iterator[tuple[Context, int]]:
-        """Starts the loading and computes the prefix meanwhile. Also yields how much of the prefix was reused."""
+        self,
+        prompt: Prompt,
+        lookups: Sequence[Lookup],
+        selector: Selector,
+        known: Known = NOTHING,
+        pulse: Pulse = no_pulse,
+    ) -> Iterator[Context]:
+        """Starts the loading, and computes the rest of the prefix meanwhile."""
         hits = [lookup for lookup in lookups if lookup.stored]
         shapes = {hit.key: self._precomputer.shape(len(hit.span.segment)) for hit in hits}
         layers = [part for layer in range(self.model.geometry.layers) for part in layer_parts(layer)]
         with Loading(self.store, shapes, [*selector.first_parts(), *layers, *DIGEST_PARTS]) as loading:
-            cache = KVCache(self.model, len(prompt.tokens))
-            known = self._prefixes.restore(prompt, cache)
-            if known < prompt.prefix:
-                extend(self.model, cache, prompt.tokens[known : prompt.prefix], known, pulse, outputs=0)
-                self._prefixes.remember(prompt, cache)
-            yield Context(self.model, prompt, cache, hits, loading, pulse, int8=self.profile.int8), known
+            cache = known.cache(self.model, len(prompt.tokens))
+            if known.tokens < prompt.prefix:
+                extend(self.model, cache, prompt.tokens[known.tokens : prompt.prefix], known.tokens, pulse, outputs=0)
+            yield Context(self.model, prompt, cache, hits, loading, pulse, int8=self.profile.int8)
             loading.finish()
         self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
 
@@ -136,8 +162,8 @@ class Blender:
             prompt=len(prompt.tokens),
             prefix=prompt.prefix,
             stored=sum(len(lookup.stored) for lookup in lookups),
-            question=int(question_of(prompt).sum()) if prompt.spans else 0,
-            disk_bytes=self._precomputer.shape(sum(on_disk.values())).kv_bytes,
+            question=len(question_of(prompt, self.model.geometry.window)[0]) if prompt.spans else 0,
+            disk_bytes=self.kv_bytes(sum(on_disk.values())),
             layers=self.model.geometry.layers,
         )
 

@@ -63,7 +63,12 @@ class Context:
     def rows(self, wanted: Tensor) -> Rows:
         """wanted: [prompt tokens], true for the tokens to send through the layers."""
         positions = wanted.nonzero()[:, 0]
-        return Rows(self.model, self.cache, self._tokens[positions], positions, self._pulse, int8=self._int8)
+        return self.rows_at(positions, positions)
+
+    def rows_at(self, taken: Tensor, positions: Tensor) -> Rows:
+        """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
+        self.cache.reserve(int(positions[-1]) + 1)
+        return Rows(self.model, self.cache, self._tokens[taken], positions, self._pulse, int8=self._int8)
 
     def stored_kv(self, layer: int) -> Tensor:
         """[2, kv_heads, stored tokens, head_dim], free of position."""

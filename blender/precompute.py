@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
-from functools import cached_property
 from importlib import resources
 
 import torch
@@ -37,6 +36,7 @@ class Precomputer:
         self._model, self._recipe, self._kv_dtype = model, recipe, kv_dtype
         self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
         self._instruction = model.tokenizer.encode(recipe.instruction).ids
+        self._behind_lead_in: tuple[KVCache, int] | None = None
 
     def key(self, scope: Scope, tokens: Sequence[int]) -> str:
         return segment_key(self._model.fingerprint, self._recipe_hash, self._kv_dtype, scope, tokens)
@@ -46,8 +46,7 @@ class Precomputer:
         digest = math.ceil(round(self._recipe.digest_share * tokens, 6))
         return SegmentShape(geometry.layers, geometry.kv_heads, tokens, digest, geometry.head_dim, self._kv_dtype)
 
-    @cached_property
-    def _behind_lead_in(self) -> tuple[KVCache, int]:
+    def _run_lead_in(self, pulse: Pulse) -> tuple[KVCache, int]:
         """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
         tokens: list[int] = []
         if lead_in := self._recipe.lead_in.strip():
@@ -58,12 +57,12 @@ class Precomputer:
             tokens = tokens[: self._model.geometry.window // 4]
         cache = KVCache(self._model, len(tokens))
         if tokens:
-            extend(self._model, cache, tokens, 0, outputs=0)
+            extend(self._model, cache, tokens, 0, pulse, outputs=0)
         return cache, len(tokens)
 
     def compute(self, tokens: Sequence[int], pulse: Pulse = no_pulse) -> SegmentKV:
         model, shape = self._model, self.shape(len(tokens))
-        cache, start = self._behind_lead_in
+        cache, start = self._behind_lead_in = self._behind_lead_in or self._run_lead_in(pulse)
         end = start + len(tokens) + len(self._instruction)
         cache.reserve(end)
         rows = Rows(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end), pulse)

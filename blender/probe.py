@@ -7,26 +7,39 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blender.context import Context
+from blender.model.runner import Rows
 from blender.prompt import Prompt
 
 _QUESTION_END = 128
+_LEAD_END = 48
 
 
-def question_of(prompt: Prompt) -> Tensor:
-    """[prompt tokens], true for the text after the last segment. A long question is probed by its two ends."""
+def question_of(prompt: Prompt, window: int) -> tuple[Tensor, Tensor]:
+    """Where the question's tokens are in the prompt, and the positions that they are probed at: [rows] each.
+
+    The question is the end of the lead, and the text after the last segment; of a long one, its two ends. The lead
+    could not see the segments from where it stands, so for the probe it moves behind them.
+    """
     start, end = prompt.spans[-1].positions.stop, len(prompt.tokens)
-    question = torch.zeros(end, dtype=torch.bool)
-    question[start : start + _QUESTION_END] = True
-    question[max(start, end - _QUESTION_END) :] = True
-    return question
+    lead = prompt.lead[max(0, len(prompt.lead) - min(_LEAD_END, window - end)) :]
+    tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
+    positions = [*range(start, start + len(lead)), *(at + len(lead) for at in tail)]
+    return torch.tensor([*lead, *tail]), torch.tensor(positions)
+
+
+def _start(context: Context) -> tuple[Rows, Tensor]:
+    """The question's rows, and which positions they must not see: [positions]."""
+    taken, positions = question_of(context.prompt, context.model.geometry.window)
+    absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
+    return context.rows_at(taken, positions), absent.index_fill(0, positions, False)
 
 
 def probe_full_view(context: Context) -> Tensor:
     """[layers, prompt tokens]."""
-    question = question_of(context.prompt)
-    rows, absent, scores = context.rows(question), context.fresh & ~question, []
+    (rows, absent), scores = _start(context), []
     last = context.model.geometry.layers - 1
     for layer in range(last + 1):
         rows.write(layer)
@@ -35,13 +48,12 @@ def probe_full_view(context: Context) -> Tensor:
         scores.append(peaks)
         if layer < last:
             rows.absorb(layer, attended)
-    return torch.stack(scores)
+    return torch.stack(scores)[:, : len(context.stored)]
 
 
 def probe_digests(context: Context, scoring_layers: Collection[int]) -> Tensor:
     """[scoring layers, prompt tokens], in layer order. It reads the digests and the scoring layers' keys, no more."""
-    question = question_of(context.prompt)
-    rows, absent, scores = context.rows(question), context.fresh & ~question, []
+    (rows, absent), scores = _start(context), []
     last = max(scoring_layers)
     for layer in range(last + 1):
         rows.write(layer)
@@ -49,5 +61,6 @@ def probe_digests(context: Context, scoring_layers: Collection[int]) -> Tensor:
             context.place_keys(layer)
             scores.append(rows.attend_and_score(layer, absent)[1])
         if layer < last:
-            rows.advance(layer, absent | (context.stored & ~context.place_digests(layer)))
-    return torch.stack(scores)
+            left_out = context.stored & ~context.place_digests(layer)
+            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))))
+    return torch.stack(scores)[:, : len(context.stored)]

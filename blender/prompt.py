@@ -1,6 +1,7 @@
 """A prompt as the blender sees it: token ids, and where segments lie in them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from storage.segment import Scope
 from storage.segment_store import Source
@@ -27,6 +28,15 @@ class Prompt:
     prefix: int = 0
     """How many leading tokens other requests are likely to share. They end at or before the first span."""
     scope: Scope = field(default_factory=Scope)
+    lead: range = range(0)
+    """The user's text before the first segment of their message, where some clients put the question."""
+
+    def after(self, known: int) -> Self:
+        """What is left to do when the first `known` tokens have their KV. They must not end inside a span."""
+        spans = tuple(span for span in self.spans if span.positions.start >= known)
+        if len(spans) == len(self.spans):
+            return self
+        return replace(self, spans=spans, prefix=spans[0].positions.start if spans else known)
 
 
 @dataclass(frozen=True)

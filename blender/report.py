@@ -1,20 +1,20 @@
 """What a prefill did."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
 
 from blender.planning import Plan
-from blender.prompt import Lookup
+from blender.prompt import Lookup, Span
 from blender.settings import SelectorName
 from storage.segment_store import Source
 
 
 @dataclass(frozen=True)
 class SpanReport:
-    source: Source
+    source: Source | Literal["prefix"]
     tokens: int
     missed: int
     recomputed: dict[int, float | None]
@@ -55,6 +55,19 @@ class Report:
     @property
     def reused_tokens(self) -> int:
         return self.context_tokens - self.recomputed_tokens - self.missed_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        in_prefix = sum(span.tokens for span in self.spans if span.source == "prefix")
+        return self.prefix_tokens + self.reused_tokens - in_prefix
+
+
+def behind_prefix(report: Report, spans: Sequence[Span], blended_by: Plan | None) -> Report:
+    """Adds the spans that came with an earlier turn's KV. If that was blended, so is this."""
+    report = replace(report, spans=[*(SpanReport("prefix", len(s.positions), 0, {}) for s in spans), *report.spans])
+    if blended_by and not any(span.recomputed and report.mode == "blend" for span in report.spans):
+        return replace(report, mode="blend", ratio=blended_by.ratio, selector=blended_by.selector)
+    return report
 
 
 def report_blend(

@@ -22,14 +22,17 @@ def child_server(
     arguments: Sequence[str], environment: Mapping[str, str] | None = None, log: Callable[[str], object] | None = None
 ) -> Iterator[ChildServer]:
     """Yields once it is ready. Its log lines go to `log`, or else to standard error."""
-    command, write = [sys.executable, "-m", "service.cli", "serve", *arguments], log or sys.stderr.write
+    command, write = (
+        [sys.executable, "-m", "service.cli", "serve", "--log-format", "text", *arguments],
+        log or sys.stderr.write,
+    )
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         lines = process.stderr or iter(())
         relay = threading.Thread(target=lambda: [write(line) for line in lines], daemon=True)
         try:
             for line in lines:
                 write(line)
-                if ready := re.search(r"Serving .* at (http://\S+)$", line):
+                if ready := re.search(r'Serving .* at (http://[^\s"]+)', line):
                     break
             else:
                 raise UserError("The server did not start.")

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +22,19 @@ class TimedAnswer:
     last_chunk: dict[str, Any]
 
 
+def _reason(response: httpx.Response) -> str:
+    reason = response.read().decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError):
+        reason = str(json.loads(reason)["error"]["message"])
+    return " ".join(reason.split())[:300]
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         """`url` may end in /v1 or not."""
         self.url = url.rstrip("/").removesuffix("/v1")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise UserError("An API key is printable ASCII.")
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=False)
 
@@ -37,8 +46,7 @@ class Client:
         try:
             with self._http.stream("GET" if body is None else "POST", self.url + path, json=body) as response:
                 if not response.is_success:
-                    detail = " ".join(response.read().decode(errors="replace").split())[:300]
-                    raise UserError(f"{self.url}{path} answered {response.status_code}: {detail}")
+                    raise UserError(f"{self.url}{path} answered {response.status_code}: {_reason(response)}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"{self.url} cannot be reached: {error}") from error
@@ -53,6 +61,10 @@ class Client:
         with self._call("/v1/models") as response:
             return str(json.loads(response.read())["data"][0]["id"])
 
+    def collections(self) -> list[str]:
+        with self._call("/v1/collections") as response:
+            return [entry["id"] for entry in json.loads(response.read())["data"]]
+
     def precompute(self, documents: Sequence[Document], collection: str, salt: str = "") -> list[dict[str, Any]]:
         given = [{"id": document.id, "title": document.title, "text": document.text} for document in documents]
         with self._call(
@@ -60,7 +72,7 @@ class Client:
         ) as response:
             return list(json.loads(response.read())["data"])
 
-    def ask(self, body: dict[str, Any]) -> TimedAnswer:
+    def ask(self, body: dict[str, Any], show: Callable[[str], None] | None = None) -> TimedAnswer:
         """Streams a greedy chat completion. The first token is the first chunk with text or a finish reason."""
         body = {**body, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         text, times, chunk, started = "", [], {}, time.perf_counter()
@@ -73,6 +85,8 @@ class Client:
                     for choice in chunk["choices"]:
                         text += (piece := choice["delta"].get("content") or "")
                         times += [time.perf_counter()] if piece or choice.get("finish_reason") else []
+                        if show:
+                            show(piece)
             later = (chunk.get("usage") or {}).get("completion_tokens", 0) - 1
             rate = later / (times[-1] - times[0]) if later > 0 and len(times) > 1 else None
             return TimedAnswer(text, times[0] - started, rate, chunk)

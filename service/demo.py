@@ -42,7 +42,8 @@ def show(client: Client) -> None:
         "messages": [{"role": "user", "content": "How many cars can the Petrel carry?"}],
         "temperature": 0,
     }
-    print(f"\nStill serving; Ctrl-C stops it. Try:\n\ncurl {client.url}/v1/chat/completions \\")
+    print(f"\nStill serving; Ctrl-C stops it. Open {client.url} in a browser, or try:\n")
+    print(f"curl {client.url}/v1/chat/completions \\")
     print(f"  -H 'Content-Type: application/json' -d '{json.dumps(example)}'\n", flush=True)
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import contextvars
+import heapq
 import itertools
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,17 +17,19 @@ from blender.blender import Blender
 from blender.errors import CancelledError
 from blender.model.runner import Pulse
 from service.errors import RequestError
-from service.prompts import PromptBuilder
+from service.prompts.builder import PromptBuilder
 
 T = TypeVar("T")
 
-_IDLE_SECONDS = 30
+_REFRESH_SECONDS = 30
+_QUIET_SECONDS = 0.1
 
 
 class Priority(IntEnum):
-    STOP = 0
-    QUERY = 1
-    PRECOMPUTE = 2
+    QUERY = 0
+    PRECOMPUTE = 1
+    LEARN = 2
+    STOP = 3
 
 
 @dataclass(order=True)
@@ -36,6 +39,8 @@ class _Task:
     work: Callable[[Blender, Pulse], Any] = field(compare=False)
     result: Future[Any] = field(default_factory=Future, compare=False)
     abandoned: threading.Event = field(default_factory=threading.Event, compare=False)
+    context: contextvars.Context = field(default_factory=contextvars.copy_context, compare=False)
+    """The caller's, so that a log line has its request's id."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,11 @@ class Engine:
     def __init__(self, load: Callable[[], Blender], max_waiting: int, stall_seconds: float) -> None:
         self.startup: Future[Loaded] = Future()
         self._load, self._max_waiting, self._stall_seconds = load, max_waiting, stall_seconds
-        self._tasks: queue.PriorityQueue[_Task] = queue.PriorityQueue()
+        self._tasks: list[_Task] = []
+        self._queued = threading.Condition()
         self._numbers = itertools.count()
-        self._admitted = 0
+        self.admitted = self.running_queries = 0
+        self._last_admitted = 0.0
         self._last_pulse: float | None = None
         self._thread = threading.Thread(target=self._serve, name="kvblend-engine", daemon=True)
 
@@ -60,7 +67,8 @@ class Engine:
         self._thread.start()
 
     def stop(self) -> None:
-        self._tasks.put(_Task(Priority.STOP, next(self._numbers), lambda *_: None))
+        """Waits for the work that has not been abandoned."""
+        self._put(_Task(Priority.STOP, next(self._numbers), lambda *_: None))
         if self.startup.done():
             self._thread.join()
 
@@ -80,21 +88,27 @@ class Engine:
     @contextlib.contextmanager
     def admission(self, *, readmitted: bool = False) -> Iterator[None]:
         """Holds a request's place for as long as it runs or waits. Use it on the event loop."""
-        if self._admitted > self._max_waiting and not readmitted:
+        if self.admitted > self._max_waiting and not readmitted:
             message = (
                 f"The limit of {self._max_waiting} waiting requests (--max-waiting) is reached. Try again shortly."
             )
             raise RequestError(message, status=429, code="too_many_requests")
-        self._admitted += 1
+        self.admitted += 1
         try:
             yield
         finally:
-            self._admitted -= 1
+            self.admitted -= 1
+            self._last_admitted = time.monotonic()
+
+    async def idle(self) -> None:
+        """Returns once no request has been admitted for a moment."""
+        while self.admitted or time.monotonic() - self._last_admitted < _QUIET_SECONDS:
+            await asyncio.sleep(_QUIET_SECONDS / 2)
 
     async def run(self, priority: Priority, work: Callable[[Blender, Pulse], T]) -> T:
         """If the caller is cancelled, the work is dropped from the queue or stops at its next pulse."""
         task = _Task(priority, next(self._numbers), work)
-        self._tasks.put(task)
+        self._put(task)
         try:
             result: T = await asyncio.wrap_future(task.result)
         finally:
@@ -109,22 +123,37 @@ class Engine:
             self.startup.set_exception(error)
             return
         self.startup.set_result(Loaded(blender, prompts))
-        while self._take_task(blender):
-            pass
+        while True:
+            if (task := self._take(Priority.STOP, _REFRESH_SECONDS)) is None:
+                blender.refresh_rates()
+            elif task.priority == Priority.STOP:
+                return
+            else:
+                task.context.run(self._execute, task, blender)
+                del task  # its closure may hold a request's memory
 
-    def _take_task(self, blender: Blender) -> bool:
-        try:
-            task = self._tasks.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
-            blender.refresh_rates()
-            return True
+    def _put(self, task: _Task) -> None:
+        with self._queued:
+            heapq.heappush(self._tasks, task)
+            self._queued.notify()
+
+    def _take(self, lowest: Priority, timeout: float) -> _Task | None:
+        with self._queued:
+            found = self._queued.wait_for(lambda: self._tasks and self._tasks[0].priority <= lowest, timeout)
+            return heapq.heappop(self._tasks) if found else None
+
+    def _execute(self, task: _Task, blender: Blender) -> None:
+        """Background work lets queries run inside its pulse. They wait for one layer at most, and no work is lost."""
 
         def pulse() -> None:
+            while task.priority > Priority.QUERY and (query := self._take(Priority.QUERY, 0)):
+                query.context.run(self._execute, query, blender)
             self._last_pulse = time.monotonic()
             if task.abandoned.is_set():
                 raise CancelledError
 
         if task.result.set_running_or_notify_cancel():
+            self.running_queries = int(task.priority == Priority.QUERY)
             try:
                 pulse()
                 task.result.set_result(task.work(blender, pulse))
@@ -132,5 +161,4 @@ class Engine:
                 task.result.set_result(None)  # nobody reads it, and a kept traceback would pin the request's KV
             except Exception as error:
                 task.result.set_exception(error)
-            self._last_pulse = None
-        return task.priority != Priority.STOP
+            self._last_pulse, self.running_queries = None, 0

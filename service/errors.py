@@ -7,3 +7,8 @@ class RequestError(UserError):
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+
+
+def no_document(name: str, collection: str, param: str) -> RequestError:
+    message = f"There is no document {name!r} in the collection {collection!r}."
+    return RequestError(message, status=404, param=param, code="document_not_found")

@@ -1,4 +1,4 @@
-"""Precomputes documents and enters them in the catalog."""
+"""Precomputes documents and enters them in the catalog, and takes them out again."""
 
 import asyncio
 import hashlib
@@ -9,10 +9,10 @@ from functools import partial
 
 from blender.blender import Blender
 from blender.model.runner import Pulse
-from service.cutting import Segment
 from service.engine import Engine, Priority
 from service.errors import RequestError
-from service.prompts import PromptBuilder
+from service.prompts.builder import PromptBuilder
+from service.prompts.cutting import Segment
 from storage.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.segment import Scope
@@ -31,15 +31,12 @@ class CutDocument:
 async def ingest(
     engine: Engine, catalog: Catalog, scope: Scope, collection: str, documents: Sequence[Document], max_tokens: int
 ) -> list[CutDocument]:
-    """Returns an entry for each of `documents` once all are durable. Until then, queries see the catalog as it was.
-
-    Each segment is a task of its own, so a query waits for one segment at most.
-    """
+    """Returns an entry for each of `documents` once all are durable. Until then, queries see the catalog as it was."""
     listed = await asyncio.to_thread(_cut_all, engine.loaded.prompts, documents, max_tokens)
     distinct = list({entry.document.id: entry for entry in listed}.values())
     for tokens in dict.fromkeys(segment.tokens for entry in distinct for segment in entry.segments):
         await engine.run(Priority.PRECOMPUTE, partial(_precompute, scope, tokens))
-    await engine.run(Priority.PRECOMPUTE, partial(_commit, catalog, scope, collection, distinct))
+    await engine.run(Priority.QUERY, partial(_commit, catalog, scope, collection, distinct))
     return listed
 
 
@@ -52,7 +49,7 @@ def _cut_all(prompts: PromptBuilder, documents: Sequence[Document], max_tokens: 
         if name not in entries:
             if prompts.far_over([document.body], max_tokens - total):
                 raise _too_many_tokens(max_tokens)
-            entries[name] = CutDocument(replace(document, id=name), prompts.cut(document))
+            entries[name] = CutDocument(replace(document, id=name), prompts.cut(document.body))
             total += entries[name].tokens
             if total > max_tokens:
                 raise _too_many_tokens(max_tokens)
@@ -76,11 +73,24 @@ def _precompute(scope: Scope, tokens: tuple[int, ...], blender: Blender, pulse: 
 def _commit(
     catalog: Catalog, scope: Scope, collection: str, entries: Sequence[CutDocument], blender: Blender, pulse: Pulse
 ) -> None:
-    """One task, so that no other call can remove a shared segment between the last look at it and the commit."""
+    """At a query's priority, so that nothing can remove a shared segment between the last look and the commit."""
 
-    def row(segment: Segment) -> SegmentRow:
+    def row(document: Document, segment: Segment) -> SegmentRow:
         key = blender.precompute(scope, segment.tokens, pulse)
-        return SegmentRow(segment.start, segment.end, len(segment.tokens), key)
+        return SegmentRow(document.body[segment.start : segment.end], len(segment.tokens), key)
 
-    rows = [(entry.document, [row(segment) for segment in entry.segments]) for entry in entries]
+    rows = [(entry.document, [row(entry.document, segment) for segment in entry.segments]) for entry in entries]
     blender.store.remove(catalog.put(scope.tenant, collection, rows))
+
+
+async def delete(engine: Engine, catalog: Catalog, tenant: str, collection: str, name: str) -> bool:
+    """Whether there was such a document. The tenant's earlier turns go too, as they may hold its KV."""
+
+    def work(blender: Blender, _: Pulse) -> bool:
+        freed = catalog.delete(tenant, collection, name)
+        if freed is not None:
+            blender.store.remove(freed)
+            blender.prefixes.forget(tenant)
+        return freed is not None
+
+    return await engine.run(Priority.QUERY, work)

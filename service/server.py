@@ -1,8 +1,8 @@
 """Starts the service: the socket, the store, the engine and uvicorn."""
 
 import logging
+import signal
 import socket
-import time
 from concurrent.futures import Future
 
 import uvicorn
@@ -18,8 +18,6 @@ from service.settings import ServerSettings
 from storage.catalog import Catalog
 from storage.errors import UserError
 from storage.segment_store import SegmentStore
-
-_DRAIN_SECONDS = 25
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +43,14 @@ def serve(settings: ServerSettings) -> None:
         host, port = listener.getsockname()[:2]
         catalog = Catalog(settings.store)
         engine = Engine(load, settings.limits.max_waiting, settings.stall_seconds)
-        app = create_app(State(settings, keys, engine, catalog, int(time.time())))
+        app = create_app(State(settings, keys, engine, catalog))
         server = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=settings.drain_seconds)
         )
         engine.startup.add_done_callback(announce)
         engine.start()
+        # uvicorn raises the signal again after draining, and a drained server has not failed.
+        signal.signal(signal.SIGTERM, server.handle_exit)
         try:
             server.run([listener])
         finally:

@@ -25,9 +25,13 @@ class ServerSettings:
     served_model_names: tuple[str, ...] = ()
     api_keys: tuple[str, ...] = ()
     allow_no_key: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    learn: bool = True
+    max_learned_size: int = 4 << 30
     memory_cache_size: int = 1 << 30
-    prefix_cache_size: int = 256 << 20
+    prefix_cache_size: int = 384 << 20
     stall_seconds: float = 300
+    drain_seconds: int = 25
     limits: Limits = field(default_factory=Limits)
 
     @property

@@ -1,129 +1,126 @@
 """The catalog: documents' texts, and which segment files each one uses."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError
 
+from storage.database import Database
 from storage.document import Document
-from storage.durable import make_folder
-from storage.errors import StoreError, StoreFullError
-
-FORMAT = 1
-
-_schema = sa.MetaData()
-_format = sa.Table("store_format", _schema, sa.Column("version", sa.Integer, primary_key=True))
-_documents = sa.Table(
-    "documents",
-    _schema,
-    sa.Column("number", sa.Integer, primary_key=True),
-    sa.Column("tenant", sa.Text, nullable=False),
-    sa.Column("collection", sa.Text, nullable=False),
-    sa.Column("id", sa.Text, nullable=False),
-    sa.Column("title", sa.Text),
-    sa.Column("text", sa.Text, nullable=False),
-    sa.Column("metadata", sa.JSON, nullable=False),
-    sa.UniqueConstraint("tenant", "collection", "id", name="documents_by_id"),
-)
-# A document has one set of rows for each model, recipe and salt that it was precomputed under.
-_segments = sa.Table(
-    "segments",
-    _schema,
-    sa.Column("document", sa.ForeignKey("documents.number"), primary_key=True),
-    sa.Column("start", sa.Integer, primary_key=True),
-    sa.Column("key", sa.Text, primary_key=True, index=True),
-    sa.Column("stop", sa.Integer, nullable=False),
-    sa.Column("tokens", sa.Integer, nullable=False),
-)
+from storage.learned import Learned, forget, unused
+from storage.passages import PassageIndex, add_passage, place_of, remove_passages
+from storage.schema import documents, learned, passages, segments
 
 
 @dataclass(frozen=True)
 class SegmentRow:
-    """The characters [start, stop) of a document's body, and the key of their KV."""
-
-    start: int
-    stop: int
+    text: str
     tokens: int
     key: str
 
 
+@dataclass(frozen=True)
+class Listing:
+    """A document without its text."""
+
+    id: str
+    title: str | None
+    metadata: dict[str, Any]
+    tokens: int
+    segments: int
+
+
 class Catalog:
-    """Safe to use from several threads."""
+    """Any thread may read, and one at a time may write. A write returns the keys that nothing uses any more."""
 
     def __init__(self, store: Path) -> None:
-        self._store = store
-        try:
-            make_folder(store)
-        except OSError as error:
-            raise StoreError(f"The store {store} cannot be opened: {error.strerror}.") from error
-        url = sa.URL.create("sqlite", database=str(store / "catalog.sqlite"))
-        self._engine = sa.create_engine(url, connect_args={"timeout": 30})
-        sa.event.listen(self._engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
-        with self._transaction() as connection:
-            version = None
-            if sa.inspect(connection).has_table(_format.name):
-                version = connection.scalar(sa.select(_format.c.version))
-            if version is None:
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-                _schema.create_all(connection)
-                connection.execute(_format.insert().values(version=FORMAT))
-            elif version != FORMAT:
-                raise StoreError(
-                    f"The store {store} has format {version}, from a newer kvblend. This one reads {FORMAT}."
-                )
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except DBAPIError as error:
-            full = getattr(error.orig, "sqlite_errorname", None) == "SQLITE_FULL"
-            kind = StoreFullError if full else StoreError
-            raise kind(f"The catalog of the store {self._store} cannot be used: {error.orig}.") from error
+        self._database = Database(store)
+        self.passages = PassageIndex(self._database)
+        self.learned = Learned(self._database)
 
     def get(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, Document]:
         """The documents that exist among `ids`."""
-        query = sa.select(_documents).filter_by(tenant=tenant, collection=collection).where(_documents.c.id.in_(ids))
-        with self._transaction() as connection:
-            return {row.id: Document(row.text, row.id, row.title, row.metadata) for row in connection.execute(query)}
+        query = sa.select(documents).filter_by(tenant=tenant, collection=collection).where(documents.c.id.in_(ids))
+        with self._database.transaction() as connection:
+            rows = connection.execute(query)
+            return {row.id: Document(row.text, row.id, row.title, row.metadata, collection) for row in rows}
+
+    def page(self, tenant: str, collection: str, start: str, limit: int) -> list[Listing]:
+        """In the order of their ids, from `start` on."""
+        sizes = [
+            sa.select(size).where(passages.c.document == documents.c.number).scalar_subquery()
+            for size in (sa.func.coalesce(sa.func.sum(passages.c.tokens), 0), sa.func.count())
+        ]
+        query = (
+            sa.select(documents.c.id, documents.c.title, documents.c.metadata, *sizes)
+            .where(documents.c.tenant == tenant, documents.c.collection == collection, documents.c.id >= start)
+            .order_by(documents.c.id)
+            .limit(limit)
+        )
+        with self._database.transaction() as connection:
+            return [Listing(*row) for row in connection.execute(query)]
+
+    def collections(self, tenant: str) -> dict[str, int]:
+        """How many documents each has."""
+        name = documents.c.collection
+        query = sa.select(name, sa.func.count()).where(documents.c.tenant == tenant).group_by(name).order_by(name)
+        with self._database.transaction() as connection:
+            return {row.collection: row[1] for row in connection.execute(query)}
 
     def put(self, tenant: str, collection: str, entries: Sequence[tuple[Document, Sequence[SegmentRow]]]) -> set[str]:
-        """Adds or replaces all of the documents or none. Returns the keys that no document uses any more."""
-        with self._transaction() as connection:
+        """Adds or replaces all of the documents or none."""
+        with self._database.transaction() as connection:
             dropped: set[str] = set()
             for document, rows in entries:
                 address = {"tenant": tenant, "collection": collection, "id": document.id}
-                dropped |= _put(connection, address, document, rows)
-            return {
-                key for key in dropped if not connection.scalar(sa.select(sa.exists().where(_segments.c.key == key)))
-            }
+                number, freed = _put_text(connection, address, document)
+                _put_segments(connection, number, rows, place_of(tenant), place_of(tenant, collection))
+                dropped |= freed
+            return unused(connection, dropped)
+
+    def delete(self, tenant: str, collection: str, name: str) -> set[str] | None:
+        """None if there is no such document."""
+        address = {"tenant": tenant, "collection": collection, "id": name}
+        with self._database.transaction() as connection:
+            number = connection.scalar(sa.select(documents.c.number).filter_by(**address))
+            if number is None:
+                return None
+            freed = unused(connection, _drop_kv(connection, number))
+            remove_passages(connection, passages.c.document == number)
+            connection.execute(documents.delete().filter_by(number=number))
+        self._database.scrub()
+        return freed
 
     def close(self) -> None:
-        self._engine.dispose()
+        self._database.close()
 
 
-def _put(
-    connection: sa.Connection, address: Mapping[str, Any], document: Document, rows: Sequence[SegmentRow]
-) -> set[str]:
+def _put_text(connection: sa.Connection, address: Mapping[str, Any], document: Document) -> tuple[int, set[str]]:
+    """Returns the document's number, and the keys of an earlier text's KV."""
     content = {"title": document.title, "text": document.text, "metadata": document.metadata}
-    old = connection.execute(sa.select(_documents).filter_by(**address)).first()
+    old = connection.execute(sa.select(documents).filter_by(**address)).first()
     if old is None:
-        number = connection.scalar(_documents.insert().values(**address, **content).returning(_documents.c.number))
-    else:
-        number = old.number
-        connection.execute(_documents.update().filter_by(number=number).values(**content))
-    dropped: set[str] = set()
-    if old is not None and (old.title, old.text) != (document.title, document.text):
-        dropped.update(connection.scalars(_segments.delete().filter_by(document=number).returning(_segments.c.key)))
-    known = {
-        tuple(row)
-        for row in connection.execute(sa.select(_segments.c.start, _segments.c.key).filter_by(document=number))
-    }
-    if added := [{"document": number, **vars(row)} for row in rows if (row.start, row.key) not in known]:
-        connection.execute(_segments.insert(), added)
-    return dropped
+        added = connection.execute(documents.insert().returning(documents.c.number), {**address, **content})
+        return added.scalar_one(), set()
+    connection.execute(documents.update().filter_by(number=old.number).values(**content))
+    changed = (old.title, old.text) != (document.title, document.text)
+    return old.number, _drop_kv(connection, old.number) if changed else set()
+
+
+def _put_segments(connection: sa.Connection, number: int, rows: Sequence[SegmentRow], space: int, shelf: int) -> None:
+    known = set(connection.scalars(sa.select(segments.c.key).filter_by(document=number)))
+    for key in {row.key for row in rows} - known:
+        connection.execute(segments.insert(), {"document": number, "key": key})
+        forget(connection, learned.c.key == key)  # the document takes the file over, and takes it along when deleted
+    cut = sa.select(passages.c.text, passages.c.tokens).filter_by(document=number).order_by(passages.c.number)
+    if [tuple(row) for row in connection.execute(cut)] != [(row.text, row.tokens) for row in rows]:
+        remove_passages(connection, passages.c.document == number)
+        for row in rows:
+            add_passage(connection, row.text, row.tokens, space, document=number, shelf=shelf)
+
+
+def _drop_kv(connection: sa.Connection, number: int) -> set[str]:
+    own = set(connection.scalars(segments.delete().filter_by(document=number).returning(segments.c.key)))
+    return own | forget(connection, learned.c.document == number)

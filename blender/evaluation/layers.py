@@ -20,9 +20,9 @@ def layer_merits(blender: Blender, prompt: Prompt, reference: Reference) -> Tens
     layers = tuple(range(blender.model.geometry.layers))
     lookups = blender.look_up(prompt)
     answered = replace(prompt, tokens=(*prompt.tokens, *reference.answer[:-1]))
-    with blender.open_context(answered, lookups, Digest(layers)) as (context, _):
+    with blender.open_context(answered, lookups, Digest(layers)) as context:
         wanted = (probe_full_view(context).mean(0) * context.stored)[: len(prompt.tokens)]
-    with blender.open_context(prompt, lookups, Digest(layers)) as (context, _):
+    with blender.open_context(prompt, lookups, Digest(layers)) as context:
         tenth = math.ceil(int(context.stored.sum()) / 10)
         found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in probe_digests(context, layers)]
     return wanted.new_tensor(found) / wanted.sum()

@@ -1,14 +1,19 @@
 """The model's tokenizer and chat template."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tokenizers
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from blender.errors import ModelError
 from blender.model.checkpoint import loading
+
+CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 
 @dataclass(frozen=True)
@@ -20,22 +25,41 @@ class Encoding:
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Safe to use from several threads.
+
+    A control token is a special one, or an added one that the chat template writes, such as Qwen's <tool_call>.
+    """
 
     def __init__(self, name: str) -> None:
         with loading(name):
             self._source = transformers.AutoTokenizer.from_pretrained(name)
-            definition = self._source.backend_tokenizer.to_str()
+            definition = json.loads(self._source.backend_tokenizer.to_str())
         if not self._source.chat_template:
             raise ModelError(f"The model {name!r} has no chat template. Use its instruction-tuned version.")
-        self._marked, self._plain = (tokenizers.Tokenizer.from_str(definition) for _ in range(2))
+        template = str(self._source.get_chat_template(tools=[]))
+        self.calls_tools = "tools" in template and CALL_TAGS[0] in template and "<function=" not in template
+        """Whether the template takes tools and asks for calls as JSON between tags, as Hermes and Qwen do."""
+
+        added = definition["added_tokens"]
+        self._added = {token["id"] for token in added}
+        self._unspoken = {token["id"] for token in added if token["special"] and token["content"] not in CALL_TAGS}
+        for token in added:
+            token["special"] |= bool(re.fullmatch(r"<.+>|\[.+\]", token["content"])) and token["content"] in template
+        controls = [token["content"] for token in added if token["special"]]
+        self.control_pattern = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+        self._marked, self._plain = (tokenizers.Tokenizer.from_str(json.dumps(definition)) for _ in range(2))
         for backend in (self._marked, self._plain):
             backend.no_truncation()
             backend.no_padding()
         self._plain.encode_special_tokens = True
-        controls = [token.content for token in self._marked.get_added_tokens_decoder().values() if token.special]
-        self.control_pattern = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+
+        self.size: int = self._marked.get_vocab_size()
         self.end_token: int | None = self._source.eos_token_id
+        sample = self._marked.encode("a")
+        self.start_tokens: list[int] = sample.ids[: sample.special_tokens_mask.index(0)] if sample.ids else []
+        """What the tokenizer puts before a text that has no chat template."""
+        byte_level = "ByteLevel" in json.dumps(definition["decoder"])
+        self._bytes = {character: byte for byte, character in bytes_to_unicode().items()} if byte_level else None
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._marked.get_vocab())
@@ -47,9 +71,26 @@ class Tokenizer:
         return Encoding(encoding.ids, encoding.offsets)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._marked.decode(list(ids)))
+        """Leaves out special tokens, but not the tags of a tool call."""
+        spoken = [token for token in ids if token not in self._unspoken]
+        return str(self._marked.decode(spoken, skip_special_tokens=False))
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def spelling(self, token: int) -> bytes:
+        """A token's bytes in mid-text. They may be a part of a character."""
+        piece: str = self._marked.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._bytes:
+            return b"".join(bytes([self._bytes[c]]) if c in self._bytes else c.encode() for c in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()) -> str:
         """The chat template's text, up to where the assistant's answer starts."""
         conversation = [dict(message) for message in messages]
-        return str(self._source.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True))
+        return str(
+            self._source.apply_chat_template(
+                conversation, tools=list(tools) or None, tokenize=False, add_generation_prompt=True
+            )
+        )

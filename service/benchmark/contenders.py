@@ -13,7 +13,7 @@ from typing import Any
 from blender.evaluation.stock import Stock
 from service.client import Client, TimedAnswer
 from service.evaluation.questions import Question
-from service.prompts import PromptBuilder
+from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
 from storage.disk import drop_page_cache
 from storage.document import Document

@@ -21,7 +21,7 @@ from service.client import Client
 from service.evaluation.questions import Question, read_questions, sample_questions
 from service.evaluation.settings import BenchSettings
 from service.evaluation.tables import markdown_table
-from service.prompts import PromptBuilder
+from service.prompts.builder import PromptBuilder
 from storage.durable import make_folder
 
 _FROM_DISK = "blend from disk"
@@ -60,7 +60,7 @@ def benchmark(settings: BenchSettings) -> Json:
 
 
 def _start(settings: BenchSettings, store: Path, memory: str, stack: ExitStack) -> tuple[Client, int]:
-    arguments = ["--store", str(store), "--port", "0", "--memory-cache-size", memory]
+    arguments = ["--store", str(store), "--port", "0", "--memory-cache-size", memory, "--no-learn"]
     for option, value in asdict(settings.model).items():
         if isinstance(value, bool):
             arguments.append(f"--{option}" if value else f"--no-{option}")

@@ -7,7 +7,7 @@ from itertools import chain
 
 from service.evaluation.questions import Question
 from service.evaluation.tasks import filler
-from service.prompts import PromptBuilder
+from service.prompts.builder import PromptBuilder
 from storage.document import Document
 
 
@@ -22,7 +22,7 @@ def make_rounds(questions: Sequence[Question], tokens: int, rounds: int, builder
     for document in chain((document for question in questions for document in question.documents), filler()):
         if document.body in chosen:
             continue
-        size = sum(len(segment.tokens) for segment in builder.cut(document)) + 2  # and the blank line
+        size = sum(len(segment.tokens) for segment in builder.cut(document.body)) + 2  # and the blank line
         if size >= room:
             chosen[document.body] = replace(
                 document, text=document.text.lstrip()[: max(1, len(document.text) * room // size)]

@@ -1,6 +1,5 @@
 """The entry point. A user's mistake is one line on standard error."""
 
-import logging
 import os
 import re
 import signal
@@ -11,7 +10,8 @@ from typing import Annotated, get_args
 import typer
 
 from blender.settings import SelectorName
-from service.cli import measure, serve
+from service import logs
+from service.cli import ask, measure, serve
 from service.cli.options import spread_lists
 from service.evaluation.settings import TaskName
 from storage.allocator import keep_freed_memory
@@ -43,12 +43,11 @@ def main() -> None:
     keep_freed_memory()
     # By default SIGTERM skips `finally` blocks, which close the catalog and stop a benchmark's servers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("service", "blender", "storage"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logs.configure("text")
 
     app = typer.Typer(callback=_root, add_completion=False, pretty_exceptions_enable=False)
     app.command("serve")(serve.serve)
+    app.command("ask")(ask.ask)
     app.command("eval")(measure.evaluate)
     app.command("calibrate")(measure.calibrate)
     app.command("bench")(measure.bench)

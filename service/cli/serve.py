@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from blender.settings import DEFAULT_MODEL, ModelSettings
+from service import logs
 from service.cli import options
 from service.cli.options import option, size
 from service.settings import Limits, ServerSettings
@@ -17,6 +18,9 @@ def serve(
     port: Annotated[int, option("--port", "0 picks a free one.", min=0, max=65535)] = ServerSettings.port,
     api_key: Annotated[list[str] | None, option("--api-key", "KEY or TENANT:KEY. Repeatable.")] = None,
     allow_no_key: Annotated[bool, option("--allow-no-key", "Listen beyond loopback without an API key.")] = False,
+    allowed_host: Annotated[
+        list[str] | None, option("--allowed-host", "A host name that a server without a key answers to. Repeatable.")
+    ] = None,
     served_model_name: Annotated[
         list[str] | None, option("--served-model-name", "Another name for the model in requests. Repeatable.")
     ] = None,
@@ -25,15 +29,23 @@ def serve(
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
     profile: options.ProfilePath = None,
     int8: options.Int8 = None,
+    learn: Annotated[bool, option("--learn/--no-learn", "Precompute text from prompts in idle time.")] = True,
+    max_learned_size: Annotated[
+        int, size("--max-learned-size", "Disk for KV that is learned from prompts. 0 forgets all of it.")
+    ] = ServerSettings.max_learned_size,
     memory_cache_size: Annotated[
         int, size("--memory-cache-size", "Memory for segments that were read lately.")
     ] = ServerSettings.memory_cache_size,
     prefix_cache_size: Annotated[
-        int, size("--prefix-cache-size", "Memory for the KV of system prompts.")
+        int, size("--prefix-cache-size", "Memory for the KV of system prompts and earlier turns.")
     ] = ServerSettings.prefix_cache_size,
     stall_seconds: Annotated[
         float, option("--stall-seconds", "/health fails when one layer takes this long.", min=0)
     ] = ServerSettings.stall_seconds,
+    drain_seconds: Annotated[
+        int, option("--drain-seconds", "How long admitted requests get to finish after SIGTERM.", min=0)
+    ] = ServerSettings.drain_seconds,
+    log_format: Annotated[logs.LogFormat, option("--log-format", "auto is text on a terminal, else JSON.")] = "auto",
     max_body_size: Annotated[int, size("--max-body-size", "The largest request body.")] = Limits.max_body_size,
     max_json_depth: Annotated[
         int, option("--max-json-depth", "The deepest JSON nesting.", min=1, max=190)
@@ -54,6 +66,7 @@ def serve(
     """Run the HTTP service."""
     from service import server
 
+    logs.configure(log_format)
     server.serve(
         ServerSettings(
             model=ModelSettings(model, device, dtype, kv_dtype, profile, int8),
@@ -63,9 +76,13 @@ def serve(
             served_model_names=tuple(served_model_name or ()),
             api_keys=tuple(api_key or ()),
             allow_no_key=allow_no_key,
+            allowed_hosts=tuple(allowed_host or ()),
+            learn=learn,
+            max_learned_size=max_learned_size,
             memory_cache_size=memory_cache_size,
             prefix_cache_size=prefix_cache_size,
             stall_seconds=stall_seconds,
+            drain_seconds=drain_seconds,
             limits=Limits(
                 max_body_size=max_body_size,
                 max_json_depth=max_json_depth,

@@ -16,7 +16,7 @@ from blender.startup import build_model
 from service.evaluation.questions import SYSTEM, Question
 from service.evaluation.settings import Study
 from service.evaluation.trials import Trials
-from service.prompts import PromptBuilder
+from service.prompts.builder import PromptBuilder
 from storage.durable import make_folder
 from storage.segment_store import SegmentStore
 

@@ -12,7 +12,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from blender.prompt import Prompt
 from service.errors import RequestError
-from service.prompts import Message, PromptBuilder
+from service.prompts.builder import PromptBuilder
+from service.prompts.messages import Message
 from storage.document import Document
 from storage.errors import UserError
 from storage.segment import Scope
@@ -35,7 +36,7 @@ class Question:
 
     def prompt(self, builder: PromptBuilder, system: str = SYSTEM) -> Prompt:
         try:
-            return builder.build(self.messages(system), Scope())[0]
+            return builder.chat(self.messages(system), Scope()).prompt
         except RequestError as error:
             raise UserError(f"Question {self.id}: {error}") from error
 

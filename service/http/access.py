@@ -3,11 +3,13 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping, Sequence
 
 from fastapi import Request
 
 from service.errors import RequestError
+from service.settings import ServerSettings
 from storage.errors import UserError
 
 DEFAULT_TENANT = "default"
@@ -25,8 +27,9 @@ def parse_keys(entries: Sequence[str]) -> dict[bytes, str]:
     return keys
 
 
-def tenant_of(request: Request, keys: Mapping[bytes, str]) -> str:
+def tenant_of(request: Request, keys: Mapping[bytes, str], settings: ServerSettings) -> str:
     if not keys:
+        refuse_other_origins(request, settings)
         return DEFAULT_TENANT
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     given = _digest(key)
@@ -36,11 +39,30 @@ def tenant_of(request: Request, keys: Mapping[bytes, str]) -> str:
     return tenants[0]
 
 
-def is_loopback(host: str) -> bool:
+def refuse_other_origins(request: Request, settings: ServerSettings) -> None:
+    """Keeps web pages from a server that has no key. One that points its own name here shows in the Host header."""
+    host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+    name = re.sub(r":\d*$", "", host).strip("[]")
+    allowed = {settings.host.lower(), *map(str.lower, settings.allowed_hosts), "localhost", ""}
+    if not (settings.allow_no_key or name in allowed or name.endswith(".localhost") or _is_address(name)):
+        message = f"This server has no API key, and does not know the name {name!r}. Give it with --allowed-host."
+        raise RequestError(message, status=403, code="host_not_allowed")
+    foreign = origin is not None and origin.lower().partition("://")[2] != host
+    if foreign or request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        message = "A page from another origin cannot use a server that has no API key."
+        raise RequestError(message, status=403, code="origin_not_allowed")
+
+
+def _is_address(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return False
+    return True
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback if _is_address(host) else host == "localhost"
 
 
 def _digest(key: str) -> bytes:

@@ -1,19 +1,26 @@
 """The FastAPI application, and its routes that report on the server."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
 import aiofiles.os
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.types import ASGIApp
 
 from service.errors import RequestError
-from service.http import chat, documents
-from service.http.body import GuardedRoute
+from service.http import chat, completions, documents, playground
+from service.http.access import refuse_other_origins
+from service.http.body import guarded_router
 from service.http.failures import handle_failures
 from service.http.state import State, state_of
+from service.http.tracing import traced
 
 _open = APIRouter()
-_guarded = APIRouter(route_class=GuardedRoute)
+_guarded = guarded_router()
 
 
 @_open.get("/health")
@@ -35,6 +42,15 @@ async def ready(request: Request) -> dict[str, str]:
     return {"status": "ready", "device": str(kernels.device), "dtype": str(kernels.dtype).removeprefix("torch.")}
 
 
+@_open.get("/metrics", response_class=Response)
+def metrics(request: Request) -> Response:
+    """For Prometheus. It needs no key, and names no tenant or document."""
+    state = state_of(request)
+    if not state.keys:
+        refuse_other_origins(request, state.settings)
+    return Response(state.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+
 @_guarded.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
     """The served model, under each of its names."""
@@ -43,10 +59,17 @@ async def list_models(request: Request) -> dict[str, Any]:
     return {"object": "list", "data": [{"id": name, **entry} for name in state.settings.model_names]}
 
 
-def create_app(state: State) -> FastAPI:
-    app = FastAPI(title="kvblend", version=version("kvblend"), redoc_url=None)
+def create_app(state: State) -> ASGIApp:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        learning = asyncio.create_task(state.learner.run())
+        yield
+        learning.cancel()
+        await asyncio.wait([learning])
+
+    app = FastAPI(title="kvblend", version=version("kvblend"), redoc_url=None, lifespan=lifespan)
     app.state.kvblend = state
     handle_failures(app)
-    for router in (_open, _guarded, documents.router, chat.router):
+    for router in (_open, _guarded, documents.router, chat.router, completions.router, playground.router):
         app.include_router(router)
-    return app
+    return traced(app, state.metrics)

@@ -5,19 +5,29 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import pydantic_core
-from fastapi import Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from service.errors import RequestError
 from service.http.access import tenant_of
+from service.http.failures import Failure
 from service.http.state import state_of
 from service.settings import Limits
 
 T = TypeVar("T")
 
 
-class GuardedRoute(APIRoute):
+def guarded_router() -> APIRouter:
+    """The dependency and the responses are there for the OpenAPI description."""
+    responses: dict[int | str, dict[str, Any]] = {"4XX": {"model": Failure}, "5XX": {"model": Failure}}
+    return APIRouter(
+        route_class=_GuardedRoute, dependencies=[Depends(HTTPBearer(auto_error=False))], responses=responses
+    )
+
+
+class _GuardedRoute(APIRoute):
     """Checks the caller and reads the body before FastAPI would, which is without limits and on the event loop."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -25,7 +35,7 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             state = state_of(request)
-            request.state.tenant = tenant_of(request, state.keys)
+            request.state.tenant = request.state.logged["tenant"] = tenant_of(request, state.keys, state.settings)
             if request.method == "POST":
                 raw = await _read(request, state.settings.limits)
                 request = _ReadRequest(request, raw, await asyncio.to_thread(_parse, raw, state.settings.limits))

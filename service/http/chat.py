@@ -1,119 +1,78 @@
 """The chat completions route."""
 
-import asyncio
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from typing import Any
 
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.background import BackgroundTask
+from fastapi import Depends, Request, Response
 
-from blender.settings import BlendSettings, Sampling
-from service.answering import Ending, Query, answer
 from service.errors import RequestError
-from service.http.body import GuardedRoute, list_at, while_connected
-from service.http.failures import as_refusal, error_body
-from service.http.replies import Reply, event
-from service.http.requests import ChatRequest, QueryDocument
-from service.http.state import State, state_of
-from service.prompts import Message, too_long
-from storage.document import Document
-from storage.segment import Scope
+from service.http.body import guarded_router, list_at
+from service.http.exchange import Exchange, check_document_count
+from service.http.replies import ChatReply
+from service.http.requests import ChatRequest, unsupported
+from service.http.state import state_of
+from service.prompts.builder import Built, too_long
+from service.prompts.messages import Message
 
-router = APIRouter(route_class=GuardedRoute)
+router = guarded_router()
 
 
 async def _check_counts(request: Request) -> None:
-    state, parsed = state_of(request), await request.json()
-    messages, window = list_at(parsed, "messages"), state.engine.loaded.blender.model.geometry.window
-    if len(messages) >= window:
+    parsed, window = await request.json(), state_of(request).engine.loaded.blender.model.geometry.window
+    messages = list_at(parsed, "messages")
+    if len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:window]) >= window:
         raise too_long(f"over {window}", window)
-    limit = state.settings.limits.max_query_documents
-    if sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)) > limit:
-        message = f"A query may have {limit} documents at most (--max-query-documents)."
-        raise RequestError(message, param="documents", code="too_many_documents")
+    check_document_count(request, sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)))
 
 
 @router.post("/v1/chat/completions", dependencies=[Depends(_check_counts)])
 async def complete_chat(body: ChatRequest, request: Request) -> Response:
-    """OpenAI's chat completions, with `documents` and `blend`."""
-    arrived, state = time.perf_counter(), state_of(request)
-    body.refuse_unsupported()
-    names = state.settings.model_names
-    if body.model not in (None, *names):
-        message = f"The model {body.model!r} is not served here. Use {names[0]!r}."
-        raise RequestError(message, status=404, param="model", code="model_not_found")
+    """OpenAI's chat completions, with `documents`, `retrieve` and `blend`."""
+    exchange = Exchange(request, body)
+    model = exchange.loaded.blender.model
+    if body.top_logprobs and not body.logprobs:
+        raise unsupported("top_logprobs", 'needs "logprobs": true')
+    tools = _tools(body, model.tokenizer.calls_tools)
 
-    loaded, scope = state.engine.loaded, Scope(request.state.tenant, body.cache_salt)
-    with state.engine.admission():
-        prompt, origins = await asyncio.to_thread(lambda: loaded.prompts.build(_messages(body, state, scope), scope))
-    max_tokens = body.max_completion_tokens or body.max_tokens or loaded.blender.model.geometry.window
-    blend = BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector)
-    query = Query(prompt, blend, Sampling(max_tokens, body.temperature, body.top_p, body.seed), body.stop, arrived)
-    reply = Reply(body.model or names[0], len(prompt.tokens), origins, explain=body.blend.explain)
+    def build() -> list[Built]:
+        return [exchange.loaded.prompts.chat(_messages(body, exchange), exchange.scope, exchange.finding(), tools)]
 
-    pieces = answer(state.engine, query)
-    if not body.stream:
-        return JSONResponse(await while_connected(request, _whole(reply, pieces)))
-    # Waiting for the first token lets a failure before it have its own status code.
-    first = await while_connected(request, anext(pieces))
-    events = _events(reply, str(first), pieces, usage_apart=body.stream_options.include_usage)
-    return StreamingResponse(
-        events,
-        media_type="text/event-stream",
-        headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
-        background=BackgroundTask(_close, pieces),
+    return await exchange.respond(
+        build,
+        ChatReply(exchange.model, log_probs=body.logprobs),
+        model.geometry.window,
+        body.top_logprobs if body.logprobs else None,
+        "none" if not tools else "many" if body.parallel_tool_calls else "one",
     )
 
 
-def _messages(body: ChatRequest, state: State, scope: Scope) -> list[Message]:
+def _tools(body: ChatRequest, model_calls_tools: bool) -> list[dict[str, Any]]:
+    if body.tool_choice not in ("auto", "none"):
+        raise unsupported("tool_choice", 'can be "auto" or "none": a call cannot be forced')
+    if body.tool_choice == "none":
+        return []
+    if body.tools and not model_calls_tools:
+        raise unsupported("tools", "needs a model whose chat template asks for tool calls in the Hermes or Qwen form")
+    for index, tool in enumerate(body.tools):
+        function = tool.get("function")
+        if tool.get("type") != "function" or not isinstance(function, dict) or "name" not in function:
+            raise unsupported(f"tools[{index}]", 'must be {"type": "function", "function": {"name": ...}}')
+        if function.get("strict"):
+            raise unsupported(f"tools[{index}].function.strict", "is not supported: arguments are not constrained")
+    return body.tools
+
+
+def _messages(body: ChatRequest, exchange: Exchange) -> list[Message]:
     """The request's messages, each with the texts of its documents."""
-    given = [message.documents for message in body.messages]
-    if body.documents:
-        users = [index for index, message in enumerate(body.messages) if message.role == "user"]
-        if not users:
-            raise RequestError("documents go in the last user message, and there is none.", param="messages")
-        given[users[-1]] = body.documents + given[users[-1]]
-    ids = [str(document.id) for documents in given for document in documents if document.text is None]
-    stored = state.catalog.get(scope.tenant, body.collection, ids) if ids else {}
-
-    def resolve(document: QueryDocument) -> Document:
-        if document.text is not None:
-            return Document(document.text, document.id, document.title)
-        if document.id not in stored:
-            message = f"There is no document {document.id!r} in the collection {body.collection!r}."
-            raise RequestError(message, status=404, param="documents", code="document_not_found")
-        return stored[document.id]
-
+    asking = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=None)
+    if asking is None and (body.documents or body.retrieve):
+        raise RequestError("Documents go in the last user message, and there is none.", param="messages")
     return [
-        Message("system" if message.role == "developer" else message.role, message.content, [*map(resolve, documents)])
-        for message, documents in zip(body.messages, given, strict=True)
+        Message(
+            "system" if message.role == "developer" else message.role,
+            message.content,
+            exchange.resolve([*(body.documents if index == asking else ()), *message.documents]),
+            exchange.retrieve(message.content) if index == asking else (),
+            message.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True),
+        )
+        for index, message in enumerate(body.messages)
     ]
-
-
-async def _whole(reply: Reply, pieces: AsyncIterator[str | Ending]) -> dict[str, object]:
-    collected = [piece async for piece in pieces]
-    (ending,) = (piece for piece in collected if isinstance(piece, Ending))
-    return reply.whole("".join(piece for piece in collected if isinstance(piece, str)), ending)
-
-
-async def _events(
-    reply: Reply, first: str, pieces: AsyncGenerator[str | Ending], *, usage_apart: bool
-) -> AsyncIterator[str]:
-    async with aclosing(pieces):
-        yield event(reply.chunk({"role": "assistant", "content": first}))
-        try:
-            async for piece in pieces:
-                if isinstance(piece, Ending):
-                    yield "".join(map(event, reply.last_chunks(piece, usage_apart=usage_apart)))
-                elif piece:
-                    yield event(reply.chunk({"content": piece}))
-        except Exception as error:
-            yield event(error_body(as_refusal(error)))
-        yield "data: [DONE]\n\n"
-
-
-async def _close(pieces: AsyncGenerator[str | Ending]) -> None:
-    """Stops the work even if the client left before the stream's first event."""
-    await pieces.aclose()

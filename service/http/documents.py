@@ -1,19 +1,46 @@
 """The documents routes."""
 
-from typing import Literal
+import json
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Request
-from pydantic import BaseModel
+from fastapi import Depends, Query, Request
+from pydantic import AfterValidator, BaseModel, Field
+from starlette.convertors import PathConvertor, register_url_convertor
 
-from service.errors import RequestError
-from service.http.body import GuardedRoute, list_at, while_connected
-from service.http.requests import PrecomputeRequest
+from service.errors import RequestError, no_document
+from service.http.body import guarded_router, list_at, while_connected
+from service.http.fields import Body, Name, Text, or_bare_text
 from service.http.state import state_of
-from service.ingestion import ingest
+from service.ingestion import delete, ingest
 from storage.document import Document
 from storage.segment import Scope
 
-router = APIRouter(route_class=GuardedRoute)
+
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]+"  # an id may hold a line break too
+
+
+register_url_convertor("anytext", _AnyText())
+router = guarded_router()
+
+
+def _finite(metadata: dict[str, Any]) -> dict[str, Any]:
+    json.dumps(metadata, allow_nan=False)
+    return metadata
+
+
+class NewDocument(Body):
+    text: Text
+    id: Name | None = None
+    title: str | None = None
+    metadata: Annotated[dict[str, Any], AfterValidator(_finite)] = {}
+
+
+class PrecomputeRequest(Body):
+    documents: Annotated[list[Annotated[NewDocument, or_bare_text(NewDocument)]], Field(min_length=1)]
+    collection: Name = "default"
+    wait: bool = True
+    cache_salt: str = ""
 
 
 class StoredDocument(BaseModel):
@@ -27,6 +54,34 @@ class StoredDocuments(BaseModel):
     data: list[StoredDocument]
 
 
+class ListedDocument(StoredDocument):
+    title: str | None
+    metadata: dict[str, Any]
+
+
+class ListedDocuments(BaseModel):
+    data: list[ListedDocument]
+    has_more: bool
+
+
+class WholeDocument(ListedDocument):
+    text: str
+
+
+class DeletedDocument(BaseModel):
+    id: str
+    deleted: Literal[True] = True
+
+
+class Collection(BaseModel):
+    id: str
+    documents: int
+
+
+class Collections(BaseModel):
+    data: list[Collection]
+
+
 async def _check_count(request: Request) -> None:
     limit = state_of(request).settings.limits.max_precompute_documents
     if len(list_at(await request.json(), "documents")) > limit:
@@ -36,7 +91,7 @@ async def _check_count(request: Request) -> None:
 
 @router.post("/v1/documents", dependencies=[Depends(_check_count)])
 async def precompute_documents(body: PrecomputeRequest, request: Request) -> StoredDocuments:
-    """Stores documents and precomputes their KV. It answers once all of it is on disk."""
+    """Stores or replaces documents and precomputes their KV. It answers once all of it is on disk."""
     state = state_of(request)
     limits = state.settings.limits
     if not body.wait:
@@ -49,3 +104,44 @@ async def precompute_documents(body: PrecomputeRequest, request: Request) -> Sto
     return StoredDocuments(
         data=[StoredDocument(id=str(e.document.id), tokens=e.tokens, segments=len(e.segments)) for e in entries]
     )
+
+
+@router.get("/v1/documents")
+def list_documents(
+    request: Request,
+    collection: Name = "default",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: str | None = None,
+) -> ListedDocuments:
+    """In the order of their ids. For the next page, give the last id as `after`."""
+    start = "" if after is None else f"{after}\0"
+    page = state_of(request).catalog.page(request.state.tenant, collection, start, limit + 1)
+    return ListedDocuments(data=[ListedDocument(**vars(entry)) for entry in page[:limit]], has_more=len(page) > limit)
+
+
+@router.get("/v1/documents/{id:anytext}")
+def get_document(id: str, request: Request, collection: Name = "default") -> WholeDocument:
+    """One document, with its text."""
+    catalog, tenant = state_of(request).catalog, request.state.tenant
+    page, found = catalog.page(tenant, collection, id, 1), catalog.get(tenant, collection, [id])
+    if id not in found or not page or page[0].id != id:
+        raise no_document(id, collection, "id")
+    return WholeDocument(**vars(page[0]), text=found[id].text)
+
+
+@router.delete("/v1/documents/{id:anytext}")
+async def delete_document(id: str, request: Request, collection: Name = "default") -> DeletedDocument:
+    """Removes its text, and the KV that nothing else uses."""
+    state, tenant = state_of(request), request.state.tenant
+    with state.engine.admission():
+        if not await delete(state.engine, state.catalog, tenant, collection, id):
+            raise no_document(id, collection, "id")
+        state.learner.forget(tenant)
+    return DeletedDocument(id=id)
+
+
+@router.get("/v1/collections")
+def list_collections(request: Request) -> Collections:
+    """A collection exists for as long as it has a document."""
+    counts = state_of(request).catalog.collections(request.state.tenant)
+    return Collections(data=[Collection(id=name, documents=count) for name, count in counts.items()])

@@ -6,16 +6,28 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from service.errors import RequestError
 from storage.errors import StoreError, StoreFullError, UserError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 log = logging.getLogger(__name__)
+
+
+class Refusal(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(BaseModel):
+    error: Refusal
 
 
 def as_refusal(error: Exception) -> RequestError:
@@ -45,12 +57,13 @@ def _invalid(fault: dict[str, Any]) -> RequestError:
 
 def error_body(refusal: RequestError) -> dict[str, Any]:
     kind = _TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
-    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+    return Failure(error=Refusal(message=str(refusal), type=kind, param=refusal.param, code=refusal.code)).model_dump()
 
 
 def handle_failures(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> JSONResponse:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
         refusal = as_refusal(error)
+        request.state.logged["error"] = refusal.code
         headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(refusal.status)
         return JSONResponse(error_body(refusal), refusal.status, headers)
 

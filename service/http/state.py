@@ -1,22 +1,23 @@
 """What the routes share."""
 
-from dataclasses import dataclass
+import time
 
 from fastapi import Request
 
 from service.engine import Engine
+from service.learning.learner import Learner
+from service.metrics import Metrics
 from service.settings import ServerSettings
 from storage.catalog import Catalog
 
 
-@dataclass(frozen=True)
 class State:
-    settings: ServerSettings
-    keys: dict[bytes, str]
-    """Each API key's digest, and its tenant."""
-    engine: Engine
-    catalog: Catalog
-    started: int
+    def __init__(self, settings: ServerSettings, keys: dict[bytes, str], engine: Engine, catalog: Catalog) -> None:
+        """`keys` has each API key's digest, and its tenant."""
+        self.settings, self.keys, self.engine, self.catalog = settings, keys, engine, catalog
+        self.learner = Learner(engine, catalog, settings.max_learned_size, enabled=settings.learn)
+        self.metrics = Metrics(settings.model.model, engine, self.learner)
+        self.started = int(time.time())
 
 
 def state_of(request: Request) -> State:

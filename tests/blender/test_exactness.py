@@ -36,7 +36,7 @@ def test_full_mode_and_ratio_one_give_stock_logits_and_greedy_tokens(folder, com
 
 def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, compiled, tmp_path):
     rig, stock = Rig(folder, tmp_path, compiled=compiled), tiny.load_stock(folder)
-    tokens = rig.builder.cut(DOCUMENTS[1])[0].tokens
+    tokens = rig.builder.cut(DOCUMENTS[1].body)[0].tokens
     segment = Precomputer(rig.model, Recipe(lead_in=""), torch.float32).compute(tokens)
     cache = KVCache(rig.model, 2048)
     for start in (0, 1, 333, 2048 - len(tokens)):

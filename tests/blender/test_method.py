@@ -1,6 +1,7 @@
 """The digest, the probes, the selection and the shift, against stock transformers' attention and logits."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def make_rig(request, llama, tmp_path):
 
 def scores_of(rig, prompt, name):
     selector = make_selector(name, rig.blender.profile)
-    with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector) as (context, _):
+    with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector) as context:
         return selector.score(context)[context.stored]
 
 
@@ -42,7 +43,7 @@ def stored_alone(stock, prompt):
 
 def test_a_digest_is_the_first_tokens_and_those_that_the_instruction_attends_to_most(make_rig, stock):
     rig, recipe = make_rig(), Recipe(lead_in="")
-    tokens = rig.builder.cut(DOCUMENTS[3])[0].tokens
+    tokens = rig.builder.cut(DOCUMENTS[3].body)[0].tokens
     segment = Precomputer(rig.model, recipe, torch.float32).compute(tokens)
     output, _ = stock_pass(
         stock, [*tokens, *rig.model.tokenizer.encode(recipe.instruction).ids], output_attentions=True
@@ -74,6 +75,18 @@ def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
     assert chosen == sorted(positions[n] for n in expected.mean(0).topk(round(len(positions) / 10)).indices)
 
 
+@pytest.mark.parametrize("selector", ["full-view", "digest"])
+def test_a_question_before_the_segments_is_probed_as_if_it_stood_behind_them(make_rig, selector):
+    rig = make_rig()
+    rig.store()
+    prompt = rig.prompt()
+    lead, end = range(2, prompt.prefix), prompt.spans[-1].positions.stop
+    repeated = replace(prompt, tokens=prompt.tokens[:end] + prompt.tokens[2 : prompt.prefix] + prompt.tokens[end:])
+    scores = scores_of(rig, replace(prompt, lead=lead), selector)
+    torch.testing.assert_close(scores, scores_of(rig, repeated, selector))
+    assert not torch.allclose(scores, scores_of(rig, prompt, selector))
+
+
 def test_deviation_is_the_distance_of_stored_values_from_true_ones(make_rig, stock):
     rig = make_rig(recipe=Recipe(lead_in=""))
     rig.store()
@@ -100,7 +113,8 @@ def test_the_digest_probe_needs_only_digests_and_the_scoring_layers_keys(make_ri
 
 
 @pytest.mark.parametrize("shift", [True, False])
-def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock, shift):
+def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock, shift, monkeypatch):
+    monkeypatch.setattr("blender.blend._PRIOR_TOKENS", 0)  # or a part of the error is left in, out of caution
     recipe = Recipe(lead_in=DOCUMENTS[3].body)
     rig = make_rig(recipe=recipe, shift=shift)
     prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None)

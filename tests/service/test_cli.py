@@ -9,7 +9,9 @@ from tests.support import tiny
 from tests.support.servers import command, serving
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"], ["eval", "--help"], ["--version"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["serve", "--help"], ["eval", "--help"], ["ask", "--help"], ["--version"]]
+)
 def test_help_needs_no_torch(arguments):
     done = command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

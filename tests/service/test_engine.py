@@ -29,7 +29,7 @@ async def service(llama, tmp_path):
     blender, loadable = Rig(llama, tmp_path).blender, threading.Event()
     engine = Engine(lambda: loadable.wait() and blender, max_waiting=1, stall_seconds=0)
     engine.start()
-    app = create_app(State(ServerSettings(store=tmp_path), {}, engine, Catalog(tmp_path), 0))
+    app = create_app(State(ServerSettings(store=tmp_path), {}, engine, Catalog(tmp_path)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
         yield engine, loadable, client
     loadable.set()
@@ -87,6 +87,24 @@ async def test_queries_go_before_precompute_and_cancelled_work_never_starts(serv
     release.set()
     await asyncio.gather(task, queued[0], queued[2])
     assert order == ["query", "precompute"]
+
+
+async def test_background_work_lets_a_query_run_between_its_layers_and_then_goes_on(service):
+    engine, loadable, _ = service
+    loadable.set()
+    order, started = [], threading.Event()
+
+    def background(_, pulse):
+        started.set()
+        while not order:
+            pulse()
+        order.append("background")
+
+    task = asyncio.create_task(engine.run(Priority.LEARN, background))
+    await asyncio.to_thread(started.wait)
+    await asyncio.wait_for(engine.run(Priority.QUERY, lambda *_: order.append("query")), 60)
+    await task
+    assert order == ["query", "background"]
 
 
 async def test_a_failed_task_leaves_the_engine_working(service):

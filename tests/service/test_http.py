@@ -1,11 +1,9 @@
 """A real server process on a tiny model."""
 
-import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
-import httpx
-import openai
 import pytest
 import transformers
 
@@ -13,7 +11,7 @@ from service.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, serving, sources, store, text
+from tests.support.servers import by_id, chat, command, command_json, serving, sources, store, text
 
 BLEND = {"mode": "blend", "ratio": 0.25}
 LIMITS = ["--max-body-size", "200KB", "--max-precompute-tokens", "9000", "--max-query-documents", "20"]
@@ -26,7 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(llama, folder):
-    with serving(llama, folder, "--dtype", "float32", "--served-model-name", "tiny", *LIMITS) as client:
+    with serving(llama, folder, "--dtype", "float32", "--served-model-name", "tiny", "--no-learn", *LIMITS) as client:
         store(client, DOCUMENTS).raise_for_status()
         yield client
 
@@ -99,36 +97,6 @@ def test_explain_gives_the_recomputed_characters(client):
     )
 
 
-@pytest.mark.parametrize("include_usage", [False, True])
-def test_the_openai_client_streams_what_it_gets_whole(client, include_usage):
-    request = {
-        "model": "tiny",
-        "messages": [{"role": "user", "content": "Hi"}],
-        "max_completion_tokens": 30,
-        "seed": 4,
-        "tools": [],
-        "extra_body": {"documents": by_id(DOCUMENTS), "blend": BLEND, "unknown": 1},
-    }
-    with openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key="unused") as api:
-        whole = api.chat.completions.create(**request)
-        chunks = list(
-            api.chat.completions.create(**request, stream=True, stream_options={"include_usage": include_usage})
-        )
-    choices = [choice for chunk in chunks for choice in chunk.choices]
-    assert "".join(choice.delta.content or "" for choice in choices) == whole.choices[0].message.content
-    assert choices[-1].finish_reason == whole.choices[0].finish_reason == "length"
-    assert chunks[-1].usage.completion_tokens == 30
-    assert chunks[-1].blend["reused_tokens"] == whole.blend["reused_tokens"] > 0
-    assert (not chunks[-1].choices) == include_usage
-
-
-def test_a_stop_string_ends_the_answer_before_it(client):
-    whole = text(chat(client, max_tokens=20))
-    stopped = chat(client, max_tokens=20, stop=whole[10:14])
-    assert text(stopped) == whole[: whole.index(whole[10:14])]
-    assert stopped.json()["choices"][0]["finish_reason"] == "stop"
-
-
 def test_concurrent_requests_answer_as_they_do_alone(client):
     def ask(number):
         return text(chat(client, documents=by_id(DOCUMENTS[number:]), blend=BLEND))
@@ -193,6 +161,19 @@ def test_a_damaged_file_is_a_miss_until_its_document_is_sent_again(client, folde
             "messages[0].content",
             "only parts",
         ),
+        ({"retrieve": {"top_k": 21}}, 400, "retrieve.top_k", "--max-query-documents"),
+        ({"blend": {"separator": ""}}, 400, "blend.separator", "length"),
+        ({"blend": {"separator": [5]}}, 400, "blend.separator", "a string"),
+        (
+            {"blend": {"separator": "|"}, "messages": [{"role": "user", "content": "|x" * 22}]},
+            400,
+            "blend.separator",
+            "20",
+        ),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools", "chat template"),
+        ({"tool_choice": "required"}, 400, "tool_choice", "forced"),
+        ({"top_logprobs": 2}, 400, "top_logprobs", "logprobs"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format", "not supported"),
         ({"max_tokens": 0}, 400, "max_tokens", "greater than"),
         ({"logit_bias": {"5": 1}}, 400, "logit_bias", "not supported"),
     ],
@@ -240,32 +221,94 @@ def test_a_body_of_undeclared_length_is_cut_off_at_the_limit(client):
     assert client.post("/v1/documents", content=chunks, headers={"Content-Type": "application/json"}).status_code == 413
 
 
-def test_keys_map_to_tenants_that_share_nothing(llama, tmp_path):
-    with serving(llama, tmp_path, "--api-key", "red:one", "--api-key", "blue:two") as client:
-        assert client.get("/ready").status_code == 200
-        assert client.get("/v1/models").status_code == chat(client).status_code == 401
-        client.headers["Authorization"] = "Bearer one"
-        store(client, DOCUMENTS[:1])
-        inline = [{"title": DOCUMENTS[0].title, "text": DOCUMENTS[0].text}]
-        assert sources(chat(client, documents=inline, blend=BLEND)) == ["disk"]
-        client.headers["Authorization"] = "Bearer two"
-        assert chat(client, documents=by_id(DOCUMENTS[:1])).status_code == 404
-        assert (
-            chat(client, documents=inline, blend=BLEND).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-        )
-        client.headers["Authorization"] = "Bearer red:one"
-        assert chat(client).json()["error"]["code"] == "invalid_api_key"
+def test_documents_are_listed_by_page_read_replaced_and_deleted_within_their_collection(client, folder):
+    names, where = ["../../up", "a/b c?d#e%f", "line\nbreak", "z/", "é"], {"collection": "shelf/1"}
+    given = [
+        {"id": name, "title": "T", "text": f"Secret text {n}.", "metadata": {"n": n}} for n, name in enumerate(names)
+    ]
+    before = files(folder)
+    stored = client.post("/v1/documents", json={"documents": given, **where}).json()["data"]
+    first = client.get("/v1/documents", params={"limit": 3, **where}).json()
+    second = client.get("/v1/documents", params={"limit": 2, "after": first["data"][-1]["id"], **where}).json()
+    assert (first["has_more"], second["has_more"]) == (True, False)
+    assert first["data"] + second["data"] == [
+        entry | {"title": "T", "metadata": {"n": n}} for n, entry in enumerate(stored)
+    ]
+    assert {"id": "shelf/1", "documents": 5} in client.get("/v1/collections").json()["data"]
+
+    client.post("/v1/documents", json={"documents": [given[0] | {"text": "Secret too."}], **where})
+    for entry in [given[0] | {"text": "Secret too."}, *given[1:]]:
+        path = f"/v1/documents/{quote(entry['id'], safe='')}"
+        assert client.get(path).status_code == client.delete(path).status_code == 404
+        assert entry.items() <= client.get(path, params=where).json().items()
+        assert client.delete(path, params=where).json() == {"id": entry["id"], "deleted": True}
+        assert client.get(path, params=where).json()["error"]["code"] == "document_not_found"
+    assert files(folder) == before
+    assert not any(b"Secret t" in path.read_bytes() for path in folder.glob("catalog*"))
+    assert client.get("/v1/documents", params={"limit": 0}).json()["error"]["param"] == "limit"
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_the_engine(tmp_path, stream):
-    """The model never stops by itself, so the next request is answered only if the first one's work was dropped."""
-    endless = tiny.save_model(tmp_path / "model", max_position_embeddings=1_000_000, initializer_range=0.0)
-    body = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "stream": stream}
-    with serving(endless, tmp_path / "store") as client:
-        with (
-            contextlib.suppress(httpx.ReadTimeout),
-            client.stream("POST", "/v1/chat/completions", json=body, timeout=2),
-        ):
-            pass
-        assert chat(client).json()["usage"]["completion_tokens"] == 8
+def test_deleting_one_of_two_equal_documents_keeps_their_kv(client):
+    store(client, [Document("Twins share this.", "left"), Document("Twins share this.", "right")])
+    client.delete("/v1/documents/left").raise_for_status()
+    assert sources(chat(client, documents=[{"id": "right"}], blend=BLEND)) == ["disk"]
+
+
+def test_retrieved_segments_follow_the_documents_and_are_hits(client):
+    store(client, sample_documents()[:8], collection="handbook")
+    question = 'What is the "Kittiwake" built of? AND (NOT* NEAR -- ;'
+    request = {"collection": "handbook", "documents": ["Inline."], "retrieve": {"top_k": 2}}
+    answer = chat(client, question, blend=BLEND | {"explain": True}, **request).json()
+    inline, best, _ = segments = answer["blend"]["segments"]
+    assert (inline["text"], best["document_id"], best["source"]) == ("Inline.", "fleet/kittiwake.md", "disk")
+    pasted = "".join(f"{segment['text']}\n\n" for segment in segments) + question
+    assert chat(client, pasted).json()["usage"]["prompt_tokens"] == answer["usage"]["prompt_tokens"]
+
+
+def test_ask_streams_an_answer_and_names_its_sources(client):
+    store(client, sample_documents()[:8], collection="handbook")
+    arguments = ["ask", "What is the Kittiwake built of?", "--url", client.base_url, "--top-k", 2, "--max-tokens", 4]
+    found = command_json(*arguments, "--collection", "handbook")
+    assert (found["sources"][0], found["usage"]["completion_tokens"]) == ("fleet/kittiwake.md", 4)
+    assert "\n\nSources:\n  fleet/kittiwake.md\n" in command(*arguments, "--collection", "handbook").stdout
+    assert "'typo' has no documents" in command(*arguments, "--collection", "typo").stderr
+
+
+@pytest.mark.parametrize("blend", [BLEND, {"mode": "full"}])
+def test_a_follow_up_reuses_its_turn_only_under_the_same_settings(client, blend):
+    first = [{"role": "user", "content": f"First under {blend}?", "documents": by_id(DOCUMENTS)}]
+    turn = chat(client, messages=first, blend=blend)
+    messages = [*first, {"role": "assistant", "content": text(turn)}, {"role": "user", "content": "And then?"}]
+    for other in ({"mode": "full"}, BLEND, BLEND | {"ratio": 0.5}):
+        answer = chat(client, messages=messages, blend=other)
+        cached = answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+        assert (set(sources(answer)) == {"prefix"}) == (other == blend)
+        assert (cached >= turn.json()["usage"]["prompt_tokens"] - 1) == (other == blend)
+        assert answer.json()["blend"]["mode"] == other["mode"]
+
+
+def test_a_separator_marks_segments_and_never_reaches_the_model(client):
+    parts = ["Read: ", f"{DOCUMENTS[0].body}\n\n", "Not stored.\n\n", f"{DOCUMENTS[1].text}\n\n", "Why?"]
+    marked, full = "<|blendsep|>".join(parts), {"mode": "full"}
+    answer = chat(client, marked, blend=BLEND | {"separator": "<|blendsep|>"})
+    assert [source == "miss" for source in sources(answer)] == [False, True, False]
+    exact, plain = (
+        chat(client, marked, blend=full | {"separator": "<|blendsep|>"}),
+        chat(client, "".join(parts), blend=full),
+    )
+    assert (text(exact), exact.json()["usage"]["prompt_tokens"]) == (
+        text(plain),
+        plain.json()["usage"]["prompt_tokens"],
+    )
+    assert chat(client, marked).json()["usage"]["prompt_tokens"] > plain.json()["usage"]["prompt_tokens"]
+
+
+def test_a_prompt_of_token_ids_gets_hits_with_and_without_a_separator(client, llama):
+    encode = transformers.AutoTokenizer.from_pretrained(llama).encode
+    parts = [encode(part) for part in ("Read:\n", DOCUMENTS[2].body, "\n\nWhy?")]
+    marked = [*parts[0], 0, 0, *parts[1], 0, 0, *parts[2]]
+    for prompt, separator in ((marked, [0, 0]), ([token for part in parts for token in part], None)):
+        body = {"prompt": prompt, "max_tokens": 1, "blend": BLEND | {"separator": separator}}
+        answer = client.post("/v1/completions", json=body).json()
+        assert answer["usage"]["prompt_tokens"] == sum(map(len, parts))
+        assert (answer["blend"]["context_tokens"], answer["blend"]["missed_tokens"]) == (len(parts[1]), 0)

@@ -9,11 +9,11 @@ from storage.errors import StoreError
 
 
 def entry(name, text, *keys):
-    return Document(text, name), [SegmentRow(start, start + 1, 1, key) for start, key in enumerate(keys)]
+    return Document(text, name), [SegmentRow(text, 1, key) for key in keys]
 
 
 def test_a_document_comes_back_whole_and_only_to_its_tenant_and_collection(tmp_path):
-    document = Document("naïve\0 '; DROP TABLE documents;--", "../a/b", "T", {"page": [1, None]})
+    document = Document("naïve\0 '; DROP TABLE documents;--", "../a/b", "T", {"page": [1, None]}, "c")
     with closing(Catalog(tmp_path / "a?b#c")) as catalog:
         catalog.put("t", "c", [(document, [])])
     with closing(Catalog(tmp_path / "a?b#c")) as catalog:
@@ -33,7 +33,7 @@ def test_a_call_that_fails_midway_changes_nothing(tmp_path):
         catalog.put("t", "c", [entry("a", "first")])
         with pytest.raises(StoreError):
             catalog.put("t", "c", [entry("a", "second"), entry("b", None)])
-        assert catalog.get("t", "c", ["a", "b"]) == {"a": Document("first", "a")}
+        assert catalog.get("t", "c", ["a", "b"]) == {"a": Document("first", "a", collection="c")}
 
 
 def test_a_store_from_a_newer_version_is_refused_untouched(tmp_path):

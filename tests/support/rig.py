@@ -7,7 +7,8 @@ from blender.blender import Blender
 from blender.model.model import Checkpoint
 from blender.profile import cautious_profile
 from service.evaluation.questions import sample_documents
-from service.prompts import Message, PromptBuilder
+from service.prompts.builder import PromptBuilder
+from service.prompts.messages import Message
 from storage.document import Document
 from storage.segment import Scope
 from storage.segment_store import SegmentStore
@@ -28,13 +29,13 @@ class Rig:
         self.blender = Blender(self.model, settings, SegmentStore(store, memory), kv_dtype, recipe=recipe)
 
     def store(self, documents=DOCUMENTS, scope=None):
-        segments = [segment for document in documents for segment in self.builder.cut(document)]
+        segments = [segment for document in documents for segment in self.builder.cut(document.body)]
         return [self.blender.precompute(scope or Scope(), segment.tokens) for segment in segments]
 
     def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None):
         messages = [Message("system", system)] if system else []
         messages.append(Message("user", "How many cars fit?", documents))
-        return self.builder.build(messages, scope or Scope())[0]
+        return self.builder.chat(messages, scope or Scope()).prompt
 
 
 def stock_pass(stock, tokens, start=0, **options):

@@ -3,21 +3,36 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from service.child_server import child_server
 
 
 @contextmanager
+def _printing(log):
+    """pytest shows it if the test fails."""
+    try:
+        yield
+    finally:
+        print(*log, sep="")
+
+
+@contextmanager
 def serving(model, store, *arguments):
-    """Yields an HTTP client, with the server's process as its `process`."""
+    """Yields an HTTP client, with the server's `process` and the lines of its `log`."""
+    log = []
+
     with (
-        child_server(["--model", model, "--store", str(store), "--port", "0", *arguments]) as server,
+        _printing(log),
+        child_server(["--model", model, "--store", str(store), "--port", "0", *arguments], log=log.append) as server,
         httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client,
     ):
-        client.process = server.process
+        client.process, client.log = server.process, log
         yield client
 
 
@@ -41,6 +56,29 @@ def sources(response):
 
 def text(response):
     return response.json()["choices"][0]["message"]["content"]
+
+
+def metric(client, name, **labels):
+    samples = (
+        sample for family in text_string_to_metric_families(client.get("/metrics").text) for sample in family.samples
+    )
+    return sum(s.value for s in samples if s.name == f"kvblend:{name}" and labels.items() <= s.labels.items())
+
+
+def until(condition):
+    for _ in range(2400):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise TimeoutError
+
+
+def learning_done(client):
+    until(lambda: metric(client, "learning_backlog") == 0)
+
+
+def api_of(client, key="unused"):
+    return openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key=key, max_retries=0)
 
 
 def command(*arguments, **options):

@@ -1,0 +1,1 @@
+"""Benchmarks that need the development dependencies. Run each with `python -m`."""

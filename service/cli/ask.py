@@ -1,0 +1,57 @@
+"""`kvblend ask`."""
+
+import json
+import re
+import sys
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from service.cli import options
+from service.cli.options import option
+from storage.errors import UserError
+
+
+def _printable(text: str) -> str:
+    """Documents and answers must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def ask(
+    question: Annotated[str, typer.Argument(help="It is also the search text.")],
+    *,
+    collection: Annotated[str, option("--collection", "The collection to search.")] = "default",
+    url: Annotated[str, option("--url", "The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, option("--api-key", "The server's API key.")] = None,
+    top_k: Annotated[int, option("--top-k", "How many segments to retrieve.", min=1)] = 8,
+    max_tokens: Annotated[int, option("--max-tokens", "The longest answer.", min=1)] = 256,
+    as_json: options.Json = False,
+) -> None:
+    """Search a collection, and stream an answer from what is found."""
+    from service.client import Client
+
+    if not question.strip():
+        raise UserError("The question is blank.")
+    request = {
+        "messages": [{"role": "user", "content": question}],
+        "collection": collection,
+        "retrieve": {"top_k": top_k},
+        "max_tokens": max_tokens,
+    }
+    with closing(Client(url, api_key)) as client:
+        if collection not in (names := client.collections()):
+            others = f" These have: {', '.join(map(repr, names[:10]))}." if names else ""
+            raise UserError(f"The collection {collection!r} has no documents.{others}")
+        answer = client.ask(request, None if as_json else lambda text: print(_printable(text), end="", flush=True))
+    account = {name: answer.last_chunk[name] for name in ("usage", "blend")}
+    named = (segment["document_id"] for segment in account["blend"]["segments"])
+    sources = [name for name in dict.fromkeys(named) if name is not None]
+    if as_json:
+        print(json.dumps({"answer": answer.text, "sources": sources, **account}))
+    else:
+        print("\n\nSources:" if sources else "", *(f"  {_printable(name)}" for name in sources), sep="\n")
+    if not sources:
+        print(
+            f"Nothing in {collection!r} shares a word with the question, so the answer has no source.", file=sys.stderr
+        )

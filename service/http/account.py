@@ -1,0 +1,53 @@
+"""An answer's `usage`, and kvblend's account of the blend. Several prompts in one request are summed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from blender.report import SpanReport
+from service.answers.answering import Ending
+from service.prompts.builder import Built, Origin
+
+
+def account(prompts: Sequence[Built], ending: Ending, *, explain: bool) -> dict[str, Any]:
+    reports, prompt_tokens = ending.reports, sum(len(built.prompt.tokens) for built in prompts)
+    leading = next((report for report in reports if report.mode == "blend"), reports[0])
+    phases = {phase: sum(vars(report.timings)[phase] for report in reports) for phase in vars(leading.timings)}
+    seconds = {"queue": ending.queue_seconds, **phases, "first_token": ending.first_token_seconds}
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": ending.tokens,
+        "total_tokens": prompt_tokens + ending.tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(report.cached_tokens for report in reports)},
+    }
+    blend = {
+        "mode": leading.mode,
+        "ratio": leading.ratio,
+        "selector": leading.selector,
+        "context_tokens": sum(report.context_tokens for report in reports),
+        "reused_tokens": sum(report.reused_tokens for report in reports),
+        "recomputed_tokens": sum(report.recomputed_tokens for report in reports),
+        "missed_tokens": sum(report.missed_tokens for report in reports),
+        "segments": [
+            _segment(origin, span, explain)
+            for built, report in zip(prompts, reports, strict=True)
+            for origin, span in zip(built.origins, report.spans, strict=True)
+        ],
+        "timings_ms": {name: round(1000 * value, 1) for name, value in seconds.items()},
+    }
+    return {"usage": usage, "blend": blend}
+
+
+def _segment(origin: Origin, span: SpanReport, explain: bool) -> dict[str, Any]:
+    segment: dict[str, Any] = {
+        "document_id": origin.piece.passage.document_id,
+        "tokens": span.tokens,
+        "recomputed": len(span.recomputed),
+        "source": span.source,
+    }
+    if explain:
+        segment["text"] = origin.piece.text
+        segment["ranges"] = [
+            {"start": origin.ranges[token][0], "end": origin.ranges[token][1], "score": score}
+            for token, score in span.recomputed.items()
+        ]
+    return segment

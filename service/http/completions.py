@@ -1,0 +1,45 @@
+"""The completions route."""
+
+from fastapi import Depends, Request, Response
+
+from service.errors import RequestError
+from service.http.body import guarded_router, list_at
+from service.http.exchange import Exchange, check_document_count
+from service.http.replies import TextReply
+from service.http.requests import MAX_CHOICES, CompletionRequest
+from service.http.state import state_of
+from service.prompts.builder import Built, too_long
+from service.prompts.messages import Message
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+router = guarded_router()
+
+
+async def _check_counts(request: Request) -> None:
+    parsed, window = await request.json(), state_of(request).engine.loaded.blender.model.geometry.window
+    prompt = list_at(parsed, "prompt")
+    # Separators are taken out of a list of ids, so it may be somewhat longer than the window.
+    if len(prompt) > 2 * window or any(isinstance(ids, list) and len(ids) > 2 * window for ids in prompt):
+        raise too_long(f"over {window}", window, "prompt")
+    check_document_count(request, len(list_at(parsed, "documents")))
+
+
+@router.post("/v1/completions", dependencies=[Depends(_check_counts)])
+async def complete_text(body: CompletionRequest, request: Request) -> Response:
+    """OpenAI's completions, with `documents`, `retrieve` and `blend`. No chat template is applied."""
+    exchange = Exchange(request, body)
+    if len(body.prompt) * body.n > MAX_CHOICES:
+        raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param="n")
+
+    def build(prompt: str | list[int]) -> Built:
+        builder = exchange.loaded.prompts
+        if isinstance(prompt, str):
+            message = Message("user", prompt, exchange.resolve(body.documents), exchange.retrieve(prompt))
+            return builder.raw(message, exchange.scope, exchange.finding())
+        if body.documents or body.retrieve:
+            raise RequestError("documents and retrieve need a prompt of text, not of token ids.", param="prompt")
+        return builder.token_ids(prompt, exchange.scope, exchange.finding(of_ids=True))
+
+    reply = TextReply(exchange.model, log_probs=body.logprobs is not None)
+    return await exchange.respond(lambda: [*map(build, body.prompt)], reply, _DEFAULT_MAX_TOKENS, body.logprobs)

@@ -1,0 +1,149 @@
+"""What the two completion routes do alike: checks, the context's texts, running the query and sending the answer."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from typing import Literal
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.background import BackgroundTask
+
+from blender.settings import BlendSettings, Sampling
+from service.answers.answering import Delta, Ending, Query, answer
+from service.errors import RequestError, no_document
+from service.http.account import account
+from service.http.body import while_connected
+from service.http.failures import as_refusal, error_body
+from service.http.replies import Json, Reply
+from service.http.requests import QueryDocument, QueryRequest
+from service.http.state import state_of
+from service.learning.learner import matcher_for
+from service.prompts.builder import Built
+from service.prompts.layout import Finding
+from storage.document import Document, Passage
+from storage.segment import Scope
+
+
+def check_document_count(request: Request, count: int, param: str = "documents") -> None:
+    limit = state_of(request).settings.limits.max_query_documents
+    if count > limit:
+        message = f"A query may have {limit} documents at most (--max-query-documents)."
+        raise RequestError(message, param=param, code="too_many_documents")
+
+
+class Exchange:
+    def __init__(self, request: Request, body: QueryRequest) -> None:
+        self._arrived, self._request, self._body, self._state = time.perf_counter(), request, body, state_of(request)
+        body.refuse_unsupported()
+        names = self._state.settings.model_names
+        if body.model not in (None, *names):
+            message = f"The model {body.model!r:.200} is not served here. Use {names[0]!r}."
+            raise RequestError(message, status=404, param="model", code="model_not_found")
+        if body.retrieve:
+            check_document_count(request, len(body.documents) + body.retrieve.top_k, "retrieve.top_k")
+        self.model, self.loaded = body.model or names[0], self._state.engine.loaded
+        self.scope = Scope(request.state.tenant, body.cache_salt)
+
+    def finding(self, *, of_ids: bool = False) -> Finding:
+        separator = self._body.blend.separator
+        if separator is not None and isinstance(separator, list) != of_ids:
+            message = "blend.separator must be token ids for a prompt of token ids, and a string for any other."
+            raise RequestError(message, param="blend.separator")
+        matcher = matcher_for(self._state.catalog, self.loaded.blender, self.scope, self._body.collection)
+        return Finding(matcher, separator, self._state.settings.limits.max_query_documents)
+
+    def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:
+        """It reads the catalog, as `retrieve` does, so both belong in `build`."""
+        ids, collection = [str(entry.id) for entry in given if entry.text is None], self._body.collection
+        stored = self._state.catalog.get(self.scope.tenant, collection, ids) if ids else {}
+        if absent := [name for name in ids if name not in stored]:
+            raise no_document(absent[0], collection, "documents")
+        return [stored[str(one.id)] if one.text is None else Document(one.text, one.id, one.title) for one in given]
+
+    def retrieve(self, text: str) -> list[Passage]:
+        if self._body.retrieve is None:
+            return []
+        index = self._state.catalog.passages
+        return index.search(self.scope.tenant, self._body.collection, text, self._body.retrieve.top_k)
+
+    async def respond(
+        self,
+        build: Callable[[], list[Built]],
+        reply: Reply,
+        max_tokens: int,
+        top_log_probs: int | None,
+        calls: Literal["none", "one", "many"] = "none",
+    ) -> Response:
+        """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
+        body, engine = self._body, self._state.engine
+        with engine.admission():
+            built = await asyncio.to_thread(build)
+        limit = body.max_completion_tokens or body.max_tokens or max_tokens
+        sampling = Sampling(
+            limit, body.temperature, body.top_p, body.seed, body.frequency_penalty, body.presence_penalty
+        )
+        blend, prompts = (
+            BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
+            [b.prompt for b in built],
+        )
+        pieces = answer(engine, Query(prompts, blend, sampling, body.stop, body.n, top_log_probs, calls, self._arrived))
+        if not body.stream:
+            return JSONResponse(await while_connected(self._request, self._whole(built, reply, pieces)))
+        # Waiting for the first token lets a failure before it have its own status code.
+        first = await while_connected(self._request, anext(pieces))
+        return StreamingResponse(
+            self._events(built, reply, first, pieces),
+            media_type="text/event-stream",
+            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+            background=BackgroundTask(_close, pieces),
+        )
+
+    async def _whole(self, built: Sequence[Built], reply: Reply, pieces: AsyncIterator[Delta | Ending]) -> Json:
+        collected = [piece async for piece in pieces]
+        (ending,) = (piece for piece in collected if isinstance(piece, Ending))
+        return reply.whole([piece for piece in collected if isinstance(piece, Delta)]) | self._settle(built, ending)
+
+    async def _events(
+        self, built: Sequence[Built], reply: Reply, piece: Delta | Ending, pieces: AsyncGenerator[Delta | Ending]
+    ) -> AsyncIterator[str]:
+        """Only clients that ask for `include_usage` expect a chunk with no choices. Others get the account earlier."""
+        last = len(built) * self._body.n - 1
+        async with aclosing(pieces):
+            try:
+                closing, begun = None, False
+                while isinstance(piece, Delta):
+                    if piece.finish and piece.choice == last and not self._body.stream_options.include_usage:
+                        closing = piece
+                    elif piece != Delta(piece.choice) or not begun:
+                        yield _event(reply.chunk(piece))
+                    piece, begun = await anext(pieces), True
+                yield _event(reply.chunk(closing) | self._settle(built, piece))
+            except Exception as error:
+                yield _event(error_body(as_refusal(error)))
+            yield "data: [DONE]\n\n"
+
+    def _settle(self, built: Sequence[Built], ending: Ending) -> Json:
+        """Counts, logs and learns from a finished answer, and returns its account."""
+        found = account(built, ending, explain=self._body.blend.explain)
+        self._state.metrics.count_answer([len(one.prompt.tokens) for one in built], ending)
+        self._request.state.logged |= {
+            **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
+            "mode": found["blend"]["mode"],
+            "first_token_ms": found["blend"]["timings_ms"]["first_token"],
+        }
+        if self._body.blend.mode != "full":
+            for one, report in zip(built, ending.reports, strict=True):
+                self._state.learner.notice(one, report)
+        return found
+
+
+def _event(payload: Json) -> str:
+    return f"data: {json.dumps(payload)}\n\n"
+
+
+async def _close(pieces: AsyncGenerator[Delta | Ending]) -> None:
+    """Stops the work even if the client left before the stream's first event."""
+    await pieces.aclose()

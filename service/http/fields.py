@@ -1,0 +1,33 @@
+"""What request bodies have in common."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is blank")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_not_blank)]
+Name = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_not_blank)]
+
+
+class Body(BaseModel):
+    """As in OpenAI's API, null stands for the default."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+def or_bare_text(document: Any) -> BeforeValidator:
+    """Lets a string stand for a document with that text."""
+    return BeforeValidator(
+        lambda data: {"text": data} if isinstance(data, str) else data, json_schema_input_type=document | str
+    )

@@ -1,0 +1,1 @@
+"""Precomputes, in idle time, the text that requests keep bringing."""

@@ -1,0 +1,147 @@
+"""Goes over answered prompts when the engine is idle, and precomputes what they lacked."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from blender.blender import Blender
+from blender.model.runner import Pulse
+from blender.report import Report
+from service.engine import Engine, Priority
+from service.learning.recurrence import Recurrences
+from service.prompts.builder import Built
+from service.prompts.matching import Matcher
+from service.prompts.messages import gaps, runs_of
+from storage.catalog import Catalog
+from storage.document import Passage
+from storage.passages import place_of
+from storage.segment import Scope
+
+_WAITING_PROMPTS = 128
+_WRAPPER = 32  # characters at a learned passage's start that may be a client's markup
+
+log = logging.getLogger(__name__)
+
+
+def learned_space(blender: Blender, scope: Scope) -> int:
+    """Learned text is found only where its KV can be used: by one tenant and salt, on one model."""
+    return place_of("learned", blender.key(scope, ()), "")
+
+
+def matcher_for(catalog: Catalog, blender: Blender, scope: Scope, collection: str | None = None) -> Matcher:
+    spaces = (place_of(scope.tenant), learned_space(blender, scope))
+    return Matcher(partial(catalog.passages.anchored, spaces), collection)
+
+
+@dataclass(frozen=True)
+class _Visit:
+    built: Built
+    missed: list[tuple[Passage, tuple[int, ...]]]
+
+
+class Learner:
+    """Use it on the event loop."""
+
+    def __init__(self, engine: Engine, catalog: Catalog, size: int, *, enabled: bool) -> None:
+        self._engine, self._catalog, self._size, self._enabled = engine, catalog, size, enabled and size > 0
+        self._visits: deque[_Visit] = deque(maxlen=_WAITING_PROMPTS)
+        self._arrived = asyncio.Event()
+        self._recurrences = Recurrences()
+        self._seeing = threading.Lock()  # a cancelled study's thread runs on
+        self._current: tuple[str, asyncio.Task[None]] | None = None
+        self.tokens = 0
+
+    @property
+    def backlog(self) -> int:
+        return len(self._visits) + bool(self._current)
+
+    def notice(self, built: Built, report: Report) -> None:
+        if self._enabled:
+            spans = zip(built.origins, built.prompt.spans, report.spans, strict=True)
+            missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
+            self._visits.append(_Visit(built, missed))
+            self._arrived.set()
+
+    def forget(self, tenant: str) -> None:
+        """For when a document goes: the prompts that had its text must not bring it back."""
+        kept = (visit for visit in self._visits if visit.built.prompt.scope.tenant != tenant)
+        self._visits = deque(kept, maxlen=_WAITING_PROMPTS)
+        if self._current and self._current[0] == tenant:
+            self._current[1].cancel()
+
+    async def run(self) -> None:
+        """Until it is cancelled. Nobody waits for this work, so a failure is logged and passed over."""
+        await self._attempt("", self._engine.run(Priority.LEARN, self._trim))
+        while True:
+            await self._arrived.wait()
+            await self._engine.idle()
+            if self._visits:
+                visit = self._visits.popleft()
+                await self._attempt(visit.built.prompt.scope.tenant, self._study(visit))
+            else:
+                self._arrived.clear()
+
+    async def _attempt(self, tenant: str, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._current = (tenant, task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._current = None
+            task.cancel()
+        if not task.cancelled() and task.exception():
+            log.warning("Learning from a prompt failed", exc_info=task.exception())
+
+    async def _study(self, visit: _Visit) -> None:
+        prompt, blender = visit.built.prompt, self._engine.loaded.blender
+        await asyncio.to_thread(self._note_uses, visit.built, blender)
+        for passage, tokens in visit.missed:
+            await self._learn(prompt.scope, passage, tokens)
+        for passage in await asyncio.to_thread(self._recurring, visit.built, blender):
+            await self._learn(prompt.scope, passage, tuple(blender.model.tokenizer.encode(passage.text).ids))
+
+    def _note_uses(self, built: Built, blender: Blender) -> None:
+        """What was learned as an opening and has now turned up elsewhere, start and all, is a passage like any."""
+        keys = [blender.key(built.prompt.scope, span.segment) for span in built.prompt.spans]
+        pieces = (origin.piece for origin in built.origins)
+        moved = [
+            key for key, piece in zip(keys, pieces, strict=True) if piece.passage.opening and piece.offset <= _WRAPPER
+        ]
+        self._catalog.learned.touch(keys)
+        self._catalog.learned.clear_openings(moved)
+
+    def _recurring(self, built: Built, blender: Blender) -> list[Passage]:
+        """It matches anew, because earlier prompts' passages may have been learned since this one came."""
+        scope, texts = built.prompt.scope, [layout.text for layout in built.layouts]
+        known = matcher_for(self._catalog, blender, scope).find(texts)
+        unknown = [
+            (index, gap)
+            for index, layout in enumerate(built.layouts)
+            for run in layout.plain
+            for gap in gaps(run, runs_of(known[index]))
+        ]
+        with self._seeing:
+            return self._recurrences.see(learned_space(blender, scope), texts, unknown, self._engine.loaded.prompts.cut)
+
+    async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
+        def work(blender: Blender, pulse: Pulse) -> None:
+            if blender.kv_bytes(len(tokens)) > self._size:
+                return
+            is_new = blender.store.locate(blender.key(scope, tokens)) == "miss"
+            key, space = blender.precompute(scope, tokens, pulse), learned_space(blender, scope)
+            size = blender.store.path(key).stat().st_size
+            if not self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size):
+                blender.store.remove([key])
+            self.tokens += is_new * len(tokens)
+            self._trim(blender, pulse)
+
+        await self._engine.idle()
+        await self._engine.run(Priority.LEARN, work)
+
+    def _trim(self, blender: Blender, _: Pulse) -> None:
+        blender.store.remove(self._catalog.learned.trim(self._size))

@@ -1,0 +1,53 @@
+"""Finds a passage's own tokens among a prompt's."""
+
+import bisect
+import codecs
+from collections.abc import Sequence
+
+from blender.model.tokenizer import Encoding, Tokenizer
+from blender.prompt import Span
+from service.prompts.messages import Piece, Run
+
+
+def tokens_in(prompt: Encoding, start: int, end: int) -> range:
+    """The tokens that lie wholly in these characters. The last token is left out, as it is always computed."""
+    first = bisect.bisect_left(prompt.ranges, (start, start + 1))
+    last = bisect.bisect_right(prompt.ranges, end, key=lambda found: found[1])
+    return range(first, min(last, len(prompt.ids) - 1))
+
+
+def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
+    """`own` is the piece's passage, tokenised alone. The two agree except near the edges, so it works outwards."""
+    positions = tokens_in(prompt, piece.start, piece.end)
+    if not positions:
+        return None
+    best, best_shift = positions[:0], positions.start
+    for quarter in (2, 1, 3):
+        character = prompt.ranges[positions[len(positions) * quarter // 4]][0]
+        low = high = max(positions.start, _first_from(prompt, character))
+        shift = low - _first_from(own, character - piece.origin)
+        while high < min(positions.stop, shift + len(own.ids)) and prompt.ids[high] == own.ids[high - shift]:
+            high += 1
+        while low > max(positions.start, shift) and prompt.ids[low - 1] == own.ids[low - 1 - shift]:
+            low -= 1
+        if high - low > len(best):
+            best, best_shift = range(low, high), shift
+        if 2 * len(best) > len(positions):
+            break
+    return Span(tuple(own.ids), positions, best, best.start - best_shift)
+
+
+def _first_from(encoding: Encoding, character: int) -> int:
+    return bisect.bisect_left(encoding.ranges, character, key=lambda found: found[0])
+
+
+def spell_out(tokenizer: Tokenizer, ids: Sequence[int]) -> tuple[str, Encoding]:
+    """The text of a prompt that came as token ids, and each token's characters in it."""
+    decoder, parts, length = codecs.getincrementaldecoder("utf-8")("replace"), [], 0
+    ranges: list[Run] = []
+    for token in ids:
+        parts.append(decoder.decode(tokenizer.spelling(token)))
+        unfinished = bool(decoder.getstate()[0])
+        ranges.append((length, length + len(parts[-1]) + unfinished))
+        length += len(parts[-1])
+    return "".join(parts) + decoder.decode(b"", final=True), Encoding(list(ids), ranges)

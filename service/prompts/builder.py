@@ -1,0 +1,174 @@
+"""Turns messages, a raw text or token ids into a prompt, and finds the segments among its tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from blender.model.tokenizer import Encoding, Tokenizer
+from blender.prompt import Prompt, Span
+from service.errors import RequestError
+from service.prompts.alignment import align, spell_out, tokens_in
+from service.prompts.cutting import Segment, cut
+from service.prompts.layout import Finding, covers, joined, lay_out, stored_runs
+from service.prompts.messages import Layout, Message, Piece, Run, gaps, runs_of
+from service.prompts.rendering import Rendered, encode, render
+from storage.document import Passage
+from storage.segment import Scope
+
+_SEGMENT_TOKENS = 512
+_CHUNK = 1 << 16
+_DOCUMENTS_ONLY = Finding()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a span came from. `ranges` has each of its tokens' characters within the piece's text."""
+
+    piece: Piece
+    ranges: list[Run]
+
+
+@dataclass(frozen=True)
+class Built:
+    prompt: Prompt
+    origins: list[Origin]
+    """One for each of the prompt's spans."""
+    layouts: list[Layout]
+
+
+def too_long(tokens: str, window: int, param: str = "messages") -> RequestError:
+    return RequestError(
+        f"The prompt has {tokens} tokens, and the model's window of {window} must also hold the answer. "
+        "Send fewer documents or shorter messages.",
+        param=param,
+        code="context_length_exceeded",
+    )
+
+
+class PromptBuilder:
+    def __init__(self, tokenizer: Tokenizer, window: int) -> None:
+        self._tokenizer, self._window = tokenizer, window
+        self._segment_tokens = min(_SEGMENT_TOKENS, window // 2)
+
+    def cut(self, text: str) -> list[Segment]:
+        return cut(text, self._tokenizer, self._segment_tokens)
+
+    def far_over(self, texts: Sequence[str], limit: int) -> bool:
+        """Whether huge texts have over `limit` tokens, found without tokenising them all. For others it is false."""
+        if sum(map(len, texts)) > 8 * limit:
+            for chunk in (text[at : at + _CHUNK] for text in texts for at in range(0, len(text), _CHUNK)):
+                limit -= max(0, len(self._tokenizer.encode(chunk).ids) - 16)  # cutting adds a few tokens
+                if limit < 0:
+                    return True
+        return False
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        scope: Scope,
+        finding: Finding = _DOCUMENTS_ONLY,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> Built:
+        self._refuse_huge(messages, [str(tools)], "messages")
+        layouts = lay_out(messages, finding, self.cut)
+        rendered = render(self._tokenizer, messages, [layout.text for layout in layouts], tools)
+        encoding = self._fitting(encode(self._tokenizer, rendered), "messages")
+        # What stands before the last answer has been sent before, which does not make it a recurring passage.
+        answered = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=-1)
+        layouts = [
+            layout if index > answered or message.role == "system" else replace(layout, plain=())
+            for index, (message, layout) in enumerate(zip(messages, layouts, strict=True))
+        ]
+        asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+        return self._assemble(encoding, layouts, rendered.starts, asking, scope)
+
+    def raw(self, message: Message, scope: Scope, finding: Finding) -> Built:
+        """No chat template. Control tokens are read as such, except inside documents and marked segments."""
+        self._refuse_huge([message], [], "prompt")
+        (layout,) = lay_out([message], finding, self.cut)
+        pasted = stored_runs(layout.pieces) if layout.plain else runs_of(layout.pieces)
+        documents = joined([(0, len(message.context)), *pasted])
+        literals = [run for run in self._controls(layout.text) if covers(documents, run)]
+        encoding = encode(self._tokenizer, Rendered(layout.text, {0: 0}, literals))
+        first = self._tokenizer.start_tokens
+        if encoding.ids[: len(first)] != first:
+            encoding = Encoding(first + encoding.ids, [(0, 0)] * len(first) + encoding.ranges)
+        return self._assemble_raw(self._fitting(encoding, "prompt"), layout, scope)
+
+    def token_ids(self, ids: list[int], scope: Scope, finding: Finding) -> Built:
+        """The ids are run as they are, less the separators."""
+        parts = _split_ids(ids, finding.separator, finding) if isinstance(finding.separator, list) else [ids]
+        ids = self._fitting(Encoding([token for part in parts for token in part], []), "prompt").ids
+        if unknown := [token for token in ids if not 0 <= token < self._tokenizer.size]:
+            raise RequestError(f"The token id {unknown[0]} is not in the model's vocabulary.", param="prompt")
+        text, encoding = spell_out(self._tokenizer, ids)
+        if len(parts) == 1:
+            return self._assemble_raw(encoding, lay_out([Message("user", text)], finding, self.cut)[0], scope)
+        located, at = [], len(parts[0])
+        for part in parts[1:-1]:
+            for start in range(0, len(part), self._segment_tokens):
+                segment = tuple(part[start : start + self._segment_tokens])
+                if positions := range(at + start, min(at + start + len(segment), len(ids) - 1)):
+                    low, high = encoding.ranges[positions[0]][0], encoding.ranges[positions[-1]][1]
+                    located.append((Span(segment, positions, positions), Piece(low, high, Passage(text[low:high]))))
+            at += len(part)
+        return _built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope)
+
+    def _controls(self, text: str) -> list[Run]:
+        return [found.span() for found in self._tokenizer.control_pattern.finditer(text)]
+
+    def _assemble_raw(self, encoding: Encoding, layout: Layout, scope: Scope) -> Built:
+        """Control tokens are not learned: a passage spells them as text, so it would not match the prompt's tokens."""
+        controls = self._controls(layout.text)
+        layout = replace(layout, plain=[gap for run in layout.plain for gap in gaps(run, controls)])
+        return self._assemble(encoding, [layout], {0: 0}, 0, scope)
+
+    def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
+        texts = [text for m in messages for text in (m.content, str(m.extras), *(d.body for d in m.documents))]
+        if self.far_over([*texts, *others], self._window):
+            raise too_long(f"over {self._window}", self._window, param)
+
+    def _fitting(self, encoding: Encoding, param: str) -> Encoding:
+        if len(encoding.ids) >= self._window:
+            raise too_long(str(len(encoding.ids)), self._window, param)
+        if not encoding.ids:
+            raise RequestError("The prompt is empty.", param=param)
+        return encoding
+
+    def _assemble(
+        self, encoding: Encoding, layouts: list[Layout], starts: Mapping[int, int], asking: int, scope: Scope
+    ) -> Built:
+        """`starts` says where each layout's text is in the prompt, and `asking` which of them has the question."""
+        located: list[tuple[Span, Piece]] = []
+        lead = range(0)
+        for index, start in starts.items():
+            for piece in (piece.moved(start) for piece in layouts[index].pieces):
+                span = align(piece, piece.encoding or self._tokenizer.encode(piece.passage.text), encoding)
+                if span and (not located or located[-1][0].positions.stop <= span.positions.start):
+                    located.append((span, piece))
+            if index == asking and layouts[index].pieces:
+                lead = tokens_in(encoding, start, start + layouts[index].pieces[0].start)
+        return _built(encoding, located, layouts, lead, scope)
+
+
+def _built(
+    encoding: Encoding, located: Sequence[tuple[Span, Piece]], layouts: list[Layout], lead: range, scope: Scope
+) -> Built:
+    spans, origins = tuple(span for span, _ in located), []
+    for span, piece in located:
+        ranges = encoding.ranges[span.positions.start : span.positions.stop]
+        origins.append(Origin(piece, [(start - piece.start, end - piece.start) for start, end in ranges]))
+    prefix = spans[0].positions.start if spans else len(encoding.ids) - 1
+    return Built(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)
+
+
+def _split_ids(ids: list[int], separator: list[int], finding: Finding) -> list[list[int]]:
+    parts, start, at = [], 0, 0
+    while at < len(ids):
+        if ids[at] == separator[0] and ids[at : at + len(separator)] == separator:
+            parts.append(ids[start:at])
+            finding.check_marks(len(parts))
+            start = at = at + len(separator)
+        else:
+            at += 1
+    return [*parts, ids[start:]]

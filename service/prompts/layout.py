@@ -1,0 +1,123 @@
+"""Decides which runs of a request's texts are segments: documents, marked segments and pasted passages."""
+
+import bisect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from blender.model.tokenizer import Encoding
+from service.errors import RequestError
+from service.prompts.cutting import Segment
+from service.prompts.matching import Matcher, opening_of
+from service.prompts.messages import Layout, Message, Piece, Run, gaps, runs_of
+from storage.document import Passage
+
+Cut = Callable[[str], list[Segment]]
+
+_MATCHED_SHARE = 0.9  # of a marked segment, for it to be served from other passages' KV
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How a request's segments are found, beyond its documents."""
+
+    matcher: Matcher | None = None
+    separator: str | list[int] | None = None
+    max_marked: int = 256
+
+    def check_marks(self, separators: int) -> None:
+        if separators - 1 > self.max_marked:
+            message = f"A query may mark {self.max_marked} segments at most (--max-query-documents)."
+            raise RequestError(message, param="blend.separator", code="too_many_documents")
+
+
+def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Layout]:
+    contents = [message.content for message in messages]
+    found = finding.matcher.find(contents) if finding.matcher else [[] for _ in contents]
+    if isinstance(finding.separator, str):
+        inner = _split(contents, found, finding, finding.separator, cut)
+    else:
+        inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, found, strict=True)]
+    return _without_opening([_with_context(*pair, cut) for pair in zip(messages, inner, strict=True)])
+
+
+def _own_pieces(text: str, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
+    for segment in cut(text):
+        passage = replace(source, text=text[segment.start : segment.end])
+        encoding = Encoding(list(segment.tokens), segment.ranges)
+        yield Piece(start + segment.start, start + segment.end, passage, 0, encoding)
+
+
+def _with_context(message: Message, content: Layout, cut: Cut) -> Layout:
+    pieces: list[Piece] = []
+    at = 0
+    for document in message.documents:
+        pieces += _own_pieces(document.body, at, Passage("", document.id, document.collection), cut)
+        at += len(document.body) + 2
+    for passage in message.retrieved:
+        pieces.append(Piece(at, at + len(passage.text), passage))
+        at += len(passage.text) + 2
+    pieces += [piece.moved(at) for piece in content.pieces]
+    return Layout(message.context + content.text, pieces, [(at + start, at + end) for start, end in content.plain])
+
+
+def _split(
+    contents: Sequence[str], found: Sequence[Sequence[Piece]], finding: Finding, separator: str, cut: Cut
+) -> list[Layout]:
+    """All between the prompt's first and last separator is segments, and nothing else is."""
+    marks = [
+        [match.span() for match in re.finditer(re.escape(separator), text) if not covers(stored, match.span())]
+        for text, stored in zip(contents, map(stored_runs, found), strict=True)
+    ]
+    total, passed, layouts = sum(map(len, marks)), 0, []
+    finding.check_marks(total)
+    for content, pieces, own in zip(contents, found, marks, strict=True):
+        if not total:
+            layouts.append(Layout(content, pieces, [(0, len(content))]))
+            continue
+        text, placed = "", []
+        edges = [0, *(at for mark in own for at in mark), len(content)]
+        for number, (start, end) in enumerate(zip(edges[::2], edges[1::2], strict=True), passed):
+            if 0 < number < total:
+                placed += [piece.moved(len(text) - start) for piece in _marked(content, (start, end), pieces, cut)]
+            text += content[start:end]
+        passed += len(own)
+        layouts.append(Layout(text, placed))
+    return layouts
+
+
+def _marked(content: str, run: Run, found: Sequence[Piece], cut: Cut) -> list[Piece]:
+    text = content[slice(*run)]
+    matched = [part for piece in found if (part := piece.within(*run)).start < part.end]
+    if matched and sum(piece.end - piece.start for piece in matched) >= _MATCHED_SHARE * len(text.strip()):
+        return matched
+    # Without its leading space, a segment has the same key however the caller pads the separator.
+    return list(_own_pieces(text.lstrip(), run[1] - len(text.lstrip()), Passage(""), cut))
+
+
+def _without_opening(layouts: Sequence[Layout]) -> list[Layout]:
+    """Learned text that stands just where it was learned, such as a system prompt, is left to the exact prefix."""
+    texts = [layout.text for layout in layouts]
+    for index, layout in enumerate(layouts):
+        for number, piece in enumerate(layout.pieces):
+            opening = piece.passage.opening
+            if not opening or opening != opening_of(texts[:index], layout.text[: piece.origin]):
+                bare = [replace(earlier, pieces=()) for earlier in layouts[:index]]
+                return [*bare, replace(layout, pieces=layout.pieces[number:]), *layouts[index + 1 :]]
+    return [replace(layout, pieces=()) for layout in layouts]
+
+
+def stored_runs(pieces: Sequence[Piece]) -> list[Run]:
+    """Where stored documents' text stands. Learned text does not count, or learning would change a prompt's tokens."""
+    return joined(runs_of(piece for piece in pieces if piece.passage.collection is not None))
+
+
+def joined(runs: Sequence[Run]) -> list[Run]:
+    """Runs that touch become one."""
+    whole = (runs[0][0], runs[-1][1]) if runs else (0, 0)
+    return list(gaps(whole, gaps(whole, runs)))
+
+
+def covers(runs: Sequence[Run], inner: Run) -> bool:
+    at = bisect.bisect_right(runs, inner[0], key=lambda run: run[0])
+    return at > 0 and inner[1] <= runs[at - 1][1]

@@ -1,0 +1,84 @@
+"""What a prompt is made from, and where passages lie in it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from blender.model.tokenizer import Encoding
+from storage.document import Document, Passage
+
+Run = tuple[int, int]
+"""The characters [start, end) of a text."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    documents: Sequence[Document] = ()
+    retrieved: Sequence[Passage] = ()
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields for the chat template, such as tool calls."""
+
+    @property
+    def context(self) -> str:
+        """What stands before the content."""
+        bodies = [*(document.body for document in self.documents), *(passage.text for passage in self.retrieved)]
+        return "".join(f"{body}\n\n" for body in bodies)
+
+    @property
+    def text(self) -> str:
+        return self.context + self.content
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The characters [start, end) of a text are a passage's from `offset` on."""
+
+    start: int
+    end: int
+    passage: Passage
+    offset: int = 0
+    encoding: Encoding | None = field(default=None, compare=False)
+    """The passage's, if it is at hand."""
+
+    @property
+    def text(self) -> str:
+        return self.passage.text[self.offset : self.offset + self.end - self.start]
+
+    @property
+    def origin(self) -> int:
+        """Where the whole passage would start."""
+        return self.start - self.offset
+
+    def moved(self, by: int) -> Self:
+        return replace(self, start=self.start + by, end=self.end + by)
+
+    def within(self, start: int, end: int) -> Self:
+        start, end = max(start, self.start), min(end, self.end)
+        return replace(self, start=start, end=max(start, end), offset=start - self.origin)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A message's text as the model sees it, and its pieces in order."""
+
+    text: str
+    pieces: Sequence[Piece]
+    plain: Sequence[Run] = ()
+    """The runs in which passages may have been pasted, and which may be learned from."""
+
+
+def gaps(run: Run, taken: Iterable[Run]) -> Iterator[Run]:
+    """The parts of a run outside `taken`, which is in order."""
+    start, end = run
+    for low, high in taken:
+        if start < min(low, end):
+            yield start, min(low, end)
+        start = max(start, high)
+    if start < end:
+        yield start, end
+
+
+def runs_of(pieces: Iterable[Piece]) -> list[Run]:
+    return [(piece.start, piece.end) for piece in pieces]

@@ -1,0 +1,77 @@
+"""Renders messages with the chat template, and tokenises the result so that users' text stays text."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from blender.model.tokenizer import Encoding, Tokenizer
+from service.errors import RequestError
+from service.prompts.messages import Message, Run
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    starts: dict[int, int]
+    """Per message that the template kept, where its text starts."""
+    literals: list[Run]
+    """Where the user's text spells a control token."""
+
+
+def render(
+    tokenizer: Tokenizer, messages: Sequence[Message], texts: Sequence[str], tools: Sequence[Mapping[str, Any]]
+) -> Rendered:
+    """Follows users' text through the template, with marks that nobody can guess and that are then taken out."""
+    secret = secrets.token_hex(12)
+
+    def guard(value: Any) -> Any:
+        if isinstance(value, str):
+            return tokenizer.control_pattern.sub(lambda found: f"{secret}C{found[0]}", value)
+        if isinstance(value, Mapping):
+            return {guard(key): guard(item) for key, item in value.items()}
+        return [guard(item) for item in value] if isinstance(value, list | tuple) else value
+
+    marked, indents = [], []
+    for index, (message, text) in enumerate(zip(messages, map(guard, texts), strict=True)):
+        indent = len(text) - len(text.lstrip())  # templates may trim, so the mark goes after the white space
+        mark = f"{secret}M{index};" if text.strip() else ""
+        marked.append({**guard(message.extras), "role": message.role, "content": text[:indent] + mark + text[indent:]})
+        indents.append(indent)
+    try:
+        pieces = re.split(rf"{secret}(C|M\d+;)", tokenizer.render(marked, guard(tools)))
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        reason = re.sub(rf"{secret}(C|M\d+;)", "", str(error))
+        raise RequestError(f"The model's chat template refuses these messages: {reason}", param="messages") from error
+
+    text, at = "".join(pieces[::2]), len(pieces[0])
+    starts, literals = {}, []
+    for mark, following in zip(pieces[1::2], pieces[2::2], strict=True):
+        if mark != "C":
+            starts[int(mark[1:-1])] = at - indents[int(mark[1:-1])]
+        elif found := tokenizer.control_pattern.match(text, at):
+            literals.append(found.span())
+        at += len(following)
+    return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1])), literals)
+
+
+def encode(tokenizer: Tokenizer, rendered: Rendered) -> Encoding:
+    whole = tokenizer.encode(rendered.text, controls=True)
+    if not rendered.literals:
+        return whole
+    ids, ranges = [], []
+    literals = iter(rendered.literals)
+    literal = next(literals, None)
+    for token, (start, end) in zip(whole.ids, whole.ranges, strict=True):
+        if literal and end > literal[0]:
+            spelled = tokenizer.encode(rendered.text[start:end])
+            ids += spelled.ids
+            ranges += [(start + a, start + b) for a, b in spelled.ranges]
+            literal = next(literals, None) if end >= literal[1] else literal
+        else:
+            ids.append(token)
+            ranges.append((start, end))
+    return Encoding(ids, ranges)

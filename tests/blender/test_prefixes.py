@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from blender.evaluation.reference import greedy
+from blender.prefixes import PrefixCache
+from blender.settings import BlendSettings
+from service.prompts.messages import Message
+from storage.segment import Scope
+from tests.support import tiny
+from tests.support.rig import DOCUMENTS, Rig, stock_pass
+
+BLEND, FULL = BlendSettings("blend", 0.1), BlendSettings("full")
+
+
+@pytest.fixture
+def rig(llama, tmp_path):
+    rig = Rig(llama, tmp_path)
+    rig.store()
+    return rig
+
+
+def take_turn(rig, prompt, settings):
+    """Returns a follow-up that repeats the answer's tokens, and the turn's prefill."""
+    prefill = rig.blender.prefill(prompt, settings)
+    answer, _ = greedy(rig.model, prefill.cache, len(prompt.tokens), prefill.logits, 6)
+    rig.blender.keep_turn(prompt, settings, prefill, answer[:-1])
+    return replace(prompt, tokens=(*prompt.tokens, *answer, 7, 8, 9)), prefill
+
+
+def test_a_follow_up_under_full_reuses_the_answers_kv_too_and_is_exact(rig, llama):
+    follow_up, _ = take_turn(rig, rig.prompt(), FULL)
+    prefill = rig.blender.prefill(follow_up, FULL)
+    assert prefill.report.cached_tokens == len(follow_up.tokens) - 4
+    expected = stock_pass(tiny.load_stock(llama), follow_up.tokens)[0].logits[0, -1]
+    torch.testing.assert_close(prefill.logits[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("with_spans", [True, False])
+def test_blended_kv_never_serves_full_however_many_turns_it_has_been_through(rig, llama, with_spans):
+    follow_up, _ = take_turn(rig, rig.prompt(), BLEND)
+    if not with_spans:  # its passages are no longer known
+        follow_up = replace(follow_up, spans=(), prefix=len(follow_up.tokens) - 1)
+    third, second = take_turn(rig, follow_up, BLEND)
+    assert second.report.mode == "blend"
+    prefill = rig.blender.prefill(third, FULL)
+    assert prefill.report.cached_tokens == rig.prompt().prefix
+    expected = stock_pass(tiny.load_stock(llama), third.tokens)[0].logits[0, -1]
+    torch.testing.assert_close(prefill.logits[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_follow_up_blends_its_new_documents_behind_the_earlier_turn(rig):
+    first = [Message("user", "One?", DOCUMENTS[:2])]
+    _, turn = take_turn(rig, prompt := rig.builder.chat(first, Scope()).prompt, BLEND)
+    messages = [*first, Message("assistant", "Yes."), Message("user", "Two?", DOCUMENTS[2:])]
+    prefill = rig.blender.prefill(rig.builder.chat(messages, Scope()).prompt, BLEND)
+    assert [span.source for span in prefill.report.spans] == ["prefix", "prefix", "disk", "disk"]
+    assert torch.equal(prefill.cache.snapshot(len(prompt.tokens)), turn.cache.snapshot(len(prompt.tokens)))
+
+
+def test_another_question_on_the_same_documents_is_blended_anew(rig):
+    take_turn(rig, rig.builder.chat([Message("user", "Is it A?", DOCUMENTS)], Scope()).prompt, BLEND)
+    for question in ("Is it A?", "Is it A? Or is it B?"):
+        prompt = rig.builder.chat([Message("user", question, DOCUMENTS)], Scope()).prompt
+        assert rig.blender.prefill(prompt, BLEND).report.prefix_tokens == prompt.prefix
+
+
+def test_the_cache_keeps_to_its_size_by_dropping_the_oldest_turns(rig):
+    prompts = [rig.prompt(system=f"Number {number}.") for number in range(4)]
+    rig.blender.prefixes = PrefixCache(int(2.5 * rig.blender.prefill(prompts[0], FULL).cache.kv.nbytes))
+    follow_ups = [take_turn(rig, prompt, FULL)[0] for prompt in prompts]
+    kept = [rig.blender.prefixes.find(prompt, FULL).tokens > prompt.prefix for prompt in follow_ups]
+    assert kept == [False, False, True, True]

@@ -1,0 +1,139 @@
+"""Learning from traffic, on a real server. Each test has a salt of its own, and so starts with nothing learned."""
+
+import random
+
+import pytest
+
+from service.evaluation.questions import sample_documents
+from storage.document import Document
+from tests.service.test_matching import FORMS
+from tests.support.servers import chat, learning_done, metric, serving, sources, store
+
+SAMPLE = [document.text for document in sample_documents()]
+PASSAGES = [f"{text[:200].strip()}\n\n{text[200:380].strip()}" for text in SAMPLE[:6]]
+BLEND = {"mode": "blend", "explain": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="module")
+def client(llama, folder):
+    with serving(llama, folder) as client:
+        yield client
+
+
+@pytest.fixture
+def ask(client, request):
+    def ask(question="Why?", *, wait=True, **fields):
+        answer = chat(client, question, **{"cache_salt": request.node.name, "blend": BLEND, "max_tokens": 1} | fields)
+        answer.raise_for_status()
+        if wait:
+            learning_done(client)
+        return answer
+
+    return ask
+
+
+def files(folder):
+    return {path: path.stat().st_size for path in folder.glob("segments/*/*")}
+
+
+def hits(answer):
+    return [segment["text"] for segment in answer.json()["blend"]["segments"] if segment["source"] != "miss"]
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("form", ["langchain", "llamaindex", "open-webui"])
+def test_recurring_passages_become_hits_and_shuffling_does_not_grow_the_store(client, ask, folder, form, wait):
+    chance = random.Random(form)
+
+    def shuffled(number):
+        return FORMS[form](chance.sample(PASSAGES, len(PASSAGES))) + f"\n\nQuestion {number}?"
+
+    before = files(folder)
+    ask(shuffled(0))
+    assert files(folder) == before
+    for number in range(1, 4):
+        ask(shuffled(number), wait=wait)
+    learning_done(client)
+    learned = files(folder)
+    assert len(learned) - len(before) <= len(PASSAGES) + 2
+    for number in range(4, 12):
+        found = hits(ask(shuffled(number)))
+        assert len("".join(found)) > 0.95 * len("".join(PASSAGES))
+        assert "Question" not in "".join(found)
+    assert files(folder) == learned
+
+
+def test_the_same_prompt_twice_teaches_its_passages_but_not_its_question(ask):
+    question = "\n\nWhich of the ferries that are described above would carry the most cars on a day with high wind?"
+    for _ in range(2):
+        ask("\n\n".join(PASSAGES) + question)
+    found = "".join(hits(ask("\n\n".join(PASSAGES[::-1]) + question)))
+    assert len(found) > 0.75 * len("".join(PASSAGES))
+    assert "high wind" not in found
+
+
+def test_a_system_prompt_stays_exact(ask):
+    for number in range(4):
+        messages = [{"role": "system", "content": SAMPLE[7]}, {"role": "user", "content": f"Question {number}?"}]
+        answer = ask(messages=messages).json()
+    assert answer["blend"]["segments"] == []
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > answer["usage"]["prompt_tokens"] - 15
+
+
+def test_a_conversations_history_is_not_learned(ask, folder):
+    before, messages = files(folder), []
+    for text in PASSAGES[:3]:
+        messages.append({"role": "user", "content": text})
+        ask(messages=messages)
+        messages.append({"role": "assistant", "content": "I see."})
+    assert files(folder) == before
+
+
+def test_inline_documents_and_marked_segments_are_learned_at_first_sight_within_their_salt(client, ask):
+    request = {"documents": [SAMPLE[8], "Short."], "blend": BLEND | {"separator": "|"}}
+    learned = metric(client, "learned_tokens_total")
+    first = ask("Read|A marked one.|Why?", **request)
+    assert sources(first) == ["miss"] * 3
+    assert metric(client, "learned_tokens_total") - learned == pytest.approx(
+        first.json()["blend"]["missed_tokens"], abs=2
+    )
+    assert sources(ask("Read|A marked one.|Why?", **request)) == ["disk"] * 3
+    assert hits(ask(f"{SAMPLE[8]}\n\nWhy?")) == [SAMPLE[8]]
+    assert sources(ask(f"{SAMPLE[8]}\n\nWhy?", cache_salt="another")) == []
+
+
+def test_a_deleted_document_takes_its_learned_kv_along_and_does_not_come_back(client, ask, folder):
+    before = files(folder)
+    ask(documents=[SAMPLE[9]], cache_salt="")
+    store(client, [Document(SAMPLE[9], "gone")])
+    assert sources(ask(documents=[{"id": "gone"}])) == ["miss"]
+    assert sources(ask(documents=[{"id": "gone"}])) == ["disk"]
+    for number in range(3):
+        ask(f"{number} {SAMPLE[9]} {number}", wait=False)
+    client.delete("/v1/documents/gone").raise_for_status()
+    learning_done(client)
+    assert files(folder) == before
+
+
+def test_the_cap_holds_spares_documents_and_outlives_a_restart(llama, tmp_path):
+    with serving(llama, tmp_path, "--max-learned-size", "300KB") as client:
+        store(client, [Document(SAMPLE[10], "kept")])
+        kept = files(tmp_path)
+        for text in PASSAGES:
+            chat(client, documents=[text])
+            learning_done(client)
+            assert 0 < sum(files(tmp_path).values()) - sum(kept.values()) <= 300_000
+    with serving(llama, tmp_path, "--no-learn") as client:
+        before = files(tmp_path)
+        for _ in range(3):
+            answer = chat(client, documents=[PASSAGES[0], PASSAGES[-1]], blend=BLEND)
+            learning_done(client)
+        assert (hits(answer), files(tmp_path)) == ([PASSAGES[-1]], before)
+    with serving(llama, tmp_path, "--max-learned-size", "0") as client:
+        learning_done(client)
+        assert files(tmp_path) == kept
