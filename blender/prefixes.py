@@ -44,6 +44,8 @@ NOTHING = Known()
 class _Entry:
     scope: Scope
     tokens: tuple[int, ...]
+    held: int
+    """At most this many of the tokens have their KV kept."""
     exact: int
     """How many of the tokens have exact KV."""
     asked: int = 0
@@ -65,22 +67,25 @@ class PrefixCache:
         return Known(self._kv[best][:, :, :, : usable[best]], best.blended_by if usable[best] > best.exact else None)
 
     def keep_opening(self, prompt: Prompt, cache: KVCache) -> None:
-        """Keeps the prompt's prefix, or as much of it as fills half of the cache."""
-        length = min(prompt.prefix, int(self._kv.maxsize) // 2 // cache.kv[:, :, :, 0].nbytes)
-        entry = _Entry(prompt.scope, prompt.tokens[:length], length)
+        """Keeps the prompt's prefix, or as much of it as fits."""
+        length = min(prompt.prefix, self._fitting(cache))
+        entry = _Entry(prompt.scope, prompt.tokens[:length], length, length)
         if length and entry not in self._kv:
             self._kv[entry] = cache.snapshot(length)
 
     def keep_turn(
         self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], cache: KVCache, blended_by: Plan | None
     ) -> None:
-        """Takes the cache over, which saves a copy. Nothing may write to it afterwards."""
-        tokens = (*prompt.tokens, *answer)
-        if cache.kv.nbytes <= self._kv.maxsize:
-            exact = 0 if blended_by else len(tokens)  # a blended turn's opening is an entry of its own
-            self._kv[_Entry(prompt.scope, tokens, exact, len(prompt.tokens), settings, blended_by)] = cache.kv
-        elif not blended_by:
-            self.keep_opening(prompt, cache)
+        """Takes the cache over, so nothing may write to it afterwards. Of one that is too large, it keeps the start."""
+        tokens, fitting = (*prompt.tokens, *answer), self._fitting(cache)
+        kv = cache.kv if cache.kv.shape[3] <= fitting else cache.snapshot(fitting)
+        exact = 0 if blended_by else len(tokens)  # a blended turn's opening is an entry of its own
+        if fitting:
+            self._kv[_Entry(prompt.scope, tokens, fitting, exact, len(prompt.tokens), settings, blended_by)] = kv
+
+    def _fitting(self, cache: KVCache) -> int:
+        """How many tokens fill the cache, but for room for a few openings."""
+        return int(self._kv.maxsize) * 15 // 16 // cache.kv[:, :, :, 0].nbytes
 
     def forget(self, tenant: str) -> None:
         for entry in [entry for entry in self._kv if entry.scope.tenant == tenant]:
@@ -91,8 +96,9 @@ def _usable(entry: _Entry, prompt: Prompt, settings: BlendSettings) -> int:
     shared = _common_length(entry.tokens, prompt.tokens[:-1])
     # The earlier prompt's last token may have merged with the answer's first.
     if entry.settings == settings and entry.asked - 1 <= shared and entry.asked < len(prompt.tokens):
+        shared = min(shared, entry.held)
         return next((span.positions.start for span in prompt.spans if shared in span.positions), shared)
-    return min(shared, entry.exact, prompt.prefix)
+    return min(shared, entry.held, entry.exact, prompt.prefix)
 
 
 def _common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:

@@ -29,7 +29,7 @@ class Prompt:
     """How many leading tokens other requests are likely to share. They end at or before the first span."""
     scope: Scope = field(default_factory=Scope)
     lead: range = range(0)
-    """The user's text before the first segment of their message, where some clients put the question."""
+    """The user's text ahead of a segment, where some clients put the question."""
 
     def after(self, known: int) -> Self:
         """What is left to do when the first `known` tokens have their KV. They must not end inside a span."""

@@ -20,7 +20,8 @@ from storage.schema import anchors, documents, passages, postings
 from storage.terms import terms_of
 
 _K1, _B = 1.2, 0.75
-_TERMS_READ, _TERMS_SCORED = 4096, 64
+_ENDS_READ = 1024  # characters at each end of a long search text
+_TERMS_SCORED = 64  # the rarest
 
 # The inner limit bounds the work on boilerplate. A passage that is passed over is found by its other anchors.
 _ANCHORED = sa.text("""
@@ -52,7 +53,8 @@ class PassageIndex:
 
     def search(self, tenant: str, collection: str, text: str, count: int) -> list[Passage]:
         """The best by BM25, with statistics of this collection alone. Each shares a term with the text."""
-        shelf, terms = place_of(tenant, collection), list(dict.fromkeys(terms_of(text)))[-_TERMS_READ:]
+        text = text if len(text) <= 2 * _ENDS_READ else f"{text[:_ENDS_READ]} {text[-_ENDS_READ:]}"
+        shelf, terms = place_of(tenant, collection), list(set(terms_of(text)))
         shelved = postings.c.shelf == shelf
         with self._database.transaction() as connection:
             frequencies = connection.execute(

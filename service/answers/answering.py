@@ -30,6 +30,8 @@ class Query:
     """For each prompt."""
     top_log_probs: int | None
     calls: Literal["none", "one", "many"]
+    continues: bool
+    """Whether the answer continues the prompt's text, and so keeps a leading space."""
     arrived: float
     """By `time.perf_counter`."""
 
@@ -44,6 +46,10 @@ class Delta:
     log_probs: Sequence[tuple[bytes, float]] = ()
     """The token's, and then the likeliest tokens'."""
     finish: Finish | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.calls or self.log_probs or self.finish)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ async def answer(engine: Engine, query: Query) -> AsyncGenerator[Delta | Ending]
         for prompt in query.prompts:
             prefill = blender.prefill(prompt, query.blend, pulse)
             for _ in range(query.choices):  # each writes over the last one's KV, behind the prompt's
-                chosen = _generate(blender.model, prefill, len(prompt.tokens), query, len(finishes), send, pulse)
+                chosen = _generate(blender.model, prefill, prompt, query, len(finishes), send, pulse)
                 tokens += len(chosen)
             blender.keep_turn(prompt, query.blend, prefill, chosen[:-1])
             reports.append(prefill.report)
@@ -95,14 +101,15 @@ async def answer(engine: Engine, query: Query) -> AsyncGenerator[Delta | Ending]
 def _generate(
     model: Model,
     prefill: Prefill,
-    position: int,
+    prompt: Prompt,
     query: Query,
     choice: int,
     send: Callable[[Delta], None],
     pulse: Pulse,
 ) -> list[int]:
     """Sends one choice's deltas, and returns its tokens."""
-    stream, parser, tokens = TextStream(model.tokenizer, query.stops), CallParser(), []
+    stream = TextStream(model.tokenizer, query.stops, prompt.tokens[-4:] if query.continues else ())
+    parser, tokens = CallParser(), []
     seed = query.sampling.seed
     sampling = replace(query.sampling, seed=None if seed is None else seed + choice % query.choices)
 
@@ -110,7 +117,7 @@ def _generate(
         return Delta(choice, text) if query.calls == "none" else Delta(choice, *parser.add(text, final=final))
 
     stopped = False
-    for token, logits in decode(model, prefill.cache, position, prefill.logits, sampling, pulse):
+    for token, logits in decode(model, prefill.cache, len(prompt.tokens), prefill.logits, sampling, pulse):
         tokens.append(token)
         if stopped := token in model.stop_tokens:
             break
@@ -119,7 +126,7 @@ def _generate(
         send(replace(delta(stream.add(token)), log_probs=spelled))
         if stopped := stream.stopped or (query.calls == "one" and parser.count > 0):
             break
-    if (last := delta(stream.finish(), final=True)) != Delta(choice):
+    if not (last := delta(stream.finish(), final=True)).is_empty:
         send(last)
     send(
         Delta(choice, finish="length" if not (stopped or stream.stopped) else "tool_calls" if parser.count else "stop")

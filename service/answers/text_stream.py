@@ -6,10 +6,11 @@ from blender.model.tokenizer import Tokenizer
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int] = ()) -> None:
+        """`before` has the last tokens of a text that the answer continues."""
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, stops
-        self._before: list[int] = []  # a token's text can depend on the one before, as with a leading space
+        self._before = list(before)  # a token's text can depend on the one before, as with a leading space
         self._pending: list[int] = []
         self._held = ""
 

@@ -3,6 +3,7 @@
 import json
 import uuid
 from dataclasses import dataclass, field
+from typing import Any
 
 from blender.model.tokenizer import CALL_TAGS
 
@@ -30,9 +31,10 @@ class CallParser:
         self._held += text
         spoken, calls = "", []
         while (start := self._held.find(_OPEN)) >= 0 and (taken := self._take(self._held[start:], final)):
-            spoken += self._held[:start].rstrip()
-            call, self._held = taken
-            calls.append(call)
+            call, rest = taken
+            spoken += self._held[:start].rstrip() if call else self._held[: len(self._held) - len(rest)]
+            calls += [call] if call else []
+            self._held = rest
         if final:
             rest, self._held = self._held, ""
             return spoken + (rest if rest.strip() or not self.count else ""), calls
@@ -43,18 +45,32 @@ class CallParser:
         self._held = self._held[len(safe) :]
         return spoken + safe, calls
 
-    def _take(self, text: str, final: bool) -> tuple[ToolCall, str] | None:
-        """The call that the text starts with, and what follows it. A model may stop short of the closing tag."""
+    def _take(self, text: str, final: bool) -> tuple[ToolCall | None, str] | None:
+        """The call that the text starts with, unless it is malformed, and what follows. None if more must come."""
         body = text.removeprefix(_OPEN).lstrip()
         try:
-            call, end = json.JSONDecoder().raw_decode(body)
-            name, arguments = call["name"], call.get("arguments", {})
-            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            (name + arguments).encode()  # the name must be text, and JSON can spell half a character
-        except (ValueError, LookupError, TypeError, RecursionError):
+            parsed, end = json.JSONDecoder().raw_decode(body)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated string") and not final:  # a string may hold the closing tag
+                return None
+            parsed, end = None, error.pos
+        except (ValueError, RecursionError):
+            parsed, end = None, 0
+        extra, closed, rest = body[end:].partition(_CLOSE)
+        if not closed and not final:  # at the end, a model may have stopped short of the tag
             return None
-        rest = body[end:].lstrip()
-        if not (rest.startswith(_CLOSE) or (final and not rest)):
-            return None
-        self.count += 1
-        return ToolCall(self.count - 1, name, arguments), rest.removeprefix(_CLOSE)
+        call = None if extra.strip() else _as_call(self.count, parsed)
+        self.count += bool(call)
+        return call, rest
+
+
+def _as_call(index: int, parsed: Any) -> ToolCall | None:
+    """Only what a client can send back in its next request."""
+    try:
+        name, arguments = parsed["name"], parsed.get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        spelled = json.dumps({**arguments}, ensure_ascii=False, allow_nan=False)
+        (name + spelled).encode()  # the name must be text, and JSON can spell half a character
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return ToolCall(index, name, spelled)

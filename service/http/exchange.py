@@ -18,7 +18,7 @@ from service.http.account import account
 from service.http.body import while_connected
 from service.http.failures import as_refusal, error_body
 from service.http.replies import Json, Reply
-from service.http.requests import QueryDocument, QueryRequest
+from service.http.requests import CompletionRequest, QueryDocument, QueryRequest
 from service.http.state import state_of
 from service.learning.learner import matcher_for
 from service.prompts.builder import Built
@@ -43,7 +43,7 @@ class Exchange:
             message = f"The model {body.model!r:.200} is not served here. Use {names[0]!r}."
             raise RequestError(message, status=404, param="model", code="model_not_found")
         if body.retrieve:
-            check_document_count(request, len(body.documents) + body.retrieve.top_k, "retrieve.top_k")
+            check_document_count(request, body.document_count + body.retrieve.top_k, "retrieve.top_k")
         self.model, self.loaded = body.model or names[0], self._state.engine.loaded
         self.scope = Scope(request.state.tenant, body.cache_salt)
 
@@ -89,7 +89,9 @@ class Exchange:
             BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
             [b.prompt for b in built],
         )
-        pieces = answer(engine, Query(prompts, blend, sampling, body.stop, body.n, top_log_probs, calls, self._arrived))
+        continues = isinstance(body, CompletionRequest)
+        query = Query(prompts, blend, sampling, body.stop, body.n, top_log_probs, calls, continues, self._arrived)
+        pieces = answer(engine, query)
         if not body.stream:
             return JSONResponse(await while_connected(self._request, self._whole(built, reply, pieces)))
         # Waiting for the first token lets a failure before it have its own status code.
@@ -117,7 +119,7 @@ class Exchange:
                 while isinstance(piece, Delta):
                     if piece.finish and piece.choice == last and not self._body.stream_options.include_usage:
                         closing = piece
-                    elif piece != Delta(piece.choice) or not begun:
+                    elif not (piece.is_empty and begun):
                         yield _event(reply.chunk(piece))
                     piece, begun = await anext(pieces), True
                 yield _event(reply.chunk(closing) | self._settle(built, piece))

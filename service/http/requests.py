@@ -125,6 +125,10 @@ class QueryRequest(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @property
+    def document_count(self) -> int:
+        return len(self.documents)
+
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():
             if value not in _UNSUPPORTED.get(name, (value,)):
@@ -178,6 +182,10 @@ class ChatRequest(QueryRequest):
     tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def document_count(self) -> int:
+        return len(self.documents) + sum(len(message.documents) for message in self.messages)
 
 
 def _as_prompts(prompt: Any) -> Any:

@@ -1,7 +1,9 @@
 """Turns messages, a raw text or token ids into a prompt, and finds the segments among its tokens."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from blender.model.tokenizer import Encoding, Tokenizer
@@ -10,13 +12,15 @@ from service.errors import RequestError
 from service.prompts.alignment import align, spell_out, tokens_in
 from service.prompts.cutting import Segment, cut
 from service.prompts.layout import Finding, covers, joined, lay_out, stored_runs
-from service.prompts.messages import Layout, Message, Piece, Run, gaps, runs_of
+from service.prompts.messages import Layout, Message, Piece, Run, gaps
 from service.prompts.rendering import Rendered, encode, render
 from storage.document import Passage
 from storage.segment import Scope
 
 _SEGMENT_TOKENS = 512
 _CHUNK = 1 << 16
+_QUESTION_CHARACTERS = 300
+_QUESTION_MARK = re.compile(r"\?(?!\w)|[\uff1f\u061f]")
 _DOCUMENTS_ONLY = Finding()
 
 
@@ -86,8 +90,7 @@ class PromptBuilder:
         """No chat template. Control tokens are read as such, except inside documents and marked segments."""
         self._refuse_huge([message], [], "prompt")
         (layout,) = lay_out([message], finding, self.cut)
-        pasted = stored_runs(layout.pieces) if layout.plain else runs_of(layout.pieces)
-        documents = joined([(0, len(message.context)), *pasted])
+        documents = joined([*layout.marked, *stored_runs(layout.pieces)])
         literals = [run for run in self._controls(layout.text) if covers(documents, run)]
         encoding = encode(self._tokenizer, Rendered(layout.text, {0: 0}, literals))
         first = self._tokenizer.start_tokens
@@ -146,9 +149,18 @@ class PromptBuilder:
                 span = align(piece, piece.encoding or self._tokenizer.encode(piece.passage.text), encoding)
                 if span and (not located or located[-1][0].positions.stop <= span.positions.start):
                     located.append((span, piece))
-            if index == asking and layouts[index].pieces:
-                lead = tokens_in(encoding, start, start + layouts[index].pieces[0].start)
+        if located and asking in starts:
+            start, end = (starts[asking] + at for at in _lead(layouts[asking]))
+            lead = tokens_in(encoding, start, end) if end <= located[-1][1].start else lead
         return _built(encoding, located, layouts, lead, scope)
+
+
+def _lead(layout: Layout) -> Run:
+    """Where the question may be, if not behind the last segment: in a short gap that asks, or at the start."""
+    before = (0, layout.pieces[0].start if layout.pieces else len(layout.text))
+    between = [(one.end, other.start) for one, other in pairwise(layout.pieces)]
+    short = ((start, end) for start, end in between if end - start <= _QUESTION_CHARACTERS)
+    return next((run for run in short if _QUESTION_MARK.search(layout.text, *run)), before)
 
 
 def _built(

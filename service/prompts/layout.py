@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from blender.model.tokenizer import Encoding
@@ -10,11 +10,12 @@ from service.errors import RequestError
 from service.prompts.cutting import Segment
 from service.prompts.matching import Matcher, opening_of
 from service.prompts.messages import Layout, Message, Piece, Run, gaps, runs_of
-from storage.document import Passage
+from storage.document import Document, Passage
 
 Cut = Callable[[str], list[Segment]]
 
 _MATCHED_SHARE = 0.9  # of a marked segment, for it to be served from other passages' KV
+_INSTRUCTION_CHARACTERS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,15 @@ class Finding:
 
 def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Layout]:
     contents = [message.content for message in messages]
-    found = finding.matcher.find(contents) if finding.matcher else [[] for _ in contents]
+    inline = [document.body for message in messages for document in message.documents if document.collection is None]
+    found = finding.matcher.find([*contents, *inline]) if finding.matcher else [[] for _ in (*contents, *inline)]
+    in_contents, in_inline = found[: len(contents)], dict(zip(inline, found[len(contents) :], strict=True))
     if isinstance(finding.separator, str):
-        inner = _split(contents, found, finding, finding.separator, cut)
+        inner = _split(contents, in_contents, finding, finding.separator, cut)
     else:
-        inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, found, strict=True)]
-    return _without_opening([_with_context(*pair, cut) for pair in zip(messages, inner, strict=True)])
+        inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, in_contents, strict=True)]
+    layouts = [_with_context(*pair, in_inline, cut) for pair in zip(messages, inner, strict=True)]
+    return _without_opening(messages, layouts)
 
 
 def _own_pieces(text: str, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
@@ -48,17 +52,27 @@ def _own_pieces(text: str, start: int, source: Passage, cut: Cut) -> Iterator[Pi
         yield Piece(start + segment.start, start + segment.end, passage, 0, encoding)
 
 
-def _with_context(message: Message, content: Layout, cut: Cut) -> Layout:
+def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> Iterable[Piece]:
+    """An inline document borrows other passages' KV only if they hold all of it. An edited one gets its own."""
+    body, source = document.body, Passage("", document.id, document.collection)
+    if found and not any(body[start:end].strip() for start, end in gaps((0, len(body)), runs_of(found))):
+        return [replace(piece, passage=replace(source, text=piece.passage.text)) for piece in found]
+    return _own_pieces(body, 0, source, cut)
+
+
+def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Sequence[Piece]], cut: Cut) -> Layout:
     pieces: list[Piece] = []
     at = 0
     for document in message.documents:
-        pieces += _own_pieces(document.body, at, Passage("", document.id, document.collection), cut)
+        found = in_inline[document.body] if document.collection is None else ()
+        pieces += [piece.moved(at) for piece in _document_pieces(document, found, cut)]
         at += len(document.body) + 2
     for passage in message.retrieved:
         pieces.append(Piece(at, at + len(passage.text), passage))
         at += len(passage.text) + 2
     pieces += [piece.moved(at) for piece in content.pieces]
-    return Layout(message.context + content.text, pieces, [(at + start, at + end) for start, end in content.plain])
+    plain, marked = ([(at + start, at + end) for start, end in runs] for runs in (content.plain, content.marked))
+    return Layout(message.context + content.text, pieces, plain, [(0, at), *marked])
 
 
 def _split(
@@ -75,14 +89,15 @@ def _split(
         if not total:
             layouts.append(Layout(content, pieces, [(0, len(content))]))
             continue
-        text, placed = "", []
+        text, placed, marked = "", [], []
         edges = [0, *(at for mark in own for at in mark), len(content)]
         for number, (start, end) in enumerate(zip(edges[::2], edges[1::2], strict=True), passed):
             if 0 < number < total:
                 placed += [piece.moved(len(text) - start) for piece in _marked(content, (start, end), pieces, cut)]
+                marked.append((len(text), len(text) + end - start))
             text += content[start:end]
         passed += len(own)
-        layouts.append(Layout(text, placed))
+        layouts.append(Layout(text, placed, marked=marked))
     return layouts
 
 
@@ -95,12 +110,16 @@ def _marked(content: str, run: Run, found: Sequence[Piece], cut: Cut) -> list[Pi
     return list(_own_pieces(text.lstrip(), run[1] - len(text.lstrip()), Passage(""), cut))
 
 
-def _without_opening(layouts: Sequence[Layout]) -> list[Layout]:
-    """Learned text that stands just where it was learned, such as a system prompt, is left to the exact prefix."""
+def _without_opening(messages: Sequence[Message], layouts: Sequence[Layout]) -> list[Layout]:
+    """Learned text that stands just where it was learned, such as a system prompt, is left to the exact prefix.
+
+    In other messages that holds only for the start, where instructions stand. More is likely a repeated context.
+    """
     texts = [layout.text for layout in layouts]
     for index, layout in enumerate(layouts):
         for number, piece in enumerate(layout.pieces):
-            opening = piece.passage.opening
+            early = messages[index].role == "system" or piece.start < _INSTRUCTION_CHARACTERS
+            opening = early and piece.passage.opening
             if not opening or opening != opening_of(texts[:index], layout.text[: piece.origin]):
                 bare = [replace(earlier, pieces=()) for earlier in layouts[:index]]
                 return [*bare, replace(layout, pieces=layout.pieces[number:]), *layouts[index + 1 :]]
@@ -112,10 +131,11 @@ def stored_runs(pieces: Sequence[Piece]) -> list[Run]:
     return joined(runs_of(piece for piece in pieces if piece.passage.collection is not None))
 
 
-def joined(runs: Sequence[Run]) -> list[Run]:
-    """Runs that touch become one."""
-    whole = (runs[0][0], runs[-1][1]) if runs else (0, 0)
-    return list(gaps(whole, gaps(whole, runs)))
+def joined(runs: Iterable[Run]) -> list[Run]:
+    """In order, with those that touch or overlap as one."""
+    ordered = sorted(runs)
+    whole = (0, max((end for _, end in ordered), default=0))
+    return list(gaps(whole, gaps(whole, ordered)))
 
 
 def covers(runs: Sequence[Run], inner: Run) -> bool:

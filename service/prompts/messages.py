@@ -67,6 +67,8 @@ class Layout:
     pieces: Sequence[Piece]
     plain: Sequence[Run] = ()
     """The runs in which passages may have been pasted, and which may be learned from."""
+    marked: Sequence[Run] = ()
+    """The runs that the request gave as documents or marked as segments."""
 
 
 def gaps(run: Run, taken: Iterable[Run]) -> Iterator[Run]:

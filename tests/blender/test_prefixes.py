@@ -72,3 +72,10 @@ def test_the_cache_keeps_to_its_size_by_dropping_the_oldest_turns(rig):
     follow_ups = [take_turn(rig, prompt, FULL)[0] for prompt in prompts]
     kept = [rig.blender.prefixes.find(prompt, FULL).tokens > prompt.prefix for prompt in follow_ups]
     assert kept == [False, False, True, True]
+
+
+def test_of_a_turn_that_is_too_large_the_first_segments_are_kept(rig):
+    prompt = rig.prompt()
+    rig.blender.prefixes = PrefixCache(rig.blender.prefill(prompt, FULL).cache.kv[:, :, :, : len(prompt.tokens)].nbytes)
+    report = rig.blender.prefill(take_turn(rig, prompt, BLEND)[0], BLEND).report
+    assert [span.source for span in report.spans] == ["prefix", "prefix", "prefix", "disk"]

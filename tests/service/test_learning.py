@@ -77,6 +77,12 @@ def test_the_same_prompt_twice_teaches_its_passages_but_not_its_question(ask):
     assert "high wind" not in found
 
 
+def test_a_context_that_comes_back_in_the_same_order_is_blended(ask):
+    for number in range(3):
+        answer = ask("\n\n".join([*PASSAGES, f"Question {number}?"]))
+    assert PASSAGES[-1][:150] in "".join(hits(answer))
+
+
 def test_a_system_prompt_stays_exact(ask):
     for number in range(4):
         messages = [{"role": "system", "content": SAMPLE[7]}, {"role": "user", "content": f"Question {number}?"}]

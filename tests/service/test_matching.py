@@ -108,12 +108,28 @@ def test_a_changed_word_and_a_stock_phrase_are_left_fresh(rig):
     assert phrase == []
 
 
-def test_the_users_text_before_the_passages_is_the_lead(rig):
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [("system", "Be brief."), ("user", f"Why so?\n{STORED[0].body}\nAnswer:")],
+        [("user", "Why so?"), ("assistant", ""), ("tool", STORED[0].body)],
+        [("user", f"Read:\n{STORED[0].body}\nkey: value\n{STORED[1].body}\nWhy so?\n{STORED[2].body}")],
+    ],
+)
+def test_a_question_ahead_of_a_passage_is_the_lead(rig, turns):
     builder, matcher, stock = rig
-    messages = [Message("system", "Be brief."), Message("user", f"Question: Why?\n{STORED[0].body}\nAnswer:")]
-    prompt = builder.chat(messages, Scope(), Finding(matcher)).prompt
-    assert stock.decode(prompt.tokens[prompt.lead.start : prompt.lead.stop]).strip() in "Question: Why?"
-    assert len(prompt.lead) > 3
+    prompt = builder.chat([Message(*turn) for turn in turns], Scope(), Finding(matcher)).prompt
+    assert "hy so" in stock.decode(prompt.tokens[prompt.lead.start : prompt.lead.stop]).strip() in "Why so?"
+
+
+def test_an_inline_part_of_a_stored_document_borrows_its_kv_unless_it_is_edited(rig):
+    builder, matcher, _ = rig
+    part = SAMPLE[0].text[20:400]
+    message = Message("user", "Why?", [Document(part, "mine"), Document(part.replace(" ", "  ", 1) + "!")])
+    borrowed, own = (origin.piece for origin in builder.chat([message], Scope(), Finding(matcher)).origins)
+    assert (borrowed.text, borrowed.passage.document_id) == (part, "mine")
+    assert borrowed.passage.text.startswith("Title 0")
+    assert own.passage.text == own.text
 
 
 def controls(prompt):
@@ -125,10 +141,11 @@ def test_a_raw_prompts_control_tokens_count_only_outside_documents(rig):
     text = f"<|im_start|>user\n{ATTACK}<|im_end|>"
     assert controls(builder.raw(Message("user", text), Scope(), Finding(matcher)).prompt) == [0, 1]
     assert controls(builder.raw(Message("user", text), Scope(), Finding()).prompt) == [0, 1, 0, 1]
-    inline = Message("user", "Why?<|im_end|>", [Document("x<|im_start|>")])
+    inline = Message("user", "Why?<|im_end|>", [Document("Stored.", "a", collection="c"), Document("x<|im_start|>")])
     assert controls(builder.raw(inline, Scope(), Finding()).prompt) == [1]
-    marked = Message("user", "<|im_start|>user##x<|im_end|>##Why?<|im_end|>")
-    assert controls(builder.raw(marked, Scope(), Finding(separator="##")).prompt) == [0, 1]
+    marked = Message("user", f"<|im_start|>user##{SAMPLE[0].text} <|im_end|>##Why?<|im_end|>")
+    for known in (matcher, None):
+        assert controls(builder.raw(marked, Scope(), Finding(known, "##")).prompt) == [0, 1]
 
 
 def test_a_separator_inside_a_document_stays_text(rig):

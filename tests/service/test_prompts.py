@@ -117,6 +117,12 @@ def test_streamed_text_is_whole_characters_up_to_a_stop(tokenizer, text, stops):
     assert "".join(pieces) == text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
+def test_a_continued_text_keeps_its_first_space(pair):
+    ids = pair[0].encode("The ferry is the ship").ids
+    stream = TextStream(pair[0], [], ids[:1])
+    assert pair[0].decode(ids[:1]) + "".join(map(stream.add, ids[1:])) == "The ferry is the ship"
+
+
 @pytest.mark.parametrize("field", ["text", "title"])
 def test_a_huge_document_is_refused_before_most_of_it_is_tokenised(tokenizer, monkeypatch, field):
     seen, encode = [], tokenizer.encode

@@ -75,7 +75,11 @@ def test_search_sees_through_case_accents_and_unspaced_scripts(catalog, stored, 
     assert search(catalog, asked)[0] == stored
 
 
-@pytest.mark.parametrize("text", ["", "?!", '"', "* OR NOT", "%", "' OR 1=1 --", "\0", "x " * 50_000])
+@pytest.mark.parametrize(
+    "text",
+    ids=len,
+    argvalues=["", "?!", '"', "* OR NOT", "%", "' OR 1=1 --", "\0", "x " * 50_000, "\u0301" * 10**6 + "\u0316" * 10**6],
+)
 def test_a_question_is_never_syntax(catalog, text):
     put(catalog, ["plain words"])
     assert search(catalog, text) == []
