@@ -28,8 +28,9 @@ _QUIET_SECONDS = 0.1
 class Priority(IntEnum):
     QUERY = 0
     PRECOMPUTE = 1
-    LEARN = 2
-    STOP = 3
+    JOB = 2
+    LEARN = 3
+    STOP = 4
 
 
 @dataclass(order=True)
@@ -77,12 +78,15 @@ class Engine:
         pulse = self._last_pulse
         return self._thread.is_alive() and (pulse is None or time.monotonic() - pulse < self._stall_seconds)
 
-    @property
-    def loaded(self) -> Loaded:
+    def check_loaded(self) -> None:
         if not self._thread.is_alive():
             raise RequestError("The engine has stopped.", status=503, code="engine_stopped")
         if not self.startup.done():
             raise RequestError("The model is still loading.", status=503, code="model_loading")
+
+    @property
+    def loaded(self) -> Loaded:
+        self.check_loaded()
         return self.startup.result()
 
     @contextlib.contextmanager

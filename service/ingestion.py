@@ -32,37 +32,66 @@ async def ingest(
     engine: Engine, catalog: Catalog, scope: Scope, collection: str, documents: Sequence[Document], max_tokens: int
 ) -> list[CutDocument]:
     """Returns an entry for each of `documents` once all are durable. Until then, queries see the catalog as it was."""
-    listed = await asyncio.to_thread(_cut_all, engine.loaded.prompts, documents, max_tokens)
-    distinct = list({entry.document.id: entry for entry in listed}.values())
-    for tokens in dict.fromkeys(segment.tokens for entry in distinct for segment in entry.segments):
-        await engine.run(Priority.PRECOMPUTE, partial(_precompute, scope, tokens))
-    await engine.run(Priority.QUERY, partial(_commit, catalog, scope, collection, distinct))
-    return listed
+    ids, named = await asyncio.to_thread(distinct, documents)
+    entries = await asyncio.to_thread(_cut_all, engine.loaded.prompts, named, max_tokens)
+    await _precompute_all(engine, Priority.PRECOMPUTE, scope, entries)
+    await engine.run(Priority.QUERY, partial(_commit, catalog, scope, collection, entries))
+    by_id = {entry.document.id: entry for entry in entries}
+    return [by_id[name] for name in ids]
 
 
-def _cut_all(prompts: PromptBuilder, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:
-    entries: dict[str, CutDocument] = {}
-    listed, total = [], 0
+async def complete(engine: Engine, catalog: Catalog, scope: Scope, collection: str, name: str) -> None:
+    """Precomputes a document whose text is stored. If it changes meanwhile, that is left to whoever changed it."""
+
+    def stored() -> Document | None:
+        return catalog.get(scope.tenant, collection, [name]).get(name)
+
+    def commit(blender: Blender, pulse: Pulse) -> None:
+        if stored() == document:
+            _commit(catalog, scope, collection, [entry], blender, pulse)
+        else:
+            blender.store.remove(catalog.unused({blender.key(scope, segment.tokens) for segment in entry.segments}))
+
+    if (document := await asyncio.to_thread(stored)) is None:
+        raise RequestError("The document was deleted before its turn came.")
+    entry = CutDocument(document, await asyncio.to_thread(engine.loaded.prompts.cut, document.body))
+    await _precompute_all(engine, Priority.JOB, scope, [entry])
+    await engine.run(Priority.QUERY, commit)
+
+
+def distinct(documents: Sequence[Document]) -> tuple[list[str], list[Document]]:
+    """Each document's id, which defaults to a hash of its content; and the documents without repeats."""
+    ids, named = [], dict[str, Document]()
     for index, document in enumerate(documents):
         content = [document.title, document.text, document.metadata]
         name = document.id or hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
-        if name not in entries:
-            if prompts.far_over([document.body], max_tokens - total):
-                raise _too_many_tokens(max_tokens)
-            entries[name] = CutDocument(replace(document, id=name), prompts.cut(document.body))
-            total += entries[name].tokens
-            if total > max_tokens:
-                raise _too_many_tokens(max_tokens)
-        elif (first := entries[name].document) != replace(document, id=name):
+        if (first := named.setdefault(name, replace(document, id=name))) != replace(document, id=name):
             differing = "texts" if first.text != document.text else "titles or sets of metadata"
             message = f"The id {name!r} is given to two different {differing}."
             raise RequestError(message, param=f"documents[{index}].id")
-        listed.append(entries[name])
-    return listed
+        ids.append(name)
+    return ids, list(named.values())
+
+
+def _cut_all(prompts: PromptBuilder, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:
+    entries, total = [], 0
+    for document in documents:
+        if prompts.far_over([document.body], max_tokens - total):
+            raise _too_many_tokens(max_tokens)
+        entries.append(CutDocument(document, prompts.cut(document.body)))
+        total += entries[-1].tokens
+        if total > max_tokens:
+            raise _too_many_tokens(max_tokens)
+    return entries
+
+
+async def _precompute_all(engine: Engine, priority: Priority, scope: Scope, entries: Sequence[CutDocument]) -> None:
+    for tokens in dict.fromkeys(segment.tokens for entry in entries for segment in entry.segments):
+        await engine.run(priority, partial(_precompute, scope, tokens))
 
 
 def _too_many_tokens(limit: int) -> RequestError:
-    message = f"The documents are over the limit of {limit} tokens a call (--max-precompute-tokens). Send fewer."
+    message = f'The documents are over the limit of {limit} tokens a call (--max-precompute-tokens). Use "wait": false.'
     return RequestError(message, param="documents", code="too_many_tokens")
 
 
@@ -93,4 +122,5 @@ async def delete(engine: Engine, catalog: Catalog, tenant: str, collection: str,
             blender.prefixes.forget(tenant)
         return freed is not None
 
+    engine.check_loaded()
     return await engine.run(Priority.QUERY, work)

@@ -1,6 +1,6 @@
 """The catalog: documents' texts, and which segment files each one uses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ import sqlalchemy as sa
 
 from storage.database import Database
 from storage.document import Document
+from storage.jobs import Job, Jobs, add_job
 from storage.learned import Learned, forget, unused
 from storage.passages import PassageIndex, add_passage, place_of, remove_passages
 from storage.schema import documents, learned, passages, segments
+from storage.segment import Scope
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Listing:
     metadata: dict[str, Any]
     tokens: int
     segments: int
+    """0 while it waits for a job."""
 
 
 class Catalog:
@@ -39,6 +42,7 @@ class Catalog:
         self._database = Database(store)
         self.passages = PassageIndex(self._database)
         self.learned = Learned(self._database)
+        self.jobs = Jobs(self._database)
 
     def get(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, Document]:
         """The documents that exist among `ids`."""
@@ -74,11 +78,19 @@ class Catalog:
         with self._database.transaction() as connection:
             dropped: set[str] = set()
             for document, rows in entries:
-                address = {"tenant": tenant, "collection": collection, "id": document.id}
-                number, freed = _put_text(connection, address, document)
+                number = _put_text(connection, tenant, collection, document)
+                # Without passages the text is new, and any KV that the document has is an earlier text's.
+                if not connection.scalar(sa.select(sa.exists().where(passages.c.document == number))):
+                    dropped |= _drop_kv(connection, number)
                 _put_segments(connection, number, rows, place_of(tenant), place_of(tenant, collection))
-                dropped |= freed
             return unused(connection, dropped)
+
+    def put_texts(self, scope: Scope, collection: str, texts: Sequence[Document]) -> Job:
+        """Stores documents with a job to precompute them. An earlier text's KV stays until then, as most may fit."""
+        with self._database.transaction() as connection:
+            for document in texts:
+                _put_text(connection, scope.tenant, collection, document)
+            return add_job(connection, scope, collection, [str(document.id) for document in texts])
 
     def delete(self, tenant: str, collection: str, name: str) -> set[str] | None:
         """None if there is no such document."""
@@ -93,20 +105,25 @@ class Catalog:
         self._database.scrub()
         return freed
 
+    def unused(self, keys: set[str]) -> set[str]:
+        with self._database.transaction() as connection:
+            return unused(connection, keys)
+
     def close(self) -> None:
         self._database.close()
 
 
-def _put_text(connection: sa.Connection, address: Mapping[str, Any], document: Document) -> tuple[int, set[str]]:
-    """Returns the document's number, and the keys of an earlier text's KV."""
+def _put_text(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int:
+    """Returns the document's number. A changed text loses its passages."""
+    address = {"tenant": tenant, "collection": collection, "id": document.id}
     content = {"title": document.title, "text": document.text, "metadata": document.metadata}
     old = connection.execute(sa.select(documents).filter_by(**address)).first()
     if old is None:
-        added = connection.execute(documents.insert().returning(documents.c.number), {**address, **content})
-        return added.scalar_one(), set()
+        return int(connection.execute(documents.insert().returning(documents.c.number), address | content).scalar_one())
     connection.execute(documents.update().filter_by(number=old.number).values(**content))
-    changed = (old.title, old.text) != (document.title, document.text)
-    return old.number, _drop_kv(connection, old.number) if changed else set()
+    if (old.title, old.text) != (document.title, document.text):
+        remove_passages(connection, passages.c.document == old.number)
+    return int(old.number)
 
 
 def _put_segments(connection: sa.Connection, number: int, rows: Sequence[SegmentRow], space: int, shelf: int) -> None:

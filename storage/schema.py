@@ -68,3 +68,25 @@ learned = sa.Table(
     sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("used", sa.Float, nullable=False, index=True),
 )
+jobs = sa.Table(
+    "jobs",
+    tables,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("tenant", sa.Text, nullable=False, index=True),
+    sa.Column("salt", sa.Text, nullable=False),
+    sa.Column("collection", sa.Text, nullable=False),
+    sa.Column("status", sa.Text, nullable=False, index=True),
+    sa.Column("created", sa.BigInteger, nullable=False),
+    sa.Column("total", sa.Integer, nullable=False),
+    sa.Column("completed", sa.Integer, nullable=False),
+)
+# A job's documents that are still to do, and those that failed.
+job_documents = sa.Table(
+    "job_documents",
+    tables,
+    sa.Column("job", sa.ForeignKey("jobs.number"), primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("error", sa.Text),
+)

@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp
 
 from service.errors import RequestError
-from service.http import chat, completions, documents, playground
+from service.http import chat, completions, documents, jobs, playground
 from service.http.access import refuse_other_origins
 from service.http.body import guarded_router
 from service.http.failures import handle_failures
@@ -62,14 +62,15 @@ async def list_models(request: Request) -> dict[str, Any]:
 def create_app(state: State) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        learning = asyncio.create_task(state.learner.run())
+        background = [asyncio.create_task(worker.run()) for worker in (state.jobs, state.learner)]
         yield
-        learning.cancel()
-        await asyncio.wait([learning])
+        for task in background:
+            task.cancel()
+        await asyncio.wait(background)
 
     app = FastAPI(title="kvblend", version=version("kvblend"), redoc_url=None, lifespan=lifespan)
     app.state.kvblend = state
     handle_failures(app)
-    for router in (_open, _guarded, documents.router, chat.router, completions.router, playground.router):
+    for router in (_open, _guarded, documents.router, jobs.router, chat.router, completions.router, playground.router):
         app.include_router(router)
     return traced(app, state.metrics)

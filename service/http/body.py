@@ -36,7 +36,7 @@ class _GuardedRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             state = state_of(request)
             request.state.tenant = request.state.logged["tenant"] = tenant_of(request, state.keys, state.settings)
-            if request.method == "POST":
+            if self.body_field:
                 raw = await _read(request, state.settings.limits)
                 request = _ReadRequest(request, raw, await asyncio.to_thread(_parse, raw, state.settings.limits))
             return await handle(request)

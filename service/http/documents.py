@@ -3,16 +3,17 @@
 import json
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Query, Request
-from pydantic import AfterValidator, BaseModel, Field
+from fastapi import Depends, Request, Response
+from pydantic import AfterValidator, BaseModel, Field, computed_field
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from service.errors import RequestError, no_document
 from service.http.body import guarded_router, list_at, while_connected
-from service.http.fields import Body, Name, Text, or_bare_text
+from service.http.fields import Body, Name, PageSize, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion import delete, ingest
 from storage.document import Document
+from storage.jobs import Job
 from storage.segment import Scope
 
 
@@ -47,7 +48,11 @@ class StoredDocument(BaseModel):
     id: str
     tokens: int
     segments: int
-    status: Literal["ready"] = "ready"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> Literal["ready", "pending"]:
+        return "ready" if self.segments else "pending"
 
 
 class StoredDocuments(BaseModel):
@@ -89,16 +94,17 @@ async def _check_count(request: Request) -> None:
         raise RequestError(message, param="documents", code="too_many_documents")
 
 
-@router.post("/v1/documents", dependencies=[Depends(_check_count)])
-async def precompute_documents(body: PrecomputeRequest, request: Request) -> StoredDocuments:
-    """Stores or replaces documents and precomputes their KV. It answers once all of it is on disk."""
+@router.post("/v1/documents", dependencies=[Depends(_check_count)], responses={202: {"model": Job}})
+async def precompute_documents(body: PrecomputeRequest, request: Request, response: Response) -> StoredDocuments | Job:
+    """Stores or replaces documents. It answers once their KV is on disk, or with `"wait": false`, 202 and a job."""
     state = state_of(request)
     limits = state.settings.limits
-    if not body.wait:
-        raise RequestError('"wait": false is not supported.', param="wait", code="unsupported_parameter")
     documents = [Document(given.text, given.id, given.title or None, given.metadata) for given in body.documents]
     scope = Scope(request.state.tenant, body.cache_salt)
     with state.engine.admission():
+        if not body.wait:
+            response.status_code = 202
+            return await state.jobs.submit(scope, body.collection, documents)
         work = ingest(state.engine, state.catalog, scope, body.collection, documents, limits.max_precompute_tokens)
         entries = await while_connected(request, work)
     return StoredDocuments(
@@ -110,7 +116,7 @@ async def precompute_documents(body: PrecomputeRequest, request: Request) -> Sto
 def list_documents(
     request: Request,
     collection: Name = "default",
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    limit: PageSize = 100,
     after: str | None = None,
 ) -> ListedDocuments:
     """In the order of their ids. For the next page, give the last id as `after`."""

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+from fastapi import Query
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
@@ -13,6 +14,7 @@ def _not_blank(text: str) -> str:
 
 Text = Annotated[str, AfterValidator(_not_blank)]
 Name = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_not_blank)]
+PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
 class Body(BaseModel):

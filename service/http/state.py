@@ -5,6 +5,7 @@ import time
 from fastapi import Request
 
 from service.engine import Engine
+from service.jobs import JobRunner
 from service.learning.learner import Learner
 from service.metrics import Metrics
 from service.settings import ServerSettings
@@ -15,6 +16,7 @@ class State:
     def __init__(self, settings: ServerSettings, keys: dict[bytes, str], engine: Engine, catalog: Catalog) -> None:
         """`keys` has each API key's digest, and its tenant."""
         self.settings, self.keys, self.engine, self.catalog = settings, keys, engine, catalog
+        self.jobs = JobRunner(engine, catalog)
         self.learner = Learner(engine, catalog, settings.max_learned_size, enabled=settings.learn)
         self.metrics = Metrics(settings.model.model, engine, self.learner)
         self.started = int(time.time())

@@ -1,0 +1,42 @@
+"""The jobs routes."""
+
+import asyncio
+
+from fastapi import Request
+from pydantic import BaseModel
+
+from service.errors import RequestError
+from service.http.body import guarded_router
+from service.http.fields import PageSize
+from service.http.state import state_of
+from storage.jobs import Job
+
+router = guarded_router()
+
+
+class ListedJobs(BaseModel):
+    data: list[Job]
+    has_more: bool
+
+
+@router.get("/v1/jobs")
+def list_jobs(request: Request, limit: PageSize = 100, after: str | None = None) -> ListedJobs:
+    """Newest first. For the next page, give the last id as `after`."""
+    page = state_of(request).catalog.jobs.page(request.state.tenant, limit + 1, after=after)
+    return ListedJobs(data=page[:limit], has_more=len(page) > limit)
+
+
+@router.get("/v1/jobs/{id}")
+def get_job(id: str, request: Request) -> Job:
+    """Its progress, and the error of each document that failed."""
+    found = state_of(request).catalog.jobs.page(request.state.tenant, 1, only=id)
+    if not found:
+        raise RequestError(f"There is no job {id!r}.", status=404, param="id", code="job_not_found")
+    return found[0]
+
+
+@router.post("/v1/jobs/{id}/cancel")
+async def cancel_job(id: str, request: Request) -> Job:
+    """Stops the precompute. The job's texts stay stored."""
+    await state_of(request).jobs.cancel(request.state.tenant, id)
+    return await asyncio.to_thread(get_job, id, request)

@@ -1,0 +1,66 @@
+"""Works through the jobs in the catalog, a document at a time."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from service.engine import Engine, Priority
+from service.ingestion import complete, distinct
+from storage.catalog import Catalog
+from storage.document import Document
+from storage.errors import StoreError, UserError
+from storage.jobs import Job, Step
+from storage.segment import Scope
+
+_RETRY_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class JobRunner:
+    """Use it on the event loop."""
+
+    def __init__(self, engine: Engine, catalog: Catalog) -> None:
+        self._engine, self._catalog = engine, catalog
+        self._submitted = asyncio.Event()
+        self._current: tuple[Step, asyncio.Task[None]] | None = None
+
+    async def submit(self, scope: Scope, collection: str, documents: Sequence[Document]) -> Job:
+        """Returns once the texts are durable. They go through the engine, as every change to a document does."""
+        self._engine.check_loaded()
+        _, named = await asyncio.to_thread(distinct, documents)
+        job = await self._engine.run(Priority.QUERY, lambda *_: self._catalog.put_texts(scope, collection, named))
+        self._submitted.set()
+        return job
+
+    async def cancel(self, tenant: str, name: str) -> None:
+        await asyncio.to_thread(self._catalog.jobs.cancel, tenant, name)
+        if self._current and (self._current[0].scope.tenant, self._current[0].job) == (tenant, name):
+            self._current[1].cancel()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        await self._engine.run(Priority.JOB, lambda *_: None)  # the model has loaded
+        while True:
+            self._submitted.clear()
+            try:
+                step = await asyncio.to_thread(self._catalog.jobs.start_step)
+                await (self._take(step) if step else self._submitted.wait())
+            except StoreError as error:
+                log.warning("Jobs are held up. %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _take(self, step: Step) -> None:
+        task = asyncio.create_task(complete(self._engine, self._catalog, step.scope, step.collection, step.document))
+        self._current = (step, task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._current = None
+            task.cancel()
+        if not task.cancelled():
+            error = task.exception()
+            if error and not isinstance(error, UserError):
+                log.error("A job's document failed", exc_info=error, extra={"fields": {"job": step.job}})
+                error = UserError("The server failed on this document. Its log has the cause.")
+            await asyncio.to_thread(self._catalog.jobs.finish_step, step, str(error) if error else None)
