@@ -156,13 +156,18 @@ class Engine:
             if task.abandoned.is_set():
                 raise CancelledError
 
-        if task.result.set_running_or_notify_cancel():
+        def work() -> Any:
             self.running_queries = int(task.priority == Priority.QUERY)
             try:
                 pulse()
-                task.result.set_result(task.work(blender, pulse))
+                return task.work(blender, pulse)
+            finally:  # before the caller hears of the result, and asks how the engine is
+                self._last_pulse, self.running_queries = None, 0
+
+        if task.result.set_running_or_notify_cancel():
+            try:
+                task.result.set_result(work())
             except CancelledError:
                 task.result.set_result(None)  # nobody reads it, and a kept traceback would pin the request's KV
             except Exception as error:
                 task.result.set_exception(error)
-            self._last_pulse, self.running_queries = None, 0

@@ -118,9 +118,10 @@ def test_streamed_text_is_whole_characters_up_to_a_stop(tokenizer, text, stops):
 
 
 def test_a_continued_text_keeps_its_first_space(pair):
-    ids = pair[0].encode("The ferry is the ship").ids
-    stream = TextStream(pair[0], [], ids[:1])
-    assert pair[0].decode(ids[:1]) + "".join(map(stream.add, ids[1:])) == "The ferry is the ship"
+    ids = pair[0].encode("The ferry quays, zips or jams 9 boxes").ids
+    for at in range(1, len(ids)):
+        stream = TextStream(pair[0], [], ids[:at])
+        assert pair[0].decode(ids[:at]) + "".join(map(stream.add, ids[at:])) == pair[0].decode(ids)
 
 
 @pytest.mark.parametrize("field", ["text", "title"])
