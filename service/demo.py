@@ -47,13 +47,19 @@ def show(client: Client) -> None:
     print(f"  -H 'Content-Type: application/json' -d '{json.dumps(example)}'\n", flush=True)
 
 
+def _relay(line: str) -> None:
+    """Requests' lines would run through the answers."""
+    if " INFO request " not in line:
+        sys.stderr.write(line)
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--api-key", default=next(iter(os.environ.get("KVBLEND_API_KEY", "").split()), ""))
     key = parser.parse_known_args()[0].api_key.split(":", 1)[-1]
     try:
-        with suppress(KeyboardInterrupt), child_server(sys.argv[1:]) as server:
+        with suppress(KeyboardInterrupt), child_server(sys.argv[1:], log=_relay) as server:
             with closing(Client(server.url, key)) as client:
                 show(client)
             sys.exit(server.process.wait())
