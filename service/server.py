@@ -1,5 +1,6 @@
 """Starts the service: the socket, the store, the engine and uvicorn."""
 
+import gc
 import logging
 import signal
 import socket
@@ -31,6 +32,8 @@ def serve(settings: ServerSettings) -> None:
     def load() -> Blender:
         store = SegmentStore(settings.store, settings.memory_cache_size)
         model, profile = build_model(Checkpoint(settings.model.model), settings.model)
+        gc.collect()
+        gc.freeze()  # or each full collection goes through all that torch and transformers hold, in some request's time
         return Blender(model, profile, store, settings.model.kv_dtype, settings.prefix_cache_size)
 
     def announce(startup: Future[Loaded]) -> None:

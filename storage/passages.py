@@ -7,13 +7,13 @@ Its *shelf* is its document's tenant and collection. Both are hashes, which keep
 import hashlib
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from storage.anchors import anchors_of
+from storage.anchors import GRAM, SURE_RUN, anchors_of
 from storage.database import Database
 from storage.document import Passage
 from storage.schema import anchors, documents, passages, postings
@@ -21,6 +21,7 @@ from storage.terms import terms_of
 
 _K1, _B = 1.2, 0.75
 _ENDS_READ = 1024  # characters at each end of a long search text
+_APART, _SHORT = 12, 96  # characters
 _TERMS_SCORED = 64  # the rarest
 
 # The inner limit bounds the work on boilerplate. A passage that is passed over is found by its other anchors.
@@ -42,13 +43,16 @@ class PassageIndex:
         self._database = database
 
     def anchored(self, spaces: Iterable[int], hashes: Collection[int]) -> list[tuple[int, Passage, int]]:
-        """The passages that have one of these anchors: the hash, the passage and the anchor's position in it."""
+        """What a text with these anchors is likely to hold: a hash, a passage and the anchor's position in it."""
         wanted = json.dumps(sorted(hashes))
         with self._database.transaction() as connection:
             rows = [
-                row for space in spaces for row in connection.execute(_ANCHORED, {"space": space, "hashes": wanted})
+                row
+                for space in spaces
+                for row in connection.execute(_ANCHORED, {"space": space, "hashes": wanted}).all()
             ]
-            found = _read(connection, {number for _, number, _ in rows})
+            apart, early = _likely(rows)
+            found = _read(connection, apart) | _read(connection, early, sa.func.length(passages.c.text) <= _SHORT)
         return [(anchor, found[number], position) for anchor, number, position in rows if number in found]
 
     def search(self, tenant: str, collection: str, text: str, count: int) -> list[Passage]:
@@ -84,12 +88,25 @@ class PassageIndex:
         return [found[number] for number in best if number in found]
 
 
-def _read(connection: sa.Connection, numbers: Collection[int]) -> dict[int, Passage]:
+def _likely(rows: Iterable[Sequence[int]]) -> tuple[set[int], set[int]]:
+    """Leaves out passages that share a mere phrase with the text. In a large store that is nearly all that come up.
+
+    Returns those with anchors some way apart, and those with one in the first window, which is all that a short
+    passage is sure to have.
+    """
+    positions = defaultdict(list)
+    for _, number, position in rows:
+        positions[number].append(position)
+    apart = {number for number, at in positions.items() if max(at) - min(at) >= _APART}
+    return apart, {number for number, at in positions.items() if min(at) <= SURE_RUN - GRAM} - apart
+
+
+def _read(connection: sa.Connection, numbers: Collection[int], *only: sa.ColumnElement[bool]) -> dict[int, Passage]:
     listed = sa.func.json_each(json.dumps(list(numbers))).table_valued("value")
     query = (
         sa.select(passages.c.number, passages.c.text, documents.c.id, documents.c.collection, passages.c.opening)
         .outerjoin(documents)
-        .where(passages.c.number.in_(sa.select(listed.c.value)))
+        .where(passages.c.number.in_(sa.select(listed.c.value)), *only)
     )
     return {number: Passage(*fields) for number, *fields in connection.execute(query)}
 

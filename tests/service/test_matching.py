@@ -87,7 +87,7 @@ def test_pasted_chunks_are_found_and_the_tokens_are_the_tokenizers(rig, given, f
         own = [o.piece.passage.document_id == document.id for o in built.origins]
         matched = sum(len(span.matched) for span, mine in zip(built.prompt.spans, own, strict=True) if mine)
         # A chunk's ends can each hold a scrap of a segment that is too short to be matched.
-        assert matched >= len(stock.encode(chunk[64:-64])) - 5 * sum(own)
+        assert matched >= len(stock.encode(chunk[96:-96])) - 5 * sum(own)
 
 
 def test_whole_documents_are_matched_whole_however_often_they_stand(rig):
