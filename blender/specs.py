@@ -1,0 +1,45 @@
+"""The geometry of a layer's cache, which the pool, the store and `plan` share. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+BLOCK_TOKENS = 64
+PAGE_ALIGNMENT = 256
+SCALE_BYTES = 4
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """An attention layer keeps `planes * kv_heads` rows of `width` numbers for each token.
+
+    The planes are keys and values. MLA has one plane and one head: the latent, and then the rotary key.
+    """
+
+    planes: int
+    kv_heads: int
+    width: int
+    window: int | None = None
+    """With a sliding window, how many positions a token sees, its own included."""
+
+    def row_bytes(self, dtype: str) -> int:
+        """An int8 row ends in its float32 scale."""
+        return self.width * ITEM_BYTES[dtype] + (SCALE_BYTES if dtype == "int8" else 0)
+
+    def token_bytes(self, dtype: str) -> int:
+        return self.planes * self.kv_heads * self.row_bytes(dtype)
+
+    def page_bytes(self, dtype: str) -> int:
+        """A block's tokens in this layer, with the padding that aligns the next page."""
+        return -(-BLOCK_TOKENS * self.token_bytes(dtype) // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
+
+    def first_block(self, tokens: int) -> int:
+        """The first block that a sequence of this length still needs."""
+        return max(0, tokens - self.window) // BLOCK_TOKENS if self.window else 0
+
+    def pages(self, tokens: int) -> int:
+        """How many a sequence holds once its prompt has been read."""
+        return blocks_for(tokens) - self.first_block(tokens)
