@@ -11,7 +11,7 @@ import typer
 
 from blender.settings import SelectorName
 from service import logs
-from service.cli import ask, measure, serve
+from service.cli import ask, measure, plan, serve
 from service.cli.options import spread_lists
 from service.evaluation.settings import TaskName
 from storage.allocator import keep_freed_memory
@@ -51,9 +51,11 @@ def main() -> None:
     app.command("eval")(measure.evaluate)
     app.command("calibrate")(measure.calibrate)
     app.command("bench")(measure.bench)
+    app.command("plan")(plan.plan)
     lists = {
         "--ratio": _is_number,
         "--tokens": _is_number,
+        "--concurrency": _is_number,
         "--selector": get_args(SelectorName).__contains__,
         "--task": get_args(TaskName).__contains__,
     }

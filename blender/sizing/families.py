@@ -1,0 +1,144 @@
+"""Each family's defaults and the kind of each of its layers, as transformers has them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from blender.sizing.config import Config
+from storage.errors import UserError
+
+FULL, SLIDING, LATENT, INDEXED = "full_attention", "sliding_attention", "latent_attention", "indexed_attention"
+COMPRESSED, LINEAR, MAMBA, MAMBA2 = "compressed_attention", "linear_attention", "mamba", "mamba2"
+_MOST_LAYERS = 10_000
+
+Rule = Callable[[Config, int], str]
+
+
+@dataclass(frozen=True)
+class Family:
+    rule: Rule
+    """The kind of the layer at an index, where `layer_types` does not say."""
+    shape: tuple[int, int, int] | None = None
+    """The default layers, hidden size and attention heads."""
+    defaults: Mapping[str, int] = field(default_factory=dict)
+    listed: tuple[str, ...] = ()
+    """The kinds that `layer_types` can choose between: none, if the model does not read that field."""
+    switched: bool = False
+    """Whether `sliding_window` counts only with `use_sliding_window`."""
+
+
+def _always(kind: str) -> Rule:
+    return lambda config, index: kind
+
+
+def _all_slide(config: Config, index: int) -> str:
+    return SLIDING if config.optional("sliding_window") else FULL
+
+
+def _late_slide(config: Config, index: int) -> str:
+    return SLIDING if config.optional("sliding_window") and index >= config.number("max_window_layers", 0) else FULL
+
+
+def _even_slide(config: Config, index: int) -> str:
+    return FULL if index % 2 else SLIDING
+
+
+def _full_every(period: str, between: str) -> Rule:
+    return lambda config, index: between if (index + 1) % config.number(period) else FULL
+
+
+def _unrotated_slide(config: Config, index: int) -> str:
+    if not (config.flag("use_sliding_window") and config.optional("sliding_window")):
+        return FULL
+    rotated = config.per_layer("no_rope_layers", int, layer_count(config))
+    return FULL if (rotated[index] if rotated else (index + 1) % config.number("no_rope_layer_interval")) else SLIDING
+
+
+_HEADS, _WINDOW, _EITHER = "num_key_value_heads", "sliding_window", (FULL, SLIDING)
+_QWEN = {_HEADS: 32, _WINDOW: 4096, "max_window_layers": 28}
+_GEMMA = {_HEADS: 4, _WINDOW: 4096, "head_dim": 256, "sliding_window_pattern": 6}
+_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+_MISTRAL = Family(_all_slide, (32, 4096, 32), {_HEADS: 8, _WINDOW: 4096}, _EITHER)
+_QWEN_VL = Family(_late_slide, (80, 8192, 64), {**_QWEN, _HEADS: 8, "max_window_layers": 80}, _EITHER, switched=True)
+_HYBRID = Family(_full_every("full_attention_interval", LINEAR), None, {"full_attention_interval": 4}, (FULL, LINEAR))
+
+FAMILIES: Mapping[str, Family] = {
+    "llama": Family(_always(FULL), (32, 4096, 32)),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "mixtral": Family(_all_slide, (32, 4096, 32), {_HEADS: 8}),
+    "qwen2": Family(_late_slide, (32, 4096, 32), _QWEN, _EITHER, switched=True),
+    "qwen3": Family(_late_slide, (32, 4096, 32), {**_QWEN, "head_dim": 128}, _EITHER, switched=True),
+    "qwen3_moe": Family(_all_slide, (24, 2048, 32), {_HEADS: 4, _WINDOW: 4096}, switched=True),
+    "qwen2_vl": _QWEN_VL,
+    "qwen2_5_vl": _QWEN_VL,
+    "qwen3_vl": Family(_always(FULL), (32, 4096, 32), {_HEADS: 32, "head_dim": 128}),
+    "qwen3_vl_moe": Family(_always(FULL), None, {_HEADS: 16}),
+    "qwen3_next": replace(_HYBRID, defaults={**_HYBRID.defaults, _HEADS: 2, "head_dim": 256}),
+    "qwen3_5": replace(_HYBRID, defaults={**_HYBRID.defaults, _HEADS: 4, "head_dim": 256}),
+    "qwen3_5_moe": replace(_HYBRID, defaults={**_HYBRID.defaults, _HEADS: 2, "head_dim": 256}),
+    "gemma2": Family(_even_slide, (26, 2304, 8), _GEMMA, _EITHER),
+    "gemma3": Family(_full_every("sliding_window_pattern", SLIDING), (26, 2304, 8), _GEMMA, _EITHER),
+    "phi3": Family(_all_slide, (32, 3072, 32)),
+    "smollm3": Family(_unrotated_slide, (36, 2048, 16), {_HEADS: 4, "no_rope_layer_interval": 4}, _EITHER),
+    "deepseek_v2": Family(_always(LATENT), (32, 4096, 32), _MLA),
+    "deepseek_v3": Family(_always(LATENT), (61, 7168, 128), _MLA),
+    "deepseek_v32": Family(_always(INDEXED), (61, 7168, 128), {**_MLA, "index_head_dim": 128}),
+    "deepseek_v4": Family(_always(COMPRESSED)),
+    "mamba": Family(_always(MAMBA)),
+    "falcon_mamba": Family(_always(MAMBA)),
+    "mamba2": Family(_always(MAMBA2)),
+}
+
+# What `layer_types` calls the kinds that have another name here.
+_SAVED_AS: Mapping[str, tuple[str, ...]] = {
+    LATENT: (FULL,),
+    COMPRESSED: (SLIDING, "compressed_sparse_attention", "heavily_compressed_attention"),
+    MAMBA: (LINEAR,),
+    MAMBA2: (LINEAR,),
+}
+
+
+def decoder_of(whole: Config) -> tuple[Config, Family]:
+    """The language model's part of a config, with its family's defaults."""
+    config = whole.section("text_config") or whole
+    name = config.values.get("model_type", whole.values.get("model_type"))
+    if not isinstance(name, str):
+        raise config.bad("model_type", "the name of a model family")
+    if (family := FAMILIES.get(name.removesuffix("_text"))) is None:
+        raise UserError(f"The layers of the model type {name!r} are unknown. Known: {', '.join(sorted(FAMILIES))}.")
+    if config.flag("use_bidirectional_attention"):
+        raise UserError("The config sets use_bidirectional_attention, and such a model keeps no KV cache.")
+    defaults = dict(family.defaults)
+    # Only a nested config is saved without the fields that equal their defaults. Elsewhere their absence is damage.
+    if config is not whole and family.shape:
+        defaults |= zip(("num_hidden_layers", "hidden_size", "num_attention_heads"), family.shape, strict=True)
+    values = {**config.values, "model_type": name}
+    if family.switched and not config.flag("use_sliding_window"):
+        values[_WINDOW] = None
+    return Config(values, config.path, defaults), family
+
+
+def layer_count(config: Config) -> int:
+    return config.number("num_hidden_layers", most=_MOST_LAYERS)
+
+
+def layer_kinds(config: Config, family: Family) -> list[str]:
+    count = layer_count(config)
+    named = config.per_layer("layer_types", str, count)
+    if named is None:
+        return [family.rule(config, index) for index in range(count)]
+    kinds = []
+    for index, name in enumerate(named[:count]):
+        kind = name if family.listed else family.rule(config, index)
+        if name not in (family.listed or (kind, *_SAVED_AS.get(kind, ()))):
+            raise UserError(f"Layer {index} has the kind {name!r}, which is unknown in {config.values['model_type']}.")
+        kinds.append(kind)
+    return kinds
+
+
+def mtp_kinds(config: Config, kinds: list[str]) -> list[str]:
+    """A multi-token prediction layer is built like the decoder's last."""
+    for name in ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"):
+        if count := config.optional(name, 0, _MOST_LAYERS):
+            return kinds[-1:] * count
+    raise UserError("--mtp was given, but the config declares no MTP layers in num_nextn_predict_layers.")

@@ -1,0 +1,154 @@
+"""Adds up a model's caches for a workload."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+from blender.sizing import families
+from blender.sizing.caches import Attention, Cache, State
+from blender.sizing.config import Config, read_config
+from blender.sizing.images import image_tokens
+from blender.sizing.layers import INDEXER, Rank
+from blender.sizing.workload import RATIO, Workload
+from blender.specs import BLOCK_TOKENS
+from storage.errors import UserError
+
+_SEGMENT_HEADER_BYTES = 400
+
+
+@dataclass(frozen=True)
+class Layers:
+    kind: str
+    count: int
+    window: int | None
+    page_bytes: int
+
+
+@dataclass(frozen=True)
+class Requests:
+    tokens: int
+    """With images and speculative tokens."""
+    count: int
+    count_per_device: int
+    bytes_per_request: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """docs/plan.md explains each field."""
+
+    model_type: str
+    kv_dtype: str
+    layers: list[Layers]
+    requests: list[Requests]
+    tokens_per_image: int | None
+    kv_bytes_per_token: int
+    page_tokens: int
+    page_bytes: int
+    bytes_per_request: int
+    devices: int
+    kv_bytes_per_token_per_device: int
+    kv_bytes: int
+    pool_bytes: int
+    peak_pool_bytes: int
+    code_bytes: int
+    segment_bytes: int
+    disk_bytes: int | None
+    disk_bytes_per_second: int | None
+    notes: list[str]
+
+
+def make_plan(model: str | Path, workload: Workload) -> Plan:
+    """`model` is a config file, a folder or a hub name."""
+    whole = read_config(model)
+    config, family = families.decoder_of(whole)
+    kinds = families.layer_kinds(config, family)
+    running = kinds + families.mtp_kinds(config, kinds) if workload.mtp else kinds
+    kv_dtype = workload.kv_dtype or workload.dtype
+    rank = Rank(config, workload.dtype, kv_dtype, workload.indexer_dtype or kv_dtype, workload.code_bits)
+    caches, on_device, on_disk = rank.caches(running), replace(rank, tp=workload.tp).caches(running), rank.caches(kinds)
+    _refuse_idle_options(workload, caches)
+
+    per_image = image_tokens(whole, workload.image_size) if workload.images else None
+    added = workload.speculative_tokens + workload.images * (per_image or 0)
+    requests = [
+        Requests(tokens + added, count, here, sum(cache.exact(tokens + added) for cache in caches))
+        for tokens, count, here in workload.requests()
+    ]
+    longest = requests[0].tokens
+    held = [(cache, request.tokens, request.count_per_device) for request in requests for cache in on_device]
+    pool_bytes = sum(count * cache.paged(tokens) for cache, tokens, count in held)
+    return Plan(
+        model_type=config.values["model_type"],
+        kv_dtype=kv_dtype,
+        layers=[Layers(cache.kind, n, _window(cache), cache.page_bytes) for cache, n in Counter(caches).items()],
+        requests=requests,
+        tokens_per_image=per_image,
+        kv_bytes_per_token=math.ceil(sum(cache.growth(longest) for cache in caches)),
+        page_tokens=BLOCK_TOKENS,
+        page_bytes=sum(cache.page_bytes for cache in caches),
+        bytes_per_request=requests[0].bytes_per_request,
+        devices=workload.tp * workload.dp,
+        kv_bytes_per_token_per_device=math.ceil(sum(cache.growth(longest) for cache in on_device)),
+        kv_bytes=sum(count * cache.exact(tokens) for cache, tokens, count in held),
+        pool_bytes=pool_bytes,
+        peak_pool_bytes=pool_bytes + sum(cache.peak(longest) - cache.paged(longest) for cache in on_device),
+        code_bytes=sum(
+            count * cache.spec.pages(tokens) * BLOCK_TOKENS * cache.code_bytes
+            for cache, tokens, count in held
+            if isinstance(cache, Attention)
+        ),
+        segment_bytes=_segment_bytes(on_disk, workload.segment_tokens),
+        disk_bytes=_disk_bytes(on_disk, workload),
+        disk_bytes_per_second=_bandwidth(on_disk, workload),
+        notes=_notes(config, caches, longest),
+    )
+
+
+def _refuse_idle_options(workload: Workload, caches: list[Cache]) -> None:
+    if workload.indexer_dtype and all(cache.kind != INDEXER for cache in caches):
+        raise UserError("--indexer-dtype was given, but the model has no sparse indexer.")
+    if workload.code_bits and not any(isinstance(cache, Attention) for cache in caches):
+        raise UserError("--code-bits was given, but the model has no layer that sparse decoding applies to.")
+
+
+def _window(cache: Cache) -> int | None:
+    if isinstance(cache, Attention):
+        return cache.spec.window
+    return None if isinstance(cache, State) else cache.window or None
+
+
+def _segment_bytes(caches: list[Cache], tokens: int) -> int:
+    return _SEGMENT_HEADER_BYTES + sum(cache.stored(tokens) for cache in caches) if tokens else 0
+
+
+def _disk_bytes(caches: list[Cache], workload: Workload) -> int | None:
+    if workload.corpus_tokens is None:
+        return None
+    segments, rest = divmod(workload.corpus_tokens, workload.segment_tokens)
+    return segments * _segment_bytes(caches, workload.segment_tokens) + _segment_bytes(caches, rest)
+
+
+def _bandwidth(caches: list[Cache], workload: Workload) -> int | None:
+    """Loading hides when a segment is read in the time that its chosen tokens take to recompute."""
+    if workload.prefill_rate is None:
+        return None
+    seconds = Fraction(workload.ratio or RATIO) * workload.segment_tokens / Fraction(workload.prefill_rate)
+    return round(_segment_bytes(caches, workload.segment_tokens) / seconds)
+
+
+def _notes(config: Config, caches: list[Cache], longest: int) -> list[str]:
+    notes = ["Weights and activations are not included."]
+    if unserved := dict.fromkeys(cache.kind for cache in caches if not isinstance(cache, Attention)):
+        notes.append(
+            f"kvblend cannot serve this model, because of its {', '.join(unserved)} layers. "
+            "Pool and disk figures are what they would take."
+        )
+    if (limit := config.optional("max_position_embeddings")) and longest > limit:
+        notes.append(f"{longest:,} tokens is more than the config's max_position_embeddings, {limit:,}.")
+    if config.assumed:
+        fields = ", ".join(f"{name} = {value}" for name, value in config.assumed.items())
+        notes.append(f"The config omits fields, so transformers' defaults stand in: {fields}.")
+    return notes
