@@ -1,0 +1,1 @@
+"""Reads a user's files and folders as documents, for `kvblend precompute`."""

@@ -1,0 +1,61 @@
+"""What goes into the reading of a corpus, and what comes out."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from storage.document import Document
+
+
+@dataclass(frozen=True)
+class Fields:
+    """From --text-field, --id-field, --title-field, --encoding and --delimiter. None means detect."""
+
+    text: str | None = None
+    id: str | None = None
+    title: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    line: int | None
+    document: Document
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A file, row or folder that gave no document."""
+
+    file: Path
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"{place(self.file, self.line)}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A file of an unknown kind inside a folder."""
+
+    file: Path
+
+
+class UnreadableError(Exception):
+    """Ends the reading of one file or row. It becomes a Problem."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def printable(name: str | Path) -> str:
+    """A file's name, with each byte that is not UTF-8 written as \\xNN."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def place(file: Path, line: int | None) -> str:
+    return printable(file) if line is None else f"{printable(file)}:{line}"
