@@ -36,8 +36,8 @@ from service.prompts.messages import Message
 from storage.catalog import Catalog, SegmentRow
 from storage.disk import drop_page_cache
 from storage.document import Document
+from storage.keys import Scope
 from storage.passages import place_of
-from storage.segment import Scope
 
 _TEACHING_ROUNDS = 3
 _NEW_TOKENS = 16

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from blender.context import Context
+from storage.quantization import decode
 
 # A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
 # The context's is drawn towards zero in the same way.
@@ -46,5 +47,5 @@ class _Shifter:
     def place(self, layer: int, fresh: Tensor) -> None:
         """fresh: [2, kv_heads, rows, head_dim], free of position."""
         stored = self._context.stored_kv(layer)
-        errors = fresh.index_select(2, self._among_rows).float() - stored.index_select(2, self._among_stored)
+        errors = fresh.index_select(2, self._among_rows).float() - decode(stored.index_select(2, self._among_stored))
         self._context.place_shifted(layer, stored, self._averaging @ errors)

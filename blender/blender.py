@@ -1,6 +1,5 @@
 """The method from end to end: precompute a segment, and prefill a prompt from stored segments."""
 
-import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from blender.model.cache import KVCache
 from blender.model.model import Model
 from blender.model.runner import Pulse, extend, no_pulse
 from blender.planning import Plan, Workload, choose_plan
-from blender.precompute import Precomputer, Recipe
+from blender.precompute import Addresses, Precomputer, Recipe
 from blender.prefixes import NOTHING, Known, PrefixCache
 from blender.probe import question_of
 from blender.profile import Profile
@@ -24,10 +23,11 @@ from blender.prompt import Lookup, Prompt
 from blender.report import Report, Timings, behind_prefix, report_blend, report_exact
 from blender.selectors import Selector, best_tokens, make_selector
 from blender.settings import PROBES, BlendSettings, KVDtype
-from storage import disk
+from storage.disk import read_rate
 from storage.errors import DamagedSegmentError
+from storage.keys import Scope
 from storage.loading import Loading
-from storage.segment import DIGEST_PARTS, Scope, layer_parts
+from storage.segment import DIGEST_PARTS, layer_parts
 from storage.segment_store import SegmentStore
 
 
@@ -49,28 +49,26 @@ class Blender:
         model: Model,
         profile: Profile,
         store: SegmentStore,
-        kv_dtype: KVDtype = "float16",
+        kv_dtype: KVDtype,
         prefix_cache_bytes: int = 256 << 20,
         recipe: Recipe | None = None,
     ) -> None:
         self.model, self.profile, self.store = model, profile, store
-        self.rates = measure_rates(model, disk.read_rate(store.root))
-        self.recipe = recipe or Recipe(digest_share=profile.digest_share)
-        self._precomputer = Precomputer(model, self.recipe, getattr(torch, kv_dtype))
+        self.rates = measure_rates(model, read_rate(store.disk.root))
+        recipe = recipe or Recipe(digest_share=profile.digest_share)
+        self.addresses = Addresses(model.fingerprint, model.geometry, recipe, kv_dtype)
+        self._precomputer = Precomputer(model, self.addresses)
         self.prefixes = PrefixCache(prefix_cache_bytes)
         self._disk_passed_over = False
 
-    def key(self, scope: Scope, tokens: Sequence[int]) -> str:
-        """A segment's key. Any thread may ask."""
-        return self._precomputer.key(scope, tokens)
-
-    def kv_bytes(self, tokens: int) -> int:
-        return self._precomputer.shape(tokens).kv_bytes
-
     def precompute(self, scope: Scope, tokens: Sequence[int], pulse: Pulse = no_pulse, *, verify: bool = False) -> str:
         """Stores a segment's KV unless its file is there, and with `verify` also sound. Returns its key."""
-        key, shape = self.key(scope, tokens), self._precomputer.shape(len(tokens))
-        if not (self.store.is_sound(key, shape) if verify else os.path.isfile(self.store.path(key))):
+        key, disk = self.addresses.key(scope, tokens), self.store.disk
+        if verify and disk.has(key) and disk.damage(key):
+            disk.set_aside(key)
+        if disk.has(key):
+            disk.note_use(key)
+        else:
             self.store.write(key, self._precomputer.compute(tokens, pulse))
         return key
 
@@ -129,7 +127,7 @@ class Blender:
         return Prefill(cache, logits, report, known.blended_by)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self.key(prompt.scope, span.segment) for span in prompt.spans]
+        keys = [self.addresses.key(prompt.scope, span.segment) for span in prompt.spans]
         return [
             Lookup(span, key, "miss" if key in damaged or not span.matched else self.store.locate(key))
             for span, key in zip(prompt.spans, keys, strict=True)
@@ -146,8 +144,8 @@ class Blender:
     ) -> Iterator[Context]:
         """Starts the loading, and computes the rest of the prefix meanwhile."""
         hits = [lookup for lookup in lookups if lookup.stored]
-        shapes = {hit.key: self._precomputer.shape(len(hit.span.segment)) for hit in hits}
-        layers = [part for layer in range(self.model.geometry.layers) for part in layer_parts(layer)]
+        shapes = {hit.key: self.addresses.shape(len(hit.span.segment)) for hit in hits}
+        layers = [part for layer in range(self.model.geometry.layers) for part in layer_parts(layer, 2)]
         with Loading(self.store, shapes, [*selector.first_parts(), *layers, *DIGEST_PARTS]) as loading:
             cache = known.cache(self.model, len(prompt.tokens))
             if known.tokens < prompt.prefix:
@@ -163,12 +161,12 @@ class Blender:
             prefix=prompt.prefix,
             stored=sum(len(lookup.stored) for lookup in lookups),
             question=len(question_of(prompt, self.model.geometry.window)[0]) if prompt.spans else 0,
-            disk_bytes=self.kv_bytes(sum(on_disk.values())),
+            disk_bytes=sum(self.addresses.shape(tokens).file_bytes for tokens in on_disk.values()),
             layers=self.model.geometry.layers,
         )
 
     def refresh_rates(self) -> None:
         """For idle time. `auto` reads nothing from a disk that it thinks slow, so it would never learn better."""
         if self._disk_passed_over:
-            self.rates.disk_bytes_per_second = disk.read_rate(self.store.root)
+            self.rates.disk_bytes_per_second = read_rate(self.store.disk.root)
             self._disk_passed_over = False

@@ -72,7 +72,7 @@ class Context:
 
     def stored_kv(self, layer: int) -> Tensor:
         """[2, kv_heads, stored tokens, head_dim], free of position."""
-        self._loading.wait(*layer_parts(layer))
+        self._loading.wait(*layer_parts(layer, 2))
         return torch.cat([kv[layer] for kv in self._matched], dim=2).to(self.model.kernels.device)
 
     def place(self, layer: int) -> None:
@@ -86,7 +86,7 @@ class Context:
         self.cache.place(layer, stored, self._positions, Shift(shifts, self.segment_numbers))
 
     def place_keys(self, layer: int) -> None:
-        self._loading.wait(layer_parts(layer)[0])
+        self._loading.wait(layer_parts(layer, 2)[0])
         self.cache.place_keys(layer, torch.cat([kv[layer, 0] for kv in self._matched], dim=1), self._positions)
 
     def place_digests(self, layer: int) -> Tensor:

@@ -9,9 +9,12 @@ from importlib import resources
 import torch
 
 from blender.model.cache import KVCache
-from blender.model.model import Model
+from blender.model.model import Geometry, Model
 from blender.model.runner import Pulse, Rows, extend, no_pulse
-from storage.segment import Scope, SegmentKV, SegmentShape, segment_key
+from blender.settings import KVDtype
+from storage.keys import Scope, segment_key
+from storage.quantization import encode
+from storage.segment import SegmentKV, SegmentShape
 
 _ALWAYS_IN_DIGEST = 4
 
@@ -31,20 +34,27 @@ class Recipe:
     version: int = 1
 
 
-class Precomputer:
-    def __init__(self, model: Model, recipe: Recipe, kv_dtype: torch.dtype) -> None:
-        self._model, self._recipe, self._kv_dtype = model, recipe, kv_dtype
+class Addresses:
+    """The key and the shape of a segment under one model, recipe and dtype. Any thread may ask."""
+
+    def __init__(self, fingerprint: str, geometry: Geometry, recipe: Recipe, kv_dtype: KVDtype) -> None:
+        self._fingerprint, self._geometry, self.recipe, self.kv_dtype = fingerprint, geometry, recipe, kv_dtype
         self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
-        self._instruction = model.tokenizer.encode(recipe.instruction).ids
-        self._behind_lead_in: tuple[KVCache, int] | None = None
 
     def key(self, scope: Scope, tokens: Sequence[int]) -> str:
-        return segment_key(self._model.fingerprint, self._recipe_hash, self._kv_dtype, scope, tokens)
+        return segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
 
     def shape(self, tokens: int) -> SegmentShape:
-        geometry = self._model.geometry
-        digest = math.ceil(round(self._recipe.digest_share * tokens, 6))
-        return SegmentShape(geometry.layers, geometry.kv_heads, tokens, digest, geometry.head_dim, self._kv_dtype)
+        geometry, dtype = self._geometry, getattr(torch, self.kv_dtype)
+        digest = math.ceil(round(self.recipe.digest_share * tokens, 6))
+        return SegmentShape(geometry.layers, 2, geometry.kv_heads, tokens, digest, geometry.head_dim, dtype)
+
+
+class Precomputer:
+    def __init__(self, model: Model, addresses: Addresses) -> None:
+        self._model, self._addresses, self._recipe = model, addresses, addresses.recipe
+        self._instruction = model.tokenizer.encode(self._recipe.instruction).ids
+        self._behind_lead_in: tuple[KVCache, int] | None = None
 
     def _run_lead_in(self, pulse: Pulse) -> tuple[KVCache, int]:
         """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
@@ -61,14 +71,14 @@ class Precomputer:
         return cache, len(tokens)
 
     def compute(self, tokens: Sequence[int], pulse: Pulse = no_pulse) -> SegmentKV:
-        model, shape = self._model, self.shape(len(tokens))
+        model, shape = self._model, self._addresses.shape(len(tokens))
         cache, start = self._behind_lead_in = self._behind_lead_in or self._run_lead_in(pulse)
         end = start + len(tokens) + len(self._instruction)
         cache.reserve(end)
         rows = Rows(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end), pulse)
-        segment, largest = SegmentKV.blank(shape), torch.finfo(shape.dtype).max
+        segment = SegmentKV.blank(shape)
         for layer in range(shape.layers):
-            segment.kv[layer] = rows.write(layer)[:, :, : shape.tokens].float().clamp(-largest, largest)
+            segment.kv[layer] = encode(rows.write(layer)[:, :, : shape.tokens], shape.dtype)
             _, peaks = rows.attend_and_score(layer, rows=slice(shape.tokens, None))
             scores = peaks[start : start + shape.tokens]
             scores[:_ALWAYS_IN_DIGEST] = torch.inf

@@ -16,7 +16,7 @@ from blender.model.model import Model
 from blender.planning import Plan
 from blender.prompt import Prompt
 from blender.settings import BlendSettings
-from storage.segment import Scope
+from storage.keys import Scope
 
 
 @dataclass(frozen=True)

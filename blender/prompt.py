@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from storage.segment import Scope
+from storage.keys import Scope
 from storage.segment_store import Source
 
 

@@ -37,7 +37,7 @@ class Digest(Selector):
     scoring_layers: tuple[int, ...]
 
     def first_parts(self) -> list[str]:
-        return [*DIGEST_PARTS, *(layer_parts(layer)[0] for layer in sorted(self.scoring_layers))]
+        return [*DIGEST_PARTS, *(layer_parts(layer, 2)[0] for layer in sorted(self.scoring_layers))]
 
     def score(self, context: Context) -> Tensor:
         return probe_digests(context, self.scoring_layers).mean(0)

@@ -7,9 +7,10 @@ from typing import Literal
 Mode = Literal["auto", "blend", "full"]
 SelectorName = Literal["full-view", "digest", "deviation", "leading"]
 ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
-KVDtype = Literal["float16", "bfloat16", "float32"]
+KVDtype = Literal["int8", "float16", "bfloat16", "float32"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_KV_DTYPE: KVDtype = "int8"
 PROBES: tuple[SelectorName, ...] = ("full-view", "digest")
 
 
@@ -27,7 +28,8 @@ class ModelSettings:
     model: str = DEFAULT_MODEL
     device: str = "auto"
     dtype: ComputeDtype = "auto"
-    kv_dtype: KVDtype = "float16"
+    kv_dtype: KVDtype | None = None
+    """None leaves it to the store."""
     profile: Path | None = None
     int8: bool | None = None
     """Overrides the profile."""

@@ -22,6 +22,14 @@ class TimedAnswer:
     last_chunk: dict[str, Any]
 
 
+class RefusedError(UserError):
+    """A server answered with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def _reason(response: httpx.Response) -> str:
     reason = response.read().decode(errors="replace")
     with suppress(ValueError, LookupError, TypeError):
@@ -42,19 +50,24 @@ class Client:
         self._http.close()
 
     @contextmanager
-    def _call(self, path: str, body: dict[str, Any] | None = None) -> Iterator[httpx.Response]:
+    def _call(
+        self, path: str, body: dict[str, Any] | None = None, method: str | None = None
+    ) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream("GET" if body is None else "POST", self.url + path, json=body) as response:
+            with self._http.stream(
+                method or ("GET" if body is None else "POST"), self.url + path, json=body
+            ) as response:
                 if not response.is_success:
-                    raise UserError(f"{self.url}{path} answered {response.status_code}: {_reason(response)}")
+                    status = response.status_code
+                    raise RefusedError(f"{self.url}{path} answered {status}: {_reason(response)}", status)
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"{self.url} cannot be reached: {error}") from error
         except (json.JSONDecodeError, LookupError) as error:
             raise UserError(f"{self.url}{path} did not answer as an OpenAI-compatible server does.") from error
 
-    def get(self, path: str) -> Any:
-        with self._call(path) as response:
+    def call(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
+        with self._call(path, body, method) as response:
             return json.loads(response.read())
 
     def model(self) -> str:

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 from concurrent.futures import Future
+from contextlib import suppress
 
 import uvicorn
 
@@ -16,9 +17,11 @@ from service.http.access import is_loopback, parse_keys
 from service.http.app import create_app
 from service.http.state import State
 from service.settings import ServerSettings
+from service.stores import kv_dtype_for, take_up
 from storage.catalog import Catalog
-from storage.errors import UserError
+from storage.errors import StoreError, UserError
 from storage.segment_store import SegmentStore
+from storage.settings import DEFAULT_MAX_SIZE
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +33,15 @@ def serve(settings: ServerSettings) -> None:
         raise UserError(f"Anyone who reaches {settings.host} could use this server. Give --api-key or --allow-no-key.")
 
     def load() -> Blender:
-        store = SegmentStore(settings.store, settings.memory_cache_size)
         model, profile = build_model(Checkpoint(settings.model.model), settings.model)
+        kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
+        if max_size is None and (last := catalog.settings().max_size) is not None:
+            max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
+        take_up(catalog, kv_dtype, max_size)
+        store = SegmentStore(catalog.disk, settings.memory_cache_size)
         gc.collect()
         gc.freeze()  # or each full collection goes through all that torch and transformers hold, in some request's time
-        return Blender(model, profile, store, settings.model.kv_dtype, settings.prefix_cache_size)
+        return Blender(model, profile, store, kv_dtype, settings.prefix_cache_size)
 
     def announce(startup: Future[Loaded]) -> None:
         if startup.exception():
@@ -58,6 +65,8 @@ def serve(settings: ServerSettings) -> None:
             server.run([listener])
         finally:
             engine.stop()
+            with suppress(StoreError):
+                catalog.disk.tidy()
             catalog.close()
     if engine.startup.done():
         engine.startup.result()

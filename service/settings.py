@@ -20,6 +20,7 @@ class Limits:
 class ServerSettings:
     model: ModelSettings = field(default_factory=ModelSettings)
     store: Path = Path("kvblend-store")
+    max_store_size: int | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     served_model_names: tuple[str, ...] = ()

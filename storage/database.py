@@ -1,57 +1,106 @@
-"""Opens the catalog's database."""
+"""Opens the catalog's database, and holds the lock that all who write to a store take."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from storage.durable import make_folder
-from storage.errors import StoreError, StoreFullError
-from storage.schema import FORMAT, store_format, tables
+from storage.errors import StoreError, StoreFullError, writing_to_disk
+from storage.schema import FORMAT, store_format
+
+CATALOG = "catalog.sqlite"
+_WAIT_SECONDS = 120
+_NO_ROOM_BYTES = 1 << 20
 
 
 class Database:
-    """Safe to use from several threads."""
+    """Safe to use from several threads and processes."""
 
     def __init__(self, store: Path) -> None:
-        self._store = store
+        self.root = store
         try:
             make_folder(store)
         except OSError as error:
             raise StoreError(f"The store {store} cannot be opened: {error.strerror}.") from error
-        url = sa.URL.create("sqlite", database=str(store / "catalog.sqlite"))
+        self._lock = filelock.FileLock(store.absolute() / "lock")
+        url = sa.URL.create("sqlite", database=str(store / CATALOG))
         # Parameters are users' text, which must not reach a log through an error.
-        self._engine = sa.create_engine(url, connect_args={"timeout": 30}, hide_parameters=True)
+        self._engine = sa.create_engine(url, connect_args={"timeout": 30}, hide_parameters=True, max_overflow=-1)
         sa.event.listen(self._engine, "connect", _configure)
+        try:
+            if self._version() != FORMAT:
+                self._migrate()
+        except BaseException:
+            self.close()
+            raise
+
+    def _version(self) -> int | None:
         with self.transaction() as connection:
-            version = None
-            if sa.inspect(connection).has_table(store_format.name):
+            names, version, revision = sa.inspect(connection).get_table_names(), None, None
+            if store_format.name in names:
                 version = connection.scalar(sa.select(store_format.c.version))
-            if version is None:
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-                tables.create_all(connection)
-                connection.execute(store_format.insert().values(version=FORMAT))
-            elif version != FORMAT:
-                raise StoreError(
-                    f"The store {store} has format {version}, from a newer kvblend. This one reads {FORMAT}."
-                )
+            if "alembic_version" in names:
+                revision = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        for found in (version, revision):
+            if found is not None and str(found) not in map(str, range(1, FORMAT + 1)):
+                message = f"The store {self.root} has format {found}, from a newer kvblend. This one reads {FORMAT}."
+                raise StoreError(message)
+        return version
+
+    def _migrate(self) -> None:
+        from storage.migrations import migrate  # Alembic takes a while to import
+
+        with self.lock():
+            if (version := self._version()) != FORMAT:
+                with self.transaction() as connection:
+                    connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would leave DDL outside a transaction
+                    migrate(connection, self.root, version)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """A thread may take it again. The system frees it when its holder is killed."""
+        with writing_to_disk():
+            try:
+                self._lock.acquire(_WAIT_SECONDS, poll_interval=0.002)
+            except filelock.Timeout as error:
+                raise StoreError(f"Another process has held the store {self.root} for {_WAIT_SECONDS} s.") from error
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
+        """For reading, or for a caller that holds the lock."""
         try:
             with self._engine.begin() as connection:
                 yield connection
         except DBAPIError as error:
-            full = getattr(error.orig, "sqlite_errorname", None) == "SQLITE_FULL"
+            name = getattr(error.orig, "sqlite_errorname", "")
+            full = name == "SQLITE_FULL" or (name.startswith("SQLITE_IOERR") and self._has_no_room())
             kind = StoreFullError if full else StoreError
-            raise kind(f"The catalog of the store {self._store} cannot be used: {error.orig}.") from error
+            raise kind(f"The catalog of the store {self.root} cannot be used: {error.orig}.") from error
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self.lock(), self.transaction() as connection:
+            yield connection
+
+    def _has_no_room(self) -> bool:
+        with suppress(OSError):
+            return shutil.disk_usage(self.root).free < _NO_ROOM_BYTES
+        return False
 
     def scrub(self) -> None:
         """Empties the write-ahead log, which still holds deleted text."""
-        with self.transaction() as connection:
+        with self.writing() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:

@@ -12,6 +12,8 @@ class Document:
     metadata: dict[str, Any] = field(default_factory=dict)
     collection: str | None = None
     """Set on one that comes from the catalog."""
+    source: str | None = None
+    """The file that it was read from, by which `precompute --prune` knows it."""
 
     @property
     def body(self) -> str:

@@ -1,5 +1,9 @@
 """Faults whose message is written for the user."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """The message names the cause, and is all that the user needs to see."""
@@ -10,12 +14,21 @@ class StoreError(UserError):
 
 
 class StoreFullError(StoreError):
-    """The store's disk has no room left."""
+    """There is no room left on the store's disk, or under its cap."""
 
 
 class DamagedSegmentError(Exception):
-    """A segment file is not what its key promises, or cannot be read. Only `lasting` damage gets it removed."""
+    """A segment file is not what its key promises, or cannot be read. Only `lasting` damage gets it set aside."""
 
     def __init__(self, key: str, reason: str, *, lasting: bool = True) -> None:
         super().__init__(f"segment {key} {reason}")
-        self.key, self.lasting = key, lasting
+        self.key, self.reason, self.lasting = key, reason, lasting
+
+
+@contextmanager
+def writing_to_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = StoreFullError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else StoreError
+        raise kind(f"The store cannot be written: {error.strerror}.") from error

@@ -9,8 +9,8 @@ from typing import Literal
 import sqlalchemy as sa
 
 from storage.database import Database
+from storage.keys import Scope
 from storage.schema import job_documents, jobs
-from storage.segment import Scope
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 
@@ -63,7 +63,7 @@ class Jobs:
 
     def cancel(self, tenant: str, name: str) -> None:
         """A finished job stays as it is."""
-        with self._database.transaction() as connection:
+        with self._database.writing() as connection:
             own = jobs.update().filter_by(tenant=tenant, id=name).where(_UNFINISHED)
             number = connection.scalar(own.values(status="cancelled").returning(jobs.c.number))
             connection.execute(job_documents.delete().filter_by(job=number, error=None))
@@ -79,16 +79,17 @@ class Jobs:
         with self._database.transaction() as connection:
             if (row := connection.execute(query.limit(1)).first()) is None:
                 return None
-            connection.execute(jobs.update().filter_by(number=row.number, status="queued").values(status="running"))
+        if row.status == "queued":
+            with self._database.writing() as connection:
+                connection.execute(jobs.update().filter_by(number=row.number, status="queued").values(status="running"))
         return Step(row.id, row.number, row.position, Scope(row.tenant, row.salt), row.collection, row.document)
 
     def finish_step(self, step: Step, error: str | None) -> None:
         own, job = {"job": step.number, "position": step.position}, jobs.update().filter_by(number=step.number)
-        with self._database.transaction() as connection:
+        with self._database.writing() as connection:
             if error:
                 connection.execute(job_documents.update().filter_by(**own).values(error=error))
-            else:
-                connection.execute(job_documents.delete().filter_by(**own))
+            elif connection.execute(job_documents.delete().filter_by(**own)).rowcount:  # two servers may take a step
                 connection.execute(job.values(completed=jobs.c.completed + 1))
             left = connection.scalars(sa.select(job_documents.c.error).filter_by(job=step.number)).all()
             if all(left):

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-FORMAT = 1
+FORMAT = 2
 
 tables = sa.MetaData()
 store_format = sa.Table("store_format", tables, sa.Column("version", sa.Integer, primary_key=True))
@@ -15,7 +15,8 @@ documents = sa.Table(
     sa.Column("id", sa.Text, nullable=False),
     sa.Column("title", sa.Text),
     sa.Column("metadata", sa.JSON, nullable=False),
-    sa.Column("text", sa.Text, nullable=False),  # last, so that the others are read without going through it
+    sa.Column("text", sa.Text, nullable=False),
+    sa.Column("source", sa.Text),
     sa.UniqueConstraint("tenant", "collection", "id", name="documents_by_id"),
 )
 # The KV that a document uses: one set of rows for each model, recipe and salt that it was precomputed under.
@@ -90,3 +91,16 @@ job_documents = sa.Table(
     sa.Column("id", sa.Text, nullable=False),
     sa.Column("error", sa.Text),
 )
+# The ledger: a row for each file on disk, and their sum.
+files = sa.Table(
+    "files",
+    tables,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("used", sa.Float, nullable=False),
+    sa.Index("files_by_use", "used", "name"),
+)
+totals = sa.Table("totals", tables, sa.Column("file_bytes", sa.BigInteger, nullable=False))
+# Keys whose files are to be removed, unless something has claimed them again.
+garbage = sa.Table("garbage", tables, sa.Column("key", sa.Text, nullable=False))
+settings = sa.Table("settings", tables, sa.Column("max_size", sa.BigInteger), sa.Column("kv_dtype", sa.Text))

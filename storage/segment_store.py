@@ -1,18 +1,16 @@
-"""Segments' KV by key, in a memory tier above sharded folders on disk."""
+"""Segments' KV by key, in a memory tier above the disk tier."""
 
-import errno
 import logging
-import os
-from collections.abc import Iterable
-from contextlib import closing
-from pathlib import Path
+from contextlib import suppress
 from typing import Literal
 
 from cachetools import LRUCache
 
-from storage.errors import DamagedSegmentError, StoreError, StoreFullError
+from storage.disk_tier import DiskTier
+from storage.errors import DamagedSegmentError, StoreError
 from storage.segment import SegmentKV, SegmentShape
-from storage.segment_file import SegmentReader, write_segment
+from storage.segment_file import SegmentReader, serialize
+from storage.segment_format import reading
 
 Source = Literal["memory", "disk", "miss"]
 
@@ -20,56 +18,45 @@ log = logging.getLogger(__name__)
 
 
 class SegmentStore:
-    """Use it from one thread. The memory tier holds what was read lately; a write goes to disk alone."""
+    """Use it from one thread. The memory tier holds what was read lately; a write goes to disk alone.
 
-    def __init__(self, store: Path, memory_bytes: int) -> None:
-        self.root = store
+    Memory holds nothing that the disk does not, so a delete by another process reaches it too. A request keeps its own
+    reference to what it reads, so eviction from memory cannot touch a segment in use.
+    """
+
+    def __init__(self, disk: DiskTier, memory_bytes: int) -> None:
+        self.disk = disk
         self._memory: LRUCache[str, SegmentKV] = LRUCache(memory_bytes, getsizeof=lambda segment: segment.nbytes)
 
-    def path(self, key: str) -> Path:
-        return self.root / "segments" / key[:2] / f"{key}.safetensors"
-
     def locate(self, key: str) -> Source:
-        if key in self._memory:
-            return "memory"
-        return "disk" if os.path.isfile(self.path(key)) else "miss"
+        if not self.disk.has(key):
+            self._memory.pop(key, None)
+            return "miss"
+        return "memory" if key in self._memory else "disk"
 
     def open(self, key: str, shape: SegmentShape) -> SegmentKV | SegmentReader:
         """Raises DamagedSegmentError if the segment is gone or unreadable."""
+        self.disk.note_use(key)
         if key in self._memory:
             return self._memory[key]
-        return SegmentReader(self.path(key), key, shape)
-
-    def is_sound(self, key: str, shape: SegmentShape) -> bool:
-        """Whether the segment's file is there and passes every checksum."""
-        try:
-            with closing(SegmentReader(self.path(key), key, shape)) as reader:
-                for name in reader.segment.parts():
-                    reader.read(name)
-        except DamagedSegmentError:
-            return False
-        return True
+        blank = SegmentKV.blank(shape)
+        with reading(key):
+            return SegmentReader(self.disk.open(key), key, blank)
 
     def write(self, key: str, segment: SegmentKV) -> None:
-        try:
-            write_segment(self.path(key), key, segment)
-        except OSError as error:
-            kind = StoreFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else StoreError
-            raise kind(f"The store cannot be written: {error.strerror}.") from error
+        self.disk.write(key, serialize(key, segment))
 
     def remember(self, key: str, segment: SegmentKV) -> None:
         if segment.nbytes <= self._memory.maxsize:
             self._memory[key] = segment
 
     def discard(self, error: DamagedSegmentError) -> None:
-        log.warning("The %s. Its tokens are computed in place; sending its document again rebuilds it.", error)
+        log.warning("The %s. Its tokens are computed in place until it is rebuilt.", error)
         if error.lasting:
-            self.remove([error.key])
+            with suppress(StoreError):  # the request can do without
+                self.disk.set_aside(error.key)
 
-    def remove(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            self._memory.pop(key, None)
-            try:
-                self.path(key).unlink(missing_ok=True)
-            except OSError as error:
-                log.warning("Segment %s cannot be removed: %s", key, error.strerror)
+    def drop_removed(self) -> None:
+        """Frees the memory of segments that have left the disk."""
+        for key in list(self._memory):
+            self.locate(key)

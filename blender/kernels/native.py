@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from blender.kernels.interface import Linear, Projection, Rotation, Shift, Sight
 
 HEAD_DIM_MULTIPLE = 16
-_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _IN_FLOAT32, _IN_WIDENED, _IN_BFLOAT16, _IN_INT8 = range(4)
 
 
@@ -126,7 +126,8 @@ class NativeKernels:
         placement = _Placement(
             source.data_ptr(),
             *map(_address, (target, slots, *tables, *shifts)),
-            *source.shape,
+            *source.shape[:2],
+            target.shape[2],
             *source.stride()[:2],
             target.shape[1],
             shift.table.shape[1] if shift else 0,

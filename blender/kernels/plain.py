@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from blender.kernels.interface import Linear, Norm, Projection, Rotation, Shift, Sight
+from storage.quantization import decode
 
 _TILE_ROWS = 128
 
@@ -44,7 +45,7 @@ class PlainKernels:
         turn: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
-        source = source.to(self.device)
+        source = decode(source.to(self.device))
         if shift:
             source = source + shift.table[:, shift.groups]
         if turn:

@@ -46,7 +46,7 @@ def benchmark(settings: BenchSettings) -> Json:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvblend-bench-", dir=settings.scratch)))
         cold, cold_pid = _start(settings, store, "0", stack)
         warm, warm_pid = _start(settings, store, "1TB", stack)
-        hardware = cold.get("/ready")
+        hardware = cold.call("/ready")
         blend = {"mode": "blend", "ratio": settings.ratio, "selector": settings.selector}
         field = [
             contenders.own(_FROM_DISK, cold, cold_pid, store, blend, "disk"),

@@ -1,7 +1,6 @@
 """`kvblend ask`."""
 
 import json
-import re
 import sys
 from contextlib import closing
 from typing import Annotated
@@ -9,13 +8,8 @@ from typing import Annotated
 import typer
 
 from service.cli import options
-from service.cli.options import option
+from service.cli.options import option, printable
 from storage.errors import UserError
-
-
-def _printable(text: str) -> str:
-    """Documents and answers must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def ask(
@@ -43,14 +37,14 @@ def ask(
         if collection not in (names := client.collections()):
             others = f" These have: {', '.join(map(repr, names[:10]))}." if names else ""
             raise UserError(f"The collection {collection!r} has no documents.{others}")
-        answer = client.ask(request, None if as_json else lambda text: print(_printable(text), end="", flush=True))
+        answer = client.ask(request, None if as_json else lambda text: print(printable(text), end="", flush=True))
     account = {name: answer.last_chunk[name] for name in ("usage", "blend")}
     named = (segment["document_id"] for segment in account["blend"]["segments"])
     sources = [name for name in dict.fromkeys(named) if name is not None]
     if as_json:
         print(json.dumps({"answer": answer.text, "sources": sources, **account}))
     else:
-        print("\n\nSources:" if sources else "", *(f"  {_printable(name)}" for name in sources), sep="\n")
+        print("\n\nSources:" if sources else "", *(f"  {printable(name)}" for name in sources), sep="\n")
     if not sources:
         print(
             f"Nothing in {collection!r} shares a word with the question, so the answer has no source.", file=sys.stderr

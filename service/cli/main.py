@@ -11,7 +11,7 @@ import typer
 
 from blender.settings import SelectorName
 from service import logs
-from service.cli import ask, measure, plan, serve
+from service.cli import ask, measure, plan, precompute, serve, store
 from service.cli.options import spread_lists
 from service.evaluation.settings import TaskName
 from storage.allocator import keep_freed_memory
@@ -47,6 +47,8 @@ def main() -> None:
 
     app = typer.Typer(callback=_root, add_completion=False, pretty_exceptions_enable=False)
     app.command("serve")(serve.serve)
+    app.command("precompute")(precompute.precompute)
+    app.add_typer(store.commands(), name="store")
     app.command("ask")(ask.ask)
     app.command("eval")(measure.evaluate)
     app.command("calibrate")(measure.calibrate)

@@ -1,6 +1,5 @@
 """`kvblend serve`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from blender.settings import DEFAULT_MODEL, ModelSettings
@@ -13,7 +12,8 @@ from service.settings import Limits, ServerSettings
 def serve(
     *,
     model: options.Model = DEFAULT_MODEL,
-    store: Annotated[Path, option("--store", "The folder for documents and their KV.")] = Path("kvblend-store"),
+    store: options.Store = ServerSettings.store,
+    max_store_size: options.MaxStoreSize = None,
     host: Annotated[str, option("--host", "The address to listen on.")] = ServerSettings.host,
     port: Annotated[int, option("--port", "0 picks a free one.", min=0, max=65535)] = ServerSettings.port,
     api_key: Annotated[list[str] | None, option("--api-key", "KEY or TENANT:KEY. Repeatable.")] = None,
@@ -71,6 +71,7 @@ def serve(
         ServerSettings(
             model=ModelSettings(model, device, dtype, kv_dtype, profile, int8),
             store=store,
+            max_store_size=max_store_size,
             host=host,
             port=port,
             served_model_names=tuple(served_model_name or ()),

@@ -15,9 +15,10 @@ from blender.evaluation.trial import precompute_all
 from blender.profile import Profile, user_profile_path
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, SelectorName
-from service.evaluation.laboratory import Laboratory, progress
+from service.evaluation.laboratory import Laboratory
 from service.evaluation.questions import read_questions, sample_questions
 from service.evaluation.settings import Study
+from service.progress import progress
 from storage.durable import make_folder, write_atomically
 from storage.errors import UserError
 

@@ -13,11 +13,12 @@ from blender.prompt import Prompt
 from blender.settings import BlendSettings
 from blender.startup import describe
 from service.evaluation import tasks
-from service.evaluation.laboratory import Laboratory, progress
+from service.evaluation.laboratory import Laboratory
 from service.evaluation.plot import draw
 from service.evaluation.questions import Question, read_questions
 from service.evaluation.settings import EvalSettings
 from service.evaluation.summary import Outcome, markdown, summarize
+from service.progress import progress
 from storage.durable import make_folder, write_atomically
 
 _TASK_QUESTIONS = 20

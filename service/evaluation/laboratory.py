@@ -1,10 +1,6 @@
 """The model, references and store that an evaluation or a calibration works with."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
-
-from rich.console import Console
-from rich.progress import track
+from collections.abc import Sequence
 
 from blender.blender import Blender
 from blender.evaluation.reference import References
@@ -12,33 +8,21 @@ from blender.model.model import Checkpoint
 from blender.precompute import Recipe
 from blender.profile import Profile
 from blender.prompt import Prompt
+from blender.settings import DEFAULT_KV_DTYPE
 from blender.startup import build_model
 from service.evaluation.questions import SYSTEM, Question
 from service.evaluation.settings import Study
 from service.evaluation.trials import Trials
+from service.progress import progress
 from service.prompts.builder import PromptBuilder
-from storage.durable import make_folder
+from storage.catalog import Catalog
 from storage.segment_store import SegmentStore
-
-T = TypeVar("T")
-
-
-def progress(items: Sequence[T], label: str) -> Iterable[T]:
-    """A bar on a terminal, and a line now and then in a log."""
-    console = Console(stderr=True)
-
-    def logged() -> Iterator[T]:
-        for done, item in enumerate(items, 1):
-            yield item
-            if done % 10 == 0 or done == len(items):
-                console.print(f"{label}: {done}/{len(items)}", markup=False, highlight=False)
-
-    return track(items, label, console=console, transient=True, auto_refresh=False) if console.is_terminal else logged()
 
 
 class Laboratory:
     def __init__(self, study: Study, *, calibrating: bool = False) -> None:
-        make_folder(study.cache)
+        self._catalog = Catalog(study.cache)
+        self._catalog.settings(max_size=None)
         self._study, checkpoint = study, Checkpoint(study.model.model)
         self.model, self.profile = build_model(checkpoint, study.model, calibrating=calibrating)
         self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.window)
@@ -60,5 +44,5 @@ class Laboratory:
         return prompts
 
     def blender(self, profile: Profile, recipe: Recipe | None = None) -> Blender:
-        store = SegmentStore(self._study.cache, memory_bytes=0)
-        return Blender(self.model, profile, store, self._study.model.kv_dtype, recipe=recipe)
+        store = SegmentStore(self._catalog.disk, memory_bytes=0)
+        return Blender(self.model, profile, store, self._study.model.kv_dtype or DEFAULT_KV_DTYPE, recipe=recipe)

@@ -16,7 +16,7 @@ from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.document import Document
 from storage.errors import UserError
-from storage.segment import Scope
+from storage.keys import Scope
 
 SYSTEM = "Answer the question from the documents. Reply with the answer only, in a few words."
 

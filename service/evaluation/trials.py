@@ -26,21 +26,22 @@ class Trials:
         self.resumed = 0
         self._folder, self._references = study.cache / "trials", references
         machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS"))
-        self._setup = (_code_hash(), machine, study.model.kv_dtype, study.reference_dtype)
+        self._setup = (_code_hash(), machine, study.reference_dtype)
 
     def get(self, blender: Blender, prompt: Prompt, settings: BlendSettings, *, with_answer: bool = True) -> Trial:
         if settings.ratio is None and settings.selector:
             stored = sum(len(span.matched) for span in prompt.spans)
             settings = replace(settings, ratio=blender.profile.ratio(settings.selector, stored))
         method = blender.profile.model_dump(exclude={"model", "selector", "ratios", "calibration"})
-        identity = (self._setup, describe(blender.model), method, blender.recipe, settings, with_answer, prompt)
+        recipe = (blender.addresses.recipe, blender.addresses.kv_dtype)
+        identity = (self._setup, describe(blender.model), method, recipe, settings, with_answer, prompt)
         path = self._folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.json"
         if path.exists():
             self.resumed += 1
             return Trial(**json.loads(path.read_bytes()))
         if settings.mode != "full":
             precompute_all(blender, prompt)
-            drop_page_cache(blender.store.path(lookup.key) for lookup in blender.look_up(prompt))
+            drop_page_cache(blender.store.disk.path(lookup.key) for lookup in blender.look_up(prompt))
         trial = run_trial(blender, prompt, settings, self._references.get(prompt), with_answer=with_answer)
         write_atomically(path, json.dumps(asdict(trial)).encode())
         return trial

@@ -18,6 +18,7 @@ from service.http.body import guarded_router
 from service.http.failures import handle_failures
 from service.http.state import State, state_of
 from service.http.tracing import traced
+from service.stores import keep_tidy
 
 _open = APIRouter()
 _guarded = guarded_router()
@@ -62,7 +63,9 @@ async def list_models(request: Request) -> dict[str, Any]:
 def create_app(state: State) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        background = [asyncio.create_task(worker.run()) for worker in (state.jobs, state.learner)]
+        background = [
+            asyncio.create_task(work) for work in (state.jobs.run(), state.learner.run(), keep_tidy(state.catalog))
+        ]
         yield
         for task in background:
             task.cancel()

@@ -1,5 +1,6 @@
 """The documents routes."""
 
+import asyncio
 import json
 from typing import Annotated, Any, Literal
 
@@ -11,10 +12,12 @@ from service.errors import RequestError, no_document
 from service.http.body import guarded_router, list_at, while_connected
 from service.http.fields import Body, Name, PageSize, Text, or_bare_text
 from service.http.state import state_of
-from service.ingestion import delete, ingest
+from service.ingestion.entries import distinct
+from service.ingestion.estimate import Estimate
+from service.ingestion.serving import delete, ingest, shelf_of
 from storage.document import Document
 from storage.jobs import Job
-from storage.segment import Scope
+from storage.keys import Scope
 
 
 class _AnyText(PathConvertor):
@@ -35,6 +38,7 @@ class NewDocument(Body):
     id: Name | None = None
     title: str | None = None
     metadata: Annotated[dict[str, Any], AfterValidator(_finite)] = {}
+    source: str | None = None
 
 
 class PrecomputeRequest(Body):
@@ -42,6 +46,16 @@ class PrecomputeRequest(Body):
     collection: Name = "default"
     wait: bool = True
     cache_salt: str = ""
+
+    def given(self) -> list[Document]:
+        return [
+            Document(one.text, one.id, one.title or None, one.metadata, source=one.source) for one in self.documents
+        ]
+
+
+class Estimates(BaseModel):
+    data: list[Estimate]
+    max_store_bytes: int | None
 
 
 class StoredDocument(BaseModel):
@@ -62,6 +76,7 @@ class StoredDocuments(BaseModel):
 class ListedDocument(StoredDocument):
     title: str | None
     metadata: dict[str, Any]
+    source: str | None
 
 
 class ListedDocuments(BaseModel):
@@ -99,17 +114,32 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
     """Stores or replaces documents. It answers once their KV is on disk, or with `"wait": false`, 202 and a job."""
     state = state_of(request)
     limits = state.settings.limits
-    documents = [Document(given.text, given.id, given.title or None, given.metadata) for given in body.documents]
+    documents = body.given()
     scope = Scope(request.state.tenant, body.cache_salt)
     with state.engine.admission():
         if not body.wait:
             response.status_code = 202
             return await state.jobs.submit(scope, body.collection, documents)
-        work = ingest(state.engine, state.catalog, scope, body.collection, documents, limits.max_precompute_tokens)
-        entries = await while_connected(request, work)
+        shelf = shelf_of(state.engine, state.catalog, scope, body.collection)
+        entries = await while_connected(request, ingest(state.engine, shelf, documents, limits.max_precompute_tokens))
     return StoredDocuments(
-        data=[StoredDocument(id=str(e.document.id), tokens=e.tokens, segments=len(e.segments)) for e in entries]
+        data=[StoredDocument(id=str(e.document.id), tokens=e.tokens, segments=len(e.rows)) for e in entries]
     )
+
+
+@router.post("/v1/estimates", dependencies=[Depends(_check_count)])
+async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estimates:
+    """What it would take to send the same body to /v1/documents. It changes nothing."""
+    state = state_of(request)
+    shelf = shelf_of(state.engine, state.catalog, Scope(request.state.tenant, body.cache_salt), body.collection)
+
+    def estimate() -> Estimates:
+        ids, named = distinct(body.given())
+        found = {document.id: shelf.estimate(document) for document in named}
+        return Estimates(data=[found[name] for name in ids], max_store_bytes=state.catalog.settings().max_size)
+
+    with state.engine.admission():
+        return await asyncio.to_thread(estimate)
 
 
 @router.get("/v1/documents")

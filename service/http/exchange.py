@@ -24,7 +24,7 @@ from service.learning.learner import matcher_for
 from service.prompts.builder import Built
 from service.prompts.layout import Finding
 from storage.document import Document, Passage
-from storage.segment import Scope
+from storage.keys import Scope
 
 
 def check_document_count(request: Request, count: int, param: str = "documents") -> None:

@@ -5,7 +5,7 @@ import time
 from fastapi import Request
 
 from service.engine import Engine
-from service.jobs import JobRunner
+from service.ingestion.jobs import JobRunner
 from service.learning.learner import Learner
 from service.metrics import Metrics
 from service.settings import ServerSettings

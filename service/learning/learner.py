@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from blender.blender import Blender
 from blender.model.runner import Pulse
 from blender.report import Report
+from service.background import Attempts
 from service.engine import Engine, Priority
 from service.learning.recurrence import Recurrences
 from service.prompts.builder import Built
@@ -19,8 +20,8 @@ from service.prompts.matching import Matcher
 from service.prompts.messages import gaps, runs_of
 from storage.catalog import Catalog
 from storage.document import Passage
+from storage.keys import Scope
 from storage.passages import place_of
-from storage.segment import Scope
 
 _WAITING_PROMPTS = 128
 _WRAPPER = 32  # characters at a learned passage's start that may be a client's markup
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def learned_space(blender: Blender, scope: Scope) -> int:
     """Learned text is found only where its KV can be used: by one tenant and salt, on one model."""
-    return place_of("learned", blender.key(scope, ()), "")
+    return place_of("learned", blender.addresses.key(scope, ()), "")
 
 
 def matcher_for(catalog: Catalog, blender: Blender, scope: Scope, collection: str | None = None) -> Matcher:
@@ -53,17 +54,17 @@ class Learner:
         self._arrived = asyncio.Event()
         self._recurrences = Recurrences()
         self._seeing = threading.Lock()  # a cancelled study's thread runs on
-        self._current: tuple[str, asyncio.Task[None]] | None = None
+        self._attempts = Attempts()
         self.tokens = 0
 
     @property
     def backlog(self) -> int:
-        return len(self._visits) + bool(self._current)
+        return len(self._visits) + self._attempts.busy
 
     def notice(self, built: Built, report: Report) -> None:
-        if self._enabled:
-            spans = zip(built.origins, built.prompt.spans, report.spans, strict=True)
-            missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
+        spans = zip(built.origins, built.prompt.spans, report.spans, strict=True)
+        missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
+        if self._enabled or missed:
             self._visits.append(_Visit(built, missed))
             self._arrived.set()
 
@@ -71,12 +72,11 @@ class Learner:
         """For when a document goes: the prompts that had its text must not bring it back."""
         kept = (visit for visit in self._visits if visit.built.prompt.scope.tenant != tenant)
         self._visits = deque(kept, maxlen=_WAITING_PROMPTS)
-        if self._current and self._current[0] == tenant:
-            self._current[1].cancel()
+        self._attempts.cancel(tenant)
 
     async def run(self) -> None:
         """Until it is cancelled. Nobody waits for this work, so a failure is logged and passed over."""
-        await self._attempt("", self._engine.run(Priority.LEARN, self._trim))
+        await self._attempt("", asyncio.to_thread(self._catalog.learned.trim, self._size))
         while True:
             await self._arrived.wait()
             await self._engine.idle()
@@ -87,27 +87,27 @@ class Learner:
                 self._arrived.clear()
 
     async def _attempt(self, tenant: str, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._current = (tenant, task)
-        try:
-            await asyncio.wait([task])
-        finally:
-            self._current = None
-            task.cancel()
+        task = await self._attempts.run(tenant, work)
         if not task.cancelled() and task.exception():
             log.warning("Learning from a prompt failed", exc_info=task.exception())
 
     async def _study(self, visit: _Visit) -> None:
         prompt, blender = visit.built.prompt, self._engine.loaded.blender
-        await asyncio.to_thread(self._note_uses, visit.built, blender)
+        if self._enabled:
+            await asyncio.to_thread(self._note_uses, visit.built, blender)
         for passage, tokens in visit.missed:
-            await self._learn(prompt.scope, passage, tokens)
+            if await asyncio.to_thread(self._catalog.is_claimed, blender.addresses.key(prompt.scope, tokens)):
+                await self._rebuild(prompt.scope, tokens)
+            elif self._enabled:
+                await self._learn(prompt.scope, passage, tokens)
+        if not self._enabled:
+            return
         for passage in await asyncio.to_thread(self._recurring, visit.built, blender):
             await self._learn(prompt.scope, passage, tuple(blender.model.tokenizer.encode(passage.text).ids))
 
     def _note_uses(self, built: Built, blender: Blender) -> None:
         """What was learned as an opening and has now turned up elsewhere, start and all, is a passage like any."""
-        keys = [blender.key(built.prompt.scope, span.segment) for span in built.prompt.spans]
+        keys = [blender.addresses.key(built.prompt.scope, span.segment) for span in built.prompt.spans]
         pieces = (origin.piece for origin in built.origins)
         moved = [
             key for key, piece in zip(keys, pieces, strict=True) if piece.passage.opening and piece.offset <= _WRAPPER
@@ -128,20 +128,27 @@ class Learner:
         with self._seeing:
             return self._recurrences.see(learned_space(blender, scope), texts, unknown, self._engine.loaded.prompts.cut)
 
+    async def _rebuild(self, scope: Scope, tokens: tuple[int, ...]) -> None:
+        """A stored document's KV that was evicted or damaged. That is not learning, so it is never turned off."""
+
+        def work(blender: Blender, pulse: Pulse) -> None:
+            self._catalog.abandon([blender.precompute(scope, tokens, pulse)])  # if its document has gone meanwhile
+
+        await self._when_idle(work)
+
     async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
         def work(blender: Blender, pulse: Pulse) -> None:
-            if blender.kv_bytes(len(tokens)) > self._size:
+            if (size := blender.addresses.shape(len(tokens)).file_bytes) > self._size:
                 return
-            is_new = blender.store.locate(blender.key(scope, tokens)) == "miss"
-            key, space = blender.precompute(scope, tokens, pulse), learned_space(blender, scope)
-            size = blender.store.path(key).stat().st_size
-            if not self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size):
-                blender.store.remove([key])
+            is_new = blender.store.locate(blender.addresses.key(scope, tokens)) == "miss"
+            with self._catalog.disk.filling():
+                key, space = blender.precompute(scope, tokens, pulse), learned_space(blender, scope)
+                self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size)
             self.tokens += is_new * len(tokens)
-            self._trim(blender, pulse)
+            self._catalog.learned.trim(self._size)
 
+        await self._when_idle(work)
+
+    async def _when_idle(self, work: Callable[[Blender, Pulse], None]) -> None:
         await self._engine.idle()
         await self._engine.run(Priority.LEARN, work)
-
-    def _trim(self, blender: Blender, _: Pulse) -> None:
-        blender.store.remove(self._catalog.learned.trim(self._size))

@@ -15,7 +15,7 @@ from service.prompts.layout import Finding, covers, joined, lay_out, stored_runs
 from service.prompts.messages import Layout, Message, Piece, Run, gaps
 from service.prompts.rendering import Rendered, encode, render
 from storage.document import Passage
-from storage.segment import Scope
+from storage.keys import Scope
 
 _SEGMENT_TOKENS = 512
 _CHUNK = 1 << 16

@@ -10,8 +10,8 @@ import transformers
 from blender.precompute import Precomputer, Recipe
 from blender.selectors import make_selector
 from blender.settings import BlendSettings
+from storage.keys import Scope
 from storage.loading import Loading
-from storage.segment import Scope
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig, stock_pass
 

@@ -7,7 +7,7 @@ from blender.evaluation.reference import greedy
 from blender.prefixes import PrefixCache
 from blender.settings import BlendSettings
 from service.prompts.messages import Message
-from storage.segment import Scope
+from storage.keys import Scope
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig, stock_pass
 

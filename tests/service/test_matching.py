@@ -19,8 +19,8 @@ from service.prompts.messages import Message
 from storage.anchors import anchors_of
 from storage.catalog import Catalog, SegmentRow
 from storage.document import Document
+from storage.keys import Scope
 from storage.passages import place_of
-from storage.segment import Scope
 from tests.support import tiny
 
 SAMPLE = sample_documents()

@@ -13,7 +13,7 @@ from service.prompts.builder import PromptBuilder
 from service.prompts.cutting import cut
 from service.prompts.messages import Message
 from storage.document import Document
-from storage.segment import Scope
+from storage.keys import Scope
 from tests.support import tiny
 
 PIECES = ["the", " ship", "s", ".", " ", "\n", "\n\n", "\r\n", "\t", "é", "渡船", "。", "🚢", "{{ x }}", "<|im", "user"]

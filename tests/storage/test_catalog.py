@@ -6,6 +6,7 @@ import pytest
 from storage.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.errors import StoreError
+from tests.support.synthetic import on_disk
 
 
 def entry(name, text, *keys):
@@ -21,11 +22,15 @@ def test_a_document_comes_back_whole_and_only_to_its_tenant_and_collection(tmp_p
         assert catalog.get("u", "c", ["../a/b"]) == catalog.get("t", "d", ["../a/b"]) == {}
 
 
-def test_replacing_a_text_frees_just_the_keys_that_nothing_else_uses(tmp_path):
+def test_replacing_a_text_frees_just_the_files_that_nothing_else_uses(tmp_path):
     with closing(Catalog(tmp_path)) as catalog:
-        assert catalog.put("t", "c", [entry("a", "1", "kept", "shared", "old"), entry("b", "2", "shared")]) == set()
-        assert catalog.put("t", "c", [entry("a", "1", "salted")]) == set()
-        assert catalog.put("t", "c", [entry("a", "3", "kept", "new")]) == {"old", "salted"}
+        for key in ("kept", "shared", "old", "salted"):
+            catalog.disk.write(key, b"kv")
+        catalog.put("t", "c", [entry("a", "1", "kept", "shared", "old"), entry("b", "2", "shared")])
+        catalog.put("t", "c", [entry("a", "1", "salted")])
+        assert len(on_disk(tmp_path)) == 4
+        catalog.put("t", "c", [entry("a", "3", "kept", "new")])
+        assert on_disk(tmp_path).keys() == {"kept", "shared"}
 
 
 def test_a_call_that_fails_midway_changes_nothing(tmp_path):
@@ -36,10 +41,11 @@ def test_a_call_that_fails_midway_changes_nothing(tmp_path):
         assert catalog.get("t", "c", ["a", "b"]) == {"a": Document("first", "a", collection="c")}
 
 
-def test_a_store_from_a_newer_version_is_refused_untouched(tmp_path):
+@pytest.mark.parametrize("change", ["store_format SET version = 99", "alembic_version SET version_num = 99"])
+def test_a_store_from_a_newer_version_is_refused_untouched(tmp_path, change):
     Catalog(tmp_path).close()
     with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as connection, connection:
-        connection.execute("UPDATE store_format SET version = 99")
+        connection.execute(f"UPDATE {change}")
     before = (tmp_path / "catalog.sqlite").read_bytes()
     with pytest.raises(StoreError, match="format 99"):
         Catalog(tmp_path)

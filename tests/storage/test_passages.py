@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from storage.anchors import SURE_RUN, anchors_of
 from storage.catalog import Catalog, SegmentRow
 from storage.document import Document, Passage
+from tests.support.synthetic import on_disk
 
 LONG = "The harbour office opens at six and closes when the last ferry has been tied up for the night."
 
@@ -89,7 +90,7 @@ def test_replacing_and_deleting_leave_no_index_rows(catalog, tmp_path):
     put(catalog, [LONG])
     put(catalog, [LONG.upper()[::-1]])
     assert search(catalog, "harbour") == []
-    assert catalog.delete("t", "c", "0") == {f"t{LONG.upper()[::-1]}"}
+    assert catalog.delete("t", "c", "0")
     with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as connection:
         for table in ("documents", "segments", "passages", "anchors", "postings"):
             assert connection.execute(f"SELECT count(*) FROM {table}").fetchone() == (0,)
@@ -97,16 +98,22 @@ def test_replacing_and_deleting_leave_no_index_rows(catalog, tmp_path):
 
 def test_learned_kv_goes_least_lately_used_first_and_a_document_takes_its_own_over(catalog):
     for key in ("a", "b", "c", f"t{LONG}"):
+        catalog.disk.write(key, b"kv")
         catalog.learned.add("t", 1, Passage(key + LONG), 1, key, 10)
     catalog.learned.touch(["a"])
     put(catalog, [LONG])
-    assert catalog.learned.trim(20) == {"b"}
-    assert catalog.learned.trim(0) == {"a", "c"}
+    for size, left in ((20, {"a", "c"}), (0, set())):
+        catalog.learned.trim(size)
+        assert on_disk(catalog.disk.root).keys() == {f"t{LONG}", *left}
     assert catalog.passages.anchored([1], [anchor for anchor, _ in anchors_of(LONG)]) == []
 
 
 def test_kv_learned_for_a_document_goes_with_it(catalog):
     put(catalog, [LONG])
-    assert catalog.learned.add("t", 1, Passage(LONG, "0", "c"), 1, "salted", 10)
-    assert not catalog.learned.add("t", 1, Passage("An older text.", "0", "c"), 1, "stale", 10)
-    assert catalog.delete("t", "c", "0") == {f"t{LONG}", "salted"}
+    for key, text in (("salted", LONG), ("stale", "An older text.")):
+        catalog.disk.write(key, b"kv")
+        catalog.learned.add("t", 1, Passage(text, "0", "c"), 1, key, 10)
+    catalog.learned.trim(100)
+    assert on_disk(catalog.disk.root).keys() == {"salted"}
+    catalog.delete("t", "c", "0")
+    assert not on_disk(catalog.disk.root)

@@ -9,8 +9,9 @@ from blender.profile import cautious_profile
 from service.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
+from storage.catalog import Catalog
 from storage.document import Document
-from storage.segment import Scope
+from storage.keys import Scope
 from storage.segment_store import SegmentStore
 
 DOCUMENTS = [Document(d.text[: 150 + 40 * n].strip(), d.id, d.title) for n, d in enumerate(sample_documents()[:4])]
@@ -26,7 +27,7 @@ class Rig:
         settings = cautious_profile(folder, checkpoint.fingerprint, checkpoint.geometry.layers).model_copy(
             update=profile
         )
-        self.blender = Blender(self.model, settings, SegmentStore(store, memory), kv_dtype, recipe=recipe)
+        self.blender = Blender(self.model, settings, SegmentStore(Catalog(store).disk, memory), kv_dtype, recipe=recipe)
 
     def store(self, documents=DOCUMENTS, scope=None):
         segments = [segment for document in documents for segment in self.builder.cut(document.body)]

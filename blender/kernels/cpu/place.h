@@ -24,7 +24,7 @@ inline void place_heads(const Placement& p, int threads) {
         for (long head = 0; head < p.heads; head++)
             for (long t = 0; t < p.tokens; t++) {
                 long from = head * p.head_stride + t * p.token_stride, to = (head * p.capacity + p.slots[t]) * dim;
-                for (long d = 0; d < dim; d += LANES) store(x + d, read(p.source, from + d, p.source_kind));
+                for (long d = 0; d < dim; d += LANES) store(x + d, read_row(p.source, from, d, dim, p.source_kind));
                 if (p.shifts) {
                     const float* shift = p.shifts + (head * p.group_count + p.groups[t]) * dim;
                     for (long d = 0; d < dim; d += LANES) store(x + d, load<Floats>(x + d) + load<Floats>(shift + d));

@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
+from service.background import Attempts
 from service.engine import Engine, Priority
-from service.ingestion import complete, distinct
+from service.ingestion.entries import distinct
+from service.ingestion.serving import complete, shelf_of
 from storage.catalog import Catalog
 from storage.document import Document
 from storage.errors import StoreError, UserError
 from storage.jobs import Job, Step
-from storage.segment import Scope
+from storage.keys import Scope
 
 _RETRY_SECONDS = 5
 
@@ -23,20 +25,19 @@ class JobRunner:
     def __init__(self, engine: Engine, catalog: Catalog) -> None:
         self._engine, self._catalog = engine, catalog
         self._submitted = asyncio.Event()
-        self._current: tuple[Step, asyncio.Task[None]] | None = None
+        self._attempts = Attempts()
 
     async def submit(self, scope: Scope, collection: str, documents: Sequence[Document]) -> Job:
-        """Returns once the texts are durable. They go through the engine, as every change to a document does."""
+        """Returns once the texts are durable."""
         self._engine.check_loaded()
         _, named = await asyncio.to_thread(distinct, documents)
-        job = await self._engine.run(Priority.QUERY, lambda *_: self._catalog.put_texts(scope, collection, named))
+        job = await asyncio.to_thread(self._catalog.put_texts, scope, collection, named)
         self._submitted.set()
         return job
 
     async def cancel(self, tenant: str, name: str) -> None:
         await asyncio.to_thread(self._catalog.jobs.cancel, tenant, name)
-        if self._current and (self._current[0].scope.tenant, self._current[0].job) == (tenant, name):
-            self._current[1].cancel()
+        self._attempts.cancel((tenant, name))
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -51,13 +52,8 @@ class JobRunner:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _take(self, step: Step) -> None:
-        task = asyncio.create_task(complete(self._engine, self._catalog, step.scope, step.collection, step.document))
-        self._current = (step, task)
-        try:
-            await asyncio.wait([task])
-        finally:
-            self._current = None
-            task.cancel()
+        shelf = shelf_of(self._engine, self._catalog, step.scope, step.collection)
+        task = await self._attempts.run((step.scope.tenant, step.job), complete(self._engine, shelf, step.document))
         if not task.cancelled():
             error = task.exception()
             if error and not isinstance(error, UserError):

@@ -1,0 +1,1 @@
+"""`kvblend precompute` and `kvblend store rebuild`."""

@@ -1,0 +1,180 @@
+"""Reads a corpus, estimates what it will take, stores what has changed, and prunes what has gone."""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+from rich.filesize import decimal
+
+from service.batch.target import Advance, RejectedError, Target
+from service.corpus.reading import Entry, Problem, Skipped
+from service.progress import progress_bar
+from storage.document import Document
+
+# A group is what an interrupt can lose the commit of, and what a server is sent at once.
+_GROUP_DOCUMENTS = 64
+_GROUP_CHARACTERS = 16_000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Summary:
+    documents: int = 0
+    unchanged: int = 0
+    stored: int = 0
+    pruned: int = 0
+    skipped_files: int = 0
+    tokens: int = 0
+    tokens_to_compute: int = 0
+    bytes: int = 0
+    """What the corpus's KV takes in all. Segments that documents share are counted for each."""
+    bytes_to_write: int = 0
+    errors: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Item:
+    document: Document
+    line: int | None
+    missing_tokens: int = 0
+
+
+class Filling:
+    """With `dry_run` it changes nothing, and counts as pruned what would be."""
+
+    def __init__(self, target: Target, report: Callable[[Problem], None], *, dry_run: bool) -> None:
+        self._target, self._report, self._dry_run = target, report, dry_run
+        self.summary = Summary()
+        self._ids: set[str | None] = set()
+        self._read: set[str] = set()
+        self._troubled: set[str] = set()
+
+    def fill(self, corpus: Iterable[Entry | Problem | Skipped]) -> None:
+        """What is to be stored waits in a temporary file, so that no file is parsed twice and memory stays flat."""
+        with tempfile.TemporaryFile("w+") as spool:
+            for group in _groups(self._entries(corpus)):
+                self._in_parts(group, lambda part: self._estimate(part, spool))
+            self._announce()
+            if not self._dry_run:
+                spool.seek(0)
+                with progress_bar("Precomputing", self.summary.tokens_to_compute, "tokens") as advance:
+                    for group in _groups(map(_unspool, spool)):
+                        self._in_parts(group, lambda part: self._store(part, advance))
+
+    def prune(self, paths: Sequence[Path]) -> None:
+        """Deletes documents that came from under `paths`, if their file is gone or was read whole without them."""
+        roots = [_source(Path(os.path.abspath(path))) for path in paths]
+        for name, source in self._target.sources():
+            if not source or name in self._ids or not any(Path(source).is_relative_to(root) for root in roots):
+                continue
+            if _is_gone(source) or (source in self._read and source not in self._troubled):
+                self.summary.pruned += 1
+                if not self._dry_run:
+                    self._target.delete(name)
+
+    def _entries(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[_Item]:
+        for found in corpus:
+            if isinstance(found, Skipped):
+                self.summary.skipped_files += 1
+            elif isinstance(found, Problem):
+                self._fail(found)
+            else:
+                self._ids.add(found.document.id)
+                self._read.add(source := _source(found.file))
+                yield _Item(replace(found.document, source=source), found.line)
+
+    def _fail(self, problem: Problem) -> None:
+        self._troubled.add(source := _source(problem.file))
+        self.summary.errors.append({"file": source, "line": problem.line, "message": problem.message})
+        self._report(problem)
+
+    def _in_parts(self, group: Sequence[_Item], send: Callable[[Sequence[_Item]], None]) -> None:
+        """Halves a rejected group until what is wrong stands alone."""
+        try:
+            send(group)
+        except RejectedError as error:
+            if len(group) == 1:
+                self._fail(Problem(Path(str(group[0].document.source)), group[0].line, str(error)))
+            else:
+                self._in_parts(group[: len(group) // 2], send)
+                self._in_parts(group[len(group) // 2 :], send)
+
+    def _estimate(self, group: Sequence[_Item], spool: IO[str]) -> None:
+        summary = self.summary
+        for item, estimate in zip(group, self._target.estimate([item.document for item in group]), strict=True):
+            summary.documents += 1
+            summary.unchanged += estimate.unchanged
+            summary.tokens += estimate.tokens
+            summary.tokens_to_compute += estimate.missing_tokens
+            summary.bytes += estimate.bytes
+            summary.bytes_to_write += estimate.missing_bytes
+            if not (estimate.unchanged or self._dry_run):
+                spool.write(json.dumps(asdict(replace(item, missing_tokens=estimate.missing_tokens))) + "\n")
+
+    def _announce(self) -> None:
+        summary, cap, free = self.summary, self._target.max_store_bytes(), self._target.free_bytes()
+        log.info(
+            "%s of %s documents are new or changed: %s tokens to compute, and about %s to write.",
+            *(
+                f"{count:,}"
+                for count in (summary.documents - summary.unchanged, summary.documents, summary.tokens_to_compute)
+            ),
+            decimal(summary.bytes_to_write),
+        )
+        if cap is not None and summary.bytes > cap:
+            message = (
+                "The corpus's KV takes about %s, so some will be evicted: the store's cap is %s (--max-store-size)."
+            )
+            log.warning(message, decimal(summary.bytes), decimal(cap))
+        if free is not None and min(summary.bytes_to_write, cap or summary.bytes_to_write) > free:
+            log.warning("The store's disk has only %s free.", decimal(free))
+
+    def _store(self, group: Sequence[_Item], advance: Advance) -> None:
+        left = sum(item.missing_tokens for item in group)
+
+        def computed(tokens: int) -> None:
+            nonlocal left
+            advance(min(tokens, left))
+            left -= min(tokens, left)
+
+        self._target.store([item.document for item in group], computed)
+        computed(left)
+        self.summary.stored += len(group)
+
+
+def _unspool(line: str) -> _Item:
+    found = json.loads(line)
+    return _Item(Document(**found.pop("document")), **found)
+
+
+def _groups(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    group, characters = [], 0
+    for item in items:
+        group.append(item)
+        characters += len(item.document.text)
+        if len(group) == _GROUP_DOCUMENTS or characters >= _GROUP_CHARACTERS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group
+
+
+def _source(file: Path) -> str:
+    """Links to folders are resolved, so that one file has one source. Bytes that are no text are spelled as escapes."""
+    resolved = os.path.realpath(file) if file.is_dir() else os.path.join(os.path.realpath(file.parent), file.name)
+    return resolved.encode(errors="backslashreplace").decode()
+
+
+def _is_gone(source: str) -> bool:
+    """A file that merely cannot be reached is not gone."""
+    try:
+        os.lstat(source)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -1,0 +1,1 @@
+"""Getting documents into a store: in a request, as a job, and in batches from files."""

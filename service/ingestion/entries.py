@@ -1,0 +1,91 @@
+"""Documents on their way into the store: named, cut, and with their segments' keys."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from blender.precompute import Addresses
+from service.errors import RequestError
+from service.ingestion.estimate import Estimate
+from service.prompts.builder import PromptBuilder
+from storage.catalog import Catalog, SegmentRow
+from storage.document import Document
+from storage.keys import Scope
+
+
+@dataclass(frozen=True)
+class CutDocument:
+    document: Document
+    rows: list[SegmentRow]
+    segments: dict[str, tuple[int, ...]]
+    """The tokens of each key."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(row.tokens for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """A collection, as one model sees it in one scope. Any thread may use it."""
+
+    catalog: Catalog
+    prompts: PromptBuilder
+    addresses: Addresses
+    scope: Scope
+    collection: str
+
+    def cut(self, document: Document) -> CutDocument:
+        body, rows, segments = document.body, [], {}
+        for segment in self.prompts.cut(body):
+            key = self.addresses.key(self.scope, segment.tokens)
+            rows.append(SegmentRow(body[segment.start : segment.end], len(segment.tokens), key))
+            segments[key] = segment.tokens
+        return CutDocument(document, rows, segments)
+
+    def missing(self, entries: Sequence[CutDocument]) -> list[tuple[int, ...]]:
+        return [tokens for key, tokens in segments_of(entries).items() if not self.catalog.disk.has(key)]
+
+    def file_bytes(self, segments: Sequence[tuple[int, ...]]) -> int:
+        return sum(self.addresses.shape(len(tokens)).file_bytes for tokens in segments)
+
+    def estimate(self, document: Document) -> Estimate:
+        entry = self.cut(document)
+        missing = self.missing([entry])
+        return Estimate(
+            id=str(document.id),
+            tokens=entry.tokens,
+            segments=len(entry.rows),
+            bytes=self.file_bytes(list(entry.segments.values())),
+            missing_tokens=sum(map(len, missing)),
+            missing_bytes=self.file_bytes(missing),
+            unchanged=not missing and self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
+        )
+
+    def put(self, entries: Sequence[CutDocument]) -> None:
+        self.catalog.put(self.scope.tenant, self.collection, [(entry.document, entry.rows) for entry in entries])
+
+    def lost(self, entries: Sequence[CutDocument]) -> list[tuple[int, ...]]:
+        """For after a commit: shared segments that a delete took before it. Past the cap, they were evicted instead."""
+        cap = self.catalog.settings().max_size
+        fits = cap is None or 2 * self.file_bytes(list(segments_of(entries).values())) < cap
+        return self.missing(entries) if fits else []
+
+
+def segments_of(entries: Sequence[CutDocument]) -> dict[str, tuple[int, ...]]:
+    return {key: tokens for entry in entries for key, tokens in entry.segments.items()}
+
+
+def distinct(documents: Sequence[Document]) -> tuple[list[str], list[Document]]:
+    """Each document's id, which defaults to a hash of its content; and the documents without repeats."""
+    ids, named = [], dict[str, Document]()
+    for index, document in enumerate(documents):
+        content = [document.title, document.text, document.metadata]
+        name = document.id or hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+        if (first := named.setdefault(name, replace(document, id=name))) != replace(document, id=name):
+            differing = "texts" if first.text != document.text else "titles or sets of metadata"
+            message = f"The id {name!r} is given to two different {differing}."
+            raise RequestError(message, param=f"documents[{index}].id")
+        ids.append(name)
+    return ids, list(named.values())

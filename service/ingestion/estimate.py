@@ -1,0 +1,16 @@
+"""What storing a document would take."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    id: str
+    tokens: int
+    segments: int
+    bytes: int
+    missing_tokens: int
+    """Those in segments that have no KV on disk."""
+    missing_bytes: int
+    unchanged: bool
+    """Whether it is stored as it is, KV and all."""

@@ -1,0 +1,50 @@
+"""Opens a store with the settings that a command was given, and keeps a server's store in order."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import cast
+
+from blender.settings import DEFAULT_KV_DTYPE, KVDtype
+from storage.catalog import Catalog
+from storage.database import CATALOG
+from storage.errors import StoreError
+
+_TIDY_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+def existing_store(folder: Path) -> Catalog:
+    if not (folder / CATALOG).is_file():
+        raise StoreError(f"There is no store in {folder}.")
+    return Catalog(folder)
+
+
+def kv_dtype_for(catalog: Catalog, given: KVDtype | None) -> KVDtype:
+    return given or cast(KVDtype | None, catalog.settings().kv_dtype) or DEFAULT_KV_DTYPE
+
+
+def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
+    """For a process that is about to write. A store keeps the first KV dtype that it is used with, and the last cap."""
+    if catalog.settings().kv_dtype is None:
+        catalog.settings(kv_dtype=kv_dtype)
+    if max_size is not None:
+        catalog.settings(max_size=max_size)
+    try:
+        catalog.disk.clear_incoming()
+        catalog.disk.tidy()
+    except StoreError as error:  # a server on a full disk can still answer
+        log.warning("%s", error)
+
+
+async def keep_tidy(catalog: Catalog) -> None:
+    """Until it is cancelled. It lets other processes see which segments this one reads."""
+    failure = None
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        try:
+            await asyncio.to_thread(catalog.disk.tidy)
+        except StoreError as error:
+            if str(error) != failure:
+                log.warning("%s", failure := str(error))

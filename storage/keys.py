@@ -1,0 +1,24 @@
+"""The key that addresses a segment's KV."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Requests share KV only within one scope."""
+
+    tenant: str = "default"
+    salt: str = ""
+
+
+def segment_key(model: str, recipe: str, dtype: str, scope: Scope, tokens: Sequence[int]) -> str:
+    """A SHA-256 over tagged fields. Each carries its length, so no two sets of fields give the same bytes."""
+    texts = {"model": model, "recipe": recipe, "dtype": f"torch.{dtype}", "tenant": scope.tenant, "salt": scope.salt}
+    fields = {tag: text.encode() for tag, text in texts.items()} | {"tokens": struct.pack(f"<{len(tokens)}I", *tokens)}
+    digest = hashlib.sha256()
+    for tag, value in fields.items():
+        digest.update(f"{tag}:{len(value)}:".encode() + value)
+    return digest.hexdigest()

@@ -1,0 +1,24 @@
+"""The catalog's Alembic migrations. A revision is named after the store format that it leads to."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+
+from storage.schema import FORMAT, store_format, tables, totals
+from storage.settings import StoreSettings, write_settings
+
+
+def migrate(connection: sa.Connection, root: Path, version: int | None) -> None:
+    """Brings a catalog to today's format. Without a version it is a new one."""
+    config = Config(attributes={"connection": connection, "root": root})
+    config.set_main_option("script_location", "storage:migrations")
+    if version is None:
+        tables.create_all(connection)
+        connection.execute(totals.insert(), {"file_bytes": 0})
+        write_settings(connection, StoreSettings())
+    command.stamp(config, str(version or FORMAT))  # format 1 has no revision table
+    command.upgrade(config, "head")
+    connection.execute(store_format.delete())
+    connection.execute(store_format.insert(), {"version": FORMAT})

@@ -1,0 +1,1 @@
+"""One file for each store format. A released one is never changed."""

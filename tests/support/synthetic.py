@@ -1,0 +1,60 @@
+"""Documents whose KV is a function of their words, so that a wrong file can be told from a right one."""
+
+import hashlib
+
+import torch
+
+from storage.catalog import SegmentRow
+from storage.document import Document
+from storage.loading import Loading
+from storage.segment import SegmentKV, SegmentShape
+from storage.segment_file import serialize
+
+SHAPE = SegmentShape(layers=3, planes=2, kv_heads=2, tokens=11, digest_tokens=2, width=16, dtype=torch.bfloat16)
+PARTS = list(SegmentKV.blank(SHAPE).parts())
+
+
+def key_of(word):
+    return hashlib.sha256(word.encode()).hexdigest()
+
+
+def kv_of(key):
+    chance = torch.Generator().manual_seed(int(key[:8], 16))
+    kv = torch.randn(SHAPE.of(SHAPE.tokens), generator=chance).bfloat16()
+    return SegmentKV(kv, torch.arange(6, dtype=torch.int32).view(3, 2), kv[:, :, :, :2].clone())
+
+
+FILE_BYTES = len(serialize(key_of(""), kv_of(key_of(""))))
+
+
+def is_right(parts, key):
+    return parts.keys() == set(PARTS) and all(
+        torch.equal(parts[name], part) for name, part in kv_of(key).parts().items()
+    )
+
+
+def read(store, key):
+    with Loading(store, {key: SHAPE}, PARTS) as loading:
+        loading.wait(*PARTS)
+    return loading.segments[key].parts()
+
+
+def put(catalog, store, name, text):
+    """Each word is a segment."""
+    rows = [SegmentRow(word, SHAPE.tokens, key_of(word)) for word in text.split()]
+    with catalog.disk.filling():
+        for row in rows:
+            if not catalog.disk.has(row.key):
+                store.write(row.key, kv_of(row.key))
+        catalog.put("t", "c", [(Document(text, name), rows)])
+
+
+def texts(catalog):
+    names = [listing.id for listing in catalog.listings("t", "c")]
+    return {name: document.text for name, document in catalog.get("t", "c", names).items()}
+
+
+def on_disk(folder):
+    """The size of each segment file, those set aside too."""
+    paths = [*folder.glob("segments/*/*"), *folder.glob("damaged/*")]
+    return {path.name.removesuffix(".safetensors"): path.stat().st_size for path in paths}
