@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA devices. `checking` is the way in, and the only module that imports without triton."""

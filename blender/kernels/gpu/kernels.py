@@ -1,0 +1,103 @@
+"""The kernels for a CUDA device. The Triton ones only queue work, and never wait for the device."""
+
+import torch
+from torch import Tensor
+
+from blender.kernels.gpu import attention, linear, placing
+from blender.kernels.gpu.launching import launch, tiles_for
+from blender.kernels.gpu.tiling import Hardware, Tiling, tiling_for
+from blender.kernels.interface import (
+    KERNEL_BLOCK,
+    Layout,
+    Linear,
+    Norm,
+    Projection,
+    Rotation,
+    Scoring,
+    Shift,
+    Sight,
+    Steps,
+)
+from blender.kernels.plain import PlainKernels
+
+
+class TritonKernels(PlainKernels):
+    name = "triton"
+    layout: Layout = "layer-major"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._hardware = Hardware.of(device)
+
+    def linear(self, projection: Projection, *, int8: bool = False) -> Linear:
+        return linear.TritonLinear(projection, self.device, self.dtype)
+
+    def normalize(self, norm: Norm, x: Tensor) -> None:
+        linear.normalize(norm, x, x, x.shape[0], x.stride()[:2])
+
+    def place(
+        self,
+        source: Tensor,
+        target: Tensor,
+        slots: Tensor,
+        turn: tuple[Rotation, Tensor] | None = None,
+        shift: Shift | None = None,
+    ) -> None:
+        placing.place(source, target, slots, turn, shift)
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
+    ) -> Tensor:
+        tiling = self._tiling(queries, pages, scoring, step=False)
+        seen = (sight.table.contiguous(), sight.first.contiguous(), sight.last.contiguous())
+        hidden = None if sight.hidden is None else sight.hidden.contiguous()
+        out, totals = self._attend(queries, pages, seen, sight.end, tiling, hidden=hidden)
+        if peaks is not None:
+            grid = (tiles_for(sight.end, tiling.keys), tiling.kv_heads)
+            tensors = (queries, pages, *seen, hidden, totals, peaks)
+            strides = (*queries.stride()[:2], pages.stride(0), pages.stride(2), peaks.stride(0))
+            sizes = (queries.shape[1], sight.end)
+            launch(attention.find_peaks, grid, *tensors, *strides, *sizes, tiling, num_warps=tiling.warps, num_stages=1)
+        return out
+
+    def step(
+        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+    ) -> Tensor:
+        tiling = self._tiling(queries, pages, scoring, step=True)
+        seen = (steps.tables.contiguous(), steps.first.contiguous(), steps.last.contiguous())
+        if chosen is None:
+            return self._attend(queries, pages, seen, steps.end, tiling)[0]
+        return self._attend(queries, pages, seen, chosen.shape[2] * KERNEL_BLOCK, tiling, chosen=chosen.contiguous())[0]
+
+    def _tiling(self, queries: Tensor, pages: Tensor, scoring: Scoring, *, step: bool) -> Tiling:
+        (heads, _, width), (_, planes, kv_heads, _, _) = queries.shape, pages.shape
+        return tiling_for(self._hardware, heads, planes, kv_heads, width, queries.element_size(), scoring, step)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        seen: tuple[Tensor, Tensor, Tensor],
+        keys: int,
+        tiling: Tiling,
+        *,
+        hidden: Tensor | None = None,
+        chosen: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The attended rows and their totals. `seen` is one table or one for each row, and then first and last."""
+        (heads, rows, _), tables = queries.shape, seen[0]
+        sequences, sequence_rows = (1, rows) if tables.ndim == 1 else (rows, 1)
+        programs = sequences * tiles_for(sequence_rows * tiling.group, tiling.lines) * tiling.kv_heads
+        splits = self._hardware.splits(programs, keys)
+        out = queries.new_empty((rows, heads * tiling.value_width))
+        totals = queries.new_empty((splits, rows, heads), dtype=torch.float32)
+        parts = totals.new_empty((splits, *out.shape)) if splits > 1 else totals
+        block, plane, head, _, _ = pages.stride()
+        tensors = (queries, pages, *seen, hidden, chosen, out, parts, totals)
+        strides = (*queries.stride()[:2], block, plane * (pages.shape[1] - 1), head, tables.shape[-1])
+        sizes = (0 if chosen is None else chosen.shape[2], rows, sequence_rows)
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        launch(attention.attend, (programs, splits), *tensors, *strides, *sizes, tiling, **options)
+        if splits > 1:
+            launch(attention.merge, (rows * heads,), parts, totals, out, splits, tiling)
+        return out, totals

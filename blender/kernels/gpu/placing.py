@@ -1,0 +1,151 @@
+"""Dequantises, shifts, turns and scatters tokens in one pass over them."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from blender.kernels.gpu.launching import kernel, launch, padded, tiles_for
+from blender.kernels.interface import Rotation, Shift
+from storage.quantization import plain_width
+
+_TILE = 4096
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A row as the two halves that turn into each other, and the rest. A span is a length padded for a tile."""
+
+    width: int
+    start: int
+    half: int
+    span: int
+    half_span: int
+    tokens: int
+
+
+@cache
+def _cut(width: int, start: int, half: int) -> _Cut:
+    return _Cut(width, start, half, padded(width), padded(half), min(32, max(1, _TILE // padded(width))))
+
+
+def place(
+    source: Tensor, target: Tensor, slots: Tensor, turn: tuple[Rotation, Tensor] | None, shift: Shift | None
+) -> None:
+    (planes, heads, tokens, _), width = source.shape, plain_width(source)
+    cut = _cut(width, turn[0].start, turn[0].cos.shape[1]) if turn else _cut(width, 0, width // 2)
+    turning = (turn[0].cos.contiguous(), turn[0].sin.contiguous(), turn[1].contiguous()) if turn else (None,) * 3
+    shifting = (shift.table.contiguous(), shift.groups.contiguous(), shift.table.shape[2]) if shift else (None, None, 0)
+    launch(
+        _place,
+        (tiles_for(tokens, cut.tokens) * heads, planes),
+        source,
+        target,
+        slots.contiguous(),
+        *turning,
+        *shifting,
+        heads,
+        tokens,
+        target.shape[3],
+        *source.stride()[:3],
+        *target.stride()[:4],
+        _alignment(source),
+        _alignment(target),
+        cut,
+    )
+
+
+def _alignment(rows: Tensor) -> int:
+    """In bytes, of each row. Triton itself knows only 16 or none, and int8 rows are aligned to their scale."""
+    if rows.dtype == torch.int8:
+        return 4
+    return math.gcd(16, rows.data_ptr(), math.gcd(rows.shape[-1], *rows.stride()[:-1]) * rows.element_size())
+
+
+@kernel()
+def _read(rows: tl.tensor, shifts: tl.tensor, channels: tl.tensor, inside: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    x = tl.load(rows[:, None] + channels, inside, 0).to(tl.float32)
+    if rows.dtype.element_ty == tl.int8:
+        x *= tl.load((rows + width).to(tl.pointer_type(tl.float32)))[:, None]
+    if shifts is not None:
+        x += tl.load(shifts[:, None] + channels, inside, 0.0)
+    return x
+
+
+@kernel()
+def _write(pointers: tl.tensor, x: tl.tensor, scales: tl.tensor, inside: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.int8:
+        # Floats near 1.5 * 2^23 are whole, so this rounds to even as torch does. The interpreter has no `rint`.
+        x = (x / scales[:, None] + 12582912.0) - 12582912.0
+    elif pointers.dtype.element_ty == tl.float16:
+        x = tl.clamp(x, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    tl.store(pointers, x, inside)
+
+
+@kernel(
+    *("source", "target", "slots", "positions", "groups", "group_count", "heads", "tokens", "size"),
+    *("source_plane", "source_head", "source_token", "target_block", "target_plane", "target_head", "target_token"),
+)
+def _place(
+    source: tl.tensor,
+    target: tl.tensor,
+    slots: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    positions: tl.tensor,
+    shifts: tl.tensor,
+    groups: tl.tensor,
+    group_count: tl.tensor,
+    heads: tl.tensor,
+    tokens: tl.tensor,
+    size: tl.tensor,
+    source_plane: tl.tensor,
+    source_head: tl.tensor,
+    source_token: tl.tensor,
+    target_block: tl.tensor,
+    target_plane: tl.tensor,
+    target_head: tl.tensor,
+    target_token: tl.tensor,
+    source_alignment: tl.constexpr,
+    target_alignment: tl.constexpr,
+    cut: tl.constexpr,
+) -> None:
+    head, plane = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(1).to(tl.int64)
+    token = tl.program_id(0) // heads * cut.tokens + tl.arange(0, cut.tokens)
+    real = token < tokens
+    token = tl.minimum(token, tokens - 1).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int32)
+    reading = source + plane * source_plane + head * source_head + token * source_token
+    writing = target + plane * target_plane + head * target_head
+    writing += (slot // size).to(tl.int64) * target_block + (slot % size).to(tl.int64) * target_token
+    reading, writing = tl.multiple_of(reading, source_alignment), tl.multiple_of(writing, target_alignment)
+    if shifts is not None:
+        shifts += ((plane * heads + head) * group_count + tl.load(groups + token)) * cut.width
+
+    pairs = tl.arange(0, cut.half_span)[None, :]
+    paired = real[:, None] & (pairs < cut.half)
+    a = _read(reading, shifts, cut.start + pairs, paired, cut.width)
+    b = _read(reading, shifts, cut.start + cut.half + pairs, paired, cut.width)
+    if positions is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
+        if plane == 0:
+            angles = tl.load(positions + token)[:, None] * cut.half + pairs
+            cos, sin = tl.load(cosines + angles, paired, 0.0), tl.load(sines + angles, paired, 0.0)
+            a, b = a * cos - b * sin, b * cos + a * sin
+    largest = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1)
+    if 2 * cut.half < cut.width:
+        channels = tl.arange(0, cut.span)[None, :]
+        unpaired = (channels < cut.start) | (channels >= cut.start + 2 * cut.half)
+        unpaired = real[:, None] & (channels < cut.width) & unpaired
+        rest = _read(reading, shifts, channels, unpaired, cut.width)
+        largest = tl.maximum(largest, tl.max(tl.abs(rest), 1))
+
+    scales = tl.maximum(largest / 127, 1e-20)
+    _write(writing[:, None] + cut.start + pairs, a, scales, paired)
+    _write(writing[:, None] + cut.start + cut.half + pairs, b, scales, paired)
+    if 2 * cut.half < cut.width:
+        _write(writing[:, None] + channels, rest, scales, unpaired)
+    if target.dtype.element_ty == tl.int8:
+        tl.store((writing + cut.width).to(tl.pointer_type(tl.float32)), scales, real)
