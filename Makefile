@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test test-gpu lint install
 
 # Options for `kvblend serve` go in ARGS, as in: make run ARGS="--port 8080"
 run: install
 	$(BIN)/python -m service.demo $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# The exactness and kernel tests on a GPU. It fails if there is none.
+test-gpu: install
+	$(BIN)/python -c "import torch; torch.zeros(1).cuda()"
+	$(BIN)/pytest tests/blender -k "cuda or triton" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

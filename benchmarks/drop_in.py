@@ -22,7 +22,7 @@ from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
-from blender.model.checkpoint import read_config
+from blender.model.source import read_config
 from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
 from service.benchmark.workload import make_rounds

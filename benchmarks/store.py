@@ -21,10 +21,10 @@ from pathlib import Path
 import torch
 import typer
 
-from blender.evaluation.stock import Stock
-from blender.model.cache import KVCache
-from blender.model.model import Checkpoint
+from blender.evaluation.stock import load_stock
+from blender.model.checkpoint import Checkpoint
 from blender.model.runner import extend
+from blender.pool.cache import KVCache
 from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.batch.local import LocalTarget
 from service.child_server import child_server
@@ -58,7 +58,7 @@ def _documents(file: Path | None) -> list[Document]:
 @app.command()
 def rate(file: Path | None = None, model: str = DEFAULT_MODEL, rounds: int = 4, each: int = 6) -> None:
     """From text to a committed document, beside a prefill of each segment alone. The three take turns."""
-    documents, bare, stock = _documents(file), Checkpoint(model).build(), Stock(model, "cpu", "bfloat16")
+    documents, bare, stock = _documents(file), Checkpoint.load(model).build(), load_stock(model, "cpu", "bfloat16")
     tokens, seconds = 0, dict.fromkeys(["precompute", "bare prefill", "stock transformers"], 0.0)
     with tempfile.TemporaryDirectory(dir=".") as folder, closing(Catalog(Path(folder))) as catalog:
         target = LocalTarget(catalog, ModelSettings(model), Scope(), "bench")
@@ -67,7 +67,9 @@ def rate(file: Path | None = None, model: str = DEFAULT_MODEL, rounds: int = 4, 
         for group in (documents[at * each : (at + 1) * each] for at in range(rounds)):
             seconds["precompute"] += _seconds(partial(target.store, group, lambda _: None))
             for segment in (found for document in group for found in target.shelf.cut(document).segments.values()):
-                seconds["bare prefill"] += _seconds(partial(extend, bare, KVCache(bare, len(segment)), segment, 0))
+                seconds["bare prefill"] += _seconds(
+                    partial(extend, bare, KVCache.alone(bare, len(segment)), segment, 0)
+                )
                 seconds["stock transformers"] += stock.time(segment, 1)[0]
                 tokens += len(segment)
     print(json.dumps({"tokens": tokens, "tokens_per_second": {name: tokens / s for name, s in seconds.items()}}))

@@ -24,9 +24,9 @@ def blend(context: Context, chosen: Tensor, full_layers: int, *, shift: bool) ->
                 shifter.place(layer, fresh)
             else:
                 context.place(layer)
-        context.cache.place(layer, fresh, rows.positions)
-        if layer == full_layers:
-            rows.keep(wanted[rows.positions.cpu()])
+        context.cache.place(layer, fresh, rows.places)
+        if full_layers and layer == full_layers:
+            rows.keep(wanted[rows.positions])
         if layer < last:
             rows.advance(layer)
     return rows.finish(1)
@@ -40,12 +40,12 @@ class _Shifter:
         self._among_stored = chosen[context.stored].nonzero()[:, 0].to(device)
         self._among_rows = chosen[wanted].nonzero()[:, 0].to(device)
         segments = context.segment_numbers[self._among_stored]
-        members = torch.nn.functional.one_hot(segments, int(context.segment_numbers[-1]) + 1).T.float()
+        members = (torch.arange(context.segments, device=device)[:, None] == segments).float()
         weights = members + _PRIOR_TOKENS / (len(segments) + _PRIOR_TOKENS)
         self._averaging = weights / (members.sum(1, keepdim=True) + _PRIOR_TOKENS)  # [segments, chosen tokens]
 
     def place(self, layer: int, fresh: Tensor) -> None:
-        """fresh: [2, kv_heads, rows, head_dim], free of position."""
+        """fresh: [planes, kv_heads, rows, width], free of position."""
         stored = self._context.stored_kv(layer)
         errors = fresh.index_select(2, self._among_rows).float() - decode(stored.index_select(2, self._among_stored))
         self._context.place_shifted(layer, stored, self._averaging @ errors)

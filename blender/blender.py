@@ -1,6 +1,5 @@
 """The method from end to end: precompute a segment, and prefill a prompt from stored segments."""
 
-import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,35 +9,40 @@ from torch import Tensor
 
 from blender.blend import blend
 from blender.context import Context
-from blender.costs import measure_rates
-from blender.model.cache import KVCache
+from blender.costs import Stopwatch, measure_rates
+from blender.decoding.sparse import Sparsity
+from blender.loader import Loader
 from blender.model.model import Model
 from blender.model.runner import Pulse, extend, no_pulse
 from blender.planning import Plan, Workload, choose_plan
+from blender.pool.budget import make_pool
+from blender.pool.cache import KVCache
+from blender.pool.pool import Blueprint, Codes
 from blender.precompute import Addresses, Precomputer, Recipe
-from blender.prefixes import NOTHING, Known, PrefixCache
-from blender.probe import question_of
+from blender.prefixes import Known, PrefixCache
+from blender.probe import LEAD_TOKENS, question_of
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.report import Report, Timings, behind_prefix, report_blend, report_exact
 from blender.selectors import Selector, best_tokens, make_selector
-from blender.settings import PROBES, BlendSettings, KVDtype
+from blender.settings import PROBES, BlendSettings, KVDtype, MemorySettings
 from storage.disk import read_rate
 from storage.errors import DamagedSegmentError
 from storage.keys import Scope
-from storage.loading import Loading
-from storage.segment import DIGEST_PARTS, layer_parts
 from storage.segment_store import SegmentStore
 
 
 @dataclass(frozen=True)
 class Prefill:
     cache: KVCache
+    """The caller releases it."""
     logits: Tensor
     """[1, vocabulary], for the answer's first token."""
     report: Report
+    plan: Plan | None
+    """None stands for exact prefill."""
     blended_by: Plan | None
-    """None if all of the KV is exact."""
+    """None if all of the KV is exact, an earlier turn's too."""
 
 
 class Blender:
@@ -50,15 +54,22 @@ class Blender:
         profile: Profile,
         store: SegmentStore,
         kv_dtype: KVDtype,
-        prefix_cache_bytes: int = 256 << 20,
+        memory: MemorySettings | None = None,
         recipe: Recipe | None = None,
     ) -> None:
-        self.model, self.profile, self.store = model, profile, store
+        self.model, self.profile, self.store, memory = model, profile, store, memory or MemorySettings()
         self.rates = measure_rates(model, read_rate(store.disk.root))
         recipe = recipe or Recipe(digest_share=profile.digest_share)
         self.addresses = Addresses(model.fingerprint, model.geometry, recipe, kv_dtype)
         self._precomputer = Precomputer(model, self.addresses)
-        self.prefixes = PrefixCache(prefix_cache_bytes)
+        self.sparsity = Sparsity(model, profile.sparse) if profile.sparse else None
+        codes = self.sparsity.codes if self.sparsity else Codes()
+        blueprint = Blueprint(model, torch.int8 if memory.int8_pool else None, codes)
+        self.pool = make_pool(blueprint, memory.pool_size, store.room_beside_pool)
+        self.longest = min(model.geometry.window, self.pool.longest)
+        """The most tokens that a prompt and its answer may have."""
+        self.prefixes = PrefixCache(self.pool, memory.prefix_cache_size)
+        self._loader = Loader(store, self.addresses, model)
         self._disk_passed_over = False
 
     def precompute(self, scope: Scope, tokens: Sequence[int], pulse: Pulse = no_pulse, *, verify: bool = False) -> str:
@@ -72,27 +83,58 @@ class Blender:
             self.store.write(key, self._precomputer.compute(tokens, pulse))
         return key
 
-    def prefill(self, prompt: Prompt, settings: BlendSettings, pulse: Pulse = no_pulse) -> Prefill:
-        """Starts from as much of the prompt as the prefix cache knows."""
+    def prefill(
+        self,
+        prompt: Prompt,
+        settings: BlendSettings,
+        pulse: Pulse = no_pulse,
+        *,
+        again: Prefill | None = None,
+        room: int = 0,
+    ) -> Prefill:
+        """Starts from as much of the prompt as the prefix cache knows. `again` is an earlier prefill to do alike.
+
+        If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
+        """
         known = self.prefixes.find(prompt, settings)
-        rest = prompt.after(known.tokens)
-        prefill = self._prefill_rest(rest, settings, known, pulse)
-        if prompt.spans and not known.blended_by:
-            self.prefixes.keep_opening(prompt, prefill.cache)
+        try:
+            known.cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
+            rest = prompt.after(known.tokens)
+            prefill = self._prefill_rest(rest, settings, known, pulse, again)
+            if prompt.spans and not known.blended_by:
+                self.prefixes.keep_opening(prompt, prefill.cache)
+        except BaseException:
+            known.cache.release()
+            raise
         earlier = prompt.spans[: len(prompt.spans) - len(rest.spans)]
         return replace(prefill, report=behind_prefix(prefill.report, earlier, known.blended_by))
 
-    def keep_turn(self, prompt: Prompt, settings: BlendSettings, prefill: Prefill, answer: Sequence[int]) -> None:
-        """Keeps the KV for a follow-up. `answer` has the tokens that decoding has put in the prefill's cache."""
-        self.prefixes.keep_turn(prompt, settings, answer, prefill.cache, prefill.blended_by)
+    def load_ahead(self, request: tuple[Prompt, BlendSettings] | None) -> None:
+        """Starts to read the segments of the request that comes next, or with None, lets go of what was read."""
+        if not self._loader.is_ahead_for(request and request[0]):
+            self._loader.drop_ahead()
+            if request:
+                prompt, settings = request
+                rest = prompt.after(self.prefixes.match(prompt, settings)[0])
+                lookups = self.look_up(rest)
+                plan = choose_plan(settings, self._workload(rest, lookups), self.profile, self.rates)
+                selector = make_selector(plan.selector, self.profile) if plan and plan.ratio < 1 else None
+                self._loader.load_ahead(prompt, lookups if selector else [], selector.first_parts() if selector else [])
 
-    def _prefill_rest(self, prompt: Prompt, settings: BlendSettings, known: Known, pulse: Pulse) -> Prefill:
+    def decodes_sparsely(self, settings: BlendSettings, tokens: int) -> bool:
+        """A request that asks for exact prefill gets exact decoding too."""
+        exact = settings.mode == "full" or settings.ratio == 1
+        return self.sparsity is not None and not exact and tokens >= self.sparsity.settings.min_tokens
+
+    def _prefill_rest(
+        self, prompt: Prompt, settings: BlendSettings, known: Known, pulse: Pulse, again: Prefill | None
+    ) -> Prefill:
         """A segment that proves damaged is discarded, and the prefill starts again with it as a miss."""
         damaged: set[str] = set()
         while True:
             lookups = self.look_up(prompt, damaged)
             work = self._workload(prompt, lookups)
-            plan = choose_plan(settings, work, self.profile, self.rates)
+            plan = again.plan if again else choose_plan(settings, work, self.profile, self.rates)
             if plan is None or plan.recomputed(work.stored) == work.stored:
                 self._disk_passed_over |= settings.mode == "auto" and work.disk_bytes > 0
                 return self._exact(prompt, lookups, plan, known, pulse)
@@ -114,17 +156,19 @@ class Blender:
             shift = self.profile.shift and plan.selector in PROBES
             logits = blend(context, chosen, self.profile.full_layers, shift=shift)
             timings = Timings(context.seconds_waited, selected - started, context.clock() - selected)
-        return Prefill(context.cache, logits, report_blend(plan, lookups, known.tokens, timings, chosen, scores), plan)
+        return Prefill(
+            context.cache, logits, report_blend(plan, lookups, known.tokens, timings, chosen, scores), plan, plan
+        )
 
     def _exact(
         self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan | None, known: Known, pulse: Pulse
     ) -> Prefill:
-        started, cache = time.perf_counter(), known.cache(self.model, len(prompt.tokens))
-        logits = extend(self.model, cache, prompt.tokens[known.tokens :], known.tokens, pulse)
-        seconds = time.perf_counter() - started
+        cache, watch = known.cache, Stopwatch(pulse)
+        logits = extend(self.model, cache, prompt.tokens[known.tokens :], known.tokens, watch.pulse)
+        seconds = watch.seconds()
         self.rates.observe_compute(len(prompt.tokens) - known.tokens, (len(prompt.tokens) + known.tokens) / 2, seconds)
         report = report_exact(plan, lookups, known.tokens, Timings(blend=seconds))
-        return Prefill(cache, logits, report, known.blended_by)
+        return Prefill(cache, logits, report, plan, known.blended_by)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
         keys = [self.addresses.key(prompt.scope, span.segment) for span in prompt.spans]
@@ -139,19 +183,21 @@ class Blender:
         prompt: Prompt,
         lookups: Sequence[Lookup],
         selector: Selector,
-        known: Known = NOTHING,
+        known: Known,
         pulse: Pulse = no_pulse,
     ) -> Iterator[Context]:
         """Starts the loading, and computes the rest of the prefix meanwhile."""
         hits = [lookup for lookup in lookups if lookup.stored]
-        shapes = {hit.key: self.addresses.shape(len(hit.span.segment)) for hit in hits}
-        layers = [part for layer in range(self.model.geometry.layers) for part in layer_parts(layer, 2)]
-        with Loading(self.store, shapes, [*selector.first_parts(), *layers, *DIGEST_PARTS]) as loading:
-            cache = known.cache(self.model, len(prompt.tokens))
+        with self._loader.load(hits, selector.first_parts()) as loading:
+            staging = self._loader.stage(hits, loading)
             if known.tokens < prompt.prefix:
-                extend(self.model, cache, prompt.tokens[known.tokens : prompt.prefix], known.tokens, pulse, outputs=0)
-            yield Context(self.model, prompt, cache, hits, loading, pulse, int8=self.profile.int8)
+                extend(
+                    self.model, known.cache, prompt.tokens[known.tokens : prompt.prefix], known.tokens, pulse, outputs=0
+                )
+            yield Context(self.model, prompt, known.cache, hits, loading, staging, pulse, int8=self.profile.int8)
             loading.finish()
+            for key, copy in staging.copies().items():
+                self.store.remember(key, copy)
         self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
 
     def _workload(self, prompt: Prompt, lookups: Sequence[Lookup]) -> Workload:

@@ -1,18 +1,20 @@
 """One request's stored KV on its way into the request's cache."""
 
-import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from blender.costs import Stopwatch
 from blender.kernels.interface import Shift
-from blender.model.cache import KVCache
 from blender.model.model import Model
 from blender.model.runner import Pulse, Rows
+from blender.pool.cache import KVCache
 from blender.prompt import Lookup, Prompt
+from blender.staging import Staging
 from storage.loading import Loading
-from storage.segment import DIGEST_PARTS, layer_parts
+from storage.segment import DIGEST_PARTS
 
 
 class Context:
@@ -30,25 +32,23 @@ class Context:
         cache: KVCache,
         hits: Sequence[Lookup],
         loading: Loading,
+        staging: Staging,
         pulse: Pulse,
         *,
         int8: bool,
     ) -> None:
         self.model, self.prompt, self.cache = model, prompt, cache
-        self._loading, self._pulse, self._int8 = loading, pulse, int8
-        self._tokens = torch.tensor(prompt.tokens)
+        self._loading, self._staging, self._watch, self._int8 = loading, staging, Stopwatch(pulse), int8
+        self._tokens = torch.from_numpy(np.array(prompt.tokens))
         self.exact_layers = 0
         self._placed: set[int] = set()
         self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
-        self._matched = [
-            segment.kv[:, :, :, span.offset : span.offset + len(span.matched)] for span, segment in self._hits
-        ]
         numbers = torch.full([len(prompt.tokens)], -1)
         for number, hit in enumerate(hits):
             numbers[hit.stored.start : hit.stored.stop] = number
-        self.stored = numbers >= 0
+        self.stored, self.segments = numbers >= 0, len(hits)
         self.segment_numbers = numbers[self.stored].to(model.kernels.device)
-        self._positions = self.stored.nonzero()[:, 0].to(model.kernels.device)
+        self._places = cache.places(self.stored.nonzero()[:, 0])
         self.fresh = ~self.stored
         self.fresh[: prompt.prefix] = False
 
@@ -57,8 +57,8 @@ class Context:
         return self._loading.seconds_waited
 
     def clock(self) -> float:
-        """Seconds on a clock that stands still while the compute waits for the disk."""
-        return time.perf_counter() - self.seconds_waited
+        """Seconds on a clock that stands still while the compute waits for the disk, or for other requests."""
+        return self._watch.seconds() - self.seconds_waited
 
     def rows(self, wanted: Tensor) -> Rows:
         """wanted: [prompt tokens], true for the tokens to send through the layers."""
@@ -67,27 +67,24 @@ class Context:
 
     def rows_at(self, taken: Tensor, positions: Tensor) -> Rows:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
-        self.cache.reserve(int(positions[-1]) + 1)
-        return Rows(self.model, self.cache, self._tokens[taken], positions, self._pulse, int8=self._int8)
+        return Rows(self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, int8=self._int8)
 
     def stored_kv(self, layer: int) -> Tensor:
-        """[2, kv_heads, stored tokens, head_dim], free of position."""
-        self._loading.wait(*layer_parts(layer, 2))
-        return torch.cat([kv[layer] for kv in self._matched], dim=2).to(self.model.kernels.device)
+        """[planes, kv_heads, stored tokens, width], free of position and as stored."""
+        return self._staging.kv(layer)
 
     def place(self, layer: int) -> None:
         """Puts a layer's stored KV in the cache, unless it has been put there."""
         if layer not in self._placed:
-            self.cache.place(layer, self.stored_kv(layer), self._positions)
+            self.cache.place(layer, self.stored_kv(layer), self._places)
             self._placed.add(layer)
 
     def place_shifted(self, layer: int, stored: Tensor, shifts: Tensor) -> None:
-        """Places `stored_kv` plus its segment's row of shifts: [2, kv_heads, segments, head_dim]."""
-        self.cache.place(layer, stored, self._positions, Shift(shifts, self.segment_numbers))
+        """Places `stored_kv` plus its segment's row of shifts: [planes, kv_heads, segments, width]."""
+        self.cache.place(layer, stored, self._places, Shift(shifts, self.segment_numbers))
 
     def place_keys(self, layer: int) -> None:
-        self._loading.wait(layer_parts(layer, 2)[0])
-        self.cache.place_keys(layer, torch.cat([kv[layer, 0] for kv in self._matched], dim=1), self._positions)
+        self.cache.place(layer, self._staging.keys(layer), self._places)
 
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens], true where a token is in this layer's digests."""
@@ -100,5 +97,7 @@ class Context:
             usable.append((span.matched.start <= at) & (at < span.matched.stop))
         kept = torch.cat(usable).nonzero()[:, 0]
         slots = torch.cat(positions)[kept]
-        self.cache.place(layer, torch.cat(kv, dim=2).index_select(2, kept), slots.to(self.model.kernels.device))
+        self.cache.place(
+            layer, torch.cat(kv, dim=2).index_select(2, kept).to(self.model.kernels.device), self.cache.places(slots)
+        )
         return torch.zeros_like(self.stored).index_fill_(0, slots, True)

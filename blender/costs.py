@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from blender.model.cache import KVCache
 from blender.model.model import Model
-from blender.model.runner import extend
+from blender.model.runner import Pulse, extend
+from blender.pool.cache import KVCache
 
 _TRIAL_ROWS = 96
+_GPU_TRIAL_ROWS = 2048
 _NEWEST_WEIGHT = 0.3
 
 
@@ -36,16 +37,31 @@ class Rates:
             )
 
 
+class Stopwatch:
+    """Counts a pass's own time, and not that of the work which its pulse lets in."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse, self._started = pulse, time.perf_counter()
+
+    def pulse(self) -> None:
+        paused = time.perf_counter()
+        self._pulse()
+        self._started += time.perf_counter() - paused
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+
 def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
     """Times a few small passes, which also warms the model up."""
 
     def seconds(rows: int) -> float:
-        cache, started = KVCache(model, rows), time.perf_counter()
+        cache, started = KVCache.alone(model, rows), time.perf_counter()
         extend(model, cache, [0] * rows, 0)
         return time.perf_counter() - started
 
     geometry = model.geometry
-    rows = min(_TRIAL_ROWS, geometry.window)
+    rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.window)
     one, many = min(seconds(1) for _ in range(3)), min(seconds(rows) for _ in range(2))
-    key_share = 2 * geometry.heads * geometry.head_dim / geometry.layer_weights
+    key_share = 2 * geometry.heads * geometry.specs[0].width / geometry.layer_weights
     return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)

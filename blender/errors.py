@@ -1,5 +1,8 @@
 """Why a model or a request cannot be run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from storage.errors import UserError
 
 
@@ -9,3 +12,19 @@ class ModelError(UserError):
 
 class CancelledError(Exception):
     """Nobody waits for this work any more."""
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turns whatever the hub client, transformers or safetensors raise into one line."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().splitlines()[:1]) or type(error).__name__
+        raise ModelError(f"The model {name!r} cannot be loaded: {cause}") from error
+
+
+class PoolFullError(Exception):
+    """The pool has too few free blocks for now."""

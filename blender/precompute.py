@@ -4,19 +4,23 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
+from datetime import datetime
 from importlib import resources
 
 import torch
 
-from blender.model.cache import KVCache
 from blender.model.model import Geometry, Model
 from blender.model.runner import Pulse, Rows, extend, no_pulse
+from blender.pool.cache import KVCache
 from blender.settings import KVDtype
+from blender.specs import BLOCK_TOKENS
 from storage.keys import Scope, segment_key
 from storage.quantization import encode
 from storage.segment import SegmentKV, SegmentShape
 
+SEGMENT_TOKENS = 512
 _ALWAYS_IN_DIGEST = 4
+_SOME_DAY = datetime(2025, 1, 15)  # for chat templates that hold the date: one key must always give one KV
 
 
 def _default_lead_in() -> str:
@@ -45,9 +49,9 @@ class Addresses:
         return segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
 
     def shape(self, tokens: int) -> SegmentShape:
-        geometry, dtype = self._geometry, getattr(torch, self.kv_dtype)
+        geometry, spec, dtype = self._geometry, self._geometry.specs[0], getattr(torch, self.kv_dtype)
         digest = math.ceil(round(self.recipe.digest_share * tokens, 6))
-        return SegmentShape(geometry.layers, 2, geometry.kv_heads, tokens, digest, geometry.head_dim, dtype)
+        return SegmentShape(geometry.layers, spec.planes, spec.kv_heads, tokens, digest, spec.width, dtype)
 
 
 class Precomputer:
@@ -56,16 +60,18 @@ class Precomputer:
         self._instruction = model.tokenizer.encode(self._recipe.instruction).ids
         self._behind_lead_in: tuple[KVCache, int] | None = None
 
-    def _run_lead_in(self, pulse: Pulse) -> tuple[KVCache, int]:
+    def _run_lead_in(self, pulse: Pulse, room: int = SEGMENT_TOKENS) -> tuple[KVCache, int]:
         """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
         tokens: list[int] = []
         if lead_in := self._recipe.lead_in.strip():
             tokenizer = self._model.tokenizer
-            opening = tokenizer.render([{"role": "user", "content": lead_in}]).partition(lead_in)[0]
+            opening = tokenizer.render(
+                [{"role": "user", "content": lead_in}], strftime_now=_SOME_DAY.strftime
+            ).partition(lead_in)[0]
             # A word after the blank line makes it come out as the tokens that it has inside a prompt.
             tokens = tokenizer.encode(f"{opening}{lead_in}\n\nA", controls=True).ids[:-1]
             tokens = tokens[: self._model.geometry.window // 4]
-        cache = KVCache(self._model, len(tokens))
+        cache = KVCache.alone(self._model, len(tokens) + room + BLOCK_TOKENS)
         if tokens:
             extend(self._model, cache, tokens, 0, pulse, outputs=0)
         return cache, len(tokens)
@@ -74,17 +80,18 @@ class Precomputer:
         model, shape = self._model, self._addresses.shape(len(tokens))
         cache, start = self._behind_lead_in = self._behind_lead_in or self._run_lead_in(pulse)
         end = start + len(tokens) + len(self._instruction)
-        cache.reserve(end)
+        if end > cache.pool.longest:  # a run that could not be cut
+            cache, start = self._run_lead_in(pulse, end - start)
         rows = Rows(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end), pulse)
-        segment = SegmentKV.blank(shape)
+        kv, peaks = [], []
         for layer in range(shape.layers):
-            segment.kv[layer] = encode(rows.write(layer)[:, :, : shape.tokens], shape.dtype)
-            _, peaks = rows.attend_and_score(layer, rows=slice(shape.tokens, None))
-            scores = peaks[start : start + shape.tokens]
-            scores[:_ALWAYS_IN_DIGEST] = torch.inf
-            chosen = scores.argsort(descending=True, stable=True)[: shape.digest_tokens].sort().values
-            segment.digest_tokens[layer] = chosen
-            segment.digest_kv[layer] = segment.kv[layer, :, :, chosen]
+            kv.append(encode(rows.write(layer)[:, :, : shape.tokens], shape.dtype))
+            queries = rows.queries(layer)
+            peaks.append(rows.attend_and_score(layer, queries[:, shape.tokens :].contiguous())[1])
             if layer < shape.layers - 1:
-                rows.advance(layer)
-        return segment
+                rows.absorb(layer, rows.attend(layer, queries))
+        whole, scores = torch.stack(kv).cpu(), torch.stack(peaks)[:, start : start + shape.tokens].cpu()
+        scores[:, :_ALWAYS_IN_DIGEST] = torch.inf
+        chosen = scores.argsort(descending=True, stable=True)[:, : shape.digest_tokens].sort().values
+        digests = torch.stack([layer.index_select(2, own) for layer, own in zip(whole, chosen, strict=True)])
+        return SegmentKV(whole, chosen.int(), digests)

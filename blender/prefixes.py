@@ -5,39 +5,30 @@ prompt takes exact KV only, and none past its own first segment: blended KV was 
 that asks for a mode must get that mode's work.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cachetools import LRUCache
-from torch import Tensor
+import numpy as np
 
-from blender.model.cache import KVCache
-from blender.model.model import Model
 from blender.planning import Plan
+from blender.pool.cache import KVCache
+from blender.pool.pool import Pool
 from blender.prompt import Prompt
 from blender.settings import BlendSettings
+from blender.specs import BLOCK_TOKENS
 from storage.keys import Scope
+
+_MOST_ENTRIES = 64  # bounds the search in `find`
 
 
 @dataclass(frozen=True)
 class Known:
-    """kv: [layers, 2, kv_heads, tokens, head_dim], of a prompt's first tokens."""
+    """A new cache that shares the KV of a prompt's first tokens."""
 
-    kv: Tensor | None = None
+    cache: KVCache
+    tokens: int = 0
     blended_by: Plan | None = None
-
-    @property
-    def tokens(self) -> int:
-        return 0 if self.kv is None else self.kv.shape[3]
-
-    def cache(self, model: Model, tokens: int) -> KVCache:
-        cache = KVCache(model, tokens)
-        if self.kv is not None:
-            cache.restore(self.kv)
-        return cache
-
-
-NOTHING = Known()
 
 
 @dataclass(frozen=True)
@@ -55,41 +46,79 @@ class _Entry:
 
 
 class PrefixCache:
-    def __init__(self, size_bytes: int) -> None:
-        # Counting every entry as at least a 64th of the size bounds the search in `find`.
-        self._kv: LRUCache[_Entry, Tensor] = LRUCache(size_bytes, getsizeof=lambda kv: max(kv.nbytes, size_bytes // 64))
+    """It holds blocks of the pool, up to its size, and gives them back when the pool runs short."""
+
+    def __init__(self, pool: Pool, size_bytes: int) -> None:
+        self._pool, self._size = pool, size_bytes
+        self._caches: OrderedDict[_Entry, KVCache] = OrderedDict()
+        self.references = np.zeros_like(pool.references)
+        """Its own part of the pool's."""
+        pool.reclaim = self._drop_oldest
+
+    def match(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, _Entry | None]:
+        """How many of the prompt's tokens it has."""
+        own = [(_usable(entry, prompt, settings), entry) for entry in self._caches if entry.scope == prompt.scope]
+        usable = [(tokens, entry) for tokens, entry in own if tokens and self._caches[entry].can_continue(tokens)]
+        return max(usable, key=lambda found: (found[0], -len(found[1].tokens))) if usable else (0, None)
 
     def find(self, prompt: Prompt, settings: BlendSettings) -> Known:
-        usable = {entry: _usable(entry, prompt, settings) for entry in self._kv if entry.scope == prompt.scope}
-        if not any(usable.values()):
-            return NOTHING
-        best = max(usable, key=lambda entry: (usable[entry], -len(entry.tokens)))
-        return Known(self._kv[best][:, :, :, : usable[best]], best.blended_by if usable[best] > best.exact else None)
+        tokens, entry = self.match(prompt, settings)
+        if entry is None:
+            return Known(KVCache(self._pool))
+        self._caches.move_to_end(entry)
+        return Known(self._caches[entry].fork(tokens), tokens, entry.blended_by if tokens > entry.exact else None)
 
     def keep_opening(self, prompt: Prompt, cache: KVCache) -> None:
         """Keeps the prompt's prefix, or as much of it as fits."""
-        length = min(prompt.prefix, self._fitting(cache))
+        length = self._fitting(cache, prompt.prefix)
         entry = _Entry(prompt.scope, prompt.tokens[:length], length, length)
-        if length and entry not in self._kv:
-            self._kv[entry] = cache.snapshot(length)
+        if entry not in self._caches:
+            self._keep(entry, cache)
 
     def keep_turn(
-        self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], cache: KVCache, blended_by: Plan | None
+        self,
+        prompt: Prompt,
+        settings: BlendSettings,
+        answer: Sequence[int],
+        cache: KVCache,
+        blended_by: Plan | None,
+        *,
+        exact_answer: bool = True,
     ) -> None:
-        """Takes the cache over, so nothing may write to it afterwards. Of one that is too large, it keeps the start."""
-        tokens, fitting = (*prompt.tokens, *answer), self._fitting(cache)
-        kv = cache.kv if cache.kv.shape[3] <= fitting else cache.snapshot(fitting)
-        exact = 0 if blended_by else len(tokens)  # a blended turn's opening is an entry of its own
-        if fitting:
-            self._kv[_Entry(prompt.scope, tokens, fitting, exact, len(prompt.tokens), settings, blended_by)] = kv
+        """`answer` has the tokens that decoding has put in the cache. Of too large a turn, it keeps the start."""
+        tokens = (*prompt.tokens, *answer)
+        # A blended turn's opening is an entry of its own.
+        exact = 0 if blended_by else len(tokens if exact_answer else prompt.tokens)
+        held = self._fitting(cache, len(tokens))
+        self._keep(_Entry(prompt.scope, tokens, held, exact, len(prompt.tokens), settings, blended_by), cache)
 
-    def _fitting(self, cache: KVCache) -> int:
-        """How many tokens fill the cache, but for room for a few openings."""
-        return int(self._kv.maxsize) * 15 // 16 // cache.kv[:, :, :, 0].nbytes
+    def _fitting(self, cache: KVCache, tokens: int) -> int:
+        """How many of the tokens fit, with room left for a few openings."""
+        most = self._size * 15 // 16 // self._pool.blueprint.block_bytes
+        return min(tokens, int(((cache.blocks >= 0).sum(0).cumsum() <= most).sum()) * BLOCK_TOKENS)
+
+    def _keep(self, entry: _Entry, cache: KVCache) -> None:
+        if entry in self._caches:
+            self._drop(entry)
+        if entry.held:
+            self._caches[entry] = cache.fork(entry.held)
+            self.references[self._caches[entry].held] += 1
+        block_bytes = self._pool.blueprint.block_bytes
+        while len(self._caches) > _MOST_ENTRIES or np.count_nonzero(self.references) * block_bytes > self._size:
+            self._drop_oldest()
+
+    def _drop(self, entry: _Entry) -> None:
+        with self._caches.pop(entry) as cache:
+            self.references[cache.held] -= 1
+
+    def _drop_oldest(self) -> bool:
+        if found := bool(self._caches):
+            self._drop(next(iter(self._caches)))
+        return found
 
     def forget(self, tenant: str) -> None:
-        for entry in [entry for entry in self._kv if entry.scope.tenant == tenant]:
-            del self._kv[entry]
+        for entry in [entry for entry in self._caches if entry.scope.tenant == tenant]:
+            self._drop(entry)
 
 
 def _usable(entry: _Entry, prompt: Prompt, settings: BlendSettings) -> int:

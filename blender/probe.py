@@ -14,7 +14,7 @@ from blender.model.runner import Rows
 from blender.prompt import Prompt
 
 _QUESTION_END = 128
-_LEAD_END = 48
+LEAD_TOKENS = 48
 
 
 def question_of(prompt: Prompt, window: int) -> tuple[Tensor, Tensor]:
@@ -24,7 +24,7 @@ def question_of(prompt: Prompt, window: int) -> tuple[Tensor, Tensor]:
     could not see the segments from where it stands, so for the probe it moves behind them.
     """
     start, end = prompt.spans[-1].positions.stop, len(prompt.tokens)
-    lead = prompt.lead[max(0, len(prompt.lead) - min(_LEAD_END, window - end)) :]
+    lead = prompt.lead[max(0, len(prompt.lead) - min(LEAD_TOKENS, window - end)) :]
     tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
     positions = [*range(start, start + len(lead)), *(at + len(lead) for at in tail)]
     return torch.tensor([*lead, *tail]), torch.tensor(positions)
@@ -34,7 +34,7 @@ def _start(context: Context) -> tuple[Rows, Tensor]:
     """The question's rows, and which positions they must not see: [positions]."""
     taken, positions = question_of(context.prompt, context.model.geometry.window)
     absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
-    return context.rows_at(taken, positions), absent.index_fill(0, positions, False)
+    return context.rows_at(taken, positions), absent.index_fill(0, positions, False).to(context.model.kernels.device)
 
 
 def probe_full_view(context: Context) -> Tensor:
@@ -44,11 +44,11 @@ def probe_full_view(context: Context) -> Tensor:
     for layer in range(last + 1):
         rows.write(layer)
         context.place(layer)
-        attended, peaks = rows.attend_and_score(layer, absent)
+        attended, peaks = rows.attend_and_score(layer, rows.queries(layer), absent)
         scores.append(peaks)
         if layer < last:
             rows.absorb(layer, attended)
-    return torch.stack(scores)[:, : len(context.stored)]
+    return torch.stack(scores)[:, : len(context.stored)].cpu()
 
 
 def probe_digests(context: Context, scoring_layers: Collection[int]) -> Tensor:
@@ -59,8 +59,8 @@ def probe_digests(context: Context, scoring_layers: Collection[int]) -> Tensor:
         rows.write(layer)
         if layer in scoring_layers:
             context.place_keys(layer)
-            scores.append(rows.attend_and_score(layer, absent)[1])
+            scores.append(rows.attend_and_score(layer, rows.queries(layer), absent)[1])
         if layer < last:
             left_out = context.stored & ~context.place_digests(layer)
-            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))))
-    return torch.stack(scores)[:, : len(context.stored)]
+            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))).to(absent.device))
+    return torch.stack(scores)[:, : len(context.stored)].cpu()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from blender.errors import ModelError
 from blender.settings import SelectorName
@@ -18,6 +18,25 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Curve = Annotated[dict[PositiveInt, Share], Field(min_length=1)]
 
 log = logging.getLogger(__name__)
+
+
+class SparseSettings(BaseModel):
+    """Sparse decoding. Blocks are kernel blocks."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    min_tokens: NonNegativeInt
+    share: Annotated[float, Field(gt=0, le=1)] = 0.25
+    layers: dict[NonNegativeInt, Annotated[float, Field(gt=0, le=1)] | Literal["dense", "reuse"]] = {}
+    """Those that differ from `share`. `reuse` takes the choice of the last layer before it that made one."""
+    max_tokens: PositiveInt | None = None
+    first_blocks: NonNegativeInt = 1
+    last_blocks: PositiveInt = 4
+    reduction: Literal["min", "mean"] = "min"
+    bits: Annotated[int, Field(gt=0, le=1024, multiple_of=64)] = 128
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    matrix: tuple[tuple[FiniteFloat, ...], ...] | None = None
+    """[head width, bits], in place of the seeded one."""
 
 
 class Profile(BaseModel):
@@ -34,6 +53,7 @@ class Profile(BaseModel):
     digest_share: Annotated[float, Field(gt=0, le=1)] = 0.1
     int8: bool = False
     shift: bool = True
+    sparse: SparseSettings | None = None
     calibration: str = ""
     """What the ratios were measured on, for the reader."""
 
@@ -67,7 +87,10 @@ def find_profile(name: str, fingerprint: str, layers: int, path: Path | None, *,
         profile = _read(path)
         if profile.fingerprint != fingerprint:
             raise ModelError(f"The profile {path} was made for other weights ({profile.model}), not for {name}.")
-        if max(*profile.scoring_layers, profile.full_layers) >= layers:
+        if (
+            max(*profile.scoring_layers, profile.full_layers, *(profile.sparse.layers if profile.sparse else ()))
+            >= layers
+        ):
             raise ModelError(f"The profile {path} names a layer past the model's {layers}.")
         log.info("Using the profile %s", path)
         return profile

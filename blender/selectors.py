@@ -37,7 +37,7 @@ class Digest(Selector):
     scoring_layers: tuple[int, ...]
 
     def first_parts(self) -> list[str]:
-        return [*DIGEST_PARTS, *(layer_parts(layer, 2)[0] for layer in sorted(self.scoring_layers))]
+        return [*DIGEST_PARTS, *(layer_parts(layer, 1)[0] for layer in sorted(self.scoring_layers))]
 
     def score(self, context: Context) -> Tensor:
         return probe_digests(context, self.scoring_layers).mean(0)
@@ -54,11 +54,10 @@ class Deviation(Selector):
             rows.write(earlier)
             rows.advance(earlier)
         context.place(layer)
-        values = context.cache.kv[layer, 1, :, :length]
-        stored = values.to(torch.float32, copy=True)
+        stored = context.cache.read(layer, length)[-1].float()
         rows.write(layer)
         context.exact_layers = layer + 1
-        return (values - stored).square().sum((0, 2)).cpu()
+        return (context.cache.read(layer, length)[-1] - stored).square().sum((0, 2)).cpu()
 
 
 @dataclass(frozen=True)

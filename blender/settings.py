@@ -36,10 +36,20 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class MemorySettings:
+    pool_size: int | None = None
+    """None sizes the pool by the memory that is free."""
+    int8_pool: bool = False
+    prefix_cache_size: int = 384 << 20
+
+
+@dataclass(frozen=True)
 class Sampling:
-    max_tokens: int
+    max_tokens: int = 1
     temperature: float = 1.0
     top_p: float = 1.0
     seed: int | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0

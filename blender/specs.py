@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 BLOCK_TOKENS = 64
-PAGE_ALIGNMENT = 256
+PAGE_ALIGNMENT = 512
 SCALE_BYTES = 4
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 

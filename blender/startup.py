@@ -3,7 +3,8 @@
 import logging
 
 from blender.errors import ModelError
-from blender.model.model import Checkpoint, Model
+from blender.model.checkpoint import Checkpoint
+from blender.model.model import Model
 from blender.profile import Profile, find_profile
 from blender.settings import ModelSettings
 

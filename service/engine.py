@@ -14,6 +14,7 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 from blender.blender import Blender
+from blender.decoding.scheduler import Scheduler
 from blender.errors import CancelledError
 from blender.model.runner import Pulse
 from service.errors import RequestError
@@ -27,6 +28,7 @@ _QUIET_SECONDS = 0.1
 
 class Priority(IntEnum):
     QUERY = 0
+    """Brief work, such as handing a request to the scheduler. It may run between two layers of any other."""
     PRECOMPUTE = 1
     JOB = 2
     LEARN = 3
@@ -48,18 +50,22 @@ class _Task:
 class Loaded:
     blender: Blender
     prompts: PromptBuilder
+    scheduler: Scheduler
 
 
 class Engine:
     """It also loads the model: OpenMP keeps a team of workers per calling thread, and a second team slows the first."""
 
-    def __init__(self, load: Callable[[], Blender], max_waiting: int, stall_seconds: float) -> None:
+    def __init__(
+        self, load: Callable[[], Blender], max_waiting: int, stall_seconds: float, max_running: int = 32
+    ) -> None:
         self.startup: Future[Loaded] = Future()
         self._load, self._max_waiting, self._stall_seconds = load, max_waiting, stall_seconds
         self._tasks: list[_Task] = []
         self._queued = threading.Condition()
         self._numbers = itertools.count()
-        self.admitted = self.running_queries = 0
+        self._max_running, self.admitted = max_running, 0
+        self._ready: Loaded | None = None
         self._last_admitted = 0.0
         self._last_pulse: float | None = None
         self._thread = threading.Thread(target=self._serve, name="kvblend-engine", daemon=True)
@@ -78,6 +84,10 @@ class Engine:
         pulse = self._last_pulse
         return self._thread.is_alive() and (pulse is None or time.monotonic() - pulse < self._stall_seconds)
 
+    @property
+    def running_queries(self) -> int:
+        return self._ready.scheduler.active if self._ready else 0
+
     def check_loaded(self) -> None:
         if not self._thread.is_alive():
             raise RequestError("The engine has stopped.", status=503, code="engine_stopped")
@@ -92,7 +102,8 @@ class Engine:
     @contextlib.contextmanager
     def admission(self, *, readmitted: bool = False) -> Iterator[None]:
         """Holds a request's place for as long as it runs or waits. Use it on the event loop."""
-        if self.admitted > self._max_waiting and not readmitted:
+        has_room = self._ready is None or self._ready.scheduler.has_room
+        if self.admitted - self.running_queries >= self._max_waiting + has_room and not readmitted:
             message = (
                 f"The limit of {self._max_waiting} waiting requests (--max-waiting) is reached. Try again shortly."
             )
@@ -122,19 +133,35 @@ class Engine:
     def _serve(self) -> None:
         try:
             blender = self._load()
-            prompts = PromptBuilder(blender.model.tokenizer, blender.model.geometry.window)
+            prompts = PromptBuilder(blender.model.tokenizer, blender.model.geometry.window, blender.longest)
+            self._ready = ready = Loaded(blender, prompts, Scheduler(blender, self._max_running))
         except Exception as error:
             self.startup.set_exception(error)
             return
-        self.startup.set_result(Loaded(blender, prompts))
+        self.startup.set_result(ready)
         while True:
+            self._answer(ready)
+            self._last_pulse = None
             if (task := self._take(Priority.STOP, _REFRESH_SECONDS)) is None:
                 blender.refresh_rates()
             elif task.priority == Priority.STOP:
                 return
             else:
-                task.context.run(self._execute, task, blender)
+                task.context.run(self._execute, task, ready)
                 del task  # its closure may hold a request's memory
+
+    def _answer(self, ready: Loaded) -> None:
+        """Until no query is left."""
+
+        def take_in() -> None:
+            while task := self._take(Priority.QUERY, 0):
+                task.context.run(self._execute, task, ready)
+            self._last_pulse = time.monotonic() if ready.scheduler.busy else None
+
+        take_in()
+        while ready.scheduler.busy:
+            ready.scheduler.advance(take_in)
+            take_in()
 
     def _put(self, task: _Task) -> None:
         with self._queued:
@@ -146,23 +173,22 @@ class Engine:
             found = self._queued.wait_for(lambda: self._tasks and self._tasks[0].priority <= lowest, timeout)
             return heapq.heappop(self._tasks) if found else None
 
-    def _execute(self, task: _Task, blender: Blender) -> None:
+    def _execute(self, task: _Task, ready: Loaded) -> None:
         """Background work lets queries run inside its pulse. They wait for one layer at most, and no work is lost."""
 
         def pulse() -> None:
-            while task.priority > Priority.QUERY and (query := self._take(Priority.QUERY, 0)):
-                query.context.run(self._execute, query, blender)
+            if task.priority > Priority.QUERY:
+                self._answer(ready)
             self._last_pulse = time.monotonic()
             if task.abandoned.is_set():
                 raise CancelledError
 
         def work() -> Any:
-            self.running_queries = int(task.priority == Priority.QUERY)
             try:
                 pulse()
-                return task.work(blender, pulse)
+                return task.work(ready.blender, pulse)
             finally:  # before the caller hears of the result, and asks how the engine is
-                self._last_pulse, self.running_queries = None, 0
+                self._last_pulse = None
 
         if task.result.set_running_or_notify_cancel():
             try:

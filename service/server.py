@@ -10,7 +10,7 @@ from contextlib import suppress
 import uvicorn
 
 from blender.blender import Blender
-from blender.model.model import Checkpoint
+from blender.model.checkpoint import Checkpoint
 from blender.startup import build_model
 from service.engine import Engine, Loaded
 from service.http.access import is_loopback, parse_keys
@@ -33,15 +33,26 @@ def serve(settings: ServerSettings) -> None:
         raise UserError(f"Anyone who reaches {settings.host} could use this server. Give --api-key or --allow-no-key.")
 
     def load() -> Blender:
-        model, profile = build_model(Checkpoint(settings.model.model), settings.model)
+        model, profile = build_model(Checkpoint.load(settings.model.model), settings.model)
         kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
         if max_size is None and (last := catalog.settings().max_size) is not None:
             max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
         take_up(catalog, kv_dtype, max_size)
-        store = SegmentStore(catalog.disk, settings.memory_cache_size)
+        store = SegmentStore(
+            catalog.disk,
+            settings.memory_cache_size,
+            settings.gpu_cache_size if model.kernels.device.type == "cuda" else None,
+        )
         gc.collect()
         gc.freeze()  # or each full collection goes through all that torch and transformers hold, in some request's time
-        return Blender(model, profile, store, kv_dtype, settings.prefix_cache_size)
+        blender = Blender(model, profile, store, kv_dtype, settings.memory)
+        log.info(
+            "The pool has %s blocks in %s bytes, for up to %s tokens a request.",
+            blender.pool.blocks,
+            f"{blender.pool.nbytes:,}",
+            blender.longest,
+        )
+        return blender
 
     def announce(startup: Future[Loaded]) -> None:
         if startup.exception():
@@ -52,7 +63,7 @@ def serve(settings: ServerSettings) -> None:
     with _listen(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         catalog = Catalog(settings.store)
-        engine = Engine(load, settings.limits.max_waiting, settings.stall_seconds)
+        engine = Engine(load, settings.limits.max_waiting, settings.stall_seconds, settings.limits.max_running)
         app = create_app(State(settings, keys, engine, catalog))
         server = uvicorn.Server(
             uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=settings.drain_seconds)

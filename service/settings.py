@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blender.settings import ModelSettings
+from blender.settings import MemorySettings, ModelSettings
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Limits:
     max_query_documents: int = 256
     max_precompute_tokens: int = 100_000
     max_waiting: int = 64
+    max_running: int = 32
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class ServerSettings:
     learn: bool = True
     max_learned_size: int = 4 << 30
     memory_cache_size: int = 1 << 30
-    prefix_cache_size: int = 384 << 20
+    gpu_cache_size: int = 2 << 30
+    memory: MemorySettings = field(default_factory=MemorySettings)
     stall_seconds: float = 300
     drain_seconds: int = 25
     limits: Limits = field(default_factory=Limits)

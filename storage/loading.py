@@ -14,35 +14,37 @@ _PARTS_AHEAD = 8
 
 
 class Loading:
-    """A context manager. A part of `segments` may be used once `wait` has returned for it."""
+    """Starts at once, and must be closed. A part of `segments` may be used once `wait` has returned for it."""
 
     def __init__(self, store: SegmentStore, shapes: Mapping[str, SegmentShape], order: Sequence[str]) -> None:
         self.segments: dict[str, SegmentKV] = {}
         self.bytes_read = 0
         self.seconds_reading = 0.0
         self.seconds_waited = 0.0
-        self._store, self._shapes = store, shapes
-        self._order = list(dict.fromkeys(order))
+        self._store, self._order = store, list(dict.fromkeys(order))
         self._readers: list[SegmentReader] = []
         self._parts: dict[str, futures.Future[None]] = {}
         self._thread = futures.ThreadPoolExecutor(1, "kvblend-load")
-
-    def __enter__(self) -> Self:
         started = time.perf_counter()
         try:
-            for key, shape in self._shapes.items():
+            for key, shape in shapes.items():
                 found = self._store.open(key, shape)
                 if isinstance(found, SegmentReader):
                     self._readers.append(found)
                     found = found.segment
                 self.segments[key] = found
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         if self._readers:
             self._parts = {name: self._thread.submit(self._read, index) for index, name in enumerate(self._order)}
         self.seconds_waited += time.perf_counter() - started
+
+    def __enter__(self) -> Self:
         return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _read(self, index: int) -> None:
         started = time.perf_counter()
@@ -65,6 +67,13 @@ class Loading:
             self._parts[name].result()
         self.seconds_waited += time.perf_counter() - started
 
+    def has(self, *names: str) -> bool:
+        """Whether `wait` would return at once."""
+        return not self._readers or all(self._parts[name].done() for name in names)
+
+    def is_whole(self, key: str) -> bool:
+        return all(reader.complete for reader in self._readers if reader.key == key)
+
     def finish(self) -> None:
         """Waits for the parts that nobody needed, so that whole segments enter the memory tier."""
         for part in self._parts.values():
@@ -73,7 +82,7 @@ class Loading:
             except DamagedSegmentError as error:
                 self._store.discard(error)
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         for reader in self._readers:
             reader.close()

@@ -10,6 +10,10 @@ def stored_width(width: int, dtype: torch.dtype) -> int:
     return width + SCALE_BYTES if dtype == torch.int8 else width
 
 
+def plain_width(rows: Tensor) -> int:
+    return rows.shape[-1] - SCALE_BYTES if rows.dtype == torch.int8 else rows.shape[-1]
+
+
 def encode(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """rows: [..., width] -> [..., stored_width]."""
     if dtype != torch.int8:

@@ -24,22 +24,32 @@ class SegmentStore:
     reference to what it reads, so eviction from memory cannot touch a segment in use.
     """
 
-    def __init__(self, disk: DiskTier, memory_bytes: int) -> None:
-        self.disk = disk
-        self._memory: LRUCache[str, SegmentKV] = LRUCache(memory_bytes, getsizeof=lambda segment: segment.nbytes)
+    def __init__(self, disk: DiskTier, memory_bytes: int, gpu_bytes: int | None = None) -> None:
+        """With `gpu_bytes` there is a tier on the GPU too, and segments are read into pinned memory."""
+        self.disk, self._pinned = disk, gpu_bytes is not None
+        self._gpu, self._memory = (
+            LRUCache[str, SegmentKV](size, getsizeof=lambda segment: segment.nbytes)
+            for size in (gpu_bytes or 0, memory_bytes)
+        )
+
+    @property
+    def room_beside_pool(self) -> int:
+        """The size of the tier that shares the device's memory with the pool."""
+        return int((self._gpu if self._pinned else self._memory).maxsize)
 
     def locate(self, key: str) -> Source:
         if not self.disk.has(key):
+            self._gpu.pop(key, None)
             self._memory.pop(key, None)
             return "miss"
-        return "memory" if key in self._memory else "disk"
+        return "memory" if key in self._memory or key in self._gpu else "disk"
 
     def open(self, key: str, shape: SegmentShape) -> SegmentKV | SegmentReader:
         """Raises DamagedSegmentError if the segment is gone or unreadable."""
         self.disk.note_use(key)
-        if key in self._memory:
-            return self._memory[key]
-        blank = SegmentKV.blank(shape)
+        if found := self._gpu.get(key) or self._memory.get(key):
+            return found
+        blank = SegmentKV.blank(shape, pinned=self._pinned)
         with reading(key):
             return SegmentReader(self.disk.open(key), key, blank)
 
@@ -47,8 +57,9 @@ class SegmentStore:
         self.disk.write(key, serialize(key, segment))
 
     def remember(self, key: str, segment: SegmentKV) -> None:
-        if segment.nbytes <= self._memory.maxsize:
-            self._memory[key] = segment
+        tier = self._gpu if segment.kv.is_cuda else self._memory
+        if segment.nbytes <= tier.maxsize and self.disk.has(key):
+            tier[key] = segment
 
     def discard(self, error: DamagedSegmentError) -> None:
         log.warning("The %s. Its tokens are computed in place until it is rebuilt.", error)
@@ -58,5 +69,5 @@ class SegmentStore:
 
     def drop_removed(self) -> None:
         """Frees the memory of segments that have left the disk."""
-        for key in list(self._memory):
+        for key in [*self._gpu, *self._memory]:
             self.locate(key)

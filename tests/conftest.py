@@ -1,6 +1,9 @@
 import functools
 import os
 
+# Tests run side by side, and OpenMP's threads would spin on the cores that the others need. Torch reads it on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 from hypothesis import settings
 

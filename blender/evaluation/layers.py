@@ -7,6 +7,8 @@ from torch import Tensor
 
 from blender.blender import Blender
 from blender.evaluation.reference import Reference
+from blender.pool.cache import KVCache
+from blender.prefixes import Known
 from blender.probe import probe_digests, probe_full_view
 from blender.prompt import Prompt
 from blender.selectors import Digest, best_tokens
@@ -20,9 +22,11 @@ def layer_merits(blender: Blender, prompt: Prompt, reference: Reference) -> Tens
     layers = tuple(range(blender.model.geometry.layers))
     lookups = blender.look_up(prompt)
     answered = replace(prompt, tokens=(*prompt.tokens, *reference.answer[:-1]))
-    with blender.open_context(answered, lookups, Digest(layers)) as context:
-        wanted = (probe_full_view(context).mean(0) * context.stored)[: len(prompt.tokens)]
-    with blender.open_context(prompt, lookups, Digest(layers)) as context:
-        tenth = math.ceil(int(context.stored.sum()) / 10)
-        found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in probe_digests(context, layers)]
+    with KVCache(blender.pool) as cache:
+        cache.reserve(0, len(answered.tokens))
+        with blender.open_context(answered, lookups, Digest(layers), Known(cache)) as context:
+            wanted = (probe_full_view(context).mean(0) * context.stored)[: len(prompt.tokens)]
+        with blender.open_context(prompt, lookups, Digest(layers), Known(cache)) as context:
+            tenth, by_layer = math.ceil(int(context.stored.sum()) / 10), probe_digests(context, layers)
+            found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in by_layer]
     return wanted.new_tensor(found) / wanted.sum()

@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from blender.decoding import decode
-from blender.model.cache import KVCache
+from blender.decoding.sparse import Sparsity
+from blender.decoding.step import Input, step
 from blender.model.model import Model
-from blender.model.runner import extend, no_pulse
+from blender.model.runner import extend
+from blender.pool.cache import KVCache
 from blender.prompt import Prompt
-from blender.settings import Sampling
 from storage.durable import write_atomically
 
 KL_TOKENS = 20
@@ -29,10 +29,17 @@ class Reference:
     """[at most KL_TOKENS, vocabulary]: the distributions that the answer's first tokens were taken from."""
 
 
-def greedy(model: Model, cache: KVCache, position: int, logits: Tensor, limit: int) -> tuple[list[int], Tensor]:
+def greedy(
+    model: Model, cache: KVCache, position: int, logits: Tensor, limit: int, sparsity: Sparsity | None = None
+) -> tuple[list[int], Tensor]:
     """Continues from logits: [1, vocabulary] for `position`. Returns the tokens and the logits of each."""
-    tokens, steps = zip(*decode(model, cache, position, logits, Sampling(limit, temperature=0), no_pulse), strict=True)
-    return list(tokens), torch.cat(steps)
+    tokens, steps = [int(logits[-1].argmax())], [logits]
+    for at in range(position, min(position + limit, model.geometry.window) - 1):
+        if tokens[-1] in model.stop_tokens:
+            break
+        steps.append(step(model, [Input(cache, tokens[-1], at, bool(sparsity))], sparsity))
+        tokens.append(int(steps[-1].argmax()))
+    return tokens, torch.cat(steps)
 
 
 class References:
@@ -46,7 +53,7 @@ class References:
         path = self._folder / f"{name}.safetensors"
         if not path.exists():
             model = self._model = self._model or self._build()
-            cache = KVCache(model, len(prompt.tokens))
+            cache = KVCache.alone(model, len(prompt.tokens) + ANSWER_TOKENS)
             answer, logits = greedy(
                 model, cache, len(prompt.tokens), extend(model, cache, prompt.tokens, 0), ANSWER_TOKENS
             )

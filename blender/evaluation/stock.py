@@ -3,16 +3,21 @@
 import os
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import transformers
 
 
+def load_stock(name: str, device: str, dtype: str) -> "Stock":
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
+    return Stock(model.to(device))
+
+
 class Stock:
-    def __init__(self, name: str, device: str, dtype: str) -> None:
-        transformers.logging.disable_progress_bar()
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
-        self._model = model.to(device)
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
     def pid(self) -> int:
         return os.getpid()

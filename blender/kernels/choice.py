@@ -1,28 +1,39 @@
 """Picks the device, the dtype and the kernels for this hardware."""
 
 import logging
+import math
 
 import torch
 
 from blender.errors import ModelError
 from blender.kernels.compiler import CompilerError, load_library
-from blender.kernels.interface import Kernels
+from blender.kernels.interface import Kernels, Scoring
 from blender.kernels.native import HEAD_DIM_MULTIPLE, NativeKernels
 from blender.kernels.plain import PlainKernels
+from blender.specs import CacheSpec
 
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(device_name: str, dtype_name: str, head_dim: int, *, compiled: bool = True) -> Kernels:
+def choose_kernels(
+    device_name: str, dtype_name: str, spec: CacheSpec, heads: int, scoring: Scoring, *, compiled: bool = True
+) -> Kernels:
     """Either name may be "auto". Without hardware for it, bfloat16 is several times slower than float32 on a CPU."""
-    device = _device(device_name)
+    device = choose_device(device_name)
     dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
     if device.type != "cpu":
         native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return PlainKernels(device, dtype or (torch.bfloat16 if native_bfloat16 else torch.float16))
+        dtype = dtype or (torch.bfloat16 if native_bfloat16 else torch.float16)
+        if compiled and device.type == "cuda":
+            from blender.kernels.gpu.checking import checked_kernels
+
+            if device.index is not None:
+                torch.cuda.set_device(device)  # Triton launches on the calling thread's device
+            return checked_kernels(device, dtype, spec, heads, scoring)
+        return PlainKernels(device, dtype)
     if compiled:
         try:
-            return _compiled(dtype, head_dim)
+            return _compiled(dtype, math.gcd(spec.width, scoring.value_width))
         except CompilerError as error:
             log.warning("Using plain torch, which is several times slower than the compiled CPU kernels: %s", error)
     return PlainKernels(device, dtype or torch.float32)
@@ -38,7 +49,7 @@ def _compiled(dtype: torch.dtype | None, head_dim: int) -> Kernels:
     return NativeKernels(library, dtype or supported[-1])
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -1,10 +1,22 @@
-"""What the runner asks of a set of kernels."""
+"""What the runner asks of a set of kernels.
+
+*Pages* are one layer's part of the pool: [blocks, planes, kv_heads, BLOCK_TOKENS, width], with any strides in the first
+three dimensions. An int8 row ends in its scale. Plane 0 has the keys and plane 1 the values. With one plane, as under
+MLA, a value is the start of its key. A *table* lists a sequence's blocks in the order of their positions.
+"""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+
+KERNEL_BLOCK = 16
+"""Sparse decoding splits each block of the pool into blocks of this many tokens."""
+
+Gate = Literal["silu", "gelu"]
+Layout = Literal["layer-major", "block-major", "head-major"]
+Reduction = Literal["min", "mean"]
 
 
 @dataclass(frozen=True)
@@ -16,51 +28,89 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         normed = torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon)
-        return normed.to(x.dtype) * self.weight.to(x.dtype)
+        return (normed * self.weight).to(x.dtype)
 
 
 @dataclass(frozen=True)
 class Projection:
     """A linear layer with what is fused into it. weight: [outputs, inputs].
 
-    A gated one stacks its gate rows on its up rows and gives `silu(gate) * up`.
+    A gated one stacks its gate rows on its up rows and gives `gate(gate rows) * up rows`. GELU is the tanh form.
     """
 
     weight: Tensor
     bias: Tensor | None = None
     norm: Norm | None = None
-    gated: bool = False
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Rotary embedding tables in float32. cos, sin: [window, head_dim / 2]."""
+    """Rotary tables in float32. cos, sin: [window, half]. Channel `start + i` pairs with `start + half + i`."""
 
     cos: Tensor
     sin: Tensor
+    start: int = 0
 
 
 @dataclass(frozen=True)
 class Shift:
-    """Vectors to add to tokens. table: [..., heads, groups, head_dim] in float32. groups: [tokens]."""
+    """Vectors to add to tokens. table: [planes, heads, groups, width] in float32. groups: [tokens]."""
 
     table: Tensor
     groups: Tensor
 
-    def __getitem__(self, index: int) -> "Shift":
-        return Shift(self.table[index], self.groups)
+
+@dataclass(frozen=True)
+class Scoring:
+    """A score is `scale * query . key`, and with a `cap`, `cap * tanh(that / cap)`."""
+
+    scale: float
+    value_width: int
+    cap: float | None = None
 
 
 @dataclass(frozen=True)
 class Sight:
-    """The cache slots that rows attend to.
+    """The positions that some rows of one sequence attend to.
 
-    first, last: [rows], ascending, both ends included. hidden: [slots], true where a slot has no KV.
+    first, last: [rows], ascending, both ends included. `end` is the last row's `last` + 1.
+    hidden: [end], true where a position has no KV. Its slot may hold anything, NaN too.
     """
 
+    table: Tensor
     first: Tensor
     last: Tensor
+    end: int
     hidden: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The positions that one row each of several sequences attends to.
+
+    tables: [rows, blocks]. first, last: [rows], both ends included. `end` is the highest `last` + 1.
+    A table's entries outside of that range are 0.
+    """
+
+    tables: Tensor
+    first: Tensor
+    last: Tensor
+    end: int
+
+
+@dataclass(frozen=True)
+class Search:
+    """How to choose kernel blocks. counts: [rows], how many each row takes, at most `most`.
+
+    Its first `opening` and last `closing` blocks are always among them.
+    """
+
+    counts: Tensor
+    most: int
+    opening: int
+    closing: int
+    reduction: Reduction
 
 
 class Linear(Protocol):
@@ -72,14 +122,21 @@ class Linear(Protocol):
 
 
 class Kernels(Protocol):
+    """Index tensors are int64, and on the kernels' device."""
+
     name: str
     device: torch.device
     dtype: torch.dtype
-    """What matrix products take in, and so what the cache holds."""
+    """What matrix products take in, and so what the pool holds unless it is int8."""
     activations: torch.dtype
     has_int8: bool
+    layout: Layout
+    """The pool's layout that these kernels are quickest on."""
 
     def linear(self, projection: Projection, *, int8: bool = False) -> Linear: ...
+
+    def normalize(self, norm: Norm, x: Tensor) -> None:
+        """In place, over the last dimension of x: [heads, rows, features], which may be strided in the others."""
 
     def place(
         self,
@@ -89,12 +146,33 @@ class Kernels(Protocol):
         turn: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
-        """Writes source: [heads, tokens, head_dim] to target[:, slots], shifted and then rotated if asked."""
+        """Writes source: [planes, heads, tokens, width] to target: [blocks, planes, heads, size, width].
+
+        A token goes to block `slot // size`, at `slot % size`. It is shifted, and then plane 0 is turned to its
+        position. Either tensor may be int8, and strided in all but its last dimension.
+        """
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, scale: float, peaks: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
-        """queries: [heads, rows, head_dim]; keys, values: [kv_heads, capacity, head_dim] -> [rows, heads * head_dim].
+        """queries: [heads, rows, width] -> [rows, heads * value_width].
 
-        peaks: [kv_heads, slots], zeroed float32, takes each slot's highest attention weight over rows and heads.
+        peaks: [kv_heads, sight.end], zeroed float32, takes each position's highest weight over rows and heads.
+        """
+
+    def step(
+        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+    ) -> Tensor:
+        """As `attend`. With chosen: [rows, kv_heads, most], from `choose`, it sees only those kernel blocks."""
+
+    def hash_keys(self, pages: Tensor, slots: Tensor, matrix: Tensor, codes: Tensor) -> None:
+        """Packs the signs of `key @ matrix` for these slots into codes: [kv_heads, blocks * BLOCK_TOKENS, bits / 8].
+
+        matrix: [width, bits] in float32. Bit i of a byte is set if the byte's product i is above 0.
+        """
+
+    def choose(self, queries: Tensor, matrix: Tensor, codes: Tensor, steps: Steps, search: Search) -> Tensor:
+        """The kernel blocks whose keys' codes are nearest to that of each group's mean query; of equals, the earlier.
+
+        Returns [rows, kv_heads, most]: their numbers in the sequence, ascending, and then -1. `steps.first` is all 0.
         """

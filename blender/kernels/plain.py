@@ -1,11 +1,24 @@
-"""Kernels in plain torch: the path for GPUs and for CPUs that the compiled kernels do not cover."""
+"""Kernels in plain torch: the reference for the others, and the fallback on any hardware."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from blender.kernels.interface import Linear, Norm, Projection, Rotation, Shift, Sight
-from storage.quantization import decode
+from blender.kernels.interface import (
+    KERNEL_BLOCK,
+    Layout,
+    Linear,
+    Norm,
+    Projection,
+    Rotation,
+    Scoring,
+    Search,
+    Shift,
+    Sight,
+    Steps,
+)
+from blender.specs import BLOCK_TOKENS
+from storage.quantization import decode, encode
 
 _TILE_ROWS = 128
 
@@ -13,22 +26,28 @@ _TILE_ROWS = 128
 class PlainLinear:
     def __init__(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> None:
         norm = projection.norm
-        self._weight = projection.weight.to(device, dtype)
-        self._bias = None if projection.bias is None else projection.bias.to(device, dtype)
-        self._norm = norm and Norm(norm.weight.to(device, dtype), norm.epsilon)
-        self._gated = projection.gated
+        self.weight = projection.weight.to(device, dtype)
+        self.bias = None if projection.bias is None else projection.bias.to(device, dtype)
+        self.norm = norm and Norm(norm.weight.to(device), norm.epsilon)
+        self.gate = projection.gate
 
     def __call__(self, x: Tensor, *, onto: Tensor | None = None, int8: bool = False) -> Tensor:
-        y = functional.linear(self._norm(x) if self._norm else x, self._weight, self._bias)
-        if self._gated:
+        y = functional.linear(self.norm(x) if self.norm else x, self.weight, self.bias)
+        if self.gate:
             gate, up = y.chunk(2, dim=-1)
-            y = functional.silu(gate) * up
+            y = (functional.silu(gate) if self.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
         return y if onto is None else onto.add_(y)
+
+
+def slots_of(tables: Tensor, positions: Tensor) -> Tensor:
+    """tables: [..., blocks]; positions: [..., tokens] -> [..., tokens]."""
+    return tables.gather(-1, positions // BLOCK_TOKENS) * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
 
 class PlainKernels:
     name = "torch"
     has_int8 = False
+    layout: Layout = "head-major"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -36,6 +55,9 @@ class PlainKernels:
 
     def linear(self, projection: Projection, *, int8: bool = False) -> Linear:
         return PlainLinear(projection, self.device, self.dtype)
+
+    def normalize(self, norm: Norm, x: Tensor) -> None:
+        x.copy_(norm(x))
 
     def place(
         self,
@@ -45,39 +67,111 @@ class PlainKernels:
         turn: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
-        source = decode(source.to(self.device))
+        rows = decode(source).to(torch.float32, copy=True)
         if shift:
-            source = source + shift.table[:, shift.groups]
+            rows += shift.table[:, :, shift.groups]
         if turn:
             rotation, positions = turn
             cos, sin = rotation.cos[positions], rotation.sin[positions]
-            a, b = source.float().chunk(2, dim=-1)
-            source = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-        target.index_copy_(1, slots, source.to(target.dtype))
+            turned = rows[0, ..., rotation.start : rotation.start + 2 * cos.shape[1]]
+            a, b = turned.chunk(2, dim=-1)
+            turned.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
+        size = target.shape[3]
+        target[slots // size, :, :, slots % size] = encode(rows, target.dtype).permute(2, 0, 1, 3)
+
+    def _gather(self, pages: Tensor, table: Tensor, end: int) -> Tensor:
+        """[planes, kv_heads, end, width]."""
+        blocks = pages.permute(1, 2, 0, 3, 4).index_select(2, table[: -(-end // BLOCK_TOKENS)])
+        return decode(blocks.flatten(2, 3)[:, :, :end]).to(self.dtype)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, scale: float, peaks: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
-        heads, rows, dim = queries.shape
-        kv_heads = len(keys)
-        group = heads // kv_heads
-        out = queries.new_empty(rows, heads, dim)
-        for top in range(0, rows, _TILE_ROWS):
+        kv, out = self._gather(pages, sight.table, sight.end), []
+        if sight.hidden is not None:
+            kv.masked_fill_(sight.hidden[:, None], 0)
+        for top in range(0, queries.shape[1], _TILE_ROWS):
             tile = slice(top, top + _TILE_ROWS)
             first, last = sight.first[tile, None], sight.last[tile, None]
             seen = slice(int(first[0]), int(last[-1]) + 1)
-            slots = torch.arange(seen.start, seen.stop, device=self.device)
-            mask = (first <= slots) & (slots <= last)
+            positions = torch.arange(seen.start, seen.stop, device=self.device)
+            mask = (first <= positions) & (positions <= last)
             if sight.hidden is not None:
                 mask &= ~sight.hidden[seen]
-            # The heads of a group go in as further rows, so that K and V are not repeated.
-            grouped, mask = queries[:, tile].reshape(kv_heads, -1, dim), mask.repeat(group, 1)
-            attended = functional.scaled_dot_product_attention(
-                grouped[None], keys[None, :, seen], values[None, :, seen], mask, scale=scale
+            out.append(
+                _attend(
+                    queries[:, tile], kv[:, :, seen], mask[None], scoring, None if peaks is None else peaks[:, seen]
+                )
             )
-            out[tile] = attended.reshape(heads, -1, dim).transpose(0, 1)
-            if peaks is not None:
-                scores = grouped.float() @ keys[:, seen].float().mT * scale
-                weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1)
-                peaks[:, seen] = torch.maximum(peaks[:, seen], weights.amax(1))
-        return out.flatten(1)
+        return torch.cat(out)
+
+    def step(
+        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+    ) -> Tensor:
+        out = []
+        for row, (first, last) in enumerate(zip(steps.first.tolist(), steps.last.tolist(), strict=True)):
+            table, mask = steps.tables[row], None
+            if chosen is None:
+                skipped, first = divmod(first, BLOCK_TOKENS)
+                kv = self._gather(pages, table[skipped:], last + 1 - skipped * BLOCK_TOKENS)[:, :, first:]
+            else:
+                positions = (
+                    chosen[row, :, :, None] * KERNEL_BLOCK + torch.arange(KERNEL_BLOCK, device=self.device)
+                ).flatten(1)
+                mask = ((first <= positions) & (positions <= last))[:, None]
+                positions, heads = positions.clamp(first, last), torch.arange(len(positions), device=self.device)
+                rows = pages[table[positions // BLOCK_TOKENS], :, heads[:, None], positions % BLOCK_TOKENS]
+                kv = decode(rows.permute(2, 0, 1, 3)).to(self.dtype)
+            out.append(_attend(queries[:, row, None], kv, mask, scoring, None))
+        return torch.cat(out)
+
+    def hash_keys(self, pages: Tensor, slots: Tensor, matrix: Tensor, codes: Tensor) -> None:
+        keys = decode(pages[slots // BLOCK_TOKENS, 0, :, slots % BLOCK_TOKENS])
+        codes[:, slots] = _hash(keys.float(), matrix).transpose(0, 1)
+
+    def choose(self, queries: Tensor, matrix: Tensor, codes: Tensor, steps: Steps, search: Search) -> Tensor:
+        wanted = _hash(queries.float().unflatten(0, (len(codes), -1)).mean(1), matrix)
+        blocks = torch.arange(-(-steps.end // KERNEL_BLOCK), device=self.device)
+        positions = torch.arange(len(blocks) * KERNEL_BLOCK, device=self.device).minimum(steps.last[:, None])
+        distances = _count_bits(codes[:, slots_of(steps.tables, positions)] ^ wanted[:, :, None])
+        distances = distances.unflatten(2, (-1, KERNEL_BLOCK)).transpose(0, 1)
+        scores = distances.amin(3) if search.reduction == "min" else distances.sum(3)
+        last = steps.last[:, None, None] // KERNEL_BLOCK
+        scores.masked_fill_((blocks < search.opening) | (blocks > last - search.closing), -1)
+        best = scores.masked_fill_(blocks > last, 1 << 30).argsort(dim=2, stable=True)[:, :, : search.most]
+        unwanted = blocks[: search.most] >= search.counts[:, None, None]
+        return best.masked_fill(unwanted, 1 << 30).sort(2).values.masked_fill(unwanted, -1)
+
+
+def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring, peaks: Tensor | None) -> Tensor:
+    """kv: [planes, kv_heads, tokens, width]. mask: [1 or kv_heads, rows, tokens], true for what a row sees."""
+    (heads, rows, width), keys, values = queries.shape, kv[0], kv[-1, ..., : scoring.value_width]
+    # The heads of a group go in as further rows, so that K and V are not repeated.
+    grouped = queries.reshape(len(keys), -1, width)
+    mask = None if mask is None else mask.repeat(1, heads // len(keys), 1)
+    if peaks is None and not scoring.cap:
+        given = None if mask is None else mask[None]
+        attended = functional.scaled_dot_product_attention(
+            grouped[None], keys[None], values[None], given, scale=scoring.scale
+        )
+    else:
+        scores = grouped.float() @ keys.float().mT * scoring.scale
+        if scoring.cap:
+            scores = scoring.cap * (scores / scoring.cap).tanh()
+        weights = (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1)
+        attended = weights.to(values.dtype) @ values
+        if peaks is not None:
+            peaks.copy_(peaks.maximum(weights.amax(1)))
+    return attended.reshape(heads, rows, -1).transpose(0, 1).flatten(1)
+
+
+def _hash(vectors: Tensor, matrix: Tensor) -> Tensor:
+    bits = (vectors @ matrix > 0).unflatten(-1, (-1, 8))
+    return (bits * (1 << torch.arange(8, device=bits.device)).to(torch.uint8)).sum(-1, dtype=torch.uint8)
+
+
+def _count_bits(codes: Tensor) -> Tensor:
+    """[..., bytes] -> [...]."""
+    pairs = codes - ((codes >> 1) & 0x55)
+    nibbles = (pairs & 0x33) + ((pairs >> 2) & 0x33)
+    return ((nibbles + (nibbles >> 4)) & 0x0F).sum(-1, dtype=torch.int32)

@@ -10,8 +10,7 @@ import tokenizers
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from blender.errors import ModelError
-from blender.model.checkpoint import loading
+from blender.errors import ModelError, loading
 
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -39,6 +38,7 @@ class Tokenizer:
         template = str(self._source.get_chat_template(tools=[]))
         self.calls_tools = "tools" in template and CALL_TAGS[0] in template and "<function=" not in template
         """Whether the template takes tools and asks for calls as JSON between tags, as Hermes and Qwen do."""
+        self.can_think = "enable_thinking" in template
 
         added = definition["added_tokens"]
         self._added = {token["id"] for token in added}
@@ -86,11 +86,13 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = (), **variables: Any
+    ) -> str:
         """The chat template's text, up to where the assistant's answer starts."""
         conversation = [dict(message) for message in messages]
         return str(
             self._source.apply_chat_template(
-                conversation, tools=list(tools) or None, tokenize=False, add_generation_prompt=True
+                conversation, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **variables
             )
         )

@@ -1,15 +1,17 @@
 """Runs a query on the engine and relays its answer to the event loop."""
 
 import asyncio
+import threading
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from blender.blender import Blender, Prefill
-from blender.decoding import decode, log_probs
+from blender.decoding.sampling import Logits, log_probs
+from blender.decoding.scheduler import Request
 from blender.model.model import Model
-from blender.model.runner import Pulse
 from blender.prompt import Prompt
 from blender.report import Report
 from blender.settings import BlendSettings, Sampling
@@ -64,71 +66,104 @@ class Ending:
 
 
 async def answer(engine: Engine, query: Query) -> AsyncGenerator[Delta | Ending]:
-    """Yields each choice's deltas, one choice after another, and then the ending. Closing it stops the work."""
-    loop = asyncio.get_running_loop()
-    deltas: asyncio.Queue[Delta | None] = asyncio.Queue()
-    times: list[float] = []
-    finishes: list[Finish] = []
+    """Yields the choices' deltas as they come, and then the ending. Closing it stops the work."""
+    loop, loaded, closed = asyncio.get_running_loop(), engine.loaded, threading.Event()
+    arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue()
 
-    def send(delta: Delta) -> None:
-        times.append(time.perf_counter() - query.arrived)
-        finishes.extend([delta.finish] if delta.finish else [])
-        loop.call_soon_threadsafe(deltas.put_nowait, delta)
+    def send(arrival: Delta | Exception) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
 
-    def work(blender: Blender, pulse: Pulse) -> Ending:
-        waited, reports, tokens = time.perf_counter() - submitted, [], 0
-        for prompt in query.prompts:
-            prefill = blender.prefill(prompt, query.blend, pulse)
-            for _ in range(query.choices):  # each writes over the last one's KV, behind the prompt's
-                chosen = _generate(blender.model, prefill, prompt, query, len(finishes), send, pulse)
-                tokens += len(chosen)
-            blender.keep_turn(prompt, query.blend, prefill, chosen[:-1])
-            reports.append(prefill.report)
-        return Ending(reports, finishes, tokens, waited, times[0], times[-1])
+    relays = [_Relay(loaded.blender.model, query, number, send, closed) for number in range(len(query.prompts))]
+
+    def submit(*_: object) -> None:
+        for prompt, relay in zip(query.prompts, relays, strict=True):
+            loaded.scheduler.submit(Request(prompt, query.blend, query.sampling, query.choices, relay))
 
     with engine.admission(readmitted=True):
-        submitted = time.perf_counter()
-        task = asyncio.ensure_future(engine.run(Priority.QUERY, work))
-        task.add_done_callback(lambda _: deltas.put_nowait(None))
+        submitted, finishes = time.perf_counter(), list[Finish]()
         try:
-            while (delta := await deltas.get()) is not None:
-                yield delta
-            yield task.result()
+            await engine.run(Priority.QUERY, submit)
+            while len(finishes) < len(relays) * query.choices:
+                if isinstance(arrival := await arrivals.get(), Exception):
+                    raise arrival
+                finishes += [arrival.finish] if arrival.finish else []
+                yield arrival
         finally:
-            task.cancel()
+            closed.set()
+    reports, tokens = [report for relay in relays for report in relay.reports], sum(relay.tokens for relay in relays)
+    first, last = min(relay.first_sent for relay in relays), max(relay.last_sent for relay in relays)
+    waited = min(relay.begun for relay in relays) - submitted
+    yield Ending(reports, finishes, tokens, waited, first - query.arrived, last - query.arrived)
 
 
-def _generate(
-    model: Model,
-    prefill: Prefill,
-    prompt: Prompt,
-    query: Query,
-    choice: int,
-    send: Callable[[Delta], None],
-    pulse: Pulse,
-) -> list[int]:
-    """Sends one choice's deltas, and returns its tokens."""
-    stream = TextStream(model.tokenizer, query.stops, prompt.tokens[-4:] if query.continues else ())
-    parser, tokens = CallParser(), []
-    seed = query.sampling.seed
-    sampling = replace(query.sampling, seed=None if seed is None else seed + choice % query.choices)
+@dataclass
+class _Text:
+    stream: TextStream
+    parser: CallParser = field(default_factory=CallParser)
+    stopped: bool = False
 
-    def delta(text: str, *, final: bool = False) -> Delta:
-        return Delta(choice, text) if query.calls == "none" else Delta(choice, *parser.add(text, final=final))
 
-    stopped = False
-    for token, logits in decode(model, prefill.cache, len(prompt.tokens), prefill.logits, sampling, pulse):
-        tokens.append(token)
-        if stopped := token in model.stop_tokens:
-            break
-        ranked = [] if query.top_log_probs is None else log_probs(logits, token, query.top_log_probs)
-        spelled = [(model.tokenizer.spelling(found), value) for found, value in ranked]
-        send(replace(delta(stream.add(token)), log_probs=spelled))
-        if stopped := stream.stopped or (query.calls == "one" and parser.count > 0):
-            break
-    if not (last := delta(stream.finish(), final=True)).is_empty:
-        send(last)
-    send(
-        Delta(choice, finish="length" if not (stopped or stream.stopped) else "tool_calls" if parser.count else "stop")
-    )
-    return tokens
+class _Relay:
+    """Turns one prompt's tokens into deltas, on the engine's thread."""
+
+    def __init__(
+        self,
+        model: Model,
+        query: Query,
+        number: int,
+        send: Callable[[Delta | Exception], None],
+        closed: threading.Event,
+    ) -> None:
+        self._model, self._query, self._send, self._closed = model, query, send, closed
+        self._first_choice, before = (
+            number * query.choices,
+            query.prompts[number].tokens[-4:] if query.continues else (),
+        )
+        self._texts: dict[int, _Text] = defaultdict(lambda: _Text(TextStream(model.tokenizer, query.stops, before)))
+        self.reports: list[Report] = []
+        self.tokens = 0
+        self.begun = self.first_sent = self.last_sent = 0.0
+
+    def cancelled(self) -> bool:
+        return self._closed.is_set()
+
+    def begin(self) -> None:
+        self.begun = time.perf_counter()
+
+    def prefilled(self, report: Report) -> None:
+        self.reports.append(report)
+
+    def token(self, choice: int, token: int, logits: Logits) -> bool:
+        text, query = self._texts[choice], self._query
+        self.tokens += 1
+        if token in self._model.stop_tokens:
+            text.stopped = True
+        else:
+            ranked = [] if query.top_log_probs is None else log_probs(logits, token, query.top_log_probs)
+            spelled = [(self._model.tokenizer.spelling(found), value) for found, value in ranked]
+            self._emit(replace(self._delta(choice, text.stream.add(token)), log_probs=spelled))
+            text.stopped = text.stream.stopped or (query.calls == "one" and text.parser.count > 0)
+        return not text.stopped
+
+    def end(self, choice: int) -> None:
+        text = self._texts[choice]
+        if not (last := self._delta(choice, text.stream.finish(), final=True)).is_empty:
+            self._emit(last)
+        stopped = text.stopped or text.stream.stopped
+        self._emit(
+            Delta(last.choice, finish="length" if not stopped else "tool_calls" if text.parser.count else "stop")
+        )
+
+    def fail(self, error: Exception) -> None:
+        self._send(error)
+
+    def _delta(self, choice: int, text: str, *, final: bool = False) -> Delta:
+        if self._query.calls == "none":
+            return Delta(self._first_choice + choice, text)
+        return Delta(self._first_choice + choice, *self._texts[choice].parser.add(text, final=final))
+
+    def _emit(self, delta: Delta) -> None:
+        self.last_sent = time.perf_counter()
+        self.first_sent = self.first_sent or self.last_sent
+        self._send(delta)

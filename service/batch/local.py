@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from blender.blender import Blender
-from blender.model.model import Checkpoint
+from blender.model.checkpoint import Checkpoint
 from blender.precompute import Addresses, Recipe
 from blender.profile import find_profile
-from blender.settings import ModelSettings
+from blender.settings import MemorySettings, ModelSettings
 from blender.startup import build_model
 from service.batch.target import Advance
 from service.ingestion.entries import CutDocument, Shelf, segments_of
@@ -30,7 +30,7 @@ class LocalTarget:
         self, catalog: Catalog, settings: ModelSettings, scope: Scope, collection: str, cap: int | None = None
     ) -> None:
         self._cap = cap
-        self._catalog, self._settings, self._checkpoint = catalog, settings, Checkpoint(settings.model)
+        self._catalog, self._settings, self._checkpoint = catalog, settings, Checkpoint.load(settings.model)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
         recipe = Recipe(
             digest_share=find_profile(settings.model, fingerprint, geometry.layers, settings.profile).digest_share
@@ -44,7 +44,13 @@ class LocalTarget:
     def _blender(self) -> Blender:
         model, profile = build_model(self._checkpoint, replace(self._settings, int8=False))
         del self._checkpoint
-        return Blender(model, profile, SegmentStore(self._catalog.disk, 0), self.shelf.addresses.kv_dtype)
+        return Blender(
+            model,
+            profile,
+            SegmentStore(self._catalog.disk, 0),
+            self.shelf.addresses.kv_dtype,
+            MemorySettings(pool_size=0),
+        )
 
     def max_store_bytes(self) -> int | None:
         return self._catalog.settings().max_size if self._cap is None else self._cap

@@ -10,7 +10,7 @@ from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import Any
 
-from blender.evaluation.stock import Stock
+from blender.evaluation.stock import load_stock
 from service.client import Client, TimedAnswer
 from service.evaluation.questions import Question
 from service.prompts.builder import PromptBuilder
@@ -93,7 +93,7 @@ class _StockProcess(BaseManager):
     """Gives stock transformers a process of its own, as the servers have."""
 
 
-_StockProcess.register("Stock", Stock)
+_StockProcess.register("Stock", load_stock)
 
 
 def stock(model: str, device: str, builder: PromptBuilder, trial: Sequence[int], stack: ExitStack) -> Contender:

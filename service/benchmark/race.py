@@ -11,8 +11,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from blender.model.checkpoint import read_config
+from blender.evaluation.shape_race import ShapeRace
+from blender.model.source import read_config
 from blender.model.tokenizer import Tokenizer
+from blender.settings import BlendSettings
 from service.benchmark import contenders
 from service.benchmark.contenders import Contender, Timing
 from service.benchmark.workload import make_rounds
@@ -22,9 +24,11 @@ from service.evaluation.questions import Question, read_questions, sample_questi
 from service.evaluation.settings import BenchSettings
 from service.evaluation.tables import markdown_table
 from service.prompts.builder import PromptBuilder
+from storage.catalog import Catalog
 from storage.durable import make_folder
 
 _FROM_DISK = "blend from disk"
+_WARM_UPS = 2  # one fills the memory tiers, and the next is the first to use them
 
 Json = dict[str, Any]
 
@@ -59,8 +63,33 @@ def benchmark(settings: BenchSettings) -> Json:
     return {"model": name, "device": hardware["device"], "dtype": hardware["dtype"], "lengths": results}
 
 
+def benchmark_shape(settings: BenchSettings) -> Json:
+    """Random weights have no tokenizer to serve text with, so every contender is called directly."""
+    make_folder(settings.scratch)
+    blend, results = BlendSettings("blend", settings.ratio, settings.selector), []
+    with (
+        tempfile.TemporaryDirectory(prefix="kvblend-bench-", dir=settings.scratch) as store,
+        closing(Catalog(Path(store))) as catalog,
+    ):
+        catalog.settings(max_size=None)
+        race = ShapeRace(settings.model, blend, catalog, max(settings.tokens), stock=settings.stock)
+        for tokens in sorted(settings.tokens):
+            prompts, rate = race.prepare(tokens, settings.repeats + _WARM_UPS)
+            rounds = [[Timing(*work(prompt)) for work in race.contenders.values()] for prompt in prompts][_WARM_UPS:]
+            rows = [_row(name, found, None) for name, *found in zip(race.contenders, *rounds, strict=True)]
+            results.append({"tokens": tokens, "precompute_tokens_per_second": rate, "contenders": rows})
+    kernels = race.model.kernels
+    hardware = {
+        "device": str(kernels.device),
+        "dtype": str(kernels.dtype).removeprefix("torch."),
+        "kernels": kernels.name,
+    }
+    return {"model": f"{settings.model.model} with random weights", **hardware, "lengths": results}
+
+
 def _start(settings: BenchSettings, store: Path, memory: str, stack: ExitStack) -> tuple[Client, int]:
-    arguments = ["--store", str(store), "--port", "0", "--memory-cache-size", memory, "--no-learn"]
+    arguments = ["--store", str(store), "--port", "0", "--no-learn", "--max-store-size", "1PB"]
+    arguments += ["--memory-cache-size", memory, "--gpu-cache-size", "0"]
     for option, value in asdict(settings.model).items():
         if isinstance(value, bool):
             arguments.append(f"--{option}" if value else f"--no-{option}")
@@ -83,16 +112,17 @@ def _race(rounds: Sequence[Question], tokens: int, client: Client, field: Sequen
         for contender, found in zip(field, timings, strict=True):
             found.append(contender.time(question))
             log.info("%s tokens, %s: %.2f s", tokens, contender.name, found[-1].first_token_seconds)
-    rows = [
-        {
-            "name": contender.name,
-            **{figure: _median(getattr(timing, figure) for timing in found) for figure in asdict(found[0])},
-            "first_token_runs": [timing.first_token_seconds for timing in found],
-            "peak_memory_bytes": contender.peak_memory(),
-        }
-        for contender, found in zip(field, timings, strict=True)
-    ]
+    rows = [_row(one.name, found, one.peak_memory()) for one, found in zip(field, timings, strict=True)]
     return {"tokens": tokens, "precompute_tokens_per_second": precompute_rate, "contenders": rows}
+
+
+def _row(name: str, found: Sequence[Timing], peak_memory: int | None) -> Json:
+    return {
+        "name": name,
+        **{figure: _median(getattr(timing, figure) for timing in found) for figure in asdict(found[0])},
+        "first_token_runs": [timing.first_token_seconds for timing in found],
+        "peak_memory_bytes": peak_memory,
+    }
 
 
 def _median(values: Iterable[float | None]) -> float | None:
@@ -114,7 +144,7 @@ def markdown(result: Json) -> str:
             [
                 row["name"],
                 cell(row["ratio"], ".2f"),
-                cell(row["first_token_seconds"], ".2f", " s"),
+                cell(row["first_token_seconds"], ".3f", " s"),
                 cell(row["first_token_seconds"], ".1f", scale=baseline),
                 cell(row["tokens_per_second"], ".1f"),
                 cell(row["cached_tokens"], ",.0f"),

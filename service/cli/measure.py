@@ -109,6 +109,9 @@ def bench(
     stock: Annotated[bool, option("--stock/--no-stock", "Time stock transformers too.")] = True,
     peer_url: Annotated[list[str] | None, option("--peer-url", "An OpenAI-compatible server. Repeatable.")] = None,
     peer_api_key: Annotated[str | None, option("--peer-api-key", "The peers' API key.")] = None,
+    random_weights: Annotated[
+        bool, option("--random-weights", "Time the shape of --model's config.json, with nothing else to download.")
+    ] = False,
     scratch: Annotated[Path, option("--scratch", "A folder on the disk to measure, for a temporary store.")] = Path(),
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = "auto",
@@ -119,11 +122,13 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time the first token, decoding and precompute over HTTP, beside stock transformers and other servers."""
+    if random_weights and (file or peer_url):
+        raise UserError("--random-weights runs on random token ids, so it takes no file and no --peer-url.")
     from service.benchmark import race
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
     lengths, peers = tuple(set(tokens or (1000, 4000, 8000))), tuple(peer_url or ())
-    result = race.benchmark(
+    result = (race.benchmark_shape if random_weights else race.benchmark)(
         BenchSettings(file, settings, lengths, ratio, selector, repeats, stock, peers, peer_api_key, scratch)
     )
     print(json.dumps(result) if as_json else race.markdown(result))

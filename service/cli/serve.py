@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from blender.settings import DEFAULT_MODEL, ModelSettings
+from blender.settings import DEFAULT_MODEL, MemorySettings, ModelSettings
 from service import logs
 from service.cli import options
 from service.cli.options import option, size
@@ -37,8 +37,16 @@ def serve(
         int, size("--memory-cache-size", "Memory for segments that were read lately.")
     ] = ServerSettings.memory_cache_size,
     prefix_cache_size: Annotated[
-        int, size("--prefix-cache-size", "Memory for the KV of system prompts and earlier turns.")
-    ] = ServerSettings.prefix_cache_size,
+        int, size("--prefix-cache-size", "How much of the pool may keep system prompts and earlier turns.")
+    ] = MemorySettings.prefix_cache_size,
+    gpu_cache_size: Annotated[
+        int, size("--gpu-cache-size", "On a GPU, its memory for segments that were read lately.")
+    ] = ServerSettings.gpu_cache_size,
+    kv_pool_size: Annotated[
+        int | None, size("--kv-pool-size", "Memory for the KV of all requests. The default follows what is free.")
+    ] = None,
+    int8_pool: Annotated[bool, option("--int8-pool", "Keep that KV as int8. No mode is exact then.")] = False,
+    max_running: Annotated[int, option("--max-running", "Answers in one decode batch.", min=1)] = Limits.max_running,
     stall_seconds: Annotated[
         float, option("--stall-seconds", "/health fails when one layer takes this long.", min=0)
     ] = ServerSettings.stall_seconds,
@@ -60,7 +68,7 @@ def serve(
         int, option("--max-query-documents", "Documents in one query.", min=1)
     ] = Limits.max_query_documents,
     max_waiting: Annotated[
-        int, option("--max-waiting", "Requests that may wait behind the running one.", min=0)
+        int, option("--max-waiting", "Requests that may wait behind the running ones.", min=0)
     ] = Limits.max_waiting,
 ) -> None:
     """Run the HTTP service."""
@@ -81,7 +89,8 @@ def serve(
             learn=learn,
             max_learned_size=max_learned_size,
             memory_cache_size=memory_cache_size,
-            prefix_cache_size=prefix_cache_size,
+            gpu_cache_size=gpu_cache_size,
+            memory=MemorySettings(kv_pool_size, int8_pool, prefix_cache_size),
             stall_seconds=stall_seconds,
             drain_seconds=drain_seconds,
             limits=Limits(
@@ -91,6 +100,7 @@ def serve(
                 max_precompute_tokens=max_precompute_tokens,
                 max_query_documents=max_query_documents,
                 max_waiting=max_waiting,
+                max_running=max_running,
             ),
         )
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from blender.blender import Blender
 from blender.evaluation.reference import References
-from blender.model.model import Checkpoint
+from blender.model.checkpoint import Checkpoint
 from blender.precompute import Recipe
 from blender.profile import Profile
 from blender.prompt import Prompt
@@ -23,7 +23,7 @@ class Laboratory:
     def __init__(self, study: Study, *, calibrating: bool = False) -> None:
         self._catalog = Catalog(study.cache)
         self._catalog.settings(max_size=None)
-        self._study, checkpoint = study, Checkpoint(study.model.model)
+        self._study, checkpoint = study, Checkpoint.load(study.model.model)
         self.model, self.profile = build_model(checkpoint, study.model, calibrating=calibrating)
         self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.window)
         self.references = References(

@@ -32,9 +32,13 @@ async def complete_chat(body: ChatRequest, request: Request) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise unsupported("top_logprobs", 'needs "logprobs": true')
     tools = _tools(body, model.tokenizer.calls_tools)
+    variables = body.chat_template_kwargs.model_dump(exclude_none=True)
+    if variables.get("enable_thinking") and not model.tokenizer.can_think:
+        raise unsupported("chat_template_kwargs", "asks for thinking, for which this model's template has no switch")
 
     def build() -> list[Built]:
-        return [exchange.loaded.prompts.chat(_messages(body, exchange), exchange.scope, exchange.finding(), tools)]
+        messages = _messages(body, exchange)
+        return [exchange.loaded.prompts.chat(messages, exchange.scope, exchange.finding(), tools, variables)]
 
     return await exchange.respond(
         build,

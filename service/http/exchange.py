@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import fields, replace
 from typing import Literal
 
 from fastapi import Request, Response
@@ -82,9 +83,8 @@ class Exchange:
         with engine.admission():
             built = await asyncio.to_thread(build)
         limit = body.max_completion_tokens or body.max_tokens or max_tokens
-        sampling = Sampling(
-            limit, body.temperature, body.top_p, body.seed, body.frequency_penalty, body.presence_penalty
-        )
+        given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
+        sampling = replace(self.loaded.blender.model.sampling, **given | {"max_tokens": limit})
         blend, prompts = (
             BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
             [b.prompt for b in built],
@@ -112,12 +112,13 @@ class Exchange:
         self, built: Sequence[Built], reply: Reply, piece: Delta | Ending, pieces: AsyncGenerator[Delta | Ending]
     ) -> AsyncIterator[str]:
         """Only clients that ask for `include_usage` expect a chunk with no choices. Others get the account earlier."""
-        last = len(built) * self._body.n - 1
+        unfinished = len(built) * self._body.n
         async with aclosing(pieces):
             try:
                 closing, begun = None, False
                 while isinstance(piece, Delta):
-                    if piece.finish and piece.choice == last and not self._body.stream_options.include_usage:
+                    unfinished -= bool(piece.finish)
+                    if not unfinished and not self._body.stream_options.include_usage:
                         closing = piece
                     elif not (piece.is_empty and begun):
                         yield _event(reply.chunk(piece))

@@ -35,7 +35,8 @@ class Reply(ABC):
         }
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        choices = [self._choice(list(own), streaming=False) for _, own in groupby(deltas, lambda delta: delta.choice)]
+        by_choice = groupby(sorted(deltas, key=lambda delta: delta.choice), lambda delta: delta.choice)
+        choices = [self._choice(list(own), streaming=False) for _, own in by_choice]
         return {**self._head, "object": self._kinds[0], "choices": choices}
 
     def chunk(self, delta: Delta | None) -> Json:

@@ -14,8 +14,6 @@ MAX_CHOICES = 128
 # OpenAI's and vLLM's options that this server cannot honour, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
-    "repetition_penalty": (1,),
-    "top_k": (0, -1),
     "min_p": (0,),
     "tools": ([],),
     "functions": ([],),
@@ -113,6 +111,8 @@ class QueryRequest(Body):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     seed: int | None = None
@@ -175,7 +175,14 @@ class ChatMessage(Body):
         return self
 
 
+class TemplateOptions(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
 class ChatRequest(QueryRequest):
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0

@@ -79,7 +79,7 @@ async def delete(engine: Engine, catalog: Catalog, tenant: str, collection: str,
 
     def forget(blender: Blender, _: Pulse) -> None:
         blender.store.drop_removed()
-        blender.prefixes.forget(tenant)
+        engine.loaded.scheduler.forget(tenant)
 
     engine.check_loaded()
     if found := await asyncio.to_thread(catalog.delete, tenant, collection, name):

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from blender.model.tokenizer import Encoding, Tokenizer
+from blender.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
 from service.errors import RequestError
 from service.prompts.alignment import align, spell_out, tokens_in
@@ -17,7 +18,6 @@ from service.prompts.rendering import Rendered, encode, render
 from storage.document import Passage
 from storage.keys import Scope
 
-_SEGMENT_TOKENS = 512
 _CHUNK = 1 << 16
 _QUESTION_CHARACTERS = 300
 _QUESTION_MARK = re.compile(r"\?(?!\w)|[\uff1f\u061f]")
@@ -50,9 +50,10 @@ def too_long(tokens: str, window: int, param: str = "messages") -> RequestError:
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, window: int) -> None:
-        self._tokenizer, self._window = tokenizer, window
-        self._segment_tokens = min(_SEGMENT_TOKENS, window // 2)
+    def __init__(self, tokenizer: Tokenizer, window: int, longest: int | None = None) -> None:
+        """`longest` is the most tokens that the pool holds, which may be fewer than the model's window."""
+        self._tokenizer, self._window, self._longest = tokenizer, window, longest or window
+        self._segment_tokens = min(SEGMENT_TOKENS, window // 2)
 
     def cut(self, text: str) -> list[Segment]:
         return cut(text, self._tokenizer, self._segment_tokens)
@@ -72,10 +73,11 @@ class PromptBuilder:
         scope: Scope,
         finding: Finding = _DOCUMENTS_ONLY,
         tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
     ) -> Built:
         self._refuse_huge(messages, [str(tools)], "messages")
         layouts = lay_out(messages, finding, self.cut)
-        rendered = render(self._tokenizer, messages, [layout.text for layout in layouts], tools)
+        rendered = render(self._tokenizer, messages, [layout.text for layout in layouts], tools, variables or {})
         encoding = self._fitting(encode(self._tokenizer, rendered), "messages")
         # What stands before the last answer has been sent before, which does not make it a recurring passage.
         answered = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=-1)
@@ -134,6 +136,9 @@ class PromptBuilder:
     def _fitting(self, encoding: Encoding, param: str) -> Encoding:
         if len(encoding.ids) >= self._window:
             raise too_long(str(len(encoding.ids)), self._window, param)
+        if len(encoding.ids) >= self._longest:
+            message = f"The prompt has {len(encoding.ids)} tokens, and the pool holds {self._longest} (--kv-pool-size)."
+            raise RequestError(message, param=param, code="context_length_exceeded")
         if not encoding.ids:
             raise RequestError("The prompt is empty.", param=param)
         return encoding

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,11 @@ class Rendered:
 
 
 def render(
-    tokenizer: Tokenizer, messages: Sequence[Message], texts: Sequence[str], tools: Sequence[Mapping[str, Any]]
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    texts: Sequence[str],
+    tools: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
 ) -> Rendered:
     """Follows users' text through the template, with marks that nobody can guess and that are then taken out."""
     secret = secrets.token_hex(12)
@@ -42,7 +47,10 @@ def render(
         marked.append({**guard(message.extras), "role": message.role, "content": text[:indent] + mark + text[indent:]})
         indents.append(indent)
     try:
-        pieces = re.split(rf"{secret}(C|M\d+;)", tokenizer.render(marked, guard(tools)))
+        pieces = re.split(
+            rf"{secret}(C|M\d+;)",
+            _with_system_text(lambda given: tokenizer.render(given, guard(tools), **variables), marked, f"{secret}M0;"),
+        )
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         reason = re.sub(rf"{secret}(C|M\d+;)", "", str(error))
         raise RequestError(f"The model's chat template refuses these messages: {reason}", param="messages") from error
@@ -56,6 +64,17 @@ def render(
             literals.append(found.span())
         at += len(following)
     return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1])), literals)
+
+
+def _with_system_text(apply: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]], mark: str) -> str:
+    """If a template refuses or drops the system role, that text opens the first user message. `mark` is its own."""
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return apply(messages)
+    system, user, *rest = messages
+    with suppress(jinja2.TemplateError):
+        if mark in (text := apply(messages)) or mark not in system["content"]:
+            return text
+    return apply([user | {"content": "\n\n".join(filter(None, [system["content"], user["content"]]))}, *rest])
 
 
 def encode(tokenizer: Tokenizer, rendered: Rendered) -> Encoding:

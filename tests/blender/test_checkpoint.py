@@ -4,9 +4,15 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
+import transformers
 
 from blender.errors import ModelError
-from blender.model.model import Checkpoint
+from blender.kernels.interface import Rotation
+from blender.model.checkpoint import Checkpoint
+from blender.model.runner import extend
+from blender.pool.cache import KVCache
+from blender.settings import Sampling
 from tests.support import tiny
 
 
@@ -25,7 +31,9 @@ def edit_config(folder, **changes):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"model_type": "never-heard-of"}, "never-heard-of"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
+        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "recurrent layers"),
+        ({"model_type": "falcon_mamba"}, "recurrent layers"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ],
@@ -33,7 +41,7 @@ def edit_config(folder, **changes):
 def test_a_model_that_would_run_wrongly_is_refused_by_name(copy, changes, named):
     edit_config(copy, **changes)
     with pytest.raises(ModelError, match=named):
-        Checkpoint(str(copy))
+        Checkpoint.load(str(copy))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"])
@@ -41,7 +49,7 @@ def test_a_model_that_would_run_wrongly_is_refused_by_name(copy, changes, named)
 def test_a_broken_checkpoint_gets_one_line(copy, name, damage):
     damage(copy / name)
     with pytest.raises(ModelError, match=r"\A[^\n]+\Z"):
-        Checkpoint(str(copy))
+        Checkpoint.load(str(copy))
 
 
 def test_missing_weights_are_not_made_up(copy):
@@ -50,17 +58,53 @@ def test_missing_weights_are_not_made_up(copy):
     safetensors.torch.save_file(weights, copy / "other.safetensors", {"format": "pt"})
     (copy / "other.safetensors").replace(copy / "model.safetensors")
     with pytest.raises(ModelError, match="up_proj"):
-        Checkpoint(str(copy))
+        Checkpoint.load(str(copy))
 
 
 def test_an_unusable_device_is_named(llama):
     with pytest.raises(ModelError, match="cuda:99"):
-        Checkpoint(llama).build("cuda:99")
+        Checkpoint.load(llama).build("cuda:99")
 
 
 def test_the_fingerprint_follows_weights_and_config_but_not_the_folder(llama, copy, tmp_path):
-    original = Checkpoint(llama).fingerprint
-    assert Checkpoint(str(copy)).fingerprint == original
+    original = Checkpoint.load(llama).fingerprint
+    assert Checkpoint.load(str(copy)).fingerprint == original
     edit_config(copy, rms_norm_eps=1e-3)
-    assert Checkpoint(str(copy)).fingerprint != original
-    assert Checkpoint(tiny.save_model(tmp_path / "other", seed=1)).fingerprint != original
+    assert Checkpoint.load(str(copy)).fingerprint != original
+    assert Checkpoint.load(tiny.save_model(tmp_path / "other", seed=1)).fingerprint != original
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "deepseek-v3"])
+def test_the_self_check_stops_a_model_whose_keys_do_not_move_as_we_think(model_folder, variant, monkeypatch):
+    monkeypatch.setattr("blender.model.assembly.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
+    with pytest.raises(ModelError, match="self-check"):
+        Checkpoint.load(model_folder(variant)).build("cpu")
+
+
+def test_the_text_half_of_a_multimodal_gemma_is_served(model_folder, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(model_folder("gemma3"))
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    stock = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    stock.save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    model, tokens = Checkpoint.load(str(tmp_path)).build("cpu", "float32"), list(range(5, 120))
+    found = extend(model, KVCache.alone(model, len(tokens)), tokens, 0)
+    torch.testing.assert_close(found[0], stock(torch.tensor([tokens])).logits[0, -1], atol=1e-4, rtol=0)
+
+
+def test_stop_tokens_and_sampling_defaults_come_from_the_generation_config(llama, copy):
+    assert Checkpoint.load(llama).build("cpu").sampling == Sampling()
+    given = {"do_sample": True, "temperature": 0.6, "top_k": 50, "repetition_penalty": 1.1, "eos_token_id": [7, 9]}
+    (copy / "generation_config.json").write_text(json.dumps(given))
+    model = Checkpoint.load(str(copy)).build("cpu")
+    assert (model.sampling, model.stop_tokens) == (
+        Sampling(temperature=0.6, top_k=50, repetition_penalty=1.1),
+        {1, 7, 9},
+    )

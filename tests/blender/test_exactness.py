@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from blender.evaluation.reference import greedy
-from blender.model.cache import KVCache
 from blender.model.runner import Rows, no_pulse
-from blender.precompute import Precomputer, Recipe
+from blender.pool.cache import KVCache
+from blender.precompute import Recipe
 from blender.settings import BlendSettings
 from tests.support import tiny
-from tests.support.rig import DOCUMENTS, Rig, stock_pass
+from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
-pytestmark = pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "torch"])
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 
 @pytest.fixture(params=tiny.VARIANTS)
@@ -23,8 +23,8 @@ def close(found, expected, tolerance=1e-4):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
-def test_full_mode_and_ratio_one_give_stock_logits_and_greedy_tokens(folder, compiled, tmp_path):
-    rig, stock = Rig(folder, tmp_path, compiled=compiled, kv_dtype="float16", int8=True), tiny.load_stock(folder)
+def test_full_mode_and_ratio_one_give_stock_logits_and_greedy_tokens(folder, target, tmp_path):
+    rig, stock = Rig(folder, tmp_path, target, kv_dtype="float16", int8=True), tiny.load_stock(folder)
     rig.store(DOCUMENTS[:3])
     prompt = rig.prompt([DOCUMENTS[2], DOCUMENTS[3], DOCUMENTS[0], DOCUMENTS[2]])
     for settings in (BlendSettings("full"), BlendSettings("blend", 1.0)):
@@ -34,44 +34,48 @@ def test_full_mode_and_ratio_one_give_stock_logits_and_greedy_tokens(folder, com
         assert answer == tiny.stock_greedy(stock, prompt.tokens, 12)
 
 
-def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, compiled, tmp_path):
-    rig, stock = Rig(folder, tmp_path, compiled=compiled), tiny.load_stock(folder)
+def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, target, tmp_path):
+    rig, stock = Rig(folder, tmp_path, target), tiny.load_stock(folder)
     tokens = rig.builder.cut(DOCUMENTS[1].body)[0].tokens
-    segment = Precomputer(rig.model, Recipe(lead_in=""), torch.float32).compute(tokens)
-    cache = KVCache(rig.model, 2048)
+    segment = rig.compute(tokens, Recipe(lead_in=""))
+    cache = KVCache.alone(rig.model, 2048)
     for start in (0, 1, 333, 2048 - len(tokens)):
         for layer, kv in enumerate(segment.kv):
-            cache.place(layer, kv, torch.arange(start, start + len(tokens)))
-        placed, expected = cache.kv[:, :, :, start : start + len(tokens)], stock_pass(stock, tokens, start)[1]
+            cache.place(layer, kv.to(rig.model.kernels.device), cache.places(torch.arange(start, start + len(tokens))))
+        placed, expected = snapshot(cache, start + len(tokens))[:, :, :, start:], stock_pass(stock, tokens, start)[1]
         close(placed[0], expected[0], 1e-5)
         close(placed, expected, 1e-3)  # stock's float32 angles lose digits at late positions, and layers pass that on
 
 
-def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, compiled, tmp_path):
-    rig = Rig(folder, tmp_path, compiled=compiled)
+def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, target, tmp_path):
+    rig = Rig(folder, tmp_path, target)
     tokens = rig.prompt().tokens
     output, exact = stock_pass(tiny.load_stock(folder), tokens)
     for seed, share in enumerate([0.0, 0.03, 0.3, 0.9]):
         wanted = torch.rand(len(tokens), generator=torch.Generator().manual_seed(seed)) < share
         positions = wanted.index_fill(0, torch.tensor(len(tokens) - 1), True).nonzero()[:, 0]
-        cache = KVCache(rig.model, len(tokens))
-        cache.restore(exact.index_fill(3, positions, 9.0))
+        cache = KVCache.alone(rig.model, len(tokens))
+        for layer, kv in enumerate(exact.index_fill(3, positions, 9.0).to(rig.model.kernels.device)):
+            slots = cache.places(torch.arange(len(tokens))).slots[cache.pool.blueprint.seats[layer][0]]
+            rig.model.kernels.place(kv, cache.pool.pages[layer], slots)
         rows = Rows(rig.model, cache, torch.tensor(tokens)[positions], positions, no_pulse)
         for layer in range(3):
             rows.write(layer)
             rows.advance(layer)
         rows.write(3)
         close(rows.finish(len(positions)), output.logits[0, positions])
-        close(cache.snapshot(len(tokens)), exact)
+        close(snapshot(cache, len(tokens)), exact)
 
 
-@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3), ("bfloat16", 5e-2)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3), ("bfloat16", 5e-2), ("int8", 0.15)]
+)
 def test_blending_segments_stored_with_their_true_context_gives_stock_logits(
-    folder, compiled, tmp_path, kv_dtype, tolerance
+    folder, target, tmp_path, kv_dtype, tolerance
 ):
     """The whole path from the files, at ratios between 0 and 1, where a wrong mask or rotation would show."""
     lead_in = DOCUMENTS[3].body
-    rig = Rig(folder, tmp_path, compiled=compiled, kv_dtype=kv_dtype, recipe=Recipe(lead_in=lead_in))
+    rig = Rig(folder, tmp_path, target, kv_dtype=kv_dtype, recipe=Recipe(lead_in=lead_in))
     rig.store(DOCUMENTS[:1])
     prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0], DOCUMENTS[1]], system=None)
     expected = stock_pass(tiny.load_stock(folder), prompt.tokens)[0].logits[0, -1]
@@ -83,10 +87,10 @@ def test_blending_segments_stored_with_their_true_context_gives_stock_logits(
             close(prefill.logits[0], expected, tolerance)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
-def test_a_bfloat16_checkpoint_is_exact_in_float32_and_near_in_bfloat16(kind, compiled, tmp_path):
-    folder = tiny.save_model(tmp_path / "model", kind, dtype=torch.bfloat16)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3"])
+def test_a_bfloat16_checkpoint_is_exact_in_float32_and_near_in_bfloat16(kind, target, tmp_path):
+    folder = tiny.save_model(tmp_path / "model", kind, dtype=torch.bfloat16, pad_token_id=0)
     for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.25)):
-        rig = Rig(folder, tmp_path, compiled=compiled, dtype=dtype)
+        rig = Rig(folder, tmp_path, target, dtype=dtype)
         expected = stock_pass(tiny.load_stock(folder), rig.prompt().tokens)[0].logits[0, -1]
         close(rig.blender.prefill(rig.prompt(), BlendSettings("full")).logits[0], expected, tolerance)

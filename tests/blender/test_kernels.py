@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 from blender.kernels.choice import choose_kernels
 from blender.kernels.compiler import load_library
-from blender.kernels.interface import Norm, Projection, Sight
+from blender.kernels.interface import Norm, Projection, Scoring, Search, Sight, Steps
 from blender.kernels.native import NativeKernels
 from blender.kernels.plain import PlainKernels
+from blender.pool.layouts import lay_out
+from blender.specs import CacheSpec
+from storage.quantization import decode
 
 ON_X86_LINUX = platform.machine() == "x86_64" and platform.system() == "Linux"
 COMPILED = ["native-float32", "native-bfloat16", "haswell-float32"]
@@ -33,15 +36,19 @@ def error(found, expected):
 
 
 def random_projection(outputs, inputs, gated, dtype):
-    weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
-    return Projection(weight, torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5), gated)
+    weight = (torch.randn(outputs * (1 + bool(gated)), inputs) / inputs**0.5).to(dtype)
+    return Projection(weight, torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5), gated or None)
 
 
 def project(projection, x):
     x = x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-5).sqrt() * projection.norm.weight
     y = x @ projection.weight.double().T + projection.bias
-    gate, up = y.chunk(2, -1) if projection.gated else (None, None)
-    return gate * gate.sigmoid() * up if projection.gated else y
+    if not projection.gate:
+        return y
+    gate, up = y.chunk(2, -1)
+    return up * (
+        gate * gate.sigmoid() if projection.gate == "silu" else torch.nn.functional.gelu(gate, approximate="tanh")
+    )
 
 
 @pytest.mark.parametrize("name", ["torch", *COMPILED])
@@ -49,7 +56,7 @@ def project(projection, x):
     rows=st.integers(1, 110),
     inputs=st.integers(8, 200),
     outputs=st.integers(8, 150),
-    gated=st.booleans(),
+    gated=st.sampled_from([None, "silu", "gelu"]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
 )
 def test_a_linear_layer_of_any_shape_adds_its_result(name, rows, inputs, outputs, gated, dtype):
@@ -76,7 +83,7 @@ def test_int8_holds_up_under_outlier_channels(name):
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_row_does_not_depend_on_its_batch(name, int8):
     torch.manual_seed(0)
-    projection = random_projection(100, 192, True, torch.bfloat16)
+    projection = random_projection(100, 192, "silu", torch.bfloat16)
     linear, x = kernels_for(name).linear(projection, int8=True), torch.randn(131, 192)
     x[5] *= 1000
     together = linear(x, int8=int8)
@@ -84,47 +91,125 @@ def test_a_row_does_not_depend_on_its_batch(name, int8):
     assert error(together, project(projection, x)) < 0.03
 
 
+class Paged:
+    """Random KV for two sequences of `tokens`, in shuffled blocks. Slots that hold none of it hold NaN."""
+
+    def __init__(self, kernels, tokens, dim, latent, layout, int8, absent=None):
+        spec, count = CacheSpec(1, 1, dim + 16) if latent else CacheSpec(2, 2, dim), -(-tokens // 64)
+        self.pages = lay_out(layout, spec, 2, 2 * count, torch.int8 if int8 else kernels.dtype, torch.device("cpu"))[1]
+        self.pages.fill_(-1 if int8 else torch.nan)
+        self.tables, self.spec, self.dim, self.kv = torch.randperm(2 * count).view(2, count), spec, dim, []
+        at = torch.arange(tokens) if absent is None else (~absent).nonzero()[:, 0]
+        for table in self.tables:
+            kv = torch.randn(spec.planes, spec.kv_heads, len(at), spec.width)
+            kernels.place(kv, self.pages, table[at // 64] * 64 + at % 64)
+            held = decode(self.pages[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :tokens]).double()
+            assert error(held[:, :, at], kv) < 0.02
+            self.kv.append(held.nan_to_num(0))
+
+    def attention(self, sequence, queries, seen, cap):
+        """seen: [kv_heads or 1, rows, tokens]. Returns the output and the weights."""
+        group = len(queries) // self.spec.kv_heads
+        keys, values = (plane.repeat_interleave(group, 0) for plane in (self.kv[sequence][0], self.kv[sequence][-1]))
+        scores = queries.double() @ keys.mT * self.dim**-0.5
+        scores = cap * (scores / cap).tanh() if cap else scores
+        seen = seen.expand(self.spec.kv_heads, -1, -1).repeat_interleave(group, 0)
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+        return (weights @ values[..., : self.dim]).transpose(0, 1).flatten(1), weights
+
+
+GEOMETRY = {
+    "tokens": st.integers(1, 400),
+    "group": st.sampled_from([1, 3, 4]),
+    "dim": st.sampled_from([16, 64, 80]),
+    "latent": st.booleans(),
+    "layout": st.sampled_from(["layer-major", "block-major", "head-major"]),
+    "int8": st.booleans(),
+}
+SIGHTS = {"window": st.sampled_from([5, 120, 1000]), "cap": st.sampled_from([None, 3.0])}
+
+
 @pytest.mark.parametrize("name", ["torch", *COMPILED])
-@given(
-    slots=st.integers(1, 400),
-    rows=st.sampled_from([1, 2, 23, 140]),
-    group=st.sampled_from([1, 3, 4]),
-    dim=st.sampled_from([16, 64, 80]),
-    window=st.sampled_from([5, 120, 1000]),
-    holes=st.booleans(),
-    scored=st.booleans(),
-)
-def test_scattered_rows_attend_by_position(name, slots, rows, group, dim, window, holes, scored):
-    torch.manual_seed(slots)
-    kernels = kernels_for(name)
-    last = torch.randperm(slots)[:rows].sort().values
-    first = (last - window + 1).clamp(min=0)
-    hidden = (torch.rand(slots) < 0.6).index_fill(0, last, False) if holes else None
-    queries = 2 * torch.randn(2 * group, len(last), dim)
-    keys, values = torch.randn(2, 2, slots + 3, dim).to(kernels.dtype)
-    peaks = torch.zeros(2, slots) if scored else None
+@given(**GEOMETRY, **SIGHTS, rows=st.sampled_from([1, 2, 23, 140]), holes=st.booleans(), scored=st.booleans())
+def test_scattered_rows_attend_by_position(
+    name, tokens, group, dim, latent, layout, int8, window, cap, rows, holes, scored
+):
+    torch.manual_seed(tokens)
+    kernels, last = kernels_for(name), torch.randperm(tokens)[:rows].sort().values
+    first, end = (last - window + 1).clamp(min=0), int(last[-1]) + 1
+    hidden = (torch.rand(end) < 0.6).index_fill(0, last, False) if holes else None
+    paged = Paged(kernels, end, dim, latent, layout, int8, hidden)
+    queries = 2 * torch.randn(paged.spec.kv_heads * group, len(last), paged.spec.width)
+    peaks = torch.zeros(paged.spec.kv_heads, end) if scored else None
 
-    found = kernels.attend(queries, keys, values, Sight(first, last, hidden), dim**-0.5, peaks)
+    found = kernels.attend(
+        queries, paged.pages, Sight(paged.tables[0], first, last, end, hidden), Scoring(dim**-0.5, dim, cap), peaks
+    )
 
-    keys, values = (part[:, :slots].double().repeat_interleave(group, 0) for part in (keys, values))
-    seen = (first[:, None] <= torch.arange(slots)) & (torch.arange(slots) <= last[:, None])
-    seen &= ~hidden if holes else True
-    weights = (queries.double() @ keys.mT * dim**-0.5).masked_fill(~seen, -torch.inf).softmax(-1)
+    seen = (first[:, None] <= torch.arange(end)) & (torch.arange(end) <= last[:, None]) & (~hidden if holes else True)
+    expected, weights = paged.attention(0, queries, seen[None], cap)
     tolerance = 2e-2 if "bfloat16" in name else 1e-5
-    assert error(found, (weights @ values).transpose(0, 1).flatten(1)) < tolerance
-    if scored:
-        assert error(peaks.amax(0), weights.amax((0, 1))) < tolerance
+    assert error(found, expected) < tolerance
+    assert not scored or error(peaks.amax(0), weights.amax((0, 1))) < tolerance
+
+
+@pytest.mark.parametrize("name", ["torch", *COMPILED])
+@given(**GEOMETRY, **SIGHTS)
+def test_a_step_attends_each_row_to_its_own_sequence(name, tokens, group, dim, latent, layout, int8, window, cap):
+    torch.manual_seed(tokens)
+    kernels, last = kernels_for(name), torch.tensor([tokens // 3, tokens - 1])
+    paged, first = Paged(kernels, tokens, dim, latent, layout, int8), (last - window + 1).clamp(min=0)
+    queries = 2 * torch.randn(paged.spec.kv_heads * group, 2, paged.spec.width)
+    found = kernels.step(queries, paged.pages, Steps(paged.tables, first, last, tokens), Scoring(dim**-0.5, dim, cap))
+    for row in range(2):
+        seen = (first[row] <= torch.arange(tokens)) & (torch.arange(tokens) <= last[row])
+        assert error(found[row], paged.attention(row, queries[:, row, None], seen[None, None], cap)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["torch", *COMPILED])
+@given(**GEOMETRY, bits=st.sampled_from([64, 128, 256]), reduction=st.sampled_from(["min", "mean"]))
+def test_a_sparse_step_attends_to_the_blocks_nearest_by_hamming_distance(
+    name, tokens, group, dim, latent, layout, int8, bits, reduction
+):
+    torch.manual_seed(tokens)
+    kernels, last = kernels_for(name), torch.tensor([tokens // 3, tokens - 1])
+    paged, counts = Paged(kernels, tokens, dim, latent, layout, int8), (last // 16 + 1).clamp(max=torch.tensor([4, 7]))
+    heads, matrix = paged.spec.kv_heads, torch.randn(paged.spec.width, bits)
+    queries, codes = (
+        torch.randn(heads * group, 2, paged.spec.width),
+        torch.zeros(heads, len(paged.pages) * 64, bits // 8).byte(),
+    )
+    for table in paged.tables:
+        kernels.hash_keys(paged.pages, (table[:, None] * 64 + torch.arange(64)).flatten()[:tokens], matrix, codes)
+    steps = Steps(paged.tables, torch.zeros_like(last), last, tokens)
+
+    chosen = kernels.choose(queries, matrix, codes, steps, Search(counts, int(counts.max()), 1, 2, reduction))
+    found = kernels.step(queries, paged.pages, steps, Scoring(dim**-0.5, dim), chosen)
+
+    for row, end in enumerate(last.tolist()):
+        wanted = queries[:, row].double().view(heads, group, -1).mean(1, keepdim=True) @ matrix.double() > 0
+        distances = (wanted != (paged.kv[row][0, :, : end + 1] @ matrix.double() > 0)).sum(2)
+        for own, picked in zip(distances, chosen[row].tolist(), strict=True):
+            scores = [int(block.min() if reduction == "min" else block.sum()) for block in own.split(16)]
+            best = sorted(range(len(scores)), key=lambda b: scores[b] if 1 <= b < len(scores) - 2 else -1)
+            assert picked == sorted(best[: counts[row]]) + [-1] * int(counts.max() - counts[row])
+        seen = (torch.arange(tokens) // 16 == chosen[row, :, :, None]).any(1) & (torch.arange(tokens) <= end)
+        assert error(found[row], paged.attention(row, queries[:, row, None], seen[:, None], None)[0]) < 1e-5
+
+
+def choose(dtype, width):
+    return choose_kernels("cpu", dtype, CacheSpec(2, 1, width), 1, Scoring(1, width))
 
 
 def test_without_a_compiler_plain_torch_is_used_and_the_log_says_why(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    kernels = choose_kernels("cpu", "auto", 64)
+    kernels = choose("auto", 64)
     assert (kernels.name, kernels.dtype) == ("torch", torch.float32)
     assert "no-such-compiler" in caplog.text
 
 
 @pytest.mark.skipif(not ON_X86_LINUX, reason="the compiled kernels are tested on x86-64 Linux")
 def test_the_compiled_kernels_are_the_default_where_they_fit():
-    assert choose_kernels("cpu", "auto", 64).name == "compiled"
-    assert choose_kernels("cpu", "auto", 24).name == "torch"
-    assert choose_kernels("cpu", "float16", 64).dtype == torch.float16
+    assert choose("auto", 64).name == "compiled"
+    assert choose("auto", 24).name == "torch"
+    assert choose("float16", 64).dtype == torch.float16

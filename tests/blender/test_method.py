@@ -7,13 +7,15 @@ import pytest
 import torch
 import transformers
 
-from blender.precompute import Precomputer, Recipe
+from blender.pool.cache import KVCache
+from blender.precompute import Recipe
+from blender.prefixes import Known
 from blender.selectors import make_selector
 from blender.settings import BlendSettings
 from storage.keys import Scope
 from storage.loading import Loading
 from tests.support import tiny
-from tests.support.rig import DOCUMENTS, Rig, stock_pass
+from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +23,15 @@ def stock(llama):
     return tiny.load_stock(llama)
 
 
-@pytest.fixture(params=[True, False], ids=["compiled", "torch"])
+@pytest.fixture(params=TARGETS)
 def make_rig(request, llama, tmp_path):
-    return lambda **options: Rig(llama, tmp_path, compiled=request.param, **options)
+    return lambda **options: Rig(llama, tmp_path, request.param, **options)
 
 
 def scores_of(rig, prompt, name):
     selector = make_selector(name, rig.blender.profile)
-    with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector) as context:
+    known = Known(KVCache.alone(rig.model, 2 * len(prompt.tokens)))
+    with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector, known) as context:
         return selector.score(context)[context.stored]
 
 
@@ -44,7 +47,7 @@ def stored_alone(stock, prompt):
 def test_a_digest_is_the_first_tokens_and_those_that_the_instruction_attends_to_most(make_rig, stock):
     rig, recipe = make_rig(), Recipe(lead_in="")
     tokens = rig.builder.cut(DOCUMENTS[3].body)[0].tokens
-    segment = Precomputer(rig.model, recipe, torch.float32).compute(tokens)
+    segment = rig.compute(tokens, recipe)
     output, _ = stock_pass(
         stock, [*tokens, *rig.model.tokenizer.encode(recipe.instruction).ids], output_attentions=True
     )
@@ -100,7 +103,7 @@ def test_deviation_keeps_the_exact_layer_that_it_computed(make_rig, stock):
     rig = make_rig()
     rig.store()
     prompt = rig.prompt()
-    cache = rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "deviation")).cache.snapshot(len(prompt.tokens))
+    cache = snapshot(rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "deviation")).cache, len(prompt.tokens))
     torch.testing.assert_close(cache[:2], stock_pass(stock, prompt.tokens)[1][:2], atol=1e-4, rtol=0)
 
 
@@ -118,7 +121,7 @@ def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock
     recipe = Recipe(lead_in=DOCUMENTS[3].body)
     rig = make_rig(recipe=recipe, shift=shift)
     prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None)
-    segment = Precomputer(rig.model, recipe, torch.float32).compute(prompt.spans[1].segment)
+    segment = rig.compute(prompt.spans[1].segment, recipe)
     segment.kv[1:] += torch.randn(3, 2, 2, 1, 16, generator=torch.Generator().manual_seed(0))
     rig.blender.store.write(rig.blender.look_up(prompt)[1].key, segment)
     logits = rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).logits[0]
@@ -131,7 +134,7 @@ def test_full_layers_give_exact_kv_to_that_depth_and_no_further(make_rig, stock,
     rig = make_rig(full_layers=full_layers)
     rig.store()
     prompt = rig.prompt()
-    cache = rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).cache.snapshot(len(prompt.tokens))
+    cache = snapshot(rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).cache, len(prompt.tokens))
     errors = (cache - stock_pass(stock, prompt.tokens)[1]).flatten(1).abs().amax(1)
     assert (errors < 1e-4).tolist() == [layer <= full_layers for layer in range(4)]
 

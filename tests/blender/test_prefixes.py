@@ -9,7 +9,7 @@ from blender.settings import BlendSettings
 from service.prompts.messages import Message
 from storage.keys import Scope
 from tests.support import tiny
-from tests.support.rig import DOCUMENTS, Rig, stock_pass
+from tests.support.rig import DOCUMENTS, Rig, snapshot, stock_pass
 
 BLEND, FULL = BlendSettings("blend", 0.1), BlendSettings("full")
 
@@ -25,7 +25,7 @@ def take_turn(rig, prompt, settings):
     """Returns a follow-up that repeats the answer's tokens, and the turn's prefill."""
     prefill = rig.blender.prefill(prompt, settings)
     answer, _ = greedy(rig.model, prefill.cache, len(prompt.tokens), prefill.logits, 6)
-    rig.blender.keep_turn(prompt, settings, prefill, answer[:-1])
+    rig.blender.prefixes.keep_turn(prompt, settings, answer[:-1], prefill.cache, prefill.blended_by)
     return replace(prompt, tokens=(*prompt.tokens, *answer, 7, 8, 9)), prefill
 
 
@@ -56,7 +56,7 @@ def test_a_follow_up_blends_its_new_documents_behind_the_earlier_turn(rig):
     messages = [*first, Message("assistant", "Yes."), Message("user", "Two?", DOCUMENTS[2:])]
     prefill = rig.blender.prefill(rig.builder.chat(messages, Scope()).prompt, BLEND)
     assert [span.source for span in prefill.report.spans] == ["prefix", "prefix", "disk", "disk"]
-    assert torch.equal(prefill.cache.snapshot(len(prompt.tokens)), turn.cache.snapshot(len(prompt.tokens)))
+    assert torch.equal(snapshot(prefill.cache, len(prompt.tokens)), snapshot(turn.cache, len(prompt.tokens)))
 
 
 def test_another_question_on_the_same_documents_is_blended_anew(rig):
@@ -68,7 +68,7 @@ def test_another_question_on_the_same_documents_is_blended_anew(rig):
 
 def test_the_cache_keeps_to_its_size_by_dropping_the_oldest_turns(rig):
     prompts = [rig.prompt(system=f"Number {number}.") for number in range(4)]
-    rig.blender.prefixes = PrefixCache(int(2.5 * rig.blender.prefill(prompts[0], FULL).cache.kv.nbytes))
+    rig.blender.prefixes = PrefixCache(rig.blender.pool, int(2.5 * rig.blender.prefill(prompts[0], FULL).cache.nbytes))
     follow_ups = [take_turn(rig, prompt, FULL)[0] for prompt in prompts]
     kept = [rig.blender.prefixes.find(prompt, FULL).tokens > prompt.prefix for prompt in follow_ups]
     assert kept == [False, False, True, True]
@@ -76,6 +76,8 @@ def test_the_cache_keeps_to_its_size_by_dropping_the_oldest_turns(rig):
 
 def test_of_a_turn_that_is_too_large_the_first_segments_are_kept(rig):
     prompt = rig.prompt()
-    rig.blender.prefixes = PrefixCache(rig.blender.prefill(prompt, FULL).cache.kv[:, :, :, : len(prompt.tokens)].nbytes)
+    rig.blender.prefixes = PrefixCache(
+        rig.blender.pool, len(prompt.tokens) // 64 * rig.blender.pool.blueprint.block_bytes
+    )
     report = rig.blender.prefill(take_turn(rig, prompt, BLEND)[0], BLEND).report
     assert [span.source for span in report.spans] == ["prefix", "prefix", "prefix", "disk"]

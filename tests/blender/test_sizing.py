@@ -64,7 +64,8 @@ def test_bytes_per_token(plan, config, options, expected):
     result = plan(config, concurrency=(3,), **options)
     assert result.kv_bytes_per_token == expected
     assert (result.bytes_per_request, result.kv_bytes) == (1000 * expected, 3000 * expected)
-    assert (result.page_bytes, result.pool_bytes) == (64 * expected, 3 * 1024 * expected)
+    assert result.pool_bytes == 3 * 16 * result.page_bytes
+    assert 0 <= result.page_bytes - 64 * expected <= 256 * 61  # a page of an odd size is padded
 
 
 def test_codes_are_a_part_of_the_pool(plan):

@@ -1,6 +1,6 @@
 """SmolLM2-135M from end to end. The first run downloads it."""
 
-from blender.model.model import Checkpoint
+from blender.model.checkpoint import Checkpoint
 from blender.profile import find_profile
 from blender.settings import BlendSettings
 from service.evaluation.questions import sample_documents
@@ -33,4 +33,4 @@ def test_full_prefill_in_float32_gives_stock_logits(tmp_path):
 
 
 def test_its_shipped_profile_is_found():
-    assert find_profile("any name", Checkpoint(MODEL).fingerprint, 30, None).model == MODEL
+    assert find_profile("any name", Checkpoint.load(MODEL).fingerprint, 30, None).model == MODEL

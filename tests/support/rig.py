@@ -1,11 +1,15 @@
 """A blender on a tiny model, and prompts for it."""
 
+import functools
+
 import torch
 import transformers
 
 from blender.blender import Blender
-from blender.model.model import Checkpoint
+from blender.model.checkpoint import Checkpoint
+from blender.precompute import Addresses, Precomputer
 from blender.profile import cautious_profile
+from blender.settings import MemorySettings
 from service.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
@@ -15,23 +19,47 @@ from storage.keys import Scope
 from storage.segment_store import SegmentStore
 
 DOCUMENTS = [Document(d.text[: 150 + 40 * n].strip(), d.id, d.title) for n, d in enumerate(sample_documents()[:4])]
+# Where a test runs, as a device and whether the kernels are compiled ones. `make test-gpu` selects "cuda".
+TARGETS = {"compiled": ("cpu", True), "torch": ("cpu", False)}
+if torch.cuda.is_available():
+    TARGETS |= {"cuda-triton": ("cuda", True), "cuda-plain": ("cuda", False)}
+
+
+@functools.cache
+def built(folder, target="compiled", dtype="float32", int8=False):
+    device, compiled = TARGETS[target]
+    model = Checkpoint.load(folder).build(device, dtype, compiled=compiled, int8=int8)
+    assert target != "cuda-triton" or model.kernels.name == "triton"
+    return model
 
 
 class Rig:
     def __init__(
-        self, folder, store, *, compiled=True, dtype="float32", kv_dtype="float32", memory=0, recipe=None, **profile
+        self,
+        folder,
+        store,
+        target="compiled",
+        *,
+        dtype="float32",
+        kv_dtype="float32",
+        memory=0,
+        pool=None,
+        recipe=None,
+        **profile,
     ):
-        checkpoint = Checkpoint(folder)
-        self.model = checkpoint.build("cpu", dtype, compiled=compiled, int8=profile.get("int8", False))
-        self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.window)
-        settings = cautious_profile(folder, checkpoint.fingerprint, checkpoint.geometry.layers).model_copy(
-            update=profile
-        )
-        self.blender = Blender(self.model, settings, SegmentStore(Catalog(store).disk, memory), kv_dtype, recipe=recipe)
+        self.model = model = built(folder, target, dtype, profile.get("int8", False))
+        self.builder = PromptBuilder(model.tokenizer, model.geometry.window)
+        settings = cautious_profile(folder, model.fingerprint, model.geometry.layers).model_copy(update=profile)
+        segments = SegmentStore(Catalog(store).disk, memory, memory if "cuda" in target else None)
+        self.blender = Blender(model, settings, segments, kv_dtype, pool or MemorySettings(32 << 20), recipe)
 
     def store(self, documents=DOCUMENTS, scope=None):
         segments = [segment for document in documents for segment in self.builder.cut(document.body)]
         return [self.blender.precompute(scope or Scope(), segment.tokens) for segment in segments]
+
+    def compute(self, tokens, recipe):
+        addresses = Addresses(self.model.fingerprint, self.model.geometry, recipe, "float32")
+        return Precomputer(self.model, addresses).compute(tokens)
 
     def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None):
         messages = [Message("system", system)] if system else []
@@ -39,9 +67,19 @@ class Rig:
         return self.builder.chat(messages, scope or Scope()).prompt
 
 
+def snapshot(cache, tokens):
+    """[layers, planes, kv_heads, tokens, width]."""
+    return torch.stack([cache.read(layer, tokens) for layer in range(len(cache.pool.pages))]).cpu()
+
+
 def stock_pass(stock, tokens, start=0, **options):
-    """Stock transformers' output, and its cache as [layers, 2, kv_heads, tokens, head_dim]."""
+    """Stock transformers' output, and its cache in the form of `snapshot`."""
     cache = transformers.DynamicCache()  # without a config it keeps what has left a sliding window
     positions = torch.arange(start, start + len(tokens))[None]
     output = stock(torch.tensor([tokens]), position_ids=positions, cache=cache, use_cache=True, **options)
-    return output, torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
+    pairs = [[layer.keys, layer.values] for layer in cache.layers]
+    if stock.config.model_type == "deepseek_v2":
+        pairs = [[latent, rotary[..., 0::2], rotary[..., 1::2]] for latent, rotary in pairs]
+    return output, torch.stack(
+        [torch.cat(pair, dim=3 if "deepseek" in stock.config.model_type else 0) for pair in pairs]
+    )

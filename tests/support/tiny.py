@@ -1,5 +1,7 @@
 """Tiny random models, saved as real checkpoints."""
 
+import functools
+
 import tokenizers
 import torch
 import transformers
@@ -11,14 +13,52 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SCALED = {"rope_theta": 1e4, "factor": 4.0}
+YARN = {"rope_type": "yarn", "original_max_position_embeddings": 512, **SCALED}
+GEMMA = {"sliding_window": 70, "query_pre_attn_scalar": 20}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
+LATENT = {
+    **EXPERTS,
+    **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 20, "num_key_value_heads": 6},
+    **{"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1},
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
 VARIANTS = {
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+                "full_attention": {"rope_type": "linear", **SCALED},
+            },
+        },
+    ),
+    "phi3": (
+        "phi3",
+        {
+            **{"pad_token_id": 0, "sliding_window": 150, "max_position_embeddings": 8192},
+            "original_max_position_embeddings": 2048,
+            "rope_parameters": {
+                **{"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
+                **{"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [4.0] * 6},
+            },
+        },
+    ),
+    "smollm3": ("smollm3", {"pad_token_id": 0, "no_rope_layer_interval": 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 6, "norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", LATENT | {"q_lora_rank": 48}),
+    "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", **SCALED}}),
     "llama": ("llama", {}),
     "llama-bias": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
     "mistral": ("mistral", {"sliding_window": 70}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 110, "max_window_layers": 2}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", **SCALED}}),
-    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "original_max_position_embeddings": 512, **SCALED}}),
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
     "llama3": (
         "llama",
         {
@@ -34,6 +74,7 @@ VARIANTS = {
 }
 
 
+@functools.cache
 def make_tokenizer(template=TEMPLATE, *, metaspace=False):
     """Byte-level as in Llama 3 and Qwen, or with SentencePiece's word marks as in Mistral."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -74,14 +115,17 @@ def save_model(folder, kind="llama", seed=0, dtype=torch.float32, **overrides):
         transformers.AutoConfig.for_model(kind, **settings | overrides)
     )
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim == 1:
-                weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        for name, weight in model.state_dict().items():
+            if weight.ndim == 1:  # Gemma adds 1 to a norm's weight
+                weight.normal_(float("norm" in name and "gemma" not in kind), 0.2)
+            elif name.endswith("mlp.gate.weight"):
+                weight.normal_(0, 0.2)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
+@functools.cache
 def load_stock(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"

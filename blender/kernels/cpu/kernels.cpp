@@ -2,6 +2,8 @@
 #include "attention.h"
 #include "linear.h"
 #include "place.h"
+#include "sparse.h"
+#include "step.h"
 
 extern "C" {
 
@@ -32,14 +34,26 @@ void linear(const Matrix* m, const float* x, long rows, float* out, int add, int
     }
 }
 
-void attend(const Attention* a, int threads) {
-    if (a->rows == 1 && !a->hidden && !a->peaks)
-        return a->kind == FLOAT32 ? attend_one_row<FLOAT32>(*a, threads) : attend_one_row<BFLOAT16>(*a, threads);
+void attend(const Attention* a, int in_bfloat16, int threads) {
 #ifdef __AVX512BF16__
-    if (a->kind == BFLOAT16) return attend_tiles<Bfloat16>(*a, threads);
+    if (in_bfloat16) return attend_tiles<Bfloat16>(*a, threads);
 #endif
     attend_tiles<Float32>(*a, threads);
 }
 
-void place(const Placement* p, int threads) { place_heads(*p, threads); }
+void step(const Attention* a, int threads) {
+    switch (a->pages.kind) {
+        case FLOAT32: return Step<FLOAT32>(*a).attend(threads);
+        case BFLOAT16: return Step<BFLOAT16>(*a).attend(threads);
+        case INT8: return Step<INT8>(*a).attend(threads);
+    }
+}
+
+void place(const Placement* p, int threads) { place_rows(*p, threads); }
+
+void hash_keys(const Hashing* h, const Pages* pages, const int64_t* slots, long count, int threads) {
+    hash_slots(*h, *pages, slots, count, threads);
+}
+
+void choose(const Hashing* h, const Choice* c, int threads) { choose_blocks(*h, *c, threads); }
 }

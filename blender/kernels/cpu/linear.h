@@ -1,9 +1,9 @@
-// Linear layers on packed weights, with RMS norm before them and bias, SwiGLU or the residual sum after.
+// Linear layers on packed weights, with RMS norm before them and bias, a gate or the residual sum after.
 // Each row is converted and summed alone, so its result does not depend on the rows beside it.
 #pragma once
 #include "simd.h"
 
-// Mirrored by `_Matrix` in native.py. `width` is `inputs` padded with zeros to a multiple of 64.
+// Mirrored in structures.py. `width` is `inputs` padded with zeros to a multiple of 64.
 struct Matrix {
     const Word* panels;    // [panel][word][PANEL]; when gated, a panel is half gate columns and half up columns
     const float* bias;     // per packed column, or null
@@ -13,6 +13,7 @@ struct Matrix {
     long inputs, width, outputs, arithmetic, gated;
     double epsilon;
 };
+enum Gate { UNGATED, SILU, GELU };
 enum Arithmetic { IN_FLOAT32, IN_WIDENED, IN_BFLOAT16, IN_INT8 };
 
 // A blockwise Hadamard transform, unscaled. Applied to weights and activations alike it leaves their products as
@@ -70,8 +71,11 @@ INLINE void finish_row(const Matrix& m, const typename A::Sum* sums, long panel,
         if (m.bias) y[v] += load<Floats>(m.bias + column);
     }
     int count = m.gated ? VECS / 2 : VECS;
-    if (m.gated) UNROLL for (int v = 0; v < VECS / 2; v++)
-        y[v] = y[v] / (1.0f + power_of_two(y[v] * -1.44269504f)) * y[v + VECS / 2];
+    if (m.gated) UNROLL for (int v = 0; v < VECS / 2; v++) {
+        // GELU's tanh form is SiLU with another argument to the sigmoid.
+        Floats z = m.gated == GELU ? 1.59576912f * (y[v] + 0.044715f * y[v] * y[v] * y[v]) : y[v];
+        y[v] = y[v] / (1.0f + power_of_two(z * -1.44269504f)) * y[v + VECS / 2];
+    }
     UNROLL for (int v = 0; v < VECS; v++) {
         long column = (panel * count + v) * LANES;
         if (v >= count) break;

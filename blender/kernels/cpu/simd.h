@@ -94,7 +94,7 @@ INLINE Floats sums_of(Floats (&x)[LANES]) {
     return x[0];
 }
 
-// How numbers lie in memory. The values match `_KINDS` in native.py.
+// How numbers lie in memory. The values match `KINDS` in structures.py.
 enum Kind { FLOAT32, BFLOAT16, FLOAT16, INT8 };
 
 INLINE Words to_bfloat16(Floats x) { return ((Words)x + 0x7fff + (((Words)x >> 16) & 1)) >> 16; }
@@ -105,14 +105,6 @@ INLINE Floats read(const void* base, long index, int kind) {
     using Narrow = std::conditional_t<LANES == 16, __m256i, __m128i>;
     if (kind == BFLOAT16) return (Floats)((Words)SIMD(cvtepu16_epi32)(load<Narrow>(at)) << 16);
     return SIMD(cvtph_ps)(load<Narrow>(at));
-}
-
-// A row of `width` numbers that starts at `start`. An INT8 row ends in its scale.
-INLINE Floats read_row(const void* base, long start, long index, long width, int kind) {
-    if (kind != INT8) return read(base, start + index, kind);
-    const int8_t* row = (const int8_t*)base + start;
-    __m128i levels = LANES == 16 ? load<__m128i>(row + index) : _mm_loadl_epi64((const __m128i*)(row + index));
-    return (Floats)SIMD(cvtepi32_ps)(SIMD(cvtepi8_epi32)(levels)) * load<float>(row + width);
 }
 
 // Writes FLOAT32 or BFLOAT16.

@@ -1,0 +1,1 @@
+"""Everything after the first token: sampling, the batched step, sparse attention and scheduling."""

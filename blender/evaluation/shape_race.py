@@ -1,0 +1,101 @@
+"""Times a model's shape on random weights and random token ids, from the ids to the first token, in one process."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from blender.blender import Blender
+from blender.evaluation.reference import greedy
+from blender.evaluation.stock import Stock
+from blender.model.random_weights import random_checkpoint
+from blender.pool.pool import Blueprint
+from blender.precompute import SEGMENT_TOKENS
+from blender.prompt import Prompt, Span
+from blender.settings import DEFAULT_KV_DTYPE, BlendSettings, MemorySettings, ModelSettings
+from blender.startup import build_model
+from storage.catalog import Catalog
+from storage.disk import drop_page_cache
+from storage.errors import UserError
+from storage.segment_store import SegmentStore
+
+_SYSTEM_TOKENS, _QUESTION_TOKENS, _NEW_TOKENS = 24, 32, 16
+_ALL = 1 << 50
+
+Time = tuple[float, float | None, int | None, float | None]
+"""Seconds to the first token, tokens a second after it, cached tokens and the ratio."""
+
+
+class ShapeRace:
+    def __init__(
+        self, settings: ModelSettings, blend: BlendSettings, catalog: Catalog, longest: int, *, stock: bool
+    ) -> None:
+        checkpoint = random_checkpoint(settings.model, settings.device)
+        if longest + _NEW_TOKENS > checkpoint.geometry.window:
+            raise UserError(
+                f"{longest} tokens and an answer do not fit the model's window of {checkpoint.geometry.window}."
+            )
+        model, profile = build_model(checkpoint, settings)
+        self.model, self._catalog, self._chance = replace(model, stop_tokens=frozenset()), catalog, random.Random(0)
+        blueprint, on_gpu = Blueprint(model), model.kernels.device.type == "cuda"
+        memory = MemorySettings(blueprint.blocks_to_hold(longest + SEGMENT_TOKENS) * blueprint.block_bytes)
+
+        def blender(host: int, gpu: int) -> Blender:
+            store = SegmentStore(catalog.disk, host, gpu if on_gpu else None)
+            return Blender(self.model, profile, store, settings.kv_dtype or DEFAULT_KV_DTYPE, memory)
+
+        self._cold = blender(0, 0)
+        self.contenders: dict[str, Callable[[Prompt], Time]] = {
+            "blend from disk": partial(self._time, self._cold, blend),
+            f"blend from {'pinned ' * on_gpu}memory": partial(self._time, blender(_ALL, 0), blend),
+            **({"blend from GPU memory": partial(self._time, blender(0, _ALL), blend)} if on_gpu else {}),
+            "full prefill": partial(self._time, self._cold, BlendSettings("full")),
+        }
+        if stock:
+            baseline = Stock(checkpoint.source)
+            self.contenders["stock transformers, SDPA's own choice"] = lambda prompt: (
+                *baseline.time(prompt.tokens, _NEW_TOKENS),
+                None,
+                None,
+            )
+            if on_gpu:
+                self.contenders["stock transformers, flash attention"] = partial(_with_flash_attention, baseline)
+
+    def prepare(self, tokens: int, rounds: int) -> tuple[list[Prompt], float]:
+        """Prompts over one set of segments, each in a new order; and the rate at which those were precomputed."""
+        context = self._ids(tokens - _SYSTEM_TOKENS - _QUESTION_TOKENS)
+        segments = [context[at : at + SEGMENT_TOKENS] for at in range(0, len(context), SEGMENT_TOKENS)]
+        prompts = [self._prompt(self._chance.sample(segments, len(segments))) for _ in range(rounds)]
+        self._cold.precompute(prompts[0].scope, self._ids(SEGMENT_TOKENS))  # and with it the lead-in
+        started = time.perf_counter()
+        for segment in segments:
+            self._cold.precompute(prompts[0].scope, segment)
+        return prompts, len(context) / (time.perf_counter() - started)
+
+    def _ids(self, count: int) -> tuple[int, ...]:
+        return tuple(self._chance.choices(range(len(self.model.embedding)), k=count))
+
+    def _prompt(self, segments: Sequence[tuple[int, ...]]) -> Prompt:
+        tokens, spans = tuple(range(_SYSTEM_TOKENS)), []
+        for segment in segments:
+            positions = range(len(tokens), len(tokens) + len(segment))
+            tokens, spans = tokens + segment, [*spans, Span(segment, positions, positions)]
+        return Prompt(tokens + self._ids(_QUESTION_TOKENS), tuple(spans), _SYSTEM_TOKENS)
+
+    def _time(self, blender: Blender, settings: BlendSettings, prompt: Prompt) -> Time:
+        drop_page_cache(self._catalog.disk.root.glob("segments/*/*"))
+        started = time.perf_counter()
+        prefill = blender.prefill(prompt, settings)
+        first = time.perf_counter()
+        with prefill.cache:
+            greedy(self.model, prefill.cache, len(prompt.tokens), prefill.logits, _NEW_TOKENS)
+        rate = (_NEW_TOKENS - 1) / (time.perf_counter() - first)
+        return first - started, rate, prefill.report.cached_tokens, prefill.report.ratio
+
+
+def _with_flash_attention(stock: Stock, prompt: Prompt) -> Time:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return (*stock.time(prompt.tokens, _NEW_TOKENS), None, None)

@@ -1,0 +1,36 @@
+// A strided view of rows: a layer's part of the pool, or a tensor that is read or written like one.
+#pragma once
+#include "simd.h"
+
+// These match specs.py and interface.py.
+constexpr long BLOCK = 64, KERNEL_BLOCK = 16;
+
+// Mirrored in structures.py. Strides are in bytes.
+struct Pages {
+    char* base;
+    long block_stride, plane_stride, head_stride, row_stride, planes, heads, size, kind;
+
+    INLINE char* row(long block, long plane, long head, long offset) const {
+        return base + block * block_stride + plane * plane_stride + head * head_stride + offset * row_stride;
+    }
+};
+
+// LANES numbers of a row of `width`. An INT8 row ends in its scale.
+INLINE Floats read_row(const char* row, long index, long width, int kind) {
+    if (kind != INT8) return read(row, index, kind);
+    __m128i levels = LANES == 16 ? load<__m128i>(row + index) : _mm_loadl_epi64((const __m128i*)(row + index));
+    return (Floats)SIMD(cvtepi32_ps)(SIMD(cvtepi8_epi32)(levels)) * load<float>(row + width);
+}
+
+INLINE void write_row(char* row, const float* x, long width, int kind) {
+    if (kind != INT8) {
+        for (long d = 0; d < width; d += LANES) write(row, d, kind, load<Floats>(x + d));
+        return;
+    }
+    Floats peak{};
+    for (long d = 0; d < width; d += LANES) peak = larger(peak, (Floats)(load<Words>(x + d) & 0x7fffffff));
+    float scale = std::max(max_of(peak) / 127, 1e-20f);
+    for (long d = 0; d < width; d += LANES)
+        store(row + d, __builtin_convertvector((Ints)SIMD(cvtps_epi32)(load<Floats>(x + d) / scale), Bytes));
+    store(row + width, scale);
+}

@@ -1,0 +1,1 @@
+"""Paged KV: one pool of blocks, and the sequences that hold them."""

@@ -1,0 +1,77 @@
+"""The pool against plain lists, and against `kvblend plan`."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from blender.errors import PoolFullError
+from blender.pool.cache import KVCache
+from blender.pool.pool import Blueprint, Pool
+from blender.profile import SparseSettings
+from blender.settings import BlendSettings, MemorySettings
+from blender.sizing.plan import make_plan
+from blender.sizing.workload import Workload
+from tests.support import tiny
+from tests.support.rig import DOCUMENTS, Rig, built
+from tests.support.synthetic import on_disk
+
+
+@pytest.mark.parametrize("layout", ["layer-major", "block-major", "head-major"])
+@pytest.mark.parametrize(("variant", "dtype"), [("gemma2", torch.float32), ("deepseek-v3", torch.int8)])
+def test_forks_writes_and_releases_leave_each_sequence_its_own_kv(model_folder, variant, dtype, layout):
+    model, chance = built(model_folder(variant)), random.Random(0)
+    pool, spec, sequences = Pool(Blueprint(model, dtype, layout=layout), 14), model.geometry.specs[0], {}
+    assert pool.nbytes == 14 * pool.blueprint.block_bytes
+    for mark in range(1, 150):
+        cache = chance.choice([KVCache(pool), *sequences, *sequences])
+        marks = sequences.setdefault(cache, [])
+        start, action = chance.randint(0, len(marks)), chance.random()
+        if action < 0.25:
+            free, sequences[cache.fork(start)] = pool.free, marks[:start]
+            assert pool.free == free
+        elif action < 0.55:
+            cache.release()
+            del sequences[cache]
+        else:
+            end = start + chance.randint(1, 100)
+            try:
+                cache.reserve(start, end)
+            except PoolFullError:
+                continue
+            marks[start:end], slots = [mark] * (end - start), cache.places(torch.arange(start, end)).slots
+            for layer, (group, _) in enumerate(pool.blueprint.seats):
+                rows = torch.full((spec.planes, spec.kv_heads, end - start, spec.width), mark + layer / 4)
+                model.kernels.place(rows, pool.pages[layer], slots[group])
+        for cache, marks in sequences.items():
+            for layer in range(4):
+                assert ((cache.read(layer, len(marks)) - torch.tensor(marks)[:, None] - layer / 4).abs() < 1e-3).all()
+    for cache in sequences:
+        cache.release()
+    assert (pool.free, pool.references.any()) == (14, False)
+
+
+@pytest.mark.parametrize("kv_dtype", ["float32", "int8"])
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_the_plan_is_what_the_pool_holds_and_what_the_store_writes(model_folder, variant, kv_dtype, tmp_path):
+    folder, bits = model_folder(variant), 128 * (variant in ("llama", "gemma3", "deepseek-v3"))
+    sparse = SparseSettings(min_tokens=0) if bits else None
+    rig = Rig(folder, tmp_path, kv_dtype=kv_dtype, pool=MemorySettings(8 << 20, kv_dtype == "int8", 0), sparse=sparse)
+    prompt, pool = rig.prompt(), rig.blender.pool
+    for _ in range(3):
+        rig.blender.prefill(prompt, BlendSettings("full")).cache.trim(len(prompt.tokens))
+    rig.blender.precompute(prompt.scope, prompt.tokens[:300])
+
+    sizes = {"tokens": (len(prompt.tokens),), "concurrency": (3,), "corpus_tokens": 300}
+    plan = make_plan(Path(folder), Workload(**sizes, kv_dtype=kv_dtype, code_bits=bits))
+    assert plan.pool_bytes == (pool.blocks - pool.free) * pool.nbytes // pool.blocks
+    assert plan.disk_bytes == pytest.approx(sum(on_disk(tmp_path).values()), rel=0.02)
+
+
+def test_an_int8_pool_is_smaller_and_nearly_exact(llama, tmp_path):
+    rigs = [Rig(llama, tmp_path, pool=MemorySettings(8 << 20, int8)) for int8 in (False, True)]
+    rigs[0].store()
+    exact, near = (rig.blender.prefill(rig.prompt(DOCUMENTS), BlendSettings("blend", 0.0)) for rig in rigs)
+    assert near.cache.nbytes / exact.cache.nbytes == (16 + 4) / (16 * 4)
+    assert 0 < (near.logits - exact.logits).abs().max() < 0.15
