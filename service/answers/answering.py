@@ -137,7 +137,7 @@ class _Relay:
     def token(self, choice: int, token: int, logits: Logits) -> bool:
         text, query = self._texts[choice], self._query
         self.tokens += 1
-        if token in self._model.stop_tokens:
+        if token in self._model.stop_tokens and not query.sampling.ignore_eos:
             text.stopped = True
         else:
             ranked = [] if query.top_log_probs is None else log_probs(logits, token, query.top_log_probs)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -123,3 +125,12 @@ def test_generated_tasks_can_be_solved_from_their_documents():
         while value in assigned:
             value = assigned[value]
         assert [value] == question.answers
+
+
+def test_bench_times_a_configs_shape_with_random_weights(model_folder, tmp_path):
+    config = shutil.copy(Path(model_folder("qwen3"), "config.json"), tmp_path)
+    options = ["--tokens", "700", "--ratio", "0.2", "--repeats", "1", "--scratch", tmp_path]
+    (length,) = command_json("bench", "--random-weights", "--model", config, *options)["lengths"]
+    rows = {row["name"]: row for row in length["contenders"]}
+    assert rows["blend from disk"]["cached_tokens"] == rows["blend from memory"]["cached_tokens"] == 24 + 515
+    assert any(name.startswith("stock") for name in rows)

@@ -1,0 +1,82 @@
+"""Chat templates that differ from the usual one."""
+
+import shutil
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+import torch
+from transformers.utils import chat_template_utils
+
+from blender.precompute import Recipe
+from blender.settings import BlendSettings
+from service.prompts.messages import Message
+from storage.keys import Scope
+from tests.support import tiny
+from tests.support.rig import DOCUMENTS, Rig
+
+REFUSING = (
+    "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}" + tiny.TEMPLATE
+)
+DROPPING = tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+DATED = "<|im_start|>system\nToday is {{ strftime_now('%d %B %Y') }}.<|im_end|>\n" + tiny.TEMPLATE
+THINKING = (
+    tiny.TEMPLATE.replace(
+        "m.content", "(m.content.split('</think>')[-1].lstrip() if m.role == 'assistant' else m.content)"
+    )
+    + "{% if enable_thinking is false %}<think></think>{% endif %}"
+)
+
+
+@pytest.fixture
+def rig_with(llama, tmp_path):
+    def make(template):
+        folder = Path(shutil.copytree(llama, tmp_path / "model"))
+        (folder / "chat_template.jinja").write_text(template)
+        rig = Rig(str(folder), tmp_path / "store")
+        rig.store()
+        return rig
+
+    return make
+
+
+def sources(rig, prompt):
+    return [span.source for span in rig.blender.prefill(prompt, BlendSettings("blend")).report.spans]
+
+
+@pytest.mark.parametrize("template", [REFUSING, DROPPING], ids=["refusing", "dropping"])
+def test_without_a_system_role_its_text_opens_the_first_message(rig_with, template):
+    rig = rig_with(template)
+    prompt = rig.prompt(DOCUMENTS[:2])
+    assert rig.model.tokenizer.decode(prompt.tokens).startswith(f"user\nBe brief.\n\n{DOCUMENTS[0].body}")
+    assert sources(rig, prompt) == ["disk", "disk"]
+
+
+def test_a_date_in_the_template_reaches_the_prompt_but_not_stored_kv(rig_with, monkeypatch):
+    class Later(datetime):
+        @classmethod
+        def now(cls):
+            return cls(2099, 1, 2)
+
+    rig = rig_with(DATED)
+    before = rig.compute([5, 6, 7], Recipe()).kv
+    monkeypatch.setattr(chat_template_utils, "datetime", Later)
+    assert "02 January 2099" in rig.model.tokenizer.decode(rig.prompt().tokens)
+    assert set(sources(rig, rig.prompt())) == {"disk"}
+    assert torch.equal(rig.compute([5, 6, 7], Recipe()).kv, before)
+
+
+def test_an_earlier_thinking_block_is_dropped_and_thinking_can_be_turned_off(rig_with):
+    rig = rig_with(THINKING)
+    messages = [
+        Message("user", "One?", DOCUMENTS[:1]),
+        Message("assistant", "<think>Hm.</think> Yes."),
+        Message("user", "Two?", DOCUMENTS[1:2]),
+    ]
+    prompt = rig.builder.chat(messages, Scope(), variables={"enable_thinking": False}).prompt
+    given = [{"role": message.role, "content": message.text} for message in messages]
+    expected = tiny.make_tokenizer(THINKING).apply_chat_template(
+        given, add_generation_prompt=True, enable_thinking=False
+    )
+    assert list(prompt.tokens) == expected["input_ids"]
+    assert sources(rig, prompt) == ["disk", "disk"]
