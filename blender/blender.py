@@ -43,6 +43,8 @@ class Prefill:
     """None stands for exact prefill."""
     blended_by: Plan | None
     """None if all of the KV is exact, an earlier turn's too."""
+    exact_until: int | None = None
+    """Where KV begins that an earlier turn decoded sparsely."""
 
 
 class Blender:
@@ -70,6 +72,8 @@ class Blender:
         """The most tokens that a prompt and its answer may have."""
         self.prefixes = PrefixCache(self.pool, memory.prefix_cache_size)
         self._loader = Loader(store, self.addresses, model)
+        # Under a sliding window a turn loses its start, so every prompt's opening has to be kept apart.
+        self._slides = any(spec.window for spec in model.geometry.specs)
         self._disk_passed_over = False
 
     def precompute(self, scope: Scope, tokens: Sequence[int], pulse: Pulse = no_pulse, *, verify: bool = False) -> str:
@@ -101,13 +105,15 @@ class Blender:
             known.cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
             rest = prompt.after(known.tokens)
             prefill = self._prefill_rest(rest, settings, known, pulse, again)
-            if prompt.spans and not known.blended_by:
+            if (prompt.spans or self._slides) and not known.blended_by and known.exact_until is None:
                 self.prefixes.keep_opening(prompt, prefill.cache)
         except BaseException:
             known.cache.release()
             raise
         earlier = prompt.spans[: len(prompt.spans) - len(rest.spans)]
-        return replace(prefill, report=behind_prefix(prefill.report, earlier, known.blended_by))
+        return replace(
+            prefill, report=behind_prefix(prefill.report, earlier, known.blended_by), exact_until=known.exact_until
+        )
 
     def load_ahead(self, request: tuple[Prompt, BlendSettings] | None) -> None:
         """Starts to read the segments of the request that comes next, or with None, lets go of what was read."""
@@ -134,7 +140,7 @@ class Blender:
         while True:
             lookups = self.look_up(prompt, damaged)
             work = self._workload(prompt, lookups)
-            plan = again.plan if again else choose_plan(settings, work, self.profile, self.rates)
+            plan = (again.plan or again.blended_by) if again else choose_plan(settings, work, self.profile, self.rates)
             if plan is None or plan.recomputed(work.stored) == work.stored:
                 self._disk_passed_over |= settings.mode == "auto" and work.disk_bytes > 0
                 return self._exact(prompt, lookups, plan, known, pulse)
@@ -166,7 +172,10 @@ class Blender:
         cache, watch = known.cache, Stopwatch(pulse)
         logits = extend(self.model, cache, prompt.tokens[known.tokens :], known.tokens, watch.pulse)
         seconds = watch.seconds()
-        self.rates.observe_compute(len(prompt.tokens) - known.tokens, (len(prompt.tokens) + known.tokens) / 2, seconds)
+        if watch.paused < seconds / 20:  # on a GPU, this work goes on during a pause
+            self.rates.observe_compute(
+                len(prompt.tokens) - known.tokens, (len(prompt.tokens) + known.tokens) / 2, seconds
+            )
         report = report_exact(plan, lookups, known.tokens, Timings(blend=seconds))
         return Prefill(cache, logits, report, plan, known.blended_by)
 

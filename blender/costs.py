@@ -41,15 +41,15 @@ class Stopwatch:
     """Counts a pass's own time, and not that of the work which its pulse lets in."""
 
     def __init__(self, pulse: Pulse) -> None:
-        self._pulse, self._started = pulse, time.perf_counter()
+        self._pulse, self._started, self.paused = pulse, time.perf_counter(), 0.0
 
     def pulse(self) -> None:
         paused = time.perf_counter()
         self._pulse()
-        self._started += time.perf_counter() - paused
+        self.paused += time.perf_counter() - paused
 
     def seconds(self) -> float:
-        return time.perf_counter() - self._started
+        return time.perf_counter() - self._started - self.paused
 
 
 def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:

@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
-from datetime import datetime
 from importlib import resources
 
 import torch
@@ -20,7 +19,6 @@ from storage.segment import SegmentKV, SegmentShape
 
 SEGMENT_TOKENS = 512
 _ALWAYS_IN_DIGEST = 4
-_SOME_DAY = datetime(2025, 1, 15)  # for chat templates that hold the date: one key must always give one KV
 
 
 def _default_lead_in() -> str:
@@ -65,9 +63,7 @@ class Precomputer:
         tokens: list[int] = []
         if lead_in := self._recipe.lead_in.strip():
             tokenizer = self._model.tokenizer
-            opening = tokenizer.render(
-                [{"role": "user", "content": lead_in}], strftime_now=_SOME_DAY.strftime
-            ).partition(lead_in)[0]
+            opening = tokenizer.render_undated([{"role": "user", "content": lead_in}]).partition(lead_in)[0]
             # A word after the blank line makes it come out as the tokens that it has inside a prompt.
             tokens = tokenizer.encode(f"{opening}{lead_in}\n\nA", controls=True).ids[:-1]
             tokens = tokens[: self._model.geometry.window // 4]

@@ -29,6 +29,8 @@ class Known:
     cache: KVCache
     tokens: int = 0
     blended_by: Plan | None = None
+    exact_until: int | None = None
+    """None if all of that KV is exact."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class PrefixCache:
         self._caches: OrderedDict[_Entry, KVCache] = OrderedDict()
         self.references = np.zeros_like(pool.references)
         """Its own part of the pool's."""
-        pool.reclaim = self._drop_oldest
+        pool.reclaim = self._reclaim
 
     def match(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, _Entry | None]:
         """How many of the prompt's tokens it has."""
@@ -66,7 +68,8 @@ class PrefixCache:
         if entry is None:
             return Known(KVCache(self._pool))
         self._caches.move_to_end(entry)
-        return Known(self._caches[entry].fork(tokens), tokens, entry.blended_by if tokens > entry.exact else None)
+        cache = self._caches[entry].fork(tokens)
+        return Known(cache, tokens, entry.blended_by, entry.exact) if tokens > entry.exact else Known(cache, tokens)
 
     def keep_opening(self, prompt: Prompt, cache: KVCache) -> None:
         """Keeps the prompt's prefix, or as much of it as fits."""
@@ -82,13 +85,12 @@ class PrefixCache:
         answer: Sequence[int],
         cache: KVCache,
         blended_by: Plan | None,
-        *,
-        exact_answer: bool = True,
+        exact_until: int | None = None,
     ) -> None:
         """`answer` has the tokens that decoding has put in the cache. Of too large a turn, it keeps the start."""
         tokens = (*prompt.tokens, *answer)
         # A blended turn's opening is an entry of its own.
-        exact = 0 if blended_by else len(tokens if exact_answer else prompt.tokens)
+        exact = 0 if blended_by else len(tokens) if exact_until is None else exact_until
         held = self._fitting(cache, len(tokens))
         self._keep(_Entry(prompt.scope, tokens, held, exact, len(prompt.tokens), settings, blended_by), cache)
 
@@ -100,21 +102,23 @@ class PrefixCache:
     def _keep(self, entry: _Entry, cache: KVCache) -> None:
         if entry in self._caches:
             self._drop(entry)
-        if entry.held:
+        if entry.held and cache.can_continue(entry.held):
             self._caches[entry] = cache.fork(entry.held)
             self.references[self._caches[entry].held] += 1
         block_bytes = self._pool.blueprint.block_bytes
         while len(self._caches) > _MOST_ENTRIES or np.count_nonzero(self.references) * block_bytes > self._size:
-            self._drop_oldest()
+            self._drop(next(iter(self._caches)))
 
     def _drop(self, entry: _Entry) -> None:
         with self._caches.pop(entry) as cache:
             self.references[cache.held] -= 1
 
-    def _drop_oldest(self) -> bool:
-        if found := bool(self._caches):
-            self._drop(next(iter(self._caches)))
-        return found
+    def _reclaim(self, count: int) -> None:
+        """Frees so many blocks, or if it has too few to itself, none."""
+        wanted = self._pool.free + count
+        if np.count_nonzero((self.references > 0) & (self.references == self._pool.references)) >= count:
+            while self._pool.free < wanted:
+                self._drop(next(iter(self._caches)))
 
     def forget(self, tenant: str) -> None:
         for entry in [entry for entry in self._caches if entry.scope.tenant == tenant]:

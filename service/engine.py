@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _REFRESH_SECONDS = 30
 _QUIET_SECONDS = 0.1
+_TURN_SECONDS = 0.25
 
 
 class Priority(IntEnum):
@@ -150,8 +151,8 @@ class Engine:
                 task.context.run(self._execute, task, ready)
                 del task  # its closure may hold a request's memory
 
-    def _answer(self, ready: Loaded) -> None:
-        """Until no query is left."""
+    def _answer(self, ready: Loaded, interrupted: Priority | None = None) -> None:
+        """Until no query is left. If a client is waiting for a precompute, that gets a layer now and then."""
 
         def take_in() -> None:
             while task := self._take(Priority.QUERY, 0):
@@ -159,9 +160,14 @@ class Engine:
             self._last_pulse = time.monotonic() if ready.scheduler.busy else None
 
         take_in()
+        turn_ends = time.monotonic() + _TURN_SECONDS
         while ready.scheduler.busy:
             ready.scheduler.advance(take_in)
             take_in()
+            with self._queued:
+                awaited = Priority.PRECOMPUTE in (interrupted, self._tasks and self._tasks[0].priority)
+            if awaited and time.monotonic() > turn_ends:
+                return
 
     def _put(self, task: _Task) -> None:
         with self._queued:
@@ -178,7 +184,7 @@ class Engine:
 
         def pulse() -> None:
             if task.priority > Priority.QUERY:
-                self._answer(ready)
+                self._answer(ready, task.priority)
             self._last_pulse = time.monotonic()
             if task.abandoned.is_set():
                 raise CancelledError

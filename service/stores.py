@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import cast
 
@@ -27,8 +28,10 @@ def kv_dtype_for(catalog: Catalog, given: KVDtype | None) -> KVDtype:
 
 def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
     """For a process that is about to write. A store keeps the first KV dtype that it is used with, and the last cap."""
-    if catalog.settings().kv_dtype is None:
+    if (own := catalog.settings().kv_dtype) is None:
         catalog.settings(kv_dtype=kv_dtype)
+    elif own != kv_dtype:
+        log.warning("The store's own KV dtype is %s. What it holds in that is of no use as %s.", own, kv_dtype)
     if max_size is not None:
         catalog.settings(max_size=max_size)
     try:
@@ -38,13 +41,15 @@ def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
         log.warning("%s", error)
 
 
-async def keep_tidy(catalog: Catalog) -> None:
-    """Until it is cancelled. It lets other processes see which segments this one reads."""
+async def keep_tidy(catalog: Catalog, forget: Callable[[str], Awaitable[None]]) -> None:
+    """Until it is cancelled. Others see which segments this process reads, and it sees whose documents they delete."""
     failure = None
     while True:
         await asyncio.sleep(_TIDY_SECONDS)
         try:
             await asyncio.to_thread(catalog.disk.tidy)
+            for tenant in await asyncio.to_thread(catalog.deletions.by_others):
+                await forget(tenant)
         except StoreError as error:
             if str(error) != failure:
                 log.warning("%s", failure := str(error))

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from storage.database import Database
+from storage.deletions import Deletions
 from storage.disk_tier import DiskTier
 from storage.document import Document
 from storage.errors import StoreError, StoreFullError
@@ -50,6 +51,7 @@ class Catalog:
         self.passages = PassageIndex(self.database)
         self.learned = Learned(self.database, self.disk)
         self.jobs = Jobs(self.database)
+        self.deletions = Deletions(self.database)
 
     def settings(self, **changes: Any) -> StoreSettings:
         """Makes the changes, if any, and returns what holds then."""
@@ -152,6 +154,7 @@ class Catalog:
             _drop_kv(connection, number)
             remove_passages(connection, passages.c.document == number)
             connection.execute(documents.delete().filter_by(number=number))
+            self.deletions.count(connection, tenant)
         with suppress(StoreFullError):
             self.database.scrub()
         return True

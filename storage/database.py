@@ -16,6 +16,7 @@ from storage.schema import FORMAT, store_format
 
 CATALOG = "catalog.sqlite"
 _WAIT_SECONDS = 120
+_BUSY_SECONDS = 30
 _NO_ROOM_BYTES = 1 << 20
 
 
@@ -23,7 +24,7 @@ class Database:
     """Safe to use from several threads and processes."""
 
     def __init__(self, store: Path) -> None:
-        self.root = store
+        self.root, self.needs_scrub = store, False
         try:
             make_folder(store)
         except OSError as error:
@@ -31,7 +32,9 @@ class Database:
         self._lock = filelock.FileLock(store.absolute() / "lock")
         url = sa.URL.create("sqlite", database=str(store / CATALOG))
         # Parameters are users' text, which must not reach a log through an error.
-        self._engine = sa.create_engine(url, connect_args={"timeout": 30}, hide_parameters=True, max_overflow=-1)
+        self._engine = sa.create_engine(
+            url, connect_args={"timeout": _BUSY_SECONDS}, hide_parameters=True, max_overflow=-1
+        )
         sa.event.listen(self._engine, "connect", _configure)
         try:
             if self._version() != FORMAT:
@@ -57,11 +60,19 @@ class Database:
         from storage.migrations import migrate  # Alembic takes a while to import
 
         with self.lock():
-            if (version := self._version()) != FORMAT:
+            if (version := self._version()) is None and self._was_catalogued():
+                raise StoreError(
+                    f"The store {self.root} has lost its catalog: restore {CATALOG}, or use another folder."
+                )
+            if version != FORMAT:
                 with self.transaction() as connection:
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would leave DDL outside a transaction
                     migrate(connection, self.root, version)
+
+    def _was_catalogued(self) -> bool:
+        """Only a store that has had a catalog has this folder. Taken for a new one, it would lose its KV to `gc`."""
+        return (self.root / "incoming").is_dir() and any(self.root.glob("segments/*/*"))
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -99,9 +110,14 @@ class Database:
         return False
 
     def scrub(self) -> None:
-        """Empties the write-ahead log, which still holds deleted text."""
+        """Empties the write-ahead log, which still holds deleted text. A long read can put that off."""
+        self.needs_scrub = True
         with self.writing() as connection:
-            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            connection.exec_driver_sql("PRAGMA busy_timeout=500")
+            try:
+                self.needs_scrub = bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar())
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout={1000 * _BUSY_SECONDS}")
 
     def close(self) -> None:
         self._engine.dispose()

@@ -136,13 +136,15 @@ class DiskTier:
     def tidy(self) -> None:
         """Finishes what a killed process began, records uses, and evicts down to the cap."""
         with self._database.lock():
-            self._settle()
+            self.settle()
             self.sweep()
             with suppress(StoreFullError):
                 self._make_room(0)
+            if self._database.needs_scrub:
+                self._database.scrub()
 
     def _make_room(self, size: int, replacing: str | None = None) -> None:
-        self._settle()
+        self.settle()
         with self._database.transaction() as connection:
             cap = read_settings(connection).max_size
             replaced = (replacing and self._size(replacing)) or 0
@@ -168,15 +170,16 @@ class DiskTier:
     def changing(self, names: Collection[str]) -> Iterator[None]:
         """Whatever happens to these files inside, the ledger follows."""
         with self._database.lock():
-            self._settle()
-            with suppress(OSError):  # on a full disk, files must still be removable
-                self._journal.write_text("".join(f"{name}\n" for name in names))
+            # On a full disk, files must still be removable.
+            with suppress(OSError), self._journal.open("a") as journal:
+                journal.write("".join(f"\n{name}" for name in names))
             try:
                 yield
             finally:
-                self._settle(names)
+                self.settle(names)
 
-    def _settle(self, changed: Collection[str] = ()) -> None:
+    def settle(self, changed: Collection[str] = ()) -> None:
+        """For a caller that holds the lock: brings the ledger in line with the disk, for these and the journal's."""
         names = {*changed}
         with suppress(FileNotFoundError):
             names.update(self._journal.read_text(errors="replace").replace("\0", "").split())

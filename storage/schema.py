@@ -104,3 +104,10 @@ totals = sa.Table("totals", tables, sa.Column("file_bytes", sa.BigInteger, nulla
 # Keys whose files are to be removed, unless something has claimed them again.
 garbage = sa.Table("garbage", tables, sa.Column("key", sa.Text, nullable=False))
 settings = sa.Table("settings", tables, sa.Column("max_size", sa.BigInteger), sa.Column("kv_dtype", sa.Text))
+# How many documents each tenant has had deleted, by which a server notices another process's deletes.
+deletions = sa.Table(
+    "deletions",
+    tables,
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("number", sa.BigInteger, nullable=False),
+)

@@ -69,7 +69,8 @@ def verify(catalog: Catalog, tenant: str | None, track: Callable[[Sequence[str]]
         names &= _keys_of(catalog, tenant)
     for key in track(sorted(names)):
         if disk.damage(key):
-            with disk.changing(()), catalog.database.transaction() as connection:  # it may just have been evicted
+            with catalog.database.writing() as connection:  # it may just have been evicted
+                disk.settle()
                 listed = connection.scalar(sa.select(sa.exists().where(files.c.name == key)))
                 error = disk.damage(key) if listed or disk.has(key) else None
                 users = sa.select(documents.c.tenant, documents.c.collection, documents.c.id).join(segments)
@@ -83,7 +84,7 @@ def verify(catalog: Catalog, tenant: str | None, track: Callable[[Sequence[str]]
 def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, int]:
     """Removes files that nothing uses or that were set aside, and corrects the ledger."""
     disk, removed, freed = catalog.disk, 0, 0
-    disk.tidy()
+    disk.clear_incoming()
     for stray in disk.root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
         stray.unlink(missing_ok=True)
     names = sorted(_names(catalog))
@@ -100,7 +101,6 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
                     if (stat := disk.path(name).stat()).st_mtime < spared or name.endswith(ASIDE):
                         disk.path(name).unlink()
                         removed, freed = removed + 1, freed + stat.st_size
-    disk.clear_incoming()
     disk.tidy()
     return {"removed_files": removed, "freed_bytes": freed}
 

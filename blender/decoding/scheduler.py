@@ -3,11 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from blender.blender import Blender, Prefill
@@ -19,6 +21,7 @@ from blender.pool.cache import KVCache
 from blender.prompt import Prompt
 from blender.report import Report
 from blender.settings import BlendSettings, Sampling
+from blender.specs import BLOCK_TOKENS
 
 # A prefill runs this many steps' time between two steps. Slices any shorter would keep the batch from filling up.
 _SLICE_IN_STEPS = 8
@@ -49,6 +52,8 @@ class Request:
     sampling: Sampling
     choices: int
     listener: Listener
+    owner: object = None
+    """Requests with one owner count as one."""
     context: Context = field(default_factory=copy_context)
     """The caller's, so that a log line has its request's id."""
     first: Prefill | None = None
@@ -89,7 +94,7 @@ class Scheduler:
     @property
     def active(self) -> int:
         """How many requests are being worked on. Any thread may ask."""
-        return len({choice.request for choice in (*self._running, *self._starting)})
+        return len({choice.request.owner or choice.request for choice in (*self._running, *self._starting)})
 
     @property
     def has_room(self) -> bool:
@@ -152,6 +157,8 @@ class Scheduler:
             outer()
             if self._waiting:
                 blender.load_ahead((self._waiting[0][0].request.prompt, self._waiting[0][0].request.blend))
+            if self._running and blender.pool.kv.is_cuda:  # or the whole prefill would be queued ahead of the next step
+                torch.cuda.current_stream().synchronize()
             if self._running and time.perf_counter() - self._stepped > _SLICE_IN_STEPS * self._step_seconds:
                 self._step(outer)
             if not self._starting or request.listener.cancelled():
@@ -160,22 +167,29 @@ class Scheduler:
         earlier = choices[0].sampler.tokens[:-1]
         if request.first is None:
             request.listener.begin()
-        try:
-            prefill = blender.prefill(prompt, request.blend, pulse, again=request.first, room=len(earlier) + 1)
-        except PoolFullError:
-            if not self._running:
-                raise
-            self._waiting.appendleft(choices)
-            self._blocked = True
-            return
-        with prefill.cache as cache:
-            if earlier:
-                extend(blender.model, cache, earlier, len(prompt.tokens), pulse, outputs=0)
+        # Each further choice will need its own copy of the last block, or be pre-empted at once.
+        copies = min(len(choices), self._max_running) - 1 if self._running else 0
+        with ExitStack() as stack:
+            try:
+                prefill = blender.prefill(
+                    prompt, request.blend, pulse, again=request.first, room=len(earlier) + (1 + copies) * BLOCK_TOKENS
+                )
+                cache = stack.enter_context(prefill.cache)
+                if earlier:
+                    extend(blender.model, cache, earlier, len(prompt.tokens), pulse, outputs=0)
+            except PoolFullError:
+                if not self._running:
+                    raise
+                self._waiting.appendleft(choices)
+                self._blocked = True
+                return
             cache.trim(len(prompt.tokens) + len(earlier))
             for choice in choices:
                 choice.cache = cache.fork(len(prompt.tokens) + len(earlier))
             self._running, self._starting = [*self._running, *choices], []
-        if request.first is None:
+        if request.first is not None:
+            request.keep = False  # its KV may no longer be what the first prefill says of it
+        else:
             request.first = prefill
             request.listener.prefilled(prefill.report)
             for choice in choices:
@@ -191,14 +205,12 @@ class Scheduler:
         ):
             return
         if request.keep and request.first and choice.number == request.choices - 1:
-            answer = choice.sampler.tokens[:-1]
+            first, answer = request.first, choice.sampler.tokens[:-1]
+            exact_until = (
+                len(request.prompt.tokens) if first.exact_until is None and choice.sparse else first.exact_until
+            )
             self._blender.prefixes.keep_turn(
-                request.prompt,
-                request.blend,
-                answer,
-                choice.cache,
-                request.first.blended_by,
-                exact_answer=not choice.sparse,
+                request.prompt, request.blend, answer, choice.cache, first.blended_by, exact_until
             )
         self._leave(choice)
         self._blocked = False

@@ -43,7 +43,6 @@ def read_config(name: str) -> Any:
         **{f"{rope['rope_type']!r} rotary scaling": rope["rope_type"] not in _ROTATIONS for rope in ropes if rope},
         f"the activation {activation_of(text)!r}": activation_of(text) not in GATES,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", None),
-        "quantised weights": getattr(config, "quantization_config", None),
     }
     for feature, used in refused.items():
         if used:
@@ -53,6 +52,8 @@ def read_config(name: str) -> Any:
 
 def read_weights(name: str, config: Any) -> Any:
     """The transformers model, on the CPU in the checkpoint's own dtype."""
+    if getattr(config, "quantization_config", None):
+        raise ModelError(f"The model {name!r} has quantised weights, which are not supported. Use a 16-bit copy.")
     transformers.logging.disable_progress_bar()
     with loading(name):
         source, report = transformers.AutoModelForCausalLM.from_pretrained(

@@ -96,3 +96,9 @@ class Tokenizer:
                 conversation, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **variables
             )
         )
+
+    def render_undated(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The same on every day, even if the template asks for today's date."""
+        some_day = "{% macro strftime_now(format) %}15 January 2025{% endmacro %}"
+        template = self._source.get_chat_template()
+        return self.render(messages, chat_template=some_day + template if "strftime_now" in template else template)

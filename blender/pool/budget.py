@@ -13,7 +13,7 @@ from blender.specs import BLOCK_TOKENS
 
 _USUAL_BYTES = 2 << 30
 _MOST_WINDOWS = 64
-_SHARE_OF_FREE = 0.6  # the rest is for activations, and for segments on their way in
+_SHARE_OF_FREE = 0.8  # the rest is for activations
 
 
 def make_pool(blueprint: Blueprint, size: int | None, set_apart: int = 0) -> Pool:
@@ -29,7 +29,9 @@ def make_pool(blueprint: Blueprint, size: int | None, set_apart: int = 0) -> Poo
         wanted = _MOST_WINDOWS * window
         if model.kernels.device.type != "cuda":
             wanted = min(wanted, max(_USUAL_BYTES, window))
-        size = min(wanted, int(_SHARE_OF_FREE * max(free - set_apart, free / 2)))
+        usable = max(free - set_apart, free // 2)
+        # A prompt's segments are in memory beside its blocks, and may be as large.
+        size = min(wanted, max(int(_SHARE_OF_FREE * usable) - window, usable * 2 // 5))
     elif size > free:
         raise ModelError(f"--kv-pool-size is more than the {free:,} bytes that are free.")
     return Pool(blueprint, max(size, least) // blueprint.block_bytes)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blender.errors import PoolFullError
 from blender.kernels.interface import Shift
 from blender.model.model import Model
 from blender.pool.pool import Blueprint, Pool
@@ -95,12 +94,7 @@ class KVCache:
 
     def _own(self, group: int, index: int) -> None:
         shared = self.blocks[group, index, None].copy()
-        try:
-            (own,) = self.pool.allocate(1).tolist()
-        except PoolFullError:
-            if self.pool.references[shared[0]] > 1:
-                raise
-            return  # reclaiming took away the others who had it
+        (own,) = self.pool.allocate(1).tolist()
         self.pool.copy(int(shared[0]), own)
         self.pool.release(shared)
         self.blocks[group, index], self._tables = own, ()

@@ -66,8 +66,8 @@ class Pool:
         }
         self.references = np.zeros(blocks, dtype=np.int64)
         self._free = list(range(blocks))
-        self.reclaim: Callable[[], bool] = lambda: False
-        """Asked to release something when blocks run short. It says whether it had anything."""
+        self.reclaim: Callable[[int], None] = lambda _: None
+        """Asked to free as many blocks as are lacking."""
 
     @property
     def free(self) -> int:
@@ -83,9 +83,10 @@ class Pool:
         return (self.blocks // len(self.blueprint.groups) - _SPARE_BLOCKS) * BLOCK_TOKENS
 
     def allocate(self, count: int) -> np.ndarray:
-        while self.free < count:
-            if not self.reclaim():
-                raise PoolFullError
+        if self.free < count:
+            self.reclaim(count - self.free)
+        if self.free < count:
+            raise PoolFullError
         blocks = np.array([heapq.heappop(self._free) for _ in range(count)], dtype=np.int64)
         self.references[blocks] = 1
         return blocks

@@ -78,7 +78,7 @@ async def answer(engine: Engine, query: Query) -> AsyncGenerator[Delta | Ending]
 
     def submit(*_: object) -> None:
         for prompt, relay in zip(query.prompts, relays, strict=True):
-            loaded.scheduler.submit(Request(prompt, query.blend, query.sampling, query.choices, relay))
+            loaded.scheduler.submit(Request(prompt, query.blend, query.sampling, query.choices, relay, closed))
 
     with engine.admission(readmitted=True):
         submitted, finishes = time.perf_counter(), list[Finish]()

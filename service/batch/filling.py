@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -69,14 +70,24 @@ class Filling:
 
     def prune(self, paths: Sequence[Path]) -> None:
         """Deletes documents that came from under `paths`, if their file is gone or was read whole without them."""
-        roots = [_source(Path(os.path.abspath(path))) for path in paths]
+        roots = [Path(_source(path)) for path in paths]
         for name, source in self._target.sources():
-            if not source or name in self._ids or not any(Path(source).is_relative_to(root) for root in roots):
-                continue
-            if _is_gone(source) or (source in self._read and source not in self._troubled):
+            if source and name not in self._ids and self._is_stale(name, Path(source), roots):
                 self.summary.pruned += 1
                 if not self._dry_run:
                     self._target.delete(name)
+
+    def _is_stale(self, name: str, source: Path, roots: Sequence[Path]) -> bool:
+        file_ids = [
+            source.name if source == root else str(source.relative_to(root))
+            for root in roots
+            if source.is_relative_to(root)
+        ]
+        if not file_ids or str(source) in self._troubled:
+            return False
+        stem = re.sub(r"#\d+$", "", name)
+        from_another_root = str(source).endswith(f"/{stem}") and stem not in file_ids
+        return _is_gone(str(source)) or (str(source) in self._read and not from_another_root)
 
     def _entries(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[_Item]:
         for found in corpus:
@@ -127,11 +138,12 @@ class Filling:
             ),
             decimal(summary.bytes_to_write),
         )
-        if cap is not None and summary.bytes > cap:
-            message = (
-                "The corpus's KV takes about %s, so some will be evicted: the store's cap is %s (--max-store-size)."
-            )
-            log.warning(message, decimal(summary.bytes), decimal(cap))
+        if (
+            cap is not None
+            and (needed := max(summary.bytes, (self._target.used_bytes() or 0) + summary.bytes_to_write)) > cap
+        ):
+            message = "The KV will take about %s, so some will be evicted: the store's cap is %s (--max-store-size)."
+            log.warning(message, decimal(needed), decimal(cap))
         if free is not None and min(summary.bytes_to_write, cap or summary.bytes_to_write) > free:
             log.warning("The store's disk has only %s free.", decimal(free))
 
@@ -166,15 +178,14 @@ def _groups(items: Iterable[_Item]) -> Iterator[list[_Item]]:
 
 
 def _source(file: Path) -> str:
-    """Links to folders are resolved, so that one file has one source. Bytes that are no text are spelled as escapes."""
-    resolved = os.path.realpath(file) if file.is_dir() else os.path.join(os.path.realpath(file.parent), file.name)
-    return resolved.encode(errors="backslashreplace").decode()
+    """Bytes that are no text are spelled as escapes."""
+    return os.path.abspath(file).encode(errors="backslashreplace").decode()
 
 
 def _is_gone(source: str) -> bool:
     """A file that merely cannot be reached is not gone."""
     try:
-        os.lstat(source)
+        os.lstat(re.sub(r"\\u(dc[0-9a-f]{2})", lambda found: chr(int(found[1], 16)), source))
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False

@@ -20,6 +20,7 @@ from storage.catalog import Catalog
 from storage.document import Document
 from storage.errors import StoreFullError
 from storage.keys import Scope
+from storage.ledger import bytes_used
 from storage.segment_store import SegmentStore
 
 
@@ -54,6 +55,10 @@ class LocalTarget:
 
     def max_store_bytes(self) -> int | None:
         return self._catalog.settings().max_size if self._cap is None else self._cap
+
+    def used_bytes(self) -> int | None:
+        with self._catalog.database.transaction() as connection:
+            return bytes_used(connection)
 
     def free_bytes(self) -> int | None:
         return shutil.disk_usage(self._catalog.disk.root).free

@@ -43,6 +43,9 @@ class RemoteTarget:
     def max_store_bytes(self) -> int | None:
         return self._max_store_bytes
 
+    def used_bytes(self) -> int | None:
+        return None
+
     def free_bytes(self) -> int | None:
         return None
 

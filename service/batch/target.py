@@ -19,6 +19,9 @@ class Target(Protocol):
     def max_store_bytes(self) -> int | None:
         """Known after the first estimate."""
 
+    def used_bytes(self) -> int | None:
+        """By all tenants, where that can be seen."""
+
     def free_bytes(self) -> int | None:
         """On the store's disk, where that can be seen."""
 

@@ -83,7 +83,8 @@ KvDtype = Annotated[
 ]
 Store = Annotated[Path, option("--store", "The folder for documents and their KV.")]
 MaxStoreSize = Annotated[
-    int | None, size("--max-store-size", "Disk for KV. The store remembers it, and a new one has 20GB.")
+    int | None,
+    size("--max-store-size", "Disk for KV, which the store remembers. Without it, `serve` allows at least 20GB."),
 ]
 CacheSalt = Annotated[str, option("--cache-salt", "The KV serves only queries with this salt.")]
 ProfilePath = Annotated[Path | None, option("--profile", "A profile from `calibrate`, in place of the model's own.")]

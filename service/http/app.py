@@ -19,6 +19,7 @@ from service.http.failures import handle_failures
 from service.http.state import State, state_of
 from service.http.tracing import traced
 from service.stores import keep_tidy
+from storage.database import CATALOG
 
 _open = APIRouter()
 _guarded = guarded_router()
@@ -38,7 +39,7 @@ async def ready(request: Request) -> dict[str, str]:
     await health(request)
     state = state_of(request)
     kernels = state.engine.loaded.blender.model.kernels
-    if not await aiofiles.os.path.isdir(state.settings.store):
+    if not await aiofiles.os.path.isfile(state.settings.store / CATALOG):
         raise RequestError("The store's folder has gone.", status=503, code="store_unavailable")
     return {"status": "ready", "device": str(kernels.device), "dtype": str(kernels.dtype).removeprefix("torch.")}
 
@@ -64,7 +65,8 @@ def create_app(state: State) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         background = [
-            asyncio.create_task(work) for work in (state.jobs.run(), state.learner.run(), keep_tidy(state.catalog))
+            asyncio.create_task(work)
+            for work in (state.jobs.run(), state.learner.run(), keep_tidy(state.catalog, state.forget))
         ]
         yield
         for task in background:

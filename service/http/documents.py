@@ -5,7 +5,7 @@ import json
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Request, Response
-from pydantic import AfterValidator, BaseModel, Field, computed_field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, computed_field
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from service.errors import RequestError, no_document
@@ -14,7 +14,7 @@ from service.http.fields import Body, Name, PageSize, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
-from service.ingestion.serving import delete, ingest, shelf_of
+from service.ingestion.serving import ingest, shelf_of
 from storage.document import Document
 from storage.jobs import Job
 from storage.keys import Scope
@@ -33,12 +33,17 @@ def _finite(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata
 
 
+def _if_text(source: Any) -> str | None:
+    """Clients have sent a `source` of their own, in any form, since before it meant anything here."""
+    return source if isinstance(source, str) else None
+
+
 class NewDocument(Body):
     text: Text
     id: Name | None = None
     title: str | None = None
     metadata: Annotated[dict[str, Any], AfterValidator(_finite)] = {}
-    source: str | None = None
+    source: Annotated[str | None, BeforeValidator(_if_text, json_schema_input_type=Any)] = None
 
 
 class PrecomputeRequest(Body):
@@ -170,9 +175,10 @@ async def delete_document(id: str, request: Request, collection: Name = "default
     """Removes its text, and the KV that nothing else uses."""
     state, tenant = state_of(request), request.state.tenant
     with state.engine.admission():
-        if not await delete(state.engine, state.catalog, tenant, collection, id):
+        state.engine.check_loaded()
+        if not await asyncio.to_thread(state.catalog.delete, tenant, collection, id):
             raise no_document(id, collection, "id")
-        state.learner.forget(tenant)
+        await state.forget(tenant)
     return DeletedDocument(id=id)
 
 

@@ -82,6 +82,9 @@ class Exchange:
         body, engine = self._body, self._state.engine
         with engine.admission():
             built = await asyncio.to_thread(build)
+        # A tokenizer may know tokens that the model has no row for. On a GPU, one would fail all later requests.
+        if (highest := max(max(one.prompt.tokens) for one in built)) >= len(self.loaded.blender.model.embedding):
+            raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="prompt")
         limit = body.max_completion_tokens or body.max_tokens or max_tokens
         given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
         sampling = replace(self.loaded.blender.model.sampling, **given | {"max_tokens": limit})

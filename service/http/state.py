@@ -4,7 +4,8 @@ import time
 
 from fastapi import Request
 
-from service.engine import Engine
+from blender.blender import Blender
+from service.engine import Engine, Priority
 from service.ingestion.jobs import JobRunner
 from service.learning.learner import Learner
 from service.metrics import Metrics
@@ -20,6 +21,16 @@ class State:
         self.learner = Learner(engine, catalog, settings.max_learned_size, enabled=settings.learn)
         self.metrics = Metrics(settings.model.model, engine, self.learner)
         self.started = int(time.time())
+
+    async def forget(self, tenant: str) -> None:
+        """For when a document has been deleted. The tenant's earlier turns go too, as they may hold its KV."""
+
+        def work(blender: Blender, _: object) -> None:
+            blender.store.drop_removed()
+            self.engine.loaded.scheduler.forget(tenant)
+
+        self.learner.forget(tenant)
+        await self.engine.run(Priority.QUERY, work)
 
 
 def state_of(request: Request) -> State:

@@ -83,7 +83,8 @@ def distinct(documents: Sequence[Document]) -> tuple[list[str], list[Document]]:
     for index, document in enumerate(documents):
         content = [document.title, document.text, document.metadata]
         name = document.id or hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
-        if (first := named.setdefault(name, replace(document, id=name))) != replace(document, id=name):
+        first = named.setdefault(name, replace(document, id=name))
+        if first != replace(document, id=name, source=first.source):
             differing = "texts" if first.text != document.text else "titles or sets of metadata"
             message = f"The id {name!r} is given to two different {differing}."
             raise RequestError(message, param=f"documents[{index}].id")

@@ -1,4 +1,4 @@
-"""A server's ways to precompute documents and enter them in the catalog, and to take them out again."""
+"""A server's ways to precompute documents and enter them in the catalog."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -72,16 +72,3 @@ async def _precompute(engine: Engine, priority: Priority, scope: Scope, segments
 
     for tokens in segments:
         await engine.run(priority, partial(work, tokens))
-
-
-async def delete(engine: Engine, catalog: Catalog, tenant: str, collection: str, name: str) -> bool:
-    """Whether there was such a document. The tenant's earlier turns go too, as they may hold its KV."""
-
-    def forget(blender: Blender, _: Pulse) -> None:
-        blender.store.drop_removed()
-        engine.loaded.scheduler.forget(tenant)
-
-    engine.check_loaded()
-    if found := await asyncio.to_thread(catalog.delete, tenant, collection, name):
-        await engine.run(Priority.QUERY, forget)
-    return found

@@ -43,7 +43,9 @@ def render(
     marked, indents = [], []
     for index, (message, text) in enumerate(zip(messages, map(guard, texts), strict=True)):
         indent = len(text) - len(text.lstrip())  # templates may trim, so the mark goes after the white space
-        mark = f"{secret}M{index};" if text.strip() else ""
+        # SmolLM3's template acts on whether anything is left of a system message once its switch is taken out.
+        is_switch = message.role == "system" and re.fullmatch(r"/\w+", text.strip())
+        mark = f"{secret}M{index};" if text.strip() and not is_switch else ""
         marked.append({**guard(message.extras), "role": message.role, "content": text[:indent] + mark + text[indent:]})
         indents.append(indent)
     try:

@@ -223,3 +223,24 @@ def test_sparse_settings_decide_the_blocks_the_matrix_and_which_layers_keep_code
     for wrong in ({"layers": {0: "reuse"}}, {"matrix": [[1.0]]}):
         with pytest.raises(ModelError):
             sparsity(**wrong)
+
+
+def test_sparsely_decoded_kv_never_serves_full_however_many_turns_it_has_been_through(llama, tmp_path):
+    rig = Rig(llama, tmp_path, sparse=SparseSettings(min_tokens=0))
+    scheduler, tokens = Scheduler(rig.blender, 8), rig.prompt().tokens
+    for settings in (BLEND, BLEND, FULL):
+        scheduler.submit(request := ask(Prompt(tokens, prefix=len(tokens) - 1), settings))
+        while scheduler.busy:
+            scheduler.advance(no_pulse)
+        tokens = (*tokens, *request.listener.tokens[0], 7)
+    assert request.listener.report.prefix_tokens == len(rig.prompt().tokens)
+
+
+def test_a_system_prompt_is_reused_after_it_has_left_the_sliding_window(model_folder, tmp_path):
+    rig = Rig(model_folder("mistral"), tmp_path)
+    scheduler, shared = Scheduler(rig.blender, 8), tuple(range(5, 105))
+    for own in (200, 201):
+        scheduler.submit(request := ask(Prompt((*shared, *[own] * 300), prefix=399), tokens=2))
+        while scheduler.busy:
+            scheduler.advance(no_pulse)
+    assert request.listener.report.prefix_tokens == len(shared)

@@ -1,4 +1,4 @@
-"""Stores that released versions wrote, each beside the tiny model that it was written with. Never rewrite one.
+"""Stores that released versions wrote, and the tiny model that they were written with. Never rewrite one.
 
 This fails if a change to the files, the catalog, its indexes, the keys, the cutting or the lead-in would lose
 what users stored.
@@ -28,7 +28,7 @@ def texts(answer):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_a_released_store_opens_whole(release, tmp_path):
     store = shutil.copytree(release / "store", tmp_path / "store")
-    with serving(str(release / "model"), store) as client:
+    with serving(str(RELEASES[0] / "model"), store) as client:
         blend = {"mode": "blend", "explain": True}
         answer = chat(client, f"{LEARNED}\n\nWhen?", documents=[{"id": "long"}, {"id": "short"}], blend=blend)
         pasted = chat(client, client.get("/v1/documents/long").json()["text"], blend=blend)

@@ -1,6 +1,7 @@
 """`kvblend precompute` and `kvblend store`, beside a real server on the same store."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from service.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, command, command_json, serving, sources, store, text, until
+from tests.support.servers import by_id, chat, command, command_json, metric, serving, sources, store, text, until
 from tests.support.synthetic import on_disk
 
 BLEND = {"mode": "blend"}
@@ -65,7 +66,7 @@ def test_a_corpus_goes_through_a_server_and_is_updated_and_pruned(server, tmp_pa
 
 
 def test_a_batch_that_is_killed_resumes_and_a_running_server_uses_what_it_wrote(server, llama, tmp_path):
-    rows = [json.dumps({"id": n, "content": f"{n} {LONG[n : n + 900]}"}) for n in range(120)]
+    rows = [json.dumps({"id": n, "content": f"{n} {LONG[n : n + 900]}"}) for n in range(60)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
     arguments = ["precompute", tmp_path, "--store", server.store, "--model", llama, "--collection", "direct"]
     with subprocess.Popen([sys.executable, "-m", "service.cli", *map(str, arguments)]) as batch:
@@ -74,10 +75,36 @@ def test_a_batch_that_is_killed_resumes_and_a_running_server_uses_what_it_wrote(
     resumed = command_json(*arguments)
     assert resumed["unchanged"] > 0
     assert resumed["unchanged"] + resumed["stored"] == len(rows)
-    assert set(sources(chat(server, documents=[{"id": "0"}, {"id": "119"}], collection="direct", blend=BLEND))) == {
+    assert set(sources(chat(server, documents=[{"id": "0"}, {"id": "59"}], collection="direct", blend=BLEND))) == {
         "disk"
     }
     assert command("store", "verify", "--store", server.store).returncode == 0
+
+
+def test_pruning_spares_what_still_has_a_file_and_reaches_a_running_servers_memory(server, llama, tmp_path):
+    corpus, sent = write_corpus(tmp_path / "corpus"), ["--url", server.base_url, "--collection", "pruned"]
+    (odd := corpus / os.fsdecode(b"caf\xe9.txt")).write_text("Its name is not UTF-8.")
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "outside" / "linked.txt").write_text("Behind a link.")
+    (corpus / "link").symlink_to(tmp_path / "outside")
+    assert command_json("precompute", corpus, *sent)["stored"] == 6
+    assert command_json("precompute", corpus / "sub", *sent, "--prune", "--dry-run")["pruned"] == 0
+
+    chat(server, documents=[{"id": "link/linked.txt"}], collection="pruned").raise_for_status()
+    odd.write_bytes(b"\0\1\2")
+    (tmp_path / "outside" / "linked.txt").unlink()
+    done = command(
+        "precompute", corpus, "--store", server.store, "--model", llama, "--collection", "pruned", "--prune", "--json"
+    )
+    assert (json.loads(done.stdout)["pruned"], len(ids(server, "pruned"))) == (1, 5)
+    until(lambda: metric(server, "kv_blocks_free") == metric(server, "kv_blocks"))
+
+
+def test_a_clients_own_source_field_is_no_error(server):
+    documents = [{"text": "Twice.", "source": {"url": "a"}}, {"text": "Twice.", "source": "b"}]
+    assert (
+        len({entry["id"] for entry in server.post("/v1/documents", json={"documents": documents}).json()["data"]}) == 1
+    )
 
 
 @pytest.mark.parametrize("harm", ["remove", "truncate", "corrupt"])

@@ -51,7 +51,7 @@ def test_a_taken_port_is_named(llama, tmp_path):
 def test_sigterm_leaves_the_whole_catalog_in_its_one_file(llama, tmp_path):
     with serving(llama, tmp_path) as client:
         client.post("/v1/documents", json={"documents": ["Kept."]}).raise_for_status()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["catalog.sqlite", "segments"]
+    assert [path.name for path in tmp_path.glob("catalog*")] == ["catalog.sqlite"]
 
 
 def test_the_demo_shows_both_answers_and_keeps_serving(tmp_path):

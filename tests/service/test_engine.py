@@ -2,10 +2,15 @@
 
 import asyncio
 import threading
+from dataclasses import replace
+from unittest.mock import Mock
 
 import httpx
 import pytest
 
+from blender.decoding.scheduler import Request
+from blender.prompt import Prompt
+from blender.settings import BlendSettings, Sampling
 from service.engine import Engine, Priority
 from service.http.app import create_app
 from service.http.state import State
@@ -113,3 +118,20 @@ async def test_a_failed_task_leaves_the_engine_working(service):
     with pytest.raises(ZeroDivisionError):
         await engine.run(Priority.QUERY, lambda *_: 1 / 0)
     assert await engine.run(Priority.QUERY, lambda *_: 7) == 7
+
+
+async def test_a_precompute_that_a_client_waits_for_gets_turns_while_queries_never_end(service):
+    engine, loadable, _ = service
+    loadable.set()
+    scheduler = (await asyncio.wrap_future(engine.startup)).scheduler
+    endless = Request(
+        Prompt((5, 6)), BlendSettings(), Sampling(2000), 1, listener := Mock(**{"cancelled.return_value": False})
+    )
+    listener.end.side_effect = lambda _: scheduler.submit(replace(endless, first=None))
+    await engine.run(Priority.QUERY, lambda *_: scheduler.submit(endless))
+    try:
+        assert await asyncio.wait_for(
+            engine.run(Priority.PRECOMPUTE, lambda _, pulse: [pulse(), scheduler.busy][1]), 60
+        )
+    finally:
+        listener.cancelled.return_value = True

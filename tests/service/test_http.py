@@ -232,7 +232,7 @@ def test_documents_are_listed_by_page_read_replaced_and_deleted_within_their_col
     second = client.get("/v1/documents", params={"limit": 2, "after": first["data"][-1]["id"], **where}).json()
     assert (first["has_more"], second["has_more"]) == (True, False)
     assert first["data"] + second["data"] == [
-        entry | {"title": "T", "metadata": {"n": n}} for n, entry in enumerate(stored)
+        entry | {"title": "T", "metadata": {"n": n}, "source": None} for n, entry in enumerate(stored)
     ]
     assert {"id": "shelf/1", "documents": 5} in client.get("/v1/collections").json()["data"]
 

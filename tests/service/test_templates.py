@@ -80,3 +80,8 @@ def test_an_earlier_thinking_block_is_dropped_and_thinking_can_be_turned_off(rig
     )
     assert list(prompt.tokens) == expected["input_ids"]
     assert sources(rig, prompt) == ["disk", "disk"]
+
+
+def test_a_system_message_that_is_only_a_switch_leaves_the_templates_default(rig_with):
+    rig = rig_with(tiny.TEMPLATE.replace("m.content", "m.content.replace('/no_think', '') or 'Default.'"))
+    assert "system\nDefault." in rig.model.tokenizer.decode(rig.prompt(system="/no_think").tokens)

@@ -1,11 +1,13 @@
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import settings
@@ -14,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from storage import upkeep
 from storage.catalog import Catalog
-from storage.errors import DamagedSegmentError, StoreFullError
+from storage.errors import DamagedSegmentError, StoreError, StoreFullError
 from storage.segment_store import SegmentStore
 from tests.support.synthetic import FILE_BYTES, SHAPE, is_right, key_of, kv_of, on_disk, put, read, texts
 
@@ -143,3 +145,33 @@ def test_writers_that_share_a_new_store_keep_its_cap_and_its_account(tmp_path):
     with closing(Catalog(tmp_path)) as catalog:
         assert texts(catalog) == {f"{w}{n % 4}": f"shared{n} {w}{n}" for w in "abc" for n in range(10)}
         assert upkeep.stats(catalog, None)["kv_bytes"] == sum(on_disk(tmp_path).values()) <= 5 * FILE_BYTES
+
+
+def test_a_store_that_has_lost_its_catalog_is_not_taken_for_a_new_one(catalog, tmp_path):
+    put(catalog, SegmentStore(catalog.disk, 0), "a", "word")
+    catalog.close()
+    (tmp_path / "catalog.sqlite").write_bytes(b"")
+    with pytest.raises(StoreError, match="lost its catalog"):
+        Catalog(tmp_path)
+
+
+def test_files_can_be_removed_while_the_catalog_has_no_room(catalog, tmp_path, monkeypatch):
+    for key in map(key_of, "ab"):
+        SegmentStore(catalog.disk, 0).write(key, kv_of(key))
+    with monkeypatch.context() as patch:
+        patch.setattr("storage.ledger.record", Mock(side_effect=StoreFullError))
+        for key in map(key_of, "ab"):
+            with pytest.raises(StoreFullError):
+                catalog.abandon([key])
+    catalog.disk.tidy()
+    assert (on_disk(tmp_path), upkeep.stats(catalog, None)["kv_bytes"]) == ({}, 0)
+
+
+def test_a_long_read_does_not_hold_up_a_delete_and_the_text_is_scrubbed_afterwards(catalog, tmp_path):
+    put(catalog, SegmentStore(catalog.disk, 0), "a", "confidential")
+    with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as reader:
+        reader.executescript("BEGIN; SELECT * FROM documents")
+        assert catalog.delete("t", "c", "a")
+        assert catalog.database.needs_scrub
+    catalog.disk.tidy()
+    assert not any(b"confidential" in path.read_bytes() for path in tmp_path.glob("catalog*"))

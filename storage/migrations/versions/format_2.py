@@ -10,6 +10,9 @@ down_revision = "1"
 def upgrade() -> None:
     op.add_column("documents", sa.Column("source", sa.Text))
     op.create_table("garbage", sa.Column("key", sa.Text, nullable=False))
+    op.create_table(
+        "deletions", sa.Column("tenant", sa.Text, primary_key=True), sa.Column("number", sa.BigInteger, nullable=False)
+    )
     files = op.create_table(
         "files",
         sa.Column("name", sa.Text, primary_key=True),
