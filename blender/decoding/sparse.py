@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -72,7 +73,7 @@ def _matrix(model: Model, settings: SparseSettings) -> Tensor:
             squares = torch.randn(math.ceil(settings.bits / width), width, width, generator=chance)
             return torch.cat(torch.linalg.qr(squares).Q.unbind(), dim=1)[:, : settings.bits]
 
-        return torch.block_diag(*map(stacked, widths))
+        return cast(Tensor, torch.block_diag(*map(stacked, widths)))
     if [len(row) for row in settings.matrix] != [settings.bits] * spec.width:
         raise ModelError(f"The profile's sparse matrix must have {spec.width} rows of {settings.bits} numbers.")
-    return torch.block_diag(*torch.tensor(settings.matrix).split(widths))
+    return cast(Tensor, torch.block_diag(*torch.tensor(settings.matrix).split(widths)))

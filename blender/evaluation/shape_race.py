@@ -79,7 +79,7 @@ class ShapeRace:
         return tuple(self._chance.choices(range(len(self.model.embedding)), k=count))
 
     def _prompt(self, segments: Sequence[tuple[int, ...]]) -> Prompt:
-        tokens, spans = tuple(range(_SYSTEM_TOKENS)), []
+        tokens, spans = tuple(range(_SYSTEM_TOKENS)), list[Span]()
         for segment in segments:
             positions = range(len(tokens), len(tokens) + len(segment))
             tokens, spans = tokens + segment, [*spans, Span(segment, positions, positions)]

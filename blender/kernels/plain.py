@@ -140,7 +140,7 @@ class PlainKernels:
         scores.masked_fill_((blocks < search.opening) | (blocks > last - search.closing), -1)
         best = scores.masked_fill_(blocks > last, 1 << 30).argsort(dim=2, stable=True)[:, :, : search.most]
         unwanted = blocks[: search.most] >= search.counts[:, None, None]
-        return best.masked_fill(unwanted, 1 << 30).sort(2).values.masked_fill(unwanted, -1)
+        return torch.masked_fill(best.masked_fill(unwanted, 1 << 30).sort(2).values, unwanted, -1)
 
 
 def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring, peaks: Tensor | None) -> Tensor:
@@ -167,7 +167,7 @@ def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring, 
 
 def _hash(vectors: Tensor, matrix: Tensor) -> Tensor:
     bits = (vectors @ matrix > 0).unflatten(-1, (-1, 8))
-    return (bits * (1 << torch.arange(8, device=bits.device)).to(torch.uint8)).sum(-1, dtype=torch.uint8)
+    return torch.sum(bits * (1 << torch.arange(8, device=bits.device)).to(torch.uint8), -1, dtype=torch.uint8)
 
 
 def _count_bits(codes: Tensor) -> Tensor:

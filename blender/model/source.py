@@ -80,8 +80,12 @@ def fingerprint(name: str, source: Any, vocabulary: dict[str, int]) -> str:
 def sampling_defaults(generation: Any) -> Sampling:
     """What the generation config sets. For the rest OpenAI's defaults hold, not transformers'."""
     given = generation.to_diff_dict()
-    found = {name: given[name] for name in ("temperature", "top_p", "top_k", "repetition_penalty") if name in given}
-    return Sampling(**found | ({"temperature": 0} if given.get("do_sample") is False else {}))
+    found: dict[str, Any] = {
+        name: given[name] for name in ("temperature", "top_p", "top_k", "repetition_penalty") if name in given
+    }
+    if given.get("do_sample") is False:
+        found["temperature"] = 0
+    return Sampling(**found)
 
 
 def _config_file(name: str) -> dict[str, Any]:

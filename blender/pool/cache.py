@@ -29,7 +29,7 @@ def place_in(pool: Pool, layer: int, kv: Tensor, places: Places, shift: Shift | 
     model, pages = pool.blueprint.model, pool.pages[layer]
     rotation, slots = model.layers[layer].rotation, places.slots[pool.blueprint.seats[layer][0]]
     target = pages if kv.shape[0] == pages.shape[1] else pages[:, :1]
-    model.kernels.place(kv, target, slots, rotation and (rotation, places.positions), shift)
+    model.kernels.place(kv, target, slots, (rotation, places.positions) if rotation else None, shift)
 
 
 class KVCache:

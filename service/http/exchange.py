@@ -87,7 +87,7 @@ class Exchange:
             raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="prompt")
         limit = body.max_completion_tokens or body.max_tokens or max_tokens
         given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
-        sampling = replace(self.loaded.blender.model.sampling, **given | {"max_tokens": limit})
+        sampling = replace(replace(self.loaded.blender.model.sampling, **given), max_tokens=limit)
         blend, prompts = (
             BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
             [b.prompt for b in built],
