@@ -85,6 +85,7 @@ def tiling_for(
     room = hardware.shared_bytes - lines * query_bytes
     while keys > _SMALLEST_SIDE and 2 * keys * token_bytes > room:
         keys //= 2
+    buffers = max(1, min(3, room // (keys * token_bytes)))
     return Tiling(
         kv_heads=kv_heads,
         group=heads // kv_heads,
@@ -99,5 +100,6 @@ def tiling_for(
         lines=lines,
         keys=keys,
         warps=8 if lines * value_span >= 16384 else 4,
-        stages=max(1, min(3, room // (keys * token_bytes))),
+        # Triton shares the stages between a table's entry and its page, so each further buffer takes two.
+        stages=2 * buffers - 1,
     )
