@@ -14,7 +14,7 @@ from storage.segment_store import Source
 
 @dataclass(frozen=True)
 class SpanReport:
-    source: Source | Literal["prefix"]
+    source: Source | Literal["prefix", "remote"]
     tokens: int
     missed: int
     recomputed: dict[int, float | None]

@@ -100,15 +100,19 @@ class Engine:
         self.check_loaded()
         return self.startup.result()
 
-    @contextlib.contextmanager
-    def admission(self, *, readmitted: bool = False) -> Iterator[None]:
-        """Holds a request's place for as long as it runs or waits. Use it on the event loop."""
+    def check_room(self) -> None:
         has_room = self._ready is None or self._ready.scheduler.has_room
-        if self.admitted - self.running_queries >= self._max_waiting + has_room and not readmitted:
+        if self.admitted - self.running_queries >= self._max_waiting + has_room:
             message = (
                 f"The limit of {self._max_waiting} waiting requests (--max-waiting) is reached. Try again shortly."
             )
             raise RequestError(message, status=429, code="too_many_requests")
+
+    @contextlib.contextmanager
+    def admission(self, *, readmitted: bool = False) -> Iterator[None]:
+        """Holds a request's place for as long as it runs or waits. Use it on the event loop."""
+        if not readmitted:
+            self.check_room()
         self.admitted += 1
         try:
             yield

@@ -1,7 +1,8 @@
 """Prometheus metrics. One that means the same as a metric of vLLM's has its name, with `kvblend:` for `vllm:`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -84,8 +85,8 @@ class Metrics:
             metric.add_metric([self._model], max(0, value))
             yield metric
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, str(status)).inc()
@@ -120,3 +121,17 @@ class Metrics:
             self._counts[name].inc(count)
         for finish in ending.finishes:
             self._successes(finish).inc()
+
+
+def merge(replicas: Mapping[str, Sequence[Metric]]) -> list[Metric]:
+    """Each sample gets its replica's name as a label."""
+    merged: dict[str, Metric] = {}
+    for replica, families in replicas.items():
+        for family in families:
+            whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += [one._replace(labels={**one.labels, "replica": replica}) for one in family.samples]
+    return list(merged.values())
+
+
+def exposition(families: Sequence[Metric]) -> bytes:
+    return generate_latest(SimpleNamespace(collect=lambda: families))

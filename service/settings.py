@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from blender.settings import MemorySettings, ModelSettings
+from service.logs import LogFormat
+from storage.cluster.address import ClusterAddress
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class ServerSettings:
     model: ModelSettings = field(default_factory=ModelSettings)
     store: Path = Path("kvblend-store")
     max_store_size: int | None = None
+    cluster: ClusterAddress | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     served_model_names: tuple[str, ...] = ()
@@ -35,8 +39,27 @@ class ServerSettings:
     memory: MemorySettings = field(default_factory=MemorySettings)
     stall_seconds: float = 300
     drain_seconds: int = 25
+    log_format: LogFormat = "auto"
     limits: Limits = field(default_factory=Limits)
 
     @property
     def model_names(self) -> list[str]:
         return list(dict.fromkeys([self.model.model, *self.served_model_names]))
+
+
+Routing = Literal["segments", "random"]
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    count: int | None = None
+    """Of replicas, or of a batch's workers."""
+    address: str | None = None
+    """None starts Ray on this machine."""
+    cpus: int | None = None
+
+
+@dataclass(frozen=True)
+class RoutingSettings:
+    routing: Routing = "segments"
+    spill_at: int = 8

@@ -8,18 +8,24 @@ from typing import cast
 
 from blender.settings import DEFAULT_KV_DTYPE, KVDtype
 from storage.catalog import Catalog
-from storage.database import CATALOG
-from storage.errors import StoreError
+from storage.cluster.address import ClusterAddress
+from storage.errors import NoStoreError, StoreError
+from storage.sqlite import CATALOG
 
 _TIDY_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
 
-def existing_store(folder: Path) -> Catalog:
-    if not (folder / CATALOG).is_file():
-        raise StoreError(f"There is no store in {folder}.")
-    return Catalog(folder)
+def open_store(store: Path | ClusterAddress, *, create: bool = True) -> Catalog:
+    """For a command. A server in a cluster also has a folder of its own."""
+    if isinstance(store, ClusterAddress):
+        from storage.cluster.catalog import SharedCatalog
+
+        return SharedCatalog(store, None, create=create)
+    if not (create or (store / CATALOG).is_file()):
+        raise NoStoreError(f"There is no store in {store}.")
+    return Catalog(store)
 
 
 def kv_dtype_for(catalog: Catalog, given: KVDtype | None) -> KVDtype:
@@ -47,9 +53,10 @@ async def keep_tidy(catalog: Catalog, forget: Callable[[str], Awaitable[None]]) 
     while True:
         await asyncio.sleep(_TIDY_SECONDS)
         try:
-            await asyncio.to_thread(catalog.disk.tidy)
             for tenant in await asyncio.to_thread(catalog.deletions.by_others):
                 await forget(tenant)
+            await asyncio.to_thread(catalog.disk.tidy)
+            failure = None
         except StoreError as error:
             if str(error) != failure:
                 log.warning("%s", failure := str(error))

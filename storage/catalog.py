@@ -17,9 +17,10 @@ from storage.jobs import Job, Jobs, add_job
 from storage.keys import Scope
 from storage.learned import Learned, forget
 from storage.passages import PassageIndex, add_passage, place_of, remove_passages
-from storage.references import let_go, unused
+from storage.references import let_go
 from storage.schema import documents, learned, passages, segments
-from storage.settings import StoreSettings, read_settings, write_settings
+from storage.settings import StoreSettings, change_settings
+from storage.sqlite import SqliteDatabase
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,18 @@ class Catalog:
     """Any thread of any process may use it. A write also removes the files that nothing uses any more."""
 
     def __init__(self, store: Path) -> None:
-        self.database = Database(store)
-        self.disk = DiskTier(self.database)
+        database = SqliteDatabase(store)
+        self._attach(database, DiskTier(database))
+
+    def _attach(self, database: Database, disk: DiskTier) -> None:
+        self.database, self.disk = database, disk
         self.passages = PassageIndex(self.database)
         self.learned = Learned(self.database, self.disk)
         self.jobs = Jobs(self.database)
         self.deletions = Deletions(self.database)
 
     def settings(self, **changes: Any) -> StoreSettings:
-        """Makes the changes, if any, and returns what holds then."""
-        with self.database.transaction() as connection:
-            found = read_settings(connection)
-        if replace(found, **changes) != found:
-            with self.database.writing() as connection:
-                write_settings(connection, found := replace(read_settings(connection), **changes))
-        return found
+        return change_settings(self.database, **changes)
 
     def get(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, Document]:
         """The documents that exist among `ids`."""
@@ -163,13 +161,6 @@ class Catalog:
         """Whether a document has this segment."""
         with self.database.transaction() as connection:
             return bool(connection.scalar(sa.select(sa.exists().where(segments.c.key == key))))
-
-    def abandon(self, keys: Collection[str]) -> None:
-        """Removes those of the files that nothing uses. It needs no room on the disk."""
-        with self.database.lock():
-            with self.database.transaction() as connection:
-                free = unused(connection, keys)
-            self.disk.remove(free)
 
     @contextmanager
     def _changing(self) -> Iterator[sa.Connection]:

@@ -10,6 +10,7 @@ import os
 import time
 import uuid
 from collections.abc import Collection, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -17,13 +18,13 @@ from typing import BinaryIO
 import sqlalchemy as sa
 
 from storage import ledger
-from storage.database import Database
 from storage.durable import make_folder, sync_folder, write_synced
 from storage.errors import DamagedSegmentError, StoreFullError, writing_to_disk
 from storage.references import unused
 from storage.schema import garbage
 from storage.segment_format import check_file
 from storage.settings import read_settings
+from storage.sqlite import SqliteDatabase
 
 ASIDE = ".damaged"
 """Ends the ledger's name for a file that was set aside."""
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class DiskTier:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: SqliteDatabase) -> None:
         self.root, self._database = database.root, database
         self._incoming, self._journal = self.root / "incoming", self.root / "journal"
         self._uses: dict[str, float] = {}
@@ -59,6 +60,23 @@ class DiskTier:
         except DamagedSegmentError as error:
             return error
         return None
+
+    def holds(self, key: str) -> bool:
+        """Whether the KV is where it lasts. In a cluster that is the tier below, which the next four deal with."""
+        return self.has(key)
+
+    def is_only_below(self, key: str) -> bool:
+        return False
+
+    def publish(self, key: str) -> None:
+        """Makes sure that the tier below has a file that was just computed."""
+
+    def offer(self, key: str) -> None:
+        """The same for a file that nobody waits for, as far as it can be done now."""
+
+    def fetch(self, keys: Collection[str]) -> dict[str, Future[bool]]:
+        """Starts to bring up those that the tier below may have. Each future says whether its file has come."""
+        return {}
 
     def note_use(self, key: str) -> None:
         """It reaches the ledger with the next write or `tidy`, so that a query never waits for the lock."""
@@ -122,6 +140,16 @@ class DiskTier:
                 except OSError as error:
                     log.warning("Segment %s cannot be removed: %s", name, error.strerror)
 
+    def _remove_with_damaged(self, keys: Collection[str]) -> None:
+        self.remove([key + ending for key in keys for ending in ("", ASIDE)])
+
+    def abandon(self, keys: Collection[str]) -> None:
+        """Removes those of the files that nothing uses. It needs no room on the disk."""
+        with self._database.lock():
+            with self._database.transaction() as connection:
+                free = unused(connection, keys)
+            self.remove(free)
+
     def sweep(self) -> None:
         """Removes the files that changes to the catalog have let go of, unless they have been claimed again."""
         with self._database.lock():
@@ -129,15 +157,17 @@ class DiskTier:
                 if not (keys := connection.scalars(sa.select(garbage.c.key)).all()):
                     return
                 free = unused(connection, keys)
-            self.remove([key + ending for key in free for ending in ("", ASIDE)])
+            self._remove_with_damaged(free)
             with self._database.transaction() as connection:
                 connection.execute(garbage.delete())
 
     def tidy(self) -> None:
         """Finishes what a killed process began, records uses, and evicts down to the cap."""
+        self.sweep()
+        self.trim()
+
+    def trim(self) -> None:
         with self._database.lock():
-            self.settle()
-            self.sweep()
             with suppress(StoreFullError):
                 self._make_room(0)
             if self._database.needs_scrub:

@@ -17,6 +17,18 @@ class StoreFullError(StoreError):
     """There is no room left on the store's disk, or under its cap."""
 
 
+class NoStoreError(StoreError):
+    """A command that needs a store was pointed at none."""
+
+
+class UnreachableError(StoreError):
+    """A cluster's catalog or object store does not answer. The same work may succeed later."""
+
+
+class NameTooLongError(UserError):
+    """The catalog cannot index a document under its tenant, collection and id."""
+
+
 class DamagedSegmentError(Exception):
     """A segment file is not what its key promises, or cannot be read. Only `lasting` damage gets it set aside."""
 

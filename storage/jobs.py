@@ -14,6 +14,7 @@ from storage.schema import job_documents, jobs
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 
+_LOOK_AHEAD = 256  # steps, of which other replicas have reserved one each
 _UNFINISHED = jobs.c.status.in_(["queued", "running"])
 
 
@@ -69,7 +70,7 @@ class Jobs:
             connection.execute(job_documents.delete().filter_by(job=number, error=None))
 
     def start_step(self) -> Step | None:
-        """The oldest unfinished job's next document. It comes again until it is finished, as after a restart."""
+        """The first document that no other replica has. It comes again until it is finished, as after a restart."""
         query = (
             sa.select(jobs, job_documents.c.position, job_documents.c.id.label("document"))
             .join(job_documents)
@@ -77,8 +78,12 @@ class Jobs:
             .order_by(jobs.c.number, job_documents.c.position)
         )
         with self._database.transaction() as connection:
-            if (row := connection.execute(query.limit(1)).first()) is None:
-                return None
+            rows = connection.execute(query.limit(_LOOK_AHEAD)).all()
+        if (
+            row := next((one for one in rows if self._database.reserve(one.number << 32 | one.position)), None)
+        ) is None:
+            self._database.reserve(None)
+            return None
         if row.status == "queued":
             with self._database.writing() as connection:
                 connection.execute(jobs.update().filter_by(number=row.number, status="queued").values(status="running"))

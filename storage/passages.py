@@ -25,12 +25,20 @@ _APART, _SHORT = 12, 96  # characters
 _TERMS_SCORED = 64  # the rarest
 
 # The inner limit bounds the work on boilerplate. A passage that is passed over is found by its other anchors.
-_ANCHORED = sa.text("""
-    SELECT found.hash, found.passage, found.position FROM json_each(:hashes) AS wanted CROSS JOIN anchors AS found
-    WHERE found.space = :space AND found.hash = wanted.value AND found.passage IN (
-        SELECT passage FROM anchors WHERE space = :space AND hash = wanted.value ORDER BY passage DESC LIMIT 4
-    )
-""")
+_ANCHORED = {
+    "sqlite": sa.text("""
+        SELECT found.hash, found.passage, found.position FROM json_each(:hashes) AS wanted CROSS JOIN anchors AS found
+        WHERE found.space = :space AND found.hash = wanted.value AND found.passage IN (
+            SELECT passage FROM anchors WHERE space = :space AND hash = wanted.value ORDER BY passage DESC LIMIT 4
+        )
+    """),
+    "postgresql": sa.text("""
+        SELECT found.* FROM json_array_elements_text(CAST(:hashes AS json)) AS wanted, LATERAL (
+            SELECT hash, passage, position FROM anchors
+            WHERE space = :space AND hash = CAST(wanted.value AS bigint) ORDER BY passage DESC LIMIT 4
+        ) AS found
+    """),
+}
 
 
 def place_of(*names: str) -> int:
@@ -49,7 +57,9 @@ class PassageIndex:
             rows = [
                 row
                 for space in spaces
-                for row in connection.execute(_ANCHORED, {"space": space, "hashes": wanted}).all()
+                for row in connection.execute(
+                    _ANCHORED[connection.dialect.name], {"space": space, "hashes": wanted}
+                ).all()
             ]
             apart, early = _likely(rows)
             found = _read(connection, apart) | _read(connection, early, sa.func.length(passages.c.text) <= _SHORT)
@@ -74,7 +84,7 @@ class PassageIndex:
             if not frequencies or not length:
                 return []
             weights = {term: math.log((total + 1) / (having + 0.5)) for term, having in frequencies}
-            damping = postings.c.occurrences + _K1 * (1 - _B) + passages.c.terms * (_K1 * _B / length)
+            damping = postings.c.occurrences + _K1 * (1 - _B) + passages.c.terms * (_K1 * _B / float(length))
             score = sa.func.sum(sa.case(weights, value=postings.c.term) * postings.c.occurrences / damping)
             best = connection.scalars(
                 sa.select(postings.c.passage)
@@ -102,11 +112,13 @@ def _likely(rows: Iterable[Sequence[int]]) -> tuple[set[int], set[int]]:
 
 
 def _read(connection: sa.Connection, numbers: Collection[int], *only: sa.ColumnElement[bool]) -> dict[int, Passage]:
-    listed = sa.func.json_each(json.dumps(list(numbers))).table_valued("value")
+    listed: sa.ColumnElement[Any] = sa.func.unnest(sa.literal(list(numbers), sa.ARRAY(sa.BigInteger))).column_valued()
+    if connection.dialect.name == "sqlite":
+        listed = sa.func.json_each(json.dumps(list(numbers))).table_valued("value").c.value
     query = (
         sa.select(passages.c.number, passages.c.text, documents.c.id, documents.c.collection, passages.c.opening)
         .outerjoin(documents)
-        .where(passages.c.number.in_(sa.select(listed.c.value)), *only)
+        .where(passages.c.number.in_(sa.select(listed)), *only)
     )
     return {number: Passage(*fields) for number, *fields in connection.execute(query)}
 
@@ -137,7 +149,8 @@ def _first_anchors(text: str) -> dict[int, int]:
 def _insert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
     """A passage has hundreds of index rows, and binding them by name would take longer than writing them."""
     if rows:
-        connection.exec_driver_sql(f"INSERT INTO {table.name} VALUES (?, ?, ?, ?)", list(rows))
+        marks = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(table.columns))
+        connection.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks})", list(rows))
 
 
 def _delete(connection: sa.Connection, table: sa.Table, keys: Sequence[tuple[Any, ...]]) -> None:

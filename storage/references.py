@@ -6,14 +6,22 @@ import sqlalchemy as sa
 
 from storage.schema import garbage, learned, segments
 
+_AT_ONCE = 500
+
+
+def in_parts(keys: Collection[str]) -> list[list[str]]:
+    """A statement can have only so many parameters."""
+    listed = list(keys)
+    return [listed[start : start + _AT_ONCE] for start in range(0, len(listed), _AT_ONCE)]
+
 
 def unused(connection: sa.Connection, keys: Collection[str]) -> set[str]:
     """Those that neither a document nor learned text has."""
-
-    def used(key: str) -> bool:
-        return any(connection.scalar(sa.select(sa.exists().where(t.c.key == key))) for t in (segments, learned))
-
-    return {key for key in keys if not used(key)}
+    free = set(keys)
+    for table in (segments, learned):
+        for some in in_parts(free):
+            free -= set(connection.scalars(sa.select(table.c.key).where(table.c.key.in_(some)).distinct()))
+    return free
 
 
 def let_go(connection: sa.Connection, keys: Collection[str]) -> None:

@@ -1,9 +1,11 @@
 """What a store remembers, so that the processes which share it agree."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import sqlalchemy as sa
 
+from storage.database import Database
 from storage.schema import settings
 
 DEFAULT_MAX_SIZE = 20 * 10**9
@@ -24,3 +26,13 @@ def read_settings(connection: sa.Connection) -> StoreSettings:
 def write_settings(connection: sa.Connection, new: StoreSettings) -> None:
     connection.execute(settings.delete())
     connection.execute(settings.insert(), asdict(new))
+
+
+def change_settings(database: Database, **changes: Any) -> StoreSettings:
+    """Makes the changes, if any, and returns what holds then."""
+    with database.transaction() as connection:
+        found = read_settings(connection)
+    if replace(found, **changes) != found:
+        with database.writing() as connection:
+            write_settings(connection, found := replace(read_settings(connection), **changes))
+    return found

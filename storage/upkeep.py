@@ -10,13 +10,12 @@ import sqlalchemy as sa
 
 from storage import ledger
 from storage.catalog import Catalog
-from storage.database import CATALOG
 from storage.disk_tier import ASIDE
-from storage.references import unused
+from storage.references import in_parts, unused
 from storage.schema import FORMAT, documents, files, learned, passages, segments
+from storage.sqlite import CATALOG
 
 _GRACE_SECONDS = 24 * 3600
-_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -27,20 +26,28 @@ class Damage:
     """The tenant, collection and id of some that use it."""
 
 
-def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
-    """With a tenant, the documents, tokens and segments are its own. Files are always the whole store's."""
-    own = sa.true() if tenant is None else documents.c.tenant == tenant
-    aside, keys = files.c.name.endswith(ASIDE), sa.func.count(segments.c.key.distinct())
+def count_documents(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
+    own = _of(tenant)
     queries = {
         "documents": sa.select(sa.func.count()).select_from(documents).where(own),
         "pending_documents": sa.select(sa.func.count())
         .select_from(documents)
         .where(own, ~sa.exists().where(passages.c.document == documents.c.number)),
         "tokens": sa.select(sa.func.sum(passages.c.tokens)).join(documents).where(own),
-        "segments": sa.select(keys).join(documents).where(own),
-        "segments_without_kv": sa.select(keys)
+        "segments": sa.select(sa.func.count(segments.c.key.distinct())).join(documents).where(own),
+    }
+    with catalog.database.transaction() as connection:
+        counts = {name: connection.scalar(query) or 0 for name, query in queries.items()}
+    return {"format": FORMAT, "kv_dtype": catalog.settings().kv_dtype, **counts}
+
+
+def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
+    """With a tenant, the documents, tokens and segments are its own. Files are always the whole store's."""
+    aside = files.c.name.endswith(ASIDE)
+    queries = {
+        "segments_without_kv": sa.select(sa.func.count(segments.c.key.distinct()))
         .join(documents)
-        .where(own, ~sa.exists().where(files.c.name == segments.c.key)),
+        .where(_of(tenant), ~sa.exists().where(files.c.name == segments.c.key)),
         "files": sa.select(sa.func.count()).select_from(files).where(~aside),
         "files_set_aside": sa.select(sa.func.count()).select_from(files).where(aside),
         "learned_bytes": sa.select(sa.func.sum(files.c.size)).join(learned, learned.c.key == files.c.name),
@@ -48,13 +55,11 @@ def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
     with catalog.database.transaction() as connection:
         counts = {name: connection.scalar(query) or 0 for name, query in queries.items()}
         counts["kv_bytes"] = ledger.bytes_used(connection)
-    settings, size = catalog.settings(), sum(path.stat().st_size for path in catalog.disk.root.glob(f"{CATALOG}*"))
     return {
-        "format": FORMAT,
-        "kv_dtype": settings.kv_dtype,
+        **count_documents(catalog, tenant),
         **counts,
-        "max_store_bytes": settings.max_size,
-        "catalog_bytes": size,
+        "max_store_bytes": catalog.settings().max_size,
+        "catalog_bytes": sum(path.stat().st_size for path in catalog.disk.root.glob(f"{CATALOG}*")),
     }
 
 
@@ -66,19 +71,16 @@ def verify(catalog: Catalog, tenant: str | None, track: Callable[[Sequence[str]]
     yield from (Damage(CATALOG, fault, []) for fault in faults if fault != "ok")
     names = {name for name in _names(catalog) if not name.endswith(ASIDE)}
     if tenant is not None:
-        names &= _keys_of(catalog, tenant)
+        names &= keys_of(catalog, tenant)
     for key in track(sorted(names)):
         if disk.damage(key):
             with catalog.database.writing() as connection:  # it may just have been evicted
                 disk.settle()
                 listed = connection.scalar(sa.select(sa.exists().where(files.c.name == key)))
                 error = disk.damage(key) if listed or disk.has(key) else None
-                users = sa.select(documents.c.tenant, documents.c.collection, documents.c.id).join(segments)
-                found = [dict(row) for row in connection.execute(users.filter_by(key=key).limit(5)).mappings()]
             if error:
-                yield Damage(
-                    str(disk.path(key).relative_to(disk.root)), error.reason if disk.has(key) else "is missing", found
-                )
+                problem = error.reason if disk.has(key) else "is missing"
+                yield Damage(str(disk.path(key).relative_to(disk.root)), problem, users_of(catalog, key))
 
 
 def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, int]:
@@ -89,10 +91,10 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
         stray.unlink(missing_ok=True)
     names = sorted(_names(catalog))
     if tenant is not None:
-        own = _keys_of(catalog, tenant)
+        own = keys_of(catalog, tenant)
         names = [name for name in names if not name.endswith(ASIDE) or name.removesuffix(ASIDE) in own]
-    for start in range(0, len(names), _AT_ONCE):
-        with disk.changing(some := names[start : start + _AT_ONCE]):
+    for some in in_parts(names):
+        with disk.changing(some):
             spared = float("inf") if disk.clear_incoming() else time.time() - _GRACE_SECONDS
             with catalog.database.transaction() as connection:
                 free = unused(connection, some)
@@ -115,6 +117,16 @@ def _names(catalog: Catalog) -> set[str]:
         return names | set(connection.scalars(sa.select(files.c.name)))
 
 
-def _keys_of(catalog: Catalog, tenant: str) -> set[str]:
+def keys_of(catalog: Catalog, tenant: str | None) -> set[str]:
     with catalog.database.transaction() as connection:
-        return set(connection.scalars(sa.select(segments.c.key).join(documents).filter_by(tenant=tenant)))
+        return set(connection.scalars(sa.select(segments.c.key).join(documents).where(_of(tenant))))
+
+
+def users_of(catalog: Catalog, key: str) -> list[dict[str, str]]:
+    users = sa.select(documents.c.tenant, documents.c.collection, documents.c.id).join(segments).filter_by(key=key)
+    with catalog.database.transaction() as connection:
+        return [dict(row) for row in connection.execute(users.limit(5)).mappings()]
+
+
+def _of(tenant: str | None) -> sa.ColumnElement[bool]:
+    return sa.true() if tenant is None else documents.c.tenant == tenant

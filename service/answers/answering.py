@@ -36,6 +36,8 @@ class Query:
     """Whether the answer continues the prompt's text, and so keeps a leading space."""
     arrived: float
     """By `time.perf_counter`."""
+    opening: str = ""
+    """What all turns of a conversation have in common, and most other conversations do not."""
 
 
 @dataclass(frozen=True)
@@ -80,17 +82,16 @@ async def answer(engine: Engine, query: Query) -> AsyncGenerator[Delta | Ending]
         for prompt, relay in zip(query.prompts, relays, strict=True):
             loaded.scheduler.submit(Request(prompt, query.blend, query.sampling, query.choices, relay, closed))
 
-    with engine.admission(readmitted=True):
-        submitted, finishes = time.perf_counter(), list[Finish]()
-        try:
-            await engine.run(Priority.QUERY, submit)
-            while len(finishes) < len(relays) * query.choices:
-                if isinstance(arrival := await arrivals.get(), Exception):
-                    raise arrival
-                finishes += [arrival.finish] if arrival.finish else []
-                yield arrival
-        finally:
-            closed.set()
+    submitted, finishes = time.perf_counter(), list[Finish]()
+    try:
+        await engine.run(Priority.QUERY, submit)
+        while len(finishes) < len(relays) * query.choices:
+            if isinstance(arrival := await arrivals.get(), Exception):
+                raise arrival
+            finishes += [arrival.finish] if arrival.finish else []
+            yield arrival
+    finally:
+        closed.set()
     reports, tokens = [report for relay in relays for report in relay.reports], sum(relay.tokens for relay in relays)
     first, last = min(relay.first_sent for relay in relays), max(relay.last_sent for relay in relays)
     waited = min(relay.begun for relay in relays) - submitted

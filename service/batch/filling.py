@@ -40,10 +40,23 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class _Item:
+class Item:
     document: Document
     line: int | None
     missing_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of storing a group."""
+
+    stored: int
+    tokens: int
+    problems: list[Problem]
+
+
+Spread = Callable[[Iterable[list[Item]], int], Iterable[Outcome]]
+"""Has other processes store some groups, and is told how many those are."""
 
 
 class Filling:
@@ -56,17 +69,30 @@ class Filling:
         self._read: set[str] = set()
         self._troubled: set[str] = set()
 
-    def fill(self, corpus: Iterable[Entry | Problem | Skipped]) -> None:
+    def fill(self, corpus: Iterable[Entry | Problem | Skipped], spread: Spread | None = None) -> None:
         """What is to be stored waits in a temporary file, so that no file is parsed twice and memory stays flat."""
+
+        def waiting() -> Iterator[list[Item]]:
+            spool.seek(0)
+            return _groups(map(_unspool, spool))
+
         with tempfile.TemporaryFile("w+") as spool:
             for group in _groups(self._entries(corpus)):
-                self._in_parts(group, lambda part: self._estimate(part, spool))
+                for problem in _in_parts(group, lambda part: self._estimate(part, spool)):
+                    self._fail(problem)
             self._announce()
-            if not self._dry_run:
-                spool.seek(0)
-                with progress_bar("Precomputing", self.summary.tokens_to_compute, "tokens") as advance:
-                    for group in _groups(map(_unspool, spool)):
-                        self._in_parts(group, lambda part: self._store(part, advance))
+            if not spool.tell():
+                return
+            with progress_bar("Precomputing", self.summary.tokens_to_compute, "tokens") as advance:
+                outcomes: Iterable[Outcome] = (store_group(self._target, group, advance) for group in waiting())
+                if spread:
+                    count = sum(1 for _ in waiting())
+                    outcomes = spread(waiting(), count)
+                for outcome in outcomes:
+                    advance(outcome.tokens if spread else 0)
+                    self.summary.stored += outcome.stored
+                    for problem in outcome.problems:
+                        self._fail(problem)
 
     def prune(self, paths: Sequence[Path]) -> None:
         """Deletes documents that came from under `paths`, if their file is gone or was read whole without them."""
@@ -89,7 +115,7 @@ class Filling:
         from_another_root = str(source).endswith(f"/{stem}") and stem not in file_ids
         return _is_gone(str(source)) or (str(source) in self._read and not from_another_root)
 
-    def _entries(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[_Item]:
+    def _entries(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[Item]:
         for found in corpus:
             if isinstance(found, Skipped):
                 self.summary.skipped_files += 1
@@ -98,25 +124,14 @@ class Filling:
             else:
                 self._ids.add(found.document.id)
                 self._read.add(source := _source(found.file))
-                yield _Item(replace(found.document, source=source), found.line)
+                yield Item(replace(found.document, source=source), found.line)
 
     def _fail(self, problem: Problem) -> None:
         self._troubled.add(source := _source(problem.file))
         self.summary.errors.append({"file": source, "line": problem.line, "message": problem.message})
         self._report(problem)
 
-    def _in_parts(self, group: Sequence[_Item], send: Callable[[Sequence[_Item]], None]) -> None:
-        """Halves a rejected group until what is wrong stands alone."""
-        try:
-            send(group)
-        except RejectedError as error:
-            if len(group) == 1:
-                self._fail(Problem(Path(str(group[0].document.source)), group[0].line, str(error)))
-            else:
-                self._in_parts(group[: len(group) // 2], send)
-                self._in_parts(group[len(group) // 2 :], send)
-
-    def _estimate(self, group: Sequence[_Item], spool: IO[str]) -> None:
+    def _estimate(self, group: Sequence[Item], spool: IO[str]) -> None:
         summary = self.summary
         for item, estimate in zip(group, self._target.estimate([item.document for item in group]), strict=True):
             summary.documents += 1
@@ -147,25 +162,38 @@ class Filling:
         if free is not None and min(summary.bytes_to_write, cap or summary.bytes_to_write) > free:
             log.warning("The store's disk has only %s free.", decimal(free))
 
-    def _store(self, group: Sequence[_Item], advance: Advance) -> None:
-        left = sum(item.missing_tokens for item in group)
 
-        def computed(tokens: int) -> None:
-            nonlocal left
-            advance(min(tokens, left))
-            left -= min(tokens, left)
+def store_group(target: Target, group: Sequence[Item], advance: Advance) -> Outcome:
+    left = tokens = sum(item.missing_tokens for item in group)
 
-        self._target.store([item.document for item in group], computed)
-        computed(left)
-        self.summary.stored += len(group)
+    def computed(count: int) -> None:
+        nonlocal left
+        advance(min(count, left))
+        left -= min(count, left)
+
+    problems = list(_in_parts(group, lambda part: target.store([item.document for item in part], computed)))
+    computed(left)
+    return Outcome(len(group) - len(problems), tokens, problems)
 
 
-def _unspool(line: str) -> _Item:
+def _in_parts(group: Sequence[Item], send: Callable[[Sequence[Item]], None]) -> Iterator[Problem]:
+    """Halves a rejected group until what is wrong stands alone."""
+    try:
+        send(group)
+    except RejectedError as error:
+        if len(group) == 1:
+            yield Problem(Path(str(group[0].document.source)), group[0].line, str(error))
+        else:
+            yield from _in_parts(group[: len(group) // 2], send)
+            yield from _in_parts(group[len(group) // 2 :], send)
+
+
+def _unspool(line: str) -> Item:
     found = json.loads(line)
-    return _Item(Document(**found.pop("document")), **found)
+    return Item(Document(**found.pop("document")), **found)
 
 
-def _groups(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     group, characters = [], 0
     for item in items:
         group.append(item)

@@ -11,17 +11,18 @@ from blender.precompute import Addresses, Recipe
 from blender.profile import find_profile
 from blender.settings import MemorySettings, ModelSettings
 from blender.startup import build_model
-from service.batch.target import Advance
+from service.batch.target import Advance, RejectedError
 from service.ingestion.entries import CutDocument, Shelf, segments_of
 from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
 from service.stores import kv_dtype_for
 from storage.catalog import Catalog
 from storage.document import Document
-from storage.errors import StoreFullError
+from storage.errors import NameTooLongError, StoreFullError
 from storage.keys import Scope
 from storage.ledger import bytes_used
 from storage.segment_store import SegmentStore
+from storage.sqlite import SqliteDatabase
 
 
 class LocalTarget:
@@ -61,7 +62,8 @@ class LocalTarget:
             return bytes_used(connection)
 
     def free_bytes(self) -> int | None:
-        return shutil.disk_usage(self._catalog.disk.root).free
+        in_a_folder = isinstance(self._catalog.database, SqliteDatabase)
+        return shutil.disk_usage(self._catalog.disk.root).free if in_a_folder else None
 
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
         return [self.shelf.estimate(document) for document in documents]
@@ -73,19 +75,25 @@ class LocalTarget:
                 self.compute(self.shelf, entries, advance)
                 self.shelf.put(entries)
         except StoreFullError:
-            self._catalog.abandon(segments_of(entries))
+            self._catalog.disk.abandon(segments_of(entries))
             raise
-        for tokens in self.shelf.lost(entries):
+        except NameTooLongError as error:
+            raise RejectedError(str(error)) from error
+        for key, tokens in self.shelf.lost(entries).items():
             self._blender.precompute(self.shelf.scope, tokens)
+            self._catalog.disk.publish(key)
 
     def compute(self, shelf: Shelf, entries: Sequence[CutDocument], advance: Advance) -> None:
         """Computes the segments whose files are missing or damaged."""
         disk = self._catalog.disk
         for key, tokens in segments_of(entries).items():
+            if disk.is_only_below(key):
+                continue
             if disk.damage(key):
                 self._blender.precompute(shelf.scope, tokens, verify=True)
                 advance(len(tokens))
             disk.note_use(key)
+            disk.publish(key)
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         return (

@@ -20,7 +20,7 @@ def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, 
                     for document in catalog.get(owner, name, [listing.id]).values():
                         yield shelf, shelf.cut(document)
 
-    missing = sum(len(tokens) for shelf, entry in entries() for tokens in shelf.missing([entry]))
+    missing = sum(len(tokens) for shelf, entry in entries() for tokens in shelf.missing([entry]).values())
     with progress_bar("Rebuilding", missing, "tokens") as advance:
         for shelf, entry in entries():
             place, done = (shelf.scope.tenant, shelf.collection, entry.document), list[int]()

@@ -1,6 +1,5 @@
 """The entry point. A user's mistake is one line on standard error."""
 
-import os
 import re
 import signal
 import sys
@@ -12,7 +11,7 @@ import typer
 from blender.settings import SelectorName
 from service import logs
 from service.cli import ask, measure, plan, precompute, serve, store
-from service.cli.options import spread_lists
+from service.cli.options import ignore_service_links, spread_lists
 from service.evaluation.settings import TaskName
 from storage.allocator import keep_freed_memory
 from storage.errors import UserError
@@ -37,9 +36,7 @@ def _is_number(word: str) -> bool:
 
 
 def main() -> None:
-    # Kubernetes sets this for a service named kvblend.
-    if os.environ.get("KVBLEND_PORT", "").startswith("tcp://"):
-        del os.environ["KVBLEND_PORT"]
+    ignore_service_links()
     keep_freed_memory()
     # By default SIGTERM skips `finally` blocks, which close the catalog and stop a benchmark's servers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -1,8 +1,10 @@
 """Options that several commands share. Every option can also be set as KVBLEND_<OPTION>."""
 
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -10,6 +12,8 @@ import typer
 from pydantic import ByteSize, TypeAdapter
 
 from blender.settings import ComputeDtype, KVDtype
+from storage.cluster.address import ClusterAddress
+from storage.errors import UserError
 
 
 def option(flag: str, about: str, **details: Any) -> Any:
@@ -70,6 +74,49 @@ def spread_lists(arguments: list[str], takes: dict[str, Callable[[str], bool]]) 
     return spread
 
 
+def ignore_service_links() -> None:
+    """Kubernetes sets this for a service named kvblend."""
+    if os.environ.get("KVBLEND_PORT", "").startswith("tcp://"):
+        del os.environ["KVBLEND_PORT"]
+
+
+def need_cluster_extra(flag: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise UserError(f'{flag} needs the cluster extra. In a checkout: pip install ".[cluster]"')
+
+
+def cluster_address(catalog: str | None, object_store: str | None) -> ClusterAddress | None:
+    if not (catalog or object_store):
+        return None
+    if not (catalog and object_store):
+        raise UserError("--catalog and --object-store go together.")
+    need_cluster_extra("--catalog", "psycopg", "boto3")
+    return ClusterAddress(catalog, object_store)
+
+
+def given(context: typer.Context, names: Iterable[str], source: str = "COMMANDLINE") -> list[str]:
+    """The flags among these parameters that were set there."""
+    found = (name for name in names if getattr(context.get_parameter_source(name), "name", "") == source)
+    return [f"--{name.replace('_', '-')}" for name in found]
+
+
+def refuse(context: typer.Context, names: Iterable[str], reason: str) -> None:
+    """The environment may be a server's own, so only the command line is held to it."""
+    if flags := given(context, names):
+        raise UserError(f"{flags[0]} {reason}.")
+
+
+def store_of(context: typer.Context) -> Path | ClusterAddress:
+    """For a command that opens a store. A folder on the command line wins over a cluster in the environment."""
+    values = context.params
+    if given(context, ["store"]):
+        refuse(context, ["catalog", "object_store"], "is for a cluster and --store for a folder. Give one of them")
+    elif cluster := cluster_address(values["catalog"], values["object_store"]):
+        refuse(context, {"max_store_size"} & values.keys(), "caps a folder. A cluster's object store has no cap")
+        return cluster
+    return Path(values["store"])
+
+
 def printable(text: str) -> str:
     """Documents, their names and answers must not steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
@@ -85,6 +132,14 @@ Store = Annotated[Path, option("--store", "The folder for documents and their KV
 MaxStoreSize = Annotated[
     int | None,
     size("--max-store-size", "Disk for KV, which the store remembers. Without it, `serve` allows at least 20GB."),
+]
+CatalogUrl = Annotated[str | None, option("--catalog", "A cluster's PostgreSQL URL.")]
+ObjectStore = Annotated[str | None, option("--object-store", "A cluster's s3://BUCKET/PREFIX. It reads AWS_* too.")]
+RayAddress = Annotated[
+    str | None, option("--ray-address", "A running Ray cluster, or auto. By default Ray is started on this machine.")
+]
+RayCpus = Annotated[
+    int | None, option("--ray-cpus", "CPUs for each replica or worker. The default is an equal share of all.", min=1)
 ]
 CacheSalt = Annotated[str, option("--cache-salt", "The KV serves only queries with this salt.")]
 ProfilePath = Annotated[Path | None, option("--profile", "A profile from `calibrate`, in place of the model's own.")]

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +15,14 @@ from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.batch.target import Target
 from service.cli import options
 from service.cli.options import option, printable
-from storage.errors import UserError
+from service.settings import RaySettings
+from storage.cluster.address import ClusterAddress
+from storage.errors import NoStoreError, UserError
 from storage.keys import Scope
 
-_FOR_A_STORE = ("store", "model", "tenant", "max_store_size", "device", "dtype", "kv_dtype", "profile")
+_FOR_RAY = ("ray_workers", "ray_address", "ray_cpus")
+_FOR_THE_MODEL = ("model", "device", "dtype", "kv_dtype", "profile")
+_FOR_A_STORE = ("store", "catalog", "object_store", "tenant", "max_store_size", "ray", *_FOR_RAY, *_FOR_THE_MODEL)
 _FOR_A_SERVER = ("url", "api_key")
 
 
@@ -39,6 +44,14 @@ def precompute(
     encoding: Annotated[str | None, option("--encoding", "The files' encoding, if it is not detected.")] = None,
     delimiter: Annotated[str | None, option("--delimiter", "The tables' delimiter, if it is not detected.")] = None,
     max_store_size: options.MaxStoreSize = None,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
+    ray: Annotated[bool, option("--ray", "Spread the work over Ray Data workers.")] = False,
+    ray_workers: Annotated[
+        int | None, option("--ray-workers", "The default is one for each GPU, or else each machine.", min=1)
+    ] = None,
+    ray_address: options.RayAddress = None,
+    ray_cpus: options.RayCpus = None,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -51,9 +64,14 @@ def precompute(
     from service.corpus.reading import Fields, read_corpus
 
     remote = _goes_to_a_server(context)
+    if ray:
+        options.need_cluster_extra("--ray", "ray")
+    else:
+        options.refuse(context, _FOR_RAY, "needs --ray")
     corpus = read_corpus(paths, Fields(text_field, id_field, title_field, encoding, delimiter))
     with ExitStack() as stack:
         target: Target
+        spread = None
         if remote:
             from service.batch.remote import RemoteTarget
             from service.client import Client
@@ -61,10 +79,19 @@ def precompute(
             target = RemoteTarget(stack.enter_context(closing(Client(str(url), api_key))), collection, cache_salt)
         else:
             settings = ModelSettings(model, device, dtype, kv_dtype, profile)
-            scope = Scope(tenant, cache_salt)
-            target = _local(Path(str(store)), settings, scope, collection, max_store_size, stack, dry_run=dry_run)
+            where = options.store_of(context)
+            here = isinstance(where, Path)
+            place = (settings, Scope(tenant, cache_salt), collection, max_store_size if here else None)
+            target = _local(where, *place, stack, dry_run=dry_run)
+            if ray:
+                from service.cluster import batch
+
+                opener = partial(_local, where.absolute() if isinstance(where, Path) else where, *place)
+                spread = partial(
+                    batch.spread, RaySettings(ray_workers, ray_address, ray_cpus), device, opener, here=here
+                )
         filling = Filling(target, lambda problem: print(printable(str(problem)), file=sys.stderr), dry_run=dry_run)
-        filling.fill(corpus)
+        filling.fill(corpus, spread)
         if prune:
             filling.prune(paths)
     summary = asdict(filling.summary) | {"dry_run": dry_run}
@@ -77,15 +104,10 @@ def precompute(
 
 def _goes_to_a_server(context: typer.Context) -> bool:
     """An option on the command line wins over the environment, which may be a server's own."""
-
-    def given(names: tuple[str, ...], source: str) -> list[str]:
-        return [name for name in names if getattr(context.get_parameter_source(name), "name", "") == source]
-
-    local, remote = given(_FOR_A_STORE, "COMMANDLINE"), given(_FOR_A_SERVER, "COMMANDLINE")
+    local, remote = options.given(context, _FOR_A_STORE), options.given(context, _FOR_A_SERVER)
     if local and remote:
-        flags = [f"--{names[0].replace('_', '-')}" for names in (local, remote)]
-        raise UserError(f"{flags[0]} is for writing to a store and {flags[1]} for a server. Give one of them.")
-    store, url = context.params["store"], context.params["url"]
+        raise UserError(f"{local[0]} is for writing to a store and {remote[0]} for a server. Give one of them.")
+    store, url = context.params["store"] or context.params["catalog"], context.params["url"]
     if (local and store) or (remote and url):
         return bool(remote)
     if local or remote or bool(store) == bool(url):
@@ -94,23 +116,23 @@ def _goes_to_a_server(context: typer.Context) -> bool:
 
 
 def _local(
-    store: Path,
+    store: Path | ClusterAddress,
     settings: ModelSettings,
     scope: Scope,
     collection: str,
     cap: int | None,
     stack: ExitStack,
     *,
-    dry_run: bool,
+    dry_run: bool = False,
 ) -> Target:
     from service.batch.local import LocalTarget
-    from service.stores import take_up
-    from storage.catalog import Catalog
-    from storage.database import CATALOG
+    from service.stores import open_store, take_up
 
-    if dry_run and not (store / CATALOG).exists():
-        store = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    catalog = stack.enter_context(closing(Catalog(store)))
+    try:
+        catalog = open_store(store, create=not dry_run)
+    except NoStoreError:
+        catalog = open_store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    stack.callback(catalog.close)
     target = LocalTarget(catalog, settings, scope, collection, cap)
     if not dry_run:
         take_up(catalog, target.shelf.addresses.kv_dtype, cap)

@@ -2,14 +2,18 @@
 
 from typing import Annotated
 
+import typer
+
 from blender.settings import DEFAULT_MODEL, MemorySettings, ModelSettings
 from service import logs
 from service.cli import options
 from service.cli.options import option, size
-from service.settings import Limits, ServerSettings
+from service.settings import Limits, RaySettings, Routing, RoutingSettings, ServerSettings
+from storage.errors import UserError
 
 
 def serve(
+    context: typer.Context,
     *,
     model: options.Model = DEFAULT_MODEL,
     store: options.Store = ServerSettings.store,
@@ -70,37 +74,63 @@ def serve(
     max_waiting: Annotated[
         int, option("--max-waiting", "Requests that may wait behind the running ones.", min=0)
     ] = Limits.max_waiting,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
+    replicas: Annotated[int | None, option("--replicas", "Run this many on Ray Serve.", min=1)] = None,
+    ray_address: options.RayAddress = None,
+    ray_cpus: options.RayCpus = None,
+    routing: Annotated[Routing, option("--routing", "How a request finds its replica.")] = RoutingSettings.routing,
+    spill_at: Annotated[
+        int, option("--spill-at", "A replica with this many requests passes further ones on.", min=1)
+    ] = RoutingSettings.spill_at,
 ) -> None:
     """Run the HTTP service."""
-    from service import server
-
-    logs.configure(log_format)
-    server.serve(
-        ServerSettings(
-            model=ModelSettings(model, device, dtype, kv_dtype, profile, int8),
-            store=store,
-            max_store_size=max_store_size,
-            host=host,
-            port=port,
-            served_model_names=tuple(served_model_name or ()),
-            api_keys=tuple(api_key or ()),
-            allow_no_key=allow_no_key,
-            allowed_hosts=tuple(allowed_host or ()),
-            learn=learn,
-            max_learned_size=max_learned_size,
-            memory_cache_size=memory_cache_size,
-            gpu_cache_size=gpu_cache_size,
-            memory=MemorySettings(kv_pool_size, int8_pool, prefix_cache_size),
-            stall_seconds=stall_seconds,
-            drain_seconds=drain_seconds,
-            limits=Limits(
-                max_body_size=max_body_size,
-                max_json_depth=max_json_depth,
-                max_precompute_documents=max_precompute_documents,
-                max_precompute_tokens=max_precompute_tokens,
-                max_query_documents=max_query_documents,
-                max_waiting=max_waiting,
-                max_running=max_running,
-            ),
-        )
+    settings = ServerSettings(
+        model=ModelSettings(model, device, dtype, kv_dtype, profile, int8),
+        store=store,
+        max_store_size=max_store_size,
+        cluster=options.cluster_address(catalog, object_store),
+        host=host,
+        port=port,
+        served_model_names=tuple(served_model_name or ()),
+        api_keys=tuple(api_key or ()),
+        allow_no_key=allow_no_key,
+        allowed_hosts=tuple(allowed_host or ()),
+        learn=learn,
+        max_learned_size=max_learned_size,
+        memory_cache_size=memory_cache_size,
+        gpu_cache_size=gpu_cache_size,
+        memory=MemorySettings(kv_pool_size, int8_pool, prefix_cache_size),
+        stall_seconds=stall_seconds,
+        drain_seconds=drain_seconds,
+        log_format=log_format,
+        limits=Limits(
+            max_body_size=max_body_size,
+            max_json_depth=max_json_depth,
+            max_precompute_documents=max_precompute_documents,
+            max_precompute_tokens=max_precompute_tokens,
+            max_query_documents=max_query_documents,
+            max_waiting=max_waiting,
+            max_running=max_running,
+        ),
     )
+    if replicas is None:
+        unused = ["ray_address", "ray_cpus", *(() if context.obj else ("routing", "spill_at"))]
+        options.refuse(context, unused, "needs --replicas")
+    ray = RaySettings(replicas, ray_address, ray_cpus) if replicas else None
+    (context.obj or _run)(settings, ray, RoutingSettings(routing, spill_at))  # a RayService takes the settings itself
+
+
+def _run(settings: ServerSettings, ray: RaySettings | None, routing: RoutingSettings) -> None:
+    logs.configure(settings.log_format)
+    if ray is None:
+        from service import server
+
+        server.serve(settings)
+    elif settings.cluster is None:
+        raise UserError("--replicas needs --catalog and --object-store, through which they share their documents.")
+    else:
+        options.need_cluster_extra("--replicas", "ray")
+        from service.cluster import deployment
+
+        deployment.serve(settings, ray, routing)

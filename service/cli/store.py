@@ -1,10 +1,12 @@
 """`kvblend store`."""
 
 import json
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict
-from typing import Annotated, Any
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,8 +14,12 @@ from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.cli import options
 from service.cli.options import option, printable
 from service.settings import ServerSettings
+from storage.cluster.address import ClusterAddress
 from storage.errors import UserError
 from storage.keys import Scope
+
+if TYPE_CHECKING:
+    from storage.catalog import Catalog
 
 Tenant = Annotated[str | None, options.name("--tenant", "Only this tenant's documents. The default is everyone's.")]
 
@@ -23,6 +29,22 @@ def commands() -> typer.Typer:
     for command in (stats, verify, gc, rebuild):
         group.command()(command)
     return group
+
+
+@contextmanager
+def _opened(context: typer.Context) -> Iterator[tuple["Catalog", ModuleType, bool]]:
+    """The store, the module that looks after its kind, and whether it is a cluster's."""
+    from service.stores import open_store
+
+    shared = isinstance(store := options.store_of(context), ClusterAddress)
+    with closing(open_store(store, create=False)) as catalog:
+        yield catalog, import_module("storage.cluster.upkeep" if shared else "storage.upkeep"), shared
+
+
+def _verifying(keys: Sequence[str]) -> Iterator[str]:
+    from service.progress import progress
+
+    return progress(keys, "Verifying", "files")
 
 
 def _show(figures: Mapping[str, Any], as_json: bool) -> None:
@@ -35,23 +57,34 @@ def _show(figures: Mapping[str, Any], as_json: bool) -> None:
     print(json.dumps(figures) if as_json else "\n".join(line(*figure) for figure in figures.items()))
 
 
-def stats(store: options.Store = ServerSettings.store, tenant: Tenant = None, as_json: options.Json = False) -> None:
+def stats(
+    context: typer.Context,
+    *,
+    store: options.Store = ServerSettings.store,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
+    tenant: Tenant = None,
+    as_json: options.Json = False,
+) -> None:
     """Count the documents, segments and bytes."""
-    from service.stores import existing_store
-    from storage import upkeep
 
-    with closing(existing_store(store)) as catalog:
-        _show(upkeep.stats(catalog, tenant), as_json)
+    with _opened(context) as (opened, upkeep, _):
+        _show(upkeep.stats(opened, tenant), as_json)
 
 
-def verify(store: options.Store = ServerSettings.store, tenant: Tenant = None, as_json: options.Json = False) -> None:
+def verify(
+    context: typer.Context,
+    *,
+    store: options.Store = ServerSettings.store,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
+    tenant: Tenant = None,
+    as_json: options.Json = False,
+) -> None:
     """Check the catalog and every file's checksums. The exit status is 1 if anything is damaged or missing."""
-    from service.progress import progress
-    from service.stores import existing_store
-    from storage import upkeep
 
-    with closing(existing_store(store)) as catalog:
-        found = list(upkeep.verify(catalog, tenant, lambda keys: progress(keys, "Verifying", "files")))
+    with _opened(context) as (opened, upkeep, _):
+        found = list(upkeep.verify(opened, tenant, _verifying))
     if as_json:
         print(json.dumps({"ok": not found, "damaged": [asdict(damage) for damage in found]}))
     else:
@@ -63,7 +96,11 @@ def verify(store: options.Store = ServerSettings.store, tenant: Tenant = None, a
 
 
 def gc(
+    context: typer.Context,
+    *,
     store: options.Store = ServerSettings.store,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
     tenant: Annotated[
         str | None, options.name("--tenant", "Of the files set aside, remove only this tenant's.")
     ] = None,
@@ -71,18 +108,19 @@ def gc(
     as_json: options.Json = False,
 ) -> None:
     """Remove files that nothing uses and those that were set aside, and evict down to the cap."""
-    from service.stores import existing_store
-    from storage import upkeep
 
-    with closing(existing_store(store)) as catalog:
-        if max_store_size is not None:
-            catalog.settings(max_size=max_store_size)
-        _show(upkeep.collect_garbage(catalog, tenant), as_json)
+    with _opened(context) as (opened, upkeep, shared):
+        if max_store_size is not None and not shared:
+            opened.settings(max_size=max_store_size)
+        _show(upkeep.collect_garbage(opened, tenant), as_json)
 
 
 def rebuild(
+    context: typer.Context,
     *,
     store: options.Store = ServerSettings.store,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
     tenant: Tenant = None,
     collection: Annotated[str | None, options.name("--collection", "Only this one. The default is all.")] = None,
     cache_salt: options.CacheSalt = "",
@@ -98,22 +136,22 @@ def rebuild(
     as_json: options.Json = False,
 ) -> None:
     """Compute the KV that is missing or damaged, or that another model or KV dtype needs, from the stored texts."""
-    from service.stores import existing_store, take_up
+    from service.stores import take_up
 
-    with closing(existing_store(store)) as catalog:
-        tenants = catalog.tenants() if tenant is None else [tenant]
+    with _opened(context) as (opened, upkeep, shared):
+        tenants = opened.tenants() if tenant is None else [tenant]
         if (tenant or collection) and not any(
-            collection in (None, name) for t in tenants for name in catalog.collections(t)
+            collection in (None, name) for t in tenants for name in opened.collections(t)
         ):
             raise UserError("The store has no documents of that tenant and collection.")
         from service.batch import rebuilding
         from service.batch.local import LocalTarget
 
-        target = LocalTarget(
-            catalog, ModelSettings(model, device, dtype, kv_dtype, profile), Scope(salt=cache_salt), ""
-        )
-        take_up(catalog, target.shelf.addresses.kv_dtype, max_store_size)
+        target = LocalTarget(opened, ModelSettings(model, device, dtype, kv_dtype, profile), Scope(salt=cache_salt), "")
+        take_up(opened, target.shelf.addresses.kv_dtype, None if shared else max_store_size)
+        if shared:
+            upkeep.remove_damaged(opened, tenant, _verifying)
         done = rebuilding.rebuild(target, tenant, collection, alone=drop_others)
         if kv_dtype and not (tenant or collection):
-            catalog.settings(kv_dtype=kv_dtype)
+            opened.settings(kv_dtype=kv_dtype)
     _show(done, as_json)

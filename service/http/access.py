@@ -67,3 +67,8 @@ def is_loopback(host: str) -> bool:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode()).digest()
+
+
+def check_exposure(settings: ServerSettings) -> None:
+    if not (parse_keys(settings.api_keys) or is_loopback(settings.host) or settings.allow_no_key):
+        raise UserError(f"Anyone who reaches {settings.host} could use this server. Give --api-key or --allow-no-key.")

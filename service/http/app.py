@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-import aiofiles.os
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp
@@ -18,8 +17,7 @@ from service.http.body import guarded_router
 from service.http.failures import handle_failures
 from service.http.state import State, state_of
 from service.http.tracing import traced
-from service.stores import keep_tidy
-from storage.database import CATALOG
+from service.metrics import exposition
 
 _open = APIRouter()
 _guarded = guarded_router()
@@ -35,22 +33,21 @@ async def health(request: Request) -> dict[str, str]:
 
 @_open.get("/ready")
 async def ready(request: Request) -> dict[str, str]:
-    """503 also while the model loads, or if the store's folder has gone."""
+    """503 also while the model loads, or if the catalog has gone."""
     await health(request)
     state = state_of(request)
     kernels = state.engine.loaded.blender.model.kernels
-    if not await aiofiles.os.path.isfile(state.settings.store / CATALOG):
-        raise RequestError("The store's folder has gone.", status=503, code="store_unavailable")
+    await asyncio.to_thread(state.catalog.database.check)
     return {"status": "ready", "device": str(kernels.device), "dtype": str(kernels.dtype).removeprefix("torch.")}
 
 
 @_open.get("/metrics", response_class=Response)
-def metrics(request: Request) -> Response:
+async def metrics(request: Request) -> Response:
     """For Prometheus. It needs no key, and names no tenant or document."""
     state = state_of(request)
     if not state.keys:
         refuse_other_origins(request, state.settings)
-    return Response(state.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+    return Response(exposition(await state.workers.measure()), media_type=CONTENT_TYPE_LATEST)
 
 
 @_guarded.get("/v1/models")
@@ -64,10 +61,7 @@ async def list_models(request: Request) -> dict[str, Any]:
 def create_app(state: State) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        background = [
-            asyncio.create_task(work)
-            for work in (state.jobs.run(), state.learner.run(), keep_tidy(state.catalog, state.forget))
-        ]
+        background = state.worker.background()
         yield
         for task in background:
             task.cancel()
@@ -78,4 +72,4 @@ def create_app(state: State) -> ASGIApp:
     handle_failures(app)
     for router in (_open, _guarded, documents.router, jobs.router, chat.router, completions.router, playground.router):
         app.include_router(router)
-    return traced(app, state.metrics)
+    return traced(app, state.worker.metrics)

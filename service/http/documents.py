@@ -14,7 +14,7 @@ from service.http.fields import Body, Name, PageSize, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
-from service.ingestion.serving import ingest, shelf_of
+from service.ingestion.serving import shelf_of
 from storage.document import Document
 from storage.jobs import Job
 from storage.keys import Scope
@@ -118,18 +118,13 @@ async def _check_count(request: Request) -> None:
 async def precompute_documents(body: PrecomputeRequest, request: Request, response: Response) -> StoredDocuments | Job:
     """Stores or replaces documents. It answers once their KV is on disk, or with `"wait": false`, 202 and a job."""
     state = state_of(request)
-    limits = state.settings.limits
-    documents = body.given()
-    scope = Scope(request.state.tenant, body.cache_salt)
-    with state.engine.admission():
-        if not body.wait:
-            response.status_code = 202
-            return await state.jobs.submit(scope, body.collection, documents)
-        shelf = shelf_of(state.engine, state.catalog, scope, body.collection)
-        entries = await while_connected(request, ingest(state.engine, shelf, documents, limits.max_precompute_tokens))
-    return StoredDocuments(
-        data=[StoredDocument(id=str(e.document.id), tokens=e.tokens, segments=len(e.rows)) for e in entries]
-    )
+    call = (Scope(request.state.tenant, body.cache_salt), body.collection, body.given())
+    if not body.wait:
+        response.status_code = 202
+        with state.engine.admission():
+            return await state.worker.jobs.submit(*call)
+    stored = await while_connected(request, state.workers.ingest(*call))
+    return StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
 
 
 @router.post("/v1/estimates", dependencies=[Depends(_check_count)])
@@ -178,7 +173,7 @@ async def delete_document(id: str, request: Request, collection: Name = "default
         state.engine.check_loaded()
         if not await asyncio.to_thread(state.catalog.delete, tenant, collection, id):
             raise no_document(id, collection, "id")
-        await state.forget(tenant)
+        await state.workers.forget(tenant)
     return DeletedDocument(id=id)
 
 

@@ -13,13 +13,13 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
-from service.answers.answering import Delta, Ending, Query, answer
+from service.answers.answering import Delta, Ending, Query
 from service.errors import RequestError, no_document
 from service.http.account import account
 from service.http.body import while_connected
 from service.http.failures import as_refusal, error_body
 from service.http.replies import Json, Reply
-from service.http.requests import CompletionRequest, QueryDocument, QueryRequest
+from service.http.requests import ChatRequest, CompletionRequest, QueryDocument
 from service.http.state import state_of
 from service.learning.learner import matcher_for
 from service.prompts.builder import Built
@@ -36,7 +36,7 @@ def check_document_count(request: Request, count: int, param: str = "documents")
 
 
 class Exchange:
-    def __init__(self, request: Request, body: QueryRequest) -> None:
+    def __init__(self, request: Request, body: ChatRequest | CompletionRequest) -> None:
         self._arrived, self._request, self._body, self._state = time.perf_counter(), request, body, state_of(request)
         body.refuse_unsupported()
         names = self._state.settings.model_names
@@ -93,8 +93,10 @@ class Exchange:
             [b.prompt for b in built],
         )
         continues = isinstance(body, CompletionRequest)
-        query = Query(prompts, blend, sampling, body.stop, body.n, top_log_probs, calls, continues, self._arrived)
-        pieces = answer(engine, query)
+        query = Query(
+            prompts, blend, sampling, body.stop, body.n, top_log_probs, calls, continues, self._arrived, body.opening
+        )
+        pieces = self._state.workers.answer(built, query)
         if not body.stream:
             return JSONResponse(await while_connected(self._request, self._whole(built, reply, pieces)))
         # Waiting for the first token lets a failure before it have its own status code.
@@ -132,17 +134,13 @@ class Exchange:
             yield "data: [DONE]\n\n"
 
     def _settle(self, built: Sequence[Built], ending: Ending) -> Json:
-        """Counts, logs and learns from a finished answer, and returns its account."""
+        """Logs a finished answer, and returns its account."""
         found = account(built, ending, explain=self._body.blend.explain)
-        self._state.metrics.count_answer([len(one.prompt.tokens) for one in built], ending)
         self._request.state.logged |= {
             **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
             "mode": found["blend"]["mode"],
             "first_token_ms": found["blend"]["timings_ms"]["first_token"],
         }
-        if self._body.blend.mode != "full":
-            for one, report in zip(built, ending.reports, strict=True):
-                self._state.learner.notice(one, report)
         return found
 
 

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from service.errors import RequestError
-from storage.errors import StoreError, StoreFullError, UserError
+from storage.errors import NameTooLongError, StoreError, StoreFullError, UserError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
@@ -38,6 +38,8 @@ def as_refusal(error: Exception) -> RequestError:
             return _invalid(error.errors()[0])
         case HTTPException():
             return RequestError(f"{error.detail}.", status=error.status_code)
+        case NameTooLongError():
+            return RequestError(str(error), param="documents", code="invalid_value")
         case StoreFullError():
             return RequestError(str(error), status=507, code="store_full")
         case StoreError():

@@ -38,5 +38,5 @@ def get_job(id: str, request: Request) -> Job:
 @router.post("/v1/jobs/{id}/cancel")
 async def cancel_job(id: str, request: Request) -> Job:
     """Stops the precompute. The job's texts stay stored."""
-    await state_of(request).jobs.cancel(request.state.tenant, id)
+    await state_of(request).worker.jobs.cancel(request.state.tenant, id)
     return await asyncio.to_thread(get_job, id, request)

@@ -194,6 +194,10 @@ class ChatRequest(QueryRequest):
     def document_count(self) -> int:
         return len(self.documents) + sum(len(message.documents) for message in self.messages)
 
+    @property
+    def opening(self) -> str:
+        return next((message.content for message in self.messages if message.role == "user"), "")
+
 
 def _as_prompts(prompt: Any) -> Any:
     def is_ids(found: Any) -> bool:
@@ -212,3 +216,7 @@ class CompletionRequest(QueryRequest):
         BeforeValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
     ]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    @property
+    def opening(self) -> str:
+        return str([prompt[:1024] for prompt in self.prompt[:1]])

@@ -13,17 +13,26 @@ from storage.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope
 
+Segments = dict[str, tuple[int, ...]]
+"""The tokens of each key."""
+
 
 @dataclass(frozen=True)
 class CutDocument:
     document: Document
     rows: list[SegmentRow]
-    segments: dict[str, tuple[int, ...]]
-    """The tokens of each key."""
+    segments: Segments
 
     @property
     def tokens(self) -> int:
         return sum(row.tokens for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Stored:
+    id: str
+    tokens: int
+    segments: int
 
 
 @dataclass(frozen=True)
@@ -44,11 +53,11 @@ class Shelf:
             segments[key] = segment.tokens
         return CutDocument(document, rows, segments)
 
-    def missing(self, entries: Sequence[CutDocument]) -> list[tuple[int, ...]]:
-        return [tokens for key, tokens in segments_of(entries).items() if not self.catalog.disk.has(key)]
+    def missing(self, entries: Sequence[CutDocument]) -> Segments:
+        return {key: tokens for key, tokens in segments_of(entries).items() if not self.catalog.disk.holds(key)}
 
-    def file_bytes(self, segments: Sequence[tuple[int, ...]]) -> int:
-        return sum(self.addresses.shape(len(tokens)).file_bytes for tokens in segments)
+    def file_bytes(self, segments: Segments) -> int:
+        return sum(self.addresses.shape(len(tokens)).file_bytes for tokens in segments.values())
 
     def estimate(self, document: Document) -> Estimate:
         entry = self.cut(document)
@@ -57,8 +66,8 @@ class Shelf:
             id=str(document.id),
             tokens=entry.tokens,
             segments=len(entry.rows),
-            bytes=self.file_bytes(list(entry.segments.values())),
-            missing_tokens=sum(map(len, missing)),
+            bytes=self.file_bytes(entry.segments),
+            missing_tokens=sum(map(len, missing.values())),
             missing_bytes=self.file_bytes(missing),
             unchanged=not missing and self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
         )
@@ -66,14 +75,14 @@ class Shelf:
     def put(self, entries: Sequence[CutDocument]) -> None:
         self.catalog.put(self.scope.tenant, self.collection, [(entry.document, entry.rows) for entry in entries])
 
-    def lost(self, entries: Sequence[CutDocument]) -> list[tuple[int, ...]]:
+    def lost(self, entries: Sequence[CutDocument]) -> Segments:
         """For after a commit: shared segments that a delete took before it. Past the cap, they were evicted instead."""
         cap = self.catalog.settings().max_size
-        fits = cap is None or 2 * self.file_bytes(list(segments_of(entries).values())) < cap
-        return self.missing(entries) if fits else []
+        fits = cap is None or 2 * self.file_bytes(segments_of(entries)) < cap
+        return self.missing(entries) if fits else {}
 
 
-def segments_of(entries: Sequence[CutDocument]) -> dict[str, tuple[int, ...]]:
+def segments_of(entries: Sequence[CutDocument]) -> Segments:
     return {key: tokens for entry in entries for key, tokens in entry.segments.items()}
 
 

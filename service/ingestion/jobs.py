@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from service.background import Attempts
 from service.engine import Engine, Priority
@@ -10,11 +11,12 @@ from service.ingestion.entries import distinct
 from service.ingestion.serving import complete, shelf_of
 from storage.catalog import Catalog
 from storage.document import Document
-from storage.errors import StoreError, UserError
+from storage.errors import StoreError, UnreachableError, UserError
 from storage.jobs import Job, Step
 from storage.keys import Scope
 
 _RETRY_SECONDS = 5
+_POLL_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +24,9 @@ log = logging.getLogger(__name__)
 class JobRunner:
     """Use it on the event loop."""
 
-    def __init__(self, engine: Engine, catalog: Catalog) -> None:
-        self._engine, self._catalog = engine, catalog
+    def __init__(self, engine: Engine, catalog: Catalog, *, shared: bool) -> None:
+        """If the catalog is `shared`, it also takes up the jobs that other replicas were given."""
+        self._engine, self._catalog, self._poll_seconds = engine, catalog, _POLL_SECONDS if shared else None
         self._submitted = asyncio.Event()
         self._attempts = Attempts()
 
@@ -46,16 +49,22 @@ class JobRunner:
             self._submitted.clear()
             try:
                 step = await asyncio.to_thread(self._catalog.jobs.start_step)
-                await (self._take(step) if step else self._submitted.wait())
+                await (self._take(step) if step else self._wait())
             except StoreError as error:
                 log.warning("Jobs are held up. %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _wait(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._poll_seconds):
+                await self._submitted.wait()
 
     async def _take(self, step: Step) -> None:
         shelf = shelf_of(self._engine, self._catalog, step.scope, step.collection)
         task = await self._attempts.run((step.scope.tenant, step.job), complete(self._engine, shelf, step.document))
         if not task.cancelled():
-            error = task.exception()
+            if isinstance(error := task.exception(), UnreachableError):
+                raise error
             if error and not isinstance(error, UserError):
                 log.error("A job's document failed", exc_info=error, extra={"fields": {"job": step.job}})
                 error = UserError("The server failed on this document. Its log has the cause.")

@@ -1,7 +1,7 @@
 """A server's ways to precompute documents and enter them in the catalog."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -9,10 +9,10 @@ from blender.blender import Blender
 from blender.model.runner import Pulse
 from service.engine import Engine, Priority
 from service.errors import RequestError
-from service.ingestion.entries import CutDocument, Shelf, distinct, segments_of
+from service.ingestion.entries import CutDocument, Segments, Shelf, distinct, segments_of
 from storage.catalog import Catalog
 from storage.document import Document
-from storage.errors import StoreError, StoreFullError
+from storage.errors import NameTooLongError, StoreError, StoreFullError
 from storage.keys import Scope
 
 
@@ -27,13 +27,13 @@ async def ingest(engine: Engine, shelf: Shelf, documents: Sequence[Document], ma
     segments = segments_of(entries)
     try:
         with shelf.catalog.disk.filling():
-            await _precompute(engine, Priority.PRECOMPUTE, shelf.scope, segments.values())
+            await _precompute(engine, Priority.PRECOMPUTE, shelf, segments)
             await asyncio.to_thread(shelf.put, entries)
-    except StoreFullError:  # after any other failure the files stay, for the next try
-        await asyncio.to_thread(shelf.catalog.abandon, segments)
+    except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
+        await asyncio.to_thread(shelf.catalog.disk.abandon, segments)
         raise
     with suppress(StoreError):
-        await _precompute(engine, Priority.PRECOMPUTE, shelf.scope, await asyncio.to_thread(shelf.lost, entries))
+        await _precompute(engine, Priority.PRECOMPUTE, shelf, await asyncio.to_thread(shelf.lost, entries))
     by_id = {entry.document.id: entry for entry in entries}
     return [by_id[name] for name in ids]
 
@@ -45,7 +45,7 @@ async def complete(engine: Engine, shelf: Shelf, name: str) -> None:
         raise RequestError("The document was deleted before its turn came.")
     entry = await asyncio.to_thread(shelf.cut, document)
     await asyncio.to_thread(catalog.claim, *place, document, entry.segments)
-    await _precompute(engine, Priority.JOB, shelf.scope, entry.segments.values())
+    await _precompute(engine, Priority.JOB, shelf, entry.segments)
     await asyncio.to_thread(catalog.complete, *place, document, entry.rows)
 
 
@@ -66,9 +66,11 @@ def _too_many_tokens(limit: int) -> RequestError:
     return RequestError(message, param="documents", code="too_many_tokens")
 
 
-async def _precompute(engine: Engine, priority: Priority, scope: Scope, segments: Iterable[tuple[int, ...]]) -> None:
+async def _precompute(engine: Engine, priority: Priority, shelf: Shelf, segments: Segments) -> None:
     def work(tokens: tuple[int, ...], blender: Blender, pulse: Pulse) -> None:
-        blender.precompute(scope, tokens, pulse, verify=True)
+        blender.precompute(shelf.scope, tokens, pulse, verify=True)
 
-    for tokens in segments:
-        await engine.run(priority, partial(work, tokens))
+    for key, tokens in segments.items():
+        if not await asyncio.to_thread(shelf.catalog.disk.is_only_below, key):
+            await engine.run(priority, partial(work, tokens))
+            await asyncio.to_thread(shelf.catalog.disk.publish, key)

@@ -88,8 +88,8 @@ class Learner:
 
     async def _attempt(self, tenant: str, work: Coroutine[Any, Any, None]) -> None:
         task = await self._attempts.run(tenant, work)
-        if not task.cancelled() and task.exception():
-            log.warning("Learning from a prompt failed", exc_info=task.exception())
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("Learning from a prompt failed", exc_info=error)
 
     async def _study(self, visit: _Visit) -> None:
         prompt, blender = visit.built.prompt, self._engine.loaded.blender
@@ -132,9 +132,9 @@ class Learner:
         """A stored document's KV that was evicted or damaged. That is not learning, so it is never turned off."""
 
         def work(blender: Blender, pulse: Pulse) -> None:
-            self._catalog.abandon([blender.precompute(scope, tokens, pulse)])  # if its document has gone meanwhile
+            self._catalog.disk.abandon([blender.precompute(scope, tokens, pulse)])  # if its document has gone meanwhile
 
-        await self._when_idle(work)
+        await self._when_idle(self._engine.loaded.blender.addresses.key(scope, tokens), work)
 
     async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
         def work(blender: Blender, pulse: Pulse) -> None:
@@ -147,8 +147,14 @@ class Learner:
             self.tokens += is_new * len(tokens)
             self._catalog.learned.trim(self._size)
 
-        await self._when_idle(work)
+        await self._when_idle(self._engine.loaded.blender.addresses.key(scope, tokens), work)
 
-    async def _when_idle(self, work: Callable[[Blender, Pulse], None]) -> None:
+    async def _when_idle(self, key: str, work: Callable[[Blender, Pulse], None]) -> None:
+        """In a cluster, the object store may have the segment after all. If not, it gets it."""
+        disk = self._catalog.disk
+        for fetch in (await asyncio.to_thread(disk.fetch, [key])).values():
+            if await asyncio.shield(asyncio.wrap_future(fetch)):
+                return
         await self._engine.idle()
         await self._engine.run(Priority.LEARN, work)
+        await asyncio.to_thread(disk.offer, key)

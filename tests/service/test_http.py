@@ -30,7 +30,7 @@ def client(llama, folder):
 
 
 def files(folder):
-    return set(folder.glob("segments/*/*"))
+    return set(folder.glob("**/segments/*/*"))
 
 
 def test_it_listens_on_loopback_and_lists_its_names(client, llama):

@@ -162,7 +162,7 @@ def test_files_can_be_removed_while_the_catalog_has_no_room(catalog, tmp_path, m
         patch.setattr("storage.ledger.record", Mock(side_effect=StoreFullError))
         for key in map(key_of, "ab"):
             with pytest.raises(StoreFullError):
-                catalog.abandon([key])
+                catalog.disk.abandon([key])
     catalog.disk.tidy()
     assert (on_disk(tmp_path), upkeep.stats(catalog, None)["kv_bytes"]) == ({}, 0)
 

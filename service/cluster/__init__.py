@@ -1,0 +1,1 @@
+"""Many machines, on Ray: replicas behind one HTTP interface, and batches over many workers."""

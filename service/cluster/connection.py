@@ -1,0 +1,55 @@
+"""Starts or joins Ray, and shares its processors out."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from service.settings import RaySettings
+from storage.errors import UserError
+
+
+@contextmanager
+def connected(settings: RaySettings) -> Iterator[None]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    own: dict[str, Any] = {}
+    if settings.address is None:
+        # Whoever reaches Ray's ports can run code, so one that is started here stays on loopback.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        own = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    elif "://" in settings.address:
+        raise UserError("--ray-address takes auto or HOST:PORT, on a machine of the Ray cluster.")
+    import ray  # it reads the environment
+
+    try:
+        ray.init(settings.address or "local", logging_level=logging.WARNING, **own)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"Ray cannot be reached: {' '.join(str(error).split())}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def share_out(settings: RaySettings, device: str, *, here: bool = False) -> tuple[int, dict[str, Any]]:
+    """How many actors to start, and each one's resources. By default each GPU gets one, or else each machine."""
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and (node["NodeID"] == own or not here)]
+    gpus = 0 if device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+    nodes = [node for node in nodes if node.get("GPU" if gpus else "CPU")]
+    count = settings.count or gpus or len(nodes)
+    if not nodes or count > gpus > 0:
+        raise UserError(f"Ray has {gpus} GPUs, and each of {count} needs its own." if gpus else "Ray has no CPUs.")
+
+    def fitting(cpus: float) -> int:
+        return sum(int(min(node.get("CPU", 0) // cpus, node["GPU"] if gpus else count)) for node in nodes)
+
+    most = int(max(node.get("CPU", 0) for node in nodes))
+    choices = [settings.cpus] if settings.cpus else [*range(most, 0, -1), 0.5, 0.25]
+    if (cpus := next((cpus for cpus in choices if fitting(cpus) >= count), None)) is None:
+        raise UserError(f"Ray has too few CPUs for {count} with {choices[-1]} each.")
+    pinned = {"label_selector": {"ray.io/node-id": own}} if here else {}
+    return count, {"num_cpus": cpus, "num_gpus": int(gpus > 0), **pinned}

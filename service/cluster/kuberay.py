@@ -1,0 +1,26 @@
+"""For a RayService, whose `import_path` is `service.cluster.kuberay:application`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+from ray.serve import Application
+
+from service.cli import options, serve
+from service.cluster.deployment import build
+from service.http.access import check_exposure
+
+
+def application(args: Mapping[str, Any]) -> Application:
+    """`args["options"]` is a list of `kvblend serve`'s options. KVBLEND_* variables count as they do there."""
+    options.ignore_service_links()
+    command = typer.Typer(add_completion=False)
+    command.command()(serve.serve)
+    parsed: list[Any] = []
+    words = [*map(str, args.get("options", ())), "--host", "0.0.0.0"]  # where KubeRay's proxies listen
+    command(words, standalone_mode=False, obj=lambda *found: parsed.extend(found))
+    settings, ray, routing = parsed
+    if ray is not None:
+        raise ValueError("A RayService sets the replicas and their resources in `deployments`, not in `options`.")
+    check_exposure(settings)
+    return build(settings, routing)

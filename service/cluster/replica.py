@@ -1,0 +1,83 @@
+"""A Ray Serve replica: a whole server, which also takes work from the others."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from prometheus_client.core import Metric
+from ray import serve
+from starlette.types import ASGIApp
+
+from service import logs
+from service.answers.answering import Delta, Ending
+from service.cluster.replicas import Answering, Declined, Ingesting, Replicas
+from service.cluster.routing import Route
+from service.errors import RequestError
+from service.http.app import create_app
+from service.http.failures import as_refusal
+from service.http.state import State
+from service.ingestion.entries import Stored
+from service.settings import RoutingSettings, ServerSettings
+from service.worker import Worker
+from storage.allocator import keep_freed_memory
+from storage.cluster.address import ClusterAddress
+from storage.cluster.catalog import SharedCatalog
+
+
+class Replica:
+    def __init__(self, settings: ServerSettings, cluster: ClusterAddress, routing: RoutingSettings) -> None:
+        """Returns once the model has loaded. Until then Ray sends it nothing."""
+        keep_freed_memory()
+        logs.configure(settings.log_format)
+        context = serve.get_replica_context()
+        self._name, self._spill_at = context.replica_id.unique_id, routing.spill_at
+        self._catalog = SharedCatalog(cluster, settings.store, self._name)
+        self._worker = Worker.start(settings, self._catalog)
+        self._worker.engine.startup.result()
+        handle = serve.get_deployment_handle(context.deployment, context.app_name)
+        self._replicas = Replicas(handle, self._worker, routing)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(State(self._worker, self._replicas))
+
+    async def work(
+        self, work: Answering | Ingesting, request_id: str | None, *, route: Route | None
+    ) -> AsyncGenerator[Delta | Ending | Stored | Declined | RequestError]:
+        """A refusal is sent as a value, because Ray would log a raised one's message, which can name a document."""
+        worker = self._worker
+        if route and worker.engine.admitted >= self._spill_at:
+            yield Declined(self._name)
+            return
+        logs.request_id.set(request_id)
+        try:
+            if isinstance(work, Ingesting):
+                for stored in await worker.ingest(work.scope, work.collection, work.documents):
+                    yield stored
+                return
+            worker.engine.check_room()
+            query = replace(work.query, arrived=time.perf_counter() - work.age)
+            async with aclosing(worker.answer(work.built, query)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except Exception as error:
+            yield as_refusal(error)
+
+    async def catch_up(self, tenant: str | None) -> None:
+        """After a change to the catalog. With a tenant, it was a delete."""
+        await asyncio.to_thread(self._catalog.disk.review)
+        if tenant is not None:
+            await self._worker.forget(tenant)
+
+    async def measure(self) -> tuple[str, list[Metric]]:
+        return self._name, await self._worker.measure()
+
+    def check_health(self) -> None:
+        if not self._worker.engine.healthy:
+            raise RuntimeError("The engine has died or stalled.")
+
+    def __del__(self) -> None:
+        """Ray calls it once the replica has drained."""
+        if hasattr(self, "_replicas"):
+            self._worker.stop()

@@ -1,0 +1,129 @@
+"""The replica that received a request hands its work to the one that suits it, which may be itself."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prometheus_client.core import Metric
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from service import logs
+from service.answers.answering import Delta, Ending, Query
+from service.answers.fetching import segment_tokens
+from service.cluster.routing import Route
+from service.errors import RequestError
+from service.ingestion.entries import Stored
+from service.metrics import merge
+from service.prompts.builder import Built
+from service.settings import RoutingSettings
+from service.worker import Worker
+from storage.cluster.copies import any_due, holders
+from storage.document import Document
+from storage.keys import Scope
+
+_CHOICES = 2  # replicas that are asked in order, before the least busy one must take the work
+_FAILURES = 3
+_BROADCAST_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answering:
+    built: Sequence[Built]
+    query: Query
+    age: float
+    """Machines share no clock, so a query's arrival travels as the seconds since."""
+
+
+@dataclass(frozen=True)
+class Ingesting:
+    scope: Scope
+    collection: str
+    documents: Sequence[Document]
+
+
+@dataclass(frozen=True)
+class Declined:
+    replica: str
+
+
+class Replicas:
+    def __init__(self, handle: DeploymentHandle[Any], worker: Worker, settings: RoutingSettings) -> None:
+        self._all, self._one = handle, handle.options(method_name="work", stream=True)
+        self._worker, self._by_segments = worker, settings.routing == "segments"
+
+    async def answer(self, built: Sequence[Built], query: Query) -> AsyncGenerator[Delta | Ending]:
+        route = await asyncio.to_thread(self._route, query) if self._by_segments else Route({}, uuid.uuid4().hex)
+        async with aclosing(self._send(Answering(built, query, time.perf_counter() - query.arrived), route)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def _route(self, query: Query) -> Route:
+        tokens = segment_tokens(self._worker.engine.loaded.blender, query.prompts)
+        with self._worker.catalog.database.transaction() as connection:
+            held = {
+                replica: sum(map(tokens.__getitem__, keys)) for replica, keys in holders(connection, tokens).items()
+            }
+        return Route(held, f"{next(iter(tokens), '')} {query.opening}")
+
+    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
+        """A document's new text goes where its last one went, and so meets the segments that have not changed."""
+        route = Route({}, (documents[0].id or documents[0].text) if self._by_segments else uuid.uuid4().hex)
+        stored = [one async for one in self._send(Ingesting(scope, collection, documents), route)]
+        if await asyncio.to_thread(self._left_stale_copies):
+            await self._broadcast("catch_up", None)
+        return stored
+
+    def _left_stale_copies(self) -> bool:
+        with self._worker.catalog.database.transaction() as connection:
+            return any_due(connection)
+
+    async def forget(self, tenant: str) -> None:
+        await self._broadcast("catch_up", tenant)
+
+    async def measure(self) -> list[Metric]:
+        return merge(dict(await self._broadcast("measure")))
+
+    async def _send(self, work: Answering | Ingesting, route: Route) -> AsyncGenerator[Any]:
+        """If a replica dies before it has sent anything, another gets the work."""
+        failures, begun = 0, False
+        while True:
+            spilled = len(route.declined) >= _CHOICES
+            pieces: Any = self._one.remote(work, logs.request_id.get(), route=None if spilled else route)
+            try:
+                async for piece in pieces:
+                    if isinstance(piece, RequestError):
+                        raise piece
+                    if isinstance(piece, Declined):
+                        route = replace(route, declined=[*route.declined, piece.replica])
+                    else:
+                        begun = True
+                        yield piece
+                if begun:
+                    return
+            except (RayError, RayServeException) as error:
+                log.warning("A replica failed: %s", type(error).__name__)
+                if begun or (failures := failures + 1) == _FAILURES:
+                    raise RequestError("The replica failed. Try again.", status=503, code="replica_failed") from error
+            except (GeneratorExit, asyncio.CancelledError):
+                pieces.cancel()
+                raise
+
+    async def _broadcast(self, method: str, *arguments: object) -> list[Any]:
+        """A replica that is down or slow is left out. It catches up from the catalog by itself."""
+        try:
+            results = await self._all.broadcast(method, *arguments).results_async(
+                timeout_s=_BROADCAST_SECONDS, return_exceptions=True
+            )
+        except (TimeoutError, RayServeException):
+            log.warning("Not all replicas answered within %s s.", _BROADCAST_SECONDS)
+            return []
+        return [result for result in results if not isinstance(result, BaseException)]

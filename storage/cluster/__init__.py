@@ -1,0 +1,1 @@
+"""A store that replicas share: the catalog in PostgreSQL, and an object store below each one's disk."""

@@ -1,0 +1,149 @@
+"""A replica's disk, as a cache of the object store. The shared catalog says which files are still wanted."""
+
+import logging
+import threading
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from storage import ledger
+from storage.cluster.copies import Copies, make_due
+from storage.cluster.objects import Objects
+from storage.database import Database
+from storage.disk_tier import ASIDE, DiskTier
+from storage.errors import StoreError, StoreFullError, UnreachableError
+from storage.references import in_parts, let_go, unused
+from storage.schema import garbage
+from storage.sqlite import SqliteDatabase
+
+UNCLAIMED_FOR = timedelta(days=1)
+"""How long KV may wait for its document, which is entered only once all of a call's KV is there."""
+_FETCHES = 8
+
+log = logging.getLogger(__name__)
+
+
+class ReplicaDisk(DiskTier):
+    """The ledger and the cap are in `local`. Whoever needs both locks takes the shared one first."""
+
+    def __init__(self, local: SqliteDatabase, shared: Database, objects: Objects, copies: Copies | None) -> None:
+        """Without `copies` it is a command's scratch folder, which the catalog does not hear of."""
+        super().__init__(local)
+        self._shared, self._objects, self._copies = shared, objects, copies
+        self._threads = ThreadPoolExecutor(_FETCHES, "kvblend-fetch")
+        self._fetches: dict[str, Future[bool]] = {}
+        self._starting = threading.Lock()
+
+    def write(self, key: str, content: bytes) -> None:
+        self._write(key, content, UNCLAIMED_FOR)
+
+    def _write(self, key: str, content: bytes, due_in: timedelta) -> None:
+        """The catalog hears of the file first, so that no crash can hide it from a delete."""
+        if self._copies:
+            self._copies.add([key], UNCLAIMED_FOR)
+        super().write(key, content)
+        if self._copies and due_in != UNCLAIMED_FOR:
+            self._copies.add([key], due_in)
+
+    def remove(self, names: Collection[str]) -> None:
+        super().remove(names)
+        if self._copies:
+            with suppress(UnreachableError):  # a row too many only misleads the routing
+                self._copies.drop(
+                    {name.removesuffix(ASIDE) for name in names if not self.has(name.removesuffix(ASIDE))}
+                )
+
+    def holds(self, key: str) -> bool:
+        return self._objects.has(key)
+
+    def is_only_below(self, key: str) -> bool:
+        return self._objects.has(key) and not self.has(key)
+
+    def publish(self, key: str) -> None:
+        if not self._objects.has(key):
+            try:
+                content = self.path(key).read_bytes()
+            except OSError as error:
+                message = "A segment was evicted before it reached the object store. Raise --max-store-size."
+                raise StoreFullError(message) from error
+            self._objects.put(key, content)
+
+    def offer(self, key: str) -> None:
+        if self.has(key) and not self._objects.down:
+            with suppress(StoreError):
+                self.publish(key)
+                self.abandon([key])  # if its document has gone meanwhile
+
+    def fetch(self, keys: Collection[str]) -> dict[str, Future[bool]]:
+        """While the object store is down nothing is tried, so no query waits for it. `tidy` notices its return."""
+        if self._objects.down or not (absent := {key for key in keys if not self.has(key)}):
+            return {}
+        with self._shared.transaction() as connection:
+            wanted = absent - unused(connection, absent)
+        with self._starting:
+            self._fetches = {key: fetch for key, fetch in self._fetches.items() if not fetch.done()}
+            self._fetches |= {key: self._threads.submit(self._fetch, key) for key in wanted - self._fetches.keys()}
+            return {key: self._fetches[key] for key in wanted}
+
+    def _fetch(self, key: str) -> bool:
+        try:
+            if self._objects.down or (content := self._objects.get(key)) is None:
+                return False
+            self._write(key, content, timedelta())  # its document may have been deleted meanwhile
+            if (damage := self.damage(key)) and damage.lasting:
+                log.warning("In the object store, the %s. It is removed, to be rebuilt.", damage)
+                self.remove([key])
+                self._objects.delete([key])
+        except StoreError as error:
+            log.warning("%s", error)
+        return self.has(key)
+
+    def abandon(self, keys: Collection[str]) -> None:
+        with self._shared.writing() as connection:
+            let_go(connection, unused(connection, keys))
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Objects that cannot be removed now stay on the list, for any replica's next sweep."""
+        with self._shared.transaction() as connection:
+            if not connection.scalar(sa.select(sa.exists().select_from(garbage))):
+                return
+        with self._shared.lock():
+            with self._shared.transaction() as connection:
+                keys = set(connection.scalars(sa.select(garbage.c.key)))
+                make_due(connection, free := unused(connection, keys))
+            self._remove_with_damaged(free)
+            for some in () if self._objects.down else in_parts(keys):
+                self._objects.delete(free.intersection(some))
+                with self._shared.transaction() as connection:
+                    connection.execute(garbage.delete().where(garbage.c.key.in_(some)))
+
+    def tidy(self) -> None:
+        self.review()
+        self.sweep()
+        self.trim()
+        if self._objects.down:
+            self._objects.check()
+
+    def review(self) -> None:
+        """Removes the copies that are due and that nothing uses, as after another replica's delete."""
+        if (copies := self._copies) is None:
+            return
+        if not copies.check_in():
+            with self._database.transaction() as connection:
+                names = {name.removesuffix(ASIDE) for name, _ in ledger.oldest(connection)}
+            copies.add(names, timedelta())
+        if copies.due():
+            with self._shared.lock():
+                keys = copies.due()
+                with self._shared.transaction() as connection:
+                    free = unused(connection, keys)
+                self._remove_with_damaged(free)
+                copies.confirm(set(keys) - free)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._database.close()

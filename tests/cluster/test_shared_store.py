@@ -1,0 +1,144 @@
+"""The catalog in PostgreSQL beside the one in SQLite, and the commands on a cluster's store."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+import sqlalchemy as sa
+
+from service.evaluation.questions import sample_documents
+from storage.anchors import anchors_of
+from storage.catalog import Catalog, SegmentRow
+from storage.cluster import upkeep
+from storage.cluster.catalog import SharedCatalog
+from storage.document import Document
+from storage.errors import NameTooLongError, StoreError
+from storage.keys import Scope
+from storage.passages import place_of
+from tests.support.clusters import flags, objects
+from tests.support.servers import chat, command, command_json, serving, sources
+
+
+def entry(document):
+    return document, [SegmentRow(document.body, 5, f"{abs(hash(document.body)):064x}")]
+
+
+def test_it_answers_as_a_folders_catalog_does(address, tmp_path):
+    chance = random.Random(0)
+    odd = {"".join(chance.choices("aB\0\1\2é%'\\", k=chance.randint(1, 4))) for _ in range(60)}
+    documents = sample_documents() + [
+        Document(f"{name} ferry", name, name, {name: [name, 10**30]}) for name in sorted(odd)
+    ]
+    hashes = [anchor for anchor, _ in anchors_of(documents[1].text + documents[4].text)]
+
+    def story(catalog):
+        catalog.put("t\0", "c", list(map(entry, documents)))
+        catalog.put("t\0", "c", [entry(Document("The Petrel was sold.", documents[0].id))])
+        deleted = [catalog.delete("t\0", "c", name) for name in (documents[2].id, documents[-1].id, "absent")]
+        catalog.put_texts(Scope("t\0"), "later", documents[:2])
+        catalog.jobs.finish_step(catalog.jobs.start_step(), "It\0failed.")
+        (job,) = catalog.jobs.page("t\0", 5)
+        return [
+            deleted,
+            [catalog.page("t\0", "c", f"{name}\0", 3) for name in sorted(odd)],
+            list(catalog.listings("t\0", "c")),
+            catalog.get("t\0", "c", sorted(odd)),
+            catalog.collections("t\0"),
+            [catalog.passages.search("t\0", "c", text, 4) for text in ("How many cars fit the Petrel?", "ferry", "?")],
+            sorted(catalog.passages.anchored([place_of("t\0")], hashes), key=repr),
+            (job.status, job.errors, catalog.jobs.start_step().document),
+        ]
+
+    with closing(Catalog(tmp_path)) as local, closing(SharedCatalog(address, None)) as shared:
+        assert story(shared) == (expected := story(local))
+        assert all(expected)
+
+
+def test_replicas_that_start_and_write_at_once_get_a_folder_each_and_lose_nothing(address, tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        catalogs = list(pool.map(lambda _: SharedCatalog(address, tmp_path), range(3)))
+        list(pool.map(lambda n: catalogs[n % 3].put("t", "c", [entry(Document(f"Text {n}", str(n % 5)))]), range(60)))
+    assert len({catalog.disk.root for catalog in catalogs}) == 3
+    assert [one.segments for one in catalogs[0].listings("t", "c")] == [1] * 5
+    for catalog in catalogs:
+        catalog.close()
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_replica_that_was_away_during_a_delete_removes_its_copy(address, tmp_path, forgotten):
+    (_, (gone,)), (_, (kept,)) = entries = [entry(Document(name, name)) for name in ("gone", "kept")]
+    with closing(SharedCatalog(address, tmp_path)) as replica:
+        replica.disk.tidy()
+        for row in (gone, kept):
+            replica.disk.write(row.key, b"KV")
+        replica.put("t", "c", entries)
+    with closing(SharedCatalog(address, None)) as other:
+        other.delete("t", "c", "gone")
+        with other.database.writing() as connection:
+            connection.execute(sa.text(f"UPDATE disks SET seen = now() - interval '{30 * forgotten} days'"))
+        upkeep.collect_garbage(other)
+    with closing(SharedCatalog(address, tmp_path)) as replica:
+        replica.disk.tidy()
+        assert [replica.disk.has(row.key) for row in (gone, kept)] == [False, True]
+
+
+def test_gc_removes_only_this_catalogs_old_unused_objects(backends, address, monkeypatch):
+    elsewhere = type(address)(backends.new_store()[0], address.object_store)
+    with closing(SharedCatalog(address, None)) as catalog, closing(SharedCatalog(elsewhere, None)) as other:
+        catalog.put("t", "c", [used := entry(Document("Used.", "used"))])
+        for owner, key in ((catalog, used[1][0].key), (catalog, "unused"), (other, "foreign")):
+            owner.objects.put(key, b"KV")
+        assert upkeep.collect_garbage(catalog)["removed_files"] == 0
+        monkeypatch.setattr(upkeep, "UNCLAIMED_FOR", timedelta(minutes=-1))
+        assert upkeep.collect_garbage(catalog) == {"removed_files": 1, "freed_bytes": 2}
+    assert objects(backends, address).keys() == {used[1][0].key, "foreign"}
+
+
+def test_an_id_too_long_for_the_index_and_a_newer_format_are_refused(address):
+    name = "".join(map(chr, random.Random(0).sample(range(0x20000, 0x2A000), 1000)))
+    with closing(SharedCatalog(address, None)) as catalog:
+        with pytest.raises(NameTooLongError):
+            catalog.put("t", "c", [entry(Document("Short.", "short")), entry(Document("Long.", name))])
+        assert catalog.collections("t") == {}
+        with catalog.database.writing() as connection:
+            connection.execute(sa.text("UPDATE store_format SET version = 99"))
+    with pytest.raises(StoreError, match="format 99"):
+        SharedCatalog(address, None)
+
+
+def test_a_wrong_address_gets_one_line_without_the_password(address):
+    with_password = address.catalog.replace("kvblend@", "kvblend:hunter2@")
+    for catalog, place, cause in [
+        (f"{with_password}_absent", address.object_store, "does not exist"),
+        (with_password, address.object_store, "There is no store"),
+        ("mysql://me:hunter2@127.0.0.1/x", address.object_store, "--catalog takes"),
+        (with_password, "", "go together"),
+    ]:
+        done = command("store", "stats", "--catalog", catalog, "--object-store", place)
+        assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (1, 1, True), done.stderr
+        assert "hunter2" not in done.stderr
+
+
+def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it(backends, address, llama, tmp_path):
+    rows = [json.dumps({"id": f"row{n}", "text": f"Crossing {n} left on time."}) for n in range(200)]
+    (corpus := tmp_path / "log.jsonl").write_text("\n".join([*rows, "{"]))
+    where = [*flags(address), "--model", llama]
+    done = command("precompute", corpus, *where, "--ray", "--ray-workers", 2, "--json")
+    summary = json.loads(done.stdout)
+    assert (done.returncode, summary["stored"], [one["line"] for one in summary["errors"]]) == (1, 200, [201])
+    assert len(found := objects(backends, address)) == 200
+
+    damaged, missing, *_ = found.values()
+    backends.s3.put_object(Body=b"damaged", **damaged)
+    backends.s3.delete_object(**missing)
+    assert command_json("store", "stats", *flags(address))["segments_without_kv"] == 1
+    assert len(json.loads(command("store", "verify", *flags(address), "--json").stdout)["damaged"]) == 2
+    assert 0 < command_json("store", "rebuild", *where)["computed_tokens"] < summary["tokens"] / 50
+    assert command_json("store", "verify", *flags(address))["ok"]
+
+    with serving(llama, tmp_path / "store", *flags(address)) as client:
+        request = {"documents": [{"id": "row0"}, {"id": "row199"}], "blend": {"mode": "blend"}}
+        assert [sources(chat(client, f"{n}?", **request)) for n in range(2)] == [["remote"] * 2, ["memory"] * 2]
