@@ -33,10 +33,10 @@ def spread(
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         workers, resources = share_out(settings, device, here=here)
         # Blocks wait in Ray's object store, which spills to disk, so the corpus need not fit in memory.
-        rows, blocks = map(pickle.dumps, groups), []
+        rows, blocks = map(pickle.dumps, groups), list[Any]()
         while block := list(itertools.islice(rows, max(1, count // _BLOCKS))):
             blocks.append(ray.put(pyarrow.table({"group": pyarrow.array(block, pyarrow.large_binary())})))
-        outcomes = ray.data.from_arrow_refs(blocks).map_batches(
+        outcomes: Any = ray.data.from_arrow_refs(blocks).map_batches(
             _Storer,
             fn_constructor_args=[opener],
             compute=ray.data.ActorPoolStrategy(size=min(workers, count)),

@@ -2,12 +2,17 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from service.settings import RaySettings
 from storage.errors import UserError
+
+_JOINING_SECONDS = 120
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -34,6 +39,17 @@ def connected(settings: RaySettings) -> Iterator[None]:
 
 def share_out(settings: RaySettings, device: str, *, here: bool = False) -> tuple[int, dict[str, Any]]:
     """How many actors to start, and each one's resources. By default each GPU gets one, or else each machine."""
+    for second in range(_JOINING_SECONDS if settings.address and not here else 0):
+        try:
+            return _share_out(settings, device, here)
+        except UserError as error:
+            if not second:
+                log.warning("%s Waiting up to %s s for machines to join.", error, _JOINING_SECONDS)
+            time.sleep(1)
+    return _share_out(settings, device, here)
+
+
+def _share_out(settings: RaySettings, device: str, here: bool) -> tuple[int, dict[str, Any]]:
     import ray
 
     own = ray.get_runtime_context().get_node_id()

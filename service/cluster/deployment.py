@@ -21,6 +21,7 @@ _NAME = "kvblend"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}  # Ray's access log has paths, which hold documents' ids
 # A replica refuses by its own limits. Were Ray to hold work back, replicas could wait for each other for ever.
 _NO_LIMIT = 100_000
+_ROUTER: dict[str, Any] = {"request_router_class": "service.cluster.routing:SegmentRouter"}
 
 
 def build(settings: ServerSettings, routing: RoutingSettings, **options: Any) -> "Application":
@@ -34,7 +35,7 @@ def build(settings: ServerSettings, routing: RoutingSettings, **options: Any) ->
     deployment = serve.deployment(
         name="replicas",
         max_ongoing_requests=_NO_LIMIT,
-        request_router_config=RequestRouterConfig(request_router_class="service.cluster.routing:SegmentRouter"),
+        request_router_config=RequestRouterConfig(**_ROUTER),
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config=_QUIET,
         **options,

@@ -129,7 +129,8 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
     done = command("precompute", corpus, *where, "--ray", "--ray-workers", 2, "--json")
     summary = json.loads(done.stdout)
     assert (done.returncode, summary["stored"], [one["line"] for one in summary["errors"]]) == (1, 200, [201])
-    assert len(found := objects(backends, address)) == 200
+    found = objects(backends, address)
+    assert len(found) == 200
 
     damaged, missing, *_ = found.values()
     backends.s3.put_object(Body=b"damaged", **damaged)
