@@ -55,7 +55,7 @@ class Backend:
     def stop(self) -> None:
         self._process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
+            self._process.wait(3)  # SeaweedFS would linger for half a minute
         self._process.kill()
         self._process.wait()
 
@@ -84,19 +84,8 @@ class Backends:
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             folder.parent.chmod(0o755)
             shutil.chown(folder, options.setdefault("user", "nobody"))
-        create = [
-            str(program("initdb")),
-            "-D",
-            "data",
-            "-U",
-            "kvblend",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-locale",
-            "-N",
-        ]
+        settings = ["--pgdata=data", "--username=kvblend", "--auth=trust", "--encoding=UTF8", "--no-locale"]
+        create = [str(program("initdb")), *settings, "--no-sync"]
         subprocess.run(create, check=True, stdout=subprocess.DEVNULL, **options)
         command = [str(program("postgres")), "-D", "data", "-h", "127.0.0.1", "-p", str(self._port), "-k", ""]
         return Backend(command, folder, lambda: psycopg.connect(self._url("postgres")).close(), **options)

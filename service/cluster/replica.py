@@ -37,13 +37,13 @@ class Replica:
         self._worker = Worker.start(settings, self._catalog)
         self._worker.engine.startup.result()
         handle = serve.get_deployment_handle(context.deployment, context.app_name)
-        self._replicas = Replicas(handle, self._worker, routing)
+        self._replicas = Replicas(handle, self._worker, routing, self._name, self.work)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(State(self._worker, self._replicas))
 
     async def work(
-        self, work: Answering | Ingesting, request_id: str | None, *, route: Route | None
+        self, work: Answering | Ingesting, request_id: str | None, route: Route | None
     ) -> AsyncGenerator[Delta | Ending | Stored | Declined | RequestError]:
         """A refusal is sent as a value, because Ray would log a raised one's message, which can name a document."""
         worker = self._worker

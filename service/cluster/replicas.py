@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,10 +55,17 @@ class Declined:
     replica: str
 
 
+Doing = Callable[[Answering | Ingesting, str | None, Route | None], AsyncGenerator[Any]]
+
+
 class Replicas:
-    def __init__(self, handle: DeploymentHandle[Any], worker: Worker, settings: RoutingSettings) -> None:
+    def __init__(
+        self, handle: DeploymentHandle[Any], worker: Worker, settings: RoutingSettings, name: str, work: Doing
+    ) -> None:
+        """`name` and `work` are this replica's own."""
         self._all, self._one = handle, handle.options(method_name="work", stream=True)
         self._worker, self._by_segments = worker, settings.routing == "segments"
+        self._name, self._work = name, work
 
     async def answer(self, built: Sequence[Built], query: Query) -> AsyncGenerator[Delta | Ending]:
         route = await asyncio.to_thread(self._route, query) if self._by_segments else Route({}, uuid.uuid4().hex)
@@ -97,25 +104,39 @@ class Replicas:
         failures, begun = 0, False
         while True:
             spilled = len(route.declined) >= _CHOICES
-            pieces: Any = self._one.remote(work, logs.request_id.get(), route=None if spilled else route)
             try:
-                async for piece in pieces:
-                    if isinstance(piece, RequestError):
-                        raise piece
-                    if isinstance(piece, Declined):
-                        route = replace(route, declined=[*route.declined, piece.replica])
-                    else:
-                        begun = True
-                        yield piece
+                async with aclosing(self._hand_over(work, None if spilled else route)) as pieces:
+                    async for piece in pieces:
+                        if isinstance(piece, RequestError):
+                            raise piece
+                        if isinstance(piece, Declined):
+                            route = replace(route, declined=[*route.declined, piece.replica])
+                        else:
+                            begun = True
+                            yield piece
                 if begun:
                     return
             except (RayError, RayServeException) as error:
                 log.warning("A replica failed: %s", type(error).__name__)
                 if begun or (failures := failures + 1) == _FAILURES:
                     raise RequestError("The replica failed. Try again.", status=503, code="replica_failed") from error
-            except (GeneratorExit, asyncio.CancelledError):
-                pieces.cancel()
-                raise
+
+    async def _hand_over(self, work: Answering | Ingesting, route: Route | None) -> AsyncGenerator[Any]:
+        """Its own work must not go through Ray, which now and then loses an item that an actor streams to itself."""
+        request_id = logs.request_id.get()
+        async with self._one.choose_replica(route=route) as chosen:
+            if chosen.replica_id != self._name:
+                sent: Any = self._one.dispatch(chosen, work, request_id, route)
+                try:
+                    async for piece in sent:
+                        yield piece
+                except (GeneratorExit, asyncio.CancelledError):
+                    sent.cancel()
+                    raise
+                return
+        async with aclosing(self._work(work, request_id, route)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def _broadcast(self, method: str, *arguments: object) -> list[Any]:
         """A replica that is down or slow is left out. It catches up from the catalog by itself."""

@@ -1,5 +1,6 @@
 """The catalog's Alembic migrations. A revision is named after the store format that it leads to."""
 
+import threading
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -8,6 +9,8 @@ from alembic.config import Config
 
 from storage.schema import FORMAT, store_format, tables, totals
 from storage.settings import StoreSettings, write_settings
+
+_ONE_AT_A_TIME = threading.Lock()  # Alembic keeps its context in module globals
 
 
 def migrate(connection: sa.Connection, root: Path, version: int | None) -> None:
@@ -18,7 +21,8 @@ def migrate(connection: sa.Connection, root: Path, version: int | None) -> None:
         tables.create_all(connection)
         connection.execute(totals.insert(), {"file_bytes": 0})
         write_settings(connection, StoreSettings())
-    command.stamp(config, str(version or FORMAT))  # format 1 has no revision table
-    command.upgrade(config, "head")
+    with _ONE_AT_A_TIME:
+        command.stamp(config, str(version or FORMAT))  # format 1 has no revision table
+        command.upgrade(config, "head")
     connection.execute(store_format.delete())
     connection.execute(store_format.insert(), {"version": FORMAT})

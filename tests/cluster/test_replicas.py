@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -64,8 +65,11 @@ def stored_key(backends, client, document):
 
 def replica_processes(folder):
     """Those that hold a replica's folder."""
-    taken = {str(path) for path in folder.glob("replicas/*/*/taken")}
-    return [int(link.parts[2]) for link in Path("/proc").glob("[0-9]*/fd/*") if os.path.realpath(link) in taken]
+    taken, found = set(folder.glob("replicas/*/*/taken")), []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            found += [int(process.name) for link in list(process.glob("fd/*")) if link.resolve() in taken]
+    return found
 
 
 def test_requests_go_to_the_holder_until_it_is_overloaded_and_a_delete_reaches_every_copy(backends, client, folder):

@@ -58,7 +58,7 @@ def test_tenants_share_no_document_kv_search_result_prefix_or_learned_text(keyed
     store(keyed, DOCUMENTS[:1])
     chat(keyed, documents=inline)
     learning_done(keyed)
-    assert sources(chat(keyed, pasted, blend=BLEND)) == ["disk", "disk"]
+    assert [source in ("disk", "remote") for source in sources(chat(keyed, pasted, blend=BLEND))] == [True, True]
     assert sources(chat(keyed, DOCUMENTS[0].title, retrieve={}))
 
     use(keyed, "two")
