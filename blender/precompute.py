@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, field
 from importlib import resources
 
 import torch
+from torch import Tensor
 
 from blender.model.model import Geometry, Model
 from blender.model.runner import Pulse, Rows, extend, no_pulse
@@ -14,7 +15,7 @@ from blender.pool.cache import KVCache
 from blender.settings import KVDtype
 from blender.specs import BLOCK_TOKENS
 from storage.keys import Scope, segment_key
-from storage.quantization import encode
+from storage.quantization import encode, stored_width
 from storage.segment import SegmentKV, SegmentShape
 
 SEGMENT_TOKENS = 512
@@ -72,6 +73,14 @@ class Precomputer:
             extend(self._model, cache, tokens, 0, pulse, outputs=0)
         return cache, len(tokens)
 
+    def _encoded(self, kv: Tensor, dtype: torch.dtype) -> Tensor:
+        """For int8 the kernels take one pass where `encode` takes six."""
+        if dtype != torch.int8:
+            return encode(kv, dtype)
+        encoded = kv.new_empty((*kv.shape[:-1], stored_width(kv.shape[-1], dtype)), dtype=dtype)
+        self._model.kernels.place(kv, encoded[None], torch.arange(kv.shape[2], device=kv.device))
+        return encoded
+
     def compute(self, tokens: Sequence[int], pulse: Pulse = no_pulse) -> SegmentKV:
         model, shape = self._model, self._addresses.shape(len(tokens))
         cache, start = self._behind_lead_in = self._behind_lead_in or self._run_lead_in(pulse)
@@ -81,7 +90,7 @@ class Precomputer:
         rows = Rows(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end), pulse)
         kv, peaks = [], []
         for layer in range(shape.layers):
-            kv.append(encode(rows.write(layer)[:, :, : shape.tokens], shape.dtype))
+            kv.append(self._encoded(rows.write(layer)[:, :, : shape.tokens], shape.dtype))
             queries = rows.queries(layer)
             peaks.append(rows.attend_and_score(layer, queries[:, shape.tokens :].contiguous())[1])
             if layer < shape.layers - 1:
