@@ -47,14 +47,13 @@ def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
         log.warning("%s", error)
 
 
-async def keep_tidy(catalog: Catalog, forget: Callable[[str], Awaitable[None]]) -> None:
+async def keep_tidy(catalog: Catalog, catch_up: Callable[[], Awaitable[None]]) -> None:
     """Until it is cancelled. Others see which segments this process reads, and it sees whose documents they delete."""
     failure = None
     while True:
         await asyncio.sleep(_TIDY_SECONDS)
         try:
-            for tenant in await asyncio.to_thread(catalog.deletions.by_others):
-                await forget(tenant)
+            await catch_up()
             await asyncio.to_thread(catalog.disk.tidy)
             failure = None
         except StoreError as error:

@@ -43,8 +43,8 @@ class Workers(Protocol):
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
         """Returns once all of them are durable."""
 
-    async def forget(self, tenant: str) -> None:
-        """For when a document has been deleted. The tenant's earlier turns go too, as they may hold its KV."""
+    async def catch_up(self) -> None:
+        """Drops deleted documents' KV from memory. Their tenants' earlier turns go too, as they may hold it."""
 
     async def measure(self) -> list[Metric]: ...
 
@@ -57,6 +57,7 @@ class Worker:
         self.jobs = JobRunner(engine, catalog, shared=settings.cluster is not None)
         self._learner = Learner(engine, catalog, settings.max_learned_size, enabled=settings.learn)
         self.metrics = Metrics(settings.model.model, engine, self._learner)
+        self._catching_up = asyncio.Lock()
 
     @classmethod
     def start(cls, settings: ServerSettings, catalog: Catalog) -> Self:
@@ -76,7 +77,7 @@ class Worker:
 
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
-        work = (self.jobs.run(), self._learner.run(), keep_tidy(self.catalog, self.forget))
+        work = (self.jobs.run(), self._learner.run(), keep_tidy(self.catalog, self.catch_up))
         return [asyncio.create_task(one) for one in work]
 
     async def answer(self, built: Sequence[Built], query: Query) -> AsyncGenerator[Delta | Ending]:
@@ -108,7 +109,19 @@ class Worker:
             entries = await ingest(self.engine, shelf, documents, self.settings.limits.max_precompute_tokens)
         return [Stored(str(entry.document.id), entry.tokens, len(entry.rows)) for entry in entries]
 
-    async def forget(self, tenant: str) -> None:
+    async def catch_up(self) -> None:
+        await asyncio.shield(self._catch_up())  # the catalog tells of each delete only once
+
+    async def _catch_up(self) -> None:
+        async with self._catching_up:
+            tenants = await asyncio.to_thread(self.catalog.deletions.news)
+            try:
+                await asyncio.to_thread(self.catalog.disk.review)
+            finally:
+                for tenant in tenants:
+                    await self._forget(tenant)
+
+    async def _forget(self, tenant: str) -> None:
         def work(blender: Blender, _: object) -> None:
             blender.store.drop_removed()
             self.engine.loaded.scheduler.forget(tenant)

@@ -1,4 +1,4 @@
-"""Lets a process notice the documents that others delete, whose KV it may hold in memory."""
+"""Lets a process notice the documents that it or any other deletes, whose KV it may hold in memory."""
 
 import sqlalchemy as sa
 
@@ -16,15 +16,12 @@ class Deletions:
             return {row.tenant: row.number for row in connection.execute(sa.select(deletions))}
 
     def count(self, connection: sa.Connection, tenant: str) -> None:
-        """One of this process's own."""
         if not connection.execute(
             deletions.update().filter_by(tenant=tenant).values(number=deletions.c.number + 1)
         ).rowcount:
             connection.execute(deletions.insert(), {"tenant": tenant, "number": 1})
-        self._known[tenant] = self._known.get(tenant, 0) + 1
 
-    def by_others(self) -> list[str]:
-        """The tenants that have had any since the last call."""
-        with self._database.lock():
-            known, self._known = self._known, self._read()
-            return [tenant for tenant, number in self._known.items() if number != known.get(tenant)]
+    def news(self) -> list[str]:
+        """The tenants that have had any since the last call. One thread at a time may ask."""
+        known, self._known = self._known, self._read()
+        return [tenant for tenant, number in self._known.items() if number != known.get(tenant)]

@@ -62,7 +62,7 @@ class DiskTier:
         return None
 
     def holds(self, key: str) -> bool:
-        """Whether the KV is where it lasts. In a cluster that is the tier below, which the next four deal with."""
+        """Whether the KV is where it lasts. In a cluster that is the tier below, which the next five deal with."""
         return self.has(key)
 
     def is_only_below(self, key: str) -> bool:
@@ -77,6 +77,9 @@ class DiskTier:
     def fetch(self, keys: Collection[str]) -> dict[str, Future[bool]]:
         """Starts to bring up those that the tier below may have. Each future says whether its file has come."""
         return {}
+
+    def review(self) -> None:
+        """Removes the copies of what has left the tier below."""
 
     def note_use(self, key: str) -> None:
         """It reaches the ledger with the next write or `tidy`, so that a query never waits for the lock."""

@@ -19,7 +19,7 @@ class NativeKernels:
     device = torch.device("cpu")
     activations = torch.float32
     has_int8 = True
-    layout: Layout = "block-major"
+    layout: Layout = "head-major"
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         """`dtype` is float32, or bfloat16 if `library.has_bfloat16()`."""

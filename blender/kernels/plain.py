@@ -47,7 +47,7 @@ def slots_of(tables: Tensor, positions: Tensor) -> Tensor:
 class PlainKernels:
     name = "torch"
     has_int8 = False
-    layout: Layout = "head-major"
+    layout: Layout = "block-major"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

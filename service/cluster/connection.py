@@ -11,13 +11,16 @@ from service.settings import RaySettings
 from storage.errors import UserError
 
 _JOINING_SECONDS = 120
+# Replicas' log lines are to arrive as they were written.
+_DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def connected(settings: RaySettings) -> Iterator[None]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
     own: dict[str, Any] = {}
     if settings.address is None:
         # Whoever reaches Ray's ports can run code, so one that is started here stays on loopback.
@@ -44,7 +47,7 @@ def share_out(settings: RaySettings, device: str, *, here: bool = False) -> tupl
             return _share_out(settings, device, here)
         except UserError as error:
             if not second:
-                log.warning("%s Waiting up to %s s for machines to join.", error, _JOINING_SECONDS)
+                log.warning("%s Waiting up to %s s for that to change.", error, _JOINING_SECONDS)
             time.sleep(1)
     return _share_out(settings, device, here)
 
@@ -60,12 +63,15 @@ def _share_out(settings: RaySettings, device: str, here: bool) -> tuple[int, dic
     if not nodes or count > gpus > 0:
         raise UserError(f"Ray has {gpus} GPUs, and each of {count} needs its own." if gpus else "Ray has no CPUs.")
 
+    free = ray.available_resources() if settings.address else ray.cluster_resources()
+
     def fitting(cpus: float) -> int:
-        return sum(int(min(node.get("CPU", 0) // cpus, node["GPU"] if gpus else count)) for node in nodes)
+        room = sum(min(node.get("CPU", 0) // cpus, node["GPU"] if gpus else count) for node in nodes)
+        return int(min(room, free.get("CPU", 0) // cpus, free.get("GPU", 0) if gpus else count))
 
     most = int(max(node.get("CPU", 0) for node in nodes))
     choices = [settings.cpus] if settings.cpus else [*range(most, 0, -1), 0.5, 0.25]
     if (cpus := next((cpus for cpus in choices if fitting(cpus) >= count), None)) is None:
-        raise UserError(f"Ray has too few CPUs for {count} with {choices[-1]} each.")
+        raise UserError(f"Ray has no room for {count} with {choices[-1]} CPUs{' and a GPU' if gpus else ''} each.")
     pinned = {"label_selector": {"ray.io/node-id": own}} if here else {}
     return count, {"num_cpus": cpus, "num_gpus": int(gpus > 0), **pinned}

@@ -72,3 +72,5 @@ def serve(settings: ServerSettings, ray: RaySettings, routing: RoutingSettings) 
                 signal.pause()
         finally:
             serve.delete(_NAME)
+            if not serve.status().applications:
+                serve.shutdown()  # or its proxy keeps the port

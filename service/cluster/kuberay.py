@@ -9,6 +9,7 @@ from ray.serve import Application
 from service.cli import options, serve
 from service.cluster.deployment import build
 from service.http.access import check_exposure
+from service.settings import ServerSettings
 
 
 def application(args: Mapping[str, Any]) -> Application:
@@ -22,5 +23,7 @@ def application(args: Mapping[str, Any]) -> Application:
     settings, ray, routing = parsed
     if ray is not None:
         raise ValueError("A RayService sets the replicas and their resources in `deployments`, not in `options`.")
+    if settings.port != ServerSettings.port:
+        raise ValueError("A RayService sets the port in `http_options`, not in `options`.")
     check_exposure(settings)
     return build(settings, routing)

@@ -1,6 +1,5 @@
 """A Ray Serve replica: a whole server, which also takes work from the others."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -33,8 +32,7 @@ class Replica:
         logs.configure(settings.log_format)
         context = serve.get_replica_context()
         self._name, self._spill_at = context.replica_id.unique_id, routing.spill_at
-        self._catalog = SharedCatalog(cluster, settings.store, self._name)
-        self._worker = Worker.start(settings, self._catalog)
+        self._worker = Worker.start(settings, SharedCatalog(cluster, settings.store, self._name))
         self._worker.engine.startup.result()
         handle = serve.get_deployment_handle(context.deployment, context.app_name)
         self._replicas = Replicas(handle, self._worker, routing, self._name, self.work)
@@ -64,11 +62,8 @@ class Replica:
         except Exception as error:
             yield as_refusal(error)
 
-    async def catch_up(self, tenant: str | None) -> None:
-        """After a change to the catalog. With a tenant, it was a delete."""
-        await asyncio.to_thread(self._catalog.disk.review)
-        if tenant is not None:
-            await self._worker.forget(tenant)
+    async def catch_up(self) -> None:
+        await self._worker.catch_up()
 
     async def measure(self) -> tuple[str, list[Metric]]:
         return self._name, await self._worker.measure()

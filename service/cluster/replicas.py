@@ -86,18 +86,19 @@ class Replicas:
         route = Route({}, (documents[0].id or documents[0].text) if self._by_segments else uuid.uuid4().hex)
         stored = [one async for one in self._send(Ingesting(scope, collection, documents), route)]
         if await asyncio.to_thread(self._left_stale_copies):
-            await self._broadcast("catch_up", None)
+            await self.catch_up()
         return stored
 
     def _left_stale_copies(self) -> bool:
         with self._worker.catalog.database.transaction() as connection:
             return any_due(connection)
 
-    async def forget(self, tenant: str) -> None:
-        await self._broadcast("catch_up", tenant)
+    async def catch_up(self) -> None:
+        """One that does not hear of it finds out from the catalog by itself."""
+        await self._broadcast("catch_up")
 
     async def measure(self) -> list[Metric]:
-        return merge(dict(await self._broadcast("measure")))
+        return merge(dict(await self._broadcast("measure")) or {self._name: await self._worker.measure()})
 
     async def _send(self, work: Answering | Ingesting, route: Route) -> AsyncGenerator[Any]:
         """If a replica dies before it has sent anything, another gets the work."""
@@ -138,10 +139,10 @@ class Replicas:
             async for piece in pieces:
                 yield piece
 
-    async def _broadcast(self, method: str, *arguments: object) -> list[Any]:
-        """A replica that is down or slow is left out. It catches up from the catalog by itself."""
+    async def _broadcast(self, method: str) -> list[Any]:
+        """A replica that is down is left out. If one is slow, there are no results."""
         try:
-            results = await self._all.broadcast(method, *arguments).results_async(
+            results = await self._all.broadcast(method).results_async(
                 timeout_s=_BROADCAST_SECONDS, return_exceptions=True
             )
         except (TimeoutError, RayServeException):

@@ -173,7 +173,7 @@ async def delete_document(id: str, request: Request, collection: Name = "default
         state.engine.check_loaded()
         if not await asyncio.to_thread(state.catalog.delete, tenant, collection, id):
             raise no_document(id, collection, "id")
-        await state.workers.forget(tenant)
+        await state.workers.catch_up()
     return DeletedDocument(id=id)
 
 

@@ -72,7 +72,7 @@ class ReplicaDisk(DiskTier):
             self._objects.put(key, content)
 
     def offer(self, key: str) -> None:
-        if self.has(key) and not self._objects.down:
+        if self.has(key):
             with suppress(StoreError):
                 self.publish(key)
                 self.abandon([key])  # if its document has gone meanwhile

@@ -32,7 +32,7 @@ class StoredObject:
 
 
 class Objects:
-    """Any thread may use it. A call that fails raises UnreachableError, and sets `down` until one succeeds."""
+    """Any thread may use it. After one call has raised UnreachableError, all do so at once until `check` succeeds."""
 
     def __init__(self, address: str, folder: str) -> None:
         if not (parts := re.fullmatch(r"s3://([\w.-]+)((?:/[^/]+)*)/?", address)):
@@ -48,7 +48,9 @@ class Objects:
         return f"{self._prefix}{key}{_ENDING}"
 
     @contextmanager
-    def _calling(self, *, may_be_absent: bool = False) -> Iterator[None]:
+    def _calling(self, *, may_be_absent: bool = False, checking: bool = False) -> Iterator[None]:
+        if self.down and not checking:  # or writers would fill the thread pool with time-outs, and hold up queries
+            raise UnreachableError(f"The object store {self._address} is down.")
         try:
             yield
         except (BotoCoreError, ClientError) as error:
@@ -59,7 +61,7 @@ class Objects:
         self.down = False
 
     def check(self) -> None:
-        with self._calling():
+        with self._calling(checking=True):
             self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
 
     def has(self, key: str) -> bool:

@@ -132,7 +132,8 @@ def test_without_the_object_store_queries_answer_and_only_durable_writes_are_ack
         assert copies(folder, gone_key) == []
     assert finished(client, job)["status"] == "completed"
     until(lambda: gone_key not in objects(backends, client.address))
-    assert store(client, [new]).status_code == 200
+    until(lambda: store(client, [new]).status_code == 200)
+    until(lambda: all(client.post("/v1/estimates", json={"documents": ["Any."]}).is_success for _ in range(12)))
 
 
 def test_without_the_catalog_requests_get_503_until_it_is_back(backends, client):

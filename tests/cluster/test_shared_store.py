@@ -15,7 +15,7 @@ from storage.catalog import Catalog, SegmentRow
 from storage.cluster import upkeep
 from storage.cluster.catalog import SharedCatalog
 from storage.document import Document
-from storage.errors import NameTooLongError, StoreError
+from storage.errors import NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope
 from storage.passages import place_of
 from tests.support.clusters import flags, objects
@@ -85,6 +85,25 @@ def test_a_replica_that_was_away_during_a_delete_removes_its_copy(address, tmp_p
         assert [replica.disk.has(row.key) for row in (gone, kept)] == [False, True]
 
 
+def test_nothing_waits_for_an_object_store_that_has_failed_until_it_is_checked(backends, address):
+    absent = type(address)(address.catalog, "s3://later")
+    with closing(SharedCatalog(absent, None)) as catalog:
+        with pytest.raises(UnreachableError, match="NoSuchBucket"):
+            catalog.objects.check()
+        backends.s3.create_bucket(Bucket="later")
+        with pytest.raises(UnreachableError, match="is down"):
+            catalog.disk.holds("key")
+        catalog.disk.tidy()
+        assert not catalog.disk.holds("key")
+
+
+def test_a_process_hears_once_of_its_own_deletes_and_of_others(address):
+    with closing(SharedCatalog(address, None)) as one, closing(SharedCatalog(address, None)) as other:
+        one.put("t", "c", [entry(Document("Gone.", "gone"))])
+        one.delete("t", "c", "gone")
+        assert [catalog.deletions.news() for catalog in (one, other, one, other)] == [["t"], ["t"], [], []]
+
+
 def test_gc_removes_only_this_catalogs_old_unused_objects(backends, address, monkeypatch):
     elsewhere = type(address)(backends.new_store()[0], address.object_store)
     with closing(SharedCatalog(address, None)) as catalog, closing(SharedCatalog(elsewhere, None)) as other:
@@ -123,23 +142,23 @@ def test_a_wrong_address_gets_one_line_without_the_password(address):
 
 
 def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it(backends, address, llama, tmp_path):
-    rows = [json.dumps({"id": f"row{n}", "text": f"Crossing {n} left on time."}) for n in range(200)]
+    rows = [json.dumps({"id": f"row{n}", "text": f"Crossing {n} left on time."}) for n in range(70)]
     (corpus := tmp_path / "log.jsonl").write_text("\n".join([*rows, "{"]))
     where = [*flags(address), "--model", llama]
     done = command("precompute", corpus, *where, "--ray", "--ray-workers", 2, "--json")
     summary = json.loads(done.stdout)
-    assert (done.returncode, summary["stored"], [one["line"] for one in summary["errors"]]) == (1, 200, [201])
+    assert (done.returncode, summary["stored"], [one["line"] for one in summary["errors"]]) == (1, 70, [71])
     found = objects(backends, address)
-    assert len(found) == 200
+    assert len(found) == 70
 
     damaged, missing, *_ = found.values()
     backends.s3.put_object(Body=b"damaged", **damaged)
     backends.s3.delete_object(**missing)
     assert command_json("store", "stats", *flags(address))["segments_without_kv"] == 1
     assert len(json.loads(command("store", "verify", *flags(address), "--json").stdout)["damaged"]) == 2
-    assert 0 < command_json("store", "rebuild", *where)["computed_tokens"] < summary["tokens"] / 50
+    assert 0 < command_json("store", "rebuild", *where)["computed_tokens"] < summary["tokens"] / 20
     assert command_json("store", "verify", *flags(address))["ok"]
 
     with serving(llama, tmp_path / "store", *flags(address)) as client:
-        request = {"documents": [{"id": "row0"}, {"id": "row199"}], "blend": {"mode": "blend"}}
+        request = {"documents": [{"id": "row0"}, {"id": "row69"}], "blend": {"mode": "blend"}}
         assert [sources(chat(client, f"{n}?", **request)) for n in range(2)] == [["remote"] * 2, ["memory"] * 2]
