@@ -84,9 +84,9 @@ def _load(ask: Callable[[Question], Any], questions: Sequence[Question], clients
 
 @app.command()
 def rag(
-    file: Path, model: str = DEFAULT_MODEL, peer_url: str | None = None, clients: int = 4, requests: int = 8
+    file: Path, model: str = DEFAULT_MODEL, peer_url: str | None = None, clients: int = 4, requests: int = 16
 ) -> None:
-    """4,000 tokens drawn in random order from a corpus of twice that, and 32-token answers."""
+    """4,000 tokens drawn in random order from a corpus of twice that, and 32-token answers. A peer gets two a client."""
     builder, chance = _builder(model), random.Random(0)
     rounds = make_rounds(read_questions(file), 8000, 2 * requests + 1, builder)
 
@@ -112,7 +112,7 @@ def rag(
         results["single stream"] = {"kvblend": ask(client, {"max_tokens": 64}, short).tokens_per_second}
         if peer_url:
             results["single stream"]["peer"] = ask(peer, {"max_tokens": 64}, short).tokens_per_second
-            results["peer"] = _load(partial(ask, peer, {}), questions[:requests], clients)
+            results["peer"] = _load(partial(ask, peer, {}), questions[: 2 * clients], clients)
     print(json.dumps(results))
 
 
