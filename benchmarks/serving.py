@@ -86,7 +86,7 @@ def _load(ask: Callable[[Question], Any], questions: Sequence[Question], clients
 def rag(
     file: Path, model: str = DEFAULT_MODEL, peer_url: str | None = None, clients: int = 4, requests: int = 16
 ) -> None:
-    """4,000 tokens drawn in random order from a corpus of twice that, and 32-token answers. A peer gets two a client."""
+    """4,000 tokens drawn in random order from 8,000, and 32-token answers. A peer gets two requests a client."""
     builder, chance = _builder(model), random.Random(0)
     rounds = make_rounds(read_questions(file), 8000, 2 * requests + 1, builder)
 
