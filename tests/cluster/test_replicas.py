@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from storage.document import Document
 from tests.service import test_safety
 from tests.service.test_jobs import MANY, finished
+from tests.service.test_safety import endless_model  # noqa: F401
 from tests.support.clusters import cluster, flags, objects, stopped
 from tests.support.servers import by_id, chat, command_json, sources, store, text, until
 
@@ -31,9 +32,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def keyed(backends, llama, folder):
+def keyed(backends, endless_model, folder):  # noqa: F811
     keys = ["--api-key", "red:one", "--api-key", "blue:two", "--api-key", "three"]
-    with cluster(backends, llama, folder, *keys, "--spill-at", "3", "--dtype", "float32") as client:
+    with cluster(backends, endless_model, folder, *keys, "--spill-at", "3", "--dtype", "float32") as client:
         yield client
 
 
@@ -89,6 +90,11 @@ def test_requests_go_to_the_holder_until_it_is_overloaded_and_a_delete_reaches_e
     client.delete("/v1/documents/tides").raise_for_status()
     assert (copies(folder, key), key in objects(backends, client.address)) == ([], False)
     assert all(chat(client, **request).status_code == 404 for _ in range(4))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_replica(client, stream):
+    test_safety.test_a_client_that_leaves_frees_the_engine(client, "/v1/chat/completions", stream)
 
 
 def test_a_damaged_object_is_a_miss_and_is_rebuilt(backends, client, folder):
@@ -178,7 +184,7 @@ def test_a_replica_killed_under_load_loses_nothing_and_is_replaced(client, folde
 def test_no_log_line_has_users_text_and_sigterm_lets_an_answer_finish(client, folder):
     client.get("/v1/documents/zebra?collection=zebra")
     chat(client, "zebra", documents=[{"id": "zebra"}])
-    body = test_safety.HI | {"max_tokens": 600, "ignore_eos": True, "stream": True}
+    body = test_safety.HI | {"max_tokens": 600, "stream": True}
     with client.stream("POST", "/v1/chat/completions", json=body) as answer:
         client.process.terminate()
         *_, last, _ = filter(None, answer.iter_lines())

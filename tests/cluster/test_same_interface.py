@@ -4,7 +4,6 @@ import pytest
 
 from tests.service import test_http, test_openai, test_safety
 from tests.service.test_openai import stock, tokenizer  # noqa: F401
-from tests.service.test_safety import endless_model  # noqa: F401
 from tests.support.clusters import cluster
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import api_of, store
@@ -12,7 +11,6 @@ from tests.support.servers import api_of, store
 for module in (test_http, test_openai):
     globals().update({name: test for name, test in vars(module).items() if name.startswith("test_")})
 test_other_origins = test_safety.test_a_page_from_another_origin_cannot_use_a_keyless_server
-test_leaving = test_safety.test_a_client_that_leaves_frees_the_engine
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +21,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(backends, llama, folder):
     arguments = ["--dtype", "float32", "--served-model-name", "tiny", "--no-learn", *test_http.LIMITS]
-    with cluster(backends, llama, folder, *arguments) as client:
+    with cluster(backends, llama, folder, *arguments, "--allowed-host", "Rag.Test") as client:
         store(client, DOCUMENTS).raise_for_status()
         yield client
 
@@ -35,6 +33,5 @@ def api(client):
 
 
 @pytest.fixture(scope="module")
-def keyless(backends, endless_model, tmp_path_factory):  # noqa: F811
-    with cluster(backends, endless_model, tmp_path_factory.mktemp("store"), "--allowed-host", "Rag.Test") as client:
-        yield client
+def keyless(client):
+    return client

@@ -14,13 +14,13 @@ from tests.support.rig import DOCUMENTS
 from tests.support.servers import by_id, chat, learning_done, metric, serving, sources, store, until
 
 BLEND = {"mode": "blend", "ratio": 0.25}
-HI = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+HI = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def endless_model(tmp_path_factory):
-    """It never stops by itself."""
-    return tiny.save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=1_000_000, initializer_range=0.0)
+    """Its window never ends an answer."""
+    return tiny.save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=1_000_000)
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,7 @@ def test_a_client_that_leaves_frees_the_engine(keyless, path, stream):
     with contextlib.suppress(httpx.ReadTimeout), keyless.stream("POST", path, json=body, timeout=1):
         pass
     until(lambda: metric(keyless, "num_requests_running") + metric(keyless, "num_requests_waiting") == 0)
-    assert chat(keyless).json()["usage"]["completion_tokens"] == 8
+    assert chat(keyless, ignore_eos=True).json()["usage"]["completion_tokens"] == 8
 
 
 def test_sigterm_lets_the_running_answer_finish(endless_model, tmp_path):
