@@ -47,7 +47,7 @@ def _sources(client: Client, names: list[str]) -> list[str]:
     return [segment["source"] for segment in client.ask(question | fields).last_chunk["blend"]["segments"]]
 
 
-def main(model: str = DEFAULT_MODEL, requests: int = 300, clients: int = 4) -> None:
+def main(model: str = DEFAULT_MODEL, requests: int = 200, clients: int = 4) -> None:
     words, chance, results = " ".join(d.text for d in sample_documents()).split(), random.Random(0), {}
     names = [_name(topic, number) for topic in range(_TOPICS) for number in range(_IN_A_TOPIC)]
     corpus = [Document(" ".join(chance.choices(words, k=30)), name) for name in names]

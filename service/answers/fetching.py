@@ -19,12 +19,12 @@ class Fetched:
     seconds: float = 0
 
     def credit(self, blender: Blender, prompt: Prompt, report: Report) -> Report:
-        """The engine found these segments on the disk, and knows nothing of the wait."""
+        """The engine found these segments here, and knows nothing of the wait."""
         if not self.seconds:
             return report
         spans = [
             replace(done, source="remote")
-            if done.source == "disk" and blender.addresses.key(prompt.scope, span.segment) in self.keys
+            if done.source in ("disk", "memory") and blender.addresses.key(prompt.scope, span.segment) in self.keys
             else done
             for span, done in zip(prompt.spans, report.spans, strict=True)
         ]

@@ -81,6 +81,8 @@ class ReplicaDisk(DiskTier):
         """While the object store is down nothing is tried, so no query waits for it. `tidy` notices its return."""
         if self._objects.down or not (absent := {key for key in keys if not self.has(key)}):
             return {}
+        for key in set(keys) - absent:
+            self.note_use(key)  # or the others' arrival could evict it
         with self._shared.transaction() as connection:
             wanted = absent - unused(connection, absent)
         with self._starting:

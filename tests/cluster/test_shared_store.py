@@ -97,6 +97,19 @@ def test_nothing_waits_for_an_object_store_that_has_failed_until_it_is_checked(b
         assert not catalog.disk.holds("key")
 
 
+def test_a_fetch_evicts_nothing_that_its_own_query_needs(address, tmp_path):
+    entries = [entry(Document(name, name)) for name in ("oldest", "idle", "below")]
+    oldest, idle, below = (rows[0].key for _, rows in entries)
+    with closing(SharedCatalog(address, tmp_path)) as replica:
+        replica.settings(max_size=4)
+        for key in (oldest, idle):
+            replica.disk.write(key, b"KV")
+        replica.objects.put(below, b"KV")
+        replica.put("t", "c", entries)
+        replica.disk.fetch([oldest, below])[below].result()
+        assert [replica.disk.has(key) for key in (oldest, idle)] == [True, False]
+
+
 def test_a_process_hears_once_of_its_own_deletes_and_of_others(address):
     with closing(SharedCatalog(address, None)) as one, closing(SharedCatalog(address, None)) as other:
         one.put("t", "c", [entry(Document("Gone.", "gone"))])
@@ -162,3 +175,6 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
     with serving(llama, tmp_path / "store", *flags(address)) as client:
         request = {"documents": [{"id": "row0"}, {"id": "row69"}], "blend": {"mode": "blend"}}
         assert [sources(chat(client, f"{n}?", **request)) for n in range(2)] == [["remote"] * 2, ["memory"] * 2]
+        for path in tmp_path.glob("store/**/segments/*/*"):
+            path.unlink()
+        assert sources(chat(client, "Again?", **request)) == ["remote"] * 2
