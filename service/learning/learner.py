@@ -134,7 +134,7 @@ class Learner:
         def work(blender: Blender, pulse: Pulse) -> None:
             self._catalog.disk.abandon([blender.precompute(scope, tokens, pulse)])  # if its document has gone meanwhile
 
-        await self._when_idle(self._engine.loaded.blender.addresses.key(scope, tokens), work)
+        await self._when_idle(scope, tokens, work)
 
     async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
         def work(blender: Blender, pulse: Pulse) -> None:
@@ -147,11 +147,11 @@ class Learner:
             self.tokens += is_new * len(tokens)
             self._catalog.learned.trim(self._size)
 
-        await self._when_idle(self._engine.loaded.blender.addresses.key(scope, tokens), work)
+        await self._when_idle(scope, tokens, work)
 
-    async def _when_idle(self, key: str, work: Callable[[Blender, Pulse], None]) -> None:
+    async def _when_idle(self, scope: Scope, tokens: tuple[int, ...], work: Callable[[Blender, Pulse], None]) -> None:
         """In a cluster, the object store may have the segment after all. If not, it gets it."""
-        disk = self._catalog.disk
+        disk, key = self._catalog.disk, self._engine.loaded.blender.addresses.key(scope, tokens)
         for fetch in (await asyncio.to_thread(disk.fetch, [key])).values():
             if await asyncio.shield(asyncio.wrap_future(fetch)):
                 return

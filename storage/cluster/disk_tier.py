@@ -125,8 +125,7 @@ class ReplicaDisk(DiskTier):
 
     def tidy(self) -> None:
         self.review()
-        self.sweep()
-        self.trim()
+        super().tidy()
         if self._objects.down:
             self._objects.check()
 
