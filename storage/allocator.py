@@ -1,6 +1,7 @@
-"""Tunes glibc's allocator for a process that takes and frees hundreds of megabytes per request."""
+"""Tunes glibc's allocator and Python's collector for a process that takes and frees much memory per request."""
 
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -15,6 +16,12 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30)):
             ctypes.CDLL(None).mallopt(setting, value)
+
+
+def freeze_loaded_objects() -> None:
+    """Call it once the model is loaded. A full collection of torch's and transformers' objects stalls a request."""
+    gc.collect()
+    gc.freeze()
 
 
 def release_freed_memory() -> None:

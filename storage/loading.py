@@ -10,20 +10,22 @@ from storage.segment import SegmentKV, SegmentShape
 from storage.segment_file import SegmentReader
 from storage.segment_store import SegmentStore
 
-_PARTS_AHEAD = 8
+_RUNS_AHEAD = 2
 
 
 class Loading:
-    """Starts at once, and must be closed. A part of `segments` may be used once `wait` has returned for it."""
+    """Starts at once, and must be closed or finished. A part of `segments` may be used after a `wait` for it."""
 
-    def __init__(self, store: SegmentStore, shapes: Mapping[str, SegmentShape], order: Sequence[str]) -> None:
+    def __init__(self, store: SegmentStore, shapes: Mapping[str, SegmentShape], runs: Sequence[Sequence[str]]) -> None:
+        """The parts of a run are read together, which takes fewer system calls."""
         self.segments: dict[str, SegmentKV] = {}
         self.bytes_read = 0
         self.seconds_reading = 0.0
         self.seconds_waited = 0.0
-        self._store, self._order = store, list(dict.fromkeys(order))
+        self._store, self._runs = store, [run for run in runs if run]
         self._readers: list[SegmentReader] = []
         self._parts: dict[str, futures.Future[None]] = {}
+        self._concluding: futures.Future[None] | None = None
         self._thread = futures.ThreadPoolExecutor(1, "kvblend-load")
         started = time.perf_counter()
         try:
@@ -36,8 +38,8 @@ class Loading:
         except BaseException:
             self.close()
             raise
-        if self._readers:
-            self._parts = {name: self._thread.submit(self._read, index) for index, name in enumerate(self._order)}
+        for index, run in enumerate(self._runs if self._readers else ()):
+            self._parts = dict.fromkeys(run, self._thread.submit(self._read, index)) | self._parts
         self.seconds_waited += time.perf_counter() - started
 
     def __enter__(self) -> Self:
@@ -48,12 +50,13 @@ class Loading:
 
     def _read(self, index: int) -> None:
         started = time.perf_counter()
-        for reader in self._readers:
-            reader.announce(self._order[index + _PARTS_AHEAD if index else 0 : index + _PARTS_AHEAD + 1])
+        for run in self._runs[index + _RUNS_AHEAD if index else 0 : index + _RUNS_AHEAD + 1]:
+            for reader in self._readers:
+                reader.announce(run)
         damage = None
         for reader in self._readers:
             try:
-                self.bytes_read += reader.read(self._order[index])
+                self.bytes_read += reader.read(self._runs[index])
             except DamagedSegmentError as error:
                 damage = error
         self.seconds_reading += time.perf_counter() - started
@@ -74,16 +77,32 @@ class Loading:
     def is_whole(self, key: str) -> bool:
         return all(reader.complete for reader in self._readers if reader.key == key)
 
-    def finish(self) -> None:
-        """Waits for the parts that nobody needed, so that whole segments enter the memory tier."""
-        for part in self._parts.values():
-            try:
-                part.result()
-            except DamagedSegmentError as error:
-                self._store.discard(error)
+    def finish(self) -> futures.Future[None] | None:
+        """Leaves the parts that nobody needed to be read in the background, so that whole segments enter memory.
+
+        If any are left it returns their future, and closes itself when they are in.
+        """
+        if self.has(*self._parts):
+            self._conclude()
+            return None
+        self._concluding = self._thread.submit(self._conclude)
+        self._thread.shutdown(wait=False)
+        return self._concluding
+
+    def _conclude(self) -> None:
+        try:
+            for part in set(self._parts.values()):
+                if isinstance(error := part.exception(), DamagedSegmentError):
+                    self._store.discard(error)
+        finally:
+            self._release()
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        if not self._concluding:
+            self._thread.shutdown(cancel_futures=True)
+            self._release()
+
+    def _release(self) -> None:
         for reader in self._readers:
             reader.close()
             if reader.complete:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
@@ -16,6 +17,11 @@ _HEADER_BYTES_PER_PART = 130
 def layer_parts(layer: int, planes: int) -> tuple[str, ...]:
     """The names of a layer's keys and values. With one plane, as under MLA, the keys hold the values."""
     return (f"layer.{layer:03}.keys", f"layer.{layer:03}.values")[:planes]
+
+
+@cache
+def kv_parts(layers: int, planes: int) -> tuple[str, ...]:
+    return tuple(name for layer in range(layers) for name in layer_parts(layer, planes))
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,5 @@ class SegmentKV:
 
     def parts(self) -> dict[str, Tensor]:
         parts = dict(zip(DIGEST_PARTS, (self.digest_tokens, self.digest_kv), strict=True))
-        names = (name for layer in range(len(self.kv)) for name in layer_parts(layer, self.kv.shape[1]))
-        parts.update(zip(names, self.kv.flatten(0, 1).unbind(), strict=True))
+        parts.update(zip(kv_parts(*self.kv.shape[:2]), self.kv.flatten(0, 1).unbind(), strict=True))
         return parts

@@ -8,9 +8,8 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -22,8 +21,7 @@ _CHUNK_BYTES = 1 << 20
 _TYPES = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2), "I32": ("int32", 4), "I8": ("int8", 1)}
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """A part's place in the file."""
 
     offset: int
@@ -66,7 +64,7 @@ def read_header(descriptor: int, key: str) -> dict[str, Extent]:
 
 def _extent(entry: Any, start: int, checksum: Any) -> Extent:
     (low, high), shape, (dtype, item_bytes) = entry["data_offsets"], tuple(entry["shape"]), _TYPES[entry["dtype"]]
-    sound = len(shape) <= 5 and all(type(number) is int and number >= 0 for number in (low, high, *shape))
+    sound = len(shape) <= 5 and set(map(type, (low, high, *shape))) == {int} and min(low, high, *shape) >= 0
     if not sound or high - low != math.prod(shape) * item_bytes:
         raise ValueError("a part's shape does not fit its bytes")
     return Extent(start + low, high - low, shape, dtype, checksum)

@@ -75,7 +75,7 @@ def test_the_reader_gives_right_kv_or_a_clean_error_in_bounded_memory(tmp_path):
             try:
                 with closing(SegmentReader(path.open("rb"), KEY, SegmentKV.blank(SHAPE))) as reader:
                     for name in PARTS:
-                        reader.read(name)
+                        reader.read([name])
                 assert is_right(reader.segment.parts(), KEY)
             except DamagedSegmentError:
                 refused += 1

@@ -50,7 +50,7 @@ def test_the_memory_tier_keeps_the_latest_reads_within_its_size_and_follows_the_
 def test_later_parts_load_before_anyone_waits_for_them(store, monkeypatch):
     last_read, original = threading.Event(), SegmentReader.read
     monkeypatch.setattr(SegmentReader, "read", lambda r, name: [original(r, name), r.complete and last_read.set()][0])
-    with Loading(store, {A: SHAPE}, PARTS):
+    with Loading(store, {A: SHAPE}, [PARTS]):
         assert last_read.wait(60)
 
 
@@ -74,9 +74,10 @@ def test_every_field_changes_the_key_and_fields_do_not_run_together():
 
 def test_damage_in_a_part_that_nobody_needed_is_set_aside_and_spares_the_other_segments(store, tmp_path):
     store.disk.path(A).write_bytes(store.disk.path(A).read_bytes()[:-4] + b"oops")
-    with Loading(store, {A: SHAPE, B: SHAPE}, PARTS) as loading:
+    with Loading(store, {A: SHAPE, B: SHAPE}, [[part] for part in PARTS]) as loading:
         loading.wait(PARTS[0])
-        loading.finish()
+        if rest := loading.finish():
+            rest.result()
     assert [store.locate(key) for key in (A, B)] == ["miss", "memory"]
     assert on_disk(tmp_path).keys() == {f"{A}.damaged", B, C}
 
