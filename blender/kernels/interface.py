@@ -55,10 +55,14 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Shift:
-    """Vectors to add to tokens. table: [planes, heads, groups, width] in float32. groups: [tokens]."""
+    """Adds to each token a weighted sum of a few of the table's vectors.
+
+    table: [planes, heads, vectors, width] in float32. indices, weights: [tokens, terms], the weights in float32.
+    """
 
     table: Tensor
-    groups: Tensor
+    indices: Tensor
+    weights: Tensor
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Sight:
 
     first, last: [rows], ascending, both ends included. `end` is the last row's `last` + 1.
     hidden: [end], true where a position has no KV. Its slot may hold anything, NaN too.
+    `int8` permits int8 arithmetic, which the kernels use if they have it.
     """
 
     table: Tensor
@@ -83,6 +88,7 @@ class Sight:
     last: Tensor
     end: int
     hidden: Tensor | None = None
+    int8: bool = False
 
 
 @dataclass(frozen=True)

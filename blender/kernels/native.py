@@ -44,13 +44,13 @@ class NativeKernels:
         shift: Shift | None = None,
     ) -> None:
         tables = (turn[1], turn[0].cos, turn[0].sin) if turn else (None, None, None)
-        shifts = (shift.table, shift.groups) if shift else (None, None)
+        shifts = (shift.table, shift.indices, shift.weights) if shift else (None, None, None)
         placement = Placement(
             pages_of(source),
             pages_of(target),
             *map(address, (slots, *tables, *shifts)),
             plain_width(source),
-            shift.table.shape[2] if shift else 0,
+            *((shift.table.shape[2], shift.indices.shape[1]) if shift else (0, 0)),
             *((turn[0].start, turn[0].cos.shape[1]) if turn else (0, 0)),
         )
         self._library.place(byref(placement), torch.get_num_threads())
@@ -63,7 +63,10 @@ class NativeKernels:
         tensors = (queries, sight.table, sight.first, sight.last, sight.hidden, None, out, peaks)
         sizes = (rows, heads, dim, scoring.value_width, 0, sight.end, 0)
         attention = Attention(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
-        self._library.attend(byref(attention), self.dtype == torch.bfloat16, torch.get_num_threads())
+        if sight.int8:
+            self._library.attend_in_int8(byref(attention), torch.get_num_threads())
+        else:
+            self._library.attend(byref(attention), self.dtype == torch.bfloat16, torch.get_num_threads())
         return out
 
     def step(

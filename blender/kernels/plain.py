@@ -69,7 +69,8 @@ class PlainKernels:
     ) -> None:
         rows = decode(source).to(torch.float32, copy=True)
         if shift:
-            rows += shift.table[:, :, shift.groups]
+            for indices, weights in zip(shift.indices.T, shift.weights.T, strict=True):
+                rows.addcmul_(shift.table[:, :, indices], weights[:, None])
         if turn:
             rotation, positions = turn
             cos, sin = rotation.cos[positions], rotation.sin[positions]

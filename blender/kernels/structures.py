@@ -37,7 +37,7 @@ class Placement(ctypes.Structure):
     _fields_ = (
         ("source", Pages),
         ("target", Pages),
-        *_fields("slots positions cos sin shifts groups", "width group_count start half"),
+        *_fields("slots positions cos sin shifts indices weights", "width vectors terms start half"),
     )
 
 

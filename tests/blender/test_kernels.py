@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from blender.kernels.choice import choose_kernels
 from blender.kernels.compiler import load_library
-from blender.kernels.interface import Norm, Projection, Scoring, Search, Sight, Steps
+from blender.kernels.interface import Norm, Projection, Rotation, Scoring, Search, Shift, Sight, Steps
 from blender.kernels.native import NativeKernels
 from blender.kernels.plain import PlainKernels
 from blender.pool.layouts import lay_out
 from blender.specs import CacheSpec
-from storage.quantization import decode
+from storage.quantization import decode, encode
 
 ON_X86_LINUX = platform.machine() == "x86_64" and platform.system() == "Linux"
 COMPILED = ["native-float32", "native-bfloat16", "haswell-float32"]
@@ -130,9 +130,37 @@ SIGHTS = {"window": st.sampled_from([5, 120, 1000]), "cap": st.sampled_from([Non
 
 
 @pytest.mark.parametrize("name", ["torch", *COMPILED])
+@given(
+    tokens=st.integers(1, 700),
+    width=st.sampled_from([16, 64, 80]),
+    half=st.sampled_from([0, 6, 8]),
+    terms=st.sampled_from([1, 7]),
+    kept=st.sampled_from([torch.int8, torch.float16, torch.bfloat16, torch.float32]),
+)
+def test_placing_adds_each_tokens_weighted_vectors_and_then_turns_its_key(name, tokens, width, half, terms, kept):
+    torch.manual_seed(tokens)
+    kernels, source, half = kernels_for(name), encode(torch.randn(2, 3, tokens, width), kept), half or width // 2
+    shift = Shift(torch.randn(2, 3, 9, width), torch.randint(9, (tokens, terms)), torch.randn(tokens, terms))
+    positions, angles = torch.randperm(900)[:tokens].sort().values, torch.randn(900, half)
+    slots, start = torch.randperm(15)[positions // 64] * 64 + positions % 64, width - 2 * half
+    pages = torch.zeros(15, 2, 3, 64, width, dtype=kernels.dtype)
+    kernels.place(source, pages, slots, (Rotation(angles.cos(), angles.sin(), start), positions), shift)
+
+    expected = decode(source).double() + (shift.table[:, :, shift.indices].double() * shift.weights[..., None]).sum(3)
+    turned = torch.complex(*expected[0, ..., start:].chunk(2, -1)) * (1j * angles[positions].double()).exp()
+    expected[0, ..., start:] = torch.cat([turned.real, turned.imag], -1)
+    assert error(pages[slots // 64, :, :, slots % 64].permute(1, 2, 0, 3), expected) < (
+        4e-3 if "bfloat16" in name else 1e-6
+    )
+    assert pages.flatten(1, 2).any(3).any(1).sum() == tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "in_int8"), [*((name, False) for name in ["torch", *COMPILED]), *((name, True) for name in COMPILED)]
+)
 @given(**GEOMETRY, **SIGHTS, rows=st.sampled_from([1, 2, 23, 140]), holes=st.booleans(), scored=st.booleans())
 def test_scattered_rows_attend_by_position(
-    name, tokens, group, dim, latent, layout, int8, window, cap, rows, holes, scored
+    name, in_int8, tokens, group, dim, latent, layout, int8, window, cap, rows, holes, scored
 ):
     torch.manual_seed(tokens)
     kernels, last = kernels_for(name), torch.randperm(tokens)[:rows].sort().values
@@ -142,15 +170,28 @@ def test_scattered_rows_attend_by_position(
     queries = 2 * torch.randn(paged.spec.kv_heads * group, len(last), paged.spec.width)
     peaks = torch.zeros(paged.spec.kv_heads, end) if scored else None
 
-    found = kernels.attend(
-        queries, paged.pages, Sight(paged.tables[0], first, last, end, hidden), Scoring(dim**-0.5, dim, cap), peaks
-    )
+    sight = Sight(paged.tables[0], first, last, end, hidden, in_int8)
+    found = kernels.attend(queries, paged.pages, sight, Scoring(dim**-0.5, dim, cap), peaks)
 
     seen = (first[:, None] <= torch.arange(end)) & (torch.arange(end) <= last[:, None]) & (~hidden if holes else True)
     expected, weights = paged.attention(0, queries, seen[None], cap)
-    tolerance = 2e-2 if "bfloat16" in name else 1e-5
+    tolerance = 4e-2 if in_int8 else 2e-2 if "bfloat16" in name else 1e-5
     assert error(found, expected) < tolerance
     assert not scored or error(peaks.amax(0), weights.amax((0, 1))) < tolerance
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_int8_attention_holds_up_beside_a_sink_and_outlier_channels(name):
+    """A sink takes nearly all of the weight and has a tiny value, so the result comes from the small weights."""
+    torch.manual_seed(0)
+    kernels, kv, queries = kernels_for(name), torch.randn(2, 1, 200, 64), torch.randn(1, 50, 64)
+    kv[0, :, :, 5] *= 10
+    queries[:, :, 5], queries[:, :, 9], kv[0, :, 0, 9] = queries[:, :, 5] / 10, 4, 18
+    kv[1, :, 0] /= 1000
+    pages, last = torch.zeros(4, 2, 1, 64, 64, dtype=kernels.dtype), torch.arange(150, 200)
+    kernels.place(kv, pages, torch.arange(200))
+    sights = (Sight(torch.arange(4), last * 0, last, 200, int8=int8) for int8 in (True, False))
+    assert 0 < error(*(kernels.attend(queries, pages, sight, Scoring(1 / 8, 64)) for sight in sights)) < 0.05
 
 
 @pytest.mark.parametrize("name", ["torch", *COMPILED])

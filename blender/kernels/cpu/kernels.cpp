@@ -1,5 +1,6 @@
 // The entry points that native.py calls.
 #include "attention.h"
+#include "attention_int8.h"
 #include "linear.h"
 #include "place.h"
 #include "sparse.h"
@@ -40,6 +41,8 @@ void attend(const Attention* a, int in_bfloat16, int threads) {
 #endif
     attend_tiles<Float32>(*a, threads);
 }
+
+void attend_in_int8(const Attention* a, int threads) { attend_int8(*a, threads); }
 
 void step(const Attention* a, int threads) {
     switch (a->pages.kind) {

@@ -18,11 +18,11 @@ enum Arithmetic { IN_FLOAT32, IN_WIDENED, IN_BFLOAT16, IN_INT8 };
 
 // A blockwise Hadamard transform, unscaled. Applied to weights and activations alike it leaves their products as
 // they were, times the block size, and spreads the few huge channels that would set a whole row's int8 scale.
-inline long spread_outliers(float* row, long width) {
+INLINE long spread_outliers(float* row, long width) {
     long block = std::min(width & -width, 1024L);
     for (long i = 0; i < width; i += LANES) {
         Floats x = load<Floats>(row + i);
-        UNROLL for (int d = 1; d < LANES; d *= 2) x = exchange(x, d) + ((lane_numbers() & d) != 0 ? -x : x);
+        UNROLL for (int d = 1; d < LANES; d *= 2) x = exchange(x, d) + x * ((lane_numbers() & d) != 0 ? splat(-1) : splat(1));
         store(row + i, x);
     }
     for (long d = LANES; d < block; d *= 2)
@@ -37,12 +37,10 @@ inline long spread_outliers(float* row, long width) {
 // Overwrites `row`. Returns the scale of the bytes.
 inline float quantize(float* row, long width, int limit, int offset, uint8_t* out) {
     long block = spread_outliers(row, width);
-    Floats peak = splat(1e-20f);
-    for (long i = 0; i < width; i += LANES) peak = larger(peak, (Floats)(load<Words>(row + i) & 0x7fffffff));
-    float step = max_of(peak) / limit;
+    float step = std::max(max_of(magnitudes(row, width)), 1e-20f) / limit;
     for (long i = 0; i < width; i += LANES) {
-        Ints level = (Ints)SIMD(cvtps_epi32)(load<Floats>(row + i) * (1 / step)) + offset;
-        store(out + i, __builtin_convertvector(level, Bytes));
+        Ints level = rounded(load<Floats>(row + i) * (1 / step)) + offset;
+        store(out + i, low_bytes(level));
     }
     return step / std::sqrt((float)block);
 }

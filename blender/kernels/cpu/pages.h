@@ -27,10 +27,8 @@ INLINE void write_row(char* row, const float* x, long width, int kind) {
         for (long d = 0; d < width; d += LANES) write(row, d, kind, load<Floats>(x + d));
         return;
     }
-    Floats peak{};
-    for (long d = 0; d < width; d += LANES) peak = larger(peak, (Floats)(load<Words>(x + d) & 0x7fffffff));
-    float scale = std::max(max_of(peak) / 127, 1e-20f);
+    float scale = std::max(max_of(magnitudes(x, width)) / 127, 1e-20f);
     for (long d = 0; d < width; d += LANES)
-        store(row + d, __builtin_convertvector((Ints)SIMD(cvtps_epi32)(load<Floats>(x + d) / scale), Bytes));
+        store(row + d, low_bytes(rounded(load<Floats>(x + d) / scale)));
     store(row + width, scale);
 }

@@ -38,6 +38,7 @@ template <class T> INLINE T load(const void* from) { T x; std::memcpy(&x, from, 
 template <class T> INLINE void store(void* to, T x) { std::memcpy(to, &x, sizeof x); }
 INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
 INLINE Floats larger(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
+INLINE Ints rounded(Floats x) { return (Ints)SIMD(cvtps_epi32)(x); }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE Ints lane_numbers() {
@@ -65,33 +66,59 @@ INLINE float max_of(Floats x) {
     return x[0];
 }
 
+// Each lane's lowest byte. Without AVX-512, GCC's own conversion takes the lanes one by one.
+INLINE Bytes low_bytes(Ints x) {
+#ifdef __AVX512BW__
+    return (Bytes)_mm512_cvtepi32_epi8((Register)x);
+#else
+    Ints halves = (Ints)_mm256_shuffle_epi8((Register)x, _mm256_set1_epi32(0x0c080400));
+    return (Bytes)_mm_cvtsi128_si64(_mm256_castsi256_si128(_mm256_permutevar8x32_epi32((Register)halves, _mm256_set1_epi64x(4L << 32))));
+#endif
+}
+
 // 2^x to float32 precision. It is exactly 0 below 2^-100, so masked keys weigh nothing and nothing is denormal.
 INLINE Floats power_of_two(Floats x) {
     Floats bounded = SIMD(min_ps)(larger(x, splat(-101)), splat(126));
-    Ints whole = (Ints)SIMD(cvtps_epi32)(bounded);
+    Ints whole = rounded(bounded);
     Floats f = bounded - __builtin_convertvector(whole, Floats);
     Floats p = ((((1.5403530e-4f * f + 1.3399908e-3f) * f + 9.6181291e-3f) * f + 5.5503417e-2f) * f + 0.24022651f) * f;
     p = (p + 0.69314720f) * f + 1.0f;
     return x > -100.0f ? (Floats)((Ints)p + (whole << 23)) : Floats{};
 }
 
-#ifdef __AVX512BF16__
-// The same to bfloat16's precision, for x <= 0, in half the instructions.
+// The same to bfloat16's precision, for x of up to about 100, in half the instructions.
 INLINE Floats rough_power_of_two(Floats x) {
+#ifdef __AVX512BW__
     Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    Floats p = ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_GT_OQ), p, x);
-}
+#else
+    x = larger(x, splat(-100));
+    Floats whole = _mm256_floor_ps(x), f = x - whole;
 #endif
+    Floats p = ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
+#ifdef __AVX512BW__
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_GT_OQ), p, x);
+#else
+    return (Floats)((Ints)p + (rounded(whole) << 23));
+#endif
+}
 
-// Lane i of the result is the sum of x[i]. Overwrites x.
-INLINE Floats sums_of(Floats (&x)[LANES]) {
+// Lane i of the result joins the lanes of x[i]. Overwrites x.
+template <class Join> INLINE Floats reduce_each(Floats (&x)[LANES], Join join) {
     UNROLL for (int d = 1; d < LANES; d *= 2)
         UNROLL for (int i = 0; i < LANES; i += 2 * d) {
             Ints upper = (lane_numbers() & d) != 0;
-            x[i] = (upper ? x[i + d] : x[i]) + exchange(upper ? x[i] : x[i + d], d);
+            x[i] = join(upper ? x[i + d] : x[i], exchange(upper ? x[i] : x[i + d], d));
         }
     return x[0];
+}
+INLINE Floats sums_of(Floats (&x)[LANES]) { return reduce_each(x, [](Floats a, Floats b) { return a + b; }); }
+INLINE Floats maxima_of(Floats (&x)[LANES]) { return reduce_each(x, [](Floats a, Floats b) { return larger(a, b); }); }
+
+// Each lane's largest magnitude along a row.
+INLINE Floats magnitudes(const float* row, long width) {
+    Floats peak{};
+    for (long i = 0; i < width; i += LANES) peak = larger(peak, (Floats)(load<Words>(row + i) & 0x7fffffff));
+    return peak;
 }
 
 // How numbers lie in memory. The values match `KINDS` in structures.py.
@@ -110,7 +137,11 @@ INLINE Floats read(const void* base, long index, int kind) {
 // Writes FLOAT32 or BFLOAT16.
 INLINE void write(void* base, long index, int kind, Floats x) {
     if (kind == FLOAT32) store((float*)base + index, x);
+#ifdef __AVX512BF16__
+    else store((uint16_t*)base + index, _mm512_cvtneps_pbh(x));
+#else
     else store((uint16_t*)base + index, __builtin_convertvector(to_bfloat16(x), Halves));
+#endif
 }
 
 // An arithmetic says how a word of the left operand, the same in all lanes, meets a vector of the right one.
@@ -158,17 +189,17 @@ struct Int8 {
 #endif
 };
 
-// sums[r] += left row r times the panel `right`: [depth][PANEL] words.
-template <class A, int R>
-INLINE void multiply_tile(typename A::Sum (&sums)[R][VECS], const Word* left, long row_stride, long depth_stride,
+// sums[r] += left row r times the panel `right`: [depth][V * LANES] words.
+template <class A, int R, int V>
+INLINE void multiply_tile(typename A::Sum (&sums)[R][V], const Word* left, long row_stride, long depth_stride,
                           const Word* right, long depth) {
-    for (long k = 0; k < depth; k++, right += PANEL) {
+    for (long k = 0; k < depth; k++, right += V * LANES) {
         UNROLL for (int step = 0; step < A::STEPS; step++, left += depth_stride) {
-            Words b[VECS];
-            UNROLL for (int v = 0; v < VECS; v++) b[v] = A::right(load<Words>(right + v * LANES), step);
+            Words b[V];
+            UNROLL for (int v = 0; v < V; v++) b[v] = A::right(load<Words>(right + v * LANES), step);
             UNROLL for (int r = 0; r < R; r++) {
                 Words a = Words{} + left[r * row_stride];
-                UNROLL for (int v = 0; v < VECS; v++) sums[r][v] = A::add(sums[r][v], a, b[v]);
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] = A::add(sums[r][v], a, b[v]);
             }
         }
     }

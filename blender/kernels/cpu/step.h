@@ -1,6 +1,9 @@
 // A decode step's attention: one row each of several sequences, over all of their kernel blocks or some.
 // It has too few queries to fill the lanes. Lanes run along the head instead, and threads share the blocks.
 #pragma once
+#include <numeric>
+#include <tuple>
+
 #include "attention.h"
 
 template <int KIND> class Step {
@@ -32,10 +35,10 @@ template <int KIND> class Step {
         return count;
     }
 
-    void run(long number) {
+    void run(long number, long following) {
         const Task& task = tasks[number];
         Piece pieces[RUN], next[RUN];
-        long count = pieces_of(task, pieces), coming = number + 1 < (long)tasks.size() ? pieces_of(tasks[number + 1], next) : 0;
+        long count = pieces_of(task, pieces), coming = pieces_of(tasks[following], next);
         for (long member = 0; member < group; member++) {
             const float* query = a.queries + ((task.kv_head * group + member) * a.rows + task.row) * dim;
             float weights[SPAN];
@@ -107,10 +110,16 @@ public:
                 ends.push_back(tasks.size());
             }
         partial.resize(tasks.size() * group * value_dim), peaks.resize(tasks.size() * group), totals.resize(peaks.size());
+        // Rows that share blocks, as the answers to one context do, take them one after another, from the cache.
+        std::vector<long> order(tasks.size());
+        std::iota(order.begin(), order.end(), 0);
+        auto middle_block = [&](long n) { return a.tables[tasks[n].row * a.table_size + a.last[tasks[n].row] / BLOCK / 2]; };
+        auto place = [&](long n) { return std::make_tuple(middle_block(n), tasks[n].kv_head, tasks[n].begin, tasks[n].row); };
+        if (a.rows > 1) std::sort(order.begin(), order.end(), [&](long x, long y) { return place(x) < place(y); });
 #pragma omp parallel num_threads(threads)
         {
 #pragma omp for schedule(guided)
-            for (long number = 0; number < (long)tasks.size(); number++) run(number);
+            for (size_t i = 0; i < order.size(); i++) run(order[i], order[std::min(i + 1, order.size() - 1)]);
 #pragma omp for nowait
             for (long i = 1; i < (long)ends.size(); i++) join(ends[i - 1], ends[i]);
         }

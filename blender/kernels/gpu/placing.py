@@ -38,7 +38,7 @@ def place(
     (planes, heads, tokens, _), width = source.shape, plain_width(source)
     cut = _cut(width, turn[0].start, turn[0].cos.shape[1]) if turn else _cut(width, 0, width // 2)
     turning = (turn[0].cos.contiguous(), turn[0].sin.contiguous(), turn[1].contiguous()) if turn else (None,) * 3
-    shifting = (shift.table.contiguous(), shift.groups.contiguous(), shift.table.shape[2]) if shift else (None, None, 0)
+    shifting = [part.contiguous() for part in (shift.table, shift.indices, shift.weights)] if shift else [None] * 3
     launch(
         _place,
         (tiles_for(tokens, cut.tokens) * heads, planes),
@@ -47,6 +47,7 @@ def place(
         slots.contiguous(),
         *turning,
         *shifting,
+        shift.table.shape[2] if shift else 0,
         heads,
         tokens,
         target.shape[3],
@@ -55,6 +56,7 @@ def place(
         _alignment(source),
         _alignment(target),
         cut,
+        shift.indices.shape[1] if shift else 0,
     )
 
 
@@ -66,12 +68,22 @@ def _alignment(rows: Tensor) -> int:
 
 
 @kernel()
-def _read(rows: tl.tensor, shifts: tl.tensor, channels: tl.tensor, inside: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def _read(
+    rows: tl.tensor,
+    shifts: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    channels: tl.tensor,
+    inside: tl.tensor,
+    width: tl.constexpr,
+    terms: tl.constexpr,
+) -> tl.tensor:
     x = tl.load(rows[:, None] + channels, inside, 0).to(tl.float32)
     if rows.dtype.element_ty == tl.int8:
         x *= tl.load((rows + width).to(tl.pointer_type(tl.float32)))[:, None]
-    if shifts is not None:
-        x += tl.load(shifts[:, None] + channels, inside, 0.0)
+    for term in tl.static_range(terms):
+        vectors = shifts + tl.load(indices + term) * width
+        x += tl.load(vectors[:, None] + channels, inside, 0.0) * tl.load(weights + term)[:, None]
     return x
 
 
@@ -86,7 +98,7 @@ def _write(pointers: tl.tensor, x: tl.tensor, scales: tl.tensor, inside: tl.tens
 
 
 @kernel(
-    *("source", "target", "slots", "positions", "groups", "group_count", "heads", "tokens", "size"),
+    *("source", "target", "slots", "positions", "indices", "weights", "vectors", "heads", "tokens", "size"),
     *("source_plane", "source_head", "source_token", "target_block", "target_plane", "target_head", "target_token"),
 )
 def _place(
@@ -97,8 +109,9 @@ def _place(
     sines: tl.tensor,
     positions: tl.tensor,
     shifts: tl.tensor,
-    groups: tl.tensor,
-    group_count: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    vectors: tl.tensor,
     heads: tl.tensor,
     tokens: tl.tensor,
     size: tl.tensor,
@@ -112,6 +125,7 @@ def _place(
     source_alignment: tl.constexpr,
     target_alignment: tl.constexpr,
     cut: tl.constexpr,
+    terms: tl.constexpr,
 ) -> None:
     head, plane = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(1).to(tl.int64)
     token = tl.program_id(0) // heads * cut.tokens + tl.arange(0, cut.tokens)
@@ -123,12 +137,14 @@ def _place(
     writing += (slot // size).to(tl.int64) * target_block + (slot % size).to(tl.int64) * target_token
     reading, writing = tl.multiple_of(reading, source_alignment), tl.multiple_of(writing, target_alignment)
     if shifts is not None:
-        shifts += ((plane * heads + head) * group_count + tl.load(groups + token)) * cut.width
+        shifts += (plane * heads + head) * vectors * cut.width
+        indices += token * terms
+        weights += token * terms
 
     pairs = tl.arange(0, cut.half_span)[None, :]
     paired = real[:, None] & (pairs < cut.half)
-    a = _read(reading, shifts, cut.start + pairs, paired, cut.width)
-    b = _read(reading, shifts, cut.start + cut.half + pairs, paired, cut.width)
+    a = _read(reading, shifts, indices, weights, cut.start + pairs, paired, cut.width, terms)
+    b = _read(reading, shifts, indices, weights, cut.start + cut.half + pairs, paired, cut.width, terms)
     if positions is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if plane == 0:
             angles = tl.load(positions + token)[:, None] * cut.half + pairs
@@ -139,7 +155,7 @@ def _place(
         channels = tl.arange(0, cut.span)[None, :]
         unpaired = (channels < cut.start) | (channels >= cut.start + 2 * cut.half)
         unpaired = real[:, None] & (channels < cut.width) & unpaired
-        rest = _read(reading, shifts, channels, unpaired, cut.width)
+        rest = _read(reading, shifts, indices, weights, channels, unpaired, cut.width, terms)
         largest = tl.maximum(largest, tl.max(tl.abs(rest), 1))
 
     scales = tl.maximum(largest / 127, 1e-20)

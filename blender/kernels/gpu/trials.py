@@ -71,7 +71,8 @@ class Trials:
         slots = self._shuffled(2 * BLOCK_TOKENS * blocks_for(3 * self.rows))
         pages = encode(fresh.new_zeros(len(slots) // BLOCK_TOKENS, planes, heads, BLOCK_TOKENS, width), stored)
         slots, positions = slots[: 3 * self.rows].view(3, -1), self._shuffled(self.tokens)[: self.rows]
-        shift = Shift(self._normal(planes, heads, 3, width), positions % 3)
+        terms = torch.stack([positions % 3, positions % 5], dim=1)
+        shift = Shift(self._normal(planes, heads, 5, width), terms, self._normal(self.rows, 2) / 2)
         whole, part = self._rotation(0, width // 2), self._rotation(width // 2, width // 8)
         kernels.place(encode(fresh, torch.int8), pages, slots[0], (whole, positions), shift)
         kernels.place(fresh.to(self.dtype), pages, slots[1], (part, positions))
