@@ -28,7 +28,8 @@ from blender.settings import DEFAULT_MODEL
 from service.benchmark.workload import make_rounds
 from service.child_server import child_server
 from service.client import Client
-from service.evaluation.questions import SYSTEM, Question, read_questions, sample_questions
+from service.evaluation.question_files import read_questions
+from service.evaluation.questions import SYSTEM, Question, sample_questions
 from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher

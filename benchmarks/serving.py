@@ -26,7 +26,8 @@ from blender.settings import DEFAULT_MODEL
 from service.benchmark.workload import make_rounds
 from service.child_server import child_server
 from service.client import Client
-from service.evaluation.questions import Question, read_questions, sample_questions
+from service.evaluation.question_files import read_questions
+from service.evaluation.questions import Question, sample_questions
 from service.prompts.builder import PromptBuilder
 
 app = typer.Typer(add_completion=False)

@@ -23,7 +23,8 @@ from torch import Tensor
 from blender.blender import Blender
 from blender.decoding.sparse import Sparsity
 from blender.decoding.step import Input, step
-from blender.evaluation.reference import KL_TOKENS, greedy
+from blender.evaluation.greedy import greedy
+from blender.evaluation.reference import KL_TOKENS
 from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, Layout, Scoring, Steps
 from blender.model.checkpoint import Checkpoint
@@ -36,7 +37,8 @@ from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
 from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
-from service.evaluation.questions import Question, read_questions
+from service.evaluation.question_files import read_questions
+from service.evaluation.questions import Question
 from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
 from storage.catalog import Catalog

@@ -29,7 +29,8 @@ from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.batch.local import LocalTarget
 from service.child_server import child_server
 from service.client import Client
-from service.evaluation.questions import read_questions, sample_documents
+from service.evaluation.question_files import read_questions
+from service.evaluation.questions import sample_documents
 from service.stores import take_up
 from storage.allocator import keep_freed_memory
 from storage.catalog import Catalog, SegmentRow
@@ -158,7 +159,7 @@ def _start_and_look_up(folder: Path, count: int, number: int) -> tuple[float, fl
         started = time.perf_counter()
         catalog.get("t", "c", [str(document)])
         found = {key: _TINY for key in keys if store.locate(key) == "disk"}
-        with Loading(store, found, list(SegmentKV.blank(_TINY).parts())) as loading:
+        with Loading(store, found, [list(SegmentKV.blank(_TINY).parts())]) as loading:
             loading.finish()
         return start_up, time.perf_counter() - started
 

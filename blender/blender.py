@@ -24,8 +24,8 @@ from blender.probe import LEAD_TOKENS, question_of
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.report import Report, Timings, behind_prefix, report_blend, report_exact
-from blender.selectors import Selector, best_tokens, make_selector
-from blender.settings import PROBES, BlendSettings, KVDtype, MemorySettings
+from blender.selectors import Selector, choose_tokens, edge_positions, make_selector
+from blender.settings import PROBES, BlendSettings, KVDtype, MemorySettings, SelectorName
 from storage.disk import read_rate
 from storage.errors import DamagedSegmentError
 from storage.keys import Scope
@@ -100,6 +100,7 @@ class Blender:
 
         If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
         """
+        self._loader.catch_up()
         known = self.prefixes.find(prompt, settings)
         try:
             known.cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
@@ -124,8 +125,11 @@ class Blender:
                 rest = prompt.after(self.prefixes.match(prompt, settings)[0])
                 lookups = self.look_up(rest)
                 plan = choose_plan(settings, self._workload(rest, lookups), self.profile, self.rates)
-                selector = make_selector(plan.selector, self.profile) if plan and plan.ratio < 1 else None
+                selector = self.selector(plan.selector, rest) if plan and plan.ratio < 1 else None
                 self._loader.load_ahead(prompt, lookups if selector else [], selector.first_parts() if selector else [])
+
+    def selector(self, name: SelectorName, prompt: Prompt) -> Selector:
+        return make_selector(name, self.profile, self.model.geometry, prompt)
 
     def decodes_sparsely(self, settings: BlendSettings, tokens: int) -> bool:
         """A request that asks for exact prefill gets exact decoding too."""
@@ -142,7 +146,10 @@ class Blender:
             work = self._workload(prompt, lookups)
             plan = (again.plan or again.blended_by) if again else choose_plan(settings, work, self.profile, self.rates)
             if plan is None or plan.recomputed(work.stored) == work.stored:
-                self._disk_passed_over |= settings.mode == "auto" and work.disk_bytes > 0
+                if settings.mode == "auto" and work.disk_bytes:
+                    self._disk_passed_over = True
+                    if choose_plan(settings, replace(work, disk_bytes=0), self.profile, self.rates):
+                        self._loader.warm_up([lookup for lookup in lookups if lookup.source == "disk"])
                 return self._exact(prompt, lookups, plan, known, pulse)
             try:
                 return self._blended(prompt, lookups, plan, known, pulse)
@@ -151,16 +158,14 @@ class Blender:
                 damaged.add(error.key)
 
     def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan, known: Known, pulse: Pulse) -> Prefill:
-        selector = make_selector(plan.selector, self.profile)
+        selector = self.selector(plan.selector, prompt)
         with self.open_context(prompt, lookups, selector, known, pulse) as context:
-            count = plan.recomputed(int(context.stored.sum()))
-            started = context.clock()
-            scores = selector.score(context) if count else torch.zeros(len(prompt.tokens))
-            chosen = best_tokens(scores, context.stored, count)
-            selected = context.clock()
-            # The other selectors pick tokens for being unusual, so their error says little about the rest.
-            shift = self.profile.shift and plan.selector in PROBES
-            logits = blend(context, chosen, self.profile.full_layers, shift=shift)
+            started, edges = context.clock(), edge_positions(lookups, self.profile.edges) if plan.ratio else []
+            scores, picked = choose_tokens(selector, context, plan.recomputed(int(context.stored.sum())), edges)
+            chosen, selected = picked.index_fill(0, torch.tensor(edges, dtype=torch.long), True), context.clock()
+            # Edges and the other selectors' tokens are unusual ones, so their error says little about the rest.
+            samples = picked & (self.profile.shift and plan.selector in PROBES)
+            logits = blend(context, chosen, samples, self.profile.full_layers)
             timings = Timings(context.seconds_waited, selected - started, context.clock() - selected)
         return Prefill(
             context.cache, logits, report_blend(plan, lookups, known.tokens, timings, chosen, scores), plan, plan
@@ -203,8 +208,8 @@ class Blender:
                 extend(
                     self.model, known.cache, prompt.tokens[known.tokens : prompt.prefix], known.tokens, pulse, outputs=0
                 )
-            yield Context(self.model, prompt, known.cache, hits, loading, staging, pulse, int8=self.profile.int8)
-            loading.finish()
+            yield Context(self.model, prompt, known.cache, hits, loading, staging, pulse, self.profile)
+            self._loader.finish(loading)
             for key, copy in staging.copies().items():
                 self.store.remember(key, copy)
         self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
@@ -218,6 +223,7 @@ class Blender:
             question=len(question_of(prompt, self.model.geometry.window)[0]) if prompt.spans else 0,
             disk_bytes=sum(self.addresses.shape(tokens).file_bytes for tokens in on_disk.values()),
             layers=self.model.geometry.layers,
+            edges=len(edge_positions(lookups, self.profile.edges)),
         )
 
     def refresh_rates(self) -> None:

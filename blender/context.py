@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blender.correction import interpolation, unpack
 from blender.costs import Stopwatch
 from blender.kernels.interface import Shift
 from blender.model.model import Model
 from blender.model.runner import Pulse, Rows
 from blender.pool.cache import KVCache
+from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.staging import Staging
 from storage.loading import Loading
@@ -34,11 +36,11 @@ class Context:
         loading: Loading,
         staging: Staging,
         pulse: Pulse,
-        *,
-        int8: bool,
+        profile: Profile,
     ) -> None:
         self.model, self.prompt, self.cache = model, prompt, cache
-        self._loading, self._staging, self._watch, self._int8 = loading, staging, Stopwatch(pulse), int8
+        self._loading, self._staging, self._watch = loading, staging, Stopwatch(pulse)
+        self._arithmetic = {"int8": profile.int8, "int8_attention": profile.int8 and profile.int8_attention}
         self._tokens = torch.from_numpy(np.array(prompt.tokens))
         self.exact_layers = 0
         self._placed: set[int] = set()
@@ -51,6 +53,12 @@ class Context:
         self._places = cache.places(self.stored.nonzero()[:, 0])
         self.fresh = ~self.stored
         self.fresh[: prompt.prefix] = False
+        self._table: Tensor | None = None
+        if profile.correction:
+            device, spans = model.kernels.device, [hit.span for hit in hits]
+            self._table = unpack(profile.correction, model.geometry, device)
+            terms = interpolation(profile.correction.knots, spans, len(prompt.tokens))
+            self._terms = [part[self.stored].to(device) for part in terms]
 
     @property
     def seconds_waited(self) -> float:
@@ -67,24 +75,28 @@ class Context:
 
     def rows_at(self, taken: Tensor, positions: Tensor) -> Rows:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
-        return Rows(self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, int8=self._int8)
+        return Rows(self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, **self._arithmetic)
 
     def stored_kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], free of position and as stored."""
         return self._staging.kv(layer)
 
-    def place(self, layer: int) -> None:
-        """Puts a layer's stored KV in the cache, unless it has been put there."""
-        if layer not in self._placed:
-            self.cache.place(layer, self.stored_kv(layer), self._places)
-            self._placed.add(layer)
+    def correction(self, layer: int) -> Shift | None:
+        """What the profile adds to the stored tokens. Layer 0's KV does not depend on the context."""
+        return Shift(self._table[layer], *self._terms) if layer and self._table is not None else None
 
-    def place_shifted(self, layer: int, stored: Tensor, shifts: Tensor) -> None:
-        """Places `stored_kv` plus its segment's row of shifts: [planes, kv_heads, segments, width]."""
-        self.cache.place(layer, stored, self._places, Shift(shifts, self.segment_numbers))
+    def place(self, layer: int) -> None:
+        """Puts a layer's stored KV in the cache with its correction, unless it has been put there."""
+        if layer not in self._placed:
+            self.place_shifted(layer, self.stored_kv(layer), self.correction(layer))
+
+    def place_shifted(self, layer: int, stored: Tensor, shift: Shift | None) -> None:
+        """`stored` is the layer's `stored_kv`."""
+        self.cache.place(layer, stored, self._places, shift)
+        self._placed.add(layer)
 
     def place_keys(self, layer: int) -> None:
-        self.cache.place(layer, self._staging.keys(layer), self._places)
+        self.cache.place(layer, self._staging.keys(layer), self._places, self.correction(layer))
 
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens], true where a token is in this layer's digests."""
@@ -97,7 +109,9 @@ class Context:
             usable.append((span.matched.start <= at) & (at < span.matched.stop))
         kept = torch.cat(usable).nonzero()[:, 0]
         slots = torch.cat(positions)[kept]
-        self.cache.place(
-            layer, torch.cat(kv, dim=2).index_select(2, kept).to(self.model.kernels.device), self.cache.places(slots)
-        )
+        device = self.model.kernels.device
+        if shift := self.correction(layer):
+            among_stored = (self.stored.cumsum(0)[slots] - 1).to(device)
+            shift = Shift(shift.table, shift.indices[among_stored], shift.weights[among_stored])
+        self.cache.place(layer, torch.cat(kv, dim=2).index_select(2, kept).to(device), self.cache.places(slots), shift)
         return torch.zeros_like(self.stored).index_fill_(0, slots, True)

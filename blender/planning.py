@@ -20,6 +20,8 @@ class Workload:
     question: int
     disk_bytes: int
     layers: int
+    edges: int = 0
+    """The stored tokens that any ratio above 0 recomputes."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,11 @@ def choose_plan(settings: BlendSettings, work: Workload, profile: Profile, rates
     plan = plan_for(settings.selector or profile.selector)
     if settings.mode == "blend":
         return plan
+    limit = _MARGIN * rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
     if settings.selector is None:
-        quickest = min(map(plan_for, PROBES), key=seconds)
-        plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) else plan
-    exact = rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
-    return plan if work.stored and seconds(plan) < _MARGIN * exact else None
+        quickest = min([plan, *map(plan_for, PROBES)], key=seconds)
+        plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) or seconds(plan) >= limit else plan
+    return plan if work.stored and seconds(plan) < limit else None
 
 
 def _blend_seconds(plan: Plan, work: Workload, profile: Profile, rates: Rates) -> float:
@@ -58,11 +60,12 @@ def _blend_seconds(plan: Plan, work: Workload, profile: Profile, rates: Rates) -
     probe = rates.compute_seconds(work.question, 2 * work.prompt)  # scoring goes over the keys a second time
     one_full_layer = rates.compute_seconds(rows, (work.prompt + work.prefix) / 2) / work.layers
     # The chosen tokens may all lie late in the prompt, where attention costs most.
-    chosen = rows - (1 - plan.ratio) * work.stored
+    chosen = rows - work.stored + max(plan.ratio * work.stored, work.edges if plan.ratio else 0)
     blend = rates.compute_seconds(chosen, work.prompt - chosen / 2) + profile.full_layers * one_full_layer
     match plan.selector:
-        case "full-view":  # the probe needs every layer before the blend can start
-            return max(load, probe) + blend
+        case "full-view":  # the blend can start only when the probe has had its layers
+            depth = min(1, (profile.probe_layers or work.layers) / work.layers)
+            return max(depth * max(load, probe) + blend, load)
         case "digest":
             ahead = load * (profile.digest_share + len(profile.scoring_layers) / (2 * work.layers))
             return ahead + max(load, probe + blend)

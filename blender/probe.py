@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blender.context import Context
+from blender.model.model import Geometry
 from blender.model.runner import Rows
 from blender.prompt import Prompt
 
@@ -37,13 +38,25 @@ def _start(context: Context) -> tuple[Rows, Tensor]:
     return context.rows_at(taken, positions), absent.index_fill(0, positions, False).to(context.model.kernels.device)
 
 
-def probe_full_view(context: Context) -> Tensor:
-    """[layers, prompt tokens]."""
+def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
+    """The layers that see so many tokens back, or if none does, those that see the furthest.
+
+    Any other would score the early passages 0, and give the late ones all of its attention.
+    """
+    sights = [min(spec.window or tokens, tokens) for spec in geometry.specs]
+    return tuple(layer for layer, sight in enumerate(sights) if sight == max(sights))
+
+
+def probe_full_view(context: Context, scoring_layers: Collection[int]) -> Tensor:
+    """[scoring layers, prompt tokens], in layer order."""
     (rows, absent), scores = _start(context), []
-    last = context.model.geometry.layers - 1
+    last = max(scoring_layers)
     for layer in range(last + 1):
         rows.write(layer)
         context.place(layer)
+        if layer not in scoring_layers:
+            rows.advance(layer, absent)
+            continue
         attended, peaks = rows.attend_and_score(layer, rows.queries(layer), absent)
         scores.append(peaks)
         if layer < last:

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
 
 from blender.errors import ModelError
 from blender.settings import SelectorName
@@ -39,23 +48,77 @@ class SparseSettings(BaseModel):
     """[head width, bits], in place of the seeded one."""
 
 
+def _ascending(knots: tuple[int, ...]) -> tuple[int, ...]:
+    if list(knots) != sorted(set(knots)):
+        raise ValueError("they must ascend")
+    return knots
+
+
+Axis = Annotated[
+    tuple[Annotated[int, Field(ge=0, lt=2**31)], ...], Field(min_length=1, max_length=64), AfterValidator(_ascending)
+]
+
+
+class Knots(BaseModel):
+    """Where the correction has its vectors, in tokens from the prompt's start and from each end of a segment."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    position: Axis
+    from_start: Axis
+    from_end: Axis
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.position, self.from_start, self.from_end
+
+    @property
+    def vectors(self) -> int:
+        return sum(map(len, self.axes))
+
+
+class Correction(BaseModel):
+    """It is held in the profile's own file, so that a profile can be copied as one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
+
+    knots: Knots
+    table: bytes = Field(repr=False)
+    """[layers, planes, kv_heads, vectors] rows of int8, each ending in its scale."""
+
+
+class Edges(BaseModel):
+    """How many tokens at each end of a segment are recomputed, whatever their scores."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    start: NonNegativeInt = 0
+    end: NonNegativeInt = 0
+
+
 class Profile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     model: str
     fingerprint: str
     selector: SelectorName = "full-view"
     scoring_layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    probe_layers: PositiveInt | None = None
+    """How many of the first layers the full-view probe runs through, if not all."""
     ratios: dict[SelectorName, Curve] = {}
     """Per selector, the ratio at some context lengths."""
     full_layers: NonNegativeInt = 0
     digest_share: Annotated[float, Field(gt=0, le=1)] = 0.1
     int8: bool = False
+    int8_attention: bool = False
+    """It counts only with `int8`."""
     shift: bool = True
+    edges: Edges = Edges()
     sparse: SparseSettings | None = None
     calibration: str = ""
-    """What the ratios were measured on, for the reader."""
+    """What it was measured on, for the reader."""
+    correction: Correction | None = None
 
     def ratio(self, selector: SelectorName, tokens: int) -> float:
         """Interpolates over the logarithm of the context's length. A shorter context than any measured gets more."""

@@ -31,6 +31,11 @@ class Prompt:
     lead: range = range(0)
     """The user's text ahead of a segment, where some clients put the question."""
 
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The tokens up to the last segment's end, which other questions on the same documents share."""
+        return self.tokens[: self.spans[-1].positions.stop if self.spans else 0]
+
     def after(self, known: int) -> Self:
         """What is left to do when the first `known` tokens have their KV. They must not end inside a span."""
         spans = tuple(span for span in self.spans if span.positions.start >= known)

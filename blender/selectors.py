@@ -1,5 +1,6 @@
 """The ways to score stored tokens. The best-scored ones are recomputed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor
 
 from blender.context import Context
-from blender.probe import probe_digests, probe_full_view
-from blender.profile import Profile
+from blender.model.model import Geometry
+from blender.probe import LEAD_TOKENS, probe_digests, probe_full_view, seeing_layers
+from blender.profile import Edges, Profile
+from blender.prompt import Lookup, Prompt
 from blender.settings import SelectorName
 from storage.segment import DIGEST_PARTS, layer_parts
 
@@ -24,10 +27,12 @@ class Selector(Protocol):
 
 @dataclass(frozen=True)
 class FullView(Selector):
-    """After ProphetKV: the question's attention over all stored KV, in all layers."""
+    """After ProphetKV: the question's attention over all stored KV, averaged over layers."""
+
+    layers: tuple[int, ...]
 
     def score(self, context: Context) -> Tensor:
-        return probe_full_view(context).mean(0)
+        return probe_full_view(context, self.layers).mean(0)
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,33 @@ class Leading(Selector):
         return scores
 
 
-def make_selector(name: SelectorName, profile: Profile) -> Selector:
+def make_selector(name: SelectorName, profile: Profile, geometry: Geometry, prompt: Prompt) -> Selector:
+    """A scoring layer whose sliding window hides a passage gives way to the nearest layer that sees them all."""
+    seeing = seeing_layers(geometry, len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS) - prompt.prefix)
+    scoring = [layer for layer in profile.scoring_layers if layer in seeing]
+    for blind in sorted(set(profile.scoring_layers) - set(seeing)):
+        scoring += sorted(set(seeing) - set(scoring), key=lambda layer: (abs(layer - blind), layer))[:1]
+    depth = profile.probe_layers or geometry.layers
     selectors: dict[SelectorName, Selector] = {
-        "full-view": FullView(),
-        "digest": Digest(profile.scoring_layers),
+        "full-view": FullView(tuple(layer for layer in seeing if layer < depth) or seeing[:1]),
+        "digest": Digest(tuple(scoring)),
         "deviation": Deviation(),
         "leading": Leading(),
     }
     return selectors[name]
+
+
+def edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
+    """Of the stored tokens at the start and the end of each span."""
+    ends = ((one.stored[: edges.start], one.stored[edges.start :][::-1][: edges.end]) for one in lookups)
+    return [at for first, last in ends for at in (*first, *last)]
+
+
+def choose_tokens(selector: Selector, context: Context, count: int, edges: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The scores, and the best-scored tokens that with the edges make up `count`: [prompt tokens] each."""
+    count = max(0, count - len(edges))
+    scores = selector.score(context) if count else torch.zeros(len(context.stored))
+    return scores, best_tokens(scores, context.stored.index_fill(0, torch.tensor(edges).long(), False), count)
 
 
 def best_tokens(scores: Tensor, stored: Tensor, count: int) -> Tensor:

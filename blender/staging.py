@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,8 @@ from blender.prompt import Lookup
 from storage.loading import Loading
 from storage.segment import SegmentKV, layer_parts
 
-_LAYERS_A_COPY = 4
+LAYERS_A_RUN = 4
+"""So many layers are read, and copied to a GPU, at a time."""
 
 
 class Staging:
@@ -20,13 +23,19 @@ class Staging:
         self._hits, self._loading, self._device = hits, loading, device
         self._matched = self._match({key: segment.kv for key, segment in loading.segments.items()})
 
+    @cached_property
+    def _bytes(self) -> list[np.ndarray]:
+        return [kv.view(torch.uint8).numpy() for kv in self._matched]
+
     def _match(self, kv: dict[str, Tensor]) -> list[Tensor]:
         return [kv[hit.key].narrow(3, hit.span.offset, len(hit.span.matched)) for hit in self._hits]
 
     def kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], as stored."""
         self._loading.wait(*layer_parts(layer, self._matched[0].shape[1]))
-        return torch.cat([kv[layer] for kv in self._matched], dim=2).to(self._device)
+        # numpy slices and joins in less time than torch, and on one thread, which leaves a core to the loading.
+        joined = np.concatenate([kv[layer] for kv in self._bytes], axis=2)
+        return torch.from_numpy(joined).view(self._matched[0].dtype).to(self._device)
 
     def keys(self, layer: int) -> Tensor:
         """Plane 0 of that, which is all that it waits for."""
@@ -56,34 +65,34 @@ class CudaStaging(Staging):
         self._joined: dict[int, tuple[Tensor, ...]] = {}
 
     def _parts(self, run: int) -> list[str]:
-        layers = range(self._layers)[run * _LAYERS_A_COPY : (run + 1) * _LAYERS_A_COPY]
+        layers = range(self._layers)[run * LAYERS_A_RUN : (run + 1) * LAYERS_A_RUN]
         return [part for layer in layers for part in layer_parts(layer, self._matched[0].shape[1])]
 
     def _send(self, needed: int) -> None:
         """Starts the copies up to that of the `needed` run of layers, and a few more if they have been read."""
-        while (run := len(self._arrivals)) * _LAYERS_A_COPY < self._layers and run <= needed + 2:
+        while (run := len(self._arrivals)) * LAYERS_A_RUN < self._layers and run <= needed + 2:
             if run > needed and not self._loading.has(*self._parts(run)):
                 return
             self._loading.wait(*self._parts(run))
-            layers = slice(run * _LAYERS_A_COPY, (run + 1) * _LAYERS_A_COPY)
+            layers = slice(run * LAYERS_A_RUN, (run + 1) * LAYERS_A_RUN)
             with torch.cuda.stream(self._stream):
                 for key, kv in self._on_host.items():
                     self._copies[key][layers].copy_(kv[layers], non_blocking=True)
             self._arrivals.append(self._stream.record_event())
 
     def kv(self, layer: int) -> Tensor:
-        run, index = divmod(layer, _LAYERS_A_COPY)
+        run, index = divmod(layer, LAYERS_A_RUN)
         self._send(run)
         if run not in self._joined:
             torch.cuda.current_stream(self._device).wait_event(self._arrivals[run])
-            parts = [kv[layer - index : layer - index + _LAYERS_A_COPY] for kv in self._arriving]
+            parts = [kv[layer - index : layer - index + LAYERS_A_RUN] for kv in self._arriving]
             # In three dimensions and as words, the parts are joined by one quick kernel.
             words = torch.cat([part.flatten(0, 2).view(torch.int32) for part in parts], dim=1)
             self._joined = {run: words.view(parts[0].dtype).unflatten(0, parts[0].shape[:3]).unbind()}
         return self._joined[run][index]
 
     def copies(self) -> dict[str, SegmentKV]:
-        if len(self._arrivals) * _LAYERS_A_COPY < self._layers:
+        if len(self._arrivals) * LAYERS_A_RUN < self._layers:
             return {}
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
         whole = (key for key in self._copies if self._loading.is_whole(key))

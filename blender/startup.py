@@ -2,6 +2,7 @@
 
 import logging
 
+from blender.correction import unpack
 from blender.errors import ModelError
 from blender.model.checkpoint import Checkpoint
 from blender.model.model import Model
@@ -23,6 +24,8 @@ def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, calibrating:
     model = checkpoint.build(settings.device, settings.dtype, int8=int8)
     if settings.int8 and not model.int8:
         raise ModelError("--int8 needs the compiled CPU kernels, which are not in use.")
+    if profile.correction:  # a faulty one stops the start, and no request
+        unpack(profile.correction, model.geometry, model.kernels.device)
     log.info("Loaded %s: %s", settings.model, describe(model))
     return model, profile.model_copy(update={"int8": model.int8})
 

@@ -19,6 +19,7 @@ from blender.errors import CancelledError
 from blender.model.runner import Pulse
 from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
+from storage.allocator import freeze_loaded_objects
 
 T = TypeVar("T")
 
@@ -143,6 +144,7 @@ class Engine:
         except Exception as error:
             self.startup.set_exception(error)
             return
+        freeze_loaded_objects()
         self.startup.set_result(ready)
         while True:
             self._answer(ready)

@@ -9,7 +9,7 @@ from blender.blender import Blender
 from blender.evaluation.reference import Reference
 from blender.pool.cache import KVCache
 from blender.prefixes import Known
-from blender.probe import probe_digests, probe_full_view
+from blender.probe import probe_digests
 from blender.prompt import Prompt
 from blender.selectors import Digest, best_tokens
 
@@ -25,7 +25,7 @@ def layer_merits(blender: Blender, prompt: Prompt, reference: Reference) -> Tens
     with KVCache(blender.pool) as cache:
         cache.reserve(0, len(answered.tokens))
         with blender.open_context(answered, lookups, Digest(layers), Known(cache)) as context:
-            wanted = (probe_full_view(context).mean(0) * context.stored)[: len(prompt.tokens)]
+            wanted = (blender.selector("full-view", answered).score(context) * context.stored)[: len(prompt.tokens)]
         with blender.open_context(prompt, lookups, Digest(layers), Known(cache)) as context:
             tenth, by_layer = math.ceil(int(context.stored.sum()) / 10), probe_digests(context, layers)
             found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in by_layer]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,23 +37,32 @@ def f1(answer: str, label: str) -> float:
     return 2 * (given & wanted).total() / max(given.total() + wanted.total(), 1)
 
 
-def mean(values: Sequence[float]) -> Estimate:
-    return _estimate(float(np.mean(values)), _resampled_means(values))
+def mean(values: Sequence[float], contexts: Sequence[Hashable] | None = None) -> Estimate:
+    """`contexts` names each value's context. Questions on one context are not independent, so it is resampled whole."""
+    sums, counts = _resampled_sums([values, [1] * len(values)], contexts)
+    return _estimate(float(np.mean(values)), sums / counts)
 
 
-def paired_ratio(values: Sequence[float], baseline: Sequence[float]) -> Estimate | None:
+def paired_ratio(
+    values: Sequence[float], baseline: Sequence[float], contexts: Sequence[Hashable] | None = None
+) -> Estimate | None:
     """The ratio of two means over the same questions, which are resampled together. None if the baseline is 0."""
     if not any(baseline):
         return None
-    above, below = _resampled_means(values), _resampled_means(baseline)
+    above, below = _resampled_sums([values, baseline], contexts)
     return _estimate(sum(values) / sum(baseline), above[below > 0] / below[below > 0])
 
 
-def _resampled_means(values: Sequence[float]) -> np.ndarray:
-    """The seed is fixed, so lists of one length are resampled alike."""
-    picks = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
-    means: np.ndarray = np.asarray(values, dtype=float)[picks].mean(axis=1)
-    return means
+def context_numbers(contexts: Sequence[Hashable] | None, count: int) -> np.ndarray:
+    """One context alone shows no spread, so then each of the `count` questions stands for itself."""
+    numbers = {context: number for number, context in enumerate(dict.fromkeys(contexts or ()))}
+    return np.array([numbers[context] for context in contexts or ()]) if len(numbers) > 1 else np.arange(count)
+
+
+def _resampled_sums(columns: Sequence[Sequence[float]], contexts: Sequence[Hashable] | None) -> list[np.ndarray]:
+    numbers = context_numbers(contexts, len(columns[0]))
+    picks = np.random.default_rng(0).integers(numbers.max() + 1, size=(_RESAMPLES, numbers.max() + 1))
+    return [np.bincount(numbers, np.asarray(column, dtype=float))[picks].sum(axis=1) for column in columns]
 
 
 def _estimate(value: float, resampled: np.ndarray) -> Estimate:

@@ -1,7 +1,9 @@
 """Full prefill's greedy answer to a prompt, which is slow to compute and so is kept on disk."""
 
 import hashlib
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,16 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from blender.decoding.sparse import Sparsity
-from blender.decoding.step import Input, step
+from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.model.model import Model
 from blender.model.runner import extend
 from blender.pool.cache import KVCache
+from blender.pool.pool import Blueprint, Pool
 from blender.prompt import Prompt
 from storage.durable import write_atomically
 
 KL_TOKENS = 20
 ANSWER_TOKENS = 32
+_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -29,38 +32,50 @@ class Reference:
     """[at most KL_TOKENS, vocabulary]: the distributions that the answer's first tokens were taken from."""
 
 
-def greedy(
-    model: Model, cache: KVCache, position: int, logits: Tensor, limit: int, sparsity: Sparsity | None = None
-) -> tuple[list[int], Tensor]:
-    """Continues from logits: [1, vocabulary] for `position`. Returns the tokens and the logits of each."""
-    tokens, steps = [int(logits[-1].argmax())], [logits]
-    for at in range(position, min(position + limit, model.geometry.window) - 1):
-        if tokens[-1] in model.stop_tokens:
-            break
-        steps.append(step(model, [Input(cache, tokens[-1], at, bool(sparsity))], sparsity))
-        tokens.append(int(steps[-1].argmax()))
-    return tokens, torch.cat(steps)
-
-
 class References:
     def __init__(self, folder: Path, fingerprint: str, dtype: str, build: Callable[[], Model]) -> None:
         """`build` makes the reference model, and is called only if an answer is missing."""
         self._folder, self._identity, self._build = folder, (fingerprint, dtype, KL_TOKENS, ANSWER_TOKENS), build
         self._model: Model | None = None
 
-    def get(self, prompt: Prompt) -> Reference:
+    def _path(self, prompt: Prompt) -> Path:
         name = hashlib.sha256(repr((self._identity, prompt.tokens)).encode()).hexdigest()
-        path = self._folder / f"{name}.safetensors"
-        if not path.exists():
-            model = self._model = self._model or self._build()
-            cache = KVCache.alone(model, len(prompt.tokens) + ANSWER_TOKENS)
-            answer, logits = greedy(
-                model, cache, len(prompt.tokens), extend(model, cache, prompt.tokens, 0), ANSWER_TOKENS
-            )
-            tensors = {"answer": torch.tensor(answer), "log_probs": logits[:KL_TOKENS].log_softmax(-1)}
-            write_atomically(path, safetensors.torch.save(tensors))
-        tensors = safetensors.torch.load_file(path)
+        return self._folder / f"{name}.safetensors"
+
+    def missing(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        return [prompt for prompt in prompts if not self._path(prompt).exists()]
+
+    def get(self, prompt: Prompt) -> Reference:
+        self.prepare([prompt])
+        tensors = safetensors.torch.load_file(self._path(prompt))
         return Reference(tensors["answer"].tolist(), tensors["log_probs"])
+
+    def prepare(self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None) -> None:
+        """Computes those that are missing, with one prefill for each context. `advance` hears how many are done."""
+        by_context = defaultdict(list)
+        for prompt in self.missing(prompts):
+            by_context[prompt.context].append(prompt)
+        for context, alike in by_context.items():
+            model = self._model = self._model or self._build()
+            blueprint, rest = Blueprint(model), max(len(prompt.tokens) for prompt in alike) - len(context)
+            answering = min(_BATCH, len(alike)) * blueprint.blocks_to_hold(rest + ANSWER_TOKENS)
+            shared = KVCache(Pool(blueprint, blueprint.blocks_to_hold(len(context)) + answering))
+            if context:
+                extend(model, shared, context, 0, outputs=0)
+            for first in range(0, len(alike), _BATCH):
+                self._answer(model, shared, len(context), batch := alike[first : first + _BATCH])
+                advance(len(batch))
+
+    def _answer(self, model: Model, shared: KVCache, known: int, prompts: Sequence[Prompt]) -> None:
+        with ExitStack() as stack:
+            batch = []
+            for prompt in prompts:
+                cache = stack.enter_context(shared.fork(known))
+                logits = extend(model, cache, prompt.tokens[known:], known)
+                batch.append(Continuation(cache, len(prompt.tokens), logits, ANSWER_TOKENS))
+            for prompt, (answer, logits) in zip(prompts, greedy_batch(model, batch), strict=True):
+                tensors = {"answer": torch.tensor(answer), "log_probs": logits[:KL_TOKENS].log_softmax(-1)}
+                write_atomically(self._path(prompt), safetensors.torch.save(tensors))
 
     def release(self) -> None:
         """Frees the reference model's memory."""

@@ -9,7 +9,7 @@ from functools import partial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blender.blender import Blender
-from blender.evaluation.reference import greedy
+from blender.evaluation.greedy import greedy
 from blender.evaluation.stock import Stock
 from blender.model.random_weights import random_checkpoint
 from blender.pool.pool import Blueprint

@@ -1,8 +1,9 @@
-"""One prefill, compared with its reference."""
+"""Prefills, each compared with its reference."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,12 +11,22 @@ from torch import Tensor
 from blender.blender import Blender, Prefill
 from blender.decoding.sparse import Sparsity
 from blender.decoding.step import Input, step
-from blender.evaluation.reference import ANSWER_TOKENS, Reference, greedy
+from blender.evaluation.greedy import Continuation, greedy_batch
+from blender.evaluation.reference import ANSWER_TOKENS, Reference
 from blender.model.model import Model
 from blender.model.runner import extend
 from blender.pool.cache import KVCache
 from blender.prompt import Prompt
 from blender.settings import BlendSettings
+
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: Prompt
+    first_turn: Prompt | None = None
+    """If the prompt is a second turn, the first, which runs before it."""
 
 
 @dataclass(frozen=True)
@@ -30,21 +41,37 @@ class Trial:
     ratio: float
 
 
+@dataclass(frozen=True)
+class _Diverged:
+    """A greedy answer is the reference's up to their first difference, so only the rest needs decoding."""
+
+    case: Case
+    trial: Trial
+    shared: list[int]
+    rest: Continuation
+
+
 def precompute_all(blender: Blender, prompt: Prompt) -> None:
     for span in prompt.spans:
         blender.precompute(prompt.scope, span.segment)
 
 
-def run_trial(
-    blender: Blender, prompt: Prompt, settings: BlendSettings, reference: Reference, *, with_answer: bool = True
-) -> Trial:
-    started = time.perf_counter()
-    prefill = blender.prefill(prompt, settings)
-    seconds, start = time.perf_counter() - started, len(prompt.tokens)
-    sparsity = blender.sparsity if blender.decodes_sparsely(settings, start + 1) else None
-    with prefill.cache:
-        kl, agreement, answer = _compare(blender.model, prefill, start, reference, sparsity, with_answer)
-    return Trial(kl, agreement, blender.model.tokenizer.decode(answer), seconds, prefill.report.ratio)
+def run_trials(
+    blender: Blender, cases: Iterable[tuple[Case, Reference]], settings: BlendSettings, *, with_answer: bool = True
+) -> Iterator[tuple[Case, Trial]]:
+    """Gives each as it ends. Answers that leave the reference's wait, to be decoded in a batch."""
+    waiting: list[_Diverged] = []
+    for case, reference in cases:
+        needed = blender.pool.blueprint.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
+        if len(waiting) == _BATCH or blender.pool.free < 2 * needed:
+            yield from _finish(blender, waiting)
+            waiting = []
+        found = _compare(blender, case, settings, reference, with_answer)
+        if isinstance(found, Trial):
+            yield case, found
+        else:
+            waiting.append(found)
+    yield from _finish(blender, waiting)
 
 
 def follow(model: Model, cache: KVCache, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
@@ -54,20 +81,44 @@ def follow(model: Model, cache: KVCache, start: int, tokens: Sequence[int], spar
     return torch.cat([step(model, [Input(cache, token, at, True)], sparsity) for at, token in enumerate(tokens, start)])
 
 
+def _timed_prefill(blender: Blender, case: Case, settings: BlendSettings) -> tuple[Prefill, float]:
+    if case.first_turn:
+        earlier = blender.prefill(case.first_turn, settings)
+        with earlier.cache:
+            blender.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.blended_by)
+    started = time.perf_counter()
+    prefill = blender.prefill(case.prompt, settings)
+    seconds = time.perf_counter() - started
+    if case.first_turn:  # no later trial may start from it
+        blender.prefixes.forget(case.prompt.scope.tenant)
+    return prefill, seconds
+
+
 def _compare(
-    model: Model, prefill: Prefill, start: int, reference: Reference, sparsity: Sparsity | None, with_answer: bool
-) -> tuple[float, float, list[int]]:
-    logits, compared = prefill.logits, len(reference.log_probs)
+    blender: Blender, case: Case, settings: BlendSettings, reference: Reference, with_answer: bool
+) -> Trial | _Diverged:
+    (prefill, seconds), start = _timed_prefill(blender, case, settings), len(case.prompt.tokens)
+    model, logits, compared = blender.model, prefill.logits, len(reference.log_probs)
+    sparse = blender.decodes_sparsely(settings, start + 1)
     if forced := reference.answer[: None if with_answer else compared][:-1]:
-        logits = torch.cat([logits, follow(model, prefill.cache, start, forced, sparsity)])
+        logits = torch.cat([logits, follow(model, prefill.cache, start, forced, blender.sparsity if sparse else None)])
     gap = reference.log_probs - logits[:compared].log_softmax(-1)
     kl = float((reference.log_probs.exp() * gap).sum(-1).mean())
     agrees = (logits.argmax(-1) == torch.tensor(reference.answer[: len(logits)])).tolist()
+    answer = model.tokenizer.decode(reference.answer) if with_answer else ""
+    trial = Trial(kl, sum(agrees[:compared]) / compared, answer, seconds, prefill.report.ratio)
+    if all(agrees) or not with_answer:
+        prefill.cache.release()
+        return trial
+    same = agrees.index(False)
+    rest = Continuation(prefill.cache, start + same, logits[same, None], ANSWER_TOKENS - same, sparse)
+    return _Diverged(case, trial, reference.answer[:same], rest)
 
-    # The greedy answer is the reference's up to their first difference, so only the rest needs decoding.
-    answer = reference.answer if with_answer else []
-    if with_answer and not all(agrees):
-        same = agrees.index(False)
-        rest, _ = greedy(model, prefill.cache, start + same, logits[same, None], ANSWER_TOKENS - same, sparsity)
-        answer = answer[:same] + rest
-    return kl, sum(agrees[:compared]) / compared, answer
+
+def _finish(blender: Blender, waiting: Sequence[_Diverged]) -> Iterator[tuple[Case, Trial]]:
+    with ExitStack() as stack:
+        for one in waiting:
+            stack.enter_context(one.rest.cache)
+        endings = greedy_batch(blender.model, [one.rest for one in waiting], blender.sparsity)
+    for one, (tokens, _) in zip(waiting, endings, strict=True):
+        yield one.case, replace(one.trial, answer=blender.model.tokenizer.decode(one.shared + tokens))

@@ -72,13 +72,22 @@ class Rows(Pass):
     """Rows of one sequence."""
 
     def __init__(
-        self, model: Model, cache: KVCache, tokens: Tensor, positions: Tensor, pulse: Pulse, *, int8: bool = False
+        self,
+        model: Model,
+        cache: KVCache,
+        tokens: Tensor,
+        positions: Tensor,
+        pulse: Pulse,
+        *,
+        int8: bool = False,
+        int8_attention: bool = False,
     ) -> None:
         """tokens, positions: [rows] on the CPU, with positions ascending."""
         self._cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
         cache.reserve(int(positions[0]), self._end)
         super().__init__(model, cache.pool, tokens, cache.places(positions), pulse, int8=int8)
         self._firsts: dict[int | None, Tensor] = {}
+        self._int8_attention = int8_attention
 
     def keep(self, rows: Tensor | slice) -> None:
         """Drops all other rows from here on. The last one must stay."""
@@ -98,9 +107,8 @@ class Rows(Pass):
         first, last = self._firsts[window], self.places.positions
         if (rows := queries.shape[1]) < last.shape[0]:
             first, last = first[-rows:], last[-rows:]
-        sight = Sight(
-            self._cache.table(layer), first, last, self._end, None if hidden is None else hidden.to(kernels.device)
-        )
+        hidden = None if hidden is None else hidden.to(kernels.device)
+        sight = Sight(self._cache.table(layer), first, last, self._end, hidden, self._int8_attention and rows > 1)
         return kernels.attend(queries, self._pool.pages[layer], sight, self._model.layers[layer].scoring, peaks)
 
     def attend_and_score(self, layer: int, queries: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,8 @@ from service.benchmark.contenders import Contender, Timing
 from service.benchmark.workload import make_rounds
 from service.child_server import child_server
 from service.client import Client
-from service.evaluation.questions import Question, read_questions, sample_questions
+from service.evaluation.question_files import read_questions
+from service.evaluation.questions import Question, sample_questions
 from service.evaluation.settings import BenchSettings
 from service.evaluation.tables import markdown_table
 from service.prompts.builder import PromptBuilder

@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from blender.evaluation import metrics
-from blender.evaluation.reference import References, greedy
-from blender.evaluation.trial import run_trial
+from blender.evaluation.greedy import greedy
+from blender.evaluation.reference import References
+from blender.evaluation.trial import Case, run_trials
 from blender.model.runner import extend
-from blender.settings import BlendSettings
+from blender.settings import BlendSettings, MemorySettings
 from tests.support import tiny
 from tests.support.rig import Rig
 
@@ -16,7 +17,7 @@ def test_kl_agreement_and_the_answer_match_a_step_by_step_run_against_stock(llam
     rig.store()
     prompt = rig.prompt()
     reference = References(tmp_path, "f", "float32", lambda: rig.model).get(prompt)
-    trial = run_trial(rig.blender, prompt, settings, reference)
+    ((_, trial),) = run_trials(rig.blender, [(Case(prompt), reference)], settings)
 
     answer, start = tiny.stock_greedy(stock, prompt.tokens, 20), len(prompt.tokens)
     full = stock(torch.tensor([[*prompt.tokens, *answer[:-1]]])).logits[0, start - 1 :]
@@ -27,6 +28,46 @@ def test_kl_agreement_and_the_answer_match_a_step_by_step_run_against_stock(llam
     assert trial.kl == pytest.approx(float(kl.mean()), rel=1e-3)
     assert 0 < trial.agreement == pytest.approx(float((blended.argmax(-1) == torch.tensor(answer)).float().mean()))
     assert trial.answer == rig.model.tokenizer.decode(greedy(rig.model, prefill.cache, start, prefill.logits, 32)[0])
+
+
+def many_questions(rig, count):
+    return [rig.prompt(question=f"How many {'big ' * number}cars fit?") for number in range(count)]
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3"])
+def test_one_prefill_serves_all_of_a_contexts_references_and_they_are_stocks(
+    model_folder, tmp_path, variant, monkeypatch
+):
+    rig, lengths = Rig(model_folder(variant), tmp_path), []
+    monkeypatch.setattr(
+        "blender.evaluation.reference.extend",
+        lambda *given, **named: lengths.append(len(given[2])) or extend(*given, **named),
+    )
+    prompts, references = many_questions(rig, 18), References(tmp_path, "f", "float32", lambda: rig.model)
+    references.prepare(prompts)
+    assert sum(length > 150 for length in lengths) == 1
+    for prompt in prompts[::4] + prompts[-1:]:
+        assert references.get(prompt).answer == tiny.stock_greedy(
+            tiny.load_stock(model_folder(variant)), prompt.tokens, 32
+        )
+
+
+@pytest.mark.parametrize("pool_size", [1 << 20, 32 << 20])
+def test_answers_decoded_in_batches_are_those_decoded_alone(llama, tmp_path, pool_size):
+    rig, settings = (
+        Rig(llama, tmp_path, pool=MemorySettings(pool_size, prefix_cache_size=0)),
+        BlendSettings("blend", 0.3),
+    )
+    rig.store()
+    references = References(tmp_path, "f", "float32", lambda: rig.model)
+    cases = [(Case(prompt), references.get(prompt)) for prompt in many_questions(rig, 11)]
+    trials = dict(run_trials(rig.blender, cases, settings))
+    assert rig.blender.pool.free == rig.blender.pool.blocks
+    for case, _ in cases:
+        prefill = rig.blender.prefill(case.prompt, settings)
+        with prefill.cache:
+            alone, _ = greedy(rig.model, prefill.cache, len(case.prompt.tokens), prefill.logits, 32)
+        assert trials[case].answer == rig.model.tokenizer.decode(alone)
 
 
 def test_a_kept_reference_needs_no_model(llama, tmp_path):
@@ -54,6 +95,14 @@ def test_an_interval_is_as_wide_as_theory_says():
     values = np.random.default_rng(1).normal(3, 2, 400).tolist()
     estimate = metrics.mean(values)
     assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * np.std(values) / 400**0.5, rel=0.05)
+
+
+def test_repeating_a_contexts_question_does_not_narrow_an_interval():
+    values = np.random.default_rng(1).normal(3, 2, 30).tolist()
+    contexts = [number for number in range(30) for _ in range(25)]
+    once, repeated = metrics.mean(values), metrics.mean([values[number] for number in contexts], contexts)
+    assert (repeated.low, repeated.high) == pytest.approx((once.low, once.high))
+    assert metrics.mean(values, ["the only one"] * 30) == once
 
 
 def test_paired_intervals_resample_both_sides_together():

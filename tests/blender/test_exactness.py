@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blender.evaluation.reference import greedy
+from blender.evaluation.greedy import greedy
 from blender.model.runner import Rows, no_pulse
 from blender.pool.cache import KVCache
 from blender.precompute import Recipe

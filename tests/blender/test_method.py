@@ -10,7 +10,7 @@ import transformers
 from blender.pool.cache import KVCache
 from blender.precompute import Recipe
 from blender.prefixes import Known
-from blender.selectors import make_selector
+from blender.profile import Edges
 from blender.settings import BlendSettings
 from storage.keys import Scope
 from storage.loading import Loading
@@ -29,7 +29,7 @@ def make_rig(request, llama, tmp_path):
 
 
 def scores_of(rig, prompt, name):
-    selector = make_selector(name, rig.blender.profile)
+    selector = rig.blender.selector(name, prompt)
     known = Known(KVCache.alone(rig.model, 2 * len(prompt.tokens)))
     with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector, known) as context:
         return selector.score(context)[context.stored]
@@ -127,6 +127,37 @@ def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock
     logits = rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).logits[0]
     error = (logits - stock_pass(stock, prompt.tokens)[0].logits[0, -1]).abs().max()
     assert error < 1e-4 if shift else error > 1e-2
+
+
+@pytest.mark.parametrize(("ratio", "counted"), [(0.001, 20), (0.3, None), (0, 0)])
+def test_edges_are_recomputed_whatever_their_scores_and_count_towards_the_ratio(make_rig, ratio, counted):
+    rig = make_rig(edges=Edges(start=3, end=2))
+    rig.store()
+    report = rig.blender.prefill(rig.prompt(), BlendSettings("blend", ratio)).report
+    assert report.recomputed_tokens == (round(ratio * report.context_tokens) if counted is None else counted)
+    for span in report.spans if ratio else ():
+        assert {0, 1, 2, span.tokens - 2, span.tokens - 1} <= span.recomputed.keys()
+
+
+def test_edges_longer_than_the_segments_give_stock_logits(make_rig, stock):
+    rig = make_rig(edges=Edges(start=60, end=1000))
+    rig.store()
+    prefill = rig.blender.prefill(rig.prompt(), BlendSettings("blend", 0.01))
+    assert prefill.report.recomputed_tokens == prefill.report.context_tokens
+    torch.testing.assert_close(
+        prefill.logits[0], stock_pass(stock, rig.prompt().tokens)[0].logits[0, -1], atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("selector", ["full-view", "digest"])
+@pytest.mark.parametrize("variant", ["gemma2", "gemma3", "qwen2"])
+def test_layers_that_cannot_see_the_early_passages_do_not_score(model_folder, tmp_path, variant, selector):
+    """The profile names sliding layers alone. A random model has no reason to favour a passage."""
+    specs = Rig(model_folder(variant), tmp_path).model.geometry.specs
+    rig = Rig(model_folder(variant), tmp_path, scoring_layers=tuple(n for n, spec in enumerate(specs) if spec.window))
+    rig.store()
+    report = rig.blender.prefill(rig.prompt(DOCUMENTS * 2), BlendSettings("blend", 0.2, selector)).report
+    assert all(0.05 < len(span.recomputed) / span.tokens < 0.45 for span in report.spans)
 
 
 @pytest.mark.parametrize("full_layers", [1, 2, 3])

@@ -28,6 +28,19 @@ def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_s
     assert plan(replace(WORK, disk_bytes=0), disk=10e6) == Plan("full-view", 0.2)
 
 
+def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
+    """At a GPU's rates, where the disk decides."""
+    disks = [1e8 * 1.05**step for step in range(150)]
+    plans = [choose_plan(BlendSettings(), WORK, PROFILE, Rates(0.004, 8e-6, 0.0002, disk)) for disk in disks]
+    blended = [found is not None for found in plans]
+    assert blended == sorted(blended)
+    assert {found and found.selector for found in plans} == {None, "digest", "full-view"}
+
+
+def test_auto_prefills_exactly_when_the_edges_are_nearly_everything():
+    assert plan(replace(WORK, edges=3800)) is None
+
+
 @pytest.mark.parametrize("stored", [0, 300])
 def test_auto_prefills_exactly_when_little_is_stored(stored):
     assert plan(replace(WORK, stored=stored, disk_bytes=0)) is None

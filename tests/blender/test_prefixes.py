@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blender.evaluation.reference import greedy
+from blender.evaluation.greedy import greedy
 from blender.prefixes import PrefixCache
 from blender.settings import BlendSettings
 from service.prompts.messages import Message

@@ -61,9 +61,9 @@ class Rig:
         addresses = Addresses(self.model.fingerprint, self.model.geometry, recipe, "float32")
         return Precomputer(self.model, addresses).compute(tokens)
 
-    def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None):
+    def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None, question="How many cars fit?"):
         messages = [Message("system", system)] if system else []
-        messages.append(Message("user", "How many cars fit?", documents))
+        messages.append(Message("user", question, documents))
         return self.builder.chat(messages, scope or Scope()).prompt
 
 

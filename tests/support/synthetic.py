@@ -34,7 +34,7 @@ def is_right(parts, key):
 
 
 def read(store, key):
-    with Loading(store, {key: SHAPE}, PARTS) as loading:
+    with Loading(store, {key: SHAPE}, [PARTS[:3], PARTS[3:]]) as loading:
         loading.wait(*PARTS)
     return loading.segments[key].parts()
 

@@ -1,0 +1,48 @@
+"""Greedy decoding outside the server's scheduler, of one sequence or of a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from blender.decoding.sparse import Sparsity
+from blender.decoding.step import Input, step
+from blender.model.model import Model
+from blender.pool.cache import KVCache
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """At most `limit` tokens from `position` on. logits: [1, vocabulary], for the first of them."""
+
+    cache: KVCache
+    position: int
+    logits: Tensor
+    limit: int
+    sparse: bool = False
+
+
+def greedy_batch(
+    model: Model, batch: Sequence[Continuation], sparsity: Sparsity | None = None
+) -> list[tuple[list[int], Tensor]]:
+    """Each one's tokens, and the logits that they were taken from. The caches share a pool."""
+    tokens, logits = [[int(one.logits[-1].argmax())] for one in batch], [[one.logits[-1]] for one in batch]
+
+    def unfinished(row: int) -> bool:
+        room = min(batch[row].limit, model.geometry.window - batch[row].position)
+        return tokens[row][-1] not in model.stop_tokens and len(tokens[row]) < room
+
+    while rows := list(filter(unfinished, range(len(batch)))):
+        inputs = [
+            Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1, batch[row].sparse)
+            for row in rows
+        ]
+        for row, found in zip(rows, step(model, inputs, sparsity), strict=True):
+            tokens[row].append(int(found.argmax()))
+            logits[row].append(found)
+    return [(answer, torch.stack(steps)) for answer, steps in zip(tokens, logits, strict=True)]
+
+
+def greedy(model: Model, cache: KVCache, position: int, logits: Tensor, limit: int) -> tuple[list[int], Tensor]:
+    return greedy_batch(model, [Continuation(cache, position, logits, limit)])[0]

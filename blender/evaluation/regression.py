@@ -1,0 +1,68 @@
+"""Fits the correction: least squares of true less stored KV, for all layers and channels at once."""
+
+from collections.abc import Iterable
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from blender.blender import Blender
+from blender.correction import as_matrix, interpolation, pack
+from blender.model.runner import Rows, no_pulse
+from blender.pool.cache import KVCache
+from blender.prefixes import Known
+from blender.profile import Correction, Knots
+from blender.prompt import Prompt
+from blender.selectors import Leading
+from storage.quantization import decode
+
+_FIRST_POSITIONS = (25, 100, 250, 500)
+_POSITION_STEP = 1.5
+_FROM_START = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+_FROM_END = (0, 1, 2, 4, 16)
+# Neighbouring knots are drawn together as if by so many tokens, so one that no token came near follows the others.
+_SMOOTHING = 2.0
+_RIDGE = 0.01  # the three functions could otherwise trade any constant among them
+
+Sums = dict[str, Tensor]
+"""A prompt's part of the normal equations. gram: [vectors, vectors]. errors: as the table."""
+
+
+def serialize(sums: Sums) -> bytes:
+    return safetensors.torch.save(sums)
+
+
+def deserialize(content: bytes) -> Sums:
+    return safetensors.torch.load(content)
+
+
+def knots_up_to(tokens: int) -> Knots:
+    position = [knot for knot in _FIRST_POSITIONS if knot * _POSITION_STEP <= tokens]
+    while position and (knot := round(position[-1] * _POSITION_STEP, -1)) * _POSITION_STEP**0.5 <= tokens:
+        position.append(int(knot))
+    return Knots(position=(*position, tokens), from_start=_FROM_START, from_end=_FROM_END)
+
+
+def measure(blender: Blender, prompt: Prompt, knots: Knots) -> Sums:
+    """Runs an exact prefill beside the prompt's stored KV."""
+    model, positions = blender.model, torch.arange(prompt.prefix, len(prompt.tokens))
+    known, errors = Known(KVCache.alone(model, len(prompt.tokens))), []
+    with blender.open_context(prompt, blender.look_up(prompt), Leading(), known) as context:
+        features = as_matrix(*interpolation(knots, prompt.spans, len(prompt.tokens)), knots.vectors)[context.stored]
+        features, among_rows = features.to(model.kernels.device), context.stored[positions].nonzero()[:, 0]
+        rows = Rows(model, known.cache, torch.tensor(prompt.tokens)[positions], positions, no_pulse)
+        for layer in range(model.geometry.layers):
+            true = rows.write(layer)[:, :, among_rows].float()
+            errors.append(features.T @ (true - decode(context.stored_kv(layer))))
+            if layer < model.geometry.layers - 1:
+                rows.advance(layer)
+    return {"gram": (features.T @ features).cpu(), "errors": torch.stack(errors).cpu()}
+
+
+def solve(knots: Knots, measured: Iterable[Sums]) -> Correction:
+    identity, errors = torch.eye(knots.vectors, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    steps = torch.cat([axis.diff(dim=0) for axis in identity.split_with_sizes(list(map(len, knots.axes)))])
+    gram = _SMOOTHING * steps.T @ steps + _RIDGE * identity
+    for sums in measured:
+        gram, errors = gram + sums["gram"], errors + sums["errors"].double()
+    return pack(knots, (gram.inverse() @ errors).float())
