@@ -9,7 +9,7 @@ import typer
 from blender.settings import DEFAULT_MODEL, PROBES, ComputeDtype, ModelSettings, SelectorName
 from service.cli import options
 from service.cli.options import choices, option, share
-from service.evaluation.settings import BenchSettings, EvalSettings, Study, TaskName
+from service.evaluation.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
 from storage.errors import UserError
 
 _RESULTS = Path("kvblend-eval")
@@ -20,6 +20,10 @@ Limit = Annotated[int | None, option("--limit", "At most this many questions of 
 System = Annotated[str | None, option("--system", "The system prompt. An empty one leaves it to the chat template.")]
 ReferenceDtype = Annotated[ComputeDtype, option("--reference-dtype", "What the full-prefill reference computes in.")]
 Cache = Annotated[Path, option("--cache", "The folder for references, KV and finished trials.")]
+Store = Annotated[Path | None, option("--store", "A store, for document ids and for questions without documents.")]
+Tenant = Annotated[str, options.name("--tenant", "Whose documents in the store.")]
+Collection = Annotated[str, options.name("--collection", "The store's collection.")]
+TopK = Annotated[int, option("--top-k", "Passages to retrieve for a question without documents.", min=1, max=256)]
 # The lists hold checked names; typer cannot take a list of a Literal.
 Selectors = Annotated[list[str] | None, choices("--selector", "Repeatable.", SelectorName)]
 
@@ -28,10 +32,21 @@ def _names(given: list[str] | None) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(given or ()))
 
 
+def _source(context: typer.Context) -> StoreSource | None:
+    values = context.params
+    if values["store"] is None:
+        options.refuse(context, ["tenant", "collection", "top_k"], "needs --store")
+        return None
+    return StoreSource(Path(values["store"]), values["tenant"], values["collection"], values["top_k"])
+
+
 def evaluate(
+    context: typer.Context,
     files: Files = None,
     *,
-    task: Annotated[list[str] | None, choices("--task", "A generated task. Repeatable.", TaskName)] = None,
+    task: Annotated[
+        list[str] | None, choices("--task", "A generated task, or another kind of request. Repeatable.", TaskName)
+    ] = None,
     task_tokens: Annotated[int, option("--task-tokens", "The length of a task's context.", min=1)] = 4000,
     needles: Annotated[int, option("--needles", "A task's keys, values or variables.", min=1, max=64)] = 3,
     skip: Skip = 0,
@@ -41,6 +56,10 @@ def evaluate(
     qcfuse: Annotated[bool, option("--qcfuse", "Also run QCFuse's recipe as a baseline.")] = False,
     timed: Annotated[int, option("--timed", "Time full prefill on this many questions of each set.", min=1)] = 5,
     system: System = None,
+    store: Store = None,
+    tenant: Tenant = "default",
+    collection: Collection = "default",
+    top_k: TopK = 8,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -55,18 +74,19 @@ def evaluate(
     """Compare blending's quality and first-token time with full prefill's."""
     if not files and not task:
         raise UserError("Give a JSONL file of questions, or --task.")
-    from service.evaluation import comparison, summary
+    from service.evaluation import comparison, write_up
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
-    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache)
+    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     ratios = tuple(dict.fromkeys(ratio or ()))
     result = comparison.evaluate(
         EvalSettings(study, _names(task), task_tokens, needles, _names(selector), ratios, qcfuse, timed, out)
     )
-    print(json.dumps(result) if as_json else summary.markdown(result))
+    print(json.dumps(result) if as_json else options.printable(write_up.markdown(result)))
 
 
 def calibrate(
+    context: typer.Context,
     files: Files = None,
     *,
     kl_budget: Annotated[float, share("--kl-budget", "The most that mean KL plus its standard error may be.")] = 0.012,
@@ -74,6 +94,10 @@ def calibrate(
     skip: Skip = 0,
     limit: Limit = 50,
     system: System = None,
+    store: Annotated[Path | None, option("--store", "A store to fit on, and as for `eval`.")] = None,
+    tenant: Tenant = "default",
+    collection: Collection = "default",
+    top_k: TopK = 8,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -89,12 +113,12 @@ def calibrate(
     from service.evaluation import calibration
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
-    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache)
+    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     found, path = calibration.calibrate(study, kl_budget, _names(selector) or PROBES, out)
     if as_json:
         print(json.dumps({"path": str(path), "profile": found.model_dump(mode="json")}))
     else:
-        print(f"{found.model_dump_json(indent=1)}\nWritten to {path}")
+        print(f"{found.model_dump_json(indent=1, exclude={'correction': {'table'}})}\nWritten to {path}")
 
 
 def bench(

@@ -1,140 +1,94 @@
-"""`kvblend calibrate`: finds a model's scoring layers and the smallest ratios that meet a KL budget."""
+"""`kvblend calibrate`: fits a model's correction, finds the remedies that it needs, and then the smallest ratios."""
 
-import bisect
 import logging
 import math
-import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from blender.blender import Blender
-from blender.evaluation.layers import layer_merits
-from blender.evaluation.trial import precompute_all
-from blender.profile import Profile, user_profile_path
-from blender.prompt import Prompt
-from blender.settings import BlendSettings, SelectorName
+from blender.evaluation.trial import Case
+from blender.profile import Edges, Profile, user_profile_path
+from blender.settings import SelectorName
+from service.evaluation import fitting
 from service.evaluation.laboratory import Laboratory
-from service.evaluation.questions import read_questions, sample_questions
+from service.evaluation.question_files import read_questions
+from service.evaluation.questions import Question, built_in_questions
+from service.evaluation.search import SPOT_CHECKS, Group, Search, stored_tokens
 from service.evaluation.settings import Study
-from service.progress import progress
 from storage.durable import make_folder, write_atomically
 from storage.errors import UserError
 
-_RATIOS = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-_SAMPLE_DOCUMENTS = (7, 18)
-_SCORING_LAYERS = 3
-_SPOT_CHECKS = 8
-_INT8_SHARE_OF_BUDGET = 1 / 3
+_BUILT_IN_TOKENS = (1200, 4000)
+_ENOUGH_QUESTIONS = 30
+_ENOUGH_CONTEXTS = 3
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Group:
-    """Prompts from one source, of like length. Each group must meet the budget by itself."""
-
-    name: str
-    length_class: int
-    prompts: list[Prompt]
-
-
 def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], out: Path | None) -> tuple[Profile, Path]:
     """The first of `selectors` becomes the profile's own, and only they get ratios."""
-    sets = {str(path): read_questions(path, study.skip, study.limit) for path in study.files} or {
-        f"built-in text, {count} documents": sample_questions(count)[study.skip :][: study.limit]
-        for count in _SAMPLE_DOCUMENTS
-    }
-    if not all(sets.values()):
-        raise UserError(f"The built-in text has no questions after the first {study.skip}.")
+    sets = {str(path): read_questions(path, study.skip, study.limit, study.source) for path in study.files}
+    documents = [document for own in sets.values() for question in own for document in question.documents]
+    documents += fitting.stored_documents(study.source) if study.source else []
     if out:
         make_folder(out.parent)
     laboratory = Laboratory(study, calibrating=True)
-    groups = []
-    for name, questions in sets.items():
-        groups += _group(Path(name).name, laboratory.prompts(questions, Path(name).name))
+    sets = sets or _built_in_sets(study, laboratory)
+    groups = [group for name, own in sets.items() for group in _group(Path(name).name, laboratory.cases(own))]
+    _warn_of_few(groups)
+    longest = max(len(case.prompt.tokens) for group in groups for case in group.cases)
+    prompts = fitting.fitting_prompts(laboratory, documents, study.system, longest)
 
-    search = _Search(laboratory, groups, budget)
+    bare = {"version": 2, "model": study.model.model, "correction": None, "edges": Edges(), "probe_layers": None}
+    search = Search(laboratory, laboratory.profile.model_copy(update=bare), groups, budget)
+    minutes = math.ceil(search.expected_seconds(prompts, len(selectors)) / 60)
+    log.info("Calibration should take about %s min. If it is stopped, the same command resumes it.", minutes)
+    search.prepare()
+    search.decide_int8(forced=study.model.int8 is not None)
+    search.choose_remedies(fitting.fit_correction(laboratory, search.blender, prompts), selectors[0])
     search.rank_layers()
-    if study.model.int8 is None:
-        search.decide_int8()
+    if "full-view" in selectors:
+        search.shorten_probe()
     ratios = {selector: search.ratios(selector) for selector in selectors}
-    sources = ", ".join(f"{len(group.prompts)} questions of {group.name}" for group in groups)
+
+    sources = ", ".join(f"{len(group.cases)} questions of {group.name}" for group in groups)
     found = {"selector": selectors[0], "ratios": ratios, "calibration": f"KL budget {budget} on {sources}"}
-    profile = search.blender.profile.model_copy(update={"model": study.model.model, **found})
+    profile = search.blender.profile.model_copy(update=found)
     path = out or user_profile_path(profile.fingerprint)
     write_atomically(path, f"{profile.model_dump_json(indent=1)}\n".encode())
+    log.info("%s results came from earlier runs.", laboratory.trials.resumed)
     return profile, path
 
 
-def _group(name: str, prompts: Sequence[Prompt]) -> list[Group]:
+def _built_in_sets(study: Study, laboratory: Laboratory) -> dict[str, list[Question]]:
+    sets = {}
+    for tokens in sorted({min(tokens, laboratory.model.geometry.window * 3 // 4) for tokens in _BUILT_IN_TOKENS}):
+        questions = built_in_questions(tokens, laboratory.size)[study.skip :][: study.limit]
+        if not questions:
+            raise UserError(f"The built-in text has no questions after the first {study.skip}.")
+        sets[f"built-in text of {tokens} tokens"] = questions
+    return sets
+
+
+def _group(name: str, cases: Sequence[Case]) -> list[Group]:
     """Splits prompts by the nearest power of 4 to their length. Too few to judge by join the nearest larger group."""
-    classes = [round(math.log(_context_tokens(prompt), 4)) for prompt in prompts]
+    if not (cases := [case for case in cases if case.prompt.spans]):
+        raise UserError(f"No question of {name} has a passage to blend.")
+    classes = [round(math.log(stored_tokens(case), 4)) for case in cases]
     counts = Counter(classes)
-    kept = [found for found, count in counts.items() if count >= min(_SPOT_CHECKS, max(counts.values()))]
+    kept = [found for found, count in counts.items() if count >= min(SPOT_CHECKS, max(counts.values()))]
     groups = {found: Group(name, found, []) for found in sorted(kept)}
-    for prompt, own in zip(prompts, classes, strict=True):
-        groups[min(groups, key=lambda found: abs(found - own))].prompts.append(prompt)
+    for case, own in zip(cases, classes, strict=True):
+        groups[min(groups, key=lambda found: abs(found - own))].cases.append(case)
     return list(groups.values())
 
 
-def _context_tokens(prompt: Prompt) -> int:
-    return max(1, sum(len(span.matched) for span in prompt.spans))
-
-
-class _Search:
-    def __init__(self, laboratory: Laboratory, groups: Sequence[Group], budget: float) -> None:
-        self._references, self._groups, self._budget = laboratory.references, groups, budget
-        self._trials = laboratory.trials
-        self.blender: Blender = laboratory.blender(laboratory.profile)
-        for group in groups:
-            for prompt in progress(group.prompts, f"{group.name}: precompute"):
-                precompute_all(self.blender, prompt)
-
-    def _set(self, **fields: object) -> None:
-        self.blender.profile = self.blender.profile.model_copy(update=fields)
-
-    def rank_layers(self) -> None:
-        prompts = [prompt for group in self._groups for prompt in group.prompts[:_SPOT_CHECKS]]
-        merits = [layer_merits(self.blender, p, self._references.get(p)).tolist() for p in progress(prompts, "layers")]
-        means = [statistics.fmean(column) for column in zip(*merits, strict=True)]
-        ranking = sorted(range(len(means)), key=lambda layer: -means[layer])
-        log.info("Layers, best first: %s", ranking)
-        self._set(scoring_layers=tuple(sorted(ranking[:_SCORING_LAYERS])))
-
-    def decide_int8(self) -> None:
-        """Recomputing nearly everything leaves int8's own error."""
-        if self.blender.profile.int8:
-            group = replace(self._groups[0], prompts=self._groups[0].prompts[:_SPOT_CHECKS])
-            self._set(int8=self._meets(group, "full-view", 0.95, self._budget * _INT8_SHARE_OF_BUDGET))
-
-    def ratios(self, selector: SelectorName) -> dict[int, float]:
-        curve = {}
-        for length_class in sorted({group.length_class for group in self._groups}):
-            alike, index = [group for group in self._groups if group.length_class == length_class], 0
-            for number, group in enumerate(alike):
-                if number and self._meets(group, selector, _RATIOS[index], self._budget):
-                    continue
-                index = self._smallest(group, selector, index + 1 if number else 0)
-            length = statistics.median_high(_context_tokens(prompt) for group in alike for prompt in group.prompts)
-            curve[length] = _RATIOS[index]
-        return curve
-
-    def _smallest(self, group: Group, selector: SelectorName, lowest: int) -> int:
-        return bisect.bisect_left(
-            _RATIOS, True, lowest, len(_RATIOS) - 1, key=lambda ratio: self._meets(group, selector, ratio, self._budget)
-        )
-
-    def _meets(self, group: Group, selector: SelectorName, ratio: float, budget: float) -> bool:
-        """Whether the mean KL plus its standard error is within the budget. Ratio 1 is exact, and always is."""
-        if ratio == 1:
-            return True
-        label, settings, kls = f"{group.name}: {selector} at {ratio}", BlendSettings("blend", ratio, selector), []
-        for prompt in progress(group.prompts, label):
-            kls.append(self._trials.get(self.blender, prompt, settings, with_answer=False).kl)
-            if sum(kls) > budget * len(group.prompts):
-                break
-        error = statistics.stdev(kls) / math.sqrt(len(kls)) if len(kls) > 1 else 0
-        log.info("%s: KL %.4f, standard error %.4f, %s questions", label, statistics.fmean(kls), error, len(kls))
-        return statistics.fmean(kls) + error <= budget
+def _warn_of_few(groups: Sequence[Group]) -> None:
+    for group in groups:
+        contexts = len({case.prompt.context for case in group.cases})
+        if len(group.cases) < _ENOUGH_QUESTIONS or contexts < _ENOUGH_CONTEXTS:
+            log.warning(
+                "%s has too few questions for a ratio to rely on: %s, on %s contexts of about %s tokens. "
+                "Give at least %s, on %s contexts or more.",
+                *(group.name, len(group.cases), contexts, group.tokens, _ENOUGH_QUESTIONS, _ENOUGH_CONTEXTS),
+            )

@@ -1,24 +1,25 @@
-"""Questions with their documents: from a JSONL file, or the built-in sample."""
+"""A question with its documents, and the built-in ones."""
 
+import bisect
+import itertools
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from typing import Any
 
 from blender.prompt import Prompt
 from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
-from storage.document import Document
+from storage.document import Document, Passage
 from storage.errors import UserError
 from storage.keys import Scope
 
 SYSTEM = "Answer the question from the documents. Reply with the answer only, in a few words."
+_OPEN_ENDED_SYSTEM = "You are a helpful assistant. Use the documents that you are given."
+_BUILT_IN_CONTEXTS = 6
 
 
 @dataclass(frozen=True)
@@ -29,74 +30,28 @@ class Question:
     answers: Sequence[str] = ()
     needs_all: bool = False
     """Whether a right answer has all of `answers`, not just one."""
+    retrieved: Sequence[Passage] = ()
+    open_ended: bool = False
+    """Whether the text is a request, such as for a summary, that no short answer meets."""
+    follow_up: Sequence[Message] = ()
+    """For a second turn: the answer to the text, and what the user says next."""
 
-    def messages(self, system: str = SYSTEM) -> list[Message]:
-        user = Message("user", f"Question: {self.text}", self.documents)
-        return [Message("system", system), user] if system else [user]
+    def messages(self, system: str | None = None) -> list[Message]:
+        """An empty system prompt leaves it to the chat template."""
+        if system is None:
+            system = _OPEN_ENDED_SYSTEM if self.open_ended else SYSTEM
+        user = Message("user", self.content, self.documents, self.retrieved)
+        return [*([Message("system", system)] if system else []), user, *self.follow_up]
 
-    def prompt(self, builder: PromptBuilder, system: str = SYSTEM) -> Prompt:
+    @property
+    def content(self) -> str:
+        return self.text if self.open_ended else f"Question: {self.text}"
+
+    def prompt(self, builder: PromptBuilder, system: str | None = None) -> Prompt:
         try:
             return builder.chat(self.messages(system), Scope()).prompt
         except RequestError as error:
             raise UserError(f"Question {self.id}: {error}") from error
-
-
-_Text = Annotated[str, Field(pattern=r"\S")]
-
-
-class _Row(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-
-class _Passage(_Row):
-    text: _Text
-    title: str | None = None
-
-
-def _as_list(answers: Any) -> Any:
-    return answers if isinstance(answers, list) else [] if answers is None else [answers]
-
-
-class _Line(_Row):
-    id: str | None = None
-    question: _Text
-    documents: Annotated[
-        list[Annotated[_Passage, BeforeValidator(lambda text: {"text": text} if isinstance(text, str) else text)]],
-        Field(min_length=1),
-    ]
-    answers: Annotated[
-        list[_Text], BeforeValidator(_as_list), Field(validation_alias=AliasChoices("answers", "answer"))
-    ] = []
-
-
-def read_questions(path: Path, skip: int = 0, limit: int | None = None) -> list[Question]:
-    lines = [(number, line) for number, line in enumerate(_read_text(path).split("\n"), 1) if line.strip()]
-    questions = []
-    for number, line in lines[skip:][:limit]:
-        try:
-            row = _Line.model_validate_json(line)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"])) or "one JSON object is expected on each line"
-            cause = "is blank" if fault["type"] == "string_pattern_mismatch" else fault["msg"]
-            raise UserError(f"{path}, line {number}: {where}: {cause}.") from error
-        documents = [Document(passage.text, title=passage.title or None) for passage in row.documents]
-        questions.append(Question(row.id or f"{path.name}#{number}", row.question, documents, row.answers))
-    if not questions:
-        raise UserError(f"{path} has no questions{f' after the first {skip}' if skip else ''}.")
-    return questions
-
-
-def _read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UserError(f"{path}, line {line}: the file is not UTF-8 or UTF-16. Save it as UTF-8.") from error
-    return text.replace("\r", "\n") if "\n" not in text else text
 
 
 def sample_documents() -> list[Document]:
@@ -115,6 +70,29 @@ def sample_questions(documents_each: int) -> list[Question]:
     return questions
 
 
-def _sample() -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = json.loads(resources.files(__package__).joinpath("sample.json").read_bytes())
+def built_in_documents() -> list[Document]:
+    """The handbook, and passages of many other kinds."""
+    return [document for document, _ in _built_in()]
+
+
+def built_in_questions(tokens: int, size: Callable[[Document], int]) -> list[Question]:
+    """On contexts of about so many tokens, which take turns. `size` counts a document's."""
+    entries, contexts = _built_in(), []
+    for number in range(_BUILT_IN_CONTEXTS):
+        shuffled = random.Random(f"{tokens} {number}").sample(entries, len(entries))
+        ends = list(itertools.accumulate(size(document) for document, _ in shuffled))
+        taken = shuffled[: max(1, bisect.bisect(ends, tokens))]
+        given = [document for document, _ in taken]
+        asked = [Question(f"{d.id}@{number}", one["question"], given, [one["answer"]]) for d, (one, *_) in taken]
+        contexts.append(random.Random(number).sample(asked, len(asked)))
+    return [question for turn in itertools.zip_longest(*contexts) for question in turn if question]
+
+
+def _built_in() -> list[tuple[Document, list[dict[str, str]]]]:
+    entries = [*_sample(), *_sample("miscellany.json")]
+    return [(Document(entry["text"], entry["id"], entry["title"]), entry["questions"]) for entry in entries]
+
+
+def _sample(name: str = "sample.json") -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = json.loads(resources.files(__package__).joinpath(name).read_bytes())
     return entries

@@ -6,7 +6,18 @@ from typing import Literal
 
 from blender.settings import ComputeDtype, ModelSettings, SelectorName
 
-TaskName = Literal["multi-key", "multi-value", "variable-tracking"]
+NeedleTask = Literal["multi-key", "multi-value", "variable-tracking"]
+TaskName = Literal[NeedleTask, "open-ended", "second-turn"]
+
+
+@dataclass(frozen=True)
+class StoreSource:
+    """Where document ids are looked up, and passages are retrieved from."""
+
+    folder: Path
+    tenant: str
+    collection: str
+    top_k: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Study:
     model: ModelSettings
     reference_dtype: ComputeDtype
     cache: Path
+    source: StoreSource | None
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
-"""An evaluation's figures, and their table."""
+"""An evaluation's figures."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from blender.evaluation import metrics
 from blender.evaluation.trial import Trial
-from service.evaluation.tables import markdown_table
 
 POOLED = "all sets"
 
@@ -20,6 +18,9 @@ class Outcome:
     """One question under full prefill and under each arm."""
 
     question: str
+    text: str
+    context: str
+    """The same for questions on the same passages."""
     tokens: int
     labels: list[str]
     needs_all: bool
@@ -43,6 +44,7 @@ def summarize(sets: Mapping[str, Sequence[Outcome]], arms: Sequence[tuple[str, f
         {
             "name": name,
             "questions": len(outcomes),
+            "contexts": len({outcome.context for outcome in outcomes}),
             "tokens": round(statistics.mean(outcome.tokens for outcome in outcomes)),
             "full": _full(outcomes),
             "arms": [_arm(outcomes, index, *arm) for index, arm in enumerate(arms)],
@@ -67,15 +69,16 @@ def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | No
         if not labelled:
             return None
         ours, full = ([score(o, o.trials[index].answer) for o in labelled], [score(o, o.full_answer) for o in labelled])
-        share = metrics.paired_ratio(ours, full)
-        difference = metrics.mean([a - b for a, b in zip(ours, full, strict=True)])
+        contexts = [outcome.context for outcome in labelled]
+        share = metrics.paired_ratio(ours, full, contexts)
+        difference = metrics.mean([a - b for a, b in zip(ours, full, strict=True)], contexts)
         return {
             "value": statistics.fmean(ours),
             "difference": asdict(difference),
             "share_of_full": share and asdict(share),
         }
 
-    trials = [outcome.trials[index] for outcome in outcomes]
+    trials, contexts = [outcome.trials[index] for outcome in outcomes], [outcome.context for outcome in outcomes]
     speed_ups = [o.full_seconds / o.trials[index].seconds for o in outcomes if o.full_seconds]
     return {
         "method": method,
@@ -83,39 +86,24 @@ def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | No
         "ratio_from_profile": ratio is None,
         "first_token_seconds": statistics.median(trial.seconds for trial in trials),
         "speed_up": statistics.median(speed_ups),
-        "kl": asdict(metrics.mean([trial.kl for trial in trials])),
-        "agreement": asdict(metrics.mean([trial.agreement for trial in trials])),
+        "kl": asdict(metrics.mean([trial.kl for trial in trials], contexts)),
+        "agreement": asdict(metrics.mean([trial.agreement for trial in trials], contexts)),
         "containment": against_full(Outcome.containment),
         "f1": against_full(Outcome.f1),
+        "right_answers": _right_answers([outcome for outcome in outcomes if outcome.labels], index),
     }
 
 
-def markdown(summary: Json) -> str:
-    def interval(estimate: Json, style: str) -> str:
-        return f"{estimate['value']:{style}} ({estimate['low']:{style}} to {estimate['high']:{style}})"
-
-    def score(figures: Json | None) -> str:
-        if figures is None:
-            return ""
-        share = figures["share_of_full"]
-        return f"{figures['value']:.3f}" + (f", {interval(share, '.0%')}" if share else "")
-
-    header = ["method", "ratio", "first token", "speed-up", "KL", "top-1", "containment, of full", "F1, of full"]
-    parts = [
-        f"{summary['model']} ({summary['setup']}) against {summary['reference_dtype']} full prefill; 95% intervals."
-    ]
-    for found in summary["sets"]:
-        full = found["full"]
-        scores = ["" if full[name] is None else f"{full[name]:.3f}" for name in ("containment", "f1")]
-        rows = [["full", "", f"{full['first_token_seconds']:.2f} s", "", "", "", *scores]]
-        for arm in found["arms"]:
-            timing = [f"{arm['first_token_seconds']:.2f} s", f"{arm['speed_up']:.1f}x"]
-            quality = [interval(arm["kl"], ".3f"), f"{arm['agreement']['value']:.1%}"]
-            rows.append(
-                [arm["method"], f"{arm['ratio']:.2f}", *timing, *quality, score(arm["containment"]), score(arm["f1"])]
-            )
-        parts.append(
-            f"## {Path(found['name']).name}: {found['questions']} questions of about {found['tokens']:,} tokens"
-        )
-        parts.append(markdown_table(header, rows))
-    return "\n\n".join(parts) + "\n"
+def _right_answers(outcomes: Sequence[Outcome], index: int) -> Json | None:
+    """An answer is right if it contains a label, or all of them where all are asked for."""
+    if not outcomes:
+        return None
+    lost, gained = list[Json](), list[Json]()
+    for one in outcomes:
+        answer = one.trials[index].answer
+        before, after = one.containment(one.full_answer) == 1, one.containment(answer) == 1
+        if before != after:
+            asked = {"id": one.question, "question": one.text, "labels": one.labels}
+            (lost if before else gained).append(asked | {"full_answer": one.full_answer, "answer": answer})
+    full = sum(one.containment(one.full_answer) == 1 for one in outcomes)
+    return {"full": full, "blend": full - len(lost) + len(gained), "lost": lost, "gained": gained}

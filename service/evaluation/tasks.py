@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from service.evaluation.questions import Question, sample_documents
-from service.evaluation.settings import TaskName
+from service.evaluation.settings import NeedleTask
 from storage.document import Document
 
 _COLOURS = ["amber", "crimson", "indigo", "olive", "silver", "violet", "ivory", "scarlet"]
@@ -44,7 +44,9 @@ def filler() -> Iterator[Document]:
             )
 
 
-def generate(task: TaskName, count: int, needles: int, tokens: int, size: Callable[[Document], int]) -> list[Question]:
+def generate(
+    task: NeedleTask, count: int, needles: int, tokens: int, size: Callable[[Document], int]
+) -> list[Question]:
     """`size` counts a document's tokens. The same arguments give the same questions."""
     make = {"multi-key": _multi_key, "multi-value": _multi_value, "variable-tracking": _variable_tracking}[task]
     haystack: list[Document] = []

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from service.evaluation import tasks
-from service.evaluation.questions import read_questions
+from blender.settings import ModelSettings
+from service.evaluation import fitting, tasks
+from service.evaluation.laboratory import Laboratory
+from service.evaluation.question_files import read_questions
+from service.evaluation.settings import StoreSource, Study
 from storage.errors import UserError
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import by_id, chat, command, command_json, serving, store
@@ -55,6 +58,112 @@ def test_one_models_trials_are_never_resumed_for_another(llama, model_folder, qu
     assert [re.search(r"(\d+) trials came from earlier runs", log)[1] for log in logs] == ["0", "0", "2"]
 
 
+def write_lines(path, rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+def answers_in(folder):
+    return [json.loads(line) for line in (folder / "kvblend-eval" / "answers.jsonl").read_text().splitlines()]
+
+
+def test_skip_and_limit_take_the_lines_questions_in_turns(tmp_path):
+    rows = [{"id": "a", "documents": ["x"], "questions": ["1?", {"question": "2?", "answers": ["two"]}, "3?"]}]
+    path = write_lines(tmp_path / "many.jsonl", [*rows, {"id": "b", "documents": ["y"], "questions": ["1?", "2?"]}])
+    assert [question.id for question in read_questions(path, 0, 3)] == ["a#1", "a#2", "b#1"]
+    assert [question.id for question in read_questions(path, 3)] == ["a#3", "b#2"]
+    assert read_questions(path)[1].answers == ["two"]
+
+
+def test_eval_lists_the_right_answers_lost_and_gained_among_many_questions_on_a_context(llama, tmp_path):
+    rows = [{"documents": row["documents"], "questions": [{"question": f"Why {n}?"} for n in range(3)]} for row in ROWS]
+    line = [
+        "eval",
+        write_lines(tmp_path / "many.jsonl", rows[:2]),
+        "--model",
+        llama,
+        "--dtype",
+        "float32",
+        "--ratio",
+        0,
+    ]
+    result = command_json(*line, "--task", "open-ended", "second-turn", cwd=tmp_path)
+    sizes = [(found["name"], found["questions"], found["contexts"]) for found in result["sets"][1:]]
+    assert sizes == [("open-ended", 8, 2), ("second-turn", 6, 2), ("all sets", 20, 2)]
+    assert all(
+        found["arms"][0]["kl"]["low"] > 1e-3 and not found["arms"][0]["right_answers"] for found in result["sets"]
+    )
+
+    first, second, *_ = answers_in(tmp_path)
+    rows[0]["questions"][0]["answers"], rows[0]["questions"][1]["answer"] = (
+        [first["full_answer"]],
+        second["trials"][0]["answer"],
+    )
+    write_lines(tmp_path / "many.jsonl", rows[:2])
+    right = command_json(*line, cwd=tmp_path)["sets"][0]["arms"][0]["right_answers"]
+    changed = [[one["question"] for one in right[change]] for change in ("lost", "gained")]
+    assert (right["full"], right["blend"], changed) == (1, 1, [["Why 0?"], ["Why 1?"]])
+    assert 'lost "many.jsonl#1#1": "Why 0?"' in (tmp_path / "kvblend-eval" / "eval.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def filled(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("filled")
+    with serving(llama, folder) as client:
+        store(client, DOCUMENTS, collection="ferries")
+        yield client, folder
+
+
+def test_eval_builds_the_servers_prompts_from_document_ids_and_from_retrieval(llama, filled, tmp_path):
+    (client, folder), asked = filled, f"Who runs the {DOCUMENTS[1].title}?"
+    path = write_lines(
+        tmp_path / "q.jsonl", [{"question": asked, "documents": by_id(DOCUMENTS[:3])}, {"question": asked}]
+    )
+    options = ["--store", folder, "--collection", "ferries", "--top-k", 2, "--system", "", "--ratio", 0.3]
+    command_json("eval", path, "--model", llama, *options, cwd=tmp_path)
+    requests = ({"documents": by_id(DOCUMENTS[:3])}, {"retrieve": {"top_k": 2}})
+    for found, fields in zip(answers_in(tmp_path), requests, strict=True):
+        served = chat(client, f"Question: {asked}", collection="ferries", **fields).json()
+        assert found["tokens"] == served["usage"]["prompt_tokens"] > 100
+
+
+@pytest.mark.parametrize(
+    ("row", "collection", "cause"),
+    [
+        ({"documents": [{"id": "nope"}]}, "ferries", "line 1: the collection 'ferries' has no document 'nope'"),
+        ({}, "trains", "has no collection 'trains'"),
+    ],
+)
+def test_what_the_store_lacks_is_named(filled, tmp_path, row, collection, cause):
+    path = write_lines(tmp_path / "q.jsonl", [{"question": "Why?", **row}])
+    with pytest.raises(UserError, match=cause):
+        read_questions(path, source=StoreSource(filled[1], "default", collection, 8))
+
+
+def test_calibrate_fits_on_a_store_says_how_long_it_takes_warns_and_resumes(llama, filled, tmp_path):
+    line = ["calibrate", "--model", llama, "--dtype", "float32", "--limit", 6, "--selector", "full-view", "--json"]
+    line += ["--kl-budget", 0.1, "--out", "p.json"]
+    first, again = (command(*line, "--store", filled[1], cwd=tmp_path) for _ in range(2))
+    assert re.search(r"should take about \d+ min", first.stderr)
+    assert "too few questions" in first.stderr
+    assert first.stdout == again.stdout
+    assert json.loads(first.stdout)["profile"] == json.loads((tmp_path / "p.json").read_text())
+    kept = sorted((tmp_path / "kvblend-eval" / "cache" / "trials").iterdir())
+    assert int(re.search(r"(\d+) results came from earlier runs", again.stderr)[1]) >= len(kept) > 20
+    assert "There is no store in" in command(*line, "--store", tmp_path / "typo", cwd=tmp_path).stderr
+
+
+def test_fitting_prompts_vary_in_length_and_system_prompt_and_hold_the_stores_text(llama, filled, tmp_path):
+    source = StoreSource(filled[1], "default", "default", 8)
+    laboratory = Laboratory(Study((), 0, None, None, ModelSettings(llama), "float32", tmp_path, source))
+    prompts = fitting.fitting_prompts(laboratory, fitting.stored_documents(source), None, 0)
+    lengths = [len(prompt.tokens) for prompt in prompts]
+    assert min(lengths) < 300 < 1800 < max(lengths) < 2048
+    assert len({prompt.tokens[: prompt.prefix] for prompt in prompts}) > 4
+    assert all(len({span.segment for span in prompt.spans}) == len(prompt.spans) for prompt in prompts)
+    assert all(document.body in laboratory.model.tokenizer.decode(prompts[0].tokens) for document in DOCUMENTS)
+
+
 def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(llama, questions, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     questions.write_text(JSONL.replace('"answers": ["the"], ', ""), encoding="utf-8")
@@ -99,6 +208,12 @@ def test_questions_are_read_as_windows_saves_them(questions, encoding, newline):
         (JSONL.encode() + b"{oops", "line 5"),
         (b'{"question": "?", "documents": [" "]}', "line 1: documents.0.text: is blank"),
         (b'{"documents": ["x"]}', "line 1: question"),
+        (b'{"question": "?", "questions": ["?"], "documents": ["x"]}', "only one of the two"),
+        (b'{"questions": [], "documents": ["x"]}', "line 1: questions"),
+        (b'{"questions": [{"answers": ["a"]}], "documents": ["x"]}', "line 1: questions.0.question"),
+        (b'{"question": "?", "documents": [{"title": "t"}]}', "line 1: documents.0: it needs a text"),
+        (b'{"question": "?", "documents": [{"id": 7}]}', "'7' has no text.*--store"),
+        (b'{"question": "?"}', "line 1: documents are needed.*--store"),
         (b"\n", "no questions"),
     ],
 )
