@@ -20,7 +20,7 @@ from service.prompts.builder import PromptBuilder
 from service.stores import open_store
 from storage.document import Document, Passage
 
-_LONGEST = 8192
+_LONGEST = (4096, 8192)  # the bounds on twice the longest question's prompt
 _LENGTHS = (1, 1 / 2, 1 / 2, 1 / 2, 1 / 2, 1 / 6, 1 / 6, 1 / 6, 1 / 20, 1 / 20, 1 / 20, 1 / 20)  # of the longest
 _ROOM = 64  # for the template and the question
 _DOCUMENTS = 400
@@ -65,7 +65,8 @@ def fitting_prompts(
     """The user's documents and the built-in ones take turns at filling a prompt, and each tops the other up."""
     builder, chance = laboratory.builder, random.Random(0)
     own, built_in = (list(_passages(builder, source)) for source in (documents, built_in_documents()))
-    longest = min(max(_LONGEST, longest_asked), laboratory.model.geometry.window)
+    twice = min(max(2 * longest_asked, _LONGEST[0]), _LONGEST[1])
+    longest = min(max(twice, longest_asked), laboratory.model.geometry.window)
     systems, prompts = itertools.cycle([SYSTEM if system is None else system, *_SYSTEMS]), []
     for number, (share, opening) in enumerate(zip(_LENGTHS, systems, strict=False)):
         sources = (built_in, own) if number % 3 == 2 else (own, built_in)

@@ -4,7 +4,7 @@ import bisect
 import logging
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,7 +27,8 @@ _REMEDY_RATIO = 0.06
 _EDGES = (Edges(end=2), Edges(start=4, end=2))
 _PROBE_DEPTH = 3 / 4
 _NOISE = 1e-3  # KL below this is the arithmetic's
-_USUAL_SHARE = 0.25  # of a full prefill, what a trial of the search costs on average
+_USUAL_RATIOS = 3  # how many the search tries for a group
+_USUAL_SHARE = 0.1  # of a full prefill, what a trial of the search costs on average
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,22 @@ def _is_clearly_lower(kls: Sequence[float], others: Sequence[float]) -> bool:
     return statistics.fmean(gains) > _standard_error(gains)
 
 
+def first_that(meets: Callable[[float], bool], ratios: Sequence[float], guess: int) -> int:
+    """The index of the first ratio that meets the test. All later ones are taken to, and the last one always.
+
+    It steps outwards from the guess, since a bisection of the whole range would try high ratios, which are slow.
+    """
+    low, high, at, step = 0, len(ratios) - 1, min(guess, len(ratios) - 2), 1
+    while low < high:
+        at = at if low <= at < high else (low + high) // 2
+        if meets(ratios[at]):
+            high, at = at, at - step
+        else:
+            low, at = at + 1, at + step
+        step *= 2
+    return low
+
+
 class Search:
     def __init__(self, laboratory: Laboratory, profile: Profile, groups: Sequence[Group], budget: float) -> None:
         self._laboratory, self._groups, self._budget = laboratory, groups, budget
@@ -81,12 +98,9 @@ class Search:
         segments = {span.segment for prompt in (*fitted, *(case.prompt for case in cases)) for span in prompt.spans}
         once = sum(prefill(len(tokens)) for tokens in (*segments, *contexts, *(prompt.tokens for prompt in fitted)))
         answers = len(cases) * ANSWER_TOKENS * rates.pass_seconds / 2
-        trials = math.log2(len(_RATIOS)) * selectors * sum(prefill(stored_tokens(case)) for case in cases)
-        trials += (
-            (4 + len(_EDGES))
-            * min(_REMEDY_QUESTIONS, len(cases))
-            * prefill(max(g.tokens for g in self._groups))
-        )
+        trials = _USUAL_RATIOS * selectors * sum(prefill(stored_tokens(case)) for case in cases)
+        longest = max(group.tokens for group in self._groups)
+        trials += (4 + len(_EDGES)) * min(_REMEDY_QUESTIONS, len(cases)) * prefill(longest)
         return once + answers + _USUAL_SHARE * trials
 
     def prepare(self) -> None:
@@ -154,16 +168,18 @@ class Search:
         self._set(scoring_layers=tuple(sorted(ranking[:_SCORING_LAYERS])))
 
     def ratios(self, selector: SelectorName) -> dict[int, float]:
-        curve = {}
-        for length_class in sorted({group.length_class for group in self._groups}):
+        """The longest prompts go first, and their ratio is the first guess at the next ones'."""
+        curve: dict[int, float] = {}
+        for length_class in sorted({group.length_class for group in self._groups}, reverse=True):
             alike, index = [group for group in self._groups if group.length_class == length_class], 0
+            length = statistics.median_high(stored_tokens(case) for group in alike for case in group.cases)
+            guess = curve[min(curve)] * math.sqrt(min(curve) / length) if curve else _REMEDY_RATIO
             for number, group in enumerate(alike):
                 meets = partial(self._meets, group.name, group.cases, selector, budget=self._budget)
-                if not (number and meets(_RATIOS[index])):
-                    index = bisect.bisect_left(_RATIOS, True, index + bool(number), len(_RATIOS) - 1, key=meets)
-            length = statistics.median_high(stored_tokens(case) for group in alike for case in group.cases)
+                start = index if number else bisect.bisect_left(_RATIOS, min(guess, 1))
+                index += first_that(meets, _RATIOS[index:], start - index)
             curve[length] = float(_RATIOS[index])
-        return curve
+        return dict(sorted(curve.items()))
 
     def _meets(self, name: str, cases: Sequence[Case], selector: SelectorName, ratio: float, budget: float) -> bool:
         """Whether the mean KL plus its standard error is within the budget. Ratio 1 is exact, and always is."""

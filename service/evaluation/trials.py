@@ -38,7 +38,9 @@ class Trials:
         with_answer: bool = True,
         advance: Callable[[int], None] = lambda _: None,
     ) -> list[Trial]:
-        method = blender.profile.model_dump_json(exclude={"model", "selector", "ratios", "calibration"})
+        unused = {"model", "selector", "ratios", "calibration"}
+        unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
+        method = blender.profile.model_dump_json(exclude=unused)
         recipe = (blender.addresses.recipe, blender.addresses.kv_dtype)
         setup = _hash((self._setup, describe(blender.model), method, recipe, with_answer))
         paths = {

@@ -73,6 +73,9 @@ def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
 
     torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected.mean(0), atol=1e-5, rtol=0)
     torch.testing.assert_close(scores_of(rig, prompt, "digest"), expected[[1, 3]].mean(0), atol=1e-5, rtol=0)
+    for depth in (1, 3, 99):
+        rig.blender.profile = rig.blender.profile.model_copy(update={"probe_layers": depth})
+        torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected[:depth].mean(0), atol=1e-5, rtol=0)
     report = rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "full-view")).report
     chosen = [s.positions[n] for s, found in zip(prompt.spans, report.spans, strict=True) for n in found.recomputed]
     assert chosen == sorted(positions[n] for n in expected.mean(0).topk(round(len(positions) / 10)).indices)

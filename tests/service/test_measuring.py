@@ -1,5 +1,6 @@
 """`eval`, `calibrate` and `bench`, run as commands on a tiny model."""
 
+import itertools
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ from blender.settings import ModelSettings
 from service.evaluation import fitting, tasks
 from service.evaluation.laboratory import Laboratory
 from service.evaluation.question_files import read_questions
+from service.evaluation.search import first_that
 from service.evaluation.settings import StoreSource, Study
 from storage.errors import UserError
 from tests.support.rig import DOCUMENTS
@@ -162,6 +164,20 @@ def test_fitting_prompts_vary_in_length_and_system_prompt_and_hold_the_stores_te
     assert len({prompt.tokens[: prompt.prefix] for prompt in prompts}) > 4
     assert all(len({span.segment for span in prompt.spans}) == len(prompt.spans) for prompt in prompts)
     assert all(document.body in laboratory.model.tokenizer.decode(prompts[0].tokens) for document in DOCUMENTS)
+
+
+@pytest.mark.parametrize("count", [1, 2, 20])
+def test_the_ratio_search_finds_the_smallest_from_any_guess_and_stays_near_a_good_one(count):
+    for wanted, guess in itertools.product(range(count), repeat=2):
+        tried = []
+
+        def meets(ratio, tried=tried, wanted=wanted):
+            tried.append(ratio)
+            return ratio >= wanted
+
+        assert first_that(meets, range(count), guess) == wanted
+        assert len(tried) == len(set(tried)) <= 9
+        assert guess != wanted or set(tried) <= {wanted - 1, wanted}
 
 
 def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(llama, questions, tmp_path, monkeypatch):
