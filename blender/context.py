@@ -96,7 +96,9 @@ class Context:
         self._placed.add(layer)
 
     def place_keys(self, layer: int) -> None:
-        self.cache.place(layer, self._staging.keys(layer), self._places, self.correction(layer))
+        if shift := self.correction(layer):
+            shift = Shift(shift.table[:1], shift.indices, shift.weights)
+        self.cache.place(layer, self._staging.keys(layer), self._places, shift)
 
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens], true where a token is in this layer's digests."""

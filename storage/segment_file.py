@@ -31,7 +31,8 @@ class _Buffer(NamedTuple):
 
 def _buffers(segment: SegmentKV) -> dict[str, _Buffer]:
     """As `segment.parts()`. A query opens thousands of parts, and a tensor for each would take longer than its read."""
-    buffers, (layers, planes) = {}, segment.kv.shape[:2]
+    buffers: dict[str, _Buffer] = {}
+    layers, planes = segment.kv.shape[:2]
     for names, tensor, shape in (
         (DIGEST_PARTS[:1], segment.digest_tokens, tuple(segment.digest_tokens.shape)),
         (DIGEST_PARTS[1:], segment.digest_kv, tuple(segment.digest_kv.shape)),
