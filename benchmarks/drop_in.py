@@ -22,23 +22,23 @@ from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
-from blender.model.source import read_config
+from blender.checkpoint.source import read_config
 from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
-from service.benchmark.workload import make_rounds
-from service.child_server import child_server
 from service.client import Client
-from service.evaluation.question_files import read_questions
-from service.evaluation.questions import SYSTEM, Question, sample_questions
+from service.measure.benchmark.workload import make_rounds
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.questions import SYSTEM, Question, sample_questions
 from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
-from storage.catalog import Catalog, SegmentRow
-from storage.disk import drop_page_cache
+from service.runtime.child_server import child_server
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope
-from storage.passages import place_of
+from storage.kv.disk import drop_page_cache
+from storage.search.passages import place_of
 
 _TEACHING_ROUNDS = 3
 _NEW_TOKENS = 16

@@ -20,15 +20,15 @@ from typing import Any
 import httpx
 import typer
 
-from blender.model.source import read_config
+from blender.checkpoint.source import read_config
 from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
-from service.benchmark.workload import make_rounds
-from service.child_server import child_server
 from service.client import Client
-from service.evaluation.question_files import read_questions
-from service.evaluation.questions import Question, sample_questions
+from service.measure.benchmark.workload import make_rounds
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.questions import Question, sample_questions
 from service.prompts.builder import PromptBuilder
+from service.runtime.child_server import child_server
 
 app = typer.Typer(add_completion=False)
 

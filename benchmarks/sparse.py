@@ -20,29 +20,29 @@ import torch
 import typer
 from torch import Tensor
 
-from blender.blender import Blender
-from blender.decoding.sparse import Sparsity
-from blender.decoding.step import Input, step
+from blender.checkpoint.checkpoint import Checkpoint
+from blender.checkpoint.random_weights import random_checkpoint
+from blender.engine.decode import Input, step
+from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import greedy
 from blender.evaluation.reference import KL_TOKENS
 from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, Layout, Scoring, Steps
-from blender.model.checkpoint import Checkpoint
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.pool import Blueprint, Pool
+from blender.method.prefill import Blender
 from blender.model.model import Model
-from blender.model.random_weights import random_checkpoint
-from blender.model.runner import extend
-from blender.pool.cache import KVCache
-from blender.pool.pool import Blueprint, Pool
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
+from blender.runner import extend
 from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
-from service.evaluation.question_files import read_questions
-from service.evaluation.questions import Question
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.questions import Question
 from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
-from storage.catalog import Catalog
-from storage.segment_store import SegmentStore
+from storage.catalog.catalog import Catalog
+from storage.kv.segment_store import SegmentStore
 
 app = typer.Typer(add_completion=False)
 

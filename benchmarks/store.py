@@ -21,26 +21,26 @@ from pathlib import Path
 import torch
 import typer
 
+from blender.checkpoint.checkpoint import Checkpoint
 from blender.evaluation.stock import load_stock
-from blender.model.checkpoint import Checkpoint
-from blender.model.runner import extend
-from blender.pool.cache import KVCache
+from blender.kvcache.block_table import KVCache
+from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, ModelSettings
-from service.batch.local import LocalTarget
-from service.child_server import child_server
 from service.client import Client
-from service.evaluation.question_files import read_questions
-from service.evaluation.questions import sample_documents
-from service.stores import take_up
+from service.ingestion.batch.local import LocalTarget
+from service.ingestion.stores import take_up
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.questions import sample_documents
+from service.runtime.child_server import child_server
 from storage.allocator import keep_freed_memory
-from storage.catalog import Catalog, SegmentRow
-from storage.disk import drop_page_cache
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope, segment_key
-from storage.loading import Loading
-from storage.segment import SegmentKV, SegmentShape
-from storage.segment_file import serialize
-from storage.segment_store import SegmentStore
+from storage.kv.disk import drop_page_cache
+from storage.kv.loading import Loading
+from storage.kv.segment import SegmentKV, SegmentShape
+from storage.kv.segment_file import serialize
+from storage.kv.segment_store import SegmentStore
 
 app = typer.Typer(add_completion=False)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from storage.keys import Scope
-from storage.segment_store import Source
+from storage.kv.segment_store import Source
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import logging
 
-from blender.correction import unpack
+from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
-from blender.model.checkpoint import Checkpoint
+from blender.method.correction import unpack
 from blender.model.model import Model
 from blender.profile import Profile, find_profile
 from blender.settings import ModelSettings

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, TypeVar
 
-from blender.blender import Blender
-from blender.decoding.scheduler import Scheduler
+from blender.engine.scheduler import Scheduler
 from blender.errors import CancelledError
-from blender.model.runner import Pulse
+from blender.method.prefill import Blender
+from blender.runner import Pulse
 from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
 from storage.allocator import freeze_loaded_objects

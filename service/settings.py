@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from blender.settings import MemorySettings, ModelSettings
-from service.logs import LogFormat
 from storage.cluster.address import ClusterAddress
+
+LogFormat = Literal["auto", "json", "text"]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from blender.decoding.sparse import Sparsity
-from blender.decoding.step import Input, step
+from blender.engine.decode import Input, step
+from blender.engine.sparse import Sparsity
+from blender.kvcache.block_table import KVCache
 from blender.model.model import Model
-from blender.pool.cache import KVCache
 
 
 @dataclass(frozen=True)

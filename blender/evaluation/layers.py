@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from blender.blender import Blender
 from blender.evaluation.reference import Reference
-from blender.pool.cache import KVCache
-from blender.prefixes import Known
-from blender.probe import probe_digests
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.prefix_cache import Known
+from blender.method.prefill import Blender
+from blender.method.probe import probe_digests
+from blender.method.selectors import Digest, best_tokens
 from blender.prompt import Prompt
-from blender.selectors import Digest, best_tokens
 
 
 def layer_merits(blender: Blender, prompt: Prompt, reference: Reference) -> Tensor:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from blender.evaluation.greedy import Continuation, greedy_batch
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.pool import Blueprint, Pool
 from blender.model.model import Model
-from blender.model.runner import extend
-from blender.pool.cache import KVCache
-from blender.pool.pool import Blueprint, Pool
 from blender.prompt import Prompt
+from blender.runner import extend
 from storage.durable import write_atomically
 
 KL_TOKENS = 20

@@ -6,15 +6,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from blender.blender import Blender
-from blender.correction import as_matrix, interpolation, pack
-from blender.model.runner import Rows, no_pulse
-from blender.pool.cache import KVCache
-from blender.prefixes import Known
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.prefix_cache import Known
+from blender.method.correction import as_matrix, interpolation, pack
+from blender.method.prefill import Blender
+from blender.method.selectors import Leading
 from blender.profile import Correction, Knots
 from blender.prompt import Prompt
-from blender.selectors import Leading
-from storage.quantization import decode
+from blender.runner import Rows, no_pulse
+from storage.kv.quantization import decode
 
 _FIRST_POSITIONS = (25, 100, 250, 500)
 _POSITION_STEP = 1.5

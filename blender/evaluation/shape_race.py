@@ -8,19 +8,19 @@ from functools import partial
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from blender.blender import Blender
+from blender.checkpoint.random_weights import random_checkpoint
 from blender.evaluation.greedy import greedy
 from blender.evaluation.stock import Stock
-from blender.model.random_weights import random_checkpoint
-from blender.pool.pool import Blueprint
-from blender.precompute import SEGMENT_TOKENS
+from blender.kvcache.pool import Blueprint
+from blender.method.precompute import SEGMENT_TOKENS
+from blender.method.prefill import Blender
 from blender.prompt import Prompt, Span
 from blender.settings import DEFAULT_KV_DTYPE, BlendSettings, MemorySettings, ModelSettings
 from blender.startup import build_model
-from storage.catalog import Catalog
-from storage.disk import drop_page_cache
+from storage.catalog.catalog import Catalog
 from storage.errors import UserError
-from storage.segment_store import SegmentStore
+from storage.kv.disk import drop_page_cache
+from storage.kv.segment_store import SegmentStore
 
 _SYSTEM_TOKENS, _QUESTION_TOKENS, _NEW_TOKENS = 24, 32, 16
 _ALL = 1 << 50

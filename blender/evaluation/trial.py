@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from blender.blender import Blender, Prefill
-from blender.decoding.sparse import Sparsity
-from blender.decoding.step import Input, step
+from blender.engine.decode import Input, step
+from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.evaluation.reference import ANSWER_TOKENS, Reference
+from blender.kvcache.block_table import KVCache
+from blender.method.prefill import Blender, Prefill
 from blender.model.model import Model
-from blender.model.runner import extend
-from blender.pool.cache import KVCache
 from blender.prompt import Prompt
+from blender.runner import extend
 from blender.settings import BlendSettings
 
 _BATCH = 8

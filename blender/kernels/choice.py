@@ -6,9 +6,9 @@ import math
 import torch
 
 from blender.errors import ModelError
-from blender.kernels.compiler import CompilerError, load_library
+from blender.kernels.cpu.compiler import CompilerError, load_library
+from blender.kernels.cpu.native import HEAD_DIM_MULTIPLE, NativeKernels
 from blender.kernels.interface import Kernels, Scoring
-from blender.kernels.native import HEAD_DIM_MULTIPLE, NativeKernels
 from blender.kernels.plain import PlainKernels
 from blender.specs import CacheSpec
 

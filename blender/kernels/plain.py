@@ -18,7 +18,7 @@ from blender.kernels.interface import (
     Steps,
 )
 from blender.specs import BLOCK_TOKENS
-from storage.quantization import decode, encode
+from storage.kv.quantization import decode, encode
 
 _TILE_ROWS = 128
 

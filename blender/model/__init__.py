@@ -1,1 +1,1 @@
-"""Loading a checkpoint and running rows through its layers."""
+"""A loaded model: its weights, its layers and its tokenizer."""

@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from blender.decoding.sampling import Logits, log_probs
-from blender.decoding.scheduler import Request
+from blender.engine.sampling import Logits, log_probs
+from blender.engine.scheduler import Request
+from blender.method.report import Report
 from blender.model.model import Model
 from blender.prompt import Prompt
-from blender.report import Report
 from blender.settings import BlendSettings, Sampling
 from service.answers.text_stream import TextStream
 from service.answers.tool_calls import CallParser, ToolCall

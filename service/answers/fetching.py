@@ -5,9 +5,9 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from blender.blender import Blender
+from blender.method.prefill import Blender
+from blender.method.report import Report
 from blender.prompt import Prompt
-from blender.report import Report
 from blender.settings import BlendSettings
 
 _PATIENCE = 0.5  # under `auto`, as a share of the time that computing the segments in place would take

@@ -9,10 +9,10 @@ from typing import Annotated, get_args
 import typer
 
 from blender.settings import SelectorName
-from service import logs
 from service.cli import ask, measure, plan, precompute, serve, store
 from service.cli.options import ignore_service_links, spread_lists
-from service.evaluation.settings import TaskName
+from service.measure.evaluation.settings import TaskName
+from service.runtime import logs
 from storage.allocator import keep_freed_memory
 from storage.errors import UserError
 

@@ -9,7 +9,7 @@ import typer
 from blender.settings import DEFAULT_MODEL, PROBES, ComputeDtype, ModelSettings, SelectorName
 from service.cli import options
 from service.cli.options import choices, option, share
-from service.evaluation.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
+from service.measure.evaluation.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
 from storage.errors import UserError
 
 _RESULTS = Path("kvblend-eval")
@@ -74,7 +74,7 @@ def evaluate(
     """Compare blending's quality and first-token time with full prefill's."""
     if not files and not task:
         raise UserError("Give a JSONL file of questions, or --task.")
-    from service.evaluation import comparison, write_up
+    from service.measure.evaluation import comparison, write_up
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
@@ -110,7 +110,7 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Write a model's blend profile. It needs no labels, and without a file it uses built-in text."""
-    from service.evaluation import calibration
+    from service.measure.evaluation import calibration
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
@@ -148,7 +148,7 @@ def bench(
     """Time the first token, decoding and precompute over HTTP, beside stock transformers and other servers."""
     if random_weights and (file or peer_url):
         raise UserError("--random-weights runs on random token ids, so it takes no file and no --peer-url.")
-    from service.benchmark import race
+    from service.measure.benchmark import race
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
     lengths, peers = tuple(set(tokens or (1000, 4000, 8000))), tuple(peer_url or ())

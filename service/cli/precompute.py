@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 
 from blender.settings import DEFAULT_MODEL, ModelSettings
-from service.batch.target import Target
 from service.cli import options
 from service.cli.options import option, printable
+from service.ingestion.batch.target import Target
 from service.settings import RaySettings
 from storage.cluster.address import ClusterAddress
 from storage.errors import NoStoreError, UserError
@@ -60,8 +60,8 @@ def precompute(
     as_json: options.Json = False,
 ) -> None:
     """Store the documents in files and folders, and precompute their KV. Run it again to resume or to update."""
-    from service.batch.filling import Filling
-    from service.corpus.reading import Fields, read_corpus
+    from service.ingestion.batch.filling import Filling
+    from service.ingestion.readers.reading import Fields, read_corpus
 
     remote = _goes_to_a_server(context)
     if ray:
@@ -73,8 +73,8 @@ def precompute(
         target: Target
         spread = None
         if remote:
-            from service.batch.remote import RemoteTarget
             from service.client import Client
+            from service.ingestion.batch.remote import RemoteTarget
 
             target = RemoteTarget(stack.enter_context(closing(Client(str(url), api_key))), collection, cache_salt)
         else:
@@ -125,8 +125,8 @@ def _local(
     *,
     dry_run: bool = False,
 ) -> Target:
-    from service.batch.local import LocalTarget
-    from service.stores import open_store, take_up
+    from service.ingestion.batch.local import LocalTarget
+    from service.ingestion.stores import open_store, take_up
 
     try:
         catalog = open_store(store, create=not dry_run)

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from blender.settings import DEFAULT_MODEL, MemorySettings, ModelSettings
-from service import logs
 from service.cli import options
 from service.cli.options import option, size
-from service.settings import Limits, RaySettings, Routing, RoutingSettings, ServerSettings
+from service.runtime import logs
+from service.settings import Limits, LogFormat, RaySettings, Routing, RoutingSettings, ServerSettings
 from storage.errors import UserError
 
 
@@ -57,7 +57,7 @@ def serve(
     drain_seconds: Annotated[
         int, option("--drain-seconds", "How long admitted requests get to finish after SIGTERM.", min=0)
     ] = ServerSettings.drain_seconds,
-    log_format: Annotated[logs.LogFormat, option("--log-format", "auto is text on a terminal, else JSON.")] = "auto",
+    log_format: Annotated[LogFormat, option("--log-format", "auto is text on a terminal, else JSON.")] = "auto",
     max_body_size: Annotated[int, size("--max-body-size", "The largest request body.")] = Limits.max_body_size,
     max_json_depth: Annotated[
         int, option("--max-json-depth", "The deepest JSON nesting.", min=1, max=190)
@@ -124,7 +124,7 @@ def serve(
 def _run(settings: ServerSettings, ray: RaySettings | None, routing: RoutingSettings) -> None:
     logs.configure(settings.log_format)
     if ray is None:
-        from service import server
+        from service.http import server
 
         server.serve(settings)
     elif settings.cluster is None:

@@ -19,7 +19,7 @@ from storage.errors import UserError
 from storage.keys import Scope
 
 if TYPE_CHECKING:
-    from storage.catalog import Catalog
+    from storage.catalog.catalog import Catalog
 
 Tenant = Annotated[str | None, options.name("--tenant", "Only this tenant's documents. The default is everyone's.")]
 
@@ -34,11 +34,11 @@ def commands() -> typer.Typer:
 @contextmanager
 def _opened(context: typer.Context) -> Iterator[tuple["Catalog", ModuleType, bool]]:
     """The store, the module that looks after its kind, and whether it is a cluster's."""
-    from service.stores import open_store
+    from service.ingestion.stores import open_store
 
     shared = isinstance(store := options.store_of(context), ClusterAddress)
     with closing(open_store(store, create=False)) as catalog:
-        yield catalog, import_module("storage.cluster.upkeep" if shared else "storage.upkeep"), shared
+        yield catalog, import_module("storage.cluster.upkeep" if shared else "storage.catalog.upkeep"), shared
 
 
 def _verifying(keys: Sequence[str]) -> Iterator[str]:
@@ -136,7 +136,7 @@ def rebuild(
     as_json: options.Json = False,
 ) -> None:
     """Compute the KV that is missing or damaged, or that another model or KV dtype needs, from the stored texts."""
-    from service.stores import take_up
+    from service.ingestion.stores import take_up
 
     with _opened(context) as (opened, upkeep, shared):
         tenants = opened.tenants() if tenant is None else [tenant]
@@ -144,8 +144,8 @@ def rebuild(
             collection in (None, name) for t in tenants for name in opened.collections(t)
         ):
             raise UserError("The store has no documents of that tenant and collection.")
-        from service.batch import rebuilding
-        from service.batch.local import LocalTarget
+        from service.ingestion.batch import rebuilding
+        from service.ingestion.batch.local import LocalTarget
 
         target = LocalTarget(opened, ModelSettings(model, device, dtype, kv_dtype, profile), Scope(salt=cache_salt), "")
         take_up(opened, target.shelf.addresses.kv_dtype, None if shared else max_store_size)

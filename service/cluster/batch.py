@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-from service.batch.filling import Item, Outcome, store_group
-from service.batch.target import Target
 from service.cluster.connection import connected, share_out
+from service.ingestion.batch.filling import Item, Outcome, store_group
+from service.ingestion.batch.target import Target
 from service.settings import RaySettings
 from storage.allocator import keep_freed_memory
 from storage.errors import UserError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from service.cluster.connection import connected, share_out
 from service.http.access import check_exposure
-from service.listening import announce, listen
+from service.http.listening import announce, listen
 from service.settings import RaySettings, RoutingSettings, ServerSettings
 from storage.cluster.catalog import SharedCatalog
 from storage.errors import UserError

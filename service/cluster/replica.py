@@ -9,7 +9,6 @@ from prometheus_client.core import Metric
 from ray import serve
 from starlette.types import ASGIApp
 
-from service import logs
 from service.answers.answering import Delta, Ending
 from service.cluster.replicas import Answering, Declined, Ingesting, Replicas
 from service.cluster.routing import Route
@@ -18,8 +17,9 @@ from service.http.app import create_app
 from service.http.failures import as_refusal
 from service.http.state import State
 from service.ingestion.entries import Stored
+from service.runtime import logs
+from service.runtime.worker import Worker
 from service.settings import RoutingSettings, ServerSettings
-from service.worker import Worker
 from storage.allocator import keep_freed_memory
 from storage.cluster.address import ClusterAddress
 from storage.cluster.catalog import SharedCatalog

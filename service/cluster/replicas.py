@@ -14,16 +14,16 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from service import logs
 from service.answers.answering import Delta, Ending, Query
 from service.answers.fetching import segment_tokens
 from service.cluster.routing import Route
 from service.errors import RequestError
 from service.ingestion.entries import Stored
-from service.metrics import merge
 from service.prompts.builder import Built
+from service.runtime import logs
+from service.runtime.metrics import merge
+from service.runtime.worker import Worker
 from service.settings import RoutingSettings
-from service.worker import Worker
 from storage.cluster.copies import any_due, holders
 from storage.document import Document
 from storage.keys import Scope

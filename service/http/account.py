@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blender.report import SpanReport
+from blender.method.report import SpanReport
 from service.answers.answering import Ending
 from service.prompts.builder import Built, Origin
 

@@ -17,7 +17,7 @@ from service.http.body import guarded_router
 from service.http.failures import handle_failures
 from service.http.state import State, state_of
 from service.http.tracing import traced
-from service.metrics import exposition
+from service.runtime.metrics import exposition
 
 _open = APIRouter()
 _guarded = guarded_router()

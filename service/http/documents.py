@@ -15,8 +15,8 @@ from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
 from service.ingestion.serving import shelf_of
+from storage.catalog.jobs import Job
 from storage.document import Document
-from storage.jobs import Job
 from storage.keys import Scope
 
 

@@ -21,7 +21,7 @@ from service.http.failures import as_refusal, error_body
 from service.http.replies import Json, Reply
 from service.http.requests import ChatRequest, CompletionRequest, QueryDocument
 from service.http.state import state_of
-from service.learning.learner import matcher_for
+from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import Built
 from service.prompts.layout import Finding
 from storage.document import Document, Passage

@@ -9,7 +9,7 @@ from service.errors import RequestError
 from service.http.body import guarded_router
 from service.http.fields import PageSize
 from service.http.state import state_of
-from storage.jobs import Job
+from storage.catalog.jobs import Job
 
 router = guarded_router()
 

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import FileResponse
 
-from service.evaluation.questions import sample_documents
+from service.measure.evaluation.questions import sample_documents
 
 _FILES = Path(__file__).parents[1] / "playground"
 _HEADERS = {

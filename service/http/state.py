@@ -5,7 +5,7 @@ import time
 from fastapi import Request
 
 from service.http.access import parse_keys
-from service.worker import Worker, Workers
+from service.runtime.worker import Worker, Workers
 
 
 class State:

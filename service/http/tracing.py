@@ -8,8 +8,8 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service import logs
-from service.metrics import Metrics
+from service.runtime import logs
+from service.runtime.metrics import Metrics
 
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _POLLED = ("/health", "/ready", "/metrics")

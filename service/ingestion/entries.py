@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from blender.precompute import Addresses
+from blender.method.precompute import Addresses
 from service.errors import RequestError
 from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
-from storage.catalog import Catalog, SegmentRow
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope
 

@@ -5,14 +5,14 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from service.background import Attempts
 from service.engine import Engine, Priority
+from service.ingestion.attempts import Attempts
 from service.ingestion.entries import distinct
 from service.ingestion.serving import complete, shelf_of
-from storage.catalog import Catalog
+from storage.catalog.catalog import Catalog
+from storage.catalog.jobs import Job, Step
 from storage.document import Document
 from storage.errors import StoreError, UnreachableError, UserError
-from storage.jobs import Job, Step
 from storage.keys import Scope
 
 _RETRY_SECONDS = 5

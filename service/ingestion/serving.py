@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from blender.blender import Blender
-from blender.model.runner import Pulse
+from blender.method.prefill import Blender
+from blender.runner import Pulse
 from service.engine import Engine, Priority
 from service.errors import RequestError
 from service.ingestion.entries import CutDocument, Segments, Shelf, distinct, segments_of
-from storage.catalog import Catalog
+from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreError, StoreFullError
 from storage.keys import Scope

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from blender.method.precompute import SEGMENT_TOKENS
 from blender.model.tokenizer import Encoding, Tokenizer
-from blender.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
 from service.errors import RequestError
 from service.prompts.alignment import align, spell_out, tokens_in

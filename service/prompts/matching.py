@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from service.prompts.messages import Piece
-from storage.anchors import SURE_RUN, anchors_of, characters
 from storage.document import Passage
+from storage.search.anchors import SURE_RUN, anchors_of, characters
 
 Anchored = Callable[[Collection[int]], Iterable[tuple[int, Passage, int]]]
 """Gives the passages that have one of some anchors: the hash, the passage and the anchor's position in it."""

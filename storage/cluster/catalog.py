@@ -9,16 +9,16 @@ from typing import Any
 
 import filelock
 
-from storage.catalog import Catalog
+from storage.catalog.catalog import Catalog
 from storage.cluster.address import ClusterAddress
 from storage.cluster.copies import Copies
 from storage.cluster.disk_tier import ReplicaDisk
 from storage.cluster.objects import Objects
 from storage.cluster.postgres import PostgresDatabase
+from storage.db.settings import StoreSettings, change_settings
+from storage.db.sqlite import SqliteDatabase
 from storage.durable import make_folder, write_atomically
 from storage.errors import writing_to_disk
-from storage.settings import StoreSettings, change_settings
-from storage.sqlite import SqliteDatabase
 
 _SCRATCH_BYTES = 4 << 30
 

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from storage.cluster.schema import copies, disks
-from storage.database import Database
-from storage.references import in_parts
+from storage.db.database import Database
+from storage.kv.references import in_parts
 
 _LATELY = timedelta(minutes=1)
 _FORGOTTEN_AFTER = timedelta(days=7)

@@ -9,15 +9,15 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from storage import ledger
 from storage.cluster.copies import Copies, make_due
 from storage.cluster.objects import Objects
-from storage.database import Database
-from storage.disk_tier import ASIDE, DiskTier
+from storage.db.database import Database
+from storage.db.schema import garbage
+from storage.db.sqlite import SqliteDatabase
 from storage.errors import StoreError, StoreFullError, UnreachableError
-from storage.references import in_parts, let_go, unused
-from storage.schema import garbage
-from storage.sqlite import SqliteDatabase
+from storage.kv import ledger
+from storage.kv.disk_tier import ASIDE, DiskTier
+from storage.kv.references import in_parts, let_go, unused
 
 UNCLAIMED_FOR = timedelta(days=1)
 """How long KV may wait for its document, which is entered only once all of a call's KV is there."""

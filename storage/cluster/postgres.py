@@ -11,10 +11,10 @@ import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, SQLAlchemyError
 
 from storage.cluster import schema
-from storage.database import LOCK_SECONDS, Database
+from storage.db.database import LOCK_SECONDS, Database
+from storage.db.schema import FORMAT
+from storage.db.settings import StoreSettings, write_settings
 from storage.errors import NameTooLongError, NoStoreError, StoreError, StoreFullError, UnreachableError
-from storage.schema import FORMAT
-from storage.settings import StoreSettings, write_settings
 
 _WRITERS = "1802920556, 0"  # a pair, because the locks on work are single numbers
 _DISK_FULL, _INDEX_ROW_TOO_LARGE = "53100", "54000"
@@ -52,7 +52,7 @@ class PostgresDatabase(Database):
             raise
 
     def _migrate(self) -> None:
-        from storage.migrations import migrate  # Alembic takes a while to import
+        from storage.db.migrations import migrate  # Alembic takes a while to import
 
         with self.lock():
             if (version := self._version(self._name)) == FORMAT:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from storage.schema import TEXT
+from storage.db.schema import TEXT
 
 tables = sa.MetaData()
 # One row. It names this catalog's folder of objects, so that two catalogs on one bucket never remove each other's.

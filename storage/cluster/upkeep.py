@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from storage.catalog.upkeep import Damage, count_documents, keys_of, users_of
 from storage.cluster.catalog import SharedCatalog
 from storage.cluster.copies import forget_lost_disks
 from storage.cluster.disk_tier import UNCLAIMED_FOR
 from storage.errors import DamagedSegmentError, writing_to_disk
-from storage.references import unused
-from storage.segment_format import check_file
-from storage.upkeep import Damage, count_documents, keys_of, users_of
+from storage.kv.references import unused
+from storage.kv.segment_format import check_file
 
 
 def stats(catalog: SharedCatalog, tenant: str | None) -> dict[str, Any]:

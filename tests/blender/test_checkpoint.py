@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 import transformers
 
+from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
 from blender.kernels.interface import Rotation
-from blender.model.checkpoint import Checkpoint
-from blender.model.runner import extend
-from blender.pool.cache import KVCache
+from blender.kvcache.block_table import KVCache
+from blender.runner import extend
 from blender.settings import Sampling
 from tests.support import tiny
 
@@ -76,7 +76,7 @@ def test_the_fingerprint_follows_weights_and_config_but_not_the_folder(llama, co
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "deepseek-v3"])
 def test_the_self_check_stops_a_model_whose_keys_do_not_move_as_we_think(model_folder, variant, monkeypatch):
-    monkeypatch.setattr("blender.model.assembly.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
+    monkeypatch.setattr("blender.checkpoint.assembly.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
     with pytest.raises(ModelError, match="self-check"):
         Checkpoint.load(model_folder(variant)).build("cpu")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from blender.decoding.sampling import Sampler
+from blender.engine.sampling import Sampler
 from blender.settings import Sampling
 
 

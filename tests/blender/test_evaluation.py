@@ -6,7 +6,7 @@ from blender.evaluation import metrics
 from blender.evaluation.greedy import greedy
 from blender.evaluation.reference import References
 from blender.evaluation.trial import Case, run_trials
-from blender.model.runner import extend
+from blender.runner import extend
 from blender.settings import BlendSettings, MemorySettings
 from tests.support import tiny
 from tests.support.rig import Rig

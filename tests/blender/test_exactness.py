@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from blender.evaluation.greedy import greedy
-from blender.model.runner import Rows, no_pulse
-from blender.pool.cache import KVCache
-from blender.precompute import Recipe
+from blender.kvcache.block_table import KVCache
+from blender.method.precompute import Recipe
+from blender.runner import Rows, no_pulse
 from blender.settings import BlendSettings
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass

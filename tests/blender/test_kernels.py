@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blender.kernels.choice import choose_kernels
-from blender.kernels.compiler import load_library
+from blender.kernels.cpu.compiler import load_library
+from blender.kernels.cpu.native import NativeKernels
 from blender.kernels.interface import Norm, Projection, Rotation, Scoring, Search, Shift, Sight, Steps
-from blender.kernels.native import NativeKernels
 from blender.kernels.plain import PlainKernels
-from blender.pool.layouts import lay_out
+from blender.kvcache.layouts import lay_out
 from blender.specs import CacheSpec
-from storage.quantization import decode, encode
+from storage.kv.quantization import decode, encode
 
 ON_X86_LINUX = platform.machine() == "x86_64" and platform.system() == "Linux"
 COMPILED = ["native-float32", "native-bfloat16", "haswell-float32"]

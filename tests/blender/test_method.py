@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from blender.pool.cache import KVCache
-from blender.precompute import Recipe
-from blender.prefixes import Known
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.prefix_cache import Known
+from blender.method.precompute import Recipe
 from blender.profile import Edges
 from blender.settings import BlendSettings
 from storage.keys import Scope
-from storage.loading import Loading
+from storage.kv.loading import Loading
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
@@ -120,7 +120,7 @@ def test_the_digest_probe_needs_only_digests_and_the_scoring_layers_keys(make_ri
 
 @pytest.mark.parametrize("shift", [True, False])
 def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock, shift, monkeypatch):
-    monkeypatch.setattr("blender.blend._PRIOR_TOKENS", 0)  # or a part of the error is left in, out of caution
+    monkeypatch.setattr("blender.method.blend._PRIOR_TOKENS", 0)  # or a part of the error is left in, out of caution
     recipe = Recipe(lead_in=DOCUMENTS[3].body)
     rig = make_rig(recipe=recipe, shift=shift)
     prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None)

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from blender.costs import Rates
 from blender.errors import ModelError
-from blender.planning import Plan, Workload, choose_plan
+from blender.method.costs import Rates
+from blender.method.planning import Plan, Workload, choose_plan
 from blender.profile import Profile, find_profile, user_profile_path
 from blender.settings import BlendSettings
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from blender.errors import PoolFullError
-from blender.pool.cache import KVCache
-from blender.pool.pool import Blueprint, Pool
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.pool import Blueprint, Pool
 from blender.profile import SparseSettings
 from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from blender.evaluation.greedy import greedy
-from blender.prefixes import PrefixCache
+from blender.kvcache.prefix_cache import PrefixCache
 from blender.settings import BlendSettings
 from service.prompts.messages import Message
 from storage.keys import Scope

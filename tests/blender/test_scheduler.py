@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blender.decoding import scheduler as scheduling
-from blender.decoding.scheduler import Request, Scheduler
+from blender.engine import scheduler as scheduling
+from blender.engine.scheduler import Request, Scheduler
 from blender.errors import ModelError
-from blender.model.runner import no_pulse
 from blender.profile import SparseSettings
 from blender.prompt import Prompt
+from blender.runner import no_pulse
 from blender.settings import BlendSettings, MemorySettings, Sampling
-from storage.loading import Loading
+from storage.kv.loading import Loading
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, stock_pass
 

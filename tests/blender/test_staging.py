@@ -13,7 +13,7 @@ from tests.support.rig import DOCUMENTS, TARGETS, Rig
 @pytest.mark.parametrize("kv_dtype", ["int8", "bfloat16"])
 @pytest.mark.parametrize("selector", ["full-view", "digest", "deviation"])
 def test_layers_staged_in_runs_give_the_same_logits(model_folder, tmp_path, monkeypatch, selector, kv_dtype):
-    monkeypatch.setattr("blender.staging.LAYERS_A_RUN", 3)
+    monkeypatch.setattr("blender.kvcache.staging.LAYERS_A_RUN", 3)
     rig, settings, compute = (
         Rig(model_folder("llama"), tmp_path, kv_dtype=kv_dtype),
         BlendSettings("blend", 0.2, selector),

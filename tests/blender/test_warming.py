@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from blender.costs import Rates
+from blender.method.costs import Rates
 from blender.settings import BlendSettings
-from storage.segment import DIGEST_PARTS
-from storage.segment_file import SegmentReader
+from storage.kv.segment import DIGEST_PARTS
+from storage.kv.segment_file import SegmentReader
 from tests.support.rig import Rig
 from tests.support.servers import until
 

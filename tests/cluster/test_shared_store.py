@@ -9,15 +9,15 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from service.evaluation.questions import sample_documents
-from storage.anchors import anchors_of
-from storage.catalog import Catalog, SegmentRow
+from service.measure.evaluation.questions import sample_documents
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.cluster import upkeep
 from storage.cluster.catalog import SharedCatalog
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope
-from storage.passages import place_of
+from storage.search.anchors import anchors_of
+from storage.search.passages import place_of
 from tests.support.clusters import flags, objects
 from tests.support.servers import chat, command, command_json, serving, sources
 

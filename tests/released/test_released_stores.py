@@ -12,9 +12,10 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from storage import migrations, upkeep
-from storage.catalog import Catalog
-from storage.schema import tables
+from storage.catalog import upkeep
+from storage.catalog.catalog import Catalog
+from storage.db import migrations
+from storage.db.schema import tables
 from tests.support.servers import chat, serving, sources
 
 RELEASES = sorted(Path(__file__).parent.glob("format-*"))

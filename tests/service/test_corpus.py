@@ -11,7 +11,7 @@ from docx.oxml import OxmlElement
 from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
-from service.corpus.reading import Entry, Fields, Problem, Skipped, read_corpus
+from service.ingestion.readers.reading import Entry, Fields, Problem, Skipped, read_corpus
 from storage.document import Document
 from storage.errors import UserError
 

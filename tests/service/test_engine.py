@@ -8,15 +8,15 @@ from unittest.mock import Mock
 import httpx
 import pytest
 
-from blender.decoding.scheduler import Request
+from blender.engine.scheduler import Request
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling
 from service.engine import Engine, Priority
 from service.http.app import create_app
 from service.http.state import State
+from service.runtime.worker import Worker
 from service.settings import ServerSettings
-from service.worker import Worker
-from storage.catalog import Catalog
+from storage.catalog.catalog import Catalog
 from tests.support.rig import Rig
 
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}

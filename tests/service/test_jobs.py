@@ -1,6 +1,6 @@
 """Background precompute on a real server."""
 
-from service.evaluation.questions import sample_documents
+from service.measure.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.support.servers import chat, serving, sources, store, until
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from service.evaluation.questions import sample_documents
+from service.measure.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.service.test_matching import FORMS
 from tests.support.servers import chat, learning_done, metric, serving, sources, store

@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blender.model.tokenizer import Tokenizer
-from service.evaluation.questions import sample_documents
+from service.measure.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
-from storage.anchors import anchors_of
-from storage.catalog import Catalog, SegmentRow
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope
-from storage.passages import place_of
+from storage.search.anchors import anchors_of
+from storage.search.passages import place_of
 from tests.support import tiny
 
 SAMPLE = sample_documents()

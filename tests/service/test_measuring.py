@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from blender.settings import ModelSettings
-from service.evaluation import fitting, tasks
-from service.evaluation.laboratory import Laboratory
-from service.evaluation.question_files import read_questions
-from service.evaluation.search import first_that
-from service.evaluation.settings import StoreSource, Study
+from service.measure.evaluation import fitting, tasks
+from service.measure.evaluation.laboratory import Laboratory
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.search import first_that
+from service.measure.evaluation.settings import StoreSource, Study
 from storage.errors import UserError
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import by_id, chat, command, command_json, serving, store

@@ -1,9 +1,9 @@
 """SmolLM2-135M from end to end. The first run downloads it."""
 
-from blender.model.checkpoint import Checkpoint
+from blender.checkpoint.checkpoint import Checkpoint
 from blender.profile import find_profile
 from blender.settings import BlendSettings
-from service.evaluation.questions import sample_documents
+from service.measure.evaluation.questions import sample_documents
 from tests.support import tiny
 from tests.support.rig import Rig, stock_pass
 from tests.support.servers import by_id, chat, serving, sources, store, text

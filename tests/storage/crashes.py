@@ -19,10 +19,10 @@ from pathlib import Path
 import torch
 
 import storage
-from service.stores import take_up
-from storage import upkeep
-from storage.catalog import Catalog
-from storage.segment_store import SegmentStore
+from service.ingestion.stores import take_up
+from storage.catalog import upkeep
+from storage.catalog.catalog import Catalog
+from storage.kv.segment_store import SegmentStore
 from tests.support.synthetic import FILE_BYTES, is_right, key_of, on_disk, put, read, texts
 
 CAP = 14 * FILE_BYTES

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from storage.catalog import Catalog, SegmentRow
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.errors import StoreError
 from tests.support.synthetic import on_disk

@@ -14,10 +14,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from storage import upkeep
-from storage.catalog import Catalog
+from storage.catalog import upkeep
+from storage.catalog.catalog import Catalog
 from storage.errors import DamagedSegmentError, StoreError, StoreFullError
-from storage.segment_store import SegmentStore
+from storage.kv.segment_store import SegmentStore
 from tests.support.synthetic import FILE_BYTES, SHAPE, is_right, key_of, kv_of, on_disk, put, read, texts
 
 NAMES, WORDS = st.sampled_from("abc"), st.sampled_from("uvwxyz")
@@ -159,7 +159,7 @@ def test_files_can_be_removed_while_the_catalog_has_no_room(catalog, tmp_path, m
     for key in map(key_of, "ab"):
         SegmentStore(catalog.disk, 0).write(key, kv_of(key))
     with monkeypatch.context() as patch:
-        patch.setattr("storage.ledger.record", Mock(side_effect=StoreFullError))
+        patch.setattr("storage.kv.ledger.record", Mock(side_effect=StoreFullError))
         for key in map(key_of, "ab"):
             with pytest.raises(StoreFullError):
                 catalog.disk.abandon([key])

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from storage.anchors import SURE_RUN, anchors_of
-from storage.catalog import Catalog, SegmentRow
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document, Passage
+from storage.search.anchors import SURE_RUN, anchors_of
 from tests.support.synthetic import on_disk
 
 LONG = "The harbour office opens at six and closes when the last ferry has been tied up for the night."

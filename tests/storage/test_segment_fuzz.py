@@ -7,9 +7,9 @@ import tracemalloc
 from contextlib import closing
 
 from storage.errors import DamagedSegmentError
-from storage.segment import SegmentKV
-from storage.segment_file import SegmentReader, serialize
-from storage.segment_format import check_file
+from storage.kv.segment import SegmentKV
+from storage.kv.segment_file import SegmentReader, serialize
+from storage.kv.segment_format import check_file
 from tests.support.synthetic import PARTS, SHAPE, is_right, key_of, kv_of
 
 KEY = key_of("fuzz")

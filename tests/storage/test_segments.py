@@ -7,13 +7,13 @@ import pytest
 import safetensors.torch
 import torch
 
-from storage.catalog import Catalog
+from storage.catalog.catalog import Catalog
 from storage.errors import DamagedSegmentError, StoreFullError
 from storage.keys import Scope, segment_key
-from storage.loading import Loading
-from storage.quantization import decode, encode
-from storage.segment_file import SegmentReader
-from storage.segment_store import SegmentStore
+from storage.kv.loading import Loading
+from storage.kv.quantization import decode, encode
+from storage.kv.segment_file import SegmentReader
+from storage.kv.segment_store import SegmentStore
 from tests.support.synthetic import PARTS, SHAPE, is_right, key_of, kv_of, on_disk, read
 
 A, B, C, D = map(key_of, "abcd")

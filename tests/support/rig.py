@@ -5,18 +5,18 @@ import functools
 import torch
 import transformers
 
-from blender.blender import Blender
-from blender.model.checkpoint import Checkpoint
-from blender.precompute import Addresses, Precomputer
+from blender.checkpoint.checkpoint import Checkpoint
+from blender.method.precompute import Addresses, Precomputer
+from blender.method.prefill import Blender
 from blender.profile import cautious_profile
 from blender.settings import MemorySettings
-from service.evaluation.questions import sample_documents
+from service.measure.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
-from storage.catalog import Catalog
+from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
-from storage.segment_store import SegmentStore
+from storage.kv.segment_store import SegmentStore
 
 DOCUMENTS = [Document(d.text[: 150 + 40 * n].strip(), d.id, d.title) for n, d in enumerate(sample_documents()[:4])]
 # Where a test runs, as a device and whether the kernels are compiled ones. `make test-gpu` selects "cuda".

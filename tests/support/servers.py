@@ -10,7 +10,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.child_server import child_server
+from service.runtime.child_server import child_server
 
 
 @contextmanager

@@ -4,11 +4,11 @@ import hashlib
 
 import torch
 
-from storage.catalog import SegmentRow
+from storage.catalog.catalog import SegmentRow
 from storage.document import Document
-from storage.loading import Loading
-from storage.segment import SegmentKV, SegmentShape
-from storage.segment_file import serialize
+from storage.kv.loading import Loading
+from storage.kv.segment import SegmentKV, SegmentShape
+from storage.kv.segment_file import serialize
 
 SHAPE = SegmentShape(layers=3, planes=2, kv_heads=2, tokens=11, digest_tokens=2, width=16, dtype=torch.bfloat16)
 PARTS = list(SegmentKV.blank(SHAPE).parts())

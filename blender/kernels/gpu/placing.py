@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blender.kernels.gpu.launching import kernel, launch, padded, tiles_for
 from blender.kernels.interface import Rotation, Shift
-from storage.quantization import plain_width
+from storage.kv.quantization import plain_width
 
 _TILE = 4096
 

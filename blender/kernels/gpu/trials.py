@@ -22,7 +22,7 @@ from blender.kernels.interface import (
 )
 from blender.kernels.plain import slots_of
 from blender.specs import BLOCK_TOKENS, CacheSpec, blocks_for
-from storage.quantization import decode, encode
+from storage.kv.quantization import decode, encode
 
 Trial = Callable[[Kernels], list[Tensor]]
 

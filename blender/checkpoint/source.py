@@ -1,0 +1,92 @@
+"""Reads a checkpoint with transformers, and refuses one that the runner would get wrong."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+from blender.checkpoint.assembly import GATES, activation_of
+from blender.errors import ModelError, loading
+from blender.settings import Sampling
+
+ARCHITECTURES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3", "gemma3_text"),
+    *("phi3", "smollm3", "deepseek_v2", "deepseek_v3"),
+)
+# "dynamic" and "longrope" change their frequencies past some length. The model's window ends there.
+_ROTATIONS = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_RECURRENT = re.compile(r"mamba|rwkv|recurrent|linear_attention|linear_attn|linear_conv|ssm_|xlstm|conv_L_cache")
+
+
+def read_config(name: str) -> Any:
+    if name.startswith(("/", ".", "~")) and not (Path(name, "config.json").is_file() or Path(name).is_file()):
+        raise ModelError(f"The model {name!r} cannot be loaded: it is not a folder with a config.json.")
+    with loading(name):
+        if (kind := (file := _config_file(name)).get("model_type")) not in ARCHITECTURES:
+            if _RECURRENT.search(json.dumps(file)):
+                raise ModelError(
+                    f"The model {name!r} cannot be blended: it has recurrent layers, whose state sums up all earlier "
+                    "tokens, so a passage has no KV of its own that could be moved to another place."
+                )
+            raise ModelError(
+                f"The model {name!r} has the architecture {kind!r}. Supported: {', '.join(ARCHITECTURES)}."
+            )
+        config = transformers.AutoConfig.from_pretrained(name)
+    text = config.get_text_config()
+    ropes = [text.rope_parameters] if "rope_type" in text.rope_parameters else text.rope_parameters.values()
+    refused = {
+        **{f"{rope['rope_type']!r} rotary scaling": rope["rope_type"] not in _ROTATIONS for rope in ropes if rope},
+        f"the activation {activation_of(text)!r}": activation_of(text) not in GATES,
+        "bidirectional attention": getattr(text, "use_bidirectional_attention", None),
+    }
+    for feature, used in refused.items():
+        if used:
+            raise ModelError(f"The model {name!r} uses {feature}, which is not supported.")
+    return config
+
+
+def read_weights(name: str, config: Any) -> Any:
+    """The transformers model, on the CPU in the checkpoint's own dtype."""
+    if getattr(config, "quantization_config", None):
+        raise ModelError(f"The model {name!r} has quantised weights, which are not supported. Use a 16-bit copy.")
+    transformers.logging.disable_progress_bar()
+    with loading(name):
+        source, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype="auto", output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"The model {name!r} cannot be loaded: {len(missing)} weights are missing, first {missing[0]}."
+        )
+    return source.requires_grad_(False)
+
+
+def fingerprint(name: str, source: Any, vocabulary: dict[str, int]) -> str:
+    """Identifies the weights, config and vocabulary, wherever they are kept and whatever they are called."""
+    config = {k: v for k, v in _config_file(name).items() if not k.startswith("_") and k != "transformers_version"}
+    digest = hashlib.sha256(json.dumps([config, vocabulary], sort_keys=True).encode())
+    saved = source.state_dict().keys()
+    weights = [*source.named_parameters(), *(item for item in source.named_buffers() if item[0] in saved)]
+    for _, weight in sorted(weights, key=lambda item: item[0]):
+        digest.update(xxhash.xxh3_128_digest(weight.reshape(-1).view(torch.uint8).numpy().data))
+    return digest.hexdigest()
+
+
+def sampling_defaults(generation: Any) -> Sampling:
+    """What the generation config sets. For the rest OpenAI's defaults hold, not transformers'."""
+    given = generation.to_diff_dict()
+    found: dict[str, Any] = {
+        name: given[name] for name in ("temperature", "top_p", "top_k", "repetition_penalty") if name in given
+    }
+    if given.get("do_sample") is False:
+        found["temperature"] = 0
+    return Sampling(**found)
+
+
+def _config_file(name: str) -> dict[str, Any]:
+    return dict(transformers.PreTrainedConfig.get_config_dict(name)[0])

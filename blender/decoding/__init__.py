@@ -1,1 +1,0 @@
-"""Everything after the first token: sampling, the batched step, sparse attention and scheduling."""

@@ -1,0 +1,79 @@
+"""Sparse decoding, after HATA: a step attends to the blocks whose keys hash nearest to its query."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from blender.errors import ModelError
+from blender.kernels.interface import KERNEL_BLOCK, Search
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.pool import Codes
+from blender.model.model import Model
+from blender.profile import SparseSettings
+
+
+class Sparsity:
+    """A profile's settings, worked out for a model. A layer with a sliding window is always dense."""
+
+    def __init__(self, model: Model, settings: SparseSettings) -> None:
+        self._model, self.settings = model, settings
+        self.shares: dict[int, float] = {}
+        self.reusing: set[int] = set()
+        for layer, spec in enumerate(model.geometry.specs):
+            policy = "dense" if spec.window else settings.layers.get(layer, settings.share)
+            if isinstance(policy, float):
+                self.shares[layer] = policy
+            elif policy == "reuse":
+                if not self.shares:
+                    raise ModelError(f"The profile has layer {layer} reuse a choice that no earlier layer makes.")
+                self.reusing.add(layer)
+        self.matrix = _matrix(model, settings).contiguous().to(model.kernels.device)
+        self.codes = Codes(tuple(self.shares), self.matrix.shape[1] // 8)
+
+    def catch_up(self, cache: KVCache, tokens: int) -> None:
+        """Hashes the keys that the cache has no codes for. They are rotated already, so codes fit their positions."""
+        if cache.coded < tokens:
+            pool, slots = cache.pool, cache.places(torch.arange(cache.coded, tokens)).slots
+            for layer in self.shares:
+                own = slots[pool.blueprint.seats[layer][0]]
+                self._model.kernels.hash_keys(pool.pages[layer], own, self.matrix, pool.codes[layer])
+            cache.coded = tokens
+
+    def searches(self, lengths: Sequence[int], sparse: Sequence[bool]) -> dict[int, Search]:
+        """By layer. A row that is not sparse takes all its blocks, so its codes do not matter."""
+        settings = self.settings
+
+        def count(tokens: int, share: float) -> int:
+            wanted = min(share * tokens, settings.max_tokens or tokens) / KERNEL_BLOCK
+            return max(math.ceil(wanted), settings.first_blocks + settings.last_blocks)
+
+        def search(share: float) -> Search:
+            blocks = [math.ceil(tokens / KERNEL_BLOCK) for tokens in lengths]
+            counts = [
+                min(has, count(n, share)) if on else has for has, n, on in zip(blocks, lengths, sparse, strict=True)
+            ]
+            on_device = torch.tensor(counts, device=self.matrix.device)
+            return Search(on_device, max(counts), settings.first_blocks, settings.last_blocks, settings.reduction)
+
+        by_share = {share: search(share) for share in set(self.shares.values())}
+        return {layer: by_share[share] for layer, share in self.shares.items()}
+
+
+def _matrix(model: Model, settings: SparseSettings) -> Tensor:
+    """[width, bits]. Under MLA the latent and the rotary key each get that many bits of their own."""
+    spec, latent = model.geometry.specs[0], model.layers[0].scoring.value_width
+    widths = [latent, spec.width - latent] if spec.planes == 1 else [spec.width]
+    if settings.matrix is None:
+        chance = torch.Generator().manual_seed(settings.seed)
+
+        def stacked(width: int) -> Tensor:
+            squares = torch.randn(math.ceil(settings.bits / width), width, width, generator=chance)
+            return torch.cat(torch.linalg.qr(squares).Q.unbind(), dim=1)[:, : settings.bits]
+
+        return cast(Tensor, torch.block_diag(*map(stacked, widths)))
+    if [len(row) for row in settings.matrix] != [settings.bits] * spec.width:
+        raise ModelError(f"The profile's sparse matrix must have {spec.width} rows of {settings.bits} numbers.")
+    return cast(Tensor, torch.block_diag(*torch.tensor(settings.matrix).split(widths)))

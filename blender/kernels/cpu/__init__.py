@@ -1,0 +1,1 @@
+"""The C++ kernels for x86-64, and their bindings."""

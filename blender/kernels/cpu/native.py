@@ -1,0 +1,101 @@
+"""Calls the compiled CPU kernels. Activations stay in float32 between them."""
+
+import ctypes
+from ctypes import byref, c_int, c_long, c_void_p
+
+import torch
+from torch import Tensor
+
+from blender.kernels.cpu.packing import PackedLinear
+from blender.kernels.cpu.structures import Attention, Choice, Hashing, Placement, address, pages_of
+from blender.kernels.interface import Layout, Linear, Norm, Projection, Rotation, Scoring, Search, Shift, Sight, Steps
+from storage.kv.quantization import plain_width
+
+HEAD_DIM_MULTIPLE = 16
+
+
+class NativeKernels:
+    name = "compiled"
+    device = torch.device("cpu")
+    activations = torch.float32
+    has_int8 = True
+    layout: Layout = "head-major"
+
+    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
+        """`dtype` is float32, or bfloat16 if `library.has_bfloat16()`."""
+        library.linear.argtypes = [c_void_p, c_void_p, c_long, c_void_p, c_int, c_int]
+        library.quantize_weights.argtypes = [c_void_p, c_long, c_long, c_void_p, c_void_p, c_int]
+        library.hash_keys.argtypes = [c_void_p, c_void_p, c_void_p, c_long, c_int]
+        self._library = library
+        self.dtype = dtype
+
+    def linear(self, projection: Projection, *, int8: bool = False) -> Linear:
+        return PackedLinear(self._library, projection, self.dtype, int8)
+
+    def normalize(self, norm: Norm, x: Tensor) -> None:
+        x.copy_(norm(x))
+
+    def place(
+        self,
+        source: Tensor,
+        target: Tensor,
+        slots: Tensor,
+        turn: tuple[Rotation, Tensor] | None = None,
+        shift: Shift | None = None,
+    ) -> None:
+        tables = (turn[1], turn[0].cos, turn[0].sin) if turn else (None, None, None)
+        shifts = (shift.table, shift.indices, shift.weights) if shift else (None, None, None)
+        placement = Placement(
+            pages_of(source),
+            pages_of(target),
+            *map(address, (slots, *tables, *shifts)),
+            plain_width(source),
+            *((shift.table.shape[2], shift.indices.shape[1]) if shift else (0, 0)),
+            *((turn[0].start, turn[0].cos.shape[1]) if turn else (0, 0)),
+        )
+        self._library.place(byref(placement), torch.get_num_threads())
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
+    ) -> Tensor:
+        heads, rows, dim = queries.shape
+        out = torch.empty(rows, heads * scoring.value_width)
+        tensors = (queries, sight.table, sight.first, sight.last, sight.hidden, None, out, peaks)
+        sizes = (rows, heads, dim, scoring.value_width, 0, sight.end, 0)
+        attention = Attention(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
+        if sight.int8:
+            self._library.attend_in_int8(byref(attention), torch.get_num_threads())
+        else:
+            self._library.attend(byref(attention), self.dtype == torch.bfloat16, torch.get_num_threads())
+        return out
+
+    def step(
+        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+    ) -> Tensor:
+        heads, rows, dim = queries.shape
+        out = torch.empty(rows, heads * scoring.value_width)
+        tensors = (queries, steps.tables, steps.first, steps.last, None, chosen, out, None)
+        most = 0 if chosen is None else chosen.shape[2]
+        sizes = (rows, heads, dim, scoring.value_width, steps.tables.shape[1], steps.end, most)
+        attention = Attention(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
+        self._library.step(byref(attention), torch.get_num_threads())
+        return out
+
+    def hash_keys(self, pages: Tensor, slots: Tensor, matrix: Tensor, codes: Tensor) -> None:
+        hashing, threads = _hashing(matrix, codes), torch.get_num_threads()
+        self._library.hash_keys(byref(hashing), byref(pages_of(pages)), address(slots), slots.shape[0], threads)
+
+    def choose(self, queries: Tensor, matrix: Tensor, codes: Tensor, steps: Steps, search: Search) -> Tensor:
+        heads, rows, _ = queries.shape
+        chosen = torch.empty(rows, codes.shape[0], search.most, dtype=torch.int64)
+        choice = Choice(
+            *map(address, (queries, steps.tables, steps.last, search.counts, chosen)),
+            *(rows, heads, steps.tables.shape[1], search.most, search.opening, search.closing),
+            search.reduction == "mean",
+        )
+        self._library.choose(byref(_hashing(matrix, codes)), byref(choice), torch.get_num_threads())
+        return chosen
+
+
+def _hashing(matrix: Tensor, codes: Tensor) -> Hashing:
+    return Hashing(address(matrix), address(codes), *matrix.shape, *codes.shape[:2])

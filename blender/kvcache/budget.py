@@ -1,0 +1,55 @@
+"""How large the pool is."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from blender.errors import ModelError
+from blender.kvcache.pool import Blueprint, Pool
+from blender.specs import BLOCK_TOKENS
+
+_USUAL_BYTES = 2 << 30
+_MOST_WINDOWS = 64
+_SHARE_OF_FREE = 0.8  # the rest is for activations
+
+
+def make_pool(blueprint: Blueprint, size: int | None, set_apart: int = 0) -> Pool:
+    """Without a size it takes a share of the free memory, less what is `set_apart` for the tier of segments there.
+
+    On a CPU it takes no more than is usual, or than one sequence of the model's whole window needs. It always has
+    room for a block of tokens.
+    """
+    model, least = blueprint.model, blueprint.blocks_to_hold(BLOCK_TOKENS) * blueprint.block_bytes
+    window = blueprint.blocks_to_hold(model.geometry.window) * blueprint.block_bytes
+    free = _free_bytes(model.kernels.device)
+    if size is None:
+        wanted = _MOST_WINDOWS * window
+        if model.kernels.device.type != "cuda":
+            wanted = min(wanted, max(_USUAL_BYTES, window))
+        usable = max(free - set_apart, free // 2)
+        # A prompt's segments are in memory beside its blocks, and may be as large.
+        size = min(wanted, max(int(_SHARE_OF_FREE * usable) - window, usable * 2 // 5))
+    elif size > free:
+        raise ModelError(f"--kv-pool-size is more than the {free:,} bytes that are free.")
+    return Pool(blueprint, max(size, least) // blueprint.block_bytes)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    with suppress(OSError):
+        free = _figure(Path("/proc/meminfo"), "MemAvailable:") * 1024 or free
+    with suppress(OSError, ValueError):  # a container's limit, if it has one
+        group = Path("/sys/fs/cgroup")
+        free = min(free, int((group / "memory.max").read_text()) - _figure(group / "memory.stat", "anon"))
+    return free
+
+
+def _figure(path: Path, name: str) -> int:
+    found = re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0

@@ -1,0 +1,79 @@
+"""Starts the reading of a request's segments, which for the next request may be while the current one computes."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+import torch
+
+from blender.kvcache.staging import LAYERS_A_RUN, CudaStaging, Staging
+from blender.method.precompute import Addresses
+from blender.model.model import Model
+from blender.prompt import Lookup, Prompt
+from storage.errors import DamagedSegmentError
+from storage.kv.loading import Loading
+from storage.kv.segment import DIGEST_PARTS, SegmentShape, kv_parts
+from storage.kv.segment_store import SegmentStore
+
+
+class Loader:
+    def __init__(self, store: SegmentStore, addresses: Addresses, model: Model) -> None:
+        self._store, self._addresses, self._device = store, addresses, model.kernels.device
+        planes = model.geometry.specs[0].planes
+        parts, step = kv_parts(model.geometry.layers, planes), LAYERS_A_RUN * planes
+        self._runs = [parts[first : first + step] for first in range(0, len(parts), step)]
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._ahead_for: Prompt | None = None
+        self._ahead: Loading | None = None
+        self._finishing: Future[None] | None = None
+        self._warming: Future[None] | None = None
+
+    def load(self, hits: Sequence[Lookup], first_parts: Sequence[str]) -> Loading:
+        if self._ahead and self._ahead.segments.keys() == {hit.key for hit in hits}:
+            loading, self._ahead, self._ahead_for = self._ahead, None, None
+            loading.seconds_waited = 0
+            return loading
+        # Parts that the request does not need are read only for the memory tier, which keeps whole segments.
+        rest = DIGEST_PARTS if self._store.memory_bytes else ()
+        return Loading(self._store, self._shapes(hits), [first_parts, *self._runs, rest])
+
+    def _shapes(self, hits: Sequence[Lookup]) -> dict[str, SegmentShape]:
+        return {hit.key: self._addresses.shape(len(hit.span.segment)) for hit in hits}
+
+    def finish(self, loading: Loading) -> None:
+        """The first token does not wait for the parts that it did not need."""
+        self._finishing = loading.finish()
+
+    def catch_up(self) -> None:
+        """Waits for the last request's unneeded parts, a small share, so that the next finds its segments in memory."""
+        if self._finishing:
+            self._finishing.result()
+
+    def warm_up(self, hits: Sequence[Lookup]) -> None:
+        """Reads segments into the memory tier in the background, one request's at a time, if they fit there."""
+        shapes = self._shapes(hits)
+        idle = self._warming is None or self._warming.done()
+        if idle and sum(shape.file_bytes for shape in shapes.values()) <= self._store.memory_bytes:
+            try:
+                self._warming = Loading(self._store, shapes, [*self._runs, DIGEST_PARTS]).finish()
+            except DamagedSegmentError as error:
+                self._store.discard(error)
+
+    def stage(self, hits: Sequence[Lookup], loading: Loading) -> Staging:
+        if self._stream:
+            return CudaStaging(hits, loading, self._device, self._stream)
+        return Staging(hits, loading, self._device)
+
+    def is_ahead_for(self, prompt: Prompt | None) -> bool:
+        return prompt is self._ahead_for
+
+    def load_ahead(self, prompt: Prompt, lookups: Sequence[Lookup], first_parts: Sequence[str]) -> None:
+        if any(lookup.source == "disk" for lookup in lookups):
+            with suppress(Exception):  # it will fail again in the request's own turn, and must not fail another
+                self._ahead = self.load([lookup for lookup in lookups if lookup.stored], first_parts)
+        self._ahead_for = prompt
+
+    def drop_ahead(self) -> None:
+        if self._ahead:
+            self._ahead.close()
+        self._ahead = self._ahead_for = None

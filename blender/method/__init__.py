@@ -1,0 +1,1 @@
+"""The method: precompute, probe, select and blend, and the plan that chooses among them."""

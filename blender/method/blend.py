@@ -1,0 +1,70 @@
+"""DO_BLEND: sends the chosen tokens, those without KV and the question through the layers, over the stored KV."""
+
+import torch
+from torch import Tensor
+
+from blender.kernels.interface import Shift
+from blender.method.context import Context
+from blender.method.correction import as_matrix
+from storage.kv.quantization import decode
+
+# A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
+# The context's is drawn towards zero in the same way.
+_PRIOR_TOKENS = 8
+
+
+def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -> Tensor:
+    """Returns logits: [1, vocabulary].
+
+    chosen, samples: [prompt tokens], true for the stored tokens to recompute, and for those of them whose error the
+    other tokens are shifted by.
+    """
+    wanted, last = chosen | context.fresh, context.model.geometry.layers - 1
+    shifter = _Shifter(context, samples, wanted) if samples.any() else None
+    rows = context.rows(wanted | context.stored if full_layers else wanted)
+    exact_layers = max(context.exact_layers, full_layers + 1 if full_layers else 0)
+    for layer in range(last + 1):
+        fresh = rows.project(layer)
+        if layer >= exact_layers:
+            if shifter and layer:  # layer 0's KV does not depend on the context
+                shifter.place(layer, fresh)
+            else:
+                context.place(layer)
+        context.cache.place(layer, fresh, rows.places)
+        if full_layers and layer == full_layers:
+            rows.keep(wanted[rows.positions])
+        if layer < last:
+            rows.advance(layer)
+    return rows.finish(1)
+
+
+class _Shifter:
+    """Much of the error that the correction leaves is common to a segment.
+
+    The recomputed tokens show it, and the others get it too.
+    """
+
+    def __init__(self, context: Context, samples: Tensor, wanted: Tensor) -> None:
+        self._context, device = context, context.model.kernels.device
+        self._among_stored = samples[context.stored].nonzero()[:, 0].to(device)
+        self._among_rows = samples[wanted].nonzero()[:, 0].to(device)
+        segments = context.segment_numbers[self._among_stored]
+        members = (torch.arange(context.segments, device=device)[:, None] == segments).float()
+        weights = members + _PRIOR_TOKENS / (len(segments) + _PRIOR_TOKENS)
+        self._averaging = weights / (members.sum(1, keepdim=True) + _PRIOR_TOKENS)  # [segments, samples]
+        self._indices = context.segment_numbers[:, None]
+        self._weights = torch.ones(self._indices.shape, device=device)
+        if correction := context.correction(context.model.geometry.layers - 1):  # its terms are those of every layer
+            sampled = (correction.indices[self._among_stored], correction.weights[self._among_stored])
+            self._mean_terms = self._averaging @ as_matrix(*sampled, correction.table.shape[2])
+            self._indices = torch.cat([self._indices, correction.indices + context.segments], dim=1)
+            self._weights = torch.cat([self._weights, correction.weights], dim=1)
+
+    def place(self, layer: int, fresh: Tensor) -> None:
+        """fresh: [planes, kv_heads, rows, width], free of position."""
+        stored = self._context.stored_kv(layer)
+        errors = fresh.index_select(2, self._among_rows).float() - decode(stored.index_select(2, self._among_stored))
+        table = self._averaging @ errors
+        if correction := self._context.correction(layer):
+            table = torch.cat([table - self._mean_terms @ correction.table, correction.table], dim=2)
+        self._context.place_shifted(layer, stored, Shift(table, self._indices, self._weights))

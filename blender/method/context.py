@@ -1,0 +1,119 @@
+"""One request's stored KV on its way into the request's cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blender.kernels.interface import Shift
+from blender.kvcache.block_table import KVCache
+from blender.kvcache.staging import Staging
+from blender.method.correction import interpolation, unpack
+from blender.method.costs import Stopwatch
+from blender.model.model import Model
+from blender.profile import Profile
+from blender.prompt import Lookup, Prompt
+from blender.runner import Pulse, Rows
+from storage.kv.loading import Loading
+from storage.kv.segment import DIGEST_PARTS
+
+
+class Context:
+    """The cache comes with the prefix's exact KV. Each `place` method waits for just the parts that it needs.
+
+    stored, fresh: [prompt tokens], true where a token has stored KV, and where it has no KV at all.
+    segment_numbers: [stored tokens], which of the hits each belongs to.
+    exact_layers: in how many of the first layers a selector has left fresh KV for every token.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        prompt: Prompt,
+        cache: KVCache,
+        hits: Sequence[Lookup],
+        loading: Loading,
+        staging: Staging,
+        pulse: Pulse,
+        profile: Profile,
+    ) -> None:
+        self.model, self.prompt, self.cache = model, prompt, cache
+        self._loading, self._staging, self._watch = loading, staging, Stopwatch(pulse)
+        self._arithmetic = {"int8": profile.int8, "int8_attention": profile.int8 and profile.int8_attention}
+        self._tokens = torch.from_numpy(np.array(prompt.tokens))
+        self.exact_layers = 0
+        self._placed: set[int] = set()
+        self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
+        numbers = torch.full([len(prompt.tokens)], -1)
+        for number, hit in enumerate(hits):
+            numbers[hit.stored.start : hit.stored.stop] = number
+        self.stored, self.segments = numbers >= 0, len(hits)
+        self.segment_numbers = numbers[self.stored].to(model.kernels.device)
+        self._places = cache.places(self.stored.nonzero()[:, 0])
+        self.fresh = ~self.stored
+        self.fresh[: prompt.prefix] = False
+        self._table: Tensor | None = None
+        if profile.correction:
+            device, spans = model.kernels.device, [hit.span for hit in hits]
+            self._table = unpack(profile.correction, model.geometry, device)
+            terms = interpolation(profile.correction.knots, spans, len(prompt.tokens))
+            self._terms = [part[self.stored].to(device) for part in terms]
+
+    @property
+    def seconds_waited(self) -> float:
+        return self._loading.seconds_waited
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while the compute waits for the disk, or for other requests."""
+        return self._watch.seconds() - self.seconds_waited
+
+    def rows(self, wanted: Tensor) -> Rows:
+        """wanted: [prompt tokens], true for the tokens to send through the layers."""
+        positions = wanted.nonzero()[:, 0]
+        return self.rows_at(positions, positions)
+
+    def rows_at(self, taken: Tensor, positions: Tensor) -> Rows:
+        """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
+        return Rows(self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, **self._arithmetic)
+
+    def stored_kv(self, layer: int) -> Tensor:
+        """[planes, kv_heads, stored tokens, width], free of position and as stored."""
+        return self._staging.kv(layer)
+
+    def correction(self, layer: int) -> Shift | None:
+        """What the profile adds to the stored tokens. Layer 0's KV does not depend on the context."""
+        return Shift(self._table[layer], *self._terms) if layer and self._table is not None else None
+
+    def place(self, layer: int) -> None:
+        """Puts a layer's stored KV in the cache with its correction, unless it has been put there."""
+        if layer not in self._placed:
+            self.place_shifted(layer, self.stored_kv(layer), self.correction(layer))
+
+    def place_shifted(self, layer: int, stored: Tensor, shift: Shift | None) -> None:
+        """`stored` is the layer's `stored_kv`."""
+        self.cache.place(layer, stored, self._places, shift)
+        self._placed.add(layer)
+
+    def place_keys(self, layer: int) -> None:
+        if shift := self.correction(layer):
+            shift = Shift(shift.table[:1], shift.indices, shift.weights)
+        self.cache.place(layer, self._staging.keys(layer), self._places, shift)
+
+    def place_digests(self, layer: int) -> Tensor:
+        """Returns [prompt tokens], true where a token is in this layer's digests."""
+        self._loading.wait(*DIGEST_PARTS)
+        positions, kv, usable = [], [], []
+        for span, segment in self._hits:
+            at = segment.digest_tokens[layer].long() + (span.matched.start - span.offset)
+            positions.append(at)
+            kv.append(segment.digest_kv[layer])
+            usable.append((span.matched.start <= at) & (at < span.matched.stop))
+        kept = torch.cat(usable).nonzero()[:, 0]
+        slots = torch.cat(positions)[kept]
+        device = self.model.kernels.device
+        if shift := self.correction(layer):
+            among_stored = (self.stored.cumsum(0)[slots] - 1).to(device)
+            shift = Shift(shift.table, shift.indices[among_stored], shift.weights[among_stored])
+        self.cache.place(layer, torch.cat(kv, dim=2).index_select(2, kept).to(device), self.cache.places(slots), shift)
+        return torch.zeros_like(self.stored).index_fill_(0, slots, True)

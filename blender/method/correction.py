@@ -1,0 +1,63 @@
+"""The correction by position: the part of stored KV's error that follows from where a token stands.
+
+It is a sum of three piecewise linear functions, of the token's position in the prompt and of its distance from each end
+of its segment. Each has a vector at every knot, and is constant outside of its knots.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blender.errors import ModelError
+from blender.model.model import Geometry
+from blender.profile import Correction, Knots
+from blender.prompt import Span
+from storage.kv.quantization import decode, encode, stored_width
+
+
+def interpolation(knots: Knots, spans: Sequence[Span], tokens: int) -> tuple[Tensor, Tensor]:
+    """Which of the table's vectors each of a prompt's tokens gets, and their weights: [tokens, 6] each."""
+    from_start, from_end = np.zeros((2, tokens))
+    for span in spans:
+        inside = np.arange(span.offset, span.offset + len(span.matched))
+        from_start[span.matched.start : span.matched.stop] = inside
+        from_end[span.matched.start : span.matched.stop] = len(span.segment) - 1 - inside
+    indices, weights, first = [], [], 0
+    for own, values in zip(knots.axes, (np.arange(tokens), from_start, from_end), strict=True):
+        between = np.interp(np.log1p(values), np.log1p(own), np.arange(len(own)))
+        indices += [first + np.floor(between), first + np.ceil(between)]
+        weights += [1 - between % 1, between % 1]
+        first += len(own)
+    return torch.from_numpy(np.stack(indices, axis=1)).long(), torch.from_numpy(np.stack(weights, axis=1)).float()
+
+
+def as_matrix(indices: Tensor, weights: Tensor, vectors: int) -> Tensor:
+    """indices, weights: [tokens, terms] -> [tokens, vectors]."""
+    return weights.new_zeros(len(weights), vectors).scatter_add_(1, indices, weights)
+
+
+def pack(knots: Knots, table: Tensor) -> Correction:
+    """table: [layers, planes, kv_heads, vectors, width]."""
+    return Correction(knots=knots, table=encode(table.cpu(), torch.int8).numpy().tobytes())
+
+
+@lru_cache(maxsize=2)
+def unpack(correction: Correction, geometry: Geometry, device: torch.device) -> Tensor:
+    """[layers, planes, kv_heads, vectors, width], in float32. Keys are free of position."""
+    spec = geometry.specs[0]
+    shape = (
+        geometry.layers,
+        spec.planes,
+        spec.kv_heads,
+        correction.knots.vectors,
+        stored_width(spec.width, torch.int8),
+    )
+    if len(correction.table) != np.prod(shape):
+        raise ModelError("The profile's correction does not fit its knots and the model. Calibrate again.")
+    table = decode(torch.frombuffer(bytearray(correction.table), dtype=torch.int8).view(shape))
+    if not table.isfinite().all():
+        raise ModelError("The profile's correction is damaged. Calibrate again.")
+    return table.to(device)

@@ -1,0 +1,67 @@
+"""Measured load and compute rates, from which `mode: auto` predicts how long each way to the first token takes."""
+
+import time
+from dataclasses import dataclass
+
+from blender.kvcache.block_table import KVCache
+from blender.model.model import Model
+from blender.runner import Pulse, extend
+
+_TRIAL_ROWS = 96
+_GPU_TRIAL_ROWS = 2048
+_NEWEST_WEIGHT = 0.3
+
+
+@dataclass
+class Rates:
+    pass_seconds: float
+    """What a pass through the layers takes however few its rows."""
+    row_seconds: float
+    key_share: float
+    """The cost of attending to one key, as a share of a row's linear layers."""
+    disk_bytes_per_second: float
+
+    def compute_seconds(self, rows: float, mean_position: float) -> float:
+        """At the exact arithmetic's rate. Taking no credit for int8 errs towards exact prefill."""
+        return self.pass_seconds + self.row_seconds * rows * (1 + self.key_share * mean_position)
+
+    def observe_compute(self, rows: int, mean_position: float, seconds: float) -> None:
+        if rows >= _TRIAL_ROWS:
+            self.row_seconds *= 1 + _NEWEST_WEIGHT * (seconds / self.compute_seconds(rows, mean_position) - 1)
+
+    def observe_load(self, size: int, seconds: float) -> None:
+        """Averages the time per byte, so that one slow read counts for more than one from the page cache."""
+        if size >= 1 << 20:
+            self.disk_bytes_per_second = 1 / (
+                (1 - _NEWEST_WEIGHT) / self.disk_bytes_per_second + _NEWEST_WEIGHT * seconds / size
+            )
+
+
+class Stopwatch:
+    """Counts a pass's own time, and not that of the work which its pulse lets in."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse, self._started, self.paused = pulse, time.perf_counter(), 0.0
+
+    def pulse(self) -> None:
+        paused = time.perf_counter()
+        self._pulse()
+        self.paused += time.perf_counter() - paused
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started - self.paused
+
+
+def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
+    """Times a few small passes, which also warms the model up."""
+
+    def seconds(rows: int) -> float:
+        cache, started = KVCache.alone(model, rows), time.perf_counter()
+        extend(model, cache, [0] * rows, 0)
+        return time.perf_counter() - started
+
+    geometry = model.geometry
+    rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.window)
+    one, many = min(seconds(1) for _ in range(3)), min(seconds(rows) for _ in range(2))
+    key_share = 2 * geometry.heads * geometry.specs[0].width / geometry.layer_weights
+    return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)

@@ -1,0 +1,79 @@
+"""QCOMPUTE: runs the question over stored KV, and scores each token by the highest attention that it gets.
+
+The question never sees a token that has no stored KV.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from blender.method.context import Context
+from blender.model.model import Geometry
+from blender.prompt import Prompt
+from blender.runner import Rows
+
+_QUESTION_END = 128
+LEAD_TOKENS = 48
+
+
+def question_of(prompt: Prompt, window: int) -> tuple[Tensor, Tensor]:
+    """Where the question's tokens are in the prompt, and the positions that they are probed at: [rows] each.
+
+    The question is the end of the lead, and the text after the last segment; of a long one, its two ends. The lead
+    could not see the segments from where it stands, so for the probe it moves behind them.
+    """
+    start, end = prompt.spans[-1].positions.stop, len(prompt.tokens)
+    lead = prompt.lead[max(0, len(prompt.lead) - min(LEAD_TOKENS, window - end)) :]
+    tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
+    positions = [*range(start, start + len(lead)), *(at + len(lead) for at in tail)]
+    return torch.tensor([*lead, *tail]), torch.tensor(positions)
+
+
+def _start(context: Context) -> tuple[Rows, Tensor]:
+    """The question's rows, and which positions they must not see: [positions]."""
+    taken, positions = question_of(context.prompt, context.model.geometry.window)
+    absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
+    return context.rows_at(taken, positions), absent.index_fill(0, positions, False).to(context.model.kernels.device)
+
+
+def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
+    """The layers that see so many tokens back, or if none does, those that see the furthest.
+
+    Any other would score the early passages 0, and give the late ones all of its attention.
+    """
+    sights = [min(spec.window or tokens, tokens) for spec in geometry.specs]
+    return tuple(layer for layer, sight in enumerate(sights) if sight == max(sights))
+
+
+def probe_full_view(context: Context, scoring_layers: Collection[int]) -> Tensor:
+    """[scoring layers, prompt tokens], in layer order."""
+    (rows, absent), scores = _start(context), []
+    last = max(scoring_layers)
+    for layer in range(last + 1):
+        rows.write(layer)
+        context.place(layer)
+        if layer not in scoring_layers:
+            rows.advance(layer, absent)
+            continue
+        attended, peaks = rows.attend_and_score(layer, rows.queries(layer), absent)
+        scores.append(peaks)
+        if layer < last:
+            rows.absorb(layer, attended)
+    return torch.stack(scores)[:, : len(context.stored)].cpu()
+
+
+def probe_digests(context: Context, scoring_layers: Collection[int]) -> Tensor:
+    """[scoring layers, prompt tokens], in layer order. It reads the digests and the scoring layers' keys, no more."""
+    (rows, absent), scores = _start(context), []
+    last = max(scoring_layers)
+    for layer in range(last + 1):
+        rows.write(layer)
+        if layer in scoring_layers:
+            context.place_keys(layer)
+            scores.append(rows.attend_and_score(layer, rows.queries(layer), absent)[1])
+        if layer < last:
+            left_out = context.stored & ~context.place_digests(layer)
+            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))).to(absent.device))
+    return torch.stack(scores)[:, : len(context.stored)].cpu()

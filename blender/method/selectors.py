@@ -1,0 +1,111 @@
+"""The ways to score stored tokens. The best-scored ones are recomputed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from blender.method.context import Context
+from blender.method.probe import LEAD_TOKENS, probe_digests, probe_full_view, seeing_layers
+from blender.model.model import Geometry
+from blender.profile import Edges, Profile
+from blender.prompt import Lookup, Prompt
+from blender.settings import SelectorName
+from storage.kv.segment import DIGEST_PARTS, layer_parts
+
+
+class Selector(Protocol):
+    def first_parts(self) -> list[str]:
+        """What to read from the segment files ahead of the layers."""
+        return []
+
+    def score(self, context: Context) -> Tensor:
+        """[prompt tokens]. Only stored tokens' scores count."""
+
+
+@dataclass(frozen=True)
+class FullView(Selector):
+    """After ProphetKV: the question's attention over all stored KV, averaged over layers."""
+
+    layers: tuple[int, ...]
+
+    def score(self, context: Context) -> Tensor:
+        return probe_full_view(context, self.layers).mean(0)
+
+
+@dataclass(frozen=True)
+class Digest(Selector):
+    """After QCFuse: the question's attention in the scoring layers, having seen only digests on the way there."""
+
+    scoring_layers: tuple[int, ...]
+
+    def first_parts(self) -> list[str]:
+        return [*DIGEST_PARTS, *(layer_parts(layer, 1)[0] for layer in sorted(self.scoring_layers))]
+
+    def score(self, context: Context) -> Tensor:
+        return probe_digests(context, self.scoring_layers).mean(0)
+
+
+@dataclass(frozen=True)
+class Deviation(Selector):
+    """After CacheBlend: how far fresh values are from stored ones in the first layer that depends on the context."""
+
+    def score(self, context: Context) -> Tensor:
+        layer, length = min(1, context.model.geometry.layers - 1), len(context.stored)
+        rows = context.rows(context.stored | context.fresh)
+        for earlier in range(layer):
+            rows.write(earlier)
+            rows.advance(earlier)
+        context.place(layer)
+        stored = context.cache.read(layer, length)[-1].float()
+        rows.write(layer)
+        context.exact_layers = layer + 1
+        return (context.cache.read(layer, length)[-1] - stored).square().sum((0, 2)).cpu()
+
+
+@dataclass(frozen=True)
+class Leading(Selector):
+    """After EPIC: each segment's first tokens."""
+
+    def score(self, context: Context) -> Tensor:
+        scores = torch.zeros(len(context.stored))
+        for span in context.prompt.spans:
+            scores[span.positions.start : span.positions.stop] = 1 / torch.arange(1, len(span.positions) + 1)
+        return scores
+
+
+def make_selector(name: SelectorName, profile: Profile, geometry: Geometry, prompt: Prompt) -> Selector:
+    """A scoring layer whose sliding window hides a passage gives way to the nearest layer that sees them all."""
+    seeing = seeing_layers(geometry, len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS) - prompt.prefix)
+    scoring = [layer for layer in profile.scoring_layers if layer in seeing]
+    for blind in sorted(set(profile.scoring_layers) - set(seeing)):
+        scoring += sorted(set(seeing) - set(scoring), key=lambda layer: (abs(layer - blind), layer))[:1]
+    depth = profile.probe_layers or geometry.layers
+    selectors: dict[SelectorName, Selector] = {
+        "full-view": FullView(tuple(layer for layer in seeing if layer < depth) or seeing[:1]),
+        "digest": Digest(tuple(scoring)),
+        "deviation": Deviation(),
+        "leading": Leading(),
+    }
+    return selectors[name]
+
+
+def edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
+    """Of the stored tokens at the start and the end of each span."""
+    ends = ((one.stored[: edges.start], one.stored[edges.start :][::-1][: edges.end]) for one in lookups)
+    return [at for first, last in ends for at in (*first, *last)]
+
+
+def choose_tokens(selector: Selector, context: Context, count: int, edges: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The scores, and the best-scored tokens that with the edges make up `count`: [prompt tokens] each."""
+    count = max(0, count - len(edges))
+    scores = selector.score(context) if count else torch.zeros(len(context.stored))
+    return scores, best_tokens(scores, context.stored.index_fill(0, torch.tensor(edges).long(), False), count)
+
+
+def best_tokens(scores: Tensor, stored: Tensor, count: int) -> Tensor:
+    """scores, stored: [prompt tokens]. The result is true for the `count` best-scored stored tokens."""
+    order = scores.nan_to_num().masked_fill(~stored, -torch.inf).argsort(descending=True, stable=True)
+    return torch.zeros_like(stored).index_fill_(0, order[:count], True)

@@ -1,1 +1,0 @@
-"""Paged KV: one pool of blocks, and the sequences that hold them."""

@@ -1,0 +1,141 @@
+"""The one runner: chosen rows go through the layers at their true positions, reading and writing the pool.
+
+Precompute, probe, blend and decode are each a loop of `write` and `advance` over rows.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from blender.kernels.interface import Sight
+from blender.kvcache.block_table import KVCache, Places, place_in
+from blender.kvcache.pool import Pool
+from blender.model.model import Model
+
+Pulse = Callable[[], None]
+"""Called once a layer. It shows that the work is alive, may let other work run, and raises to cancel it."""
+
+
+def no_pulse() -> None:
+    """For work that nobody watches."""
+
+
+class Pass:
+    """What rows do in a layer whichever sequences they belong to."""
+
+    def __init__(
+        self, model: Model, pool: Pool, tokens: Tensor, places: Places, pulse: Pulse, *, int8: bool = False
+    ) -> None:
+        self._model, self._pool, self.places, self._pulse, self._int8 = model, pool, places, pulse, int8
+        self._state = model.embedding[tokens.to(model.kernels.device)].to(model.kernels.activations)
+        if model.embedding_scale != 1:
+            self._state *= model.embedding_scale
+        self._order = torch.arange(len(tokens), device=model.kernels.device)
+
+    def project(self, layer: int) -> Tensor:
+        """The rows' KV for a layer, free of position: [planes, kv_heads, rows, width]."""
+        self._pulse()
+        return self._model.layers[layer].attention.kv(self._state, self._int8)
+
+    def write(self, layer: int) -> Tensor:
+        """Puts what `project` gives in the pool, and returns it."""
+        kv = self.project(layer)
+        place_in(self._pool, layer, kv, self.places)
+        return kv
+
+    def queries(self, layer: int) -> Tensor:
+        """[heads, rows, width], rotated."""
+        weights = self._model.layers[layer]
+        free = weights.attention.queries(self._state, self._int8)
+        if weights.rotation is None:
+            return free.contiguous()
+        queries = free.new_empty(free.shape)
+        self._model.kernels.place(
+            free[None], queries[None, None], self._order, (weights.rotation, self.places.positions)
+        )
+        return queries
+
+    def absorb(self, layer: int, attended: Tensor) -> None:
+        """Ends a layer with the attention's output, [rows, heads * value width], and the feed-forward half."""
+        weights = self._model.layers[layer]
+        weights.attention.absorb(attended, self._state, self._int8)
+        weights.feed_forward(self._state, self._int8)
+
+    def logits(self) -> Tensor:
+        """[rows, vocabulary], in float32 on the CPU."""
+        logits, cap = self._model.head(self._state).float(), self._model.logit_cap
+        return (cap * (logits / cap).tanh() if cap else logits).cpu()
+
+
+class Rows(Pass):
+    """Rows of one sequence."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: KVCache,
+        tokens: Tensor,
+        positions: Tensor,
+        pulse: Pulse,
+        *,
+        int8: bool = False,
+        int8_attention: bool = False,
+    ) -> None:
+        """tokens, positions: [rows] on the CPU, with positions ascending."""
+        self._cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
+        cache.reserve(int(positions[0]), self._end)
+        super().__init__(model, cache.pool, tokens, cache.places(positions), pulse, int8=int8)
+        self._firsts: dict[int | None, Tensor] = {}
+        self._int8_attention = int8_attention
+
+    def keep(self, rows: Tensor | slice) -> None:
+        """Drops all other rows from here on. The last one must stay."""
+        self._state, self.positions, self._firsts = self._state[rows], self.positions[rows], {}
+        self.places = Places(self.places.positions[rows], tuple(slots[rows] for slots in self.places.slots))
+        self._order = self._order[: len(self.positions)]
+
+    def advance(self, layer: int, hidden: Tensor | None = None) -> None:
+        """Takes the rows through the rest of a layer. hidden: [positions], true for those that they must not see."""
+        self.absorb(layer, self.attend(layer, self.queries(layer), hidden))
+
+    def attend(self, layer: int, queries: Tensor, hidden: Tensor | None = None, peaks: Tensor | None = None) -> Tensor:
+        """queries: [heads, rows, width], of the last so many rows."""
+        kernels, window = self._model.kernels, self._model.geometry.specs[layer].window
+        if window not in self._firsts:
+            self._firsts[window] = (self.places.positions - (window or self._end) + 1).clamp_(min=0)
+        first, last = self._firsts[window], self.places.positions
+        if (rows := queries.shape[1]) < last.shape[0]:
+            first, last = first[-rows:], last[-rows:]
+        hidden = None if hidden is None else hidden.to(kernels.device)
+        sight = Sight(self._cache.table(layer), first, last, self._end, hidden, self._int8_attention and rows > 1)
+        return kernels.attend(queries, self._pool.pages[layer], sight, self._model.layers[layer].scoring, peaks)
+
+    def attend_and_score(self, layer: int, queries: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The attention's output, and each position's highest attention weight over heads and rows: [positions]."""
+        peaks = torch.zeros(self._model.geometry.specs[layer].kv_heads, self._end, device=self._model.kernels.device)
+        return self.attend(layer, queries, hidden, peaks), peaks.amax(0)
+
+    def finish(self, outputs: int) -> Tensor:
+        """After the last layer's `write`: the logits of the last `outputs` rows, the only ones taken further."""
+        if not outputs:
+            return torch.empty(0)
+        self.keep(slice(-outputs, None))
+        self.advance(len(self._model.layers) - 1)
+        return self.logits()
+
+
+def extend(
+    model: Model, cache: KVCache, tokens: Sequence[int], start: int, pulse: Pulse = no_pulse, *, outputs: int = 1
+) -> Tensor:
+    """Runs consecutive tokens from position `start` in exact arithmetic. Returns logits: [outputs, vocabulary]."""
+    end = start + len(tokens)
+    if end > model.geometry.window:
+        raise ValueError(f"position {end} is past the model's window")
+    rows = Rows(model, cache, torch.tensor(tokens), torch.arange(start, end), pulse)
+    last = len(model.layers) - 1
+    for layer in range(last):
+        rows.write(layer)
+        rows.advance(layer)
+    rows.write(last)
+    return rows.finish(outputs)

@@ -1,0 +1,85 @@
+"""Precomputes through a server."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from service.client import Client, RefusedError
+from service.ingestion.batch.target import Advance, RejectedError
+from service.ingestion.estimate import Estimate
+from storage.document import Document
+
+_PATIENCE_SECONDS = 600
+_POLL_SECONDS = 0.5
+
+
+class RemoteTarget:
+    def __init__(self, client: Client, collection: str, salt: str) -> None:
+        self._client, self._collection, self._salt = client, collection, salt
+        self._max_store_bytes: int | None = None
+        self._call("/v1/collections")  # a wrong address or key shows before any file is read
+
+    def _call(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
+        """Waits for a server that is busy or still loading."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return self._client.call(path, body, method)
+            except RefusedError as error:
+                if error.status in (400, 413):
+                    raise RejectedError(str(error)) from error
+                if error.status not in (429, 503) or time.monotonic() > deadline:
+                    raise
+            time.sleep(_POLL_SECONDS)
+
+    def _body(self, documents: Sequence[Document]) -> dict[str, Any]:
+        given = [
+            {name: getattr(one, name) for name in ("id", "title", "text", "metadata", "source")} for one in documents
+        ]
+        return {"collection": self._collection, "cache_salt": self._salt, "documents": given}
+
+    def max_store_bytes(self) -> int | None:
+        return self._max_store_bytes
+
+    def used_bytes(self) -> int | None:
+        return None
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
+        answer = self._call("/v1/estimates", self._body(documents))
+        self._max_store_bytes = answer["max_store_bytes"]
+        return [Estimate(**{field.name: found[field.name] for field in fields(Estimate)}) for found in answer["data"]]
+
+    def store(self, documents: Sequence[Document], advance: Advance) -> None:
+        try:
+            self._call("/v1/documents", self._body(documents))
+        except RejectedError:
+            if len(documents) > 1:
+                raise
+            self._as_job(documents)  # it may be over the limit of a call that waits
+
+    def _as_job(self, documents: Sequence[Document]) -> None:
+        job = self._call("/v1/documents", self._body(documents) | {"wait": False})
+        while job["status"] in ("queued", "running"):
+            time.sleep(_POLL_SECONDS)
+            job = self._call(f"/v1/jobs/{job['id']}")
+        if job["status"] != "completed":
+            raise RejectedError(job["errors"][0]["message"] if job["errors"] else "Its job was cancelled.")
+
+    def sources(self) -> Iterator[tuple[str, str | None]]:
+        query = {"collection": self._collection, "limit": 1000}
+        while page := self._call(f"/v1/documents?{urlencode(query)}")["data"]:
+            yield from ((entry["id"], entry["source"]) for entry in page)
+            query["after"] = page[-1]["id"]
+
+    def delete(self, name: str) -> None:
+        path = quote(name, safe="").replace(".", "%2E")  # or the id ".." would be a step up
+        try:
+            self._call(f"/v1/documents/{path}?{urlencode({'collection': self._collection})}", method="DELETE")
+        except RefusedError as error:
+            if error.status != 404:
+                raise

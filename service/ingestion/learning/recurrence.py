@@ -1,0 +1,60 @@
+"""Notices text that comes back in prompt after prompt. Its neighbours change, and that shows where a passage ends."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+from service.prompts.layout import Cut
+from service.prompts.matching import Matcher, opening_of
+from service.prompts.messages import Run
+from storage.document import Passage
+from storage.search.anchors import anchors_of
+
+SHORTEST = 128
+_REMEMBERED_CHARACTERS = 8_000_000
+_QUESTION_CHARACTERS = 256
+_NEAR_THE_END = 48
+
+
+class Recurrences:
+    """Remembers lately seen text, in memory alone. Use it from one thread at a time."""
+
+    def __init__(self) -> None:
+        self._seen: deque[tuple[int, Passage]] = deque()
+        self._anchors: dict[tuple[int, int], tuple[Passage, int]] = {}
+        self._characters = 0
+
+    def see(self, space: int, texts: Sequence[str], unknown: Sequence[tuple[int, Run]], cut: Cut) -> list[Passage]:
+        """The passages to learn among a prompt's unknown runs, each of which is given with its text's index."""
+        runs = [(index, start, texts[index][start:end]) for index, (start, end) in unknown if end - start >= SHORTEST]
+        found = Matcher(partial(self._anchored, space), sure_run=SHORTEST).find([text for _, _, text in runs])
+        lessons = []
+        for (index, at, text), pieces in zip(runs, found, strict=True):
+            earlier, whole = texts[:index], texts[index]
+            opening = opening_of(earlier, whole[:at])
+            for piece in pieces:
+                start, end = at + piece.start, at + piece.end
+                if index == len(texts) - 1 and end > len(whole) - _NEAR_THE_END:
+                    # The question may have come back too. It must stay fresh, or there is nothing to probe with.
+                    end = min(end, max(whole.rstrip().rfind("\n\n"), len(whole) - _QUESTION_CHARACTERS))
+                opens = (piece.start, piece.offset, piece.passage.opening) == (0, 0, opening)
+                for segment in cut(whole[start:end]) if end - start >= SHORTEST else ():
+                    before = opening_of(earlier, whole[: start + segment.start]) if opens else None
+                    lessons.append(Passage(whole[start + segment.start : start + segment.end], opening=before))
+            self._remember(space, Passage(text, opening=opening))
+        return lessons
+
+    def _anchored(self, space: int, hashes: Collection[int]) -> Iterator[tuple[int, Passage, int]]:
+        return ((anchor, *self._anchors[space, anchor]) for anchor in hashes if (space, anchor) in self._anchors)
+
+    def _remember(self, space: int, passage: Passage) -> None:
+        self._seen.append((space, passage))
+        self._characters += len(passage.text)
+        for anchor, position in reversed(anchors_of(passage.text, SHORTEST)):
+            self._anchors[space, anchor] = (passage, position)
+        while self._characters > _REMEMBERED_CHARACTERS:
+            space, oldest = self._seen.popleft()
+            self._characters -= len(oldest.text)
+            for anchor, _ in anchors_of(oldest.text, SHORTEST):
+                if (space, anchor) in self._anchors and self._anchors[space, anchor][0] is oldest:
+                    del self._anchors[space, anchor]

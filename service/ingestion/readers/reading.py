@@ -1,0 +1,165 @@
+"""Reads files and folders as documents. A bad file or row is reported, and the rest go on."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from service.ingestion.readers.decoding import open_text
+from service.ingestion.readers.jsonfiles import json_rows
+from service.ingestion.readers.records import Entry, Fields, Problem, Skipped, UnreadableError, place, printable
+from service.ingestion.readers.rows import Row, document_of, names_for
+from service.ingestion.readers.tables import table_rows
+from service.ingestion.readers.walking import files_under, is_store
+from storage.document import Document
+from storage.errors import UserError
+
+__all__ = ["Entry", "Fields", "Problem", "Skipped", "read_corpus"]
+
+_TEXT = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".asciidoc", ".org")
+_HTML = (".html", ".htm", ".xhtml")
+_TABLES = (".csv", ".tsv", ".tab")
+_JSON = (".json", ".jsonl", ".ndjson")
+_KNOWN = (*_TEXT, *_HTML, ".pdf", ".docx", *_TABLES, *_JSON)
+_MAX_ID = 1024
+
+
+def read_corpus(paths: Sequence[Path], fields: Fields) -> Iterator[Entry | Problem | Skipped]:
+    """Lazily, in the order of `paths` and by name within a folder. A bad path or option raises UserError at once."""
+    fields = _checked_options(fields)
+    for path in paths:
+        try:
+            path.stat()
+        except FileNotFoundError:
+            raise UserError(f"{printable(path)} does not exist.") from None
+        except OSError as error:
+            raise UserError(f"{printable(path)} cannot be read: {error.strerror}.") from None
+    roots = [Path(os.path.abspath(path)) for path in paths]
+    return _once_each(item for root in roots for item in _read_path(root, fields))
+
+
+def _checked_options(fields: Fields) -> Fields:
+    if fields.encoding is not None:
+        try:
+            b"text".decode(fields.encoding, "replace")
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {fields.encoding!r} is not a text encoding such as utf-8 or cp1252.") from None
+    delimiter = "\t" if fields.delimiter in ("tab", "\\t") else fields.delimiter
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '" \r\n'):
+        raise UserError(f"--delimiter {delimiter!r} must be 'tab' or one character, and no quote, space or line end.")
+    return replace(fields, delimiter=delimiter)
+
+
+def _read_path(root: Path, fields: Fields) -> Iterator[Entry | Problem | Skipped]:
+    if is_store(root):
+        yield Problem(root, None, "is a kvblend store, not a folder of documents")
+    elif root.is_dir():
+        for found in files_under(root):
+            if isinstance(found, Problem):
+                yield found
+            elif found.suffix.lower() in _KNOWN:
+                yield from _read_file(found, printable(found.relative_to(root).as_posix()), fields)
+            else:
+                yield Skipped(found)
+    elif not root.is_file():
+        yield Problem(root, None, "is a pipe or a device; save its content to a file")
+    elif root.suffix.lower() in _KNOWN:
+        yield from _read_file(root, printable(root.name), fields)
+    else:
+        yield Problem(root, None, f"is not of a kind that can be read: {' '.join(_KNOWN)}")
+
+
+def _read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
+    suffix = file.suffix.lower()
+    try:
+        if suffix in _TABLES or suffix in _JSON:
+            with open_text(file, fields.encoding) as stream:
+                rows = table_rows(stream, fields) if suffix in _TABLES else json_rows(stream, fields)
+                yield from _read_rows(rows, file, file_id, fields)
+        else:
+            text, title = _whole_text(file, suffix, fields.encoding)
+            yield Entry(file, None, _checked(Document(text, file_id, title)))
+    except UnreadableError as error:
+        yield Problem(file, error.line, str(error))
+    except UnicodeError as error:
+        yield Problem(file, None, f"is cut short or in another encoding ({error}); name it with --encoding")
+    except OSError as error:
+        yield Problem(file, None, f"cannot be read: {error.strerror}")
+    except Exception as error:  # a parser's surprise in one file must not end a long run
+        yield Problem(file, None, f"cannot be read: {error!r}")
+
+
+def _whole_text(file: Path, suffix: str, encoding: str | None) -> tuple[str, str | None]:
+    """The text and the title. A format's library is slow to import, so it waits for its first file."""
+    if suffix in _HTML:
+        from service.ingestion.readers.webpage import read_html
+
+        return read_html(file, encoding)
+    if suffix == ".pdf":
+        from service.ingestion.readers.pdf import read_pdf
+
+        return read_pdf(file), None
+    if suffix == ".docx":
+        from service.ingestion.readers.word import read_docx
+
+        return read_docx(file), None
+    with open_text(file, encoding) as stream:
+        return stream.read().rstrip().lstrip("\n"), None
+
+
+def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
+    number, title_found = 0, fields.title is None
+    for number, row in enumerate(rows, 1):
+        try:
+            if isinstance(row.values, UnreadableError):
+                raise row.values
+            title_found = title_found or bool(names_for("title", row.values, fields))
+            yield Entry(file, row.line, _checked(document_of(row.values, f"{file_id}#{number}", fields)))
+        except UnreadableError as error:
+            yield Problem(file, row.line, str(error) if row.line else f"row {number}: {error}")
+    if not number:
+        raise UnreadableError("has no rows")
+    if not title_found:  # any one row may lack a title, so a mistyped flag shows only here
+        raise UnreadableError(f"no row has a field {fields.title!r}; name the right one with --title-field")
+
+
+def _checked(document: Document) -> Document:
+    if not document.text.strip():
+        raise UnreadableError("has no text")
+    if "\0" in document.text:
+        raise UnreadableError("holds NUL characters, so it is binary data or needs --encoding")
+    if len(document.id or "") > _MAX_ID:
+        raise UnreadableError(f"its id is longer than {_MAX_ID} characters")
+    try:
+        _serialised(document)
+    except UnicodeEncodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end]
+        message = f"holds a broken character at {near[:40]!r}; mend it, or name the file's encoding with --encoding"
+        raise UnreadableError(message) from None
+    return document
+
+
+def _serialised(document: Document) -> bytes:
+    parts = [document.id, document.title, document.text, document.metadata]
+    return json.dumps(parts, ensure_ascii=False, sort_keys=True).encode()
+
+
+def _once_each(items: Iterable[Entry | Problem | Skipped]) -> Iterator[Entry | Problem | Skipped]:
+    seen: dict[bytes, tuple[bytes, Path, int | None]] = {}
+    for item in items:
+        if not isinstance(item, Entry):
+            yield item
+            continue
+        key, content = _digest(str(item.document.id).encode()), _digest(_serialised(item.document))
+        if key not in seen:
+            seen[key] = content, item.file, item.line
+            yield item
+        elif seen[key][0] != content:
+            message = f"the id {item.document.id!r} was given to other content at {place(*seen[key][1:])}"
+            yield Problem(item.file, item.line, message)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=15).digest()

@@ -1,0 +1,139 @@
+"""The rows of a CSV or TSV file, one at a time."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import TextIO
+
+from service.ingestion.readers.records import Fields, UnreadableError
+from service.ingestion.readers.rows import Row, listed, name_for, names_for
+
+_DELIMITERS = ",\t;|"
+_HEADER_SEARCH = 50  # lines
+_MAX_CELL = 1 << 25  # characters; it bounds what an unclosed quote draws into memory
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+
+Line = tuple[int, str]
+
+
+def table_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
+    lines = enumerate(stream, 1)
+    head = list(islice(lines, _HEADER_SEARCH))
+    filled = [line for line in head if line[1].strip(_DELIMITERS + ' "\n')]
+    declared = _SEP_LINE.fullmatch(filled[0][1]) if filled else None
+    if declared:
+        del filled[0]
+    if not filled:
+        return
+    start, delimiter = _find_header(filled, fields.delimiter or (declared[1] if declared else _DELIMITERS), fields)
+    records = _records(chain(head[start - 1 :], lines), delimiter)
+    header: list[str] = []
+    names: list[str] = []
+    for line, cells in records:
+        if cells is None:
+            message = "a quote is left open, or is not doubled inside its cell; mend it, or check --delimiter"
+            if not header:
+                raise UnreadableError(message, line)
+            yield Row(line, UnreadableError(message))
+        elif not header:
+            header = _trimmed(cells)
+            names = _column_names(header, line, fields)
+        elif (used := _trimmed(cells)) and used != header:  # joined exports repeat their header
+            yield _row(line, cells, names, len(used))
+
+
+def _row(line: int, cells: list[str], names: list[str], used: int) -> Row:
+    if used <= len(names) <= len(cells):
+        return Row(line, dict(zip(names, map(str.strip, cells), strict=False)))
+    message = f"the header has {len(names)} cells and this row has {len(cells)}; check its quotes, or --delimiter"
+    return Row(line, UnreadableError(message))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+
+
+def _find_header(lines: list[Line], delimiters: str, fields: Fields) -> tuple[int, str]:
+    """The header is the first line that names a text column and is wider than the title lines above it.
+
+    Without the second condition, a data cell that reads "text" would pass for a header.
+    """
+    above = 0
+    for index, (number, line) in enumerate(lines):
+        if found := _as_header(line, delimiters, fields):
+            delimiter, cells = found
+            below = _as_header(lines[index + 1][1], delimiters, fields) if index + 1 < len(lines) else None
+            is_title = len(cells) == 1 and below is not None and len(below[1]) > 1  # such as "Contents"
+            named = names_for("id", cells, fields) or names_for("title", cells, fields)
+            if not is_title and (named or above < max(2, sum(map(bool, cells)))):
+                return number, delimiter
+        above = max(above, *(sum(map(bool, _cells(line, delimiter))) for delimiter in delimiters))
+    splits = [(number, _cells(line, delimiter)) for number, line in lines[:5] for delimiter in delimiters]
+    number, cells = next((split for split in splits if len(split[1]) > 1), splits[0])
+    what = "text column" if fields.text is None else f"column {fields.text!r}"
+    fix = "name it with --text-field" + (", or set --delimiter" if len(cells) < 2 else "")
+    raise UnreadableError(f"has no {what} among {listed(cells)}; {fix}", number)
+
+
+def _as_header(line: str, delimiters: str, fields: Fields) -> tuple[str, list[str]] | None:
+    splits = [(delimiter, _cells(line, delimiter)) for delimiter in delimiters]
+    headers = [split for split in splits if names_for("text", split[1], fields)]
+    return max(headers, key=lambda split: len(split[1]), default=None)
+
+
+def _column_names(header: list[str], line: int, fields: Fields) -> list[str]:
+    try:
+        for role in ("text", "id", "title"):
+            name_for(role, header, fields)
+    except UnreadableError as error:
+        raise UnreadableError(str(error), line) from None
+    return [
+        name if name and name not in header[:index] else f"{name} column {index + 1}".strip()
+        for index, name in enumerate(header)
+    ]
+
+
+def _records(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
+    """Each record's first line, and its cells or None for bad quoting. The lines that a bad quote took are reread."""
+    again: deque[Line] = deque()
+    taken: list[Line] = []
+
+    def feed() -> Iterable[str]:
+        while line := again.popleft() if again else next(lines, None):
+            taken.append(line)
+            yield line[1]
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                yield taken[0][0], cells
+                taken.clear()
+            return
+        except csv.Error:
+            number, text = taken[0]
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+            yield number, _loose_cells(text, delimiter)
+
+
+def _loose_cells(line: str, delimiter: str) -> list[str] | None:
+    """The cells of a line whose quotes pair up, though not as CSV has them."""
+    if line.count('"') % 2:
+        return None
+    if delimiter == "\t":  # many TSV files have no quoting, so a quote there is part of the text
+        return line.rstrip("\n").split("\t")
+    unpadded = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line)
+    try:
+        return next(csv.reader([unpadded], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return None

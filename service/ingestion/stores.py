@@ -1,0 +1,61 @@
+"""Opens a store with the settings that a command was given, and keeps a server's store in order."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import cast
+
+from blender.settings import DEFAULT_KV_DTYPE, KVDtype
+from storage.catalog.catalog import Catalog
+from storage.cluster.address import ClusterAddress
+from storage.db.sqlite import CATALOG
+from storage.errors import NoStoreError, StoreError
+
+_TIDY_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+def open_store(store: Path | ClusterAddress, *, create: bool = True) -> Catalog:
+    """For a command. A server in a cluster also has a folder of its own."""
+    if isinstance(store, ClusterAddress):
+        from storage.cluster.catalog import SharedCatalog
+
+        return SharedCatalog(store, None, create=create)
+    if not (create or (store / CATALOG).is_file()):
+        raise NoStoreError(f"There is no store in {store}.")
+    return Catalog(store)
+
+
+def kv_dtype_for(catalog: Catalog, given: KVDtype | None) -> KVDtype:
+    return given or cast(KVDtype | None, catalog.settings().kv_dtype) or DEFAULT_KV_DTYPE
+
+
+def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
+    """For a process that is about to write. A store keeps the first KV dtype that it is used with, and the last cap."""
+    if (own := catalog.settings().kv_dtype) is None:
+        catalog.settings(kv_dtype=kv_dtype)
+    elif own != kv_dtype:
+        log.warning("The store's own KV dtype is %s. What it holds in that is of no use as %s.", own, kv_dtype)
+    if max_size is not None:
+        catalog.settings(max_size=max_size)
+    try:
+        catalog.disk.clear_incoming()
+        catalog.disk.tidy()
+    except StoreError as error:  # a server on a full disk can still answer
+        log.warning("%s", error)
+
+
+async def keep_tidy(catalog: Catalog, catch_up: Callable[[], Awaitable[None]]) -> None:
+    """Until it is cancelled. Others see which segments this process reads, and it sees whose documents they delete."""
+    failure = None
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        try:
+            await catch_up()
+            await asyncio.to_thread(catalog.disk.tidy)
+            failure = None
+        except StoreError as error:
+            if str(error) != failure:
+                log.warning("%s", failure := str(error))

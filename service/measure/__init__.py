@@ -1,0 +1,1 @@
+"""`kvblend eval`, `calibrate` and `bench`."""

@@ -1,0 +1,131 @@
+"""`kvblend eval`: runs each selector and ratio on each question."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from blender.evaluation.trial import Case, Trial
+from blender.method.precompute import Recipe
+from blender.method.prefill import Blender
+from blender.profile import Edges
+from blender.settings import BlendSettings
+from blender.startup import describe
+from service.measure.evaluation import follow_ups, tasks
+from service.measure.evaluation.laboratory import Laboratory
+from service.measure.evaluation.plot import draw
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.questions import Question
+from service.measure.evaluation.settings import EvalSettings, NeedleTask
+from service.measure.evaluation.summary import Outcome, summarize
+from service.measure.evaluation.write_up import markdown
+from service.progress import progress_bar
+from storage.durable import make_folder, write_atomically
+
+_TASK_QUESTIONS = 20
+_QUESTIONS_A_TURN = 32  # the arms take turns, so that a change in the machine's speed meets them all
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Arm:
+    method: str
+    settings: BlendSettings
+    blender: Blender
+
+
+def evaluate(settings: EvalSettings) -> dict[str, Any]:
+    """Writes the table, the JSON and the plot, and returns the JSON's content."""
+    study = settings.study
+    sets = {str(path): read_questions(path, study.skip, study.limit, study.source) for path in study.files}
+    make_folder(settings.out)
+    laboratory = Laboratory(study)
+    sets |= _task_sets(settings, laboratory, [question for own in sets.values() for question in own])
+    cases = {name: laboratory.cases(questions) for name, questions in sets.items()}
+    for name, own in cases.items():
+        laboratory.prepare(own, Path(name).name)
+    laboratory.references.release()
+
+    runner = _Runner(laboratory, settings)
+    outcomes = {name: runner.run(sets[name], cases[name], Path(name).name) for name in sets}
+    summary = {
+        "model": study.model.model,
+        "setup": describe(laboratory.model),
+        "reference_dtype": study.reference_dtype,
+        "sets": summarize(outcomes, [(arm.method, arm.settings.ratio) for arm in runner.arms]),
+    }
+    write_atomically(settings.out / "eval.json", json.dumps(summary, indent=1).encode())
+    write_atomically(settings.out / "eval.md", markdown(summary).encode())
+    answers = [json.dumps(asdict(outcome) | {"set": name}) for name in outcomes for outcome in outcomes[name]]
+    write_atomically(settings.out / "answers.jsonl", "\n".join([*answers, ""]).encode())
+    draw(summary, settings.out / "eval.png")
+    log.info("The results are in %s. %s trials came from earlier runs.", settings.out, laboratory.trials.resumed)
+    return summary
+
+
+def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Question]) -> dict[str, list[Question]]:
+    study, sets = settings.study, {}
+    count = study.limit or _TASK_QUESTIONS
+
+    def needles(task: NeedleTask) -> list[Question]:
+        made = tasks.generate(task, study.skip + count, settings.needles, settings.task_tokens, laboratory.size)
+        return made[study.skip :]
+
+    def full_answers(questions: Sequence[Question]) -> list[str]:
+        laboratory.prepare(cases := laboratory.cases(questions), "first turns")
+        return [laboratory.full_answer(case) for case in cases]
+
+    for task in settings.tasks:
+        if task == "open-ended":
+            sets[str(task)] = follow_ups.open_ended(given or needles("multi-key"), count)
+        elif task == "second-turn":
+            sets[task] = follow_ups.second_turns(given or needles("multi-key"), count, full_answers)
+        else:
+            sets[task] = needles(task)
+    return sets
+
+
+class _Runner:
+    def __init__(self, laboratory: Laboratory, settings: EvalSettings) -> None:
+        self._laboratory, self._timed = laboratory, settings.timed
+        profile = laboratory.profile
+        ours = laboratory.blender(profile)
+        self._full = Arm("full", BlendSettings("full"), ours)
+        self.arms = [
+            Arm(selector, BlendSettings("blend", ratio, selector), ours)
+            for selector in settings.selectors or [profile.selector]
+            for ratio in settings.ratios or [None]
+        ]
+        if settings.qcfuse:
+            remedies = {"shift": False, "correction": None, "edges": Edges(), "full_layers": 0}
+            plain = profile.model_copy(update={"int8": False, **remedies})
+            self.arms.append(
+                Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), laboratory.blender(plain, Recipe("")))
+            )
+
+    def run(self, questions: Sequence[Question], cases: Sequence[Case], label: str) -> list[Outcome]:
+        laboratory, by_arm = self._laboratory, [list[Trial]() for _ in self.arms]
+        timed = laboratory.trials.get(self._full.blender, cases[: self._timed], self._full.settings, with_answer=False)
+        with progress_bar(label, len(cases) * len(self.arms), "trials") as advance:
+            for first in range(0, len(cases), _QUESTIONS_A_TURN):
+                for arm, trials in zip(self.arms, by_arm, strict=True):
+                    turn = cases[first : first + _QUESTIONS_A_TURN]
+                    trials += laboratory.trials.get(arm.blender, turn, arm.settings, advance=advance)
+        return [
+            Outcome(
+                question=question.id,
+                text=question.follow_up[-1].content if question.follow_up else question.text,
+                context=hashlib.sha256(repr([span.segment for span in case.prompt.spans]).encode()).hexdigest()[:12],
+                tokens=len(case.prompt.tokens),
+                labels=list(question.answers),
+                needs_all=question.needs_all,
+                full_answer=laboratory.full_answer(case),
+                full_seconds=timed[number].seconds if number < len(timed) else None,
+                trials=[trials[number] for trials in by_arm],
+            )
+            for number, (question, case) in enumerate(zip(questions, cases, strict=True))
+        ]

@@ -1,0 +1,101 @@
+"""The varied prompts that `calibrate` fits a correction on. They need no questions and no labels."""
+
+import itertools
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+from blender.evaluation import regression
+from blender.evaluation.trial import precompute_all
+from blender.method.prefill import Blender
+from blender.profile import Correction
+from blender.prompt import Prompt
+from service.ingestion.stores import open_store
+from service.measure.evaluation.laboratory import Laboratory
+from service.measure.evaluation.questions import SYSTEM, Question, built_in_documents
+from service.measure.evaluation.settings import StoreSource
+from service.progress import progress
+from service.prompts.builder import PromptBuilder
+from storage.document import Document, Passage
+
+_LONGEST = (4096, 8192)  # the bounds on twice the longest question's prompt
+_LENGTHS = (1, 1 / 2, 1 / 2, 1 / 2, 1 / 2, 1 / 6, 1 / 6, 1 / 6, 1 / 20, 1 / 20, 1 / 20, 1 / 20)  # of the longest
+_ROOM = 64  # for the template and the question
+_DOCUMENTS = 400
+_LISTED = 20_000
+_CHARACTERS_A_DOCUMENT = 40_000
+_SYSTEMS = (
+    "You are a helpful assistant.",
+    "Answer from the context below. If it does not hold the answer, say that you do not know. Keep it short.",
+    "",
+    "You work at a help desk. The user sends search results and then asks something.\n\nRules:\n"
+    "- Rely on the results alone, and name the one that you used.\n- Be polite and write plain English.",
+    "Read the passages, then reply in one sentence.",
+)
+
+Sized = tuple[Passage, int]
+
+log = logging.getLogger(__name__)
+
+
+def stored_documents(source: StoreSource) -> list[Document]:
+    """A sample from the collection, or if the tenant has none of that name, from all of theirs."""
+    is_new = source.folder.is_dir() and not any(source.folder.iterdir())  # as a container's volume is at first
+    found = [] if is_new else _sample_store(source)
+    if not found:
+        log.warning("The store in %s has no documents of the tenant %r to fit on.", source.folder, source.tenant)
+    return found
+
+
+def _sample_store(source: StoreSource) -> list[Document]:
+    with closing(open_store(source.folder, create=False)) as catalog:
+        names = list(catalog.collections(source.tenant))
+        names = [source.collection] if source.collection in names else names
+        listed = ((name, listing.id) for name in names for listing in catalog.listings(source.tenant, name))
+        ids = list(itertools.islice(listed, _LISTED))
+        chosen = random.Random(0).sample(ids, min(len(ids), _DOCUMENTS))
+        return [document for name, one in chosen for document in catalog.get(source.tenant, name, [one]).values()]
+
+
+def fitting_prompts(
+    laboratory: Laboratory, documents: Sequence[Document], system: str | None, longest_asked: int
+) -> list[Prompt]:
+    """The user's documents and the built-in ones take turns at filling a prompt, and each tops the other up."""
+    builder, chance = laboratory.builder, random.Random(0)
+    own, built_in = (list(_passages(builder, source)) for source in (documents, built_in_documents()))
+    twice = min(max(2 * longest_asked, _LONGEST[0]), _LONGEST[1])
+    longest = min(max(twice, longest_asked), laboratory.model.geometry.window)
+    systems, prompts = itertools.cycle([SYSTEM if system is None else system, *_SYSTEMS]), []
+    for number, (share, opening) in enumerate(zip(_LENGTHS, systems, strict=False)):
+        sources = (built_in, own) if number % 3 == 2 else (own, built_in)
+        offered = dict(pair for source in sources for pair in chance.sample(source, len(source)))
+        room = min(share * longest, longest - _ROOM - len(laboratory.model.tokenizer.encode(opening).ids))
+        chosen = []
+        for passage, tokens in offered.items():
+            if tokens <= room:
+                chosen.append(passage)
+                room -= tokens
+        if chosen:
+            prompts.append(Question("for fitting", "Which?", (), retrieved=chosen).prompt(builder, opening))
+    return [prompt for prompt in prompts if prompt.spans]
+
+
+def _passages(builder: PromptBuilder, documents: Sequence[Document]) -> Iterator[Sized]:
+    """Each with its tokens and the blank line after it."""
+    bodies = list(dict.fromkeys(document.body[:_CHARACTERS_A_DOCUMENT] for document in documents))
+    for body in random.Random(0).sample(bodies, min(len(bodies), _DOCUMENTS)):
+        for segment in builder.cut(body):
+            yield Passage(body[segment.start : segment.end]), len(segment.tokens) + 2
+
+
+def fit_correction(laboratory: Laboratory, blender: Blender, prompts: Sequence[Prompt]) -> Correction:
+    knots = regression.knots_up_to(max(len(prompt.context) for prompt in prompts))
+
+    def measure(prompt: Prompt) -> regression.Sums:
+        precompute_all(blender, prompt)
+        return regression.measure(blender, prompt, knots)
+
+    shown = progress(prompts, "fitting the correction", "prompts")
+    return regression.solve(knots, (laboratory.trials.kept(blender, (knots, p), partial(measure, p)) for p in shown))

@@ -1,0 +1,56 @@
+"""Other kinds of request on given questions' documents. They have no labels, so KL alone scores them.
+
+Both are hard cases for a probe. An open-ended request does not say where to look, and a second turn keeps the tokens
+that were recomputed for the first.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from service.measure.evaluation.questions import Question
+from service.prompts.messages import Message
+
+_REQUESTS = (
+    "Summarise this.",
+    "List the main topics of these documents.",
+    "What is the most surprising fact here, and why?",
+    "Write three quiz questions about the text above.",
+)
+_FOLLOW_UP = "What else do the documents say about that?"
+
+
+def _by_context(questions: Sequence[Question]) -> list[list[Question]]:
+    contexts = defaultdict(list)
+    for question in questions:
+        contexts[question.messages("")[0].context].append(question)
+    return list(contexts.values())
+
+
+def open_ended(questions: Sequence[Question], count: int) -> list[Question]:
+    """The contexts take turns, and so do the requests."""
+    contexts = [alike[0] for alike in _by_context(questions)]
+    pairs = [
+        (first, (at + turn) % len(_REQUESTS)) for turn in range(len(_REQUESTS)) for at, first in enumerate(contexts)
+    ]
+    return [
+        replace(first, id=f"{first.id}/open-{request + 1}", text=_REQUESTS[request], answers=(), open_ended=True)
+        for first, request in pairs[:count]
+    ]
+
+
+def second_turns(
+    questions: Sequence[Question], count: int, full_answers: Callable[[Sequence[Question]], list[str]]
+) -> list[Question]:
+    """After full prefill's answer, the user asks the context's next question, or for more if it has no other."""
+    turns = [
+        (turn, first, alike[(turn + 1) % len(alike)].content if len(alike) > 1 else _FOLLOW_UP)
+        for alike in _by_context(questions)
+        for turn, first in enumerate(alike)
+    ]
+    turns = sorted(turns, key=lambda found: found[0])[:count]
+    answers = full_answers([first for _, first, _ in turns])
+    return [
+        replace(first, id=f"{first.id}/2", answers=(), follow_up=(Message("assistant", answer), Message("user", then)))
+        for (_, first, then), answer in zip(turns, answers, strict=True)
+    ]

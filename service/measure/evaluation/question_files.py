@@ -1,0 +1,145 @@
+"""Reads questions from a JSONL file, with their documents from its lines or from a store."""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from service.ingestion.stores import open_store
+from service.measure.evaluation.questions import Question
+from service.measure.evaluation.settings import StoreSource
+from storage.document import Document
+from storage.errors import UserError
+
+_Text = Annotated[str, Field(pattern=r"\S")]
+
+log = logging.getLogger(__name__)
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
+class _Document(_Row):
+    text: _Text | None = None
+    title: str | None = None
+    id: Any = None
+
+    @model_validator(mode="after")
+    def _names_its_text(self) -> Self:
+        if self.text is None and not isinstance(self.id, str | int):
+            raise ValueError("it needs a text, or the id of a stored document")
+        return self
+
+
+def _as_list(answers: Any) -> Any:
+    return answers if isinstance(answers, list) else [] if answers is None else [answers]
+
+
+def _from_string(field: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: {field: given} if isinstance(given, str) else given)
+
+
+class _Asked(_Row):
+    id: str | None = None
+    answers: Annotated[
+        list[_Text], BeforeValidator(_as_list), Field(validation_alias=AliasChoices("answers", "answer"))
+    ] = []
+
+
+class _Question(_Asked):
+    question: _Text
+
+
+class _Line(_Asked):
+    question: _Text | None = None
+    questions: Annotated[list[Annotated[_Question, _from_string("question")]], Field(min_length=1)] | None = None
+    documents: Annotated[list[Annotated[_Document, _from_string("text")]], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _asks_one_way(self) -> Self:
+        if (self.question is None) == (self.questions is None):
+            raise ValueError("question or questions is needed, and only one of the two")
+        return self
+
+    def asked(self, name: str) -> list[_Question]:
+        """Each has an id. `name` stands in for the line's own."""
+        if self.questions is None:
+            return [_Question(id=self.id or name, question=self.question or "", answers=self.answers)]
+        numbered = enumerate(self.questions, 1)
+        return [one.model_copy(update={"id": one.id or f"{self.id or name}#{number}"}) for number, one in numbered]
+
+
+def read_questions(
+    path: Path, skip: int = 0, limit: int | None = None, source: StoreSource | None = None
+) -> list[Question]:
+    """In the file's order. `skip` and `limit` count each line's first question, then each line's second, and so on."""
+    texts = [(number, line) for number, line in enumerate(_read_text(path).split("\n"), 1) if line.strip()]
+    lines = {number: _parse(line, f"{path}, line {number}") for number, line in texts[: limit and skip + limit]}
+    asked = {number: line.asked(f"{path.name}#{number}") for number, line in lines.items()}
+    turns = sorted((turn, number) for number, own in asked.items() for turn in range(len(own)))[skip:][:limit]
+    if not turns:
+        raise UserError(f"{path} has no questions{f' after the first {skip}' if skip else ''}.")
+    chosen = [(number, asked[number][turn]) for number, turn in sorted(pair[::-1] for pair in turns)]
+    documents = {
+        number: _documents(lines[number].documents or (), source, f"{path}, line {number}")
+        for number in dict.fromkeys(number for number, _ in chosen)
+    }
+    return [
+        Question(str(one.id), one.question, documents[number], one.answers)
+        if documents[number]
+        else _with_retrieval(one, source, f"{path}, line {number}")
+        for number, one in chosen
+    ]
+
+
+def _parse(line: str, where: str) -> _Line:
+    try:
+        return _Line.model_validate_json(line)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        cause = "is blank" if fault["type"] == "string_pattern_mismatch" else fault["msg"].removeprefix("Value error, ")
+        if not field and fault["type"] != "value_error":
+            field = "one JSON object is expected on each line"
+        raise UserError(f"{': '.join(filter(None, (where, field, cause)))}.") from error
+
+
+def _documents(given: Sequence[_Document], source: StoreSource | None, where: str) -> list[Document]:
+    stored: dict[str, Document] = {}
+    if ids := [str(one.id) for one in given if one.text is None]:
+        if source is None:
+            raise UserError(f"{where}: the document {ids[0]!r} has no text. Give its text, or its store with --store.")
+        with closing(open_store(source.folder, create=False)) as catalog:
+            stored = catalog.get(source.tenant, source.collection, ids)
+        if absent := [name for name in ids if name not in stored]:
+            raise UserError(f"{where}: the collection {source.collection!r} has no document {absent[0]!r}.")
+    return [stored[str(one.id)] if one.text is None else Document(one.text, title=one.title or None) for one in given]
+
+
+def _with_retrieval(asked: _Question, source: StoreSource | None, where: str) -> Question:
+    if source is None:
+        raise UserError(f"{where}: documents are needed, or a store to retrieve them from with --store.")
+    with closing(open_store(source.folder, create=False)) as catalog:
+        found = catalog.passages.search(source.tenant, source.collection, asked.question, source.top_k)
+        if not found and source.collection not in catalog.collections(source.tenant):
+            raise UserError(f"The store in {source.folder} has no collection {source.collection!r}.")
+    if not found:
+        log.warning("%s: nothing was retrieved, so nothing is blended for this question.", where)
+    return Question(str(asked.id), asked.question, (), asked.answers, retrieved=found)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UserError(f"{path}, line {line}: the file is not UTF-8 or UTF-16. Save it as UTF-8.") from error
+    return text.replace("\r", "\n") if "\n" not in text else text

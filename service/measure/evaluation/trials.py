@@ -1,0 +1,98 @@
+"""Runs trials and keeps their results, so that an interrupted run resumes."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from importlib import resources
+from pathlib import Path
+
+from blender.evaluation import regression
+from blender.evaluation.reference import Reference, References
+from blender.evaluation.trial import Case, Trial, precompute_all, run_trials
+from blender.method.prefill import Blender
+from blender.settings import BlendSettings
+from blender.startup import describe
+from service.measure.evaluation.settings import Study
+from storage.durable import write_atomically
+from storage.kv.disk import drop_page_cache
+
+
+class Trials:
+    """A result is reused only with the same code, machine, model, settings and prompt."""
+
+    def __init__(self, study: Study, references: References) -> None:
+        self.resumed = 0
+        self._folder, self._references = study.cache / "trials", references
+        machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS"))
+        self._setup = (_code_hash(), machine, study.reference_dtype)
+
+    def get(
+        self,
+        blender: Blender,
+        cases: Sequence[Case],
+        settings: BlendSettings,
+        *,
+        with_answer: bool = True,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> list[Trial]:
+        unused = {"model", "selector", "ratios", "calibration"}
+        unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
+        method = blender.profile.model_dump_json(exclude=unused)
+        recipe = (blender.addresses.recipe, blender.addresses.kv_dtype)
+        setup = _hash((self._setup, describe(blender.model), method, recipe, with_answer))
+        paths = {
+            case: self._folder / f"{_hash((setup, _resolved(settings, blender, case), case))}.json" for case in cases
+        }
+        missing = [case for case, path in paths.items() if not path.exists()]
+        self.resumed += len(paths) - len(missing)
+        advance(len(cases) - len(missing))
+        for case, trial in run_trials(
+            blender, self._ready(blender, missing, settings), settings, with_answer=with_answer
+        ):
+            write_atomically(paths[case], json.dumps(asdict(trial)).encode())
+            advance(1)
+        return [Trial(**json.loads(paths[case].read_bytes())) for case in cases]
+
+    def kept(self, blender: Blender, name: object, measure: Callable[[], regression.Sums]) -> regression.Sums:
+        """For a measurement of the model and its stored KV, which the profile has no part in."""
+        identity = (self._setup, blender.model.fingerprint, describe(blender.model), blender.addresses.recipe)
+        path = self._folder / f"{_hash((identity, blender.addresses.kv_dtype, name))}.safetensors"
+        if path.exists():
+            self.resumed += 1
+        else:
+            write_atomically(path, regression.serialize(measure()))
+        return regression.deserialize(path.read_bytes())
+
+    def _ready(
+        self, blender: Blender, cases: Sequence[Case], settings: BlendSettings
+    ) -> Iterator[tuple[Case, Reference]]:
+        """When a case is given, its KV is on the disk and not in the page cache."""
+        for case in cases:
+            reference = self._references.get(case.prompt)
+            if settings.mode != "full":
+                precompute_all(blender, case.prompt)
+                drop_page_cache(blender.store.disk.path(lookup.key) for lookup in blender.look_up(case.prompt))
+            yield case, reference
+
+
+def _resolved(settings: BlendSettings, blender: Blender, case: Case) -> BlendSettings:
+    if settings.ratio is not None or not settings.selector:
+        return settings
+    stored = sum(len(span.matched) for span in case.prompt.spans)
+    return replace(settings, ratio=blender.profile.ratio(settings.selector, stored))
+
+
+def _hash(identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _code_hash() -> str:
+    digest = hashlib.sha256()
+    for package in ("blender", "storage"):
+        for path in sorted(Path(str(resources.files(package))).rglob("*")):
+            if path.suffix in (".py", ".h", ".cpp"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,137 @@
+"""Prometheus metrics. One that means the same as a metric of vLLM's has its name, with `kvblend:` for `vllm:`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from service.answers.answering import Ending
+from service.engine import Engine
+from service.errors import RequestError
+from service.ingestion.learning.learner import Learner
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
+
+
+class Metrics:
+    def __init__(self, model: str, engine: Engine, learner: Learner) -> None:
+        self._model, self._engine, self._learner = model, engine, learner
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._requests = self._counter("http_requests", "Answered requests.", "route", "status")
+        self._successes = self._counter("request_success", "Finished choices.", "finished_reason")
+        self._prefills = self._counter("prefills", "Prompts, by what was done.", "mode")
+        self._segments = self._counter("segments", "Segments in prompts, by where their KV was.", "source")
+        self._counts = {
+            name: self._counter(name, about)()
+            for name, about in {
+                "prompt_tokens": "Tokens in prompts.",
+                "generation_tokens": "Generated tokens.",
+                "prefix_cache_queries": "Tokens looked up in the prefix cache.",
+                "prefix_cache_hits": "Tokens found in the prefix cache.",
+                "looked_up_tokens": "Tokens in prompts' segments: reused, recomputed or missed.",
+                "reused_tokens": "Segments' tokens whose stored KV was used.",
+                "recomputed_tokens": "Segments' tokens that were recomputed by choice.",
+                "missed_tokens": "Segments' tokens that had no stored KV.",
+            }.items()
+        }
+        self._times = {
+            name: Histogram(f"kvblend:{name}_seconds", about, ["model_name"], registry=self._registry, buckets=_SECONDS)
+            for name, about in {
+                "request_queue_time": "Waiting for the engine.",
+                "time_to_first_token": "From a request's arrival to its first token.",
+                "e2e_request_latency": "From a request's arrival to its last token.",
+                "request_prefill_time": "Loading, probing and blending, or exact prefill.",
+                "request_decode_time": "From the first token to the last.",
+                "request_load_time": "Waiting for the disk.",
+                "request_probe_time": "Scoring the stored tokens.",
+                "request_blend_time": "Computing the chosen tokens, or exact prefill.",
+            }.items()
+        }
+
+    def _counter(self, name: str, about: str, *labels: str) -> Callable[..., Counter]:
+        counter = Counter(f"kvblend:{name}", about, ["model_name", *labels], registry=self._registry)
+        return lambda *values: counter.labels(self._model, *values)
+
+    def collect(self) -> Iterator[Metric]:
+        running = self._engine.running_queries
+        figures: list[tuple[Any, str, str, float]] = [
+            (GaugeMetricFamily, "num_requests_running", "Requests on the engine.", running),
+            (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._engine.admitted - running),
+            (GaugeMetricFamily, "learning_backlog", "Prompts still to be learned from.", self._learner.backlog),
+            (CounterMetricFamily, "learned_tokens", "Tokens precomputed from traffic.", self._learner.tokens),
+        ]
+        with suppress(RequestError):  # while the model loads
+            loaded = self._engine.loaded
+            pool = loaded.blender.pool
+            active = int((pool.references > loaded.blender.prefixes.references).sum())
+            figures += [
+                (GaugeMetricFamily, "kv_blocks", "The pool's blocks.", pool.blocks),
+                (GaugeMetricFamily, "kv_blocks_free", "Those that neither a request nor a prefix holds.", pool.free),
+                (GaugeMetricFamily, "kv_cache_usage_perc", "The share that requests hold.", active / pool.blocks),
+                (
+                    CounterMetricFamily,
+                    "num_preemptions",
+                    "Answers that gave up their blocks.",
+                    loaded.scheduler.preemptions,
+                ),
+            ]
+        for family, name, about, value in figures:
+            metric = family(f"kvblend:{name}", about, labels=["model_name"])
+            metric.add_metric([self._model], max(0, value))
+            yield metric
+
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests(route, str(status)).inc()
+
+    def count_answer(self, prompt_tokens: Sequence[int], ending: Ending) -> None:
+        seconds = [
+            ("request_queue_time", ending.queue_seconds),
+            ("time_to_first_token", ending.first_token_seconds),
+            ("e2e_request_latency", ending.seconds),
+            ("request_decode_time", ending.seconds - ending.first_token_seconds),
+        ]
+        counts = [("generation_tokens", ending.tokens)]
+        for tokens, report in zip(prompt_tokens, ending.reports, strict=True):
+            phases = vars(report.timings)
+            seconds += [(f"request_{phase}_time", value) for phase, value in phases.items()]
+            seconds.append(("request_prefill_time", sum(phases.values())))
+            counts += [
+                ("prompt_tokens", tokens),
+                ("prefix_cache_queries", tokens),
+                ("prefix_cache_hits", report.prefix_tokens),
+                ("looked_up_tokens", report.context_tokens),
+                ("reused_tokens", report.reused_tokens),
+                ("recomputed_tokens", report.recomputed_tokens),
+                ("missed_tokens", report.missed_tokens),
+            ]
+            self._prefills(report.mode).inc()
+            for span in report.spans:
+                self._segments(span.source).inc()
+        for name, value in seconds:
+            self._times[name].labels(self._model).observe(value)
+        for name, count in counts:
+            self._counts[name].inc(count)
+        for finish in ending.finishes:
+            self._successes(finish).inc()
+
+
+def merge(replicas: Mapping[str, Sequence[Metric]]) -> list[Metric]:
+    """Each sample gets its replica's name as a label."""
+    merged: dict[str, Metric] = {}
+    for replica, families in replicas.items():
+        for family in families:
+            whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += [one._replace(labels={**one.labels, "replica": replica}) for one in family.samples]
+    return list(merged.values())
+
+
+def exposition(families: Sequence[Metric]) -> bytes:
+    return generate_latest(SimpleNamespace(collect=lambda: families))

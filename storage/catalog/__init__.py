@@ -1,0 +1,1 @@
+"""What a store holds: documents, learned text and jobs."""

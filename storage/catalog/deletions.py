@@ -1,0 +1,27 @@
+"""Lets a process notice the documents that it or any other deletes, whose KV it may hold in memory."""
+
+import sqlalchemy as sa
+
+from storage.db.database import Database
+from storage.db.schema import deletions
+
+
+class Deletions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._known = self._read()
+
+    def _read(self) -> dict[str, int]:
+        with self._database.transaction() as connection:
+            return {row.tenant: row.number for row in connection.execute(sa.select(deletions))}
+
+    def count(self, connection: sa.Connection, tenant: str) -> None:
+        if not connection.execute(
+            deletions.update().filter_by(tenant=tenant).values(number=deletions.c.number + 1)
+        ).rowcount:
+            connection.execute(deletions.insert(), {"tenant": tenant, "number": 1})
+
+    def news(self) -> list[str]:
+        """The tenants that have had any since the last call. One thread at a time may ask."""
+        known, self._known = self._known, self._read()
+        return [tenant for tenant, number in self._known.items() if number != known.get(tenant)]

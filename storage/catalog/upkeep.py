@@ -1,0 +1,132 @@
+"""What `kvblend store` does to a store without a model. All of it is safe beside a running server."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from storage.catalog.catalog import Catalog
+from storage.db.schema import FORMAT, documents, files, learned, passages, segments
+from storage.db.sqlite import CATALOG
+from storage.kv import ledger
+from storage.kv.disk_tier import ASIDE
+from storage.kv.references import in_parts, unused
+
+_GRACE_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Damage:
+    file: str
+    problem: str
+    documents: list[dict[str, str]]
+    """The tenant, collection and id of some that use it."""
+
+
+def count_documents(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
+    own = _of(tenant)
+    queries = {
+        "documents": sa.select(sa.func.count()).select_from(documents).where(own),
+        "pending_documents": sa.select(sa.func.count())
+        .select_from(documents)
+        .where(own, ~sa.exists().where(passages.c.document == documents.c.number)),
+        "tokens": sa.select(sa.func.sum(passages.c.tokens)).join(documents).where(own),
+        "segments": sa.select(sa.func.count(segments.c.key.distinct())).join(documents).where(own),
+    }
+    with catalog.database.transaction() as connection:
+        counts = {name: connection.scalar(query) or 0 for name, query in queries.items()}
+    return {"format": FORMAT, "kv_dtype": catalog.settings().kv_dtype, **counts}
+
+
+def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
+    """With a tenant, the documents, tokens and segments are its own. Files are always the whole store's."""
+    aside = files.c.name.endswith(ASIDE)
+    queries = {
+        "segments_without_kv": sa.select(sa.func.count(segments.c.key.distinct()))
+        .join(documents)
+        .where(_of(tenant), ~sa.exists().where(files.c.name == segments.c.key)),
+        "files": sa.select(sa.func.count()).select_from(files).where(~aside),
+        "files_set_aside": sa.select(sa.func.count()).select_from(files).where(aside),
+        "learned_bytes": sa.select(sa.func.sum(files.c.size)).join(learned, learned.c.key == files.c.name),
+    }
+    with catalog.database.transaction() as connection:
+        counts = {name: connection.scalar(query) or 0 for name, query in queries.items()}
+        counts["kv_bytes"] = ledger.bytes_used(connection)
+    return {
+        **count_documents(catalog, tenant),
+        **counts,
+        "max_store_bytes": catalog.settings().max_size,
+        "catalog_bytes": sum(path.stat().st_size for path in catalog.disk.root.glob(f"{CATALOG}*")),
+    }
+
+
+def verify(catalog: Catalog, tenant: str | None, track: Callable[[Sequence[str]], Iterable[str]]) -> Iterator[Damage]:
+    """Checks the catalog and reads every file, or a tenant's. An evicted segment is no damage."""
+    disk = catalog.disk
+    with catalog.database.transaction() as connection:
+        faults = connection.scalars(sa.text("PRAGMA integrity_check")).all()
+    yield from (Damage(CATALOG, fault, []) for fault in faults if fault != "ok")
+    names = {name for name in _names(catalog) if not name.endswith(ASIDE)}
+    if tenant is not None:
+        names &= keys_of(catalog, tenant)
+    for key in track(sorted(names)):
+        if disk.damage(key):
+            with catalog.database.writing() as connection:  # it may just have been evicted
+                disk.settle()
+                listed = connection.scalar(sa.select(sa.exists().where(files.c.name == key)))
+                error = disk.damage(key) if listed or disk.has(key) else None
+            if error:
+                problem = error.reason if disk.has(key) else "is missing"
+                yield Damage(str(disk.path(key).relative_to(disk.root)), problem, users_of(catalog, key))
+
+
+def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, int]:
+    """Removes files that nothing uses or that were set aside, and corrects the ledger."""
+    disk, removed, freed = catalog.disk, 0, 0
+    disk.clear_incoming()
+    for stray in disk.root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
+        stray.unlink(missing_ok=True)
+    names = sorted(_names(catalog))
+    if tenant is not None:
+        own = keys_of(catalog, tenant)
+        names = [name for name in names if not name.endswith(ASIDE) or name.removesuffix(ASIDE) in own]
+    for some in in_parts(names):
+        with disk.changing(some):
+            spared = float("inf") if disk.clear_incoming() else time.time() - _GRACE_SECONDS
+            with catalog.database.transaction() as connection:
+                free = unused(connection, some)
+            for name in free:
+                with suppress(FileNotFoundError):
+                    if (stat := disk.path(name).stat()).st_mtime < spared or name.endswith(ASIDE):
+                        disk.path(name).unlink()
+                        removed, freed = removed + 1, freed + stat.st_size
+    disk.tidy()
+    return {"removed_files": removed, "freed_bytes": freed}
+
+
+def _names(catalog: Catalog) -> set[str]:
+    """Of the files on disk, and of those in the ledger."""
+    root = catalog.disk.root
+    names = {path.stem for path in root.glob("segments/*/*.safetensors")} | {
+        path.name for path in root.glob(f"damaged/*{ASIDE}")
+    }
+    with catalog.database.transaction() as connection:
+        return names | set(connection.scalars(sa.select(files.c.name)))
+
+
+def keys_of(catalog: Catalog, tenant: str | None) -> set[str]:
+    with catalog.database.transaction() as connection:
+        return set(connection.scalars(sa.select(segments.c.key).join(documents).where(_of(tenant))))
+
+
+def users_of(catalog: Catalog, key: str) -> list[dict[str, str]]:
+    users = sa.select(documents.c.tenant, documents.c.collection, documents.c.id).join(segments).filter_by(key=key)
+    with catalog.database.transaction() as connection:
+        return [dict(row) for row in connection.execute(users.limit(5)).mappings()]
+
+
+def _of(tenant: str | None) -> sa.ColumnElement[bool]:
+    return sa.true() if tenant is None else documents.c.tenant == tenant

@@ -1,0 +1,57 @@
+"""What the catalog needs of its database, which is SQLite in a store's folder and PostgreSQL in a cluster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import sqlalchemy as sa
+
+from storage.db.schema import FORMAT, store_format
+from storage.errors import StoreError
+
+LOCK_SECONDS = 120
+
+
+class Database(ABC):
+    """Safe to use from several threads and processes."""
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[None]:
+        """The one lock that all writers take. A thread may take it again, and it is freed if its holder is killed."""
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[sa.Connection]:
+        """For reading, or for a caller that holds the lock."""
+
+    @abstractmethod
+    def reserve(self, work: int | None) -> bool:
+        """Whether this process is to do that piece of work. It gives up the one that it had."""
+
+    @abstractmethod
+    def scrub(self) -> None:
+        """Clears deleted text out of the database's files, as far as a client can."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises StoreError if the database has gone."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self.lock(), self.transaction() as connection:
+            yield connection
+
+    def _version(self, name: str) -> int | None:
+        """None for an empty database. `name` is for the message that refuses a newer one."""
+        with self.transaction() as connection:
+            names, version, revision = sa.inspect(connection).get_table_names(), None, None
+            if store_format.name in names:
+                version = connection.scalar(sa.select(store_format.c.version))
+            if "alembic_version" in names:
+                revision = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        for found in (version, revision):
+            if found is not None and str(found) not in map(str, range(1, FORMAT + 1)):
+                raise StoreError(f"The store {name} has format {found}, from a newer kvblend. This one reads {FORMAT}.")
+        return version

@@ -1,0 +1,1 @@
+"""Segment files, and the tiers that hold them."""

@@ -1,0 +1,237 @@
+"""Segment files in sharded folders, under a cap on their bytes. Any thread of any process may use it.
+
+A change to the files is made under the store's lock, and their names are first put in a journal. The ledger is then
+brought in line with the disk for those names, by this process or, if it is killed, by the next to take the lock.
+"""
+
+import fcntl
+import logging
+import os
+import time
+import uuid
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import sqlalchemy as sa
+
+from storage.db.schema import garbage
+from storage.db.settings import read_settings
+from storage.db.sqlite import SqliteDatabase
+from storage.durable import make_folder, sync_folder, write_synced
+from storage.errors import DamagedSegmentError, StoreFullError, writing_to_disk
+from storage.kv import ledger
+from storage.kv.references import unused
+from storage.kv.segment_format import check_file
+
+ASIDE = ".damaged"
+"""Ends the ledger's name for a file that was set aside."""
+
+log = logging.getLogger(__name__)
+
+
+class DiskTier:
+    def __init__(self, database: SqliteDatabase) -> None:
+        self.root, self._database = database.root, database
+        self._incoming, self._journal = self.root / "incoming", self.root / "journal"
+        self._uses: dict[str, float] = {}
+
+    def path(self, name: str) -> Path:
+        if name.endswith(ASIDE):
+            return self.root / "damaged" / name
+        return self.root / "segments" / name[:2] / f"{name}.safetensors"
+
+    def has(self, key: str) -> bool:
+        return os.path.isfile(self.path(key))
+
+    def open(self, key: str) -> BinaryIO:
+        """No process evicts the file while it is open."""
+        file = self.path(key).open("rb", buffering=0)
+        with suppress(OSError):  # it is being evicted, and stays readable through this handle
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return file
+
+    def damage(self, key: str) -> DamagedSegmentError | None:
+        """Reads the whole file."""
+        try:
+            check_file(self.path(key), key)
+        except DamagedSegmentError as error:
+            return error
+        return None
+
+    def holds(self, key: str) -> bool:
+        """Whether the KV is where it lasts. In a cluster that is the tier below, which the next five deal with."""
+        return self.has(key)
+
+    def is_only_below(self, key: str) -> bool:
+        return False
+
+    def publish(self, key: str) -> None:
+        """Makes sure that the tier below has a file that was just computed."""
+
+    def offer(self, key: str) -> None:
+        """The same for a file that nobody waits for, as far as it can be done now."""
+
+    def fetch(self, keys: Collection[str]) -> dict[str, Future[bool]]:
+        """Starts to bring up those that the tier below may have. Each future says whether its file has come."""
+        return {}
+
+    def review(self) -> None:
+        """Removes the copies of what has left the tier below."""
+
+    def note_use(self, key: str) -> None:
+        """It reaches the ledger with the next write or `tidy`, so that a query never waits for the lock."""
+        self._uses[key] = time.time()
+
+    def write(self, key: str, content: bytes) -> None:
+        """When this returns the file is durable. Others are evicted only once its bytes are safely on the disk."""
+        temporary, path = self._incoming / f"{uuid.uuid4().hex}.tmp", self.path(key)
+        with writing_to_disk(), self.filling():
+            try:
+                write_synced(temporary, content)
+                make_folder(path.parent)
+                with self._database.lock():
+                    self._make_room(len(content), key)
+                    with self.changing([key]):
+                        temporary.replace(path)
+                        self.note_use(key)
+            finally:
+                temporary.unlink(missing_ok=True)
+            sync_folder(path.parent)
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Tells `gc` that files which no document has yet are about to be claimed."""
+        with self._folder_lock() as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            yield
+
+    def clear_incoming(self) -> bool:
+        """Removes what killed writers left. False, having done nothing, if any process is filling the store."""
+        with self._folder_lock() as descriptor:
+            if free := _try_exclusive(descriptor):
+                for path in self._incoming.iterdir():
+                    path.unlink()
+            return free
+
+    @contextmanager
+    def _folder_lock(self) -> Iterator[int]:
+        with writing_to_disk():
+            make_folder(self._incoming)
+            descriptor = os.open(self._incoming, os.O_RDONLY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def set_aside(self, key: str) -> None:
+        """Moves a damaged file to where it is never read, and is the first to be evicted."""
+        with writing_to_disk(), self._database.lock():
+            if self.has(key) and self.damage(key):  # another process may have rebuilt it meanwhile
+                make_folder(self.path(key + ASIDE).parent)
+                with self.changing([key, key + ASIDE]):
+                    self.path(key).replace(self.path(key + ASIDE))
+                    self._uses[key + ASIDE] = 0
+
+    def remove(self, names: Collection[str]) -> None:
+        with self.changing(names):
+            for name in names:
+                try:
+                    self.path(name).unlink(missing_ok=True)
+                except OSError as error:
+                    log.warning("Segment %s cannot be removed: %s", name, error.strerror)
+
+    def _remove_with_damaged(self, keys: Collection[str]) -> None:
+        self.remove([key + ending for key in keys for ending in ("", ASIDE)])
+
+    def abandon(self, keys: Collection[str]) -> None:
+        """Removes those of the files that nothing uses. It needs no room on the disk."""
+        with self._database.lock():
+            with self._database.transaction() as connection:
+                free = unused(connection, keys)
+            self.remove(free)
+
+    def sweep(self) -> None:
+        """Removes the files that changes to the catalog have let go of, unless they have been claimed again."""
+        with self._database.lock():
+            with self._database.transaction() as connection:
+                if not (keys := connection.scalars(sa.select(garbage.c.key)).all()):
+                    return
+                free = unused(connection, keys)
+            self._remove_with_damaged(free)
+            with self._database.transaction() as connection:
+                connection.execute(garbage.delete())
+
+    def tidy(self) -> None:
+        """Finishes what a killed process began, records uses, and evicts down to the cap."""
+        self.sweep()
+        self.trim()
+
+    def trim(self) -> None:
+        with self._database.lock():
+            with suppress(StoreFullError):
+                self._make_room(0)
+            if self._database.needs_scrub:
+                self._database.scrub()
+
+    def _make_room(self, size: int, replacing: str | None = None) -> None:
+        self.settle()
+        with self._database.transaction() as connection:
+            cap = read_settings(connection).max_size
+            replaced = (replacing and self._size(replacing)) or 0
+            if cap is None or (excess := ledger.bytes_used(connection) - replaced + size - cap) <= 0:
+                return
+            victims = []
+            for name, freed in ledger.oldest(connection) if size <= cap else ():
+                if name != replacing and not self._in_use(name):
+                    victims.append(name)
+                    if (excess := excess - freed) <= 0:
+                        break
+        if excess <= 0 or not size:
+            self.remove(victims)
+        if excess > 0:
+            raise StoreFullError(f"A segment of {size:,} bytes does not fit in the store's {cap:,} (--max-store-size).")
+
+    def _in_use(self, name: str) -> bool:
+        with suppress(OSError), self.path(name).open("rb", buffering=0) as file:
+            return not _try_exclusive(file.fileno())
+        return False
+
+    @contextmanager
+    def changing(self, names: Collection[str]) -> Iterator[None]:
+        """Whatever happens to these files inside, the ledger follows."""
+        with self._database.lock():
+            # On a full disk, files must still be removable.
+            with suppress(OSError), self._journal.open("a") as journal:
+                journal.write("".join(f"\n{name}" for name in names))
+            try:
+                yield
+            finally:
+                self.settle(names)
+
+    def settle(self, changed: Collection[str] = ()) -> None:
+        """For a caller that holds the lock: brings the ledger in line with the disk, for these and the journal's."""
+        names = {*changed}
+        with suppress(FileNotFoundError):
+            names.update(self._journal.read_text(errors="replace").replace("\0", "").split())
+        uses = {key: self._uses.pop(key) for key in list(self._uses)}
+        if names or uses:
+            with self._database.transaction() as connection:
+                ledger.record(connection, {name: self._size(name) for name in names}, time.time())
+                ledger.touch(connection, uses)
+            self._journal.unlink(missing_ok=True)
+
+    def _size(self, name: str) -> int | None:
+        with suppress(OSError):
+            return self.path(name).stat().st_size
+        return None
+
+
+def _try_exclusive(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

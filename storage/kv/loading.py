@@ -1,0 +1,109 @@
+"""Reads one request's segments in the background, in the order that the compute needs them."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent import futures
+from typing import Self
+
+from storage.errors import DamagedSegmentError
+from storage.kv.segment import SegmentKV, SegmentShape
+from storage.kv.segment_file import SegmentReader
+from storage.kv.segment_store import SegmentStore
+
+_RUNS_AHEAD = 2
+
+
+class Loading:
+    """Starts at once, and must be closed or finished. A part of `segments` may be used after a `wait` for it."""
+
+    def __init__(self, store: SegmentStore, shapes: Mapping[str, SegmentShape], runs: Sequence[Sequence[str]]) -> None:
+        """The parts of a run are read together, which takes fewer system calls."""
+        self.segments: dict[str, SegmentKV] = {}
+        self.bytes_read = 0
+        self.seconds_reading = 0.0
+        self.seconds_waited = 0.0
+        self._store, self._runs = store, [run for run in runs if run]
+        self._readers: list[SegmentReader] = []
+        self._parts: dict[str, futures.Future[None]] = {}
+        self._concluding: futures.Future[None] | None = None
+        self._thread = futures.ThreadPoolExecutor(1, "kvblend-load")
+        started = time.perf_counter()
+        try:
+            for key, shape in shapes.items():
+                found = self._store.open(key, shape)
+                if isinstance(found, SegmentReader):
+                    self._readers.append(found)
+                    found = found.segment
+                self.segments[key] = found
+        except BaseException:
+            self.close()
+            raise
+        for index, run in enumerate(self._runs if self._readers else ()):
+            self._parts = dict.fromkeys(run, self._thread.submit(self._read, index)) | self._parts
+        self.seconds_waited += time.perf_counter() - started
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read(self, index: int) -> None:
+        started = time.perf_counter()
+        for run in self._runs[index + _RUNS_AHEAD if index else 0 : index + _RUNS_AHEAD + 1]:
+            for reader in self._readers:
+                reader.announce(run)
+        damage = None
+        for reader in self._readers:
+            try:
+                self.bytes_read += reader.read(self._runs[index])
+            except DamagedSegmentError as error:
+                damage = error
+        self.seconds_reading += time.perf_counter() - started
+        if damage:
+            raise damage
+
+    def wait(self, *names: str) -> None:
+        """Raises DamagedSegmentError if one of these parts is damaged."""
+        started = time.perf_counter()
+        for name in names if self._readers else ():
+            self._parts[name].result()
+        self.seconds_waited += time.perf_counter() - started
+
+    def has(self, *names: str) -> bool:
+        """Whether `wait` would return at once."""
+        return not self._readers or all(self._parts[name].done() for name in names)
+
+    def is_whole(self, key: str) -> bool:
+        return all(reader.complete for reader in self._readers if reader.key == key)
+
+    def finish(self) -> futures.Future[None] | None:
+        """Leaves the parts that nobody needed to be read in the background, so that whole segments enter memory.
+
+        If any are left it returns their future, and closes itself when they are in.
+        """
+        if self.has(*self._parts):
+            self._conclude()
+            return None
+        self._concluding = self._thread.submit(self._conclude)
+        self._thread.shutdown(wait=False)
+        return self._concluding
+
+    def _conclude(self) -> None:
+        try:
+            for part in set(self._parts.values()):
+                if isinstance(error := part.exception(), DamagedSegmentError):
+                    self._store.discard(error)
+        finally:
+            self._release()
+
+    def close(self) -> None:
+        if not self._concluding:
+            self._thread.shutdown(cancel_futures=True)
+            self._release()
+
+    def _release(self) -> None:
+        for reader in self._readers:
+            reader.close()
+            if reader.complete:
+                self._store.remember(reader.key, reader.segment)

@@ -1,0 +1,85 @@
+"""Segments' KV by key, in a memory tier above the disk tier."""
+
+import logging
+import threading
+from contextlib import suppress
+from typing import Literal
+
+from cachetools import LRUCache
+
+from storage.errors import DamagedSegmentError, StoreError
+from storage.kv.disk_tier import DiskTier
+from storage.kv.segment import SegmentKV, SegmentShape
+from storage.kv.segment_file import SegmentReader, serialize
+from storage.kv.segment_format import reading
+
+Source = Literal["memory", "disk", "miss"]
+
+log = logging.getLogger(__name__)
+
+
+class SegmentStore:
+    """Any thread may use it. The memory tier holds what was read lately; a write goes to disk alone.
+
+    Memory holds nothing that the disk does not, so a delete by another process reaches it too. A request keeps its own
+    reference to what it reads, so eviction from memory cannot touch a segment in use.
+    """
+
+    def __init__(self, disk: DiskTier, memory_bytes: int, gpu_bytes: int | None = None) -> None:
+        """With `gpu_bytes` there is a tier on the GPU too, and segments are read into pinned memory."""
+        self.disk, self._pinned = disk, gpu_bytes is not None
+        self._lock = threading.Lock()
+        self._gpu, self._memory = (
+            LRUCache[str, SegmentKV](size, getsizeof=lambda segment: segment.nbytes)
+            for size in (gpu_bytes or 0, memory_bytes)
+        )
+
+    @property
+    def memory_bytes(self) -> int:
+        """The size of the larger tier above the disk."""
+        return int(max(self._gpu.maxsize, self._memory.maxsize))
+
+    @property
+    def room_beside_pool(self) -> int:
+        """The size of the tier that shares the device's memory with the pool."""
+        return int((self._gpu if self._pinned else self._memory).maxsize)
+
+    def locate(self, key: str) -> Source:
+        with self._lock:
+            if not self.disk.has(key):
+                self._gpu.pop(key, None)
+                self._memory.pop(key, None)
+                return "miss"
+            return "memory" if key in self._memory or key in self._gpu else "disk"
+
+    def open(self, key: str, shape: SegmentShape) -> SegmentKV | SegmentReader:
+        """Raises DamagedSegmentError if the segment is gone or unreadable."""
+        self.disk.note_use(key)
+        with self._lock:
+            if found := self._gpu.get(key) or self._memory.get(key):
+                return found
+        blank = SegmentKV.blank(shape, pinned=self._pinned)
+        with reading(key):
+            return SegmentReader(self.disk.open(key), key, blank)
+
+    def write(self, key: str, segment: SegmentKV) -> None:
+        self.disk.write(key, serialize(key, segment))
+
+    def remember(self, key: str, segment: SegmentKV) -> None:
+        tier = self._gpu if segment.kv.is_cuda else self._memory
+        with self._lock:
+            if segment.nbytes <= tier.maxsize and self.disk.has(key):
+                tier[key] = segment
+
+    def discard(self, error: DamagedSegmentError) -> None:
+        log.warning("The %s. Its tokens are computed in place until it is rebuilt.", error)
+        if error.lasting:
+            with suppress(StoreError):  # the request can do without
+                self.disk.set_aside(error.key)
+
+    def drop_removed(self) -> None:
+        """Frees the memory of segments that have left the disk."""
+        with self._lock:
+            keys = [*self._gpu, *self._memory]
+        for key in keys:
+            self.locate(key)

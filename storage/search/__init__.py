@@ -1,0 +1,1 @@
+"""The indexes that match pasted passages and retrieve stored ones."""
