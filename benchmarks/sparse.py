@@ -27,9 +27,9 @@ from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import greedy
 from blender.evaluation.reference import KL_TOKENS
 from blender.evaluation.trial import follow, precompute_all
-from blender.kernels.interface import KERNEL_BLOCK, Layout, Scoring, Steps
-from blender.kvcache.block_table import KVCache
-from blender.kvcache.pool import Blueprint, Pool
+from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.method.prefill import Blender
 from blender.model.model import Model
 from blender.profile import SparseSettings, find_profile
@@ -77,16 +77,18 @@ def _note_mass(
     kernel: Callable[..., Tensor],
     queries: Tensor,
     pages: Tensor,
-    steps: Steps,
+    metadata: DecodeMetadata,
     scoring: Scoring,
     chosen: Tensor | None,
 ) -> Tensor:
     if chosen is not None:
-        keys = pages[steps.tables[0], 0].transpose(0, 1).flatten(1, 2)[:, : steps.end].float()
+        keys = pages[metadata.tables[0], 0].transpose(0, 1).flatten(1, 2)[:, : metadata.end].float()
         weights = (queries.view(len(keys), -1, keys.shape[2]).float() @ keys.mT * scoring.scale).softmax(-1)
-        kept = torch.zeros(len(keys), steps.end // KERNEL_BLOCK + 2, dtype=torch.bool).scatter_(1, chosen[0] + 1, True)
-        masses.append(float((weights * kept[:, None, torch.arange(steps.end) // KERNEL_BLOCK + 1]).sum(-1).mean()))
-    return kernel(queries, pages, steps, scoring, chosen)
+        kept = torch.zeros(len(keys), metadata.end // KERNEL_BLOCK + 2, dtype=torch.bool).scatter_(
+            1, chosen[0] + 1, True
+        )
+        masses.append(float((weights * kept[:, None, torch.arange(metadata.end) // KERNEL_BLOCK + 1]).sum(-1).mean()))
+    return kernel(queries, pages, metadata, scoring, chosen)
 
 
 @app.command()
@@ -100,7 +102,7 @@ def quality(
 ) -> None:
     """KL from dense decoding to the profile's sparse decoding, after one blended prefill, along the dense answer."""
     built, profile = build_model(Checkpoint.load(model), ModelSettings(model))
-    builder, kls, agreed, masses = PromptBuilder(built.tokenizer, built.geometry.window), [], [], list[float]()
+    builder, kls, agreed, masses = PromptBuilder(built.tokenizer, built.geometry.max_model_len), [], [], list[float]()
     with closing(Catalog(cache)) as catalog:
         blender = Blender(built, profile, SegmentStore(catalog.disk, 0), DEFAULT_KV_DTYPE)
         for _, prompt in zip(range(limit), long_prompts(read_questions(file, skip), tokens, builder), strict=False):
@@ -124,8 +126,8 @@ def quality(
     )
 
 
-def _filled(blueprint: Blueprint, tokens: int) -> KVCache:
-    cache = KVCache(Pool(blueprint, blueprint.blocks_to_hold(tokens)))
+def _filled(config: KVCacheConfig, tokens: int) -> BlockTable:
+    cache = BlockTable(Pool(config, config.blocks_to_hold(tokens)))
     cache.reserve(0, tokens)
     cache.pool.kv.copy_(torch.randn(cache.pool.kv.shape[1:]))
     return cache
@@ -160,10 +162,10 @@ def speed(tokens: list[int], model: str = DEFAULT_MODEL, repeats: int = 25) -> N
     """On random weights and KV of the model's shape, with the sparse settings of its profile."""
     real = Checkpoint.load(model)
     settings = find_profile(model, real.fingerprint, real.geometry.layers, None).sparse or SparseSettings(min_tokens=0)
-    built = random_checkpoint(model, "cpu", window=max(tokens) + 1).build("cpu")
+    built = random_checkpoint(model, "cpu", max_model_len=max(tokens) + 1).build("cpu")
     sparsity = Sparsity(built, settings)
     for length in tokens:
-        cache = _filled(Blueprint(built, codes=sparsity.codes), length)
+        cache = _filled(KVCacheConfig(built, codes=sparsity.codes), length)
         hashing = _in_turns({"hashing the prompt": partial(sparsity.catch_up, cache, length - 1)}, 1)
         steps = {
             name: partial(step, built, [Input(cache, 5, length - 1, name == "sparse")], sparsity)
@@ -180,7 +182,7 @@ def layouts(model: str = DEFAULT_MODEL, tokens: int = 4000, repeats: int = 9) ->
     for built in (checkpoint.build("cpu", compiled=compiled) for compiled in (True, False)):
         contenders: dict[str, Callable[[], Any]] = {}
         for layout in get_args(Layout):
-            cache = _filled(Blueprint(built, layout=layout), tokens)
+            cache = _filled(KVCacheConfig(built, layout=layout), tokens)
             contenders[f"step, {layout}"] = partial(
                 _attention_seconds, built, partial(step, built, [Input(cache, 5, tokens - 1)])
             )

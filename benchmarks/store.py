@@ -23,7 +23,7 @@ import typer
 
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.evaluation.stock import load_stock
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.client import Client
@@ -67,9 +67,9 @@ def rate(file: Path | None = None, model: str = DEFAULT_MODEL, rounds: int = 4, 
         stock.time([0] * 64, 1)
         for group in (documents[at * each : (at + 1) * each] for at in range(rounds)):
             seconds["precompute"] += _seconds(partial(target.store, group, lambda _: None))
-            for segment in (found for document in group for found in target.shelf.cut(document).segments.values()):
+            for segment in (found for document in group for found in target.writer.cut(document).segments.values()):
                 seconds["bare prefill"] += _seconds(
-                    partial(extend, bare, KVCache.alone(bare, len(segment)), segment, 0)
+                    partial(extend, bare, BlockTable.alone(bare, len(segment)), segment, 0)
                 )
                 seconds["stock transformers"] += stock.time(segment, 1)[0]
                 tokens += len(segment)

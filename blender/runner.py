@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from blender.kernels.interface import Sight
-from blender.kvcache.block_table import KVCache, Places, place_in
+from blender.kernels.interface import PrefillMetadata
+from blender.kvcache.block_table import BlockTable, SlotMapping, store_kv
 from blender.kvcache.pool import Pool
 from blender.model.model import Model
 
@@ -21,13 +21,13 @@ def no_pulse() -> None:
     """For work that nobody watches."""
 
 
-class Pass:
+class ForwardBatch:
     """What rows do in a layer whichever sequences they belong to."""
 
     def __init__(
-        self, model: Model, pool: Pool, tokens: Tensor, places: Places, pulse: Pulse, *, int8: bool = False
+        self, model: Model, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, pulse: Pulse, *, int8: bool = False
     ) -> None:
-        self._model, self._pool, self.places, self._pulse, self._int8 = model, pool, places, pulse, int8
+        self._model, self._pool, self.slot_mapping, self._pulse, self._int8 = model, pool, slot_mapping, pulse, int8
         self._state = model.embedding[tokens.to(model.kernels.device)].to(model.kernels.activations)
         if model.embedding_scale != 1:
             self._state *= model.embedding_scale
@@ -41,7 +41,7 @@ class Pass:
     def write(self, layer: int) -> Tensor:
         """Puts what `project` gives in the pool, and returns it."""
         kv = self.project(layer)
-        place_in(self._pool, layer, kv, self.places)
+        store_kv(self._pool, layer, kv, self.slot_mapping)
         return kv
 
     def queries(self, layer: int) -> Tensor:
@@ -51,8 +51,8 @@ class Pass:
         if weights.rotation is None:
             return free.contiguous()
         queries = free.new_empty(free.shape)
-        self._model.kernels.place(
-            free[None], queries[None, None], self._order, (weights.rotation, self.places.positions)
+        self._model.kernels.store_kv(
+            free[None], queries[None, None], self._order, (weights.rotation, self.slot_mapping.positions)
         )
         return queries
 
@@ -68,13 +68,13 @@ class Pass:
         return (cap * (logits / cap).tanh() if cap else logits).cpu()
 
 
-class Rows(Pass):
+class PrefillBatch(ForwardBatch):
     """Rows of one sequence."""
 
     def __init__(
         self,
         model: Model,
-        cache: KVCache,
+        cache: BlockTable,
         tokens: Tensor,
         positions: Tensor,
         pulse: Pulse,
@@ -85,36 +85,42 @@ class Rows(Pass):
         """tokens, positions: [rows] on the CPU, with positions ascending."""
         self._cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
         cache.reserve(int(positions[0]), self._end)
-        super().__init__(model, cache.pool, tokens, cache.places(positions), pulse, int8=int8)
+        super().__init__(model, cache.pool, tokens, cache.slot_mapping(positions), pulse, int8=int8)
         self._firsts: dict[int | None, Tensor] = {}
         self._int8_attention = int8_attention
 
     def keep(self, rows: Tensor | slice) -> None:
         """Drops all other rows from here on. The last one must stay."""
         self._state, self.positions, self._firsts = self._state[rows], self.positions[rows], {}
-        self.places = Places(self.places.positions[rows], tuple(slots[rows] for slots in self.places.slots))
+        self.slot_mapping = SlotMapping(
+            self.slot_mapping.positions[rows], tuple(slots[rows] for slots in self.slot_mapping.slots)
+        )
         self._order = self._order[: len(self.positions)]
 
-    def advance(self, layer: int, hidden: Tensor | None = None) -> None:
-        """Takes the rows through the rest of a layer. hidden: [positions], true for those that they must not see."""
-        self.absorb(layer, self.attend(layer, self.queries(layer), hidden))
+    def advance(self, layer: int, key_mask: Tensor | None = None) -> None:
+        """Takes the rows through the rest of a layer. key_mask: [positions], true for those that they must not see."""
+        self.absorb(layer, self.attend(layer, self.queries(layer), key_mask))
 
-    def attend(self, layer: int, queries: Tensor, hidden: Tensor | None = None, peaks: Tensor | None = None) -> Tensor:
+    def attend(
+        self, layer: int, queries: Tensor, key_mask: Tensor | None = None, peaks: Tensor | None = None
+    ) -> Tensor:
         """queries: [heads, rows, width], of the last so many rows."""
-        kernels, window = self._model.kernels, self._model.geometry.specs[layer].window
+        kernels, window = self._model.kernels, self._model.geometry.specs[layer].sliding_window
         if window not in self._firsts:
-            self._firsts[window] = (self.places.positions - (window or self._end) + 1).clamp_(min=0)
-        first, last = self._firsts[window], self.places.positions
+            self._firsts[window] = (self.slot_mapping.positions - (window or self._end) + 1).clamp_(min=0)
+        first, last = self._firsts[window], self.slot_mapping.positions
         if (rows := queries.shape[1]) < last.shape[0]:
             first, last = first[-rows:], last[-rows:]
-        hidden = None if hidden is None else hidden.to(kernels.device)
-        sight = Sight(self._cache.table(layer), first, last, self._end, hidden, self._int8_attention and rows > 1)
-        return kernels.attend(queries, self._pool.pages[layer], sight, self._model.layers[layer].scoring, peaks)
+        key_mask = None if key_mask is None else key_mask.to(kernels.device)
+        metadata = PrefillMetadata(
+            self._cache.table(layer), first, last, self._end, key_mask, self._int8_attention and rows > 1
+        )
+        return kernels.attend(queries, self._pool.pages[layer], metadata, self._model.layers[layer].scoring, peaks)
 
-    def attend_and_score(self, layer: int, queries: Tensor, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def attend_and_score(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The attention's output, and each position's highest attention weight over heads and rows: [positions]."""
         peaks = torch.zeros(self._model.geometry.specs[layer].kv_heads, self._end, device=self._model.kernels.device)
-        return self.attend(layer, queries, hidden, peaks), peaks.amax(0)
+        return self.attend(layer, queries, key_mask, peaks), peaks.amax(0)
 
     def finish(self, outputs: int) -> Tensor:
         """After the last layer's `write`: the logits of the last `outputs` rows, the only ones taken further."""
@@ -126,13 +132,13 @@ class Rows(Pass):
 
 
 def extend(
-    model: Model, cache: KVCache, tokens: Sequence[int], start: int, pulse: Pulse = no_pulse, *, outputs: int = 1
+    model: Model, cache: BlockTable, tokens: Sequence[int], start: int, pulse: Pulse = no_pulse, *, outputs: int = 1
 ) -> Tensor:
     """Runs consecutive tokens from position `start` in exact arithmetic. Returns logits: [outputs, vocabulary]."""
     end = start + len(tokens)
-    if end > model.geometry.window:
+    if end > model.geometry.max_model_len:
         raise ValueError(f"position {end} is past the model's window")
-    rows = Rows(model, cache, torch.tensor(tokens), torch.arange(start, end), pulse)
+    rows = PrefillBatch(model, cache, torch.tensor(tokens), torch.arange(start, end), pulse)
     last = len(model.layers) - 1
     for layer in range(last):
         rows.write(layer)

@@ -24,6 +24,17 @@ class BlendSettings:
 
 
 @dataclass(frozen=True)
+class BlendPlan:
+    """A request's blend settings with nothing left open."""
+
+    selector: SelectorName
+    ratio: float
+
+    def recomputed(self, stored: int) -> int:
+        return round(self.ratio * stored)
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     model: str = DEFAULT_MODEL
     device: str = "auto"

@@ -22,7 +22,7 @@ class CacheSpec:
     planes: int
     kv_heads: int
     width: int
-    window: int | None = None
+    sliding_window: int | None = None
     """With a sliding window, how many positions a token sees, its own included."""
 
     def row_bytes(self, dtype: str) -> int:
@@ -38,7 +38,7 @@ class CacheSpec:
 
     def first_block(self, tokens: int) -> int:
         """The first block that a sequence of this length still needs."""
-        return max(0, tokens - self.window) // BLOCK_TOKENS if self.window else 0
+        return max(0, tokens - self.sliding_window) // BLOCK_TOKENS if self.sliding_window else 0
 
     def pages(self, tokens: int) -> int:
         """How many a sequence holds once its prompt has been read."""

@@ -139,7 +139,7 @@ class Engine:
     def _serve(self) -> None:
         try:
             blender = self._load()
-            prompts = PromptBuilder(blender.model.tokenizer, blender.model.geometry.window, blender.longest)
+            prompts = PromptBuilder(blender.model.tokenizer, blender.model.geometry.max_model_len, blender.longest)
             self._ready = ready = Loaded(blender, prompts, Scheduler(blender, self._max_running))
         except Exception as error:
             self.startup.set_exception(error)

@@ -30,7 +30,7 @@ class Checkpoint:
         kernels = choose_kernels(device, dtype, geometry.specs[0], geometry.heads, scoring, compiled=compiled)
         int8 = int8 and kernels.has_int8
         assembler, ends = (
-            Assembler(decoder, kernels, geometry.window, int8=int8),
+            Assembler(decoder, kernels, geometry.max_model_len, int8=int8),
             self.source.generation_config.eos_token_id,
         )
         stop_tokens = {self.tokenizer.end_token, *(ends if isinstance(ends, list) else [ends])}

@@ -15,11 +15,11 @@ from blender.model.tokenizer import Tokenizer
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 
 
-def random_checkpoint(name: str, device: str, window: int | None = None) -> Checkpoint:
+def random_checkpoint(name: str, device: str, max_model_len: int | None = None) -> Checkpoint:
     """`name` is a config.json, its folder or a hub name. The weights are made on the device, in bfloat16."""
     config = read_config(name).get_text_config()
     vars(config).pop("quantization_config", None)
-    config.max_position_embeddings = max(config.max_position_embeddings, window or 0)
+    config.max_position_embeddings = max(config.max_position_embeddings, max_model_len or 0)
     torch.manual_seed(0)
     with choose_device(device):
         source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")

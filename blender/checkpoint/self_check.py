@@ -9,9 +9,9 @@ from torch import Tensor
 
 from blender.checkpoint.assembly import rotary_order
 from blender.errors import ModelError
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.model.model import Model
-from blender.runner import Rows, no_pulse
+from blender.runner import PrefillBatch, no_pulse
 
 _TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _LAYERS = 8  # every family has shown all its kinds of layer by then
@@ -19,13 +19,16 @@ _TOLERANCE = 0.15  # rounding to 16 bits stays under a third of this, and a wron
 
 
 def check_against_source(model: Model, decoder: Any) -> None:
-    tokens = torch.tensor(model.tokenizer.encode(_TEXT).ids[: model.geometry.window // 2])
+    tokens = torch.tensor(model.tokenizer.encode(_TEXT).ids[: model.geometry.max_model_len // 2])
     near, layers = torch.arange(len(tokens)), min(_LAYERS, model.geometry.layers)
-    far = near + model.geometry.window - len(tokens)
-    moved = KVCache.alone(model, len(tokens))
-    rows, places = Rows(model, KVCache.alone(model, len(tokens)), tokens, near, no_pulse), moved.places(near)
+    far = near + model.geometry.max_model_len - len(tokens)
+    moved = BlockTable.alone(model, len(tokens))
+    rows, slot_mapping = (
+        PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, near, no_pulse),
+        moved.slot_mapping(near),
+    )
     for layer, expected in enumerate(_source_kv(decoder, tokens, far, layers)):
-        moved.place(layer, rows.write(layer), replace(places, positions=far.to(places.positions.device)))
+        moved.store_kv(layer, rows.write(layer), replace(slot_mapping, positions=far.to(slot_mapping.positions.device)))
         rows.advance(layer)
         found = moved.read(layer, len(tokens)).float().cpu()
         # The median leaves out a token whose choice of experts was tipped by rounding.

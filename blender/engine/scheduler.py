@@ -15,7 +15,7 @@ from torch import Tensor
 from blender.engine.decode import Input, step
 from blender.engine.sampling import Sampler
 from blender.errors import CancelledError, PoolFullError
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Blender, Prefill
 from blender.method.report import Report
 from blender.prompt import Prompt
@@ -66,7 +66,7 @@ class _Choice:
     request: Request
     number: int
     sampler: Sampler
-    cache: KVCache
+    cache: BlockTable
     sparse: bool = False
 
     @property
@@ -105,7 +105,7 @@ class Scheduler:
         def choice(number: int) -> _Choice:
             seed = None if request.sampling.seed is None else request.sampling.seed + number
             sampler = Sampler(replace(request.sampling, seed=seed), request.prompt.tokens)
-            return _Choice(request, number, sampler, KVCache(self._blender.pool))
+            return _Choice(request, number, sampler, BlockTable(self._blender.pool))
 
         self._waiting.append([choice(number) for number in range(request.choices)])
 

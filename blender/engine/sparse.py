@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from blender.errors import ModelError
-from blender.kernels.interface import KERNEL_BLOCK, Search
-from blender.kvcache.block_table import KVCache
+from blender.kernels.interface import KERNEL_BLOCK, BlockSearch
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import Codes
 from blender.model.model import Model
 from blender.profile import SparseSettings
@@ -23,7 +23,7 @@ class Sparsity:
         self.shares: dict[int, float] = {}
         self.reusing: set[int] = set()
         for layer, spec in enumerate(model.geometry.specs):
-            policy = "dense" if spec.window else settings.layers.get(layer, settings.share)
+            policy = "dense" if spec.sliding_window else settings.layers.get(layer, settings.share)
             if isinstance(policy, float):
                 self.shares[layer] = policy
             elif policy == "reuse":
@@ -33,16 +33,16 @@ class Sparsity:
         self.matrix = _matrix(model, settings).contiguous().to(model.kernels.device)
         self.codes = Codes(tuple(self.shares), self.matrix.shape[1] // 8)
 
-    def catch_up(self, cache: KVCache, tokens: int) -> None:
+    def catch_up(self, cache: BlockTable, tokens: int) -> None:
         """Hashes the keys that the cache has no codes for. They are rotated already, so codes fit their positions."""
         if cache.coded < tokens:
-            pool, slots = cache.pool, cache.places(torch.arange(cache.coded, tokens)).slots
+            pool, slots = cache.pool, cache.slot_mapping(torch.arange(cache.coded, tokens)).slots
             for layer in self.shares:
-                own = slots[pool.blueprint.seats[layer][0]]
+                own = slots[pool.config.layer_to_group[layer][0]]
                 self._model.kernels.hash_keys(pool.pages[layer], own, self.matrix, pool.codes[layer])
             cache.coded = tokens
 
-    def searches(self, lengths: Sequence[int], sparse: Sequence[bool]) -> dict[int, Search]:
+    def searches(self, lengths: Sequence[int], sparse: Sequence[bool]) -> dict[int, BlockSearch]:
         """By layer. A row that is not sparse takes all its blocks, so its codes do not matter."""
         settings = self.settings
 
@@ -50,13 +50,13 @@ class Sparsity:
             wanted = min(share * tokens, settings.max_tokens or tokens) / KERNEL_BLOCK
             return max(math.ceil(wanted), settings.first_blocks + settings.last_blocks)
 
-        def search(share: float) -> Search:
+        def search(share: float) -> BlockSearch:
             blocks = [math.ceil(tokens / KERNEL_BLOCK) for tokens in lengths]
             counts = [
                 min(has, count(n, share)) if on else has for has, n, on in zip(blocks, lengths, sparse, strict=True)
             ]
             on_device = torch.tensor(counts, device=self.matrix.device)
-            return Search(on_device, max(counts), settings.first_blocks, settings.last_blocks, settings.reduction)
+            return BlockSearch(on_device, max(counts), settings.first_blocks, settings.last_blocks, settings.reduction)
 
         by_share = {share: search(share) for share in set(self.shares.values())}
         return {layer: by_share[share] for layer, share in self.shares.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blender.engine.decode import Input, step
 from blender.engine.sparse import Sparsity
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.model.model import Model
 
 
@@ -16,7 +16,7 @@ from blender.model.model import Model
 class Continuation:
     """At most `limit` tokens from `position` on. logits: [1, vocabulary], for the first of them."""
 
-    cache: KVCache
+    cache: BlockTable
     position: int
     logits: Tensor
     limit: int
@@ -30,7 +30,7 @@ def greedy_batch(
     tokens, logits = [[int(one.logits[-1].argmax())] for one in batch], [[one.logits[-1]] for one in batch]
 
     def unfinished(row: int) -> bool:
-        room = min(batch[row].limit, model.geometry.window - batch[row].position)
+        room = min(batch[row].limit, model.geometry.max_model_len - batch[row].position)
         return tokens[row][-1] not in model.stop_tokens and len(tokens[row]) < room
 
     while rows := list(filter(unfinished, range(len(batch)))):
@@ -44,5 +44,5 @@ def greedy_batch(
     return [(answer, torch.stack(steps)) for answer, steps in zip(tokens, logits, strict=True)]
 
 
-def greedy(model: Model, cache: KVCache, position: int, logits: Tensor, limit: int) -> tuple[list[int], Tensor]:
+def greedy(model: Model, cache: BlockTable, position: int, logits: Tensor, limit: int) -> tuple[list[int], Tensor]:
     return greedy_batch(model, [Continuation(cache, position, logits, limit)])[0]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from blender.evaluation.reference import Reference
-from blender.kvcache.block_table import KVCache
-from blender.kvcache.prefix_cache import Known
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.prefix_cache import PrefixMatch
 from blender.method.prefill import Blender
 from blender.method.probe import probe_digests
 from blender.method.selectors import Digest, best_tokens
@@ -22,11 +22,11 @@ def layer_merits(blender: Blender, prompt: Prompt, reference: Reference) -> Tens
     layers = tuple(range(blender.model.geometry.layers))
     lookups = blender.look_up(prompt)
     answered = replace(prompt, tokens=(*prompt.tokens, *reference.answer[:-1]))
-    with KVCache(blender.pool) as cache:
+    with BlockTable(blender.pool) as cache:
         cache.reserve(0, len(answered.tokens))
-        with blender.open_context(answered, lookups, Digest(layers), Known(cache)) as context:
+        with blender.open_context(answered, lookups, Digest(layers), PrefixMatch(cache)) as context:
             wanted = (blender.selector("full-view", answered).score(context) * context.stored)[: len(prompt.tokens)]
-        with blender.open_context(prompt, lookups, Digest(layers), Known(cache)) as context:
+        with blender.open_context(prompt, lookups, Digest(layers), PrefixMatch(cache)) as context:
             tenth, by_layer = math.ceil(int(context.stored.sum()) / 10), probe_digests(context, layers)
             found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in by_layer]
     return wanted.new_tensor(found) / wanted.sum()

@@ -12,7 +12,7 @@ _RESAMPLES = 4000
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Interval:
     """A value and its 95% interval."""
 
     value: float
@@ -37,7 +37,7 @@ def f1(answer: str, label: str) -> float:
     return 2 * (given & wanted).total() / max(given.total() + wanted.total(), 1)
 
 
-def mean(values: Sequence[float], contexts: Sequence[Hashable] | None = None) -> Estimate:
+def mean(values: Sequence[float], contexts: Sequence[Hashable] | None = None) -> Interval:
     """`contexts` names each value's context. Questions on one context are not independent, so it is resampled whole."""
     sums, counts = _resampled_sums([values, [1] * len(values)], contexts)
     return _estimate(float(np.mean(values)), sums / counts)
@@ -45,7 +45,7 @@ def mean(values: Sequence[float], contexts: Sequence[Hashable] | None = None) ->
 
 def paired_ratio(
     values: Sequence[float], baseline: Sequence[float], contexts: Sequence[Hashable] | None = None
-) -> Estimate | None:
+) -> Interval | None:
     """The ratio of two means over the same questions, which are resampled together. None if the baseline is 0."""
     if not any(baseline):
         return None
@@ -65,6 +65,6 @@ def _resampled_sums(columns: Sequence[Sequence[float]], contexts: Sequence[Hasha
     return [np.bincount(numbers, np.asarray(column, dtype=float))[picks].sum(axis=1) for column in columns]
 
 
-def _estimate(value: float, resampled: np.ndarray) -> Estimate:
+def _estimate(value: float, resampled: np.ndarray) -> Interval:
     low, high = np.percentile(resampled, [2.5, 97.5])
-    return Estimate(value, float(low), float(high))
+    return Interval(value, float(low), float(high))

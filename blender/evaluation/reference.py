@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from blender.evaluation.greedy import Continuation, greedy_batch
-from blender.kvcache.block_table import KVCache
-from blender.kvcache.pool import Blueprint, Pool
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.model.model import Model
 from blender.prompt import Prompt
 from blender.runner import extend
@@ -57,16 +57,16 @@ class References:
             by_context[prompt.context].append(prompt)
         for context, alike in by_context.items():
             model = self._model = self._model or self._build()
-            blueprint, rest = Blueprint(model), max(len(prompt.tokens) for prompt in alike) - len(context)
-            answering = min(_BATCH, len(alike)) * blueprint.blocks_to_hold(rest + ANSWER_TOKENS)
-            shared = KVCache(Pool(blueprint, blueprint.blocks_to_hold(len(context)) + answering))
+            config, rest = KVCacheConfig(model), max(len(prompt.tokens) for prompt in alike) - len(context)
+            answering = min(_BATCH, len(alike)) * config.blocks_to_hold(rest + ANSWER_TOKENS)
+            shared = BlockTable(Pool(config, config.blocks_to_hold(len(context)) + answering))
             if context:
                 extend(model, shared, context, 0, outputs=0)
             for first in range(0, len(alike), _BATCH):
                 self._answer(model, shared, len(context), batch := alike[first : first + _BATCH])
                 advance(len(batch))
 
-    def _answer(self, model: Model, shared: KVCache, known: int, prompts: Sequence[Prompt]) -> None:
+    def _answer(self, model: Model, shared: BlockTable, known: int, prompts: Sequence[Prompt]) -> None:
         with ExitStack() as stack:
             batch = []
             for prompt in prompts:

@@ -6,14 +6,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from blender.kvcache.block_table import KVCache
-from blender.kvcache.prefix_cache import Known
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.prefix_cache import PrefixMatch
 from blender.method.correction import as_matrix, interpolation, pack
 from blender.method.prefill import Blender
 from blender.method.selectors import Leading
 from blender.profile import Correction, Knots
 from blender.prompt import Prompt
-from blender.runner import Rows, no_pulse
+from blender.runner import PrefillBatch, no_pulse
 from storage.kv.quantization import decode
 
 _FIRST_POSITIONS = (25, 100, 250, 500)
@@ -46,11 +46,11 @@ def knots_up_to(tokens: int) -> Knots:
 def measure(blender: Blender, prompt: Prompt, knots: Knots) -> Sums:
     """Runs an exact prefill beside the prompt's stored KV."""
     model, positions = blender.model, torch.arange(prompt.prefix, len(prompt.tokens))
-    known, errors = Known(KVCache.alone(model, len(prompt.tokens))), []
+    known, errors = PrefixMatch(BlockTable.alone(model, len(prompt.tokens))), []
     with blender.open_context(prompt, blender.look_up(prompt), Leading(), known) as context:
         features = as_matrix(*interpolation(knots, prompt.spans, len(prompt.tokens)), knots.vectors)[context.stored]
         features, among_rows = features.to(model.kernels.device), context.stored[positions].nonzero()[:, 0]
-        rows = Rows(model, known.cache, torch.tensor(prompt.tokens)[positions], positions, no_pulse)
+        rows = PrefillBatch(model, known.cache, torch.tensor(prompt.tokens)[positions], positions, no_pulse)
         for layer in range(model.geometry.layers):
             true = rows.write(layer)[:, :, among_rows].float()
             errors.append(features.T @ (true - decode(context.stored_kv(layer))))

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from blender.checkpoint.random_weights import random_checkpoint
 from blender.evaluation.greedy import greedy
 from blender.evaluation.stock import Stock
-from blender.kvcache.pool import Blueprint
+from blender.kvcache.pool import KVCacheConfig
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.method.prefill import Blender
 from blender.prompt import Prompt, Span
@@ -34,14 +34,14 @@ class ShapeRace:
         self, settings: ModelSettings, blend: BlendSettings, catalog: Catalog, longest: int, *, stock: bool
     ) -> None:
         checkpoint = random_checkpoint(settings.model, settings.device)
-        if longest + _NEW_TOKENS > checkpoint.geometry.window:
+        if longest + _NEW_TOKENS > checkpoint.geometry.max_model_len:
             raise UserError(
-                f"{longest} tokens and an answer do not fit the model's window of {checkpoint.geometry.window}."
+                f"{longest} tokens and an answer do not fit the model's window of {checkpoint.geometry.max_model_len}."
             )
         model, profile = build_model(checkpoint, settings)
         self.model, self._catalog, self._chance = replace(model, stop_tokens=frozenset()), catalog, random.Random(0)
-        blueprint, on_gpu = Blueprint(model), model.kernels.device.type == "cuda"
-        memory = MemorySettings(blueprint.blocks_to_hold(longest + SEGMENT_TOKENS) * blueprint.block_bytes)
+        config, on_gpu = KVCacheConfig(model), model.kernels.device.type == "cuda"
+        memory = MemorySettings(config.blocks_to_hold(longest + SEGMENT_TOKENS) * config.block_bytes)
 
         def blender(host: int, gpu: int) -> Blender:
             store = SegmentStore(catalog.disk, host, gpu if on_gpu else None)

@@ -12,7 +12,7 @@ from blender.engine.decode import Input, step
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.evaluation.reference import ANSWER_TOKENS, Reference
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Blender, Prefill
 from blender.model.model import Model
 from blender.prompt import Prompt
@@ -62,7 +62,7 @@ def run_trials(
     """Gives each as it ends. Answers that leave the reference's wait, to be decoded in a batch."""
     waiting: list[_Diverged] = []
     for case, reference in cases:
-        needed = blender.pool.blueprint.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
+        needed = blender.pool.config.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
         if len(waiting) == _BATCH or blender.pool.free < 2 * needed:
             yield from _finish(blender, waiting)
             waiting = []
@@ -74,7 +74,7 @@ def run_trials(
     yield from _finish(blender, waiting)
 
 
-def follow(model: Model, cache: KVCache, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
+def follow(model: Model, cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
     """The logits after each of the tokens, as decoding would give them."""
     if sparsity is None:
         return extend(model, cache, tokens, start, outputs=len(tokens))

@@ -75,11 +75,11 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Sight:
+class PrefillMetadata:
     """The positions that some rows of one sequence attend to.
 
     first, last: [rows], ascending, both ends included. `end` is the last row's `last` + 1.
-    hidden: [end], true where a position has no KV. Its slot may hold anything, NaN too.
+    key_mask: [end], true where a position has no KV. Its slot may hold anything, NaN too.
     `int8` permits int8 arithmetic, which the kernels use if they have it.
     """
 
@@ -87,12 +87,12 @@ class Sight:
     first: Tensor
     last: Tensor
     end: int
-    hidden: Tensor | None = None
+    key_mask: Tensor | None = None
     int8: bool = False
 
 
 @dataclass(frozen=True)
-class Steps:
+class DecodeMetadata:
     """The positions that one row each of several sequences attends to.
 
     tables: [rows, blocks]. first, last: [rows], both ends included. `end` is the highest `last` + 1.
@@ -106,16 +106,16 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Search:
+class BlockSearch:
     """How to choose kernel blocks. counts: [rows], how many each row takes, at most `most`.
 
-    Its first `opening` and last `closing` blocks are always among them.
+    Its first `first_blocks` and last `last_blocks` blocks are always among them.
     """
 
     counts: Tensor
     most: int
-    opening: int
-    closing: int
+    first_blocks: int
+    last_blocks: int
     reduction: Reduction
 
 
@@ -144,30 +144,30 @@ class Kernels(Protocol):
     def normalize(self, norm: Norm, x: Tensor) -> None:
         """In place, over the last dimension of x: [heads, rows, features], which may be strided in the others."""
 
-    def place(
+    def store_kv(
         self,
         source: Tensor,
         target: Tensor,
         slots: Tensor,
-        turn: tuple[Rotation, Tensor] | None = None,
+        rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
         """Writes source: [planes, heads, tokens, width] to target: [blocks, planes, heads, size, width].
 
-        A token goes to block `slot // size`, at `slot % size`. It is shifted, and then plane 0 is turned to its
+        A token goes to block `slot // size`, at `slot % size`. It is shifted, and then plane 0 is rotated to its
         position. Either tensor may be int8, and strided in all but its last dimension.
         """
 
     def attend(
-        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
         """queries: [heads, rows, width] -> [rows, heads * value_width].
 
-        peaks: [kv_heads, sight.end], zeroed float32, takes each position's highest weight over rows and heads.
+        peaks: [kv_heads, metadata.end], zeroed float32, takes each position's highest weight over rows and heads.
         """
 
     def step(
-        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: DecodeMetadata, scoring: Scoring, chosen: Tensor | None = None
     ) -> Tensor:
         """As `attend`. With chosen: [rows, kv_heads, most], from `choose`, it sees only those kernel blocks."""
 
@@ -177,8 +177,10 @@ class Kernels(Protocol):
         matrix: [width, bits] in float32. Bit i of a byte is set if the byte's product i is above 0.
         """
 
-    def choose(self, queries: Tensor, matrix: Tensor, codes: Tensor, steps: Steps, search: Search) -> Tensor:
+    def choose(
+        self, queries: Tensor, matrix: Tensor, codes: Tensor, metadata: DecodeMetadata, search: BlockSearch
+    ) -> Tensor:
         """The kernel blocks whose keys' codes are nearest to that of each group's mean query; of equals, the earlier.
 
-        Returns [rows, kv_heads, most]: their numbers in the sequence, ascending, and then -1. `steps.first` is all 0.
+        Returns [rows, kv_heads, most]: their numbers in the sequence, ascending, and then -1. Every `first` is 0.
         """

@@ -6,16 +6,16 @@ from torch.nn import functional
 
 from blender.kernels.interface import (
     KERNEL_BLOCK,
+    BlockSearch,
+    DecodeMetadata,
     Layout,
     Linear,
     Norm,
+    PrefillMetadata,
     Projection,
     Rotation,
     Scoring,
-    Search,
     Shift,
-    Sight,
-    Steps,
 )
 from blender.specs import BLOCK_TOKENS
 from storage.kv.quantization import decode, encode
@@ -59,24 +59,24 @@ class PlainKernels:
     def normalize(self, norm: Norm, x: Tensor) -> None:
         x.copy_(norm(x))
 
-    def place(
+    def store_kv(
         self,
         source: Tensor,
         target: Tensor,
         slots: Tensor,
-        turn: tuple[Rotation, Tensor] | None = None,
+        rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
         rows = decode(source).to(torch.float32, copy=True)
         if shift:
             for indices, weights in zip(shift.indices.T, shift.weights.T, strict=True):
                 rows.addcmul_(shift.table[:, :, indices], weights[:, None])
-        if turn:
-            rotation, positions = turn
+        if rope:
+            rotation, positions = rope
             cos, sin = rotation.cos[positions], rotation.sin[positions]
-            turned = rows[0, ..., rotation.start : rotation.start + 2 * cos.shape[1]]
-            a, b = turned.chunk(2, dim=-1)
-            turned.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
+            rotated = rows[0, ..., rotation.start : rotation.start + 2 * cos.shape[1]]
+            a, b = rotated.chunk(2, dim=-1)
+            rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
         size = target.shape[3]
         target[slots // size, :, :, slots % size] = encode(rows, target.dtype).permute(2, 0, 1, 3)
 
@@ -86,19 +86,19 @@ class PlainKernels:
         return decode(blocks.flatten(2, 3)[:, :, :end]).to(self.dtype)
 
     def attend(
-        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
-        kv, out = self._gather(pages, sight.table, sight.end), []
-        if sight.hidden is not None:
-            kv.masked_fill_(sight.hidden[:, None], 0)
+        kv, out = self._gather(pages, metadata.table, metadata.end), []
+        if metadata.key_mask is not None:
+            kv.masked_fill_(metadata.key_mask[:, None], 0)
         for top in range(0, queries.shape[1], _TILE_ROWS):
             tile = slice(top, top + _TILE_ROWS)
-            first, last = sight.first[tile, None], sight.last[tile, None]
+            first, last = metadata.first[tile, None], metadata.last[tile, None]
             seen = slice(int(first[0]), int(last[-1]) + 1)
             positions = torch.arange(seen.start, seen.stop, device=self.device)
             mask = (first <= positions) & (positions <= last)
-            if sight.hidden is not None:
-                mask &= ~sight.hidden[seen]
+            if metadata.key_mask is not None:
+                mask &= ~metadata.key_mask[seen]
             out.append(
                 _attend(
                     queries[:, tile], kv[:, :, seen], mask[None], scoring, None if peaks is None else peaks[:, seen]
@@ -107,11 +107,11 @@ class PlainKernels:
         return torch.cat(out)
 
     def step(
-        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: DecodeMetadata, scoring: Scoring, chosen: Tensor | None = None
     ) -> Tensor:
         out = []
-        for row, (first, last) in enumerate(zip(steps.first.tolist(), steps.last.tolist(), strict=True)):
-            table, mask = steps.tables[row], None
+        for row, (first, last) in enumerate(zip(metadata.first.tolist(), metadata.last.tolist(), strict=True)):
+            table, mask = metadata.tables[row], None
             if chosen is None:
                 skipped, first = divmod(first, BLOCK_TOKENS)
                 kv = self._gather(pages, table[skipped:], last + 1 - skipped * BLOCK_TOKENS)[:, :, first:]
@@ -130,15 +130,17 @@ class PlainKernels:
         keys = decode(pages[slots // BLOCK_TOKENS, 0, :, slots % BLOCK_TOKENS])
         codes[:, slots] = _hash(keys.float(), matrix).transpose(0, 1)
 
-    def choose(self, queries: Tensor, matrix: Tensor, codes: Tensor, steps: Steps, search: Search) -> Tensor:
+    def choose(
+        self, queries: Tensor, matrix: Tensor, codes: Tensor, metadata: DecodeMetadata, search: BlockSearch
+    ) -> Tensor:
         wanted = _hash(queries.float().unflatten(0, (len(codes), -1)).mean(1), matrix)
-        blocks = torch.arange(-(-steps.end // KERNEL_BLOCK), device=self.device)
-        positions = torch.arange(len(blocks) * KERNEL_BLOCK, device=self.device).minimum(steps.last[:, None])
-        distances = _count_bits(codes[:, slots_of(steps.tables, positions)] ^ wanted[:, :, None])
+        blocks = torch.arange(-(-metadata.end // KERNEL_BLOCK), device=self.device)
+        positions = torch.arange(len(blocks) * KERNEL_BLOCK, device=self.device).minimum(metadata.last[:, None])
+        distances = _count_bits(codes[:, slots_of(metadata.tables, positions)] ^ wanted[:, :, None])
         distances = distances.unflatten(2, (-1, KERNEL_BLOCK)).transpose(0, 1)
         scores = distances.amin(3) if search.reduction == "min" else distances.sum(3)
-        last = steps.last[:, None, None] // KERNEL_BLOCK
-        scores.masked_fill_((blocks < search.opening) | (blocks > last - search.closing), -1)
+        last = metadata.last[:, None, None] // KERNEL_BLOCK
+        scores.masked_fill_((blocks < search.first_blocks) | (blocks > last - search.last_blocks), -1)
         best = scores.masked_fill_(blocks > last, 1 << 30).argsort(dim=2, stable=True)[:, :, : search.most]
         unwanted = blocks[: search.most] >= search.counts[:, None, None]
         return torch.masked_fill(best.masked_fill(unwanted, 1 << 30).sort(2).values, unwanted, -1)

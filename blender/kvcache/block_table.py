@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from blender.kernels.interface import Shift
-from blender.kvcache.pool import Blueprint, Pool
+from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.model.model import Model
 from blender.specs import BLOCK_TOKENS, blocks_for
 from storage.kv.quantization import decode
@@ -17,36 +17,36 @@ _GONE = -1
 
 
 @dataclass(frozen=True)
-class Places:
+class SlotMapping:
     """Where tokens stand, and their slots in each group's blocks: [tokens] each, on the device."""
 
     positions: Tensor
     slots: tuple[Tensor, ...]
 
 
-def place_in(pool: Pool, layer: int, kv: Tensor, places: Places, shift: Shift | None = None) -> None:
+def store_kv(pool: Pool, layer: int, kv: Tensor, slot_mapping: SlotMapping, shift: Shift | None = None) -> None:
     """kv: [planes, kv_heads, tokens, width], free of position. It may have the keys' plane alone."""
-    model, pages = pool.blueprint.model, pool.pages[layer]
-    rotation, slots = model.layers[layer].rotation, places.slots[pool.blueprint.seats[layer][0]]
+    model, pages = pool.config.model, pool.pages[layer]
+    rotation, slots = model.layers[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
     target = pages if kv.shape[0] == pages.shape[1] else pages[:, :1]
-    model.kernels.place(kv, target, slots, (rotation, places.positions) if rotation else None, shift)
+    model.kernels.store_kv(kv, target, slots, (rotation, slot_mapping.positions) if rotation else None, shift)
 
 
-class KVCache:
+class BlockTable:
     """Keys are rotated to their positions. Whoever makes a cache releases it; `with` does so."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.coded = 0
         """How many of the first tokens have their codes."""
-        self.blocks = np.empty((len(pool.blueprint.groups), 0), dtype=np.int64)
+        self.blocks = np.empty((len(pool.config.groups), 0), dtype=np.int64)
         self._tables: tuple[Tensor, ...] = ()
 
     @classmethod
     def alone(cls, model: Model, tokens: int) -> Self:
         """With room for so many tokens, in a pool of its own. It needs no release."""
-        blueprint = Blueprint(model)
-        cache = cls(Pool(blueprint, blueprint.blocks_to_hold(tokens)))
+        config = KVCacheConfig(model)
+        cache = cls(Pool(config, config.blocks_to_hold(tokens)))
         cache.reserve(0, tokens)
         return cache
 
@@ -63,7 +63,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return len(self.held) * self.pool.blueprint.block_bytes
+        return len(self.held) * self.pool.config.block_bytes
 
     def release(self) -> None:
         self._shorten(0)
@@ -72,9 +72,9 @@ class KVCache:
         dropped, self.blocks, self._tables = self.blocks[:, count:], self.blocks[:, :count], ()
         self.pool.release(dropped[dropped != _GONE])
 
-    def fork(self, tokens: int) -> "KVCache":
+    def fork(self, tokens: int) -> "BlockTable":
         """Shares the blocks of the first tokens. Neither pays for a copy until it writes to one."""
-        other = KVCache(self.pool)
+        other = BlockTable(self.pool)
         other.blocks, other.coded = self.blocks[:, : blocks_for(tokens)].copy(), min(self.coded, tokens)
         self.pool.share(other.held)
         return other
@@ -103,30 +103,30 @@ class KVCache:
         """For a sequence of this length: releases the blocks past its end, and those that have left a window."""
         if self.blocks.shape[1] > blocks_for(tokens):
             self._shorten(blocks_for(tokens))
-        for table, spec in zip(self.blocks, self.pool.blueprint.groups, strict=True):
+        for table, spec in zip(self.blocks, self.pool.config.groups, strict=True):
             if (first := spec.first_block(tokens)) and table[first - 1] != _GONE:
                 self.pool.release(table[:first][table[:first] != _GONE])
                 table[:first], self._tables = _GONE, ()
 
     def can_continue(self, tokens: int) -> bool:
         """Whether it still has all that the token after the first `tokens` would see."""
-        tables = zip(self.blocks, self.pool.blueprint.groups, strict=True)
+        tables = zip(self.blocks, self.pool.config.groups, strict=True)
         return all(_GONE not in table[spec.first_block(tokens + 1) : blocks_for(tokens)] for table, spec in tables)
 
     def table(self, layer: int) -> Tensor:
         if not self._tables:
             self._tables = torch.from_numpy(self.blocks.clip(min=0)).contiguous().to(self.pool.kv.device).unbind()
-        return self._tables[self.pool.blueprint.seats[layer][0]]
+        return self._tables[self.pool.config.layer_to_group[layer][0]]
 
-    def places(self, positions: Tensor) -> Places:
+    def slot_mapping(self, positions: Tensor) -> SlotMapping:
         """positions: [tokens], on the CPU."""
         at = positions.numpy()
         found = np.vstack([at, self.blocks[:, at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS])
         on_device, *slots = torch.from_numpy(found).contiguous().to(self.pool.kv.device).unbind()
-        return Places(on_device, tuple(slots))
+        return SlotMapping(on_device, tuple(slots))
 
-    def place(self, layer: int, kv: Tensor, places: Places, shift: Shift | None = None) -> None:
-        place_in(self.pool, layer, kv, places, shift)
+    def store_kv(self, layer: int, kv: Tensor, slot_mapping: SlotMapping, shift: Shift | None = None) -> None:
+        store_kv(self.pool, layer, kv, slot_mapping, shift)
 
     def read(self, layer: int, tokens: int) -> Tensor:
         """A copy of the first tokens' KV: [planes, kv_heads, tokens, width]."""

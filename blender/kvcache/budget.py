@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from blender.errors import ModelError
-from blender.kvcache.pool import Blueprint, Pool
+from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.specs import BLOCK_TOKENS
 
 _USUAL_BYTES = 2 << 30
@@ -16,14 +16,14 @@ _MOST_WINDOWS = 64
 _SHARE_OF_FREE = 0.8  # the rest is for activations
 
 
-def make_pool(blueprint: Blueprint, size: int | None, set_apart: int = 0) -> Pool:
+def make_pool(config: KVCacheConfig, size: int | None, set_apart: int = 0) -> Pool:
     """Without a size it takes a share of the free memory, less what is `set_apart` for the tier of segments there.
 
     On a CPU it takes no more than is usual, or than one sequence of the model's whole window needs. It always has
     room for a block of tokens.
     """
-    model, least = blueprint.model, blueprint.blocks_to_hold(BLOCK_TOKENS) * blueprint.block_bytes
-    window = blueprint.blocks_to_hold(model.geometry.window) * blueprint.block_bytes
+    model, least = config.model, config.blocks_to_hold(BLOCK_TOKENS) * config.block_bytes
+    window = config.blocks_to_hold(model.geometry.max_model_len) * config.block_bytes
     free = _free_bytes(model.kernels.device)
     if size is None:
         wanted = _MOST_WINDOWS * window
@@ -34,7 +34,7 @@ def make_pool(blueprint: Blueprint, size: int | None, set_apart: int = 0) -> Poo
         size = min(wanted, max(int(_SHARE_OF_FREE * usable) - window, usable * 2 // 5))
     elif size > free:
         raise ModelError(f"--kv-pool-size is more than the {free:,} bytes that are free.")
-    return Pool(blueprint, max(size, least) // blueprint.block_bytes)
+    return Pool(config, max(size, least) // config.block_bytes)
 
 
 def _free_bytes(device: torch.device) -> int:

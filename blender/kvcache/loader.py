@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import torch
 
+from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.staging import LAYERS_A_RUN, CudaStaging, Staging
-from blender.method.precompute import Addresses
 from blender.model.model import Model
 from blender.prompt import Lookup, Prompt
 from storage.errors import DamagedSegmentError
@@ -17,8 +17,8 @@ from storage.kv.segment_store import SegmentStore
 
 
 class Loader:
-    def __init__(self, store: SegmentStore, addresses: Addresses, model: Model) -> None:
-        self._store, self._addresses, self._device = store, addresses, model.kernels.device
+    def __init__(self, store: SegmentStore, segment_keys: SegmentKeys, model: Model) -> None:
+        self._store, self._segment_keys, self._device = store, segment_keys, model.kernels.device
         planes = model.geometry.specs[0].planes
         parts, step = kv_parts(model.geometry.layers, planes), LAYERS_A_RUN * planes
         self._runs = [parts[first : first + step] for first in range(0, len(parts), step)]
@@ -38,7 +38,7 @@ class Loader:
         return Loading(self._store, self._shapes(hits), [first_parts, *self._runs, rest])
 
     def _shapes(self, hits: Sequence[Lookup]) -> dict[str, SegmentShape]:
-        return {hit.key: self._addresses.shape(len(hit.span.segment)) for hit in hits}
+        return {hit.key: self._segment_keys.shape(len(hit.span.segment)) for hit in hits}
 
     def finish(self, loading: Loading) -> None:
         """The first token does not wait for the parts that it did not need."""

@@ -30,7 +30,7 @@ class Codes:
     bytes: int = 0
 
 
-class Blueprint:
+class KVCacheConfig:
     def __init__(
         self, model: Model, dtype: torch.dtype | None = None, codes: Codes = Codes(), layout: Layout | None = None
     ) -> None:
@@ -38,11 +38,11 @@ class Blueprint:
         self.dtype, self.layout = dtype or model.kernels.dtype, layout or model.kernels.layout
         specs = model.geometry.specs
         self.depth = math.gcd(*Counter(specs).values())
-        order = sorted(range(len(specs)), key=lambda layer: specs[layer].window or 0)
+        order = sorted(range(len(specs)), key=lambda layer: specs[layer].sliding_window or 0)
         self.groups: list[CacheSpec] = [specs[layer] for layer in order[:: self.depth]]
-        self.seats = [divmod(order.index(layer), self.depth) for layer in range(len(specs))]
+        self.layer_to_group = [divmod(order.index(layer), self.depth) for layer in range(len(specs))]
         """Each layer's group, and its page in that group's blocks."""
-        self.coded_pages = sorted({self.seats[layer][1] for layer in codes.layers})
+        self.coded_pages = sorted({self.layer_to_group[layer][1] for layer in codes.layers})
         code_bytes = len(self.coded_pages) * specs[0].kv_heads * BLOCK_TOKENS * codes.bytes
         self.block_bytes = self.depth * specs[0].page_bytes(dtype_name(self.dtype)) + code_bytes
 
@@ -53,16 +53,16 @@ class Blueprint:
 class Pool:
     """Use it from one thread. On a CPU a block takes memory only once it has been used, and the lowest go first."""
 
-    def __init__(self, blueprint: Blueprint, blocks: int) -> None:
-        self.blueprint, self.blocks = blueprint, blocks
-        spec, device = blueprint.groups[0], blueprint.model.kernels.device
-        self.kv = lay_out(blueprint.layout, spec, blueprint.depth, blocks, blueprint.dtype, device)
-        shape = (len(blueprint.coded_pages), spec.kv_heads, blocks, BLOCK_TOKENS, blueprint.codes.bytes)
+    def __init__(self, config: KVCacheConfig, blocks: int) -> None:
+        self.config, self.blocks = config, blocks
+        spec, device = config.groups[0], config.model.kernels.device
+        self.kv = lay_out(config.layout, spec, config.depth, blocks, config.dtype, device)
+        shape = (len(config.coded_pages), spec.kv_heads, blocks, BLOCK_TOKENS, config.codes.bytes)
         self._codes = torch.empty(shape, dtype=torch.uint8, device=device)
-        self.pages = [self.kv[page] for _, page in blueprint.seats]
+        self.pages = [self.kv[page] for _, page in config.layer_to_group]
         self.codes = {
-            layer: self._codes[blueprint.coded_pages.index(blueprint.seats[layer][1])].flatten(1, 2)
-            for layer in blueprint.codes.layers
+            layer: self._codes[config.coded_pages.index(config.layer_to_group[layer][1])].flatten(1, 2)
+            for layer in config.codes.layers
         }
         self.references = np.zeros(blocks, dtype=np.int64)
         self._free = list(range(blocks))
@@ -80,7 +80,7 @@ class Pool:
     @property
     def longest(self) -> int:
         """The most tokens that a sequence can have, if it is the only one."""
-        return (self.blocks // len(self.blueprint.groups) - _SPARE_BLOCKS) * BLOCK_TOKENS
+        return (self.blocks // len(self.config.groups) - _SPARE_BLOCKS) * BLOCK_TOKENS
 
     def allocate(self, count: int) -> np.ndarray:
         if self.free < count:

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import Pool
-from blender.method.planning import Plan
 from blender.prompt import Prompt
-from blender.settings import BlendSettings
+from blender.settings import BlendPlan, BlendSettings
 from blender.specs import BLOCK_TOKENS
 from storage.keys import Scope
 
@@ -23,12 +22,12 @@ _MOST_ENTRIES = 64  # bounds the search in `find`
 
 
 @dataclass(frozen=True)
-class Known:
+class PrefixMatch:
     """A new cache that shares the KV of a prompt's first tokens."""
 
-    cache: KVCache
+    cache: BlockTable
     tokens: int = 0
-    blended_by: Plan | None = None
+    blended_by: BlendPlan | None = None
     exact_until: int | None = None
     """None if all of that KV is exact."""
 
@@ -42,9 +41,9 @@ class _Entry:
     exact: int
     """How many of the tokens have exact KV."""
     asked: int = 0
-    """How many were a turn's prompt. An opening has no settings, and no follow-ups."""
+    """How many were a turn's prompt. A prefix has no settings, and no follow-ups."""
     settings: BlendSettings | None = None
-    blended_by: Plan | None = None
+    blended_by: BlendPlan | None = None
 
 
 class PrefixCache:
@@ -52,7 +51,7 @@ class PrefixCache:
 
     def __init__(self, pool: Pool, size_bytes: int) -> None:
         self._pool, self._size = pool, size_bytes
-        self._caches: OrderedDict[_Entry, KVCache] = OrderedDict()
+        self._caches: OrderedDict[_Entry, BlockTable] = OrderedDict()
         self.references = np.zeros_like(pool.references)
         """Its own part of the pool's."""
         pool.reclaim = self._reclaim
@@ -63,15 +62,19 @@ class PrefixCache:
         usable = [(tokens, entry) for tokens, entry in own if tokens and self._caches[entry].can_continue(tokens)]
         return max(usable, key=lambda found: (found[0], -len(found[1].tokens))) if usable else (0, None)
 
-    def find(self, prompt: Prompt, settings: BlendSettings) -> Known:
+    def find(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
         tokens, entry = self.match(prompt, settings)
         if entry is None:
-            return Known(KVCache(self._pool))
+            return PrefixMatch(BlockTable(self._pool))
         self._caches.move_to_end(entry)
         cache = self._caches[entry].fork(tokens)
-        return Known(cache, tokens, entry.blended_by, entry.exact) if tokens > entry.exact else Known(cache, tokens)
+        return (
+            PrefixMatch(cache, tokens, entry.blended_by, entry.exact)
+            if tokens > entry.exact
+            else PrefixMatch(cache, tokens)
+        )
 
-    def keep_opening(self, prompt: Prompt, cache: KVCache) -> None:
+    def keep_prefix(self, prompt: Prompt, cache: BlockTable) -> None:
         """Keeps the prompt's prefix, or as much of it as fits."""
         length = self._fitting(cache, prompt.prefix)
         entry = _Entry(prompt.scope, prompt.tokens[:length], length, length)
@@ -83,29 +86,29 @@ class PrefixCache:
         prompt: Prompt,
         settings: BlendSettings,
         answer: Sequence[int],
-        cache: KVCache,
-        blended_by: Plan | None,
+        cache: BlockTable,
+        blended_by: BlendPlan | None,
         exact_until: int | None = None,
     ) -> None:
         """`answer` has the tokens that decoding has put in the cache. Of too large a turn, it keeps the start."""
         tokens = (*prompt.tokens, *answer)
-        # A blended turn's opening is an entry of its own.
+        # A blended turn's prefix is an entry of its own.
         exact = 0 if blended_by else len(tokens) if exact_until is None else exact_until
         held = self._fitting(cache, len(tokens))
         self._keep(_Entry(prompt.scope, tokens, held, exact, len(prompt.tokens), settings, blended_by), cache)
 
-    def _fitting(self, cache: KVCache, tokens: int) -> int:
-        """How many of the tokens fit, with room left for a few openings."""
-        most = self._size * 15 // 16 // self._pool.blueprint.block_bytes
+    def _fitting(self, cache: BlockTable, tokens: int) -> int:
+        """How many of the tokens fit, with room left for a few prefixes."""
+        most = self._size * 15 // 16 // self._pool.config.block_bytes
         return min(tokens, int(((cache.blocks >= 0).sum(0).cumsum() <= most).sum()) * BLOCK_TOKENS)
 
-    def _keep(self, entry: _Entry, cache: KVCache) -> None:
+    def _keep(self, entry: _Entry, cache: BlockTable) -> None:
         if entry in self._caches:
             self._drop(entry)
         if entry.held and cache.can_continue(entry.held):
             self._caches[entry] = cache.fork(entry.held)
             self.references[self._caches[entry].held] += 1
-        block_bytes = self._pool.blueprint.block_bytes
+        block_bytes = self._pool.config.block_bytes
         while len(self._caches) > _MOST_ENTRIES or np.count_nonzero(self.references) * block_bytes > self._size:
             self._drop(next(iter(self._caches)))
 

@@ -30,7 +30,7 @@ def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -
                 shifter.place(layer, fresh)
             else:
                 context.place(layer)
-        context.cache.place(layer, fresh, rows.places)
+        context.cache.store_kv(layer, fresh, rows.slot_mapping)
         if full_layers and layer == full_layers:
             rows.keep(wanted[rows.positions])
         if layer < last:

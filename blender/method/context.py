@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from blender.kernels.interface import Shift
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.staging import Staging
 from blender.method.correction import interpolation, unpack
 from blender.method.costs import Stopwatch
 from blender.model.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
-from blender.runner import Pulse, Rows
+from blender.runner import PrefillBatch, Pulse
 from storage.kv.loading import Loading
 from storage.kv.segment import DIGEST_PARTS
 
@@ -31,7 +31,7 @@ class Context:
         self,
         model: Model,
         prompt: Prompt,
-        cache: KVCache,
+        cache: BlockTable,
         hits: Sequence[Lookup],
         loading: Loading,
         staging: Staging,
@@ -50,7 +50,7 @@ class Context:
             numbers[hit.stored.start : hit.stored.stop] = number
         self.stored, self.segments = numbers >= 0, len(hits)
         self.segment_numbers = numbers[self.stored].to(model.kernels.device)
-        self._places = cache.places(self.stored.nonzero()[:, 0])
+        self._slot_mapping = cache.slot_mapping(self.stored.nonzero()[:, 0])
         self.fresh = ~self.stored
         self.fresh[: prompt.prefix] = False
         self._table: Tensor | None = None
@@ -68,14 +68,16 @@ class Context:
         """Seconds on a clock that stands still while the compute waits for the disk, or for other requests."""
         return self._watch.seconds() - self.seconds_waited
 
-    def rows(self, wanted: Tensor) -> Rows:
+    def rows(self, wanted: Tensor) -> PrefillBatch:
         """wanted: [prompt tokens], true for the tokens to send through the layers."""
         positions = wanted.nonzero()[:, 0]
         return self.rows_at(positions, positions)
 
-    def rows_at(self, taken: Tensor, positions: Tensor) -> Rows:
+    def rows_at(self, taken: Tensor, positions: Tensor) -> PrefillBatch:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
-        return Rows(self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, **self._arithmetic)
+        return PrefillBatch(
+            self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, **self._arithmetic
+        )
 
     def stored_kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], free of position and as stored."""
@@ -92,13 +94,13 @@ class Context:
 
     def place_shifted(self, layer: int, stored: Tensor, shift: Shift | None) -> None:
         """`stored` is the layer's `stored_kv`."""
-        self.cache.place(layer, stored, self._places, shift)
+        self.cache.store_kv(layer, stored, self._slot_mapping, shift)
         self._placed.add(layer)
 
     def place_keys(self, layer: int) -> None:
         if shift := self.correction(layer):
             shift = Shift(shift.table[:1], shift.indices, shift.weights)
-        self.cache.place(layer, self._staging.keys(layer), self._places, shift)
+        self.cache.store_kv(layer, self._staging.keys(layer), self._slot_mapping, shift)
 
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens], true where a token is in this layer's digests."""
@@ -115,5 +117,7 @@ class Context:
         if shift := self.correction(layer):
             among_stored = (self.stored.cumsum(0)[slots] - 1).to(device)
             shift = Shift(shift.table, shift.indices[among_stored], shift.weights[among_stored])
-        self.cache.place(layer, torch.cat(kv, dim=2).index_select(2, kept).to(device), self.cache.places(slots), shift)
+        self.cache.store_kv(
+            layer, torch.cat(kv, dim=2).index_select(2, kept).to(device), self.cache.slot_mapping(slots), shift
+        )
         return torch.zeros_like(self.stored).index_fill_(0, slots, True)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.model.model import Model
 from blender.runner import Pulse, extend
 
@@ -56,12 +56,12 @@ def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
     """Times a few small passes, which also warms the model up."""
 
     def seconds(rows: int) -> float:
-        cache, started = KVCache.alone(model, rows), time.perf_counter()
+        cache, started = BlockTable.alone(model, rows), time.perf_counter()
         extend(model, cache, [0] * rows, 0)
         return time.perf_counter() - started
 
     geometry = model.geometry
-    rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.window)
+    rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.max_model_len)
     one, many = min(seconds(1) for _ in range(3)), min(seconds(rows) for _ in range(2))
     key_share = 2 * geometry.heads * geometry.specs[0].width / geometry.layer_weights
     return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)

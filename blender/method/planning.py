@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from blender.method.costs import Rates
 from blender.profile import Profile
-from blender.settings import PROBES, BlendSettings, SelectorName
+from blender.settings import PROBES, BlendPlan, BlendSettings, SelectorName
 
 # A prediction must beat the safer choice by this much, which covers its error and the cost of placing KV.
 _MARGIN = 0.8
 
 
 @dataclass(frozen=True)
-class Workload:
+class PromptSize:
     """A request's size in tokens, and the bytes of its KV that are not in memory."""
 
     prompt: int
@@ -24,22 +24,13 @@ class Workload:
     """The stored tokens that any ratio above 0 recomputes."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    selector: SelectorName
-    ratio: float
-
-    def recomputed(self, stored: int) -> int:
-        return round(self.ratio * stored)
-
-
-def choose_plan(settings: BlendSettings, work: Workload, profile: Profile, rates: Rates) -> Plan | None:
+def choose_plan(settings: BlendSettings, work: PromptSize, profile: Profile, rates: Rates) -> BlendPlan | None:
     """None stands for exact prefill."""
 
-    def plan_for(selector: SelectorName) -> Plan:
-        return Plan(selector, profile.ratio(selector, work.stored) if settings.ratio is None else settings.ratio)
+    def plan_for(selector: SelectorName) -> BlendPlan:
+        return BlendPlan(selector, profile.ratio(selector, work.stored) if settings.ratio is None else settings.ratio)
 
-    def seconds(plan: Plan) -> float:
+    def seconds(plan: BlendPlan) -> float:
         return _blend_seconds(plan, work, profile, rates)
 
     if settings.mode == "full":
@@ -54,7 +45,7 @@ def choose_plan(settings: BlendSettings, work: Workload, profile: Profile, rates
     return plan if work.stored and seconds(plan) < limit else None
 
 
-def _blend_seconds(plan: Plan, work: Workload, profile: Profile, rates: Rates) -> float:
+def _blend_seconds(plan: BlendPlan, work: PromptSize, profile: Profile, rates: Rates) -> float:
     rows = work.prompt - work.prefix
     load = work.disk_bytes / rates.disk_bytes_per_second
     probe = rates.compute_seconds(work.question, 2 * work.prompt)  # scoring goes over the keys a second time

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from blender.engine.sparse import Sparsity
-from blender.kvcache.block_table import KVCache
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.budget import make_pool
 from blender.kvcache.loader import Loader
-from blender.kvcache.pool import Blueprint, Codes
-from blender.kvcache.prefix_cache import Known, PrefixCache
+from blender.kvcache.pool import Codes, KVCacheConfig
+from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch
+from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.method.blend import blend
 from blender.method.context import Context
 from blender.method.costs import Stopwatch, measure_rates
-from blender.method.planning import Plan, Workload, choose_plan
-from blender.method.precompute import Addresses, Precomputer, Recipe
+from blender.method.planning import PromptSize, choose_plan
+from blender.method.precompute import Precomputer
 from blender.method.probe import LEAD_TOKENS, question_of
 from blender.method.report import Report, Timings, behind_prefix, report_blend, report_exact
 from blender.method.selectors import Selector, choose_tokens, edge_positions, make_selector
@@ -25,7 +26,7 @@ from blender.model.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.runner import Pulse, extend, no_pulse
-from blender.settings import PROBES, BlendSettings, KVDtype, MemorySettings, SelectorName
+from blender.settings import PROBES, BlendPlan, BlendSettings, KVDtype, MemorySettings, SelectorName
 from storage.errors import DamagedSegmentError
 from storage.keys import Scope
 from storage.kv.disk import read_rate
@@ -34,14 +35,14 @@ from storage.kv.segment_store import SegmentStore
 
 @dataclass(frozen=True)
 class Prefill:
-    cache: KVCache
+    cache: BlockTable
     """The caller releases it."""
     logits: Tensor
     """[1, vocabulary], for the answer's first token."""
     report: Report
-    plan: Plan | None
+    plan: BlendPlan | None
     """None stands for exact prefill."""
-    blended_by: Plan | None
+    blended_by: BlendPlan | None
     """None if all of the KV is exact, an earlier turn's too."""
     exact_until: int | None = None
     """Where KV begins that an earlier turn decoded sparsely."""
@@ -62,23 +63,23 @@ class Blender:
         self.model, self.profile, self.store, memory = model, profile, store, memory or MemorySettings()
         self.rates = measure_rates(model, read_rate(store.disk.root))
         recipe = recipe or Recipe(digest_share=profile.digest_share)
-        self.addresses = Addresses(model.fingerprint, model.geometry, recipe, kv_dtype)
-        self._precomputer = Precomputer(model, self.addresses)
+        self.segment_keys = SegmentKeys(model.fingerprint, model.geometry, recipe, kv_dtype)
+        self._precomputer = Precomputer(model, self.segment_keys)
         self.sparsity = Sparsity(model, profile.sparse) if profile.sparse else None
         codes = self.sparsity.codes if self.sparsity else Codes()
-        blueprint = Blueprint(model, torch.int8 if memory.int8_pool else None, codes)
-        self.pool = make_pool(blueprint, memory.pool_size, store.room_beside_pool)
-        self.longest = min(model.geometry.window, self.pool.longest)
+        config = KVCacheConfig(model, torch.int8 if memory.int8_pool else None, codes)
+        self.pool = make_pool(config, memory.pool_size, store.room_beside_pool)
+        self.longest = min(model.geometry.max_model_len, self.pool.longest)
         """The most tokens that a prompt and its answer may have."""
         self.prefixes = PrefixCache(self.pool, memory.prefix_cache_size)
-        self._loader = Loader(store, self.addresses, model)
-        # Under a sliding window a turn loses its start, so every prompt's opening has to be kept apart.
-        self._slides = any(spec.window for spec in model.geometry.specs)
+        self._loader = Loader(store, self.segment_keys, model)
+        # Under a sliding window a turn loses its start, so every prompt's prefix has to be kept apart.
+        self._slides = any(spec.sliding_window for spec in model.geometry.specs)
         self._disk_passed_over = False
 
     def precompute(self, scope: Scope, tokens: Sequence[int], pulse: Pulse = no_pulse, *, verify: bool = False) -> str:
         """Stores a segment's KV unless its file is there, and with `verify` also sound. Returns its key."""
-        key, disk = self.addresses.key(scope, tokens), self.store.disk
+        key, disk = self.segment_keys.key(scope, tokens), self.store.disk
         if verify and disk.has(key) and disk.damage(key):
             disk.set_aside(key)
         if disk.has(key):
@@ -107,7 +108,7 @@ class Blender:
             rest = prompt.after(known.tokens)
             prefill = self._prefill_rest(rest, settings, known, pulse, again)
             if (prompt.spans or self._slides) and not known.blended_by and known.exact_until is None:
-                self.prefixes.keep_opening(prompt, prefill.cache)
+                self.prefixes.keep_prefix(prompt, prefill.cache)
         except BaseException:
             known.cache.release()
             raise
@@ -137,7 +138,7 @@ class Blender:
         return self.sparsity is not None and not exact and tokens >= self.sparsity.settings.min_tokens
 
     def _prefill_rest(
-        self, prompt: Prompt, settings: BlendSettings, known: Known, pulse: Pulse, again: Prefill | None
+        self, prompt: Prompt, settings: BlendSettings, known: PrefixMatch, pulse: Pulse, again: Prefill | None
     ) -> Prefill:
         """A segment that proves damaged is discarded, and the prefill starts again with it as a miss."""
         damaged: set[str] = set()
@@ -157,7 +158,9 @@ class Blender:
                 self.store.discard(error)
                 damaged.add(error.key)
 
-    def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan, known: Known, pulse: Pulse) -> Prefill:
+    def _blended(
+        self, prompt: Prompt, lookups: Sequence[Lookup], plan: BlendPlan, known: PrefixMatch, pulse: Pulse
+    ) -> Prefill:
         selector = self.selector(plan.selector, prompt)
         with self.open_context(prompt, lookups, selector, known, pulse) as context:
             started, edges = context.clock(), edge_positions(lookups, self.profile.edges) if plan.ratio else []
@@ -172,7 +175,7 @@ class Blender:
         )
 
     def _exact(
-        self, prompt: Prompt, lookups: Sequence[Lookup], plan: Plan | None, known: Known, pulse: Pulse
+        self, prompt: Prompt, lookups: Sequence[Lookup], plan: BlendPlan | None, known: PrefixMatch, pulse: Pulse
     ) -> Prefill:
         cache, watch = known.cache, Stopwatch(pulse)
         logits = extend(self.model, cache, prompt.tokens[known.tokens :], known.tokens, watch.pulse)
@@ -185,7 +188,7 @@ class Blender:
         return Prefill(cache, logits, report, plan, known.blended_by)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self.addresses.key(prompt.scope, span.segment) for span in prompt.spans]
+        keys = [self.segment_keys.key(prompt.scope, span.segment) for span in prompt.spans]
         return [
             Lookup(span, key, "miss" if key in damaged or not span.matched else self.store.locate(key))
             for span, key in zip(prompt.spans, keys, strict=True)
@@ -197,7 +200,7 @@ class Blender:
         prompt: Prompt,
         lookups: Sequence[Lookup],
         selector: Selector,
-        known: Known,
+        known: PrefixMatch,
         pulse: Pulse = no_pulse,
     ) -> Iterator[Context]:
         """Starts the loading, and computes the rest of the prefix meanwhile."""
@@ -214,14 +217,14 @@ class Blender:
                 self.store.remember(key, copy)
         self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
 
-    def _workload(self, prompt: Prompt, lookups: Sequence[Lookup]) -> Workload:
+    def _workload(self, prompt: Prompt, lookups: Sequence[Lookup]) -> PromptSize:
         on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}
-        return Workload(
+        return PromptSize(
             prompt=len(prompt.tokens),
             prefix=prompt.prefix,
             stored=sum(len(lookup.stored) for lookup in lookups),
-            question=len(question_of(prompt, self.model.geometry.window)[0]) if prompt.spans else 0,
-            disk_bytes=sum(self.addresses.shape(tokens).file_bytes for tokens in on_disk.values()),
+            question=len(question_of(prompt, self.model.geometry.max_model_len)[0]) if prompt.spans else 0,
+            disk_bytes=sum(self.segment_keys.shape(tokens).file_bytes for tokens in on_disk.values()),
             layers=self.model.geometry.layers,
             edges=len(edge_positions(lookups, self.profile.edges)),
         )

@@ -12,28 +12,28 @@ from torch.nn.functional import pad
 from blender.method.context import Context
 from blender.model.model import Geometry
 from blender.prompt import Prompt
-from blender.runner import Rows
+from blender.runner import PrefillBatch
 
 _QUESTION_END = 128
 LEAD_TOKENS = 48
 
 
-def question_of(prompt: Prompt, window: int) -> tuple[Tensor, Tensor]:
+def question_of(prompt: Prompt, max_model_len: int) -> tuple[Tensor, Tensor]:
     """Where the question's tokens are in the prompt, and the positions that they are probed at: [rows] each.
 
     The question is the end of the lead, and the text after the last segment; of a long one, its two ends. The lead
     could not see the segments from where it stands, so for the probe it moves behind them.
     """
     start, end = prompt.spans[-1].positions.stop, len(prompt.tokens)
-    lead = prompt.lead[max(0, len(prompt.lead) - min(LEAD_TOKENS, window - end)) :]
+    lead = prompt.lead[max(0, len(prompt.lead) - min(LEAD_TOKENS, max_model_len - end)) :]
     tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
     positions = [*range(start, start + len(lead)), *(at + len(lead) for at in tail)]
     return torch.tensor([*lead, *tail]), torch.tensor(positions)
 
 
-def _start(context: Context) -> tuple[Rows, Tensor]:
+def _start(context: Context) -> tuple[PrefillBatch, Tensor]:
     """The question's rows, and which positions they must not see: [positions]."""
-    taken, positions = question_of(context.prompt, context.model.geometry.window)
+    taken, positions = question_of(context.prompt, context.model.geometry.max_model_len)
     absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
     return context.rows_at(taken, positions), absent.index_fill(0, positions, False).to(context.model.kernels.device)
 
@@ -43,7 +43,7 @@ def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
 
     Any other would score the early passages 0, and give the late ones all of its attention.
     """
-    sights = [min(spec.window or tokens, tokens) for spec in geometry.specs]
+    sights = [min(spec.sliding_window or tokens, tokens) for spec in geometry.specs]
     return tuple(layer for layer, sight in enumerate(sights) if sight == max(sights))
 
 

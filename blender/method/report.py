@@ -6,9 +6,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from blender.method.planning import Plan
 from blender.prompt import Lookup, Span
-from blender.settings import SelectorName
+from blender.settings import BlendPlan, SelectorName
 from storage.kv.segment_store import Source
 
 
@@ -62,7 +61,7 @@ class Report:
         return self.prefix_tokens + self.reused_tokens - in_prefix
 
 
-def behind_prefix(report: Report, spans: Sequence[Span], blended_by: Plan | None) -> Report:
+def behind_prefix(report: Report, spans: Sequence[Span], blended_by: BlendPlan | None) -> Report:
     """Adds the spans that came with an earlier turn's KV. If that was blended, so is this."""
     report = replace(report, spans=[*(SpanReport("prefix", len(s.positions), 0, {}) for s in spans), *report.spans])
     if blended_by and not any(span.recomputed and report.mode == "blend" for span in report.spans):
@@ -71,7 +70,7 @@ def behind_prefix(report: Report, spans: Sequence[Span], blended_by: Plan | None
 
 
 def report_blend(
-    plan: Plan, lookups: Sequence[Lookup], prefix_tokens: int, timings: Timings, chosen: Tensor, scores: Tensor
+    plan: BlendPlan, lookups: Sequence[Lookup], prefix_tokens: int, timings: Timings, chosen: Tensor, scores: Tensor
 ) -> Report:
     """chosen, scores: [prompt tokens]."""
     is_chosen, score = chosen.tolist(), scores.nan_to_num().tolist()
@@ -79,7 +78,7 @@ def report_blend(
     return Report("blend", plan.ratio, plan.selector, prefix_tokens, spans, timings)
 
 
-def report_exact(plan: Plan | None, lookups: Sequence[Lookup], prefix_tokens: int, timings: Timings) -> Report:
+def report_exact(plan: BlendPlan | None, lookups: Sequence[Lookup], prefix_tokens: int, timings: Timings) -> Report:
     """With a plan, this was a blend that left no token to reuse."""
     if plan:
         spans = [_report_span(lookup, dict.fromkeys(lookup.stored)) for lookup in lookups]

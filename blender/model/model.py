@@ -16,7 +16,7 @@ class Geometry:
     specs: tuple[CacheSpec, ...]
     """One for each layer. They differ in nothing but their sliding windows."""
     heads: int
-    window: int
+    max_model_len: int
     """The most tokens that a sequence may have."""
     layer_weights: int
     """How many a token meets in a layer."""

@@ -11,7 +11,7 @@ _TOKENS_PER_DIGEST_TOKEN = 10
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionCache:
     """Full, sliding-window or latent attention: the kinds that the pool and the store hold."""
 
     kind: str
@@ -32,7 +32,7 @@ class Attention:
         return Fraction(self.exact(tokens + 1) - self.exact(tokens))
 
     def exact(self, tokens: int) -> int:
-        return min(tokens, self.spec.window or tokens) * self.token_bytes
+        return min(tokens, self.spec.sliding_window or tokens) * self.token_bytes
 
     def paged(self, tokens: int) -> int:
         return self.spec.pages(tokens) * self.page_bytes
@@ -80,7 +80,7 @@ class Slots:
 
 
 @dataclass(frozen=True)
-class State:
+class RecurrentState:
     """A recurrent layer's tensors, which make one page whatever the length."""
 
     kind: str
@@ -95,4 +95,4 @@ class State:
     paged = peak = stored = exact
 
 
-Cache = Attention | Slots | State
+Cache = AttentionCache | Slots | RecurrentState

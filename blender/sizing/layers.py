@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from blender.sizing import families
-from blender.sizing.caches import Attention, Cache, Slots, State
+from blender.sizing.caches import AttentionCache, Cache, RecurrentState, Slots
 from blender.sizing.config import Config
 from blender.specs import ITEM_BYTES, CacheSpec
 from storage.errors import UserError
@@ -47,7 +47,7 @@ class Rank:
     def _check_query_heads(self) -> None:
         self._split(self.config.number("num_attention_heads"), "attention heads")
 
-    def _attention(self, kind: str) -> Attention:
+    def _attention(self, kind: str) -> AttentionCache:
         config = self.config
         heads = config.number("num_attention_heads")
         kv_heads = config.optional("num_key_value_heads") or heads
@@ -57,13 +57,15 @@ class Rank:
         self._check_query_heads()
         width = config.optional("head_dim") or config.number("hidden_size", heads) // heads
         window = config.number("sliding_window") if kind == families.SLIDING else None
-        return Attention(kind, CacheSpec(2, kv_heads, width, window), self.kv_dtype, kv_heads * self.code_bits // 8)
+        return AttentionCache(
+            kind, CacheSpec(2, kv_heads, width, window), self.kv_dtype, kv_heads * self.code_bits // 8
+        )
 
-    def _latent(self) -> Attention:
+    def _latent(self) -> AttentionCache:
         self._check_query_heads()
         width = self.config.number("kv_lora_rank") + self.config.number("qk_rope_head_dim")
         # The latent and the rotary key have a code each.
-        return Attention(families.LATENT, CacheSpec(1, 1, width), self.kv_dtype, 2 * self.code_bits // 8)
+        return AttentionCache(families.LATENT, CacheSpec(1, 1, width), self.kv_dtype, 2 * self.code_bits // 8)
 
     def _indexer(self, ratio: int) -> Slots:
         return Slots(INDEXER, self.config.number("index_head_dim") * ITEM_BYTES[self.indexer_dtype], 0, ratio)
@@ -88,7 +90,7 @@ class Rank:
         ratio = ratios[index] if index < len(ratios) else 0
         return ratio, ratio == _INDEXED_RATIO
 
-    def _recurrent(self, kind: str) -> State:
+    def _recurrent(self, kind: str) -> RecurrentState:
         """A convolution's last inputs in the compute dtype, and a state that accumulates in float32."""
         number = self.config.number
         if kind == families.LINEAR:
@@ -106,4 +108,4 @@ class Rank:
                 channels, groups = self._split(inner, "Mamba channels"), 0
             inputs = (channels + 2 * groups * number("state_size")) * number("conv_kernel")
             state = channels * number("state_size")
-        return State(kind, inputs * ITEM_BYTES[self.dtype] + state * ITEM_BYTES["float32"])
+        return RecurrentState(kind, inputs * ITEM_BYTES[self.dtype] + state * ITEM_BYTES["float32"])

@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from blender.sizing import families
-from blender.sizing.caches import Attention, Cache, State
+from blender.sizing.caches import AttentionCache, Cache, RecurrentState
 from blender.sizing.config import Config, read_config
 from blender.sizing.images import image_tokens
 from blender.sizing.layers import INDEXER, Rank
@@ -36,7 +36,7 @@ class Requests:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """docs/plan.md explains each field."""
 
     model_type: str
@@ -60,7 +60,7 @@ class Plan:
     notes: list[str]
 
 
-def make_plan(model: str | Path, workload: Workload) -> Plan:
+def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     """`model` is a config file, a folder or a hub name."""
     whole = read_config(model)
     config, family = families.decoder_of(whole)
@@ -80,7 +80,7 @@ def make_plan(model: str | Path, workload: Workload) -> Plan:
     longest = requests[0].tokens
     held = [(cache, request.tokens, request.count_per_device) for request in requests for cache in on_device]
     pool_bytes = sum(count * cache.paged(tokens) for cache, tokens, count in held)
-    return Plan(
+    return MemoryPlan(
         model_type=config.values["model_type"],
         kv_dtype=kv_dtype,
         layers=[Layers(cache.kind, n, _window(cache), cache.page_bytes) for cache, n in Counter(caches).items()],
@@ -98,7 +98,7 @@ def make_plan(model: str | Path, workload: Workload) -> Plan:
         code_bytes=sum(
             count * cache.spec.pages(tokens) * BLOCK_TOKENS * cache.code_bytes
             for cache, tokens, count in held
-            if isinstance(cache, Attention)
+            if isinstance(cache, AttentionCache)
         ),
         segment_bytes=_segment_bytes(on_disk, workload.segment_tokens),
         disk_bytes=_disk_bytes(on_disk, workload),
@@ -110,14 +110,14 @@ def make_plan(model: str | Path, workload: Workload) -> Plan:
 def _refuse_idle_options(workload: Workload, caches: list[Cache]) -> None:
     if workload.indexer_dtype and all(cache.kind != INDEXER for cache in caches):
         raise UserError("--indexer-dtype was given, but the model has no sparse indexer.")
-    if workload.code_bits and not any(isinstance(cache, Attention) for cache in caches):
+    if workload.code_bits and not any(isinstance(cache, AttentionCache) for cache in caches):
         raise UserError("--code-bits was given, but the model has no layer that sparse decoding applies to.")
 
 
 def _window(cache: Cache) -> int | None:
-    if isinstance(cache, Attention):
-        return cache.spec.window
-    return None if isinstance(cache, State) else cache.window or None
+    if isinstance(cache, AttentionCache):
+        return cache.spec.sliding_window
+    return None if isinstance(cache, RecurrentState) else cache.window or None
 
 
 def _segment_bytes(caches: list[Cache], tokens: int) -> int:
@@ -141,7 +141,7 @@ def _bandwidth(caches: list[Cache], workload: Workload) -> int | None:
 
 def _notes(config: Config, caches: list[Cache], longest: int) -> list[str]:
     notes = ["Weights and activations are not included."]
-    if unserved := dict.fromkeys(cache.kind for cache in caches if not isinstance(cache, Attention)):
+    if unserved := dict.fromkeys(cache.kind for cache in caches if not isinstance(cache, AttentionCache)):
         notes.append(
             f"kvblend cannot serve this model, because of its {', '.join(unserved)} layers. "
             "Pool and disk figures are what they would take."

@@ -36,7 +36,7 @@ class Query:
     """Whether the answer continues the prompt's text, and so keeps a leading space."""
     arrived: float
     """By `time.perf_counter`."""
-    opening: str = ""
+    conversation: str = ""
     """What all turns of a conversation have in common, and most other conversations do not."""
 
 

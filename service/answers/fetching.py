@@ -24,7 +24,7 @@ class Fetched:
             return report
         spans = [
             replace(done, source="remote")
-            if done.source in ("disk", "memory") and blender.addresses.key(prompt.scope, span.segment) in self.keys
+            if done.source in ("disk", "memory") and blender.segment_keys.key(prompt.scope, span.segment) in self.keys
             else done
             for span, done in zip(prompt.spans, report.spans, strict=True)
         ]
@@ -34,7 +34,7 @@ class Fetched:
 def segment_tokens(blender: Blender, prompts: Sequence[Prompt]) -> dict[str, int]:
     """How many of the prompts' tokens each key could stand for."""
     return {
-        blender.addresses.key(prompt.scope, span.segment): len(span.matched)
+        blender.segment_keys.key(prompt.scope, span.segment): len(span.matched)
         for prompt in prompts
         for span in prompt.spans
         if span.matched

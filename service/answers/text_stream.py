@@ -33,7 +33,7 @@ class TextStream:
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped = True
             return text[: min(found)]
-        opening = (i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stops))
-        safe = next(opening, len(text))
+        partial = (i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stops))
+        safe = next(partial, len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize
 
-from blender.sizing.plan import Layers, Plan, make_plan
+from blender.sizing.plan import Layers, MemoryPlan, make_plan
 from blender.sizing.workload import RATIO, SEGMENT_TOKENS, CacheDtype, FloatDtype, Workload
 from service.cli import options
 from service.cli.options import option
@@ -88,7 +88,7 @@ def _describe(layers: Layers) -> str:
     return f"{layers.count} {layers.kind}" + (f", window {layers.window:,}" if layers.window else "")
 
 
-def _report(result: Plan, workload: Workload) -> str:
+def _report(result: MemoryPlan, workload: Workload) -> str:
     here = sum(requests.count_per_device for requests in result.requests)
     rate = f"per second, to hide loading at ratio {workload.ratio or RATIO:g}"
     sections: dict[str, list[tuple[str, int | None]]] = {

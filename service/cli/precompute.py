@@ -135,7 +135,7 @@ def _local(
     stack.callback(catalog.close)
     target = LocalTarget(catalog, settings, scope, collection, cap)
     if not dry_run:
-        take_up(catalog, target.shelf.addresses.kv_dtype, cap)
+        take_up(catalog, target.writer.segment_keys.kv_dtype, cap)
     return target
 
 

@@ -148,7 +148,7 @@ def rebuild(
         from service.ingestion.batch.local import LocalTarget
 
         target = LocalTarget(opened, ModelSettings(model, device, dtype, kv_dtype, profile), Scope(salt=cache_salt), "")
-        take_up(opened, target.shelf.addresses.kv_dtype, None if shared else max_store_size)
+        take_up(opened, target.writer.segment_keys.kv_dtype, None if shared else max_store_size)
         if shared:
             upkeep.remove_damaged(opened, tenant, _verifying)
         done = rebuilding.rebuild(target, tenant, collection, alone=drop_others)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from service.cluster.connection import connected, share_out
-from service.ingestion.batch.filling import Item, Outcome, store_group
+from service.ingestion.batch.filling import GroupResult, Item, store_group
 from service.ingestion.batch.target import Target
 from service.settings import RaySettings
 from storage.allocator import keep_freed_memory
@@ -22,7 +22,7 @@ _BLOCKS = 1000  # at least, in a large corpus
 
 def spread(
     settings: RaySettings, device: str, opener: Opener, groups: Iterable[list[Item]], count: int, *, here: bool
-) -> Iterator[Outcome]:
+) -> Iterator[GroupResult]:
     """Yields the outcome of each of the `count` groups. With `here`, the store is a folder on this machine."""
     with connected(settings):
         import pyarrow
@@ -64,7 +64,7 @@ class _Storer:
         """A failure is passed on as a value, so that the user sees its one line and no traceback."""
         import pyarrow
 
-        outcome: Outcome | UserError
+        outcome: GroupResult | UserError
         try:
             outcome = store_group(self._target, pickle.loads(batch["group"][0].as_py()), lambda _: None)
         except UserError as error:

@@ -15,7 +15,7 @@ from service.cluster.routing import Route
 from service.errors import RequestError
 from service.http.app import create_app
 from service.http.failures import as_refusal
-from service.http.state import State
+from service.http.state import AppState
 from service.ingestion.entries import Stored
 from service.runtime import logs
 from service.runtime.worker import Worker
@@ -38,7 +38,7 @@ class Replica:
         self._replicas = Replicas(handle, self._worker, routing, self._name, self.work)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(State(self._worker, self._replicas))
+        return create_app(AppState(self._worker, self._replicas))
 
     async def work(
         self, work: Answering | Ingesting, request_id: str | None, route: Route | None
@@ -56,7 +56,7 @@ class Replica:
                 return
             worker.engine.check_room()
             query = replace(work.query, arrived=time.perf_counter() - work.age)
-            async with aclosing(worker.answer(work.built, query)) as pieces:
+            async with aclosing(worker.answer(work.tokenized, query)) as pieces:
                 async for piece in pieces:
                     yield piece
         except Exception as error:

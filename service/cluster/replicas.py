@@ -19,7 +19,7 @@ from service.answers.fetching import segment_tokens
 from service.cluster.routing import Route
 from service.errors import RequestError
 from service.ingestion.entries import Stored
-from service.prompts.builder import Built
+from service.prompts.builder import TokenizedPrompt
 from service.runtime import logs
 from service.runtime.metrics import merge
 from service.runtime.worker import Worker
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Answering:
-    built: Sequence[Built]
+    tokenized: Sequence[TokenizedPrompt]
     query: Query
     age: float
     """Machines share no clock, so a query's arrival travels as the seconds since."""
@@ -67,9 +67,11 @@ class Replicas:
         self._worker, self._by_segments = worker, settings.routing == "segments"
         self._name, self._work = name, work
 
-    async def answer(self, built: Sequence[Built], query: Query) -> AsyncGenerator[Delta | Ending]:
+    async def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
         route = await asyncio.to_thread(self._route, query) if self._by_segments else Route({}, uuid.uuid4().hex)
-        async with aclosing(self._send(Answering(built, query, time.perf_counter() - query.arrived), route)) as pieces:
+        async with aclosing(
+            self._send(Answering(tokenized, query, time.perf_counter() - query.arrived), route)
+        ) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -79,7 +81,7 @@ class Replicas:
             held = {
                 replica: sum(map(tokens.__getitem__, keys)) for replica, keys in holders(connection, tokens).items()
             }
-        return Route(held, f"{next(iter(tokens), '')} {query.opening}")
+        return Route(held, f"{next(iter(tokens), '')} {query.conversation}")
 
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
         """A document's new text goes where its last one went, and so meets the segments that have not changed."""

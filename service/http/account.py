@@ -5,11 +5,11 @@ from typing import Any
 
 from blender.method.report import SpanReport
 from service.answers.answering import Ending
-from service.prompts.builder import Built, Origin
+from service.prompts.builder import Origin, TokenizedPrompt
 
 
-def account(prompts: Sequence[Built], ending: Ending, *, explain: bool) -> dict[str, Any]:
-    reports, prompt_tokens = ending.reports, sum(len(built.prompt.tokens) for built in prompts)
+def account(prompts: Sequence[TokenizedPrompt], ending: Ending, *, explain: bool) -> dict[str, Any]:
+    reports, prompt_tokens = ending.reports, sum(len(tokenized.prompt.tokens) for tokenized in prompts)
     leading = next((report for report in reports if report.mode == "blend"), reports[0])
     phases = {phase: sum(vars(report.timings)[phase] for report in reports) for phase in vars(leading.timings)}
     seconds = {"queue": ending.queue_seconds, **phases, "first_token": ending.first_token_seconds}
@@ -29,8 +29,8 @@ def account(prompts: Sequence[Built], ending: Ending, *, explain: bool) -> dict[
         "missed_tokens": sum(report.missed_tokens for report in reports),
         "segments": [
             _segment(origin, span, explain)
-            for built, report in zip(prompts, reports, strict=True)
-            for origin, span in zip(built.origins, report.spans, strict=True)
+            for tokenized, report in zip(prompts, reports, strict=True)
+            for origin, span in zip(tokenized.origins, report.spans, strict=True)
         ],
         "timings_ms": {name: round(1000 * value, 1) for name, value in seconds.items()},
     }

@@ -15,7 +15,7 @@ from service.http import chat, completions, documents, jobs, playground
 from service.http.access import refuse_other_origins
 from service.http.body import guarded_router
 from service.http.failures import handle_failures
-from service.http.state import State, state_of
+from service.http.state import AppState, state_of
 from service.http.tracing import traced
 from service.runtime.metrics import exposition
 
@@ -58,7 +58,7 @@ async def list_models(request: Request) -> dict[str, Any]:
     return {"object": "list", "data": [{"id": name, **entry} for name in state.settings.model_names]}
 
 
-def create_app(state: State) -> ASGIApp:
+def create_app(state: AppState) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         background = state.worker.background()

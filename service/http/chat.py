@@ -10,17 +10,20 @@ from service.http.exchange import Exchange, check_document_count
 from service.http.replies import ChatReply
 from service.http.requests import ChatRequest, unsupported
 from service.http.state import state_of
-from service.prompts.builder import Built, too_long
+from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
 
 router = guarded_router()
 
 
 async def _check_counts(request: Request) -> None:
-    parsed, window = await request.json(), state_of(request).engine.loaded.blender.model.geometry.window
+    parsed, max_model_len = await request.json(), state_of(request).engine.loaded.blender.model.geometry.max_model_len
     messages = list_at(parsed, "messages")
-    if len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:window]) >= window:
-        raise too_long(f"over {window}", window)
+    if (
+        len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:max_model_len])
+        >= max_model_len
+    ):
+        raise too_long(f"over {max_model_len}", max_model_len)
     check_document_count(request, sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)))
 
 
@@ -36,14 +39,14 @@ async def complete_chat(body: ChatRequest, request: Request) -> Response:
     if variables.get("enable_thinking") and not model.tokenizer.can_think:
         raise unsupported("chat_template_kwargs", "asks for thinking, for which this model's template has no switch")
 
-    def build() -> list[Built]:
+    def build() -> list[TokenizedPrompt]:
         messages = _messages(body, exchange)
         return [exchange.loaded.prompts.chat(messages, exchange.scope, exchange.finding(), tools, variables)]
 
     return await exchange.respond(
         build,
         ChatReply(exchange.model, log_probs=body.logprobs),
-        model.geometry.window,
+        model.geometry.max_model_len,
         body.top_logprobs if body.logprobs else None,
         "none" if not tools else "many" if body.parallel_tool_calls else "one",
     )

@@ -8,7 +8,7 @@ from service.http.exchange import Exchange, check_document_count
 from service.http.replies import TextReply
 from service.http.requests import MAX_CHOICES, CompletionRequest
 from service.http.state import state_of
-from service.prompts.builder import Built, too_long
+from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -17,11 +17,11 @@ router = guarded_router()
 
 
 async def _check_counts(request: Request) -> None:
-    parsed, window = await request.json(), state_of(request).engine.loaded.blender.model.geometry.window
+    parsed, max_model_len = await request.json(), state_of(request).engine.loaded.blender.model.geometry.max_model_len
     prompt = list_at(parsed, "prompt")
     # Separators are taken out of a list of ids, so it may be somewhat longer than the window.
-    if len(prompt) > 2 * window or any(isinstance(ids, list) and len(ids) > 2 * window for ids in prompt):
-        raise too_long(f"over {window}", window, "prompt")
+    if len(prompt) > 2 * max_model_len or any(isinstance(ids, list) and len(ids) > 2 * max_model_len for ids in prompt):
+        raise too_long(f"over {max_model_len}", max_model_len, "prompt")
     check_document_count(request, len(list_at(parsed, "documents")))
 
 
@@ -32,7 +32,7 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param="n")
 
-    def build(prompt: str | list[int]) -> Built:
+    def build(prompt: str | list[int]) -> TokenizedPrompt:
         builder = exchange.loaded.prompts
         if isinstance(prompt, str):
             message = Message("user", prompt, exchange.resolve(body.documents), exchange.retrieve(prompt))

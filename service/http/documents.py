@@ -14,7 +14,7 @@ from service.http.fields import Body, Name, PageSize, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
-from service.ingestion.serving import shelf_of
+from service.ingestion.serving import writer_of
 from storage.catalog.jobs import Job
 from storage.document import Document
 from storage.keys import Scope
@@ -131,11 +131,11 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
 async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estimates:
     """What it would take to send the same body to /v1/documents. It changes nothing."""
     state = state_of(request)
-    shelf = shelf_of(state.engine, state.catalog, Scope(request.state.tenant, body.cache_salt), body.collection)
+    writer = writer_of(state.engine, state.catalog, Scope(request.state.tenant, body.cache_salt), body.collection)
 
     def estimate() -> Estimates:
         ids, named = distinct(body.given())
-        found = {document.id: shelf.estimate(document) for document in named}
+        found = {document.id: writer.estimate(document) for document in named}
         return Estimates(data=[found[name] for name in ids], max_store_bytes=state.catalog.settings().max_size)
 
     with state.engine.admission():

@@ -22,7 +22,7 @@ from service.http.replies import Json, Reply
 from service.http.requests import ChatRequest, CompletionRequest, QueryDocument
 from service.http.state import state_of
 from service.ingestion.learning.learner import matcher_for
-from service.prompts.builder import Built
+from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
 from storage.document import Document, Passage
 from storage.keys import Scope
@@ -72,7 +72,7 @@ class Exchange:
 
     async def respond(
         self,
-        build: Callable[[], list[Built]],
+        build: Callable[[], list[TokenizedPrompt]],
         reply: Reply,
         max_tokens: int,
         top_log_probs: int | None,
@@ -81,43 +81,58 @@ class Exchange:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
         body, engine = self._body, self._state.engine
         with engine.admission():
-            built = await asyncio.to_thread(build)
+            tokenized = await asyncio.to_thread(build)
         # A tokenizer may know tokens that the model has no row for. On a GPU, one would fail all later requests.
-        if (highest := max(max(one.prompt.tokens) for one in built)) >= len(self.loaded.blender.model.embedding):
+        if (highest := max(max(one.prompt.tokens) for one in tokenized)) >= len(self.loaded.blender.model.embedding):
             raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="prompt")
         limit = body.max_completion_tokens or body.max_tokens or max_tokens
         given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
         sampling = replace(replace(self.loaded.blender.model.sampling, **given), max_tokens=limit)
         blend, prompts = (
             BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
-            [b.prompt for b in built],
+            [b.prompt for b in tokenized],
         )
         continues = isinstance(body, CompletionRequest)
         query = Query(
-            prompts, blend, sampling, body.stop, body.n, top_log_probs, calls, continues, self._arrived, body.opening
+            prompts,
+            blend,
+            sampling,
+            body.stop,
+            body.n,
+            top_log_probs,
+            calls,
+            continues,
+            self._arrived,
+            body.conversation,
         )
-        pieces = self._state.workers.answer(built, query)
+        pieces = self._state.workers.answer(tokenized, query)
         if not body.stream:
-            return JSONResponse(await while_connected(self._request, self._whole(built, reply, pieces)))
+            return JSONResponse(await while_connected(self._request, self._whole(tokenized, reply, pieces)))
         # Waiting for the first token lets a failure before it have its own status code.
         first = await while_connected(self._request, anext(pieces))
         return StreamingResponse(
-            self._events(built, reply, first, pieces),
+            self._events(tokenized, reply, first, pieces),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
             background=BackgroundTask(_close, pieces),
         )
 
-    async def _whole(self, built: Sequence[Built], reply: Reply, pieces: AsyncIterator[Delta | Ending]) -> Json:
+    async def _whole(
+        self, tokenized: Sequence[TokenizedPrompt], reply: Reply, pieces: AsyncIterator[Delta | Ending]
+    ) -> Json:
         collected = [piece async for piece in pieces]
         (ending,) = (piece for piece in collected if isinstance(piece, Ending))
-        return reply.whole([piece for piece in collected if isinstance(piece, Delta)]) | self._settle(built, ending)
+        return reply.whole([piece for piece in collected if isinstance(piece, Delta)]) | self._settle(tokenized, ending)
 
     async def _events(
-        self, built: Sequence[Built], reply: Reply, piece: Delta | Ending, pieces: AsyncGenerator[Delta | Ending]
+        self,
+        tokenized: Sequence[TokenizedPrompt],
+        reply: Reply,
+        piece: Delta | Ending,
+        pieces: AsyncGenerator[Delta | Ending],
     ) -> AsyncIterator[str]:
         """Only clients that ask for `include_usage` expect a chunk with no choices. Others get the account earlier."""
-        unfinished = len(built) * self._body.n
+        unfinished = len(tokenized) * self._body.n
         async with aclosing(pieces):
             try:
                 closing, begun = None, False
@@ -128,14 +143,14 @@ class Exchange:
                     elif not (piece.is_empty and begun):
                         yield _event(reply.chunk(piece))
                     piece, begun = await anext(pieces), True
-                yield _event(reply.chunk(closing) | self._settle(built, piece))
+                yield _event(reply.chunk(closing) | self._settle(tokenized, piece))
             except Exception as error:
                 yield _event(error_body(as_refusal(error)))
             yield "data: [DONE]\n\n"
 
-    def _settle(self, built: Sequence[Built], ending: Ending) -> Json:
+    def _settle(self, tokenized: Sequence[TokenizedPrompt], ending: Ending) -> Json:
         """Logs a finished answer, and returns its account."""
-        found = account(built, ending, explain=self._body.blend.explain)
+        found = account(tokenized, ending, explain=self._body.blend.explain)
         self._request.state.logged |= {
             **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
             "mode": found["blend"]["mode"],

@@ -195,7 +195,7 @@ class ChatRequest(QueryRequest):
         return len(self.documents) + sum(len(message.documents) for message in self.messages)
 
     @property
-    def opening(self) -> str:
+    def conversation(self) -> str:
         return next((message.content for message in self.messages if message.role == "user"), "")
 
 
@@ -218,5 +218,5 @@ class CompletionRequest(QueryRequest):
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
     @property
-    def opening(self) -> str:
+    def conversation(self) -> str:
         return str([prompt[:1024] for prompt in self.prompt[:1]])

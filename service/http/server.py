@@ -9,7 +9,7 @@ from service.engine import Loaded
 from service.http.access import check_exposure
 from service.http.app import create_app
 from service.http.listening import announce, listen
-from service.http.state import State
+from service.http.state import AppState
 from service.runtime.worker import Worker
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
@@ -28,7 +28,7 @@ def serve(settings: ServerSettings) -> None:
     with listen(settings) as listener:
         address = listener.getsockname()[:2]
         worker = Worker.start(settings, _open_catalog(settings))
-        app = create_app(State(worker))
+        app = create_app(AppState(worker))
         server = uvicorn.Server(
             uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=settings.drain_seconds)
         )

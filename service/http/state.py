@@ -8,7 +8,7 @@ from service.http.access import parse_keys
 from service.runtime.worker import Worker, Workers
 
 
-class State:
+class AppState:
     def __init__(self, worker: Worker, workers: Workers | None = None) -> None:
         """This process's own `worker` builds the prompts. In a cluster, any of `workers` may compute them."""
         self.worker, self.workers = worker, workers or worker
@@ -17,6 +17,6 @@ class State:
         self.started = int(time.time())
 
 
-def state_of(request: Request) -> State:
-    state: State = request.app.state.kvblend
+def state_of(request: Request) -> AppState:
+    state: AppState = request.app.state.kvblend
     return state

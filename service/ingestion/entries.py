@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from blender.method.precompute import Addresses
+from blender.kvcache.segment_keys import SegmentKeys
 from service.errors import RequestError
 from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
@@ -36,19 +36,19 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CollectionWriter:
     """A collection, as one model sees it in one scope. Any thread may use it."""
 
     catalog: Catalog
     prompts: PromptBuilder
-    addresses: Addresses
+    segment_keys: SegmentKeys
     scope: Scope
     collection: str
 
     def cut(self, document: Document) -> CutDocument:
         body, rows, segments = document.body, [], {}
         for segment in self.prompts.cut(body):
-            key = self.addresses.key(self.scope, segment.tokens)
+            key = self.segment_keys.key(self.scope, segment.tokens)
             rows.append(SegmentRow(body[segment.start : segment.end], len(segment.tokens), key))
             segments[key] = segment.tokens
         return CutDocument(document, rows, segments)
@@ -57,7 +57,7 @@ class Shelf:
         return {key: tokens for key, tokens in segments_of(entries).items() if not self.catalog.disk.holds(key)}
 
     def file_bytes(self, segments: Segments) -> int:
-        return sum(self.addresses.shape(len(tokens)).file_bytes for tokens in segments.values())
+        return sum(self.segment_keys.shape(len(tokens)).file_bytes for tokens in segments.values())
 
     def estimate(self, document: Document) -> Estimate:
         entry = self.cut(document)

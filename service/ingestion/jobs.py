@@ -8,7 +8,7 @@ from contextlib import suppress
 from service.engine import Engine, Priority
 from service.ingestion.attempts import Attempts
 from service.ingestion.entries import distinct
-from service.ingestion.serving import complete, shelf_of
+from service.ingestion.serving import complete, writer_of
 from storage.catalog.catalog import Catalog
 from storage.catalog.jobs import Job, Step
 from storage.document import Document
@@ -60,8 +60,8 @@ class JobRunner:
                 await self._submitted.wait()
 
     async def _take(self, step: Step) -> None:
-        shelf = shelf_of(self._engine, self._catalog, step.scope, step.collection)
-        task = await self._attempts.run((step.scope.tenant, step.job), complete(self._engine, shelf, step.document))
+        writer = writer_of(self._engine, self._catalog, step.scope, step.collection)
+        task = await self._attempts.run((step.scope.tenant, step.job), complete(self._engine, writer, step.document))
         if not task.cancelled():
             if isinstance(error := task.exception(), UnreachableError):
                 raise error

@@ -33,16 +33,16 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Built:
+class TokenizedPrompt:
     prompt: Prompt
     origins: list[Origin]
     """One for each of the prompt's spans."""
     layouts: list[Layout]
 
 
-def too_long(tokens: str, window: int, param: str = "messages") -> RequestError:
+def too_long(tokens: str, max_model_len: int, param: str = "messages") -> RequestError:
     return RequestError(
-        f"The prompt has {tokens} tokens, and the model's window of {window} must also hold the answer. "
+        f"The prompt has {tokens} tokens, and the model's window of {max_model_len} must also hold the answer. "
         "Send fewer documents or shorter messages.",
         param=param,
         code="context_length_exceeded",
@@ -50,10 +50,10 @@ def too_long(tokens: str, window: int, param: str = "messages") -> RequestError:
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, window: int, longest: int | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_model_len: int, longest: int | None = None) -> None:
         """`longest` is the most tokens that the pool holds, which may be fewer than the model's window."""
-        self._tokenizer, self._window, self._longest = tokenizer, window, longest or window
-        self._segment_tokens = min(SEGMENT_TOKENS, window // 2)
+        self._tokenizer, self._max_model_len, self._longest = tokenizer, max_model_len, longest or max_model_len
+        self._segment_tokens = min(SEGMENT_TOKENS, max_model_len // 2)
 
     def cut(self, text: str) -> list[Segment]:
         return cut(text, self._tokenizer, self._segment_tokens)
@@ -74,7 +74,7 @@ class PromptBuilder:
         finding: Finding = _DOCUMENTS_ONLY,
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
-    ) -> Built:
+    ) -> TokenizedPrompt:
         self._refuse_huge(messages, [str(tools)], "messages")
         layouts = lay_out(messages, finding, self.cut)
         rendered = render(self._tokenizer, messages, [layout.text for layout in layouts], tools, variables or {})
@@ -88,7 +88,7 @@ class PromptBuilder:
         asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
         return self._assemble(encoding, layouts, rendered.starts, asking, scope)
 
-    def raw(self, message: Message, scope: Scope, finding: Finding) -> Built:
+    def raw(self, message: Message, scope: Scope, finding: Finding) -> TokenizedPrompt:
         """No chat template. Control tokens are read as such, except inside documents and marked segments."""
         self._refuse_huge([message], [], "prompt")
         (layout,) = lay_out([message], finding, self.cut)
@@ -100,7 +100,7 @@ class PromptBuilder:
             encoding = Encoding(first + encoding.ids, [(0, 0)] * len(first) + encoding.ranges)
         return self._assemble_raw(self._fitting(encoding, "prompt"), layout, scope)
 
-    def token_ids(self, ids: list[int], scope: Scope, finding: Finding) -> Built:
+    def token_ids(self, ids: list[int], scope: Scope, finding: Finding) -> TokenizedPrompt:
         """The ids are run as they are, less the separators."""
         parts = _split_ids(ids, finding.separator, finding) if isinstance(finding.separator, list) else [ids]
         ids = self._fitting(Encoding([token for part in parts for token in part], []), "prompt").ids
@@ -122,7 +122,7 @@ class PromptBuilder:
     def _controls(self, text: str) -> list[Run]:
         return [found.span() for found in self._tokenizer.control_pattern.finditer(text)]
 
-    def _assemble_raw(self, encoding: Encoding, layout: Layout, scope: Scope) -> Built:
+    def _assemble_raw(self, encoding: Encoding, layout: Layout, scope: Scope) -> TokenizedPrompt:
         """Control tokens are not learned: a passage spells them as text, so it would not match the prompt's tokens."""
         controls = self._controls(layout.text)
         layout = replace(layout, plain=[gap for run in layout.plain for gap in gaps(run, controls)])
@@ -130,12 +130,12 @@ class PromptBuilder:
 
     def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
         texts = [text for m in messages for text in (m.content, str(m.extras), *(d.body for d in m.documents))]
-        if self.far_over([*texts, *others], self._window):
-            raise too_long(f"over {self._window}", self._window, param)
+        if self.far_over([*texts, *others], self._max_model_len):
+            raise too_long(f"over {self._max_model_len}", self._max_model_len, param)
 
     def _fitting(self, encoding: Encoding, param: str) -> Encoding:
-        if len(encoding.ids) >= self._window:
-            raise too_long(str(len(encoding.ids)), self._window, param)
+        if len(encoding.ids) >= self._max_model_len:
+            raise too_long(str(len(encoding.ids)), self._max_model_len, param)
         if len(encoding.ids) >= self._longest:
             message = f"The prompt has {len(encoding.ids)} tokens, and the pool holds {self._longest} (--kv-pool-size)."
             raise RequestError(message, param=param, code="context_length_exceeded")
@@ -145,7 +145,7 @@ class PromptBuilder:
 
     def _assemble(
         self, encoding: Encoding, layouts: list[Layout], starts: Mapping[int, int], asking: int, scope: Scope
-    ) -> Built:
+    ) -> TokenizedPrompt:
         """`starts` says where each layout's text is in the prompt, and `asking` which of them has the question."""
         located: list[tuple[Span, Piece]] = []
         lead = range(0)
@@ -170,13 +170,13 @@ def _lead(layout: Layout) -> Run:
 
 def _built(
     encoding: Encoding, located: Sequence[tuple[Span, Piece]], layouts: list[Layout], lead: range, scope: Scope
-) -> Built:
+) -> TokenizedPrompt:
     spans, origins = tuple(span for span, _ in located), []
     for span, piece in located:
         ranges = encoding.ranges[span.positions.start : span.positions.stop]
         origins.append(Origin(piece, [(start - piece.start, end - piece.start) for start, end in ranges]))
     prefix = spans[0].positions.start if spans else len(encoding.ids) - 1
-    return Built(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)
+    return TokenizedPrompt(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)
 
 
 def _split_ids(ids: list[int], separator: list[int], finding: Finding) -> list[list[int]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from blender.model.tokenizer import Encoding
 from service.errors import RequestError
 from service.prompts.cutting import Segment
-from service.prompts.matching import Matcher, opening_of
+from service.prompts.matching import Matcher, preamble_hash
 from service.prompts.messages import Layout, Message, Piece, Run, gaps, runs_of
 from storage.document import Document, Passage
 
@@ -42,7 +42,7 @@ def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Lay
     else:
         inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, in_contents, strict=True)]
     layouts = [_with_context(*pair, in_inline, cut) for pair in zip(messages, inner, strict=True)]
-    return _without_opening(messages, layouts)
+    return _without_preamble(messages, layouts)
 
 
 def _own_pieces(text: str, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
@@ -110,7 +110,7 @@ def _marked(content: str, run: Run, found: Sequence[Piece], cut: Cut) -> list[Pi
     return list(_own_pieces(text.lstrip(), run[1] - len(text.lstrip()), Passage(""), cut))
 
 
-def _without_opening(messages: Sequence[Message], layouts: Sequence[Layout]) -> list[Layout]:
+def _without_preamble(messages: Sequence[Message], layouts: Sequence[Layout]) -> list[Layout]:
     """Learned text that stands just where it was learned, such as a system prompt, is left to the exact prefix.
 
     In other messages that holds only for the start, where instructions stand. More is likely a repeated context.
@@ -120,7 +120,7 @@ def _without_opening(messages: Sequence[Message], layouts: Sequence[Layout]) -> 
         for number, piece in enumerate(layout.pieces):
             early = messages[index].role == "system" or piece.start < _INSTRUCTION_CHARACTERS
             opening = early and piece.passage.opening
-            if not opening or opening != opening_of(texts[:index], layout.text[: piece.origin]):
+            if not opening or opening != preamble_hash(texts[:index], layout.text[: piece.origin]):
                 bare = [replace(earlier, pieces=()) for earlier in layouts[:index]]
                 return [*bare, replace(layout, pieces=layout.pieces[number:]), *layouts[index + 1 :]]
     return [replace(layout, pieces=()) for layout in layouts]

@@ -85,6 +85,6 @@ def _without_strays(piece: Piece, reach: int = 16) -> Piece:
     return piece.within(start, end)
 
 
-def opening_of(earlier: Sequence[str], text: str) -> str:
+def preamble_hash(earlier: Sequence[str], text: str) -> str:
     """A hash of all that a prompt holds up to some place: the earlier messages' texts, and this one's so far."""
     return xxhash.xxh3_128_hexdigest("\0".join([*earlier, text]).encode())

@@ -23,7 +23,7 @@ class _Json(logging.Formatter):
         return json.dumps(line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 
-class _Text(logging.Formatter):
+class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in _fields(record).items())])
 
@@ -32,7 +32,7 @@ def configure(style: LogFormat) -> None:
     """`auto` is text on a terminal."""
     handler = logging.StreamHandler()
     as_text = style == "text" or (style == "auto" and sys.stderr.isatty())
-    handler.setFormatter(_Text("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S") if as_text else _Json())
+    handler.setFormatter(_Plain("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S") if as_text else _Json())
     logging.basicConfig(handlers=[handler], force=True)
     for package in ("service", "blender", "storage"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -19,9 +19,9 @@ from service.engine import Engine, Priority
 from service.ingestion.entries import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
-from service.ingestion.serving import ingest, shelf_of
+from service.ingestion.serving import ingest, writer_of
 from service.ingestion.stores import keep_tidy, kv_dtype_for, take_up
-from service.prompts.builder import Built
+from service.prompts.builder import TokenizedPrompt
 from service.runtime.metrics import Metrics
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Workers(Protocol):
     """Where the routes send work: to this process's worker, or to a cluster's."""
 
-    def answer(self, built: Sequence[Built], query: Query) -> AsyncGenerator[Delta | Ending]:
+    def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
         """Yields the choices' deltas as they come, and then the ending. Closing it stops the work."""
 
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
@@ -80,7 +80,7 @@ class Worker:
         work = (self.jobs.run(), self._learner.run(), keep_tidy(self.catalog, self.catch_up))
         return [asyncio.create_task(one) for one in work]
 
-    async def answer(self, built: Sequence[Built], query: Query) -> AsyncGenerator[Delta | Ending]:
+    async def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
         fetched = Fetched()
         with self.engine.admission(readmitted=True):
             if self.settings.cluster:
@@ -91,22 +91,22 @@ class Worker:
                         yield piece
                     else:
                         ending = piece
-        yield self._settle(built, query, ending, fetched)
+        yield self._settle(tokenized, query, ending, fetched)
 
-    def _settle(self, built: Sequence[Built], query: Query, ending: Ending, fetched: Fetched) -> Ending:
+    def _settle(self, tokenized: Sequence[TokenizedPrompt], query: Query, ending: Ending, fetched: Fetched) -> Ending:
         """Counts a finished answer, and learns from it."""
         blender, pairs = self.engine.loaded.blender, zip(query.prompts, ending.reports, strict=True)
         ending = replace(ending, reports=[fetched.credit(blender, *pair) for pair in pairs])
         self.metrics.count_answer([len(prompt.tokens) for prompt in query.prompts], ending)
         if query.blend.mode != "full":
-            for one, report in zip(built, ending.reports, strict=True):
+            for one, report in zip(tokenized, ending.reports, strict=True):
                 self._learner.notice(one, report)
         return ending
 
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
         with self.engine.admission():
-            shelf = shelf_of(self.engine, self.catalog, scope, collection)
-            entries = await ingest(self.engine, shelf, documents, self.settings.limits.max_precompute_tokens)
+            writer = writer_of(self.engine, self.catalog, scope, collection)
+            entries = await ingest(self.engine, writer, documents, self.settings.limits.max_precompute_tokens)
         return [Stored(str(entry.document.id), entry.tokens, len(entry.rows)) for entry in entries]
 
     async def catch_up(self) -> None:

@@ -9,8 +9,8 @@ import torch
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
 from blender.evaluation import regression
+from blender.kvcache.segment_keys import Recipe
 from blender.method.correction import as_matrix, interpolation, pack, unpack
-from blender.method.precompute import Recipe
 from blender.profile import Knots, Profile
 from blender.prompt import Span
 from blender.settings import BlendSettings, ModelSettings

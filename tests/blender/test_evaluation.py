@@ -107,5 +107,5 @@ def test_repeating_a_contexts_question_does_not_narrow_an_interval():
 
 def test_paired_intervals_resample_both_sides_together():
     scores = [0, 1] * 50
-    assert metrics.paired_ratio(scores, scores) == metrics.Estimate(1, 1, 1)
+    assert metrics.paired_ratio(scores, scores) == metrics.Interval(1, 1, 1)
     assert metrics.paired_ratio(scores, [0] * 100) is None

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from blender.evaluation.greedy import greedy
-from blender.kvcache.block_table import KVCache
-from blender.method.precompute import Recipe
-from blender.runner import Rows, no_pulse
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.segment_keys import Recipe
+from blender.runner import PrefillBatch, no_pulse
 from blender.settings import BlendSettings
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
@@ -38,10 +38,12 @@ def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, ta
     rig, stock = Rig(folder, tmp_path, target), tiny.load_stock(folder)
     tokens = rig.builder.cut(DOCUMENTS[1].body)[0].tokens
     segment = rig.compute(tokens, Recipe(lead_in=""))
-    cache = KVCache.alone(rig.model, 2048)
+    cache = BlockTable.alone(rig.model, 2048)
     for start in (0, 1, 333, 2048 - len(tokens)):
         for layer, kv in enumerate(segment.kv):
-            cache.place(layer, kv.to(rig.model.kernels.device), cache.places(torch.arange(start, start + len(tokens))))
+            cache.store_kv(
+                layer, kv.to(rig.model.kernels.device), cache.slot_mapping(torch.arange(start, start + len(tokens)))
+            )
         placed, expected = snapshot(cache, start + len(tokens))[:, :, :, start:], stock_pass(stock, tokens, start)[1]
         close(placed[0], expected[0], 1e-5)
         close(placed, expected, 1e-3)  # stock's float32 angles lose digits at late positions, and layers pass that on
@@ -54,11 +56,11 @@ def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, 
     for seed, share in enumerate([0.0, 0.03, 0.3, 0.9]):
         wanted = torch.rand(len(tokens), generator=torch.Generator().manual_seed(seed)) < share
         positions = wanted.index_fill(0, torch.tensor(len(tokens) - 1), True).nonzero()[:, 0]
-        cache = KVCache.alone(rig.model, len(tokens))
+        cache = BlockTable.alone(rig.model, len(tokens))
         for layer, kv in enumerate(exact.index_fill(3, positions, 9.0).to(rig.model.kernels.device)):
-            slots = cache.places(torch.arange(len(tokens))).slots[cache.pool.blueprint.seats[layer][0]]
-            rig.model.kernels.place(kv, cache.pool.pages[layer], slots)
-        rows = Rows(rig.model, cache, torch.tensor(tokens)[positions], positions, no_pulse)
+            slots = cache.slot_mapping(torch.arange(len(tokens))).slots[cache.pool.config.layer_to_group[layer][0]]
+            rig.model.kernels.store_kv(kv, cache.pool.pages[layer], slots)
+        rows = PrefillBatch(rig.model, cache, torch.tensor(tokens)[positions], positions, no_pulse)
         for layer in range(3):
             rows.write(layer)
             rows.advance(layer)

@@ -11,7 +11,16 @@ from hypothesis import strategies as st
 from blender.kernels.choice import choose_kernels
 from blender.kernels.cpu.compiler import load_library
 from blender.kernels.cpu.native import NativeKernels
-from blender.kernels.interface import Norm, Projection, Rotation, Scoring, Search, Shift, Sight, Steps
+from blender.kernels.interface import (
+    BlockSearch,
+    DecodeMetadata,
+    Norm,
+    PrefillMetadata,
+    Projection,
+    Rotation,
+    Scoring,
+    Shift,
+)
 from blender.kernels.plain import PlainKernels
 from blender.kvcache.layouts import lay_out
 from blender.specs import CacheSpec
@@ -102,7 +111,7 @@ class Paged:
         at = torch.arange(tokens) if absent is None else (~absent).nonzero()[:, 0]
         for table in self.tables:
             kv = torch.randn(spec.planes, spec.kv_heads, len(at), spec.width)
-            kernels.place(kv, self.pages, table[at // 64] * 64 + at % 64)
+            kernels.store_kv(kv, self.pages, table[at // 64] * 64 + at % 64)
             held = decode(self.pages[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :tokens]).double()
             assert error(held[:, :, at], kv) < 0.02
             self.kv.append(held.nan_to_num(0))
@@ -144,11 +153,11 @@ def test_placing_adds_each_tokens_weighted_vectors_and_then_turns_its_key(name, 
     positions, angles = torch.randperm(900)[:tokens].sort().values, torch.randn(900, half)
     slots, start = torch.randperm(15)[positions // 64] * 64 + positions % 64, width - 2 * half
     pages = torch.zeros(15, 2, 3, 64, width, dtype=kernels.dtype)
-    kernels.place(source, pages, slots, (Rotation(angles.cos(), angles.sin(), start), positions), shift)
+    kernels.store_kv(source, pages, slots, (Rotation(angles.cos(), angles.sin(), start), positions), shift)
 
     expected = decode(source).double() + (shift.table[:, :, shift.indices].double() * shift.weights[..., None]).sum(3)
-    turned = torch.complex(*expected[0, ..., start:].chunk(2, -1)) * (1j * angles[positions].double()).exp()
-    expected[0, ..., start:] = torch.cat([turned.real, turned.imag], -1)
+    rotated = torch.complex(*expected[0, ..., start:].chunk(2, -1)) * (1j * angles[positions].double()).exp()
+    expected[0, ..., start:] = torch.cat([rotated.real, rotated.imag], -1)
     assert error(pages[slots // 64, :, :, slots % 64].permute(1, 2, 0, 3), expected) < (
         4e-3 if "bfloat16" in name else 1e-6
     )
@@ -165,15 +174,15 @@ def test_scattered_rows_attend_by_position(
     torch.manual_seed(tokens)
     kernels, last = kernels_for(name), torch.randperm(tokens)[:rows].sort().values
     first, end = (last - window + 1).clamp(min=0), int(last[-1]) + 1
-    hidden = (torch.rand(end) < 0.6).index_fill(0, last, False) if holes else None
-    paged = Paged(kernels, end, dim, latent, layout, int8, hidden)
+    key_mask = (torch.rand(end) < 0.6).index_fill(0, last, False) if holes else None
+    paged = Paged(kernels, end, dim, latent, layout, int8, key_mask)
     queries = 2 * torch.randn(paged.spec.kv_heads * group, len(last), paged.spec.width)
     peaks = torch.zeros(paged.spec.kv_heads, end) if scored else None
 
-    sight = Sight(paged.tables[0], first, last, end, hidden, in_int8)
-    found = kernels.attend(queries, paged.pages, sight, Scoring(dim**-0.5, dim, cap), peaks)
+    metadata = PrefillMetadata(paged.tables[0], first, last, end, key_mask, in_int8)
+    found = kernels.attend(queries, paged.pages, metadata, Scoring(dim**-0.5, dim, cap), peaks)
 
-    seen = (first[:, None] <= torch.arange(end)) & (torch.arange(end) <= last[:, None]) & (~hidden if holes else True)
+    seen = (first[:, None] <= torch.arange(end)) & (torch.arange(end) <= last[:, None]) & (~key_mask if holes else True)
     expected, weights = paged.attention(0, queries, seen[None], cap)
     tolerance = 4e-2 if in_int8 else 2e-2 if "bfloat16" in name else 1e-5
     assert error(found, expected) < tolerance
@@ -189,10 +198,10 @@ def test_int8_attention_holds_up_beside_a_sink_and_outlier_channels(name):
     queries[:, :, 5], queries[:, :, 9], kv[0, :, 0, 9] = queries[:, :, 5] / 10, 4, 18
     kv[1, :, 0] /= 1000
     pages, last = torch.zeros(4, 2, 1, 64, 64, dtype=kernels.dtype), torch.arange(150, 200)
-    kernels.place(kv, pages, torch.arange(200))
-    sights = (Sight(torch.arange(4), last * 0, last, 200, int8=int8) for int8 in (True, False))
+    kernels.store_kv(kv, pages, torch.arange(200))
+    both = (PrefillMetadata(torch.arange(4), last * 0, last, 200, int8=int8) for int8 in (True, False))
     # Without VNNI the queries and the weights have 7 bits, which doubles the error.
-    assert 0 < error(*(kernels.attend(queries, pages, sight, Scoring(1 / 8, 64)) for sight in sights)) < 0.08
+    assert 0 < error(*(kernels.attend(queries, pages, metadata, Scoring(1 / 8, 64)) for metadata in both)) < 0.08
 
 
 @pytest.mark.parametrize("name", ["torch", *COMPILED])
@@ -202,7 +211,9 @@ def test_a_step_attends_each_row_to_its_own_sequence(name, tokens, group, dim, l
     kernels, last = kernels_for(name), torch.tensor([tokens // 3, tokens - 1])
     paged, first = Paged(kernels, tokens, dim, latent, layout, int8), (last - window + 1).clamp(min=0)
     queries = 2 * torch.randn(paged.spec.kv_heads * group, 2, paged.spec.width)
-    found = kernels.step(queries, paged.pages, Steps(paged.tables, first, last, tokens), Scoring(dim**-0.5, dim, cap))
+    found = kernels.step(
+        queries, paged.pages, DecodeMetadata(paged.tables, first, last, tokens), Scoring(dim**-0.5, dim, cap)
+    )
     for row in range(2):
         seen = (first[row] <= torch.arange(tokens)) & (torch.arange(tokens) <= last[row])
         assert error(found[row], paged.attention(row, queries[:, row, None], seen[None, None], cap)[0]) < 1e-5
@@ -223,10 +234,10 @@ def test_a_sparse_step_attends_to_the_blocks_nearest_by_hamming_distance(
     )
     for table in paged.tables:
         kernels.hash_keys(paged.pages, (table[:, None] * 64 + torch.arange(64)).flatten()[:tokens], matrix, codes)
-    steps = Steps(paged.tables, torch.zeros_like(last), last, tokens)
+    metadata = DecodeMetadata(paged.tables, torch.zeros_like(last), last, tokens)
 
-    chosen = kernels.choose(queries, matrix, codes, steps, Search(counts, int(counts.max()), 1, 2, reduction))
-    found = kernels.step(queries, paged.pages, steps, Scoring(dim**-0.5, dim), chosen)
+    chosen = kernels.choose(queries, matrix, codes, metadata, BlockSearch(counts, int(counts.max()), 1, 2, reduction))
+    found = kernels.step(queries, paged.pages, metadata, Scoring(dim**-0.5, dim), chosen)
 
     for row, end in enumerate(last.tolist()):
         wanted = queries[:, row].double().view(heads, group, -1).mean(1, keepdim=True) @ matrix.double() > 0

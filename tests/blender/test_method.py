@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from blender.kvcache.block_table import KVCache
-from blender.kvcache.prefix_cache import Known
-from blender.method.precompute import Recipe
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.prefix_cache import PrefixMatch
+from blender.kvcache.segment_keys import Recipe
 from blender.profile import Edges
 from blender.settings import BlendSettings
 from storage.keys import Scope
@@ -30,7 +30,7 @@ def make_rig(request, llama, tmp_path):
 
 def scores_of(rig, prompt, name):
     selector = rig.blender.selector(name, prompt)
-    known = Known(KVCache.alone(rig.model, 2 * len(prompt.tokens)))
+    known = PrefixMatch(BlockTable.alone(rig.model, 2 * len(prompt.tokens)))
     with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector, known) as context:
         return selector.score(context)[context.stored]
 
@@ -157,7 +157,9 @@ def test_edges_longer_than_the_segments_give_stock_logits(make_rig, stock):
 def test_layers_that_cannot_see_the_early_passages_do_not_score(model_folder, tmp_path, variant, selector):
     """The profile names sliding layers alone. A random model has no reason to favour a passage."""
     specs = Rig(model_folder(variant), tmp_path).model.geometry.specs
-    rig = Rig(model_folder(variant), tmp_path, scoring_layers=tuple(n for n, spec in enumerate(specs) if spec.window))
+    rig = Rig(
+        model_folder(variant), tmp_path, scoring_layers=tuple(n for n, spec in enumerate(specs) if spec.sliding_window)
+    )
     rig.store()
     report = rig.blender.prefill(rig.prompt(DOCUMENTS * 2), BlendSettings("blend", 0.2, selector)).report
     assert all(0.05 < len(span.recomputed) / span.tokens < 0.45 for span in report.spans)

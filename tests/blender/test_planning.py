@@ -4,9 +4,9 @@ import pytest
 
 from blender.errors import ModelError
 from blender.method.costs import Rates
-from blender.method.planning import Plan, Workload, choose_plan
+from blender.method.planning import PromptSize, choose_plan
 from blender.profile import Profile, find_profile, user_profile_path
-from blender.settings import BlendSettings
+from blender.settings import BlendPlan, BlendSettings
 
 PROFILE = Profile(
     model="m",
@@ -14,7 +14,7 @@ PROFILE = Profile(
     scoring_layers=(20, 26, 27),
     ratios={"full-view": {1000: 0.4, 4000: 0.2}, "digest": {1000: 0.5, 4000: 0.3}},
 )
-WORK = Workload(prompt=4100, prefix=30, stored=4000, question=25, disk_bytes=160_000_000, layers=32)
+WORK = PromptSize(prompt=4100, prefix=30, stored=4000, question=25, disk_bytes=160_000_000, layers=32)
 
 
 def plan(work=WORK, disk=2e9, **settings):
@@ -22,10 +22,10 @@ def plan(work=WORK, disk=2e9, **settings):
 
 
 def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_slows():
-    assert plan(disk=2e9) == Plan("full-view", 0.2)
-    assert plan(disk=70e6) == Plan("digest", 0.3)
+    assert plan(disk=2e9) == BlendPlan("full-view", 0.2)
+    assert plan(disk=70e6) == BlendPlan("digest", 0.3)
     assert plan(disk=10e6) is None
-    assert plan(replace(WORK, disk_bytes=0), disk=10e6) == Plan("full-view", 0.2)
+    assert plan(replace(WORK, disk_bytes=0), disk=10e6) == BlendPlan("full-view", 0.2)
 
 
 def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
@@ -52,8 +52,8 @@ def test_auto_prefills_exactly_when_the_ratio_leaves_nothing_to_gain():
 
 def test_what_a_request_sets_is_kept():
     assert plan(mode="full", ratio=0.1) is None
-    assert plan(mode="blend", disk=1.0) == Plan("full-view", 0.2)
-    assert plan(disk=70e6, selector="full-view", ratio=0.1) == Plan("full-view", 0.1)
+    assert plan(mode="blend", disk=1.0) == BlendPlan("full-view", 0.2)
+    assert plan(disk=70e6, selector="full-view", ratio=0.1) == BlendPlan("full-view", 0.1)
 
 
 def test_slow_reads_lower_the_disk_rate_and_slow_passes_raise_the_row_time():

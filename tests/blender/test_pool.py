@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from blender.errors import PoolFullError
-from blender.kvcache.block_table import KVCache
-from blender.kvcache.pool import Blueprint, Pool
+from blender.kvcache.block_table import BlockTable
+from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.profile import SparseSettings
 from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan
@@ -22,10 +22,10 @@ from tests.support.synthetic import on_disk
 @pytest.mark.parametrize(("variant", "dtype"), [("gemma2", torch.float32), ("deepseek-v3", torch.int8)])
 def test_forks_writes_and_releases_leave_each_sequence_its_own_kv(model_folder, variant, dtype, layout):
     model, chance = built(model_folder(variant)), random.Random(0)
-    pool, spec, sequences = Pool(Blueprint(model, dtype, layout=layout), 14), model.geometry.specs[0], {}
-    assert pool.nbytes == 14 * pool.blueprint.block_bytes
+    pool, spec, sequences = Pool(KVCacheConfig(model, dtype, layout=layout), 14), model.geometry.specs[0], {}
+    assert pool.nbytes == 14 * pool.config.block_bytes
     for mark in range(1, 150):
-        cache = chance.choice([KVCache(pool), *sequences, *sequences])
+        cache = chance.choice([BlockTable(pool), *sequences, *sequences])
         marks = sequences.setdefault(cache, [])
         start, action = chance.randint(0, len(marks)), chance.random()
         if action < 0.25:
@@ -40,10 +40,10 @@ def test_forks_writes_and_releases_leave_each_sequence_its_own_kv(model_folder, 
                 cache.reserve(start, end)
             except PoolFullError:
                 continue
-            marks[start:end], slots = [mark] * (end - start), cache.places(torch.arange(start, end)).slots
-            for layer, (group, _) in enumerate(pool.blueprint.seats):
+            marks[start:end], slots = [mark] * (end - start), cache.slot_mapping(torch.arange(start, end)).slots
+            for layer, (group, _) in enumerate(pool.config.layer_to_group):
                 rows = torch.full((spec.planes, spec.kv_heads, end - start, spec.width), mark + layer / 4)
-                model.kernels.place(rows, pool.pages[layer], slots[group])
+                model.kernels.store_kv(rows, pool.pages[layer], slots[group])
         for cache, marks in sequences.items():
             for layer in range(4):
                 assert ((cache.read(layer, len(marks)) - torch.tensor(marks)[:, None] - layer / 4).abs() < 1e-3).all()

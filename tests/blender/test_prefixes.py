@@ -76,8 +76,6 @@ def test_the_cache_keeps_to_its_size_by_dropping_the_oldest_turns(rig):
 
 def test_of_a_turn_that_is_too_large_the_first_segments_are_kept(rig):
     prompt = rig.prompt()
-    rig.blender.prefixes = PrefixCache(
-        rig.blender.pool, len(prompt.tokens) // 64 * rig.blender.pool.blueprint.block_bytes
-    )
+    rig.blender.prefixes = PrefixCache(rig.blender.pool, len(prompt.tokens) // 64 * rig.blender.pool.config.block_bytes)
     report = rig.blender.prefill(take_turn(rig, prompt, BLEND)[0], BLEND).report
     assert [span.source for span in report.spans] == ["prefix", "prefix", "prefix", "disk"]

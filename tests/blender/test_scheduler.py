@@ -84,7 +84,7 @@ def same(heard, other, tolerance=1e-4):
 
 
 def blocks(rig, count):
-    return MemorySettings(count * len(rig.blender.pool.blueprint.groups) * rig.blender.pool.blueprint.block_bytes)
+    return MemorySettings(count * len(rig.blender.pool.config.groups) * rig.blender.pool.config.block_bytes)
 
 
 @pytest.mark.parametrize("target", TARGETS)

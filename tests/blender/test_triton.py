@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from blender.kernels.gpu.checking import MismatchError, checked_kernels, compare
-from blender.kernels.gpu.trials import Trials
-from blender.kernels.interface import Rotation, Scoring, Sight
+from blender.kernels.gpu.trials import KernelTrials
+from blender.kernels.interface import PrefillMetadata, Rotation, Scoring
 from blender.kernels.plain import PlainKernels
 from blender.specs import BLOCK_TOKENS, CacheSpec
 
@@ -26,13 +26,13 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="there is no GPU")
 
 SMALL = {
     "grouped": (CacheSpec(2, 2, 32), 6, Scoring(0.2, 32)),
-    "capped-window": (CacheSpec(2, 1, 48, window=150), 2, Scoring(0.1, 48, cap=3.0)),
+    "capped-window": (CacheSpec(2, 1, 48, sliding_window=150), 2, Scoring(0.1, 48, cap=3.0)),
     "latent": (CacheSpec(1, 1, 40), 8, Scoring(0.2, 32)),
 }
 REAL = {
     "qwen3": (CacheSpec(2, 8, 128), 32, Scoring(128**-0.5, 128)),
-    "gemma2": (CacheSpec(2, 4, 256, window=4096), 8, Scoring(256**-0.5, 256, cap=50.0)),
-    "phi3": (CacheSpec(2, 32, 96, window=2047), 32, Scoring(96**-0.5, 96)),
+    "gemma2": (CacheSpec(2, 4, 256, sliding_window=4096), 8, Scoring(256**-0.5, 256, cap=50.0)),
+    "phi3": (CacheSpec(2, 32, 96, sliding_window=2047), 32, Scoring(96**-0.5, 96)),
     "width-80": (CacheSpec(2, 4, 80), 28, Scoring(80**-0.5, 80)),
     "deepseek": (CacheSpec(1, 1, 576), 128, Scoring(192**-0.5, 512)),
 }
@@ -121,8 +121,8 @@ print(checked_kernels(torch.device("cpu"), torch.float32, CacheSpec(2, 1, 16), 1
     assert "ModuleNotFoundError" in result.stderr
 
 
-def turned_queries():
-    """As the runner turns them: out of a fused projection, and into one block that is as long as the rows."""
+def rotated_queries():
+    """As the runner rotates them: out of a fused projection, and into one block that is as long as the rows."""
     torch.manual_seed(0)
     heads, rows, width = 3, 37, 32
     fused = torch.randn(rows, heads + 2, width, device=DEVICE)
@@ -131,15 +131,15 @@ def turned_queries():
     results = []
     for kernels in (triton_kernels(torch.float16), PlainKernels(DEVICE, torch.float16)):
         target = torch.empty(1, 1, heads, rows, width, dtype=torch.float16, device=DEVICE)
-        turn = (Rotation(angles.cos(), angles.sin()), order.flip(0))
-        kernels.place(fused.transpose(0, 1)[None, :heads], target, order, turn)
+        rope = (Rotation(angles.cos(), angles.sin()), order.flip(0))
+        kernels.store_kv(fused.transpose(0, 1)[None, :heads], target, order, rope)
         results.append(target.flatten().tolist())
     return results
 
 
 @needs_triton
-def test_queries_are_turned_into_a_block_of_any_size_without_overflow(run):
-    found, expected = run(turned_queries)
+def test_queries_are_rotated_into_a_block_of_any_size_without_overflow(run):
+    found, expected = run(rotated_queries)
     assert found == pytest.approx(expected, rel=2e-3, abs=1e-5)
 
 
@@ -163,9 +163,9 @@ def compile_for(capability):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", compile_only)
         for rows, tokens in ((19, 300), (32, 512)):
-            trials = Trials(CPU, torch.bfloat16, *REAL["qwen3"], rows, tokens)
+            trials = KernelTrials(CPU, torch.bfloat16, *REAL["qwen3"], rows, tokens)
             trials.linear("silu", kernels)
-            trials.place(torch.int8, kernels)
+            trials.store_kv(torch.int8, kernels)
             trials.probe(torch.int8, kernels)
             trials.step(torch.bfloat16, kernels)
             results.append(list(compiled.values()))
@@ -183,7 +183,9 @@ def test_each_kernel_compiles_ahead_of_time_and_once_for_all_lengths(run_compile
 
 def mismatch_at_length(shape):
     try:
-        compare(triton_kernels(torch.bfloat16), Trials(DEVICE, torch.bfloat16, *REAL[shape], rows=2050, tokens=10_000))
+        compare(
+            triton_kernels(torch.bfloat16), KernelTrials(DEVICE, torch.bfloat16, *REAL[shape], rows=2050, tokens=10_000)
+        )
     except MismatchError as error:
         return str(error)
     return None
@@ -205,8 +207,8 @@ def attend_in_a_far_block():
     table, zero = torch.tensor([[len(pages) - 1], [0]], device=DEVICE)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        kernels.place(token, pages, table * BLOCK_TOKENS)
-        out = kernels.attend(queries, pages, Sight(table, zero, zero, 1), scoring, peaks)
+        kernels.store_kv(token, pages, table * BLOCK_TOKENS)
+        out = kernels.attend(queries, pages, PrefillMetadata(table, zero, zero, 1), scoring, peaks)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     written = torch.equal(pages[-1, :, :, :1], token)

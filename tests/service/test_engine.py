@@ -13,7 +13,7 @@ from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling
 from service.engine import Engine, Priority
 from service.http.app import create_app
-from service.http.state import State
+from service.http.state import AppState
 from service.runtime.worker import Worker
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
@@ -35,7 +35,7 @@ async def service(llama, tmp_path):
     blender, loadable = Rig(llama, tmp_path).blender, threading.Event()
     engine = Engine(lambda: loadable.wait() and blender, max_waiting=1, stall_seconds=0)
     engine.start()
-    app = create_app(State(Worker(ServerSettings(store=tmp_path), engine, Catalog(tmp_path))))
+    app = create_app(AppState(Worker(ServerSettings(store=tmp_path), engine, Catalog(tmp_path))))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
         yield engine, loadable, client
     loadable.set()

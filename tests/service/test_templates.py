@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.utils import chat_template_utils
 
-from blender.method.precompute import Recipe
+from blender.kvcache.segment_keys import Recipe
 from blender.settings import BlendSettings
 from service.prompts.messages import Message
 from storage.keys import Scope

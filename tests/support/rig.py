@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from blender.checkpoint.checkpoint import Checkpoint
-from blender.method.precompute import Addresses, Precomputer
+from blender.kvcache.segment_keys import SegmentKeys
+from blender.method.precompute import Precomputer
 from blender.method.prefill import Blender
 from blender.profile import cautious_profile
 from blender.settings import MemorySettings
@@ -48,7 +49,7 @@ class Rig:
         **profile,
     ):
         self.model = model = built(folder, target, dtype, profile.get("int8", False))
-        self.builder = PromptBuilder(model.tokenizer, model.geometry.window)
+        self.builder = PromptBuilder(model.tokenizer, model.geometry.max_model_len)
         settings = cautious_profile(folder, model.fingerprint, model.geometry.layers).model_copy(update=profile)
         segments = SegmentStore(Catalog(store).disk, memory, memory if "cuda" in target else None)
         self.blender = Blender(model, settings, segments, kv_dtype, pool or MemorySettings(32 << 20), recipe)
@@ -58,8 +59,8 @@ class Rig:
         return [self.blender.precompute(scope or Scope(), segment.tokens) for segment in segments]
 
     def compute(self, tokens, recipe):
-        addresses = Addresses(self.model.fingerprint, self.model.geometry, recipe, "float32")
-        return Precomputer(self.model, addresses).compute(tokens)
+        segment_keys = SegmentKeys(self.model.fingerprint, self.model.geometry, recipe, "float32")
+        return Precomputer(self.model, segment_keys).compute(tokens)
 
     def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None, question="How many cars fit?"):
         messages = [Message("system", system)] if system else []

@@ -3,12 +3,12 @@
 #include "pages.h"
 
 // Mirrored in structures.py.
-struct Attention {
+struct AttentionArguments {
     Pages pages;
     const float* queries;        // [heads][rows][dim], rotated
     const int64_t* tables;       // the rows' one table; in a decode step, [rows][table_size]
     const int64_t *first, *last; // per row: the positions it sees, both ends included
-    const bool* hidden;          // per position, or null
+    const bool* key_mask;        // per position, or null
     const int64_t* chosen;       // a decode step's [rows][kv_heads][most] kernel blocks, or null for all
     float* out;                  // [rows][heads][value_dim]
     float* peaks;                // [kv_heads][end], zeroed, or null: takes each key's highest attention weight
@@ -26,7 +26,7 @@ INLINE Floats soft_cap(Floats score, float cap) {
 // One PANEL of (row, head) pairs that share a KV head. The pairs lie across the lanes, so the softmax needs no
 // reduction across lanes, and keys and values are read in the layout that the cache has.
 template <class A> class QueryTile {
-    const Attention& a;
+    const AttentionArguments& a;
     const long kv_head, group, begin, count, depth;
     const Word* keys;  // of the block in hand
     std::vector<Floats> queries, sums;  // [word][VECS] and [dim][VECS]
@@ -38,17 +38,17 @@ template <class A> class QueryTile {
     long row_of(long lane) const { return (begin + lane) / group; }
     long head_of(long lane) const { return kv_head * group + (begin + lane) % group; }
 
-    // An int8 block is widened first. So is one with hidden rows, whose values may be NaN and would meet a weight of 0.
+    // An int8 block is widened first. So is one with masked rows, whose values may be NaN and would meet a weight of 0.
     const Word* rows_of(long plane, long start, long size) {
         const char* block = a.pages.row(a.tables[start / BLOCK], plane, kv_head, 0);
-        const bool* hidden = a.hidden && plane == a.pages.planes - 1 ? a.hidden + start : nullptr;
+        const bool* masked = a.key_mask && plane == a.pages.planes - 1 ? a.key_mask + start : nullptr;
         long unseen = lowest - start;
-        if (a.pages.kind == A::KIND && unseen <= 0 && !(hidden && std::count(hidden, hidden + size, true)))
+        if (a.pages.kind == A::KIND && unseen <= 0 && !(masked && std::count(masked, masked + size, true)))
             return (const Word*)block;
         Word* to = &staged[plane * BLOCK * depth];
         for (long k = 0; k < size; k++)
             for (long d = 0; d < a.dim; d += LANES) {
-                bool absent = k < unseen || (hidden && hidden[k]);
+                bool absent = k < unseen || (masked && masked[k]);
                 write(to, k * a.dim + d, A::KIND, absent ? Floats{} : read_row(block + k * a.pages.row_stride, d, a.dim, a.pages.kind));
             }
         return to;
@@ -71,9 +71,9 @@ template <class A> class QueryTile {
             for (int k = 0, slot = start; k < size; k++, slot++)
                 UNROLL for (int v = 0; v < VECS; v++)
                     scores[k][v] = (first[v] > slot) | (last[v] < slot) ? splat(MASKED) : scores[k][v];
-        if (a.hidden)
+        if (a.key_mask)
             for (long k = 0; k < size; k++)
-                if (a.hidden[start + k]) std::fill_n(scores[k], VECS, splat(MASKED));
+                if (a.key_mask[start + k]) std::fill_n(scores[k], VECS, splat(MASKED));
     }
 
     // Turns scores into weights, in place and in the arithmetic's format, and says how much earlier blocks shrink.
@@ -128,7 +128,7 @@ template <class A> class QueryTile {
     }
 
 public:
-    QueryTile(const Attention& a, long kv_head, long begin)
+    QueryTile(const AttentionArguments& a, long kv_head, long begin)
         : a(a), kv_head(kv_head), group(a.heads / a.pages.heads), begin(begin),
           count(std::min<long>(PANEL, a.rows * group - begin)), depth(a.dim / A::PER_WORD),
           queries(depth * VECS), sums(a.dim * VECS), pairs(BLOCK / 2 * a.dim), staged(2 * BLOCK * depth) {
@@ -178,7 +178,7 @@ public:
     }
 };
 
-template <class A> void attend_tiles(const Attention& a, int threads) {
+template <class A> void attend_tiles(const AttentionArguments& a, int threads) {
     long tiles = ceil_div(a.rows * (a.heads / a.pages.heads), PANEL);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long task = 0; task < a.pages.heads * tiles; task++) {

@@ -21,12 +21,12 @@ struct QuantizedBlock {
 
     // These follow it in memory: [BLOCK][dim / 4], and [BLOCK / 4][value_dim] with four tokens in a word.
     Word* keys() const { return (Word*)(this + 1); }
-    Word* values(const Attention& a) const { return keys() + BLOCK * a.dim / 4; }
-    static long bytes(const Attention& a) { return sizeof(QuantizedBlock) + BLOCK * (a.dim + a.value_dim); }
+    Word* values(const AttentionArguments& a) const { return keys() + BLOCK * a.dim / 4; }
+    static long bytes(const AttentionArguments& a) { return sizeof(QuantizedBlock) + BLOCK * (a.dim + a.value_dim); }
 };
 
 // DIM is the head size, which lets the loops over a row unroll, or 0 for any.
-template <int KIND, int DIM> void quantize_block(const Attention a, long kv_head, long start, QuantizedBlock& to, float* rows) {
+template <int KIND, int DIM> void quantize_block(const AttentionArguments a, long kv_head, long start, QuantizedBlock& to, float* rows) {
     const long dim = DIM ? DIM : a.dim, value_dim = DIM ? DIM : a.value_dim, stride = a.pages.row_stride;
     const char* keys = a.pages.row(a.tables[start / BLOCK], 0, kv_head, 0);
     const char* values = a.pages.row(a.tables[start / BLOCK], a.pages.planes - 1, kv_head, 0);
@@ -36,7 +36,7 @@ template <int KIND, int DIM> void quantize_block(const Attention a, long kv_head
         long spread = 1;
         for (long i = 0, k = top; i < LANES; i++, k++) {
             float *key = rows + i * 2 * dim, *value = key + dim;
-            bool absent = start + k < a.first[0] || start + k >= a.end || (a.hidden && a.hidden[start + k]);
+            bool absent = start + k < a.first[0] || start + k >= a.end || (a.key_mask && a.key_mask[start + k]);
             for (long at = 0; at < stride; at += 64)
                 __builtin_prefetch(keys + (k + LANES) * stride + at), __builtin_prefetch(values + (k + LANES) * stride + at);
             if (absent) std::fill_n(key, 2 * dim, 0.0f);
@@ -74,7 +74,7 @@ template <int KIND, int DIM> void quantize_block(const Attention a, long kv_head
     }
 }
 
-template <int KIND> auto quantizer(const Attention& a) {
+template <int KIND> auto quantizer(const AttentionArguments& a) {
     const long dim = a.dim == a.value_dim ? a.dim : 0;
     return dim == 64 ? quantize_block<KIND, 64> : dim == 128 ? quantize_block<KIND, 128> : quantize_block<KIND, 0>;
 }
@@ -82,7 +82,7 @@ template <int KIND> auto quantizer(const Attention& a) {
 // As QueryTile, over V vectors of lanes. A score has the logarithm of its value's scale added to it.
 template <int V> class Int8Tile {
     static constexpr int WIDTH = V * LANES;
-    const Attention& a;
+    const AttentionArguments& a;
     const char* blocks;  // the KV head's, from the one that holds a.first[0]
     const long kv_head, group, begin, count, depth;
     std::vector<Floats> queries, sums;  // [word][V] and [value_dim][V]
@@ -184,7 +184,7 @@ template <int V> class Int8Tile {
     }
 
 public:
-    Int8Tile(const Attention& a, const char* blocks, long kv_head, long begin, long count)
+    Int8Tile(const AttentionArguments& a, const char* blocks, long kv_head, long begin, long count)
         : a(a), blocks(blocks), kv_head(kv_head), group(a.heads / a.pages.heads), begin(begin), count(count),
           depth(a.dim / 4), queries(depth * V), sums(a.value_dim * V) {
         std::vector<float> query(a.dim);
@@ -218,13 +218,13 @@ public:
 };
 
 // In the narrowest tile that holds `count` lanes.
-template <int V = VECS> void attend_lanes(const Attention& a, const char* blocks, long kv_head, long begin, long count) {
+template <int V = VECS> void attend_lanes(const AttentionArguments& a, const char* blocks, long kv_head, long begin, long count) {
     if constexpr (V > 1)
         if (count <= (V - 1) * LANES) return attend_lanes<V - 1>(a, blocks, kv_head, begin, count);
     Int8Tile<V>(a, blocks, kv_head, begin, count).attend();
 }
 
-inline void attend_int8(const Attention& a, int threads) {
+inline void attend_int8(const AttentionArguments& a, int threads) {
     const long skipped = a.first[0] / BLOCK, blocks = ceil_div(a.end, BLOCK) - skipped, size = QuantizedBlock::bytes(a);
     const long lanes = a.rows * (a.heads / a.pages.heads), tiles = ceil_div(lanes, PANEL);
     const auto quantize = a.pages.kind == INT8 ? quantizer<INT8>(a) : a.pages.kind == FLOAT32 ? quantizer<FLOAT32>(a) : quantizer<BFLOAT16>(a);

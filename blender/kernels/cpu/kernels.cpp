@@ -35,16 +35,16 @@ void linear(const Matrix* m, const float* x, long rows, float* out, int add, int
     }
 }
 
-void attend(const Attention* a, int in_bfloat16, int threads) {
+void attend(const AttentionArguments* a, int in_bfloat16, int threads) {
 #ifdef __AVX512BF16__
     if (in_bfloat16) return attend_tiles<Bfloat16>(*a, threads);
 #endif
     attend_tiles<Float32>(*a, threads);
 }
 
-void attend_in_int8(const Attention* a, int threads) { attend_int8(*a, threads); }
+void attend_in_int8(const AttentionArguments* a, int threads) { attend_int8(*a, threads); }
 
-void step(const Attention* a, int threads) {
+void step(const AttentionArguments* a, int threads) {
     switch (a->pages.kind) {
         case FLOAT32: return Step<FLOAT32>(*a).attend(threads);
         case BFLOAT16: return Step<BFLOAT16>(*a).attend(threads);
@@ -52,7 +52,7 @@ void step(const Attention* a, int threads) {
     }
 }
 
-void place(const Placement* p, int threads) { place_rows(*p, threads); }
+void store_kv(const Placement* p, int threads) { place_rows(*p, threads); }
 
 void hash_keys(const Hashing* h, const Pages* pages, const int64_t* slots, long count, int threads) {
     hash_slots(*h, *pages, slots, count, threads);

@@ -7,8 +7,19 @@ import torch
 from torch import Tensor
 
 from blender.kernels.cpu.packing import PackedLinear
-from blender.kernels.cpu.structures import Attention, Choice, Hashing, Placement, address, pages_of
-from blender.kernels.interface import Layout, Linear, Norm, Projection, Rotation, Scoring, Search, Shift, Sight, Steps
+from blender.kernels.cpu.structures import AttentionArguments, Choice, Hashing, Placement, address, pages_of
+from blender.kernels.interface import (
+    BlockSearch,
+    DecodeMetadata,
+    Layout,
+    Linear,
+    Norm,
+    PrefillMetadata,
+    Projection,
+    Rotation,
+    Scoring,
+    Shift,
+)
 from storage.kv.quantization import plain_width
 
 HEAD_DIM_MULTIPLE = 16
@@ -35,15 +46,15 @@ class NativeKernels:
     def normalize(self, norm: Norm, x: Tensor) -> None:
         x.copy_(norm(x))
 
-    def place(
+    def store_kv(
         self,
         source: Tensor,
         target: Tensor,
         slots: Tensor,
-        turn: tuple[Rotation, Tensor] | None = None,
+        rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
-        tables = (turn[1], turn[0].cos, turn[0].sin) if turn else (None, None, None)
+        tables = (rope[1], rope[0].cos, rope[0].sin) if rope else (None, None, None)
         shifts = (shift.table, shift.indices, shift.weights) if shift else (None, None, None)
         placement = Placement(
             pages_of(source),
@@ -51,33 +62,33 @@ class NativeKernels:
             *map(address, (slots, *tables, *shifts)),
             plain_width(source),
             *((shift.table.shape[2], shift.indices.shape[1]) if shift else (0, 0)),
-            *((turn[0].start, turn[0].cos.shape[1]) if turn else (0, 0)),
+            *((rope[0].start, rope[0].cos.shape[1]) if rope else (0, 0)),
         )
-        self._library.place(byref(placement), torch.get_num_threads())
+        self._library.store_kv(byref(placement), torch.get_num_threads())
 
     def attend(
-        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
         heads, rows, dim = queries.shape
         out = torch.empty(rows, heads * scoring.value_width)
-        tensors = (queries, sight.table, sight.first, sight.last, sight.hidden, None, out, peaks)
-        sizes = (rows, heads, dim, scoring.value_width, 0, sight.end, 0)
-        attention = Attention(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
-        if sight.int8:
+        tensors = (queries, metadata.table, metadata.first, metadata.last, metadata.key_mask, None, out, peaks)
+        sizes = (rows, heads, dim, scoring.value_width, 0, metadata.end, 0)
+        attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
+        if metadata.int8:
             self._library.attend_in_int8(byref(attention), torch.get_num_threads())
         else:
             self._library.attend(byref(attention), self.dtype == torch.bfloat16, torch.get_num_threads())
         return out
 
     def step(
-        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: DecodeMetadata, scoring: Scoring, chosen: Tensor | None = None
     ) -> Tensor:
         heads, rows, dim = queries.shape
         out = torch.empty(rows, heads * scoring.value_width)
-        tensors = (queries, steps.tables, steps.first, steps.last, None, chosen, out, None)
+        tensors = (queries, metadata.tables, metadata.first, metadata.last, None, chosen, out, None)
         most = 0 if chosen is None else chosen.shape[2]
-        sizes = (rows, heads, dim, scoring.value_width, steps.tables.shape[1], steps.end, most)
-        attention = Attention(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
+        sizes = (rows, heads, dim, scoring.value_width, metadata.tables.shape[1], metadata.end, most)
+        attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
         self._library.step(byref(attention), torch.get_num_threads())
         return out
 
@@ -85,12 +96,14 @@ class NativeKernels:
         hashing, threads = _hashing(matrix, codes), torch.get_num_threads()
         self._library.hash_keys(byref(hashing), byref(pages_of(pages)), address(slots), slots.shape[0], threads)
 
-    def choose(self, queries: Tensor, matrix: Tensor, codes: Tensor, steps: Steps, search: Search) -> Tensor:
+    def choose(
+        self, queries: Tensor, matrix: Tensor, codes: Tensor, metadata: DecodeMetadata, search: BlockSearch
+    ) -> Tensor:
         heads, rows, _ = queries.shape
         chosen = torch.empty(rows, codes.shape[0], search.most, dtype=torch.int64)
         choice = Choice(
-            *map(address, (queries, steps.tables, steps.last, search.counts, chosen)),
-            *(rows, heads, steps.tables.shape[1], search.most, search.opening, search.closing),
+            *map(address, (queries, metadata.tables, metadata.last, search.counts, chosen)),
+            *(rows, heads, metadata.tables.shape[1], search.most, search.first_blocks, search.last_blocks),
             search.reduction == "mean",
         )
         self._library.choose(byref(_hashing(matrix, codes)), byref(choice), torch.get_num_threads())

@@ -26,7 +26,7 @@ INLINE void read_shifted(const Placement& p, const char* row, int kind, const fl
     UNROLL for (int v = 0; v < COUNT; v++) store(x + d + v * LANES, sums[v]);
 }
 
-INLINE void turn(const Placement& p, long position, float* x) {
+INLINE void apply_rope(const Placement& p, long position, float* x) {
     const float *cos = p.cos + position * p.half, *sin = p.sin + position * p.half;
     float *first = x + p.start, *second = first + p.half;
     long d = 0;
@@ -50,7 +50,7 @@ template <int FROM> void place_run(const Placement p, long plane, long head, lon
         long d = 0;
         for (; d + 4 * LANES <= p.width; d += 4 * LANES) read_shifted<4>(p, row, FROM, table, t, d, x);
         for (; d < p.width; d += LANES) read_shifted<1>(p, row, FROM, table, t, d, x);
-        if (p.positions && !plane) turn(p, p.positions[t], x);
+        if (p.positions && !plane) apply_rope(p, p.positions[t], x);
         if (left > 0 && p.slots[t] == p.slots[t - 1] + 1) {  // the usual case, which needs no division
             target += to.row_stride;
         } else {

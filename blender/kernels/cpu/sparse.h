@@ -14,7 +14,7 @@ struct Choice {
     const float* queries;  // [heads][rows][dim]
     const int64_t *tables, *last, *counts;
     int64_t* chosen;       // [rows][kv_heads][most]
-    long rows, heads, table_size, most, opening, closing, by_mean;
+    long rows, heads, table_size, most, first_blocks, last_blocks, by_mean;
 };
 
 // vectors: [R][dim]. Each of `codes` takes one's signs.
@@ -84,7 +84,7 @@ inline void choose_blocks(const Hashing& h, const Choice& c, int threads) {
             const int64_t* table = c.tables + row * c.table_size;
             auto codes_of = [&](long b) { return h.codes + (head * h.slots + table[b / per_block] * BLOCK + b % per_block * KERNEL_BLOCK) * words; };
             std::vector<int> scores(blocks), tally(h.bits * (c.by_mean ? KERNEL_BLOCK : 1) + 2);
-            for (long b = c.opening; b < blocks - c.closing; b++) {
+            for (long b = c.first_blocks; b < blocks - c.last_blocks; b++) {
                 const uint64_t* ahead = codes_of(std::min(b + 8, blocks - 1));
                 for (long w = 0; w < KERNEL_BLOCK * words; w += 8) __builtin_prefetch(ahead + w);
                 scores[b] = 1 + (words == 2 ? block_distance<2>(codes_of(b), code, 2, c.by_mean) : block_distance<0>(codes_of(b), code, words, c.by_mean));

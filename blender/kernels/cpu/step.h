@@ -11,7 +11,7 @@ template <int KIND> class Step {
     struct Task { long row, kv_head, begin; };
     struct Piece { const char* keys; int low, high; };  // a kernel block, and its rows that are seen
 
-    const Attention& a;
+    const AttentionArguments& a;
     const long group, dim, value_dim, stride, to_values;
     std::vector<Task> tasks;
     std::vector<float> partial, peaks, totals;  // per task and head of the group
@@ -98,7 +98,7 @@ template <int KIND> class Step {
     }
 
 public:
-    explicit Step(const Attention& a)
+    explicit Step(const AttentionArguments& a)
         : a(a), group(a.heads / a.pages.heads), dim(a.dim), value_dim(a.value_dim), stride(a.pages.row_stride),
           to_values((a.pages.planes - 1) * a.pages.plane_stride) {}
 

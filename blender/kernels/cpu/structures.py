@@ -22,11 +22,11 @@ class Pages(ctypes.Structure):
     _fields_ = _fields("base", "block_stride plane_stride head_stride row_stride planes heads size kind")
 
 
-class Attention(ctypes.Structure):
+class AttentionArguments(ctypes.Structure):
     _fields_ = (
         ("pages", Pages),
         *_fields(
-            "queries tables first last hidden chosen out peaks",
+            "queries tables first last key_mask chosen out peaks",
             "rows heads dim value_dim table_size end most",
             "scale cap",
         ),
@@ -46,7 +46,9 @@ class Hashing(ctypes.Structure):
 
 
 class Choice(ctypes.Structure):
-    _fields_ = _fields("queries tables last counts chosen", "rows heads table_size most opening closing by_mean")
+    _fields_ = _fields(
+        "queries tables last counts chosen", "rows heads table_size most first_blocks last_blocks by_mean"
+    )
 
 
 def address(tensor: Tensor | None) -> int | None:

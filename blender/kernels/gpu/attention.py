@@ -60,14 +60,14 @@ def _score(queries: tl.tuple, keys: tl.tuple, t: tl.constexpr) -> tl.tensor:
     return scores
 
 
-@kernel("tables", "firsts", "lasts", "hidden", "chosen", "table_stride", "most", "rows", "sequence_rows")
+@kernel("tables", "firsts", "lasts", "key_mask", "chosen", "table_stride", "most", "rows", "sequence_rows")
 def attend(
     queries: tl.tensor,
     pages: tl.tensor,
     tables: tl.tensor,
     firsts: tl.tensor,
     lasts: tl.tensor,
-    hidden: tl.tensor,
+    key_mask: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
@@ -110,7 +110,7 @@ def attend(
     start = tl.minimum(start + split * share, stop)
     stop = tl.minimum(start + share, stop)
     # Most tiles of keys are seen whole by every line. They go first, in a loop with no masks.
-    maskless: tl.constexpr = hidden is None and chosen is None
+    maskless: tl.constexpr = key_mask is None and chosen is None
     whole_start = tl.maximum(tl.cdiv(tl.max(first), t.keys), start)
     whole = tl.maximum(tl.minimum((tl.min(last) + 1) // t.keys, stop) - whole_start, 0) if maskless else 0
 
@@ -132,8 +132,8 @@ def attend(
                 wanted = (lowest <= positions) & (positions <= highest)
                 offsets = tl.load(table + positions // _BLOCK, wanted, 0) * page_block
                 key_rows = _locate(head_pages, offsets, positions % _BLOCK, t)
-            if hidden is not None:
-                wanted &= tl.load(hidden + positions, wanted, 1) == 0
+            if key_mask is not None:
+                wanted &= tl.load(key_mask + positions, wanted, 1) == 0
             keys = _read_parts(key_rows, wanted if masked else None, dtype, t)
             scores = _score(query, keys, t)
             if masked:
@@ -176,14 +176,14 @@ def merge(parts: tl.tensor, totals: tl.tensor, out: tl.tensor, splits: tl.tensor
     tl.store(totals + line, top + tl.log2(total))
 
 
-@kernel("table", "firsts", "lasts", "hidden", "peaks", "peak_head", "rows", "end")
+@kernel("table", "firsts", "lasts", "key_mask", "peaks", "peak_head", "rows", "end")
 def find_peaks(
     queries: tl.tensor,
     pages: tl.tensor,
     table: tl.tensor,
     firsts: tl.tensor,
     lasts: tl.tensor,
-    hidden: tl.tensor,
+    key_mask: tl.tensor,
     totals: tl.tensor,
     peaks: tl.tensor,
     query_head: tl.tensor,
@@ -199,8 +199,8 @@ def find_peaks(
     start, kv_head = tl.program_id(0) * t.keys, tl.program_id(1).to(tl.int64)
     positions = start + tl.arange(0, t.keys)
     wanted = (tl.load(firsts) <= positions) & (positions < end)
-    if hidden is not None:
-        wanted &= tl.load(hidden + positions, wanted, 1) == 0
+    if key_mask is not None:
+        wanted &= tl.load(key_mask + positions, wanted, 1) == 0
     dtype: tl.constexpr = queries.dtype.element_ty
     offset = tl.load(table + start // _BLOCK) * page_block + kv_head * page_head
     keys = _read_parts(_locate(pages, offset, positions % _BLOCK, t), wanted, dtype, t)

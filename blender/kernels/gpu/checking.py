@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from blender.kernels.gpu.trials import Trials
+from blender.kernels.gpu.trials import KernelTrials
 from blender.kernels.interface import Kernels, Scoring
 from blender.kernels.plain import PlainKernels
 from blender.specs import CacheSpec
@@ -26,7 +26,7 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, spec: CacheSpec, h
         from blender.kernels.gpu.kernels import TritonKernels
 
         kernels = TritonKernels(device, dtype)
-        compare(kernels, Trials(device, dtype, spec, heads, scoring))
+        compare(kernels, KernelTrials(device, dtype, spec, heads, scoring))
     except Exception as error:  # Triton's compiler, its assembler and the driver share no narrower class.
         cause = str(error).strip().rpartition("\n")[2]
         log.warning("Using plain torch, which is slower than the Triton kernels: %s: %s", type(error).__name__, cause)
@@ -34,7 +34,7 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, spec: CacheSpec, h
     return kernels
 
 
-def compare(kernels: Kernels, trials: Trials) -> None:
+def compare(kernels: Kernels, trials: KernelTrials) -> None:
     """Raises MismatchError at the first trial in which any row differs from the reference's."""
     reference = PlainKernels(kernels.device, kernels.dtype)
     for name, trial in trials.all():

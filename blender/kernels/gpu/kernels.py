@@ -8,15 +8,15 @@ from blender.kernels.gpu.launching import launch, tiles_for
 from blender.kernels.gpu.tiling import Hardware, Tiling, tiling_for
 from blender.kernels.interface import (
     KERNEL_BLOCK,
+    DecodeMetadata,
     Layout,
     Linear,
     Norm,
+    PrefillMetadata,
     Projection,
     Rotation,
     Scoring,
     Shift,
-    Sight,
-    Steps,
 )
 from blender.kernels.plain import PlainKernels
 
@@ -35,38 +35,38 @@ class TritonKernels(PlainKernels):
     def normalize(self, norm: Norm, x: Tensor) -> None:
         linear.normalize(norm, x, x, x.shape[0], x.stride()[:2])
 
-    def place(
+    def store_kv(
         self,
         source: Tensor,
         target: Tensor,
         slots: Tensor,
-        turn: tuple[Rotation, Tensor] | None = None,
+        rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
     ) -> None:
-        placing.place(source, target, slots, turn, shift)
+        placing.store_kv(source, target, slots, rope, shift)
 
     def attend(
-        self, queries: Tensor, pages: Tensor, sight: Sight, scoring: Scoring, peaks: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
         tiling = self._tiling(queries, pages, scoring, step=False)
-        seen = (sight.table.contiguous(), sight.first.contiguous(), sight.last.contiguous())
-        hidden = None if sight.hidden is None else sight.hidden.contiguous()
-        out, totals = self._attend(queries, pages, seen, sight.end, tiling, hidden=hidden)
+        seen = (metadata.table.contiguous(), metadata.first.contiguous(), metadata.last.contiguous())
+        key_mask = None if metadata.key_mask is None else metadata.key_mask.contiguous()
+        out, totals = self._attend(queries, pages, seen, metadata.end, tiling, key_mask=key_mask)
         if peaks is not None:
-            grid = (tiles_for(sight.end, tiling.keys), tiling.kv_heads)
-            tensors = (queries, pages, *seen, hidden, totals, peaks)
+            grid = (tiles_for(metadata.end, tiling.keys), tiling.kv_heads)
+            tensors = (queries, pages, *seen, key_mask, totals, peaks)
             strides = (*queries.stride()[:2], pages.stride(0), pages.stride(2), peaks.stride(0))
-            sizes = (queries.shape[1], sight.end)
+            sizes = (queries.shape[1], metadata.end)
             launch(attention.find_peaks, grid, *tensors, *strides, *sizes, tiling, num_warps=tiling.warps, num_stages=1)
         return out
 
     def step(
-        self, queries: Tensor, pages: Tensor, steps: Steps, scoring: Scoring, chosen: Tensor | None = None
+        self, queries: Tensor, pages: Tensor, metadata: DecodeMetadata, scoring: Scoring, chosen: Tensor | None = None
     ) -> Tensor:
         tiling = self._tiling(queries, pages, scoring, step=True)
-        seen = (steps.tables.contiguous(), steps.first.contiguous(), steps.last.contiguous())
+        seen = (metadata.tables.contiguous(), metadata.first.contiguous(), metadata.last.contiguous())
         if chosen is None:
-            return self._attend(queries, pages, seen, steps.end, tiling)[0]
+            return self._attend(queries, pages, seen, metadata.end, tiling)[0]
         return self._attend(queries, pages, seen, chosen.shape[2] * KERNEL_BLOCK, tiling, chosen=chosen.contiguous())[0]
 
     def _tiling(self, queries: Tensor, pages: Tensor, scoring: Scoring, *, step: bool) -> Tiling:
@@ -81,7 +81,7 @@ class TritonKernels(PlainKernels):
         keys: int,
         tiling: Tiling,
         *,
-        hidden: Tensor | None = None,
+        key_mask: Tensor | None = None,
         chosen: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The attended rows and their totals. `seen` is one table or one for each row, and then first and last."""
@@ -93,7 +93,7 @@ class TritonKernels(PlainKernels):
         totals = queries.new_empty((splits, rows, heads), dtype=torch.float32)
         parts = totals.new_empty((splits, *out.shape)) if splits > 1 else totals
         block, plane, head, _, _ = pages.stride()
-        tensors = (queries, pages, *seen, hidden, chosen, out, parts, totals)
+        tensors = (queries, pages, *seen, key_mask, chosen, out, parts, totals)
         strides = (*queries.stride()[:2], block, plane * (pages.shape[1] - 1), head, tables.shape[-1])
         sizes = (0 if chosen is None else chosen.shape[2], rows, sequence_rows)
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}

@@ -72,5 +72,5 @@ def _gate(stacked: tl.tensor, out: tl.tensor, outputs: tl.constexpr, gelu: tl.co
     gate = tl.load(stacked + 2 * start + channels, inside).to(tl.float32)
     up = tl.load(stacked + 2 * start + outputs + channels, inside).to(tl.float32)
     # GELU's (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if gelu else gate
-    tl.store(out + start + channels, gate * tl.sigmoid(opening) * up, inside)
+    inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if gelu else gate
+    tl.store(out + start + channels, gate * tl.sigmoid(inner) * up, inside)

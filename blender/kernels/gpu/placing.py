@@ -1,4 +1,4 @@
-"""Dequantises, shifts, turns and scatters tokens in one pass over them."""
+"""Dequantises, shifts, rotates and scatters tokens in one pass over them."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _TILE = 4096
 
 @dataclass(frozen=True)
 class _Cut:
-    """A row as the two halves that turn into each other, and the rest. A span is a length padded for a tile."""
+    """A row as the two halves that rotate into each other, and the rest. A span is a length padded for a tile."""
 
     width: int
     start: int
@@ -32,12 +32,12 @@ def _cut(width: int, start: int, half: int) -> _Cut:
     return _Cut(width, start, half, padded(width), padded(half), min(32, max(1, _TILE // padded(width))))
 
 
-def place(
-    source: Tensor, target: Tensor, slots: Tensor, turn: tuple[Rotation, Tensor] | None, shift: Shift | None
+def store_kv(
+    source: Tensor, target: Tensor, slots: Tensor, rope: tuple[Rotation, Tensor] | None, shift: Shift | None
 ) -> None:
     (planes, heads, tokens, _), width = source.shape, plain_width(source)
-    cut = _cut(width, turn[0].start, turn[0].cos.shape[1]) if turn else _cut(width, 0, width // 2)
-    turning = (turn[0].cos.contiguous(), turn[0].sin.contiguous(), turn[1].contiguous()) if turn else (None,) * 3
+    cut = _cut(width, rope[0].start, rope[0].cos.shape[1]) if rope else _cut(width, 0, width // 2)
+    rotary = (rope[0].cos.contiguous(), rope[0].sin.contiguous(), rope[1].contiguous()) if rope else (None,) * 3
     shifting = [part.contiguous() for part in (shift.table, shift.indices, shift.weights)] if shift else [None] * 3
     launch(
         _place,
@@ -45,7 +45,7 @@ def place(
         source,
         target,
         slots.contiguous(),
-        *turning,
+        *rotary,
         *shifting,
         shift.table.shape[2] if shift else 0,
         heads,

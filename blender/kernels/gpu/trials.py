@@ -10,15 +10,15 @@ from torch import Tensor
 
 from blender.kernels.interface import (
     KERNEL_BLOCK,
+    DecodeMetadata,
     Gate,
     Kernels,
     Norm,
+    PrefillMetadata,
     Projection,
     Rotation,
     Scoring,
     Shift,
-    Sight,
-    Steps,
 )
 from blender.kernels.plain import slots_of
 from blender.specs import BLOCK_TOKENS, CacheSpec, blocks_for
@@ -28,7 +28,7 @@ Trial = Callable[[Kernels], list[Tensor]]
 
 
 @dataclass(frozen=True)
-class Trials:
+class KernelTrials:
     """The default length is enough for the keys to be split."""
 
     device: torch.device
@@ -45,7 +45,7 @@ class Trials:
         yield "linear with silu", partial(self.linear, "silu")
         yield "linear with gelu", partial(self.linear, "gelu")
         for name, stored in (("floats", self.dtype), ("int8", torch.int8)):
-            yield f"place into {name}", partial(self.place, stored)
+            yield f"place into {name}", partial(self.store_kv, stored)
             yield f"attend over {name}", partial(self.attend, stored)
             yield f"probe over {name}", partial(self.probe, stored)
             yield f"step over {name}", partial(self.step, stored)
@@ -64,8 +64,8 @@ class Trials:
         layer(x, onto=onto)
         return [layer(x), onto]
 
-    def place(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:
-        """Stored tokens, shifted and turned; fresh ones, turned in part; and fresh ones as they are."""
+    def store_kv(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:
+        """Stored tokens, shifted and rotated; fresh ones, rotated in part; and fresh ones as they are."""
         planes, heads, width = self.spec.planes, self.spec.kv_heads, self.spec.width
         fresh = self._normal(self.rows, planes, heads, width).permute(1, 2, 0, 3)
         slots = self._shuffled(2 * BLOCK_TOKENS * blocks_for(3 * self.rows))
@@ -74,9 +74,9 @@ class Trials:
         terms = torch.stack([positions % 3, positions % 5], dim=1)
         shift = Shift(self._normal(planes, heads, 5, width), terms, self._normal(self.rows, 2) / 2)
         whole, part = self._rotation(0, width // 2), self._rotation(width // 2, width // 8)
-        kernels.place(encode(fresh, torch.int8), pages, slots[0], (whole, positions), shift)
-        kernels.place(fresh.to(self.dtype), pages, slots[1], (part, positions))
-        kernels.place(fresh.to(self.dtype), pages, slots[2])
+        kernels.store_kv(encode(fresh, torch.int8), pages, slots[0], (whole, positions), shift)
+        kernels.store_kv(fresh.to(self.dtype), pages, slots[1], (part, positions))
+        kernels.store_kv(fresh.to(self.dtype), pages, slots[2])
         return [decode(pages)]
 
     def attend(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:
@@ -88,30 +88,30 @@ class Trials:
             first, end = self._first(ends), int(ends[-1]) + 1
             pages, table = self._pages(stored, int(first[0]), end)
             results.append(
-                kernels.attend(self._queries(len(ends)), pages, Sight(table, first, ends, end), self.scoring)
+                kernels.attend(self._queries(len(ends)), pages, PrefillMetadata(table, first, ends, end), self.scoring)
             )
         return results
 
     def probe(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:
         last = torch.arange(self.tokens - self.rows, self.tokens, device=self.device)
-        first, hidden = self._first(last), self._normal(self.tokens) > 0
-        hidden[last] = False
-        pages, table = self._pages(stored, int(first[0]), self.tokens, hidden)
-        sight = Sight(table, first, last, self.tokens, hidden)
+        first, key_mask = self._first(last), self._normal(self.tokens) > 0
+        key_mask[last] = False
+        pages, table = self._pages(stored, int(first[0]), self.tokens, key_mask)
+        metadata = PrefillMetadata(table, first, last, self.tokens, key_mask)
         peaks = torch.zeros(self.spec.kv_heads, self.tokens, device=self.device)
-        return [kernels.attend(self._queries(self.rows), pages, sight, self.scoring, peaks), peaks]
+        return [kernels.attend(self._queries(self.rows), pages, metadata, self.scoring, peaks), peaks]
 
     def step(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:
         """Two sequences, seen whole and then through their last kernel block and two or three others."""
         pages, table = self._pages(stored, 0, blocks_for(self.tokens) * BLOCK_TOKENS)
         tables, queries = torch.stack([table, table.flip(0)]), self._queries(2)
         last = torch.tensor([self.tokens - 1, BLOCK_TOKENS + KERNEL_BLOCK], device=self.device)
-        dense = kernels.step(queries, pages, Steps(tables, self._first(last), last, self.tokens), self.scoring)
+        dense = kernels.step(queries, pages, DecodeMetadata(tables, self._first(last), last, self.tokens), self.scoring)
         chosen = torch.tensor([[0, 2, 7, (self.tokens - 1) // KERNEL_BLOCK], [0, 1, 5, -1]], device=self.device)
         chosen = chosen[:, None].repeat(1, self.spec.kv_heads, 1)
         chosen[:, 1::2, 1] += 2
-        steps = Steps(tables, torch.zeros_like(last), last, self.tokens)
-        return [dense, kernels.step(queries, pages, steps, self.scoring, chosen)]
+        metadata = DecodeMetadata(tables, torch.zeros_like(last), last, self.tokens)
+        return [dense, kernels.step(queries, pages, metadata, self.scoring, chosen)]
 
     def _normal(self, *shape: int) -> Tensor:
         """The same for the same shape, so that each set of kernels gets its own copy of one input."""
@@ -131,14 +131,16 @@ class Trials:
 
     def _first(self, last: Tensor) -> Tensor:
         """A window is narrowed until it cuts these few tokens."""
-        window = min(self.spec.window, self.tokens // 2) if self.spec.window else self.tokens
+        window = min(self.spec.sliding_window, self.tokens // 2) if self.spec.sliding_window else self.tokens
         return (last + 1 - window).clamp(min=0)
 
-    def _pages(self, stored: torch.dtype, start: int, end: int, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Pages and their table. Slots outside of these positions, and hidden ones, hold NaN."""
+    def _pages(
+        self, stored: torch.dtype, start: int, end: int, key_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Pages and their table. Slots outside of these positions, and masked ones, hold NaN."""
         spec, table = self.spec, self._shuffled(blocks_for(end) + 1)[1:]
         positions = torch.arange(start, end, device=self.device)
-        slots = slots_of(table, positions if hidden is None else positions[~hidden[start:]])
+        slots = slots_of(table, positions if key_mask is None else positions[~key_mask[start:]])
         rows = torch.full(((len(table) + 1) * BLOCK_TOKENS, spec.planes, spec.kv_heads, spec.width), torch.nan)
         rows = rows.to(self.device).index_copy_(0, slots, self._normal(len(slots), *rows.shape[1:]))
         return encode(rows.unflatten(0, (-1, BLOCK_TOKENS)).permute(0, 2, 3, 1, 4).contiguous(), stored), table

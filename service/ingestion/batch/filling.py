@@ -47,7 +47,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GroupResult:
     """Of storing a group."""
 
     stored: int
@@ -55,7 +55,7 @@ class Outcome:
     problems: list[Problem]
 
 
-Spread = Callable[[Iterable[list[Item]], int], Iterable[Outcome]]
+Spread = Callable[[Iterable[list[Item]], int], Iterable[GroupResult]]
 """Has other processes store some groups, and is told how many those are."""
 
 
@@ -84,7 +84,7 @@ class Filling:
             if not spool.tell():
                 return
             with progress_bar("Precomputing", self.summary.tokens_to_compute, "tokens") as advance:
-                outcomes: Iterable[Outcome] = (store_group(self._target, group, advance) for group in waiting())
+                outcomes: Iterable[GroupResult] = (store_group(self._target, group, advance) for group in waiting())
                 if spread:
                     count = sum(1 for _ in waiting())
                     outcomes = spread(waiting(), count)
@@ -163,7 +163,7 @@ class Filling:
             log.warning("The store's disk has only %s free.", decimal(free))
 
 
-def store_group(target: Target, group: Sequence[Item], advance: Advance) -> Outcome:
+def store_group(target: Target, group: Sequence[Item], advance: Advance) -> GroupResult:
     left = tokens = sum(item.missing_tokens for item in group)
 
     def computed(count: int) -> None:
@@ -173,7 +173,7 @@ def store_group(target: Target, group: Sequence[Item], advance: Advance) -> Outc
 
     problems = list(_in_parts(group, lambda part: target.store([item.document for item in part], computed)))
     computed(left)
-    return Outcome(len(group) - len(problems), tokens, problems)
+    return GroupResult(len(group) - len(problems), tokens, problems)
 
 
 def _in_parts(group: Sequence[Item], send: Callable[[Sequence[Item]], None]) -> Iterator[Problem]:

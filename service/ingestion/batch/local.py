@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cached_property
 
 from blender.checkpoint.checkpoint import Checkpoint
-from blender.method.precompute import Addresses, Recipe
+from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.method.prefill import Blender
 from blender.profile import find_profile
 from blender.settings import MemorySettings, ModelSettings
 from blender.startup import build_model
 from service.ingestion.batch.target import Advance, RejectedError
-from service.ingestion.entries import CutDocument, Shelf, segments_of
+from service.ingestion.entries import CollectionWriter, CutDocument, segments_of
 from service.ingestion.estimate import Estimate
 from service.ingestion.stores import kv_dtype_for
 from service.prompts.builder import PromptBuilder
@@ -37,9 +37,9 @@ class LocalTarget:
         recipe = Recipe(
             digest_share=find_profile(settings.model, fingerprint, geometry.layers, settings.profile).digest_share
         )
-        addresses = Addresses(fingerprint, geometry, recipe, kv_dtype_for(catalog, settings.kv_dtype))
-        self.shelf = Shelf(
-            catalog, PromptBuilder(self._checkpoint.tokenizer, geometry.window), addresses, scope, collection
+        segment_keys = SegmentKeys(fingerprint, geometry, recipe, kv_dtype_for(catalog, settings.kv_dtype))
+        self.writer = CollectionWriter(
+            catalog, PromptBuilder(self._checkpoint.tokenizer, geometry.max_model_len), segment_keys, scope, collection
         )
 
     @cached_property
@@ -50,7 +50,7 @@ class LocalTarget:
             model,
             profile,
             SegmentStore(self._catalog.disk, 0),
-            self.shelf.addresses.kv_dtype,
+            self.writer.segment_keys.kv_dtype,
             MemorySettings(pool_size=0),
         )
 
@@ -66,39 +66,40 @@ class LocalTarget:
         return shutil.disk_usage(self._catalog.disk.root).free if in_a_folder else None
 
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
-        return [self.shelf.estimate(document) for document in documents]
+        return [self.writer.estimate(document) for document in documents]
 
     def store(self, documents: Sequence[Document], advance: Advance) -> None:
-        entries = [self.shelf.cut(document) for document in documents]
+        entries = [self.writer.cut(document) for document in documents]
         try:
             with self._catalog.disk.filling():
-                self.compute(self.shelf, entries, advance)
-                self.shelf.put(entries)
+                self.compute(self.writer, entries, advance)
+                self.writer.put(entries)
         except StoreFullError:
             self._catalog.disk.abandon(segments_of(entries))
             raise
         except NameTooLongError as error:
             raise RejectedError(str(error)) from error
-        for key, tokens in self.shelf.lost(entries).items():
-            self._blender.precompute(self.shelf.scope, tokens)
+        for key, tokens in self.writer.lost(entries).items():
+            self._blender.precompute(self.writer.scope, tokens)
             self._catalog.disk.publish(key)
 
-    def compute(self, shelf: Shelf, entries: Sequence[CutDocument], advance: Advance) -> None:
+    def compute(self, writer: CollectionWriter, entries: Sequence[CutDocument], advance: Advance) -> None:
         """Computes the segments whose files are missing or damaged."""
         disk = self._catalog.disk
         for key, tokens in segments_of(entries).items():
             if disk.is_only_below(key):
                 continue
             if disk.damage(key):
-                self._blender.precompute(shelf.scope, tokens, verify=True)
+                self._blender.precompute(writer.scope, tokens, verify=True)
                 advance(len(tokens))
             disk.note_use(key)
             disk.publish(key)
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         return (
-            (entry.id, entry.source) for entry in self._catalog.listings(self.shelf.scope.tenant, self.shelf.collection)
+            (entry.id, entry.source)
+            for entry in self._catalog.listings(self.writer.scope.tenant, self.writer.collection)
         )
 
     def delete(self, name: str) -> None:
-        self._catalog.delete(self.shelf.scope.tenant, self.shelf.collection, name)
+        self._catalog.delete(self.writer.scope.tenant, self.writer.collection, name)

@@ -4,28 +4,28 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from service.ingestion.batch.local import LocalTarget
-from service.ingestion.entries import CutDocument, Shelf
+from service.ingestion.entries import CollectionWriter, CutDocument
 from service.progress import progress_bar
 
 
 def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, alone: bool) -> dict[str, int]:
     """With `alone`, documents give up their KV for other models, dtypes and salts."""
-    catalog, documents, computed = target.shelf.catalog, 0, 0
+    catalog, documents, computed = target.writer.catalog, 0, 0
 
-    def entries() -> Iterator[tuple[Shelf, CutDocument]]:
+    def entries() -> Iterator[tuple[CollectionWriter, CutDocument]]:
         for owner in catalog.tenants() if tenant is None else [tenant]:
             for name in catalog.collections(owner) if collection is None else [collection]:
-                shelf = replace(target.shelf, scope=replace(target.shelf.scope, tenant=owner), collection=name)
+                writer = replace(target.writer, scope=replace(target.writer.scope, tenant=owner), collection=name)
                 for listing in catalog.listings(owner, name):
                     for document in catalog.get(owner, name, [listing.id]).values():
-                        yield shelf, shelf.cut(document)
+                        yield writer, writer.cut(document)
 
-    missing = sum(len(tokens) for shelf, entry in entries() for tokens in shelf.missing([entry]).values())
+    missing = sum(len(tokens) for writer, entry in entries() for tokens in writer.missing([entry]).values())
     with progress_bar("Rebuilding", missing, "tokens") as advance:
-        for shelf, entry in entries():
-            place, done = (shelf.scope.tenant, shelf.collection, entry.document), list[int]()
+        for writer, entry in entries():
+            place, done = (writer.scope.tenant, writer.collection, entry.document), list[int]()
             catalog.claim(*place, entry.segments)
-            target.compute(shelf, [entry], done.append)
+            target.compute(writer, [entry], done.append)
             catalog.complete(*place, entry.rows, alone=alone)
             advance(sum(done))
             documents, computed = documents + 1, computed + sum(done)

@@ -15,7 +15,7 @@ from blender.runner import Pulse
 from service.engine import Engine, Priority
 from service.ingestion.attempts import Attempts
 from service.ingestion.learning.recurrence import Recurrences
-from service.prompts.builder import Built
+from service.prompts.builder import TokenizedPrompt
 from service.prompts.matching import Matcher
 from service.prompts.messages import gaps, runs_of
 from storage.catalog.catalog import Catalog
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def learned_space(blender: Blender, scope: Scope) -> int:
     """Learned text is found only where its KV can be used: by one tenant and salt, on one model."""
-    return place_of("learned", blender.addresses.key(scope, ()), "")
+    return place_of("learned", blender.segment_keys.key(scope, ()), "")
 
 
 def matcher_for(catalog: Catalog, blender: Blender, scope: Scope, collection: str | None = None) -> Matcher:
@@ -41,7 +41,7 @@ def matcher_for(catalog: Catalog, blender: Blender, scope: Scope, collection: st
 
 @dataclass(frozen=True)
 class _Visit:
-    built: Built
+    tokenized: TokenizedPrompt
     missed: list[tuple[Passage, tuple[int, ...]]]
 
 
@@ -61,16 +61,16 @@ class Learner:
     def backlog(self) -> int:
         return len(self._visits) + self._attempts.busy
 
-    def notice(self, built: Built, report: Report) -> None:
-        spans = zip(built.origins, built.prompt.spans, report.spans, strict=True)
+    def notice(self, tokenized: TokenizedPrompt, report: Report) -> None:
+        spans = zip(tokenized.origins, tokenized.prompt.spans, report.spans, strict=True)
         missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
         if self._enabled or missed:
-            self._visits.append(_Visit(built, missed))
+            self._visits.append(_Visit(tokenized, missed))
             self._arrived.set()
 
     def forget(self, tenant: str) -> None:
         """For when a document goes: the prompts that had its text must not bring it back."""
-        kept = (visit for visit in self._visits if visit.built.prompt.scope.tenant != tenant)
+        kept = (visit for visit in self._visits if visit.tokenized.prompt.scope.tenant != tenant)
         self._visits = deque(kept, maxlen=_WAITING_PROMPTS)
         self._attempts.cancel(tenant)
 
@@ -82,7 +82,7 @@ class Learner:
             await self._engine.idle()
             if self._visits:
                 visit = self._visits.popleft()
-                await self._attempt(visit.built.prompt.scope.tenant, self._study(visit))
+                await self._attempt(visit.tokenized.prompt.scope.tenant, self._study(visit))
             else:
                 self._arrived.clear()
 
@@ -92,36 +92,36 @@ class Learner:
             log.warning("Learning from a prompt failed", exc_info=error)
 
     async def _study(self, visit: _Visit) -> None:
-        prompt, blender = visit.built.prompt, self._engine.loaded.blender
+        prompt, blender = visit.tokenized.prompt, self._engine.loaded.blender
         if self._enabled:
-            await asyncio.to_thread(self._note_uses, visit.built, blender)
+            await asyncio.to_thread(self._note_uses, visit.tokenized, blender)
         for passage, tokens in visit.missed:
-            if await asyncio.to_thread(self._catalog.is_claimed, blender.addresses.key(prompt.scope, tokens)):
+            if await asyncio.to_thread(self._catalog.is_claimed, blender.segment_keys.key(prompt.scope, tokens)):
                 await self._rebuild(prompt.scope, tokens)
             elif self._enabled:
                 await self._learn(prompt.scope, passage, tokens)
         if not self._enabled:
             return
-        for passage in await asyncio.to_thread(self._recurring, visit.built, blender):
+        for passage in await asyncio.to_thread(self._recurring, visit.tokenized, blender):
             await self._learn(prompt.scope, passage, tuple(blender.model.tokenizer.encode(passage.text).ids))
 
-    def _note_uses(self, built: Built, blender: Blender) -> None:
+    def _note_uses(self, tokenized: TokenizedPrompt, blender: Blender) -> None:
         """What was learned as an opening and has now turned up elsewhere, start and all, is a passage like any."""
-        keys = [blender.addresses.key(built.prompt.scope, span.segment) for span in built.prompt.spans]
-        pieces = (origin.piece for origin in built.origins)
+        keys = [blender.segment_keys.key(tokenized.prompt.scope, span.segment) for span in tokenized.prompt.spans]
+        pieces = (origin.piece for origin in tokenized.origins)
         moved = [
             key for key, piece in zip(keys, pieces, strict=True) if piece.passage.opening and piece.offset <= _WRAPPER
         ]
         self._catalog.learned.touch(keys)
         self._catalog.learned.clear_openings(moved)
 
-    def _recurring(self, built: Built, blender: Blender) -> list[Passage]:
+    def _recurring(self, tokenized: TokenizedPrompt, blender: Blender) -> list[Passage]:
         """It matches anew, because earlier prompts' passages may have been learned since this one came."""
-        scope, texts = built.prompt.scope, [layout.text for layout in built.layouts]
+        scope, texts = tokenized.prompt.scope, [layout.text for layout in tokenized.layouts]
         known = matcher_for(self._catalog, blender, scope).find(texts)
         unknown = [
             (index, gap)
-            for index, layout in enumerate(built.layouts)
+            for index, layout in enumerate(tokenized.layouts)
             for run in layout.plain
             for gap in gaps(run, runs_of(known[index]))
         ]
@@ -138,9 +138,9 @@ class Learner:
 
     async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
         def work(blender: Blender, pulse: Pulse) -> None:
-            if (size := blender.addresses.shape(len(tokens)).file_bytes) > self._size:
+            if (size := blender.segment_keys.shape(len(tokens)).file_bytes) > self._size:
                 return
-            is_new = blender.store.locate(blender.addresses.key(scope, tokens)) == "miss"
+            is_new = blender.store.locate(blender.segment_keys.key(scope, tokens)) == "miss"
             with self._catalog.disk.filling():
                 key, space = blender.precompute(scope, tokens, pulse), learned_space(blender, scope)
                 self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size)
@@ -151,7 +151,7 @@ class Learner:
 
     async def _when_idle(self, scope: Scope, tokens: tuple[int, ...], work: Callable[[Blender, Pulse], None]) -> None:
         """In a cluster, the object store may have the segment after all. If not, it gets it."""
-        disk, key = self._catalog.disk, self._engine.loaded.blender.addresses.key(scope, tokens)
+        disk, key = self._catalog.disk, self._engine.loaded.blender.segment_keys.key(scope, tokens)
         for fetch in (await asyncio.to_thread(disk.fetch, [key])).values():
             if await asyncio.shield(asyncio.wrap_future(fetch)):
                 return

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from service.prompts.layout import Cut
-from service.prompts.matching import Matcher, opening_of
+from service.prompts.matching import Matcher, preamble_hash
 from service.prompts.messages import Run
 from storage.document import Passage
 from storage.search.anchors import anchors_of
@@ -31,7 +31,7 @@ class Recurrences:
         lessons = []
         for (index, at, text), pieces in zip(runs, found, strict=True):
             earlier, whole = texts[:index], texts[index]
-            opening = opening_of(earlier, whole[:at])
+            opening = preamble_hash(earlier, whole[:at])
             for piece in pieces:
                 start, end = at + piece.start, at + piece.end
                 if index == len(texts) - 1 and end > len(whole) - _NEAR_THE_END:
@@ -39,7 +39,7 @@ class Recurrences:
                     end = min(end, max(whole.rstrip().rfind("\n\n"), len(whole) - _QUESTION_CHARACTERS))
                 opens = (piece.start, piece.offset, piece.passage.opening) == (0, 0, opening)
                 for segment in cut(whole[start:end]) if end - start >= SHORTEST else ():
-                    before = opening_of(earlier, whole[: start + segment.start]) if opens else None
+                    before = preamble_hash(earlier, whole[: start + segment.start]) if opens else None
                     lessons.append(Passage(whole[start + segment.start : start + segment.end], opening=before))
             self._remember(space, Passage(text, opening=opening))
         return lessons

@@ -13,7 +13,7 @@ from service.measure.evaluation import fitting
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import Question, built_in_questions
-from service.measure.evaluation.search import SPOT_CHECKS, Group, Search, stored_tokens
+from service.measure.evaluation.search import SPOT_CHECKS, Group, ProfileSearch, stored_tokens
 from service.measure.evaluation.settings import Study
 from storage.durable import make_folder, write_atomically
 from storage.errors import UserError
@@ -40,7 +40,7 @@ def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], ou
     prompts = fitting.fitting_prompts(laboratory, documents, study.system, longest)
 
     bare = {"version": 2, "model": study.model.model, "correction": None, "edges": Edges(), "probe_layers": None}
-    search = Search(laboratory, laboratory.profile.model_copy(update=bare), groups, budget)
+    search = ProfileSearch(laboratory, laboratory.profile.model_copy(update=bare), groups, budget)
     minutes = math.ceil(search.expected_seconds(prompts, len(selectors)) / 60)
     log.info("Calibration should take about %s min. If it is stopped, the same command resumes it.", minutes)
     search.prepare()
@@ -62,7 +62,9 @@ def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], ou
 
 def _built_in_sets(study: Study, laboratory: Laboratory) -> dict[str, list[Question]]:
     sets = {}
-    for tokens in sorted({min(tokens, laboratory.model.geometry.window * 3 // 4) for tokens in _BUILT_IN_TOKENS}):
+    for tokens in sorted(
+        {min(tokens, laboratory.model.geometry.max_model_len * 3 // 4) for tokens in _BUILT_IN_TOKENS}
+    ):
         questions = built_in_questions(tokens, laboratory.size)[study.skip :][: study.limit]
         if not questions:
             raise UserError(f"The built-in text has no questions after the first {study.skip}.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from blender.evaluation.trial import Case, Trial
-from blender.method.precompute import Recipe
+from blender.kvcache.segment_keys import Recipe
 from blender.method.prefill import Blender
 from blender.profile import Edges
 from blender.settings import BlendSettings

@@ -66,19 +66,19 @@ def fitting_prompts(
     builder, chance = laboratory.builder, random.Random(0)
     own, built_in = (list(_passages(builder, source)) for source in (documents, built_in_documents()))
     twice = min(max(2 * longest_asked, _LONGEST[0]), _LONGEST[1])
-    longest = min(max(twice, longest_asked), laboratory.model.geometry.window)
+    longest = min(max(twice, longest_asked), laboratory.model.geometry.max_model_len)
     systems, prompts = itertools.cycle([SYSTEM if system is None else system, *_SYSTEMS]), []
-    for number, (share, opening) in enumerate(zip(_LENGTHS, systems, strict=False)):
+    for number, (share, system_prompt) in enumerate(zip(_LENGTHS, systems, strict=False)):
         sources = (built_in, own) if number % 3 == 2 else (own, built_in)
         offered = dict(pair for source in sources for pair in chance.sample(source, len(source)))
-        room = min(share * longest, longest - _ROOM - len(laboratory.model.tokenizer.encode(opening).ids))
+        room = min(share * longest, longest - _ROOM - len(laboratory.model.tokenizer.encode(system_prompt).ids))
         chosen = []
         for passage, tokens in offered.items():
             if tokens <= room:
                 chosen.append(passage)
                 room -= tokens
         if chosen:
-            prompts.append(Question("for fitting", "Which?", (), retrieved=chosen).prompt(builder, opening))
+            prompts.append(Question("for fitting", "Which?", (), retrieved=chosen).prompt(builder, system_prompt))
     return [prompt for prompt in prompts if prompt.spans]
 
 

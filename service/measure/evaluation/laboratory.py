@@ -7,7 +7,7 @@ from dataclasses import replace
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.evaluation.reference import References
 from blender.evaluation.trial import Case
-from blender.method.precompute import Recipe
+from blender.kvcache.segment_keys import Recipe
 from blender.method.prefill import Blender
 from blender.profile import Profile
 from blender.prompt import Prompt
@@ -30,7 +30,7 @@ class Laboratory:
         self._catalog.settings(max_size=None)
         self._study, checkpoint = study, Checkpoint.load(study.model.model)
         self.model, self.profile = build_model(checkpoint, study.model, calibrating=calibrating)
-        self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.window)
+        self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.max_model_len)
         self.references = References(
             study.cache / "references",
             checkpoint.fingerprint,

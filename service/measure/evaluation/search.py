@@ -81,7 +81,7 @@ def first_that(meets: Callable[[float], bool], ratios: Sequence[float], guess: i
     return low
 
 
-class Search:
+class ProfileSearch:
     def __init__(self, laboratory: Laboratory, profile: Profile, groups: Sequence[Group], budget: float) -> None:
         self._laboratory, self._groups, self._budget = laboratory, groups, budget
         self._shortest = min(groups, key=lambda group: group.tokens)
@@ -163,7 +163,7 @@ class Search:
             layer_merits(self.blender, p, laboratory.references.get(p)).tolist() for p in progress(prompts, "layers")
         ]
         means = [statistics.fmean(column) for column in zip(*merits, strict=True)]
-        ranking = sorted(seeing_layers(geometry, geometry.window), key=lambda layer: -means[layer])
+        ranking = sorted(seeing_layers(geometry, geometry.max_model_len), key=lambda layer: -means[layer])
         log.info("Layers, best first: %s", ranking)
         self._set(scoring_layers=tuple(sorted(ranking[:_SCORING_LAYERS])))
 

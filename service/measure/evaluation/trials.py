@@ -41,7 +41,7 @@ class Trials:
         unused = {"model", "selector", "ratios", "calibration"}
         unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
         method = blender.profile.model_dump_json(exclude=unused)
-        recipe = (blender.addresses.recipe, blender.addresses.kv_dtype)
+        recipe = (blender.segment_keys.recipe, blender.segment_keys.kv_dtype)
         setup = _hash((self._setup, describe(blender.model), method, recipe, with_answer))
         paths = {
             case: self._folder / f"{_hash((setup, _resolved(settings, blender, case), case))}.json" for case in cases
@@ -58,8 +58,8 @@ class Trials:
 
     def kept(self, blender: Blender, name: object, measure: Callable[[], regression.Sums]) -> regression.Sums:
         """For a measurement of the model and its stored KV, which the profile has no part in."""
-        identity = (self._setup, blender.model.fingerprint, describe(blender.model), blender.addresses.recipe)
-        path = self._folder / f"{_hash((identity, blender.addresses.kv_dtype, name))}.safetensors"
+        identity = (self._setup, blender.model.fingerprint, describe(blender.model), blender.segment_keys.recipe)
+        path = self._folder / f"{_hash((identity, blender.segment_keys.kv_dtype, name))}.safetensors"
         if path.exists():
             self.resumed += 1
         else:

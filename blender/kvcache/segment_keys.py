@@ -1,0 +1,45 @@
+"""What a stored segment's key and shape are made from."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from importlib import resources
+
+import torch
+
+from blender.model.model import Geometry
+from blender.settings import KVDtype
+from storage.keys import Scope, segment_key
+from storage.kv.segment import SegmentShape
+
+
+def _default_lead_in() -> str:
+    return resources.files("blender").joinpath("texts/lead-in.txt").read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How segments are precomputed. Its `repr` goes into their keys, so a new field makes every one a miss."""
+
+    lead_in: str = field(default_factory=_default_lead_in)
+    """Opens a user's message ahead of the segment. If empty, the segment stands alone, without the chat template."""
+    instruction: str = "\n\nRepeat the previous text exactly."
+    digest_share: float = 0.1
+    version: int = 1
+
+
+class SegmentKeys:
+    """The key and the shape of a segment under one model, recipe and dtype. Any thread may ask."""
+
+    def __init__(self, fingerprint: str, geometry: Geometry, recipe: Recipe, kv_dtype: KVDtype) -> None:
+        self._fingerprint, self._geometry, self.recipe, self.kv_dtype = fingerprint, geometry, recipe, kv_dtype
+        self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
+
+    def key(self, scope: Scope, tokens: Sequence[int]) -> str:
+        return segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
+
+    def shape(self, tokens: int) -> SegmentShape:
+        geometry, spec, dtype = self._geometry, self._geometry.specs[0], getattr(torch, self.kv_dtype)
+        digest = math.ceil(round(self.recipe.digest_share * tokens, 6))
+        return SegmentShape(geometry.layers, spec.planes, spec.kv_heads, tokens, digest, spec.width, dtype)
