@@ -127,6 +127,8 @@ class Paged:
         return (weights @ values[..., : self.dim]).transpose(0, 1).flatten(1), weights
 
 
+# Without VNNI the queries and the weights have 7 bits, which doubles the error.
+INT8_ATTENTION_ERROR = 0.08
 GEOMETRY = {
     "tokens": st.integers(1, 400),
     "group": st.sampled_from([1, 3, 4]),
@@ -184,7 +186,7 @@ def test_scattered_rows_attend_by_position(
 
     seen = (first[:, None] <= torch.arange(end)) & (torch.arange(end) <= last[:, None]) & (~key_mask if holes else True)
     expected, weights = paged.attention(0, queries, seen[None], cap)
-    tolerance = 4e-2 if in_int8 else 2e-2 if "bfloat16" in name else 1e-5
+    tolerance = INT8_ATTENTION_ERROR if in_int8 else 2e-2 if "bfloat16" in name else 1e-5
     assert error(found, expected) < tolerance
     assert not scored or error(peaks.amax(0), weights.amax((0, 1))) < tolerance
 
@@ -200,8 +202,8 @@ def test_int8_attention_holds_up_beside_a_sink_and_outlier_channels(name):
     pages, last = torch.zeros(4, 2, 1, 64, 64, dtype=kernels.dtype), torch.arange(150, 200)
     kernels.store_kv(kv, pages, torch.arange(200))
     both = (PrefillMetadata(torch.arange(4), last * 0, last, 200, int8=int8) for int8 in (True, False))
-    # Without VNNI the queries and the weights have 7 bits, which doubles the error.
-    assert 0 < error(*(kernels.attend(queries, pages, metadata, Scoring(1 / 8, 64)) for metadata in both)) < 0.08
+    found = [kernels.attend(queries, pages, metadata, Scoring(1 / 8, 64)) for metadata in both]
+    assert 0 < error(*found) < INT8_ATTENTION_ERROR
 
 
 @pytest.mark.parametrize("name", ["torch", *COMPILED])
