@@ -23,6 +23,7 @@ from torch import Tensor
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.checkpoint.random_weights import random_checkpoint
 from blender.engine.decode import Input, step
+from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import greedy
 from blender.evaluation.reference import KL_TOKENS
@@ -30,13 +31,13 @@ from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
-from blender.method.prefill import Blender
 from blender.model.model import Model
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
 from blender.runner import extend
 from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
+from blender.work import finish
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import Question
 from service.prompts.builder import PromptBuilder
@@ -104,15 +105,15 @@ def quality(
     built, profile = build_model(Checkpoint.load(model), ModelSettings(model))
     builder, kls, agreed, masses = PromptBuilder(built.tokenizer, built.geometry.max_model_len), [], [], list[float]()
     with closing(Catalog(cache)) as catalog:
-        blender = Blender(built, profile, SegmentStore(catalog.disk, 0), DEFAULT_KV_DTYPE)
+        runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), DEFAULT_KV_DTYPE)
         for _, prompt in zip(range(limit), long_prompts(read_questions(file, skip), tokens, builder), strict=False):
-            precompute_all(blender, prompt)
-            prefill, start = blender.prefill(prompt, BlendSettings("blend")), len(prompt.tokens)
+            precompute_all(runtime, prompt)
+            prefill, start = finish(runtime.prefiller.prefill(prompt, BlendSettings("blend"))), len(prompt.tokens)
             with prefill.cache:
                 answer, dense = greedy(built, prefill.cache, start, prefill.logits, KL_TOKENS)
-                sparse = follow(built, prefill.cache, start, answer[:-1], blender.sparsity)
+                sparse = follow(built, prefill.cache, start, answer[:-1], runtime.sparsity)
                 with _watching(built, "step", partial(_note_mass, masses)):
-                    follow(built, prefill.cache, start, answer[:-1][:4], blender.sparsity)
+                    follow(built, prefill.cache, start, answer[:-1][:4], runtime.sparsity)
             kls.append(
                 float((dense[1:].softmax(-1) * (dense[1:].log_softmax(-1) - sparse.log_softmax(-1))).sum(-1).mean())
             )

@@ -10,10 +10,6 @@ class ModelError(UserError):
     """The model cannot be loaded or served as asked."""
 
 
-class CancelledError(Exception):
-    """Nobody waits for this work any more."""
-
-
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     """Turns whatever the hub client, transformers or safetensors raise into one line."""

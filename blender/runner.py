@@ -3,7 +3,7 @@
 Precompute, probe, blend and decode are each a loop of `write` and `advance` over rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,22 +12,16 @@ from blender.kernels.interface import PrefillMetadata
 from blender.kvcache.block_table import BlockTable, SlotMapping, store_kv
 from blender.kvcache.pool import Pool
 from blender.model.model import Model
-
-Pulse = Callable[[], None]
-"""Called once a layer. It shows that the work is alive, may let other work run, and raises to cancel it."""
-
-
-def no_pulse() -> None:
-    """For work that nobody watches."""
+from blender.work import Work
 
 
 class ForwardBatch:
     """What rows do in a layer whichever sequences they belong to."""
 
     def __init__(
-        self, model: Model, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, pulse: Pulse, *, int8: bool = False
+        self, model: Model, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, *, int8: bool = False
     ) -> None:
-        self._model, self._pool, self.slot_mapping, self._pulse, self._int8 = model, pool, slot_mapping, pulse, int8
+        self._model, self._pool, self.slot_mapping, self._int8 = model, pool, slot_mapping, int8
         self._state = model.embedding[tokens.to(model.kernels.device)].to(model.kernels.activations)
         if model.embedding_scale != 1:
             self._state *= model.embedding_scale
@@ -35,7 +29,6 @@ class ForwardBatch:
 
     def project(self, layer: int) -> Tensor:
         """The rows' KV for a layer, free of position: [planes, kv_heads, rows, width]."""
-        self._pulse()
         return self._model.layers[layer].attention.kv(self._state, self._int8)
 
     def write(self, layer: int) -> Tensor:
@@ -63,9 +56,9 @@ class ForwardBatch:
         weights.feed_forward(self._state, self._int8)
 
     def logits(self) -> Tensor:
-        """[rows, vocabulary], in float32 on the CPU."""
+        """[rows, vocabulary], in float32."""
         logits, cap = self._model.head(self._state).float(), self._model.logit_cap
-        return (cap * (logits / cap).tanh() if cap else logits).cpu()
+        return cap * (logits / cap).tanh() if cap else logits
 
 
 class PrefillBatch(ForwardBatch):
@@ -77,7 +70,6 @@ class PrefillBatch(ForwardBatch):
         cache: BlockTable,
         tokens: Tensor,
         positions: Tensor,
-        pulse: Pulse,
         *,
         int8: bool = False,
         int8_attention: bool = False,
@@ -85,7 +77,7 @@ class PrefillBatch(ForwardBatch):
         """tokens, positions: [rows] on the CPU, with positions ascending."""
         self._cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
         cache.reserve(int(positions[0]), self._end)
-        super().__init__(model, cache.pool, tokens, cache.slot_mapping(positions), pulse, int8=int8)
+        super().__init__(model, cache.pool, tokens, cache.slot_mapping(positions), int8=int8)
         self._firsts: dict[int | None, Tensor] = {}
         self._int8_attention = int8_attention
 
@@ -123,25 +115,24 @@ class PrefillBatch(ForwardBatch):
         return self.attend(layer, queries, key_mask, peaks), peaks.amax(0)
 
     def finish(self, outputs: int) -> Tensor:
-        """After the last layer's `write`: the logits of the last `outputs` rows, the only ones taken further."""
+        """After the last layer's `write`: the logits of the last `outputs` rows, on the CPU. No others go on."""
         if not outputs:
             return torch.empty(0)
         self.keep(slice(-outputs, None))
         self.advance(len(self._model.layers) - 1)
-        return self.logits()
+        return self.logits().cpu()
 
 
-def extend(
-    model: Model, cache: BlockTable, tokens: Sequence[int], start: int, pulse: Pulse = no_pulse, *, outputs: int = 1
-) -> Tensor:
+def extend(model: Model, cache: BlockTable, tokens: Sequence[int], start: int, *, outputs: int = 1) -> Work[Tensor]:
     """Runs consecutive tokens from position `start` in exact arithmetic. Returns logits: [outputs, vocabulary]."""
     end = start + len(tokens)
     if end > model.geometry.max_model_len:
         raise ValueError(f"position {end} is past the model's window")
-    rows = PrefillBatch(model, cache, torch.tensor(tokens), torch.arange(start, end), pulse)
+    rows = PrefillBatch(model, cache, torch.tensor(tokens), torch.arange(start, end))
     last = len(model.layers) - 1
     for layer in range(last):
         rows.write(layer)
         rows.advance(layer)
+        yield None
     rows.write(last)
     return rows.finish(outputs)

@@ -55,6 +55,13 @@ class MemorySettings:
 
 
 @dataclass(frozen=True)
+class SchedulerSettings:
+    max_running: int = 32
+    background_share: float = 0.05
+    """Of a busy engine's time, for precomputes that no client waits for."""
+
+
+@dataclass(frozen=True)
 class Sampling:
     max_tokens: int = 1
     temperature: float = 1.0

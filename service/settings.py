@@ -1,24 +1,34 @@
-"""What an operator chooses for a server."""
+"""What an operator chooses for a server. A field with a `setting` is an option of `kvblend serve`, by its name."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from blender.settings import MemorySettings, ModelSettings
+from blender.settings import MemorySettings, ModelSettings, SchedulerSettings
 from storage.cluster.address import ClusterAddress
 
+T = TypeVar("T")
+
+DEFAULT_TENANT = "default"
+
 LogFormat = Literal["auto", "json", "text"]
+Routing = Literal["segments", "random"]
+
+
+def setting(default: T, about: str, **details: Any) -> T:
+    """`flag` overrides the option's name, `size` takes sizes such as 2GiB, and `min` and `max` bound a number."""
+    return field(default=default, metadata={"about": about, **details})
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_body_size: int = 32 << 20
-    max_json_depth: int = 64
-    max_precompute_documents: int = 1000
-    max_query_documents: int = 256
-    max_precompute_tokens: int = 100_000
-    max_waiting: int = 64
-    max_running: int = 32
+    max_body_size: int = setting(32 << 20, "The largest request body.", size=True)
+    max_json_depth: int = setting(64, "The deepest JSON nesting.", min=1, max=190)
+    max_precompute_documents: int = setting(1000, "Documents in one precompute call.", min=1)
+    max_query_documents: int = setting(256, "Documents in one query.", min=1)
+    max_precompute_tokens: int = setting(100_000, "Tokens in one precompute call.", min=1)
+    max_waiting: int = setting(64, "Requests that may wait behind the running ones.", min=0)
+    max_running: int = setting(SchedulerSettings.max_running, "Answers in one decode batch.", min=1)
 
 
 @dataclass(frozen=True)
@@ -27,28 +37,53 @@ class ServerSettings:
     store: Path = Path("kvblend-store")
     max_store_size: int | None = None
     cluster: ClusterAddress | None = None
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_names: tuple[str, ...] = ()
-    api_keys: tuple[str, ...] = ()
-    allow_no_key: bool = False
-    allowed_hosts: tuple[str, ...] = ()
-    learn: bool = True
-    max_learned_size: int = 4 << 30
-    memory_cache_size: int = 1 << 30
-    gpu_cache_size: int = 2 << 30
-    memory: MemorySettings = field(default_factory=MemorySettings)
-    stall_seconds: float = 300
-    drain_seconds: int = 25
-    log_format: LogFormat = "auto"
     limits: Limits = field(default_factory=Limits)
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(8000, "0 picks a free one.", min=0, max=65535)
+    api_keys: tuple[str, ...] = setting((), "KEY or TENANT:KEY. Repeatable.", flag="--api-key")
+    allow_no_key: bool = setting(False, "Listen beyond loopback without an API key.")
+    allowed_hosts: tuple[str, ...] = setting(
+        (), "A host name that a server without a key answers to. Repeatable.", flag="--allowed-host"
+    )
+    served_model_names: tuple[str, ...] = setting(
+        (), "Another name for the model in requests. Repeatable.", flag="--served-model-name"
+    )
+    learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
+    max_learned_size: int = setting(
+        4 << 30, "Disk for KV that is learned from prompts. 0 forgets all of it.", size=True
+    )
+    memory_cache_size: int = setting(1 << 30, "Memory for segments that were read lately.", size=True)
+    gpu_cache_size: int = setting(2 << 30, "On a GPU, its memory for segments that were read lately.", size=True)
+    prefix_cache_size: int = setting(
+        MemorySettings.prefix_cache_size, "How much of the pool may keep system prompts and earlier turns.", size=True
+    )
+    kv_pool_size: int | None = setting(
+        None, "Memory for the KV of all requests. The default follows what is free.", size=True
+    )
+    int8_pool: bool = setting(False, "Keep that KV as int8. No mode is exact then.")
+    background_share: float = setting(
+        SchedulerSettings.background_share, "Of a busy server's time, for jobs and learning.", min=0, max=0.9
+    )
+    send_timeout_seconds: float = setting(30, "A stream that is not read for this long is dropped.", min=1, max=3600)
+    stall_seconds: float = setting(300, "/health fails when one layer or decode step takes this long.", min=0)
+    drain_seconds: int = setting(25, "How long admitted requests get to finish after SIGTERM.", min=0)
+    log_format: LogFormat = setting("auto", "auto is text on a terminal, else JSON.")
 
     @property
     def model_names(self) -> list[str]:
         return list(dict.fromkeys([self.model.model, *self.served_model_names]))
 
+    @property
+    def tenants(self) -> int:
+        return len({key.partition(":")[0] if ":" in key else DEFAULT_TENANT for key in self.api_keys})
 
-Routing = Literal["segments", "random"]
+    @property
+    def memory(self) -> MemorySettings:
+        return MemorySettings(self.kv_pool_size, self.int8_pool, self.prefix_cache_size)
+
+    @property
+    def scheduler(self) -> SchedulerSettings:
+        return SchedulerSettings(self.limits.max_running, self.background_share)
 
 
 @dataclass(frozen=True)
@@ -62,5 +97,5 @@ class RaySettings:
 
 @dataclass(frozen=True)
 class RoutingSettings:
-    routing: Routing = "segments"
-    spill_at: int = 8
+    routing: Routing = setting("segments", "How a request finds its replica.")
+    spill_at: int = setting(8, "A replica with this many requests passes further ones on.", min=1)

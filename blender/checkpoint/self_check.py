@@ -11,7 +11,7 @@ from blender.checkpoint.assembly import rotary_order
 from blender.errors import ModelError
 from blender.kvcache.block_table import BlockTable
 from blender.model.model import Model
-from blender.runner import PrefillBatch, no_pulse
+from blender.runner import PrefillBatch
 
 _TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _LAYERS = 8  # every family has shown all its kinds of layer by then
@@ -24,7 +24,7 @@ def check_against_source(model: Model, decoder: Any) -> None:
     far = near + model.geometry.max_model_len - len(tokens)
     moved = BlockTable.alone(model, len(tokens))
     rows, slot_mapping = (
-        PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, near, no_pulse),
+        PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, near),
         moved.slot_mapping(near),
     )
     for layer, expected in enumerate(_source_kv(decoder, tokens, far, layers)):

@@ -11,7 +11,7 @@ from blender.engine.sparse import Sparsity
 from blender.kernels.interface import DecodeMetadata
 from blender.kvcache.block_table import BlockTable, SlotMapping
 from blender.model.model import Model
-from blender.runner import ForwardBatch, Pulse, no_pulse
+from blender.runner import ForwardBatch
 from blender.specs import BLOCK_TOKENS, blocks_for
 
 
@@ -23,8 +23,8 @@ class Input:
     sparse: bool = False
 
 
-def step(model: Model, inputs: Sequence[Input], sparsity: Sparsity | None = None, pulse: Pulse = no_pulse) -> Tensor:
-    """Returns logits: [inputs, vocabulary]. The caches share a pool. Running a step again changes nothing."""
+def step(model: Model, inputs: Sequence[Input], sparsity: Sparsity | None = None) -> Tensor:
+    """Returns logits: [inputs, vocabulary], on the device. The caches share a pool. A step can be run again."""
     for one in inputs:
         one.cache.reserve(one.position, one.position + 1)
     kernels, pool = model.kernels, inputs[0].cache.pool
@@ -36,7 +36,7 @@ def step(model: Model, inputs: Sequence[Input], sparsity: Sparsity | None = None
             if one.sparse:
                 sparsity.catch_up(one.cache, one.position)
 
-    rows, chosen = ForwardBatch(model, pool, torch.tensor([one.token for one in inputs]), slot_mapping, pulse), None
+    rows, chosen = ForwardBatch(model, pool, torch.tensor([one.token for one in inputs]), slot_mapping), None
     for layer, weights in enumerate(model.layers):
         rows.write(layer)
         group, queries, pages = pool.config.layer_to_group[layer][0], rows.queries(layer), pool.pages[layer]

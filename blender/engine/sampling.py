@@ -1,9 +1,12 @@
-"""Draws an answer's tokens from logits."""
+"""Draws a token for every row of a batch, on the logits' device and without sorting the vocabulary."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blender.settings import Sampling
 
@@ -11,50 +14,96 @@ Logits = Tensor
 """For code that passes them on without looking."""
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
+_GROUP = 256  # tokens
 
 
 class Sampler:
-    """For one choice. The repetition penalty counts the prompt's tokens too, and the other two only the answer's."""
+    """One sequence's settings, tokens and random numbers. Having its own keeps it independent of its batch."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling, self._prompt, self.tokens = sampling, prompt, list[int]()
-        self._generator = torch.Generator()
-        self._generator.manual_seed(self._generator.seed() if sampling.seed is None else sampling.seed % 2**64)
+        self.sampling, self._prompt, self.tokens = sampling, prompt, list[int]()
+        self.random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self.greedy = sampling.temperature < 1e-5 or sampling.top_p < 1e-30
+        self.penalizes = bool(
+            sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        )
 
-    def draw(self, logits: Tensor) -> int:
-        """logits: [vocabulary]."""
-        if logits.isnan().any():
-            raise FloatingPointError("the model's logits are not numbers")
-        self.tokens.append(self._choose(self._penalize(logits)))
-        return self.tokens[-1]
-
-    def _penalize(self, logits: Tensor) -> Tensor:
-        sampling = self._sampling
+    def penalize(self, logits: Tensor) -> None:
+        """logits: [vocabulary], changed in place. Only the repetition penalty counts the prompt's tokens too."""
+        sampling = self.sampling
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = torch.tensor([*{*self._prompt, *self.tokens}])
-            logits = logits.index_put(
-                (seen,), torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-            )
+            seen = torch.from_numpy(np.unique([*self._prompt, *self.tokens])).to(logits.device)
+            logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if self.tokens and (sampling.frequency_penalty or sampling.presence_penalty):
-            counts = torch.tensor(self.tokens).bincount(minlength=len(logits))
-            logits = logits - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()
-        return logits
+            counts = Counter(self.tokens)
+            costs = [sampling.frequency_penalty * count + sampling.presence_penalty for count in counts.values()]
+            logits[torch.tensor(list(counts), device=logits.device)] -= logits.new_tensor(costs)
 
-    def _choose(self, logits: Tensor) -> int:
-        sampling = self._sampling
-        if sampling.temperature < 1e-5:
-            return int(logits.argmax())
-        if 0 < sampling.top_k < len(logits):
-            logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
-        chances = (logits / sampling.temperature).softmax(-1)
-        if sampling.top_p < 1:
-            ordered, tokens = chances.sort(descending=True)
-            kept = int((ordered.cumsum(0) < sampling.top_p).sum()) + 1
-            chances[tokens[kept:]] = 0
-        return int(torch.multinomial(chances, 1, generator=self._generator))
+
+def sample(samplers: Sequence[Sampler], logits: Tensor) -> list[int | None]:
+    """logits: [rows, vocabulary]. A row whose logits are not numbers gets None."""
+    if penalizing := [row for row, sampler in enumerate(samplers) if sampler.penalizes]:
+        logits = logits.clone()
+        for row in penalizing:
+            samplers[row].penalize(logits[row])
+    tokens: dict[int, int] = {}
+    if rows := [row for row, sampler in enumerate(samplers) if sampler.greedy]:
+        best = _take(logits, rows).max(-1)
+        tokens |= zip(rows, best.indices.masked_fill(best.values.isnan(), -1).tolist(), strict=True)
+    if rows := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:
+        drawing = [samplers[row] for row in rows]
+        tokens |= zip(rows, _draw_within_top_p(drawing, _probabilities(drawing, _take(logits, rows))), strict=True)
+    return [None if tokens[row] < 0 else tokens[row] for row in range(len(samplers))]
+
+
+def _take(matrix: Tensor, rows: list[int]) -> Tensor:
+    return matrix if len(rows) == len(matrix) else matrix[rows]
+
+
+def _probabilities(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
+    """After temperature and top-k: [rows, vocabulary padded to whole groups]."""
+    vocabulary = logits.shape[1]
+    logits = logits / logits.new_tensor([[sampler.sampling.temperature] for sampler in samplers])
+    if rows := [row for row, sampler in enumerate(samplers) if 0 < sampler.sampling.top_k < vocabulary]:
+        counts, floors = [samplers[row].sampling.top_k for row in rows], logits.new_full([len(logits)], -torch.inf)
+        floors[rows] = _take(logits, rows).topk(max(counts)).values[range(len(rows)), [n - 1 for n in counts]]
+        logits.masked_fill_(logits < floors[:, None], -torch.inf)
+    return pad(logits.softmax(-1), (0, -vocabulary % _GROUP)) if vocabulary % _GROUP else logits.softmax(-1)
+
+
+def _draw_within_top_p(samplers: Sequence[Sampler], weights: Tensor) -> list[int]:
+    """Rejection sampling: a token outside the nucleus rules out itself and all that are no likelier.
+
+    Each round halves the remaining mass on average, and at a usual top_p nearly every row needs only one.
+    """
+    rows, tokens = list(range(len(samplers))), dict[int, int]()
+    while rows:
+        drawn = _draw([samplers[row] for row in rows], weights)
+        own = weights.gather(1, drawn[:, None])
+        tokens |= zip(rows, drawn.masked_fill(own[:, 0].isnan(), -1).tolist(), strict=True)
+        if all(samplers[row].sampling.top_p >= 1 for row in rows):
+            break
+        likelier = weights.mul_((weights - own).sign_().clamp_(min=0)).sum(1).tolist()
+        outside = [at for at, row in enumerate(rows) if likelier[at] >= samplers[row].sampling.top_p < 1]
+        rows, weights = [rows[at] for at in outside], weights[outside]
+    return [tokens[row] for row in range(len(samplers))]
+
+
+def _draw(samplers: Sequence[Sampler], weights: Tensor) -> Tensor:
+    """weights: [rows, tokens] -> [rows]. An exponential race among groups of tokens, and then within the winner.
+
+    That takes few random numbers. Unlike a search of the running sum, it is not tipped by another batch's rounding.
+    """
+    grouped = weights.unflatten(1, (-1, _GROUP))
+    times = np.stack([one.random.standard_exponential(grouped.shape[1] + _GROUP, np.float32) for one in samplers])
+    of_groups, of_tokens = torch.from_numpy(times.clip(min=1e-20)).to(weights.device).tensor_split([-_GROUP], dim=1)
+    group = (grouped.sum(2) / of_groups).argmax(1)
+    within: Tensor = (grouped[range(len(grouped)), group] / of_tokens).argmax(1)
+    return within.add_(group, alpha=_GROUP)
 
 
 def log_probs(logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
     """The token's log probability, and then the `top` likeliest tokens', before temperature and penalties."""
     values = logits.log_softmax(-1).nan_to_num(_IMPOSSIBLE, neginf=_IMPOSSIBLE)
-    return [(found, float(values[found])) for found in (token, *values.topk(min(top, len(values))).indices.tolist())]
+    tokens = [token, *values.topk(min(top, len(values))).indices.tolist()]
+    return list(zip(tokens, values[tokens].tolist(), strict=True))

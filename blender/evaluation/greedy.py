@@ -38,7 +38,7 @@ def greedy_batch(
             Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1, batch[row].sparse)
             for row in rows
         ]
-        for row, found in zip(rows, step(model, inputs, sparsity), strict=True):
+        for row, found in zip(rows, step(model, inputs, sparsity).cpu(), strict=True):
             tokens[row].append(int(found.argmax()))
             logits[row].append(found)
     return [(answer, torch.stack(steps)) for answer, steps in zip(tokens, logits, strict=True)]

@@ -17,6 +17,7 @@ from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.model.model import Model
 from blender.prompt import Prompt
 from blender.runner import extend
+from blender.work import finish
 from storage.durable import write_atomically
 
 KL_TOKENS = 20
@@ -61,7 +62,7 @@ class References:
             answering = min(_BATCH, len(alike)) * config.blocks_to_hold(rest + ANSWER_TOKENS)
             shared = BlockTable(Pool(config, config.blocks_to_hold(len(context)) + answering))
             if context:
-                extend(model, shared, context, 0, outputs=0)
+                finish(extend(model, shared, context, 0, outputs=0))
             for first in range(0, len(alike), _BATCH):
                 self._answer(model, shared, len(context), batch := alike[first : first + _BATCH])
                 advance(len(batch))
@@ -71,7 +72,7 @@ class References:
             batch = []
             for prompt in prompts:
                 cache = stack.enter_context(shared.fork(known))
-                logits = extend(model, cache, prompt.tokens[known:], known)
+                logits = finish(extend(model, cache, prompt.tokens[known:], known))
                 batch.append(Continuation(cache, len(prompt.tokens), logits, ANSWER_TOKENS))
             for prompt, (answer, logits) in zip(prompts, greedy_batch(model, batch), strict=True):
                 tensors = {"answer": torch.tensor(answer), "log_probs": logits[:KL_TOKENS].log_softmax(-1)}

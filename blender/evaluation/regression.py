@@ -6,14 +6,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from blender.engine.runtime import Runtime
 from blender.kvcache.block_table import BlockTable
-from blender.kvcache.prefix_cache import PrefixMatch
 from blender.method.correction import as_matrix, interpolation, pack
-from blender.method.prefill import Blender
 from blender.method.selectors import Leading
 from blender.profile import Correction, Knots
 from blender.prompt import Prompt
-from blender.runner import PrefillBatch, no_pulse
+from blender.runner import PrefillBatch
+from blender.work import finish
 from storage.kv.quantization import decode
 
 _FIRST_POSITIONS = (25, 100, 250, 500)
@@ -43,14 +43,15 @@ def knots_up_to(tokens: int) -> Knots:
     return Knots(position=(*position, tokens), from_start=_FROM_START, from_end=_FROM_END)
 
 
-def measure(blender: Blender, prompt: Prompt, knots: Knots) -> Sums:
+def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Sums:
     """Runs an exact prefill beside the prompt's stored KV."""
-    model, positions = blender.model, torch.arange(prompt.prefix, len(prompt.tokens))
-    known, errors = PrefixMatch(BlockTable.alone(model, len(prompt.tokens))), []
-    with blender.open_context(prompt, blender.look_up(prompt), Leading(), known) as context:
+    model, positions = runtime.model, torch.arange(prompt.prefix, len(prompt.tokens))
+    cache, errors = BlockTable.alone(model, len(prompt.tokens)), []
+    with runtime.prefiller.open_context(prompt, runtime.prefiller.look_up(prompt), Leading(), cache) as context:
+        finish(context.compute_prefix())
         features = as_matrix(*interpolation(knots, prompt.spans, len(prompt.tokens)), knots.vectors)[context.stored]
         features, among_rows = features.to(model.kernels.device), context.stored[positions].nonzero()[:, 0]
-        rows = PrefillBatch(model, known.cache, torch.tensor(prompt.tokens)[positions], positions, no_pulse)
+        rows = PrefillBatch(model, cache, torch.tensor(prompt.tokens)[positions], positions)
         for layer in range(model.geometry.layers):
             true = rows.write(layer)[:, :, among_rows].float()
             errors.append(features.T @ (true - decode(context.stored_kv(layer))))

@@ -9,14 +9,16 @@ from functools import partial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blender.checkpoint.random_weights import random_checkpoint
+from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
 from blender.evaluation.stock import Stock
+from blender.evaluation.trial import precompute
 from blender.kvcache.pool import KVCacheConfig
 from blender.method.precompute import SEGMENT_TOKENS
-from blender.method.prefill import Blender
 from blender.prompt import Prompt, Span
 from blender.settings import DEFAULT_KV_DTYPE, BlendSettings, MemorySettings, ModelSettings
 from blender.startup import build_model
+from blender.work import finish
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError
 from storage.kv.disk import drop_page_cache
@@ -43,15 +45,15 @@ class ShapeRace:
         config, on_gpu = KVCacheConfig(model), model.kernels.device.type == "cuda"
         memory = MemorySettings(config.blocks_to_hold(longest + SEGMENT_TOKENS) * config.block_bytes)
 
-        def blender(host: int, gpu: int) -> Blender:
+        def runtime(host: int, gpu: int) -> Runtime:
             store = SegmentStore(catalog.disk, host, gpu if on_gpu else None)
-            return Blender(self.model, profile, store, settings.kv_dtype or DEFAULT_KV_DTYPE, memory)
+            return Runtime.assemble(self.model, profile, store, settings.kv_dtype or DEFAULT_KV_DTYPE, memory)
 
-        self._cold = blender(0, 0)
+        self._cold = runtime(0, 0)
         self.contenders: dict[str, Callable[[Prompt], Time]] = {
             "blend from disk": partial(self._time, self._cold, blend),
-            f"blend from {'pinned ' * on_gpu}memory": partial(self._time, blender(_ALL, 0), blend),
-            **({"blend from GPU memory": partial(self._time, blender(0, _ALL), blend)} if on_gpu else {}),
+            f"blend from {'pinned ' * on_gpu}memory": partial(self._time, runtime(_ALL, 0), blend),
+            **({"blend from GPU memory": partial(self._time, runtime(0, _ALL), blend)} if on_gpu else {}),
             "full prefill": partial(self._time, self._cold, BlendSettings("full")),
         }
         if stock:
@@ -69,10 +71,10 @@ class ShapeRace:
         context = self._ids(tokens - _SYSTEM_TOKENS - _QUESTION_TOKENS)
         segments = [context[at : at + SEGMENT_TOKENS] for at in range(0, len(context), SEGMENT_TOKENS)]
         prompts = [self._prompt(self._chance.sample(segments, len(segments))) for _ in range(rounds)]
-        self._cold.precompute(prompts[0].scope, self._ids(SEGMENT_TOKENS))  # and with it the lead-in
+        precompute(self._cold, prompts[0].scope, self._ids(SEGMENT_TOKENS))  # and with it the lead-in
         started = time.perf_counter()
         for segment in segments:
-            self._cold.precompute(prompts[0].scope, segment)
+            precompute(self._cold, prompts[0].scope, segment)
         return prompts, len(context) / (time.perf_counter() - started)
 
     def _ids(self, count: int) -> tuple[int, ...]:
@@ -85,10 +87,10 @@ class ShapeRace:
             tokens, spans = tokens + segment, [*spans, Span(segment, positions, positions)]
         return Prompt(tokens + self._ids(_QUESTION_TOKENS), tuple(spans), _SYSTEM_TOKENS)
 
-    def _time(self, blender: Blender, settings: BlendSettings, prompt: Prompt) -> Time:
+    def _time(self, runtime: Runtime, settings: BlendSettings, prompt: Prompt) -> Time:
         drop_page_cache(self._catalog.disk.root.glob("segments/*/*"))
         started = time.perf_counter()
-        prefill = blender.prefill(prompt, settings)
+        prefill = finish(runtime.prefiller.prefill(prompt, settings))
         first = time.perf_counter()
         with prefill.cache:
             greedy(self.model, prefill.cache, len(prompt.tokens), prefill.logits, _NEW_TOKENS)

@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from blender.engine.decode import Input, step
+from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.evaluation.reference import ANSWER_TOKENS, Reference
 from blender.kvcache.block_table import BlockTable
-from blender.method.prefill import Blender, Prefill
+from blender.method.prefill import Prefill
 from blender.model.model import Model
 from blender.prompt import Prompt
 from blender.runner import extend
 from blender.settings import BlendSettings
+from blender.work import finish
+from storage.keys import Scope
+from storage.kv.segment_writer import SegmentWriter
 
 _BATCH = 8
 
@@ -51,57 +55,67 @@ class _Diverged:
     rest: Continuation
 
 
-def precompute_all(blender: Blender, prompt: Prompt) -> None:
+def precompute(runtime: Runtime, scope: Scope, tokens: Sequence[int]) -> str:
+    """Stores a segment unless its file is there, and returns its key."""
+    key, stored = runtime.segment_keys.key(scope, tokens), SegmentWriter(runtime.store.disk)
+    if not stored.holds(key):
+        stored.write(key, finish(runtime.precomputer.compute(tokens)))
+    return key
+
+
+def precompute_all(runtime: Runtime, prompt: Prompt) -> None:
     for span in prompt.spans:
-        blender.precompute(prompt.scope, span.segment)
+        precompute(runtime, prompt.scope, span.segment)
 
 
 def run_trials(
-    blender: Blender, cases: Iterable[tuple[Case, Reference]], settings: BlendSettings, *, with_answer: bool = True
+    runtime: Runtime, cases: Iterable[tuple[Case, Reference]], settings: BlendSettings, *, with_answer: bool = True
 ) -> Iterator[tuple[Case, Trial]]:
     """Gives each as it ends. Answers that leave the reference's wait, to be decoded in a batch."""
     waiting: list[_Diverged] = []
     for case, reference in cases:
-        needed = blender.pool.config.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
-        if len(waiting) == _BATCH or blender.pool.free < 2 * needed:
-            yield from _finish(blender, waiting)
+        needed = runtime.pool.config.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
+        if len(waiting) == _BATCH or runtime.pool.free < 2 * needed:
+            yield from _finish(runtime, waiting)
             waiting = []
-        found = _compare(blender, case, settings, reference, with_answer)
+        found = _compare(runtime, case, settings, reference, with_answer)
         if isinstance(found, Trial):
             yield case, found
         else:
             waiting.append(found)
-    yield from _finish(blender, waiting)
+    yield from _finish(runtime, waiting)
 
 
 def follow(model: Model, cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
     """The logits after each of the tokens, as decoding would give them."""
     if sparsity is None:
-        return extend(model, cache, tokens, start, outputs=len(tokens))
-    return torch.cat([step(model, [Input(cache, token, at, True)], sparsity) for at, token in enumerate(tokens, start)])
+        return finish(extend(model, cache, tokens, start, outputs=len(tokens)))
+    return torch.cat(
+        [step(model, [Input(cache, token, at, True)], sparsity) for at, token in enumerate(tokens, start)]
+    ).cpu()
 
 
-def _timed_prefill(blender: Blender, case: Case, settings: BlendSettings) -> tuple[Prefill, float]:
+def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> tuple[Prefill, float]:
     if case.first_turn:
-        earlier = blender.prefill(case.first_turn, settings)
+        earlier = finish(runtime.prefiller.prefill(case.first_turn, settings))
         with earlier.cache:
-            blender.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.blended_by)
+            runtime.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.blended_by)
     started = time.perf_counter()
-    prefill = blender.prefill(case.prompt, settings)
+    prefill = finish(runtime.prefiller.prefill(case.prompt, settings))
     seconds = time.perf_counter() - started
     if case.first_turn:  # no later trial may start from it
-        blender.prefixes.forget(case.prompt.scope.tenant)
+        runtime.prefixes.forget(case.prompt.scope.tenant)
     return prefill, seconds
 
 
 def _compare(
-    blender: Blender, case: Case, settings: BlendSettings, reference: Reference, with_answer: bool
+    runtime: Runtime, case: Case, settings: BlendSettings, reference: Reference, with_answer: bool
 ) -> Trial | _Diverged:
-    (prefill, seconds), start = _timed_prefill(blender, case, settings), len(case.prompt.tokens)
-    model, logits, compared = blender.model, prefill.logits, len(reference.log_probs)
-    sparse = blender.decodes_sparsely(settings, start + 1)
+    (prefill, seconds), start = _timed_prefill(runtime, case, settings), len(case.prompt.tokens)
+    model, logits, compared = runtime.model, prefill.logits, len(reference.log_probs)
+    sparse = runtime.decodes_sparsely(settings, start + 1)
     if forced := reference.answer[: None if with_answer else compared][:-1]:
-        logits = torch.cat([logits, follow(model, prefill.cache, start, forced, blender.sparsity if sparse else None)])
+        logits = torch.cat([logits, follow(model, prefill.cache, start, forced, runtime.sparsity if sparse else None)])
     gap = reference.log_probs - logits[:compared].log_softmax(-1)
     kl = float((reference.log_probs.exp() * gap).sum(-1).mean())
     agrees = (logits.argmax(-1) == torch.tensor(reference.answer[: len(logits)])).tolist()
@@ -115,10 +129,10 @@ def _compare(
     return _Diverged(case, trial, reference.answer[:same], rest)
 
 
-def _finish(blender: Blender, waiting: Sequence[_Diverged]) -> Iterator[tuple[Case, Trial]]:
+def _finish(runtime: Runtime, waiting: Sequence[_Diverged]) -> Iterator[tuple[Case, Trial]]:
     with ExitStack() as stack:
         for one in waiting:
             stack.enter_context(one.rest.cache)
-        endings = greedy_batch(blender.model, [one.rest for one in waiting], blender.sparsity)
+        endings = greedy_batch(runtime.model, [one.rest for one in waiting], runtime.sparsity)
     for one, (tokens, _) in zip(waiting, endings, strict=True):
-        yield one.case, replace(one.trial, answer=blender.model.tokenizer.decode(one.shared + tokens))
+        yield one.case, replace(one.trial, answer=runtime.model.tokenizer.decode(one.shared + tokens))

@@ -10,6 +10,7 @@ from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.staging import LAYERS_A_RUN, CudaStaging, Staging
 from blender.model.model import Model
 from blender.prompt import Lookup, Prompt
+from blender.work import Work
 from storage.errors import DamagedSegmentError
 from storage.kv.loading import Loading
 from storage.kv.segment import DIGEST_PARTS, SegmentShape, kv_parts
@@ -31,7 +32,6 @@ class Loader:
     def load(self, hits: Sequence[Lookup], first_parts: Sequence[str]) -> Loading:
         if self._ahead and self._ahead.segments.keys() == {hit.key for hit in hits}:
             loading, self._ahead, self._ahead_for = self._ahead, None, None
-            loading.seconds_waited = 0
             return loading
         # Parts that the request does not need are read only for the memory tier, which keeps whole segments.
         rest = DIGEST_PARTS if self._store.memory_bytes else ()
@@ -44,10 +44,10 @@ class Loader:
         """The first token does not wait for the parts that it did not need."""
         self._finishing = loading.finish()
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> Work[None]:
         """Waits for the last request's unneeded parts, a small share, so that the next finds its segments in memory."""
-        if self._finishing:
-            self._finishing.result()
+        if self._finishing and not self._finishing.done():
+            yield self._finishing
 
     def warm_up(self, hits: Sequence[Lookup]) -> None:
         """Reads segments into the memory tier in the background, one request's at a time, if they fit there."""
@@ -64,8 +64,11 @@ class Loader:
             return CudaStaging(hits, loading, self._device, self._stream)
         return Staging(hits, loading, self._device)
 
-    def is_ahead_for(self, prompt: Prompt | None) -> bool:
+    def is_ahead_for(self, prompt: Prompt) -> bool:
         return prompt is self._ahead_for
+
+    def holds_for(self, prompt: Prompt) -> bool:
+        return self._ahead is not None and self.is_ahead_for(prompt)
 
     def load_ahead(self, prompt: Prompt, lookups: Sequence[Lookup], first_parts: Sequence[str]) -> None:
         if any(lookup.source == "disk" for lookup in lookups):

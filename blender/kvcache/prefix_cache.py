@@ -95,6 +95,10 @@ class PrefixCache:
         # A blended turn's prefix is an entry of its own.
         exact = 0 if blended_by else len(tokens) if exact_until is None else exact_until
         held = self._fitting(cache, len(tokens))
+        prefix = _Entry(prompt.scope, prompt.tokens[: prompt.prefix], prompt.prefix, prompt.prefix)
+        whole = min(held, exact) >= prompt.prefix and (cache.blocks >= 0).all()
+        if whole and not prompt.spans and prefix in self._caches:  # the turn takes over from it
+            self._drop(prefix)
         self._keep(_Entry(prompt.scope, tokens, held, exact, len(prompt.tokens), settings, blended_by), cache)
 
     def _fitting(self, cache: BlockTable, tokens: int) -> int:

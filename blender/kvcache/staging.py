@@ -71,7 +71,7 @@ class CudaStaging(Staging):
     def _send(self, needed: int) -> None:
         """Starts the copies up to that of the `needed` run of layers, and a few more if they have been read."""
         while (run := len(self._arrivals)) * LAYERS_A_RUN < self._layers and run <= needed + 2:
-            if run > needed and not self._loading.has(*self._parts(run)):
+            if run > needed and self._loading.pending(*self._parts(run)):
                 return
             self._loading.wait(*self._parts(run))
             layers = slice(run * LAYERS_A_RUN, (run + 1) * LAYERS_A_RUN)

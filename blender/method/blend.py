@@ -6,6 +6,7 @@ from torch import Tensor
 from blender.kernels.interface import Shift
 from blender.method.context import Context
 from blender.method.correction import as_matrix
+from blender.work import Work
 from storage.kv.quantization import decode
 
 # A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
@@ -13,7 +14,7 @@ from storage.kv.quantization import decode
 _PRIOR_TOKENS = 8
 
 
-def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -> Tensor:
+def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -> Work[Tensor]:
     """Returns logits: [1, vocabulary].
 
     chosen, samples: [prompt tokens], true for the stored tokens to recompute, and for those of them whose error the
@@ -26,6 +27,7 @@ def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -
     for layer in range(last + 1):
         fresh = rows.project(layer)
         if layer >= exact_layers:
+            yield from context.layer_arrival(layer)
             if shifter and layer:  # layer 0's KV does not depend on the context
                 shifter.place(layer, fresh)
             else:
@@ -35,6 +37,7 @@ def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -
             rows.keep(wanted[rows.positions])
         if layer < last:
             rows.advance(layer)
+            yield None
     return rows.finish(1)
 
 

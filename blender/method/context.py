@@ -10,17 +10,17 @@ from blender.kernels.interface import Shift
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.staging import Staging
 from blender.method.correction import interpolation, unpack
-from blender.method.costs import Stopwatch
 from blender.model.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
-from blender.runner import PrefillBatch, Pulse
+from blender.runner import PrefillBatch, extend
+from blender.work import Work
 from storage.kv.loading import Loading
-from storage.kv.segment import DIGEST_PARTS
+from storage.kv.segment import DIGEST_PARTS, layer_parts
 
 
 class Context:
-    """The cache comes with the prefix's exact KV. Each `place` method waits for just the parts that it needs.
+    """A `place` method would block until the parts that it needs have been read, so `arrival` comes before it.
 
     stored, fresh: [prompt tokens], true where a token has stored KV, and where it has no KV at all.
     segment_numbers: [stored tokens], which of the hits each belongs to.
@@ -35,11 +35,10 @@ class Context:
         hits: Sequence[Lookup],
         loading: Loading,
         staging: Staging,
-        pulse: Pulse,
         profile: Profile,
     ) -> None:
         self.model, self.prompt, self.cache = model, prompt, cache
-        self._loading, self._staging, self._watch = loading, staging, Stopwatch(pulse)
+        self._loading, self._staging = loading, staging
         self._arithmetic = {"int8": profile.int8, "int8_attention": profile.int8 and profile.int8_attention}
         self._tokens = torch.from_numpy(np.array(prompt.tokens))
         self.exact_layers = 0
@@ -60,13 +59,18 @@ class Context:
             terms = interpolation(profile.correction.knots, spans, len(prompt.tokens))
             self._terms = [part[self.stored].to(device) for part in terms]
 
-    @property
-    def seconds_waited(self) -> float:
-        return self._loading.seconds_waited
+    def compute_prefix(self, known: int = 0) -> Work[None]:
+        """Comes first. It computes what stands between the `known` tokens and the first segment, exactly."""
+        if rest := self.prompt.tokens[known : self.prompt.prefix]:
+            yield from extend(self.model, self.cache, rest, known, outputs=0)
 
-    def clock(self) -> float:
-        """Seconds on a clock that stands still while the compute waits for the disk, or for other requests."""
-        return self._watch.seconds() - self.seconds_waited
+    def arrival(self, *parts: str) -> Work[None]:
+        """Ends when these parts of the segments have been read."""
+        while reading := self._loading.pending(*parts):
+            yield reading
+
+    def layer_arrival(self, layer: int) -> Work[None]:
+        return self.arrival(*layer_parts(layer, self.model.geometry.specs[layer].planes))
 
     def rows(self, wanted: Tensor) -> PrefillBatch:
         """wanted: [prompt tokens], true for the tokens to send through the layers."""
@@ -75,9 +79,7 @@ class Context:
 
     def rows_at(self, taken: Tensor, positions: Tensor) -> PrefillBatch:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
-        return PrefillBatch(
-            self.model, self.cache, self._tokens[taken], positions, self._watch.pulse, **self._arithmetic
-        )
+        return PrefillBatch(self.model, self.cache, self._tokens[taken], positions, **self._arithmetic)
 
     def stored_kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], free of position and as stored."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from blender.kvcache.block_table import BlockTable
 from blender.model.model import Model
-from blender.runner import Pulse, extend
+from blender.runner import extend
+from blender.work import finish
 
 _TRIAL_ROWS = 96
 _GPU_TRIAL_ROWS = 2048
@@ -37,27 +38,12 @@ class Rates:
             )
 
 
-class Stopwatch:
-    """Counts a pass's own time, and not that of the work which its pulse lets in."""
-
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse, self._started, self.paused = pulse, time.perf_counter(), 0.0
-
-    def pulse(self) -> None:
-        paused = time.perf_counter()
-        self._pulse()
-        self.paused += time.perf_counter() - paused
-
-    def seconds(self) -> float:
-        return time.perf_counter() - self._started - self.paused
-
-
 def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
     """Times a few small passes, which also warms the model up."""
 
     def seconds(rows: int) -> float:
         cache, started = BlockTable.alone(model, rows), time.perf_counter()
-        extend(model, cache, [0] * rows, 0)
+        finish(extend(model, cache, [0] * rows, 0))
         return time.perf_counter() - started
 
     geometry = model.geometry

@@ -8,8 +8,9 @@ from torch import Tensor
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.model.model import Model
-from blender.runner import PrefillBatch, Pulse, extend, no_pulse
+from blender.runner import PrefillBatch, extend
 from blender.specs import BLOCK_TOKENS
+from blender.work import Work
 from storage.kv.quantization import encode, stored_width
 from storage.kv.segment import SegmentKV
 
@@ -18,12 +19,14 @@ _ALWAYS_IN_DIGEST = 4
 
 
 class Precomputer:
+    """It needs no pool, and computes one segment at a time."""
+
     def __init__(self, model: Model, segment_keys: SegmentKeys) -> None:
         self._model, self._segment_keys, self._recipe = model, segment_keys, segment_keys.recipe
         self._instruction = model.tokenizer.encode(self._recipe.instruction).ids
         self._behind_lead_in: tuple[BlockTable, int] | None = None
 
-    def _run_lead_in(self, pulse: Pulse, room: int = SEGMENT_TOKENS) -> tuple[BlockTable, int]:
+    def _run_lead_in(self, room: int = SEGMENT_TOKENS) -> Work[tuple[BlockTable, int]]:
         """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
         tokens: list[int] = []
         if lead_in := self._recipe.lead_in.strip():
@@ -34,7 +37,7 @@ class Precomputer:
             tokens = tokens[: self._model.geometry.max_model_len // 4]
         cache = BlockTable.alone(self._model, len(tokens) + room + BLOCK_TOKENS)
         if tokens:
-            extend(self._model, cache, tokens, 0, pulse, outputs=0)
+            yield from extend(self._model, cache, tokens, 0, outputs=0)
         return cache, len(tokens)
 
     def _encoded(self, kv: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,13 +48,13 @@ class Precomputer:
         self._model.kernels.store_kv(kv, encoded[None], torch.arange(kv.shape[2], device=kv.device))
         return encoded
 
-    def compute(self, tokens: Sequence[int], pulse: Pulse = no_pulse) -> SegmentKV:
+    def compute(self, tokens: Sequence[int]) -> Work[SegmentKV]:
         model, shape = self._model, self._segment_keys.shape(len(tokens))
-        cache, start = self._behind_lead_in = self._behind_lead_in or self._run_lead_in(pulse)
+        cache, start = self._behind_lead_in = self._behind_lead_in or (yield from self._run_lead_in())
         end = start + len(tokens) + len(self._instruction)
         if end > cache.pool.longest:  # a run that could not be cut
-            cache, start = self._run_lead_in(pulse, end - start)
-        rows = PrefillBatch(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end), pulse)
+            cache, start = yield from self._run_lead_in(end - start)
+        rows = PrefillBatch(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end))
         kv, peaks = [], []
         for layer in range(shape.layers):
             kv.append(self._encoded(rows.write(layer)[:, :, : shape.tokens], shape.dtype))
@@ -59,6 +62,7 @@ class Precomputer:
             peaks.append(rows.attend_and_score(layer, queries[:, shape.tokens :].contiguous())[1])
             if layer < shape.layers - 1:
                 rows.absorb(layer, rows.attend(layer, queries))
+                yield None
         whole, scores = torch.stack(kv).cpu(), torch.stack(peaks)[:, start : start + shape.tokens].cpu()
         scores[:, :_ALWAYS_IN_DIGEST] = torch.inf
         chosen = scores.argsort(descending=True, stable=True)[:, : shape.digest_tokens].sort().values

@@ -13,6 +13,8 @@ from blender.method.context import Context
 from blender.model.model import Geometry
 from blender.prompt import Prompt
 from blender.runner import PrefillBatch
+from blender.work import Work
+from storage.kv.segment import DIGEST_PARTS, layer_parts
 
 _QUESTION_END = 128
 LEAD_TOKENS = 48
@@ -47,12 +49,14 @@ def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
     return tuple(layer for layer, sight in enumerate(sights) if sight == max(sights))
 
 
-def probe_full_view(context: Context, scoring_layers: Collection[int]) -> Tensor:
+def probe_full_view(context: Context, scoring_layers: Collection[int]) -> Work[Tensor]:
     """[scoring layers, prompt tokens], in layer order."""
     (rows, absent), scores = _start(context), []
     last = max(scoring_layers)
     for layer in range(last + 1):
+        yield None
         rows.write(layer)
+        yield from context.layer_arrival(layer)
         context.place(layer)
         if layer not in scoring_layers:
             rows.advance(layer, absent)
@@ -64,16 +68,19 @@ def probe_full_view(context: Context, scoring_layers: Collection[int]) -> Tensor
     return torch.stack(scores)[:, : len(context.stored)].cpu()
 
 
-def probe_digests(context: Context, scoring_layers: Collection[int]) -> Tensor:
+def probe_digests(context: Context, scoring_layers: Collection[int]) -> Work[Tensor]:
     """[scoring layers, prompt tokens], in layer order. It reads the digests and the scoring layers' keys, no more."""
     (rows, absent), scores = _start(context), []
     last = max(scoring_layers)
     for layer in range(last + 1):
+        yield None
         rows.write(layer)
         if layer in scoring_layers:
+            yield from context.arrival(*layer_parts(layer, 1))
             context.place_keys(layer)
             scores.append(rows.attend_and_score(layer, rows.queries(layer), absent)[1])
         if layer < last:
+            yield from context.arrival(*DIGEST_PARTS)
             left_out = context.stored & ~context.place_digests(layer)
             rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))).to(absent.device))
     return torch.stack(scores)[:, : len(context.stored)].cpu()

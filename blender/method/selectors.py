@@ -13,6 +13,7 @@ from blender.model.model import Geometry
 from blender.profile import Edges, Profile
 from blender.prompt import Lookup, Prompt
 from blender.settings import SelectorName
+from blender.work import Work
 from storage.kv.segment import DIGEST_PARTS, layer_parts
 
 
@@ -21,7 +22,7 @@ class Selector(Protocol):
         """What to read from the segment files ahead of the layers."""
         return []
 
-    def score(self, context: Context) -> Tensor:
+    def score(self, context: Context) -> Work[Tensor]:
         """[prompt tokens]. Only stored tokens' scores count."""
 
 
@@ -31,8 +32,8 @@ class FullView(Selector):
 
     layers: tuple[int, ...]
 
-    def score(self, context: Context) -> Tensor:
-        return probe_full_view(context, self.layers).mean(0)
+    def score(self, context: Context) -> Work[Tensor]:
+        return (yield from probe_full_view(context, self.layers)).mean(0)
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,22 @@ class Digest(Selector):
     def first_parts(self) -> list[str]:
         return [*DIGEST_PARTS, *(layer_parts(layer, 1)[0] for layer in sorted(self.scoring_layers))]
 
-    def score(self, context: Context) -> Tensor:
-        return probe_digests(context, self.scoring_layers).mean(0)
+    def score(self, context: Context) -> Work[Tensor]:
+        return (yield from probe_digests(context, self.scoring_layers)).mean(0)
 
 
 @dataclass(frozen=True)
 class Deviation(Selector):
     """After CacheBlend: how far fresh values are from stored ones in the first layer that depends on the context."""
 
-    def score(self, context: Context) -> Tensor:
+    def score(self, context: Context) -> Work[Tensor]:
         layer, length = min(1, context.model.geometry.layers - 1), len(context.stored)
         rows = context.rows(context.stored | context.fresh)
         for earlier in range(layer):
             rows.write(earlier)
             rows.advance(earlier)
+            yield None
+        yield from context.layer_arrival(layer)
         context.place(layer)
         stored = context.cache.read(layer, length)[-1].float()
         rows.write(layer)
@@ -69,7 +72,8 @@ class Deviation(Selector):
 class Leading(Selector):
     """After EPIC: each segment's first tokens."""
 
-    def score(self, context: Context) -> Tensor:
+    def score(self, context: Context) -> Work[Tensor]:
+        yield None
         scores = torch.zeros(len(context.stored))
         for span in context.prompt.spans:
             scores[span.positions.start : span.positions.stop] = 1 / torch.arange(1, len(span.positions) + 1)
@@ -98,10 +102,12 @@ def edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
     return [at for first, last in ends for at in (*first, *last)]
 
 
-def choose_tokens(selector: Selector, context: Context, count: int, edges: Sequence[int]) -> tuple[Tensor, Tensor]:
+def choose_tokens(
+    selector: Selector, context: Context, count: int, edges: Sequence[int]
+) -> Work[tuple[Tensor, Tensor]]:
     """The scores, and the best-scored tokens that with the edges make up `count`: [prompt tokens] each."""
     count = max(0, count - len(edges))
-    scores = selector.score(context) if count else torch.zeros(len(context.stored))
+    scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
     return scores, best_tokens(scores, context.stored.index_fill(0, torch.tensor(edges).long(), False), count)
 
 

@@ -11,6 +11,7 @@ import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from blender.errors import ModelError, loading
+from blender.model.detokenizer import Detokenizer
 
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -74,6 +75,10 @@ class Tokenizer:
         """Leaves out special tokens, but not the tags of a tool call."""
         spoken = [token for token in ids if token not in self._unspoken]
         return str(self._marked.decode(spoken, skip_special_tokens=False))
+
+    def detokenizer(self, before: Sequence[int] = ()) -> Detokenizer:
+        """As `decode`, a token at a time. `before` has the last tokens of a text that they continue."""
+        return Detokenizer(self._marked, self._unspoken, before)
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes in mid-text. They may be a part of a character."""

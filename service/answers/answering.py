@@ -1,23 +1,22 @@
 """Runs a query on the engine and relays its answer to the event loop."""
 
 import asyncio
-import threading
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from blender.engine.request import Request
+from blender.engine.runtime import ModelInfo
 from blender.engine.sampling import Logits, log_probs
-from blender.engine.scheduler import Request
 from blender.method.report import Report
-from blender.model.model import Model
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling
+from service.answers.channel import Channel
 from service.answers.text_stream import TextStream
 from service.answers.tool_calls import CallParser, ToolCall
-from service.engine import Engine, Priority
+from service.engine import EngineClient
+from service.errors import RequestError
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -67,35 +66,38 @@ class Ending:
     seconds: float
 
 
-async def answer(engine: Engine, query: Query) -> AsyncGenerator[Delta | Ending]:
-    """Yields the choices' deltas as they come, and then the ending. Closing it stops the work."""
-    loop, loaded, closed = asyncio.get_running_loop(), engine.loaded, threading.Event()
-    arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+async def answer(
+    engine: EngineClient, query: Query, send_timeout: float, done: Callable[[], object]
+) -> AsyncGenerator[Delta | Ending]:
+    """Yields the choices' deltas as they come, and then the ending. Closing it stops the work.
 
-    def send(arrival: Delta | Exception) -> None:
-        with suppress(RuntimeError):  # the server has stopped
-            loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
+    So does a delta that the caller holds for `send_timeout` seconds. `done` is called, perhaps more than once, when the
+    engine has no more to do for it, which may be long before the last delta is read.
+    """
+    channel = Channel[Delta](engine.thread.wake)
+    relay, finishes = _Relay(engine.info, query, channel, done), list[Finish]()
 
-    relays = [_Relay(loaded.blender.model, query, number, send, closed) for number in range(len(query.prompts))]
+    def drop() -> None:
+        message = f"The stream was not read for {send_timeout:g} s (--send-timeout-seconds)."
+        channel.close(RequestError(message, status=408, code="stream_not_read"))
+        done()
 
-    def submit(*_: object) -> None:
-        for prompt, relay in zip(query.prompts, relays, strict=True):
-            loaded.scheduler.submit(Request(prompt, query.blend, query.sampling, query.choices, relay, closed))
-
-    submitted, finishes = time.perf_counter(), list[Finish]()
+    submitted, loop = time.perf_counter(), asyncio.get_running_loop()
+    engine.thread.submit(Request(list(query.prompts), query.blend, query.sampling, query.choices, relay))
     try:
-        await engine.run(Priority.QUERY, submit)
-        while len(finishes) < len(relays) * query.choices:
-            if isinstance(arrival := await arrivals.get(), Exception):
-                raise arrival
-            finishes += [arrival.finish] if arrival.finish else []
-            yield arrival
+        while len(finishes) < len(query.prompts) * query.choices:
+            delta = await channel.receive()
+            finishes += [delta.finish] if delta.finish else []
+            timer = loop.call_later(send_timeout, drop)
+            try:
+                yield delta
+            finally:
+                timer.cancel()
     finally:
-        closed.set()
-    reports, tokens = [report for relay in relays for report in relay.reports], sum(relay.tokens for relay in relays)
-    first, last = min(relay.first_sent for relay in relays), max(relay.last_sent for relay in relays)
-    waited = min(relay.begun for relay in relays) - submitted
-    yield Ending(reports, finishes, tokens, waited, first - query.arrived, last - query.arrived)
+        channel.close()
+    reports = [report for _, report in sorted(relay.reports.items())]
+    times = (relay.begun - submitted, relay.first_sent - query.arrived, relay.last_sent - query.arrived)
+    yield Ending(reports, finishes, relay.tokens, *times)
 
 
 @dataclass
@@ -106,34 +108,32 @@ class _Text:
 
 
 class _Relay:
-    """Turns one prompt's tokens into deltas, on the engine's thread."""
+    """Turns a request's tokens into deltas, on the engine's thread."""
 
-    def __init__(
-        self,
-        model: Model,
-        query: Query,
-        number: int,
-        send: Callable[[Delta | Exception], None],
-        closed: threading.Event,
-    ) -> None:
-        self._model, self._query, self._send, self._closed = model, query, send, closed
-        self._first_choice, before = (
-            number * query.choices,
-            query.prompts[number].tokens[-4:] if query.continues else (),
-        )
-        self._texts: dict[int, _Text] = defaultdict(lambda: _Text(TextStream(model.tokenizer, query.stops, before)))
-        self.reports: list[Report] = []
+    def __init__(self, model: ModelInfo, query: Query, channel: Channel[Delta], done: Callable[[], object]) -> None:
+        self._model, self._query, self._channel, self._done = model, query, channel, done
+        self._texts: dict[int, _Text] = {}
+        self._unfinished = len(query.prompts) * query.choices
+        self.reports: dict[int, Report] = {}
         self.tokens = 0
         self.begun = self.first_sent = self.last_sent = 0.0
 
+    @property
     def cancelled(self) -> bool:
-        return self._closed.is_set()
+        return self._channel.closed
+
+    @property
+    def paused(self) -> bool:
+        return self._channel.is_full
 
     def begin(self) -> None:
-        self.begun = time.perf_counter()
+        self.begun = self.begun or time.perf_counter()
 
-    def prefilled(self, report: Report) -> None:
-        self.reports.append(report)
+    def prefilled(self, prompt: int, report: Report) -> None:
+        query, self.reports[prompt] = self._query, report
+        before = query.prompts[prompt].tokens[-4:] if query.continues else ()
+        for choice in range(prompt * query.choices, (prompt + 1) * query.choices):
+            self._texts[choice] = _Text(TextStream(self._model.tokenizer, query.stops, before))
 
     def token(self, choice: int, token: int, logits: Logits) -> bool:
         text, query = self._texts[choice], self._query
@@ -155,16 +155,20 @@ class _Relay:
         self._emit(
             Delta(last.choice, finish="length" if not stopped else "tool_calls" if text.parser.count else "stop")
         )
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._channel.call(self._done)
 
     def fail(self, error: Exception) -> None:
-        self._send(error)
+        self._channel.send(error)
+        self._channel.call(self._done)
 
     def _delta(self, choice: int, text: str, *, final: bool = False) -> Delta:
         if self._query.calls == "none":
-            return Delta(self._first_choice + choice, text)
-        return Delta(self._first_choice + choice, *self._texts[choice].parser.add(text, final=final))
+            return Delta(choice, text)
+        return Delta(choice, *self._texts[choice].parser.add(text, final=final))
 
     def _emit(self, delta: Delta) -> None:
         self.last_sent = time.perf_counter()
         self.first_sent = self.first_sent or self.last_sent
-        self._send(delta)
+        self._channel.send(delta)

@@ -9,24 +9,15 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int] = ()) -> None:
         """`before` has the last tokens of a text that the answer continues."""
         self.stopped = False
-        self._tokenizer, self._stops = tokenizer, stops
-        self._before = list(before)  # a token's text can depend on the one before, as with a leading space
-        self._pending: list[int] = []
+        self._detokenizer, self._stops = tokenizer.detokenizer(before), stops
         self._held = ""
 
     def add(self, token: int) -> str:
-        self._pending.append(token)
-        text = self._decode_pending()
-        if not text or text.endswith("\ufffd"):
-            return ""
-        self._before, self._pending = self._pending, []
-        return self._release(text, final=False)
+        text = self._detokenizer.add(token)
+        return text and self._release(text, final=False)
 
     def finish(self) -> str:
-        return "" if self.stopped else self._release(self._decode_pending(), final=True)
-
-    def _decode_pending(self) -> str:
-        return self._tokenizer.decode(self._before + self._pending)[len(self._tokenizer.decode(self._before)) :]
+        return "" if self.stopped else self._release(self._detokenizer.rest(), final=True)
 
     def _release(self, text: str, *, final: bool) -> str:
         text = self._held + text

@@ -33,7 +33,7 @@ class Replica:
         context = serve.get_replica_context()
         self._name, self._spill_at = context.replica_id.unique_id, routing.spill_at
         self._worker = Worker.start(settings, SharedCatalog(cluster, settings.store, self._name))
-        self._worker.engine.startup.result()
+        self._worker.engine.thread.startup.result()
         handle = serve.get_deployment_handle(context.deployment, context.app_name)
         self._replicas = Replicas(handle, self._worker, routing, self._name, self.work)
 
@@ -45,7 +45,7 @@ class Replica:
     ) -> AsyncGenerator[Delta | Ending | Stored | Declined | RequestError]:
         """A refusal is sent as a value, because Ray would log a raised one's message, which can name a document."""
         worker = self._worker
-        if route and worker.engine.admitted >= self._spill_at:
+        if route and worker.admitted >= self._spill_at:
             yield Declined(self._name)
             return
         logs.request_id.set(request_id)
@@ -54,7 +54,7 @@ class Replica:
                 for stored in await worker.ingest(work.scope, work.collection, work.documents):
                     yield stored
                 return
-            worker.engine.check_room()
+            worker.queries.check_room(work.query.prompts[0].scope.tenant)
             query = replace(work.query, arrived=time.perf_counter() - work.age)
             async with aclosing(worker.answer(work.tokenized, query)) as pieces:
                 async for piece in pieces:

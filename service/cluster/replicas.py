@@ -76,7 +76,7 @@ class Replicas:
                 yield piece
 
     def _route(self, query: Query) -> Route:
-        tokens = segment_tokens(self._worker.engine.loaded.blender, query.prompts)
+        tokens = segment_tokens(self._worker.engine.info.segment_keys, query.prompts)
         with self._worker.catalog.database.transaction() as connection:
             held = {
                 replica: sum(map(tokens.__getitem__, keys)) for replica, keys in holders(connection, tokens).items()

@@ -9,10 +9,8 @@ from collections.abc import Mapping, Sequence
 from fastapi import Request
 
 from service.errors import RequestError
-from service.settings import ServerSettings
+from service.settings import DEFAULT_TENANT, ServerSettings
 from storage.errors import UserError
-
-DEFAULT_TENANT = "default"
 
 
 def parse_keys(entries: Sequence[str]) -> dict[bytes, str]:

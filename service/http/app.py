@@ -36,9 +36,9 @@ async def ready(request: Request) -> dict[str, str]:
     """503 also while the model loads, or if the catalog has gone."""
     await health(request)
     state = state_of(request)
-    kernels = state.engine.loaded.blender.model.kernels
+    model = state.engine.info
     await asyncio.to_thread(state.catalog.database.check)
-    return {"status": "ready", "device": str(kernels.device), "dtype": str(kernels.dtype).removeprefix("torch.")}
+    return {"status": "ready", "device": model.device, "dtype": model.dtype}
 
 
 @_open.get("/metrics", response_class=Response)

@@ -17,7 +17,7 @@ router = guarded_router()
 
 
 async def _check_counts(request: Request) -> None:
-    parsed, max_model_len = await request.json(), state_of(request).engine.loaded.blender.model.geometry.max_model_len
+    parsed, max_model_len = await request.json(), state_of(request).engine.info.max_model_len
     messages = list_at(parsed, "messages")
     if (
         len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:max_model_len])
@@ -31,7 +31,7 @@ async def _check_counts(request: Request) -> None:
 async def complete_chat(body: ChatRequest, request: Request) -> Response:
     """OpenAI's chat completions, with `documents`, `retrieve` and `blend`."""
     exchange = Exchange(request, body)
-    model = exchange.loaded.blender.model
+    model = exchange.info
     if body.top_logprobs and not body.logprobs:
         raise unsupported("top_logprobs", 'needs "logprobs": true')
     tools = _tools(body, model.tokenizer.calls_tools)
@@ -41,12 +41,12 @@ async def complete_chat(body: ChatRequest, request: Request) -> Response:
 
     def build() -> list[TokenizedPrompt]:
         messages = _messages(body, exchange)
-        return [exchange.loaded.prompts.chat(messages, exchange.scope, exchange.finding(), tools, variables)]
+        return [exchange.prompts.chat(messages, exchange.scope, exchange.finding(), tools, variables)]
 
     return await exchange.respond(
         build,
         ChatReply(exchange.model, log_probs=body.logprobs),
-        model.geometry.max_model_len,
+        model.max_model_len,
         body.top_logprobs if body.logprobs else None,
         "none" if not tools else "many" if body.parallel_tool_calls else "one",
     )

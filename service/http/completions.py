@@ -17,7 +17,7 @@ router = guarded_router()
 
 
 async def _check_counts(request: Request) -> None:
-    parsed, max_model_len = await request.json(), state_of(request).engine.loaded.blender.model.geometry.max_model_len
+    parsed, max_model_len = await request.json(), state_of(request).engine.info.max_model_len
     prompt = list_at(parsed, "prompt")
     # Separators are taken out of a list of ids, so it may be somewhat longer than the window.
     if len(prompt) > 2 * max_model_len or any(isinstance(ids, list) and len(ids) > 2 * max_model_len for ids in prompt):
@@ -33,7 +33,7 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
         raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param="n")
 
     def build(prompt: str | list[int]) -> TokenizedPrompt:
-        builder = exchange.loaded.prompts
+        builder = exchange.prompts
         if isinstance(prompt, str):
             message = Message("user", prompt, exchange.resolve(body.documents), exchange.retrieve(prompt))
             return builder.raw(message, exchange.scope, exchange.finding())

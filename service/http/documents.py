@@ -1,6 +1,5 @@
 """The documents routes."""
 
-import asyncio
 import json
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,6 @@ from service.http.fields import Body, Name, PageSize, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
-from service.ingestion.serving import writer_of
 from storage.catalog.jobs import Job
 from storage.document import Document
 from storage.keys import Scope
@@ -121,7 +119,7 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
     call = (Scope(request.state.tenant, body.cache_salt), body.collection, body.given())
     if not body.wait:
         response.status_code = 202
-        with state.engine.admission():
+        with state.worker.writes.place(request.state.tenant):
             return await state.worker.jobs.submit(*call)
     stored = await while_connected(request, state.workers.ingest(*call))
     return StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
@@ -131,15 +129,15 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
 async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estimates:
     """What it would take to send the same body to /v1/documents. It changes nothing."""
     state = state_of(request)
-    writer = writer_of(state.engine, state.catalog, Scope(request.state.tenant, body.cache_salt), body.collection)
+    writer = state.worker.ingestor.collection(Scope(request.state.tenant, body.cache_salt), body.collection)
 
     def estimate() -> Estimates:
         ids, named = distinct(body.given())
         found = {document.id: writer.estimate(document) for document in named}
         return Estimates(data=[found[name] for name in ids], max_store_bytes=state.catalog.settings().max_size)
 
-    with state.engine.admission():
-        return await asyncio.to_thread(estimate)
+    with state.worker.writes.place(request.state.tenant):
+        return await state.worker.ingestor.write(estimate)
 
 
 @router.get("/v1/documents")
@@ -169,9 +167,9 @@ def get_document(id: str, request: Request, collection: Name = "default") -> Who
 async def delete_document(id: str, request: Request, collection: Name = "default") -> DeletedDocument:
     """Removes its text, and the KV that nothing else uses."""
     state, tenant = state_of(request), request.state.tenant
-    with state.engine.admission():
+    with state.worker.writes.place(request.state.tenant):
         state.engine.check_loaded()
-        if not await asyncio.to_thread(state.catalog.delete, tenant, collection, id):
+        if not await state.worker.ingestor.write(state.catalog.delete, tenant, collection, id):
             raise no_document(id, collection, "id")
         await state.workers.catch_up()
     return DeletedDocument(id=id)

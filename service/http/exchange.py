@@ -45,7 +45,8 @@ class Exchange:
             raise RequestError(message, status=404, param="model", code="model_not_found")
         if body.retrieve:
             check_document_count(request, body.document_count + body.retrieve.top_k, "retrieve.top_k")
-        self.model, self.loaded = body.model or names[0], self._state.engine.loaded
+        engine = self._state.engine
+        self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
         self.scope = Scope(request.state.tenant, body.cache_salt)
 
     def finding(self, *, of_ids: bool = False) -> Finding:
@@ -53,7 +54,7 @@ class Exchange:
         if separator is not None and isinstance(separator, list) != of_ids:
             message = "blend.separator must be token ids for a prompt of token ids, and a string for any other."
             raise RequestError(message, param="blend.separator")
-        matcher = matcher_for(self._state.catalog, self.loaded.blender, self.scope, self._body.collection)
+        matcher = matcher_for(self._state.catalog, self.info.segment_keys, self.scope, self._body.collection)
         return Finding(matcher, separator, self._state.settings.limits.max_query_documents)
 
     def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:
@@ -79,15 +80,15 @@ class Exchange:
         calls: Literal["none", "one", "many"] = "none",
     ) -> Response:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
-        body, engine = self._body, self._state.engine
-        with engine.admission():
+        body = self._body
+        with self._state.worker.queries.place(self.scope.tenant):
             tokenized = await asyncio.to_thread(build)
         # A tokenizer may know tokens that the model has no row for. On a GPU, one would fail all later requests.
-        if (highest := max(max(one.prompt.tokens) for one in tokenized)) >= len(self.loaded.blender.model.embedding):
+        if (highest := max(max(one.prompt.tokens) for one in tokenized)) >= self.info.vocabulary:
             raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="prompt")
         limit = body.max_completion_tokens or body.max_tokens or max_tokens
         given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
-        sampling = replace(replace(self.loaded.blender.model.sampling, **given), max_tokens=limit)
+        sampling = replace(replace(self.info.sampling, **given), max_tokens=limit)
         blend, prompts = (
             BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
             [b.prompt for b in tokenized],

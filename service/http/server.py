@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import uvicorn
 
-from service.engine import Loaded
+from blender.engine.runtime import ModelInfo
 from service.http.access import check_exposure
 from service.http.app import create_app
 from service.http.listening import announce, listen
@@ -19,7 +19,7 @@ def serve(settings: ServerSettings) -> None:
     """Listens at once, and is ready when the model has loaded. Raises what kept it from loading."""
     check_exposure(settings)
 
-    def loaded(startup: Future[Loaded]) -> None:
+    def loaded(startup: Future[ModelInfo]) -> None:
         if startup.exception():
             server.should_exit = True
         else:
@@ -32,15 +32,15 @@ def serve(settings: ServerSettings) -> None:
         server = uvicorn.Server(
             uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=settings.drain_seconds)
         )
-        worker.engine.startup.add_done_callback(loaded)
+        worker.engine.thread.startup.add_done_callback(loaded)
         # uvicorn raises the signal again after draining, and a drained server has not failed.
         signal.signal(signal.SIGTERM, server.handle_exit)
         try:
             server.run([listener])
         finally:
             worker.stop()
-    if worker.engine.startup.done():
-        worker.engine.startup.result()
+    if worker.engine.thread.startup.done():
+        worker.engine.thread.startup.result()
 
 
 def _open_catalog(settings: ServerSettings) -> Catalog:

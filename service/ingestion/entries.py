@@ -12,6 +12,7 @@ from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope
+from storage.kv.segment_writer import SegmentWriter
 
 Segments = dict[str, tuple[int, ...]]
 """The tokens of each key."""
@@ -54,7 +55,8 @@ class CollectionWriter:
         return CutDocument(document, rows, segments)
 
     def missing(self, entries: Sequence[CutDocument]) -> Segments:
-        return {key: tokens for key, tokens in segments_of(entries).items() if not self.catalog.disk.holds(key)}
+        stored = SegmentWriter(self.catalog.disk, self.catalog.remote)
+        return {key: tokens for key, tokens in segments_of(entries).items() if not stored.holds(key)}
 
     def file_bytes(self, segments: Segments) -> int:
         return sum(self.segment_keys.shape(len(tokens)).file_bytes for tokens in segments.values())

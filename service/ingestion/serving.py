@@ -1,54 +1,81 @@
 """A server's ways to precompute documents and enter them in the catalog."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
+from typing import ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
-from blender.method.prefill import Blender
-from blender.runner import Pulse
-from service.engine import Engine, Priority
+from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.entries import CollectionWriter, CutDocument, Segments, distinct, segments_of
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreError, StoreFullError
 from storage.keys import Scope
+from storage.kv.segment_writer import SegmentWriter
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WRITING_THREADS = 64
 
 
-def writer_of(engine: Engine, catalog: Catalog, scope: Scope, collection: str) -> CollectionWriter:
-    return CollectionWriter(catalog, engine.loaded.prompts, engine.loaded.blender.segment_keys, scope, collection)
+class Ingestor:
+    """Use it on the event loop. The engine computes, and threads of the ingestor's own store the results."""
 
+    def __init__(self, engine: EngineClient, catalog: Catalog) -> None:
+        self.engine, self.catalog = engine, catalog
+        self._segments = SegmentWriter(catalog.disk, catalog.remote)
+        self._threads = ThreadPoolExecutor(_WRITING_THREADS, "kvblend-write")
+        self._computing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
 
-async def ingest(
-    engine: Engine, writer: CollectionWriter, documents: Sequence[Document], max_tokens: int
-) -> list[CutDocument]:
-    """Returns an entry for each of `documents` once all are durable. Until then, queries see the catalog as it was."""
-    ids, named = await asyncio.to_thread(distinct, documents)
-    entries = await asyncio.to_thread(_cut_all, writer, named, max_tokens)
-    segments = segments_of(entries)
-    try:
-        with writer.catalog.disk.filling():
-            await _precompute(engine, Priority.PRECOMPUTE, writer, segments)
-            await asyncio.to_thread(writer.put, entries)
-    except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
-        await asyncio.to_thread(writer.catalog.disk.abandon, segments)
-        raise
-    with suppress(StoreError):
-        await _precompute(engine, Priority.PRECOMPUTE, writer, await asyncio.to_thread(writer.lost, entries))
-    by_id = {entry.document.id: entry for entry in entries}
-    return [by_id[name] for name in ids]
+    async def write(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For all that may wait for the store's lock, which must not use up the threads that parse requests."""
+        call = partial(function, *args, **kwargs)
+        return await asyncio.wrap_future(self._threads.submit(copy_context().run, call))
 
+    def collection(self, scope: Scope, name: str) -> CollectionWriter:
+        return CollectionWriter(self.catalog, self.engine.prompts, self.engine.info.segment_keys, scope, name)
 
-async def complete(engine: Engine, writer: CollectionWriter, name: str) -> None:
-    """Precomputes a document whose text is stored."""
-    catalog, place = writer.catalog, (writer.scope.tenant, writer.collection)
-    if (document := (await asyncio.to_thread(catalog.get, *place, [name])).get(name)) is None:
-        raise RequestError("The document was deleted before its turn came.")
-    entry = await asyncio.to_thread(writer.cut, document)
-    await asyncio.to_thread(catalog.claim, *place, document, entry.segments)
-    await _precompute(engine, Priority.JOB, writer, entry.segments)
-    await asyncio.to_thread(catalog.complete, *place, document, entry.rows)
+    async def ingest(
+        self, writer: CollectionWriter, documents: Sequence[Document], max_tokens: int
+    ) -> list[CutDocument]:
+        """Returns an entry for each of `documents` once all are durable. Until then, queries see none of them."""
+        ids, named = await self.write(distinct, documents)
+        entries = await self.write(_cut_all, writer, named, max_tokens)
+        segments = segments_of(entries)
+        try:
+            with self.catalog.disk.filling():
+                await self._precompute(segments, awaited=True)
+                await self.write(writer.put, entries)
+        except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
+            await self.write(self.catalog.disk.abandon, segments)
+            raise
+        with suppress(StoreError):
+            await self._precompute(await self.write(writer.lost, entries), awaited=True)
+        by_id = {entry.document.id: entry for entry in entries}
+        return [by_id[name] for name in ids]
+
+    async def complete(self, writer: CollectionWriter, name: str) -> None:
+        """Precomputes a document whose text is stored."""
+        catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
+        if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
+            raise RequestError("The document was deleted before its turn came.")
+        entry = await self.write(writer.cut, document)
+        await self.write(catalog.claim, *place, document, entry.segments)
+        await self._precompute(entry.segments, awaited=False)
+        await self.write(catalog.complete, *place, document, entry.rows)
+
+    async def _precompute(self, segments: Segments, *, awaited: bool) -> None:
+        for key, tokens in segments.items():
+            # Two calls with one text compute it once. A client does not wait for a job, whose share may be nothing.
+            async with self._computing.setdefault((key, awaited), asyncio.Lock()):
+                if not await self.write(self._segments.reuse, key):
+                    await self.write(self._segments.write, key, await self.engine.precompute(tokens, awaited=awaited))
 
 
 def _cut_all(writer: CollectionWriter, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:
@@ -66,13 +93,3 @@ def _cut_all(writer: CollectionWriter, documents: Sequence[Document], max_tokens
 def _too_many_tokens(limit: int) -> RequestError:
     message = f'The documents are over the limit of {limit} tokens a call (--max-precompute-tokens). Use "wait": false.'
     return RequestError(message, param="documents", code="too_many_tokens")
-
-
-async def _precompute(engine: Engine, priority: Priority, writer: CollectionWriter, segments: Segments) -> None:
-    def work(tokens: tuple[int, ...], blender: Blender, pulse: Pulse) -> None:
-        blender.precompute(writer.scope, tokens, pulse, verify=True)
-
-    for key, tokens in segments.items():
-        if not await asyncio.to_thread(writer.catalog.disk.is_only_below, key):
-            await engine.run(priority, partial(work, tokens))
-            await asyncio.to_thread(writer.catalog.disk.publish, key)

@@ -1,8 +1,6 @@
-"""Opens a store with the settings that a command was given, and keeps a server's store in order."""
+"""Opens a store with the settings that a command was given."""
 
-import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import cast
 
@@ -11,8 +9,6 @@ from storage.catalog.catalog import Catalog
 from storage.cluster.address import ClusterAddress
 from storage.db.sqlite import CATALOG
 from storage.errors import NoStoreError, StoreError
-
-_TIDY_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +37,6 @@ def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
     if max_size is not None:
         catalog.settings(max_size=max_size)
     try:
-        catalog.disk.clear_incoming()
-        catalog.disk.tidy()
+        catalog.tidy(after_crash=catalog.disk.clear_incoming())
     except StoreError as error:  # a server on a full disk can still answer
         log.warning("%s", error)
-
-
-async def keep_tidy(catalog: Catalog, catch_up: Callable[[], Awaitable[None]]) -> None:
-    """Until it is cancelled. Others see which segments this process reads, and it sees whose documents they delete."""
-    failure = None
-    while True:
-        await asyncio.sleep(_TIDY_SECONDS)
-        try:
-            await catch_up()
-            await asyncio.to_thread(catalog.disk.tidy)
-            failure = None
-        except StoreError as error:
-            if str(error) != failure:
-                log.warning("%s", failure := str(error))

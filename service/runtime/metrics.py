@@ -1,7 +1,6 @@
 """Prometheus metrics. One that means the same as a metric of vLLM's has its name, with `kvblend:` for `vllm:`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,16 +8,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from service.answers.answering import Ending
-from service.engine import Engine
-from service.errors import RequestError
+from service.engine import EngineClient
 from service.ingestion.learning.learner import Learner
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
 
 
 class Metrics:
-    def __init__(self, model: str, engine: Engine, learner: Learner) -> None:
-        self._model, self._engine, self._learner = model, engine, learner
+    def __init__(self, model: str, engine: EngineClient, admitted: Callable[[], int], learner: Learner) -> None:
+        self._model, self._engine, self._admitted, self._learner = model, engine, admitted, learner
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -58,27 +56,21 @@ class Metrics:
         return lambda *values: counter.labels(self._model, *values)
 
     def collect(self) -> Iterator[Metric]:
-        running = self._engine.running_queries
+        running = self._engine.thread.running if self._engine.loaded else 0
         figures: list[tuple[Any, str, str, float]] = [
             (GaugeMetricFamily, "num_requests_running", "Requests on the engine.", running),
-            (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._engine.admitted - running),
+            (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._admitted() - running),
             (GaugeMetricFamily, "learning_backlog", "Prompts still to be learned from.", self._learner.backlog),
             (CounterMetricFamily, "learned_tokens", "Tokens precomputed from traffic.", self._learner.tokens),
         ]
-        with suppress(RequestError):  # while the model loads
-            loaded = self._engine.loaded
-            pool = loaded.blender.pool
-            active = int((pool.references > loaded.blender.prefixes.references).sum())
+        if self._engine.loaded:
+            pool = self._engine.thread.pool_usage()
+            active = pool.held_by_requests
             figures += [
                 (GaugeMetricFamily, "kv_blocks", "The pool's blocks.", pool.blocks),
                 (GaugeMetricFamily, "kv_blocks_free", "Those that neither a request nor a prefix holds.", pool.free),
                 (GaugeMetricFamily, "kv_cache_usage_perc", "The share that requests hold.", active / pool.blocks),
-                (
-                    CounterMetricFamily,
-                    "num_preemptions",
-                    "Answers that gave up their blocks.",
-                    loaded.scheduler.preemptions,
-                ),
+                (CounterMetricFamily, "num_preemptions", "Answers that gave up their blocks.", pool.preemptions),
             ]
         for family, name, about, value in figures:
             metric = family(f"kvblend:{name}", about, labels=["model_name"])

@@ -1,26 +1,28 @@
 """One engine, with all that it does for requests and in the background. A server has one, and so has each replica."""
 
 import asyncio
-import gc
 import logging
+import sys
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from typing import Protocol, Self
 
 from prometheus_client.core import Metric
 
 from blender.checkpoint.checkpoint import Checkpoint
-from blender.method.prefill import Blender
+from blender.engine.runtime import Runtime
+from blender.engine.thread import Engine
 from blender.startup import build_model
+from service.admission import Admission
 from service.answers.answering import Delta, Ending, Query, answer
 from service.answers.fetching import Fetched, fetch
-from service.engine import Engine, Priority
+from service.engine import EngineClient
 from service.ingestion.entries import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
-from service.ingestion.serving import ingest, writer_of
-from service.ingestion.stores import keep_tidy, kv_dtype_for, take_up
+from service.ingestion.serving import Ingestor
+from service.ingestion.stores import kv_dtype_for, take_up
 from service.prompts.builder import TokenizedPrompt
 from service.runtime.metrics import Metrics
 from service.settings import ServerSettings
@@ -30,6 +32,11 @@ from storage.document import Document
 from storage.errors import StoreError
 from storage.keys import Scope
 from storage.kv.segment_store import SegmentStore
+
+_TIDY_SECONDS = 2
+_REFRESH_SECONDS = 30
+# The engine gives up the GIL in every kernel. At Python's 5 ms, one thread that indexes text would all but stop it.
+_SWITCH_SECONDS = 0.0001
 
 log = logging.getLogger(__name__)
 
@@ -53,39 +60,65 @@ class Worker:
     """Use it on the event loop."""
 
     def __init__(self, settings: ServerSettings, engine: Engine, catalog: Catalog) -> None:
-        self.settings, self.engine, self.catalog = settings, engine, catalog
-        self.jobs = JobRunner(engine, catalog, shared=settings.cluster is not None)
-        self._learner = Learner(engine, catalog, settings.max_learned_size, enabled=settings.learn)
-        self.metrics = Metrics(settings.model.model, engine, self._learner)
+        self.settings, self.engine, self.catalog = settings, EngineClient(engine, settings.stall_seconds), catalog
+        limits = (settings.limits.max_waiting, settings.tenants)
+        self.queries = Admission(*limits, lambda: engine.running + engine.has_room if self.engine.loaded else 1)
+        self.writes = Admission(*limits, lambda: 1)
+        self.ingestor = Ingestor(self.engine, catalog)
+        self.jobs = JobRunner(self.ingestor, shared=settings.cluster is not None)
+        self._learner = Learner(self.ingestor, self.queries, settings.max_learned_size, enabled=settings.learn)
+        self.metrics = Metrics(settings.model.model, self.engine, lambda: self.admitted, self._learner)
         self._catching_up = asyncio.Lock()
 
     @classmethod
     def start(cls, settings: ServerSettings, catalog: Catalog) -> Self:
         """The model loads in the background."""
-        limits = settings.limits
-        engine = Engine(
-            lambda: _load(settings, catalog), limits.max_waiting, settings.stall_seconds, limits.max_running
-        )
-        engine.start()
-        return cls(settings, engine, catalog)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        return cls(settings, Engine(lambda: _load(settings, catalog), settings.scheduler), catalog)
 
     def stop(self) -> None:
-        self.engine.stop()
+        self.engine.thread.stop()
         with suppress(StoreError):
             self.catalog.disk.trim()
         self.catalog.close()
 
+    @property
+    def admitted(self) -> int:
+        return self.queries.admitted + self.writes.admitted
+
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
-        work = (self.jobs.run(), self._learner.run(), keep_tidy(self.catalog, self.catch_up))
+        work = (self.jobs.run(), self._learner.run(), self._keep_tidy(), self._keep_rates_fresh())
         return [asyncio.create_task(one) for one in work]
+
+    async def _keep_tidy(self) -> None:
+        """Other processes see which segments this one reads, and it sees whose documents they delete."""
+        failure = None
+        await self.engine.until_loaded()
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            try:
+                await self.catch_up()
+                await self.ingestor.write(self.catalog.tidy)
+                failure = None
+            except StoreError as error:
+                if str(error) != failure:
+                    log.warning("%s", failure := str(error))
+
+    async def _keep_rates_fresh(self) -> None:
+        await self.engine.until_loaded()
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            if not self.admitted:
+                await self.ingestor.write(self.engine.thread.refresh_rates)
 
     async def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
         fetched = Fetched()
-        with self.engine.admission(readmitted=True):
-            if self.settings.cluster:
-                fetched = await fetch(self.engine.loaded.blender, query.prompts, query.blend)
-            async with aclosing(answer(self.engine, query)) as pieces:
+        with ExitStack() as place:
+            place.enter_context(self.queries.place(query.prompts[0].scope.tenant, checked=True))
+            if self.catalog.remote:
+                fetched = await fetch(self.engine, self.catalog.remote, query.prompts, query.blend)
+            async with aclosing(answer(self.engine, query, self.settings.send_timeout_seconds, place.close)) as pieces:
                 async for piece in pieces:
                     if isinstance(piece, Delta):
                         yield piece
@@ -95,8 +128,8 @@ class Worker:
 
     def _settle(self, tokenized: Sequence[TokenizedPrompt], query: Query, ending: Ending, fetched: Fetched) -> Ending:
         """Counts a finished answer, and learns from it."""
-        blender, pairs = self.engine.loaded.blender, zip(query.prompts, ending.reports, strict=True)
-        ending = replace(ending, reports=[fetched.credit(blender, *pair) for pair in pairs])
+        keys, pairs = self.engine.info.segment_keys, zip(query.prompts, ending.reports, strict=True)
+        ending = replace(ending, reports=[fetched.credit(keys, *pair) for pair in pairs])
         self.metrics.count_answer([len(prompt.tokens) for prompt in query.prompts], ending)
         if query.blend.mode != "full":
             for one, report in zip(tokenized, ending.reports, strict=True):
@@ -104,9 +137,9 @@ class Worker:
         return ending
 
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
-        with self.engine.admission():
-            writer = writer_of(self.engine, self.catalog, scope, collection)
-            entries = await ingest(self.engine, writer, documents, self.settings.limits.max_precompute_tokens)
+        with self.writes.place(scope.tenant):
+            writer = self.ingestor.collection(scope, collection)
+            entries = await self.ingestor.ingest(writer, documents, self.settings.limits.max_precompute_tokens)
         return [Stored(str(entry.document.id), entry.tokens, len(entry.rows)) for entry in entries]
 
     async def catch_up(self) -> None:
@@ -116,24 +149,20 @@ class Worker:
         async with self._catching_up:
             tenants = await asyncio.to_thread(self.catalog.deletions.news)
             try:
-                await asyncio.to_thread(self.catalog.disk.review)
+                if self.catalog.remote:
+                    await self.ingestor.write(self.catalog.remote.review)
             finally:
                 for tenant in tenants:
-                    await self._forget(tenant)
-
-    async def _forget(self, tenant: str) -> None:
-        def work(blender: Blender, _: object) -> None:
-            blender.store.drop_removed()
-            self.engine.loaded.scheduler.forget(tenant)
-
-        self._learner.forget(tenant)
-        await self.engine.run(Priority.QUERY, work)
+                    self._learner.forget(tenant)
+                    await asyncio.wrap_future(self.engine.thread.forget(tenant))
+                if tenants:
+                    await asyncio.to_thread(self.engine.thread.drop_removed_segments)
 
     async def measure(self) -> list[Metric]:
         return await asyncio.to_thread(self.metrics.families)
 
 
-def _load(settings: ServerSettings, catalog: Catalog) -> Blender:
+def _load(settings: ServerSettings, catalog: Catalog) -> Runtime:
     model, profile = build_model(Checkpoint.load(settings.model.model), settings.model)
     kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
     if max_size is None and (last := catalog.settings().max_size) is not None:
@@ -141,13 +170,11 @@ def _load(settings: ServerSettings, catalog: Catalog) -> Blender:
     take_up(catalog, kv_dtype, max_size)
     on_gpu = settings.gpu_cache_size if model.kernels.device.type == "cuda" else None
     store = SegmentStore(catalog.disk, settings.memory_cache_size, on_gpu)
-    gc.collect()
-    gc.freeze()  # or each full collection goes through all that torch and transformers hold, in some request's time
-    blender = Blender(model, profile, store, kv_dtype, settings.memory)
+    runtime = Runtime.assemble(model, profile, store, kv_dtype, settings.memory)
     log.info(
         "The pool has %s blocks in %s bytes, for up to %s tokens a request.",
-        blender.pool.blocks,
-        f"{blender.pool.nbytes:,}",
-        blender.longest,
+        runtime.pool.blocks,
+        f"{runtime.pool.nbytes:,}",
+        runtime.longest,
     )
-    return blender
+    return runtime

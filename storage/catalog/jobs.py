@@ -2,9 +2,9 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -49,7 +49,7 @@ class Step:
 
 class Jobs:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database, self._last_tenant = database, ""
 
     def page(self, tenant: str, limit: int, *, only: str | None = None, after: str | None = None) -> list[Job]:
         """Newest first."""
@@ -70,24 +70,35 @@ class Jobs:
             connection.execute(job_documents.delete().filter_by(job=number, error=None))
 
     def start_step(self) -> Step | None:
-        """The first document that no other replica has. It comes again until it is finished, as after a restart."""
-        query = (
-            sa.select(jobs, job_documents.c.position, job_documents.c.id.label("document"))
-            .join(job_documents)
-            .where(_UNFINISHED, job_documents.c.error.is_(None))
-            .order_by(jobs.c.number, job_documents.c.position)
-        )
-        with self._database.transaction() as connection:
-            rows = connection.execute(query.limit(_LOOK_AHEAD)).all()
+        """The next tenant's first document that no other replica has. It comes again until it is finished."""
+        waiting = self._waiting()
         if (
-            row := next((one for one in rows if self._database.reserve(one.number << 32 | one.position)), None)
+            row := next((one for one in waiting if self._database.reserve(one.number << 32 | one.position)), None)
         ) is None:
             self._database.reserve(None)
             return None
+        self._last_tenant = row.tenant
         if row.status == "queued":
             with self._database.writing() as connection:
                 connection.execute(jobs.update().filter_by(number=row.number, status="queued").values(status="running"))
         return Step(row.id, row.number, row.position, Scope(row.tenant, row.salt), row.collection, row.document)
+
+    def _waiting(self) -> Iterator[sa.Row[*tuple[Any, ...]]]:
+        """The first few steps of each job in turn. One query for all jobs would sort every step that is left."""
+        in_turn = (jobs.c.tenant <= self._last_tenant, jobs.c.tenant, jobs.c.number)
+        unfinished = sa.select(jobs.c.number).where(_UNFINISHED).order_by(*in_turn).limit(_LOOK_AHEAD)
+        steps = (
+            sa.select(jobs, job_documents.c.position, job_documents.c.id.label("document"))
+            .join(job_documents)
+            .where(job_documents.c.error.is_(None))
+            .order_by(job_documents.c.position)
+        )
+        with self._database.transaction() as connection:
+            numbers = connection.scalars(unfinished).all()
+        for number in numbers:
+            with self._database.transaction() as connection:
+                rows = connection.execute(steps.where(jobs.c.number == number).limit(_LOOK_AHEAD)).all()
+            yield from rows
 
     def finish_step(self, step: Step, error: str | None) -> None:
         own, job = {"job": step.number, "position": step.position}, jobs.update().filter_by(number=step.number)
@@ -96,9 +107,10 @@ class Jobs:
                 connection.execute(job_documents.update().filter_by(**own).values(error=error))
             elif connection.execute(job_documents.delete().filter_by(**own)).rowcount:  # two servers may take a step
                 connection.execute(job.values(completed=jobs.c.completed + 1))
-            left = connection.scalars(sa.select(job_documents.c.error).filter_by(job=step.number)).all()
-            if all(left):
-                connection.execute(job.where(_UNFINISHED).values(status="failed" if left else "completed"))
+            left = sa.exists().where(job_documents.c.job == step.number)
+            if not connection.scalar(sa.select(left.where(job_documents.c.error.is_(None)))):
+                failed = connection.scalar(sa.select(left))
+                connection.execute(job.where(_UNFINISHED).values(status="failed" if failed else "completed"))
 
 
 def add_job(connection: sa.Connection, scope: Scope, collection: str, ids: Sequence[str]) -> Job:

@@ -10,7 +10,7 @@ from storage.db.schema import documents, learned, passages
 from storage.document import Document, Passage
 from storage.kv.disk_tier import DiskTier
 from storage.kv.references import let_go, unused
-from storage.search.passages import add_passage, remove_passages
+from storage.search.indexing import Indexed, remove_passage
 
 
 class Learned:
@@ -23,7 +23,7 @@ class Learned:
             if not unused(connection, [key]):  # the file had gone missing
                 return
             if passage.collection is None:
-                owner = {"passage": add_passage(connection, passage.text, tokens, space, opening=passage.opening)}
+                owner = {"passage": Indexed.of(passage.text, space).add(connection, tokens, opening=passage.opening)}
             else:
                 address = {"tenant": tenant, "collection": passage.collection, "id": passage.document_id}
                 row = connection.execute(sa.select(documents).filter_by(**address)).first()
@@ -54,5 +54,6 @@ class Learned:
 def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> None:
     rows = connection.execute(learned.delete().where(condition).returning(learned.c.key, learned.c.passage)).all()
     for _, passage in rows:
-        remove_passages(connection, passages.c.number == passage)
+        if passage is not None:
+            remove_passage(connection, passage)
     let_go(connection, [key for key, _ in rows])

@@ -103,7 +103,7 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
                     if (stat := disk.path(name).stat()).st_mtime < spared or name.endswith(ASIDE):
                         disk.path(name).unlink()
                         removed, freed = removed + 1, freed + stat.st_size
-    disk.tidy()
+    catalog.tidy(after_crash=True)
     return {"removed_files": removed, "freed_bytes": freed}
 
 

@@ -42,7 +42,7 @@ class SharedCatalog(Catalog):
             stack.callback(disk.close)
             if store is None:
                 change_settings(self._local, max_size=_SCRATCH_BYTES)
-            self._attach(shared, disk)
+            self._attach(shared, disk, disk)
             self._opened = stack.pop_all()
 
     def settings(self, **changes: Any) -> StoreSettings:

@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
-import sqlalchemy as sa
-
 from storage.cluster.copies import Copies, make_due
 from storage.cluster.objects import Objects
 from storage.db.database import Database
@@ -17,7 +15,7 @@ from storage.db.sqlite import SqliteDatabase
 from storage.errors import StoreError, StoreFullError, UnreachableError
 from storage.kv import ledger
 from storage.kv.disk_tier import ASIDE, DiskTier
-from storage.kv.references import in_parts, let_go, unused
+from storage.kv.references import garbage_in_parts, let_go, unused
 
 UNCLAIMED_FOR = timedelta(days=1)
 """How long KV may wait for its document, which is entered only once all of a call's KV is there."""
@@ -27,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class ReplicaDisk(DiskTier):
-    """The ledger and the cap are in `local`. Whoever needs both locks takes the shared one first."""
+    """It is also the `RemoteTier`. The ledger and the cap are in `local`. Take the shared lock before its lock."""
 
     def __init__(self, local: SqliteDatabase, shared: Database, objects: Objects, copies: Copies | None) -> None:
         """Without `copies` it is a command's scratch folder, which the catalog does not hear of."""
@@ -58,9 +56,6 @@ class ReplicaDisk(DiskTier):
 
     def holds(self, key: str) -> bool:
         return self._objects.has(key)
-
-    def is_only_below(self, key: str) -> bool:
-        return self._objects.has(key) and not self.has(key)
 
     def publish(self, key: str) -> None:
         if not self._objects.has(key):
@@ -110,18 +105,15 @@ class ReplicaDisk(DiskTier):
 
     def sweep(self) -> None:
         """Objects that cannot be removed now stay on the list, for any replica's next sweep."""
-        with self._shared.transaction() as connection:
-            if not connection.scalar(sa.select(sa.exists().select_from(garbage))):
-                return
-        with self._shared.lock():
-            with self._shared.transaction() as connection:
-                keys = set(connection.scalars(sa.select(garbage.c.key)))
-                make_due(connection, free := unused(connection, keys))
-            self._remove_with_damaged(free)
-            for some in () if self._objects.down else in_parts(keys):
-                self._objects.delete(free.intersection(some))
+        for keys in garbage_in_parts(self._shared):
+            with self._shared.lock():
                 with self._shared.transaction() as connection:
-                    connection.execute(garbage.delete().where(garbage.c.key.in_(some)))
+                    make_due(connection, free := unused(connection, keys))
+                self._remove_with_damaged(free)
+                if not self._objects.down:
+                    self._objects.delete(free)
+                    with self._shared.transaction() as connection:
+                        connection.execute(garbage.delete().where(garbage.c.key.in_(keys)))
 
     def tidy(self) -> None:
         self.review()

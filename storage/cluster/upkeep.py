@@ -44,7 +44,7 @@ def _problem_of(catalog: SharedCatalog, key: str) -> str | None:
 
 def collect_garbage(catalog: SharedCatalog, tenant: str | None = None) -> dict[str, int]:
     """Removes the objects of calls that never finished. They belong to no tenant, so a tenant's `gc` leaves them."""
-    catalog.disk.sweep()
+    catalog.tidy(after_crash=True)
     spared, sizes = datetime.now(UTC) - UNCLAIMED_FOR, list[int]()
     for page in catalog.objects.pages() if tenant is None else ():
         old = {one.key: one.size for one in page if one.written < spared}

@@ -1,15 +1,21 @@
 """What the catalog needs of its database, which is SQLite in a store's folder and PostgreSQL in a cluster."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 import sqlalchemy as sa
 
 from storage.db.schema import FORMAT, store_format
 from storage.errors import StoreError
 
+T = TypeVar("T")
+
 LOCK_SECONDS = 120
+POLL_SECONDS = 0.002
+"""How often a writer that waits for the lock may have to ask for it."""
 
 
 class Database(ABC):
@@ -42,6 +48,12 @@ class Database(ABC):
     def writing(self) -> Iterator[sa.Connection]:
         with self.lock(), self.transaction() as connection:
             yield connection
+
+    def in_turns(self, parts: Iterable[T]) -> Iterator[T]:
+        """For a long change that takes the lock for each part. A waiting writer gets in between them."""
+        for number, part in enumerate(parts):
+            time.sleep(2 * POLL_SECONDS if number else 0)
+            yield part
 
     def _version(self, name: str) -> int | None:
         """None for an empty database. `name` is for the message that refuses a newer one."""

@@ -10,7 +10,7 @@ import filelock
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from storage.db.database import LOCK_SECONDS, Database
+from storage.db.database import LOCK_SECONDS, POLL_SECONDS, Database
 from storage.db.schema import FORMAT
 from storage.durable import make_folder
 from storage.errors import StoreError, StoreFullError, writing_to_disk
@@ -63,7 +63,7 @@ class SqliteDatabase(Database):
     def lock(self) -> Iterator[None]:
         with writing_to_disk():
             try:
-                self._lock.acquire(LOCK_SECONDS, poll_interval=0.002)
+                self._lock.acquire(LOCK_SECONDS, poll_interval=POLL_SECONDS)
             except filelock.Timeout as error:
                 raise StoreError(f"Another process has held the store {self.root} for {LOCK_SECONDS} s.") from error
         try:

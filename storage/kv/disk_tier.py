@@ -10,12 +10,9 @@ import os
 import time
 import uuid
 from collections.abc import Collection, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
-
-import sqlalchemy as sa
 
 from storage.db.schema import garbage
 from storage.db.settings import read_settings
@@ -23,7 +20,7 @@ from storage.db.sqlite import SqliteDatabase
 from storage.durable import make_folder, sync_folder, write_synced
 from storage.errors import DamagedSegmentError, StoreFullError, writing_to_disk
 from storage.kv import ledger
-from storage.kv.references import unused
+from storage.kv.references import garbage_in_parts, unused
 from storage.kv.segment_format import check_file
 
 ASIDE = ".damaged"
@@ -60,26 +57,6 @@ class DiskTier:
         except DamagedSegmentError as error:
             return error
         return None
-
-    def holds(self, key: str) -> bool:
-        """Whether the KV is where it lasts. In a cluster that is the tier below, which the next five deal with."""
-        return self.has(key)
-
-    def is_only_below(self, key: str) -> bool:
-        return False
-
-    def publish(self, key: str) -> None:
-        """Makes sure that the tier below has a file that was just computed."""
-
-    def offer(self, key: str) -> None:
-        """The same for a file that nobody waits for, as far as it can be done now."""
-
-    def fetch(self, keys: Collection[str]) -> dict[str, Future[bool]]:
-        """Starts to bring up those that the tier below may have. Each future says whether its file has come."""
-        return {}
-
-    def review(self) -> None:
-        """Removes the copies of what has left the tier below."""
 
     def note_use(self, key: str) -> None:
         """It reaches the ledger with the next write or `tidy`, so that a query never waits for the lock."""
@@ -155,14 +132,13 @@ class DiskTier:
 
     def sweep(self) -> None:
         """Removes the files that changes to the catalog have let go of, unless they have been claimed again."""
-        with self._database.lock():
-            with self._database.transaction() as connection:
-                if not (keys := connection.scalars(sa.select(garbage.c.key)).all()):
-                    return
-                free = unused(connection, keys)
-            self._remove_with_damaged(free)
-            with self._database.transaction() as connection:
-                connection.execute(garbage.delete())
+        for keys in garbage_in_parts(self._database):
+            with self._database.lock():
+                with self._database.transaction() as connection:
+                    free = unused(connection, keys)
+                self._remove_with_damaged(free)
+                with self._database.transaction() as connection:
+                    connection.execute(garbage.delete().where(garbage.c.key.in_(keys)))
 
     def tidy(self) -> None:
         """Finishes what a killed process began, records uses, and evicts down to the cap."""

@@ -21,13 +21,11 @@ class Loading:
         self.segments: dict[str, SegmentKV] = {}
         self.bytes_read = 0
         self.seconds_reading = 0.0
-        self.seconds_waited = 0.0
         self._store, self._runs = store, [run for run in runs if run]
         self._readers: list[SegmentReader] = []
         self._parts: dict[str, futures.Future[None]] = {}
         self._concluding: futures.Future[None] | None = None
         self._thread = futures.ThreadPoolExecutor(1, "kvblend-load")
-        started = time.perf_counter()
         try:
             for key, shape in shapes.items():
                 found = self._store.open(key, shape)
@@ -40,7 +38,6 @@ class Loading:
             raise
         for index, run in enumerate(self._runs if self._readers else ()):
             self._parts = dict.fromkeys(run, self._thread.submit(self._read, index)) | self._parts
-        self.seconds_waited += time.perf_counter() - started
 
     def __enter__(self) -> Self:
         return self
@@ -65,14 +62,13 @@ class Loading:
 
     def wait(self, *names: str) -> None:
         """Raises DamagedSegmentError if one of these parts is damaged."""
-        started = time.perf_counter()
         for name in names if self._readers else ():
             self._parts[name].result()
-        self.seconds_waited += time.perf_counter() - started
 
-    def has(self, *names: str) -> bool:
-        """Whether `wait` would return at once."""
-        return not self._readers or all(self._parts[name].done() for name in names)
+    def pending(self, *names: str) -> futures.Future[None] | None:
+        """A read that `wait` would block for, if there is one."""
+        reads = (self._parts[name] for name in names if self._readers)
+        return next((read for read in reads if not read.done()), None)
 
     def is_whole(self, key: str) -> bool:
         return all(reader.complete for reader in self._readers if reader.key == key)
@@ -82,7 +78,7 @@ class Loading:
 
         If any are left it returns their future, and closes itself when they are in.
         """
-        if self.has(*self._parts):
+        if not self.pending(*self._parts):
             self._conclude()
             return None
         self._concluding = self._thread.submit(self._conclude)
@@ -98,9 +94,15 @@ class Loading:
             self._release()
 
     def close(self) -> None:
+        """It does not wait for a read that is under way."""
         if not self._concluding:
-            self._thread.shutdown(cancel_futures=True)
-            self._release()
+            for read in self._parts.values():
+                read.cancel()
+            if self.pending(*self._parts):
+                self._concluding = self._thread.submit(self._release)
+            else:
+                self._release()
+            self._thread.shutdown(wait=False)
 
     def _release(self) -> None:
         for reader in self._readers:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Literal
 
@@ -10,7 +11,7 @@ from cachetools import LRUCache
 from storage.errors import DamagedSegmentError, StoreError
 from storage.kv.disk_tier import DiskTier
 from storage.kv.segment import SegmentKV, SegmentShape
-from storage.kv.segment_file import SegmentReader, serialize
+from storage.kv.segment_file import SegmentReader
 from storage.kv.segment_format import reading
 
 Source = Literal["memory", "disk", "miss"]
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class SegmentStore:
-    """Any thread may use it. The memory tier holds what was read lately; a write goes to disk alone.
+    """Any thread may use it. The memory tier holds what was read lately.
 
     Memory holds nothing that the disk does not, so a delete by another process reaches it too. A request keeps its own
     reference to what it reads, so eviction from memory cannot touch a segment in use.
@@ -29,6 +30,8 @@ class SegmentStore:
         """With `gpu_bytes` there is a tier on the GPU too, and segments are read into pinned memory."""
         self.disk, self._pinned = disk, gpu_bytes is not None
         self._lock = threading.Lock()
+        self._discarded: set[str] = set()
+        self._discarding = ThreadPoolExecutor(1, "kvblend-discard")
         self._gpu, self._memory = (
             LRUCache[str, SegmentKV](size, getsizeof=lambda segment: segment.nbytes)
             for size in (gpu_bytes or 0, memory_bytes)
@@ -46,7 +49,7 @@ class SegmentStore:
 
     def locate(self, key: str) -> Source:
         with self._lock:
-            if not self.disk.has(key):
+            if key in self._discarded or not self.disk.has(key):
                 self._gpu.pop(key, None)
                 self._memory.pop(key, None)
                 return "miss"
@@ -62,9 +65,6 @@ class SegmentStore:
         with reading(key):
             return SegmentReader(self.disk.open(key), key, blank)
 
-    def write(self, key: str, segment: SegmentKV) -> None:
-        self.disk.write(key, serialize(key, segment))
-
     def remember(self, key: str, segment: SegmentKV) -> None:
         tier = self._gpu if segment.kv.is_cuda else self._memory
         with self._lock:
@@ -72,10 +72,16 @@ class SegmentStore:
                 tier[key] = segment
 
     def discard(self, error: DamagedSegmentError) -> None:
+        """The segment is a miss at once. Its file is set aside on another thread, as that takes the store's lock."""
         log.warning("The %s. Its tokens are computed in place until it is rebuilt.", error)
         if error.lasting:
-            with suppress(StoreError):  # the request can do without
-                self.disk.set_aside(error.key)
+            self._discarded.add(error.key)
+            self._discarding.submit(self._set_aside, error.key)
+
+    def _set_aside(self, key: str) -> None:
+        with suppress(StoreError):  # requests can do without
+            self.disk.set_aside(key)
+        self._discarded.discard(key)
 
     def drop_removed(self) -> None:
         """Frees the memory of segments that have left the disk."""

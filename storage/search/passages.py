@@ -2,27 +2,32 @@
 
 A passage's *space* says who may find it in a prompt: a document's tenant, or the scope that a learned one was made in.
 Its *shelf* is its document's tenant and collection. Both are hashes, which keeps the index rows small.
+
+A passage with a shelf and no document is *hidden*: no search finds it. A document's passages are indexed while hidden,
+and hidden again before they are removed, so the store's lock is held for only a few of them at a time.
 """
 
 import hashlib
 import json
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from storage.db.database import Database
-from storage.db.schema import anchors, documents, passages, postings
+from storage.db.schema import documents, passages, postings
 from storage.document import Passage
-from storage.search.anchors import GRAM, SURE_RUN, anchors_of
+from storage.search.anchors import GRAM, SURE_RUN
 from storage.search.terms import terms_of
 
 _K1, _B = 1.2, 0.75
 _ENDS_READ = 1024  # characters at each end of a long search text
 _APART, _SHORT = 12, 96  # characters
 _TERMS_SCORED = 64  # the rarest
+
+HIDDEN = sa.and_(passages.c.document.is_(None), passages.c.shelf.is_not(None))
 
 # The inner limit bounds the work on boilerplate. A passage that is passed over is found by its other anchors.
 _ANCHORED = {
@@ -89,7 +94,7 @@ class PassageIndex:
             best = connection.scalars(
                 sa.select(postings.c.passage)
                 .join(passages, passages.c.number == postings.c.passage)
-                .where(shelved, postings.c.term.in_(weights))
+                .where(shelved, postings.c.term.in_(weights), ~HIDDEN)
                 .group_by(postings.c.passage)
                 .order_by(score.desc(), postings.c.passage)
                 .limit(count)
@@ -118,43 +123,6 @@ def _read(connection: sa.Connection, numbers: Collection[int], *only: sa.ColumnE
     query = (
         sa.select(passages.c.number, passages.c.text, documents.c.id, documents.c.collection, passages.c.opening)
         .outerjoin(documents)
-        .where(passages.c.number.in_(sa.select(listed)), *only)
+        .where(passages.c.number.in_(sa.select(listed)), ~HIDDEN, *only)
     )
     return {number: Passage(*fields) for number, *fields in connection.execute(query)}
-
-
-def add_passage(connection: sa.Connection, text: str, tokens: int, space: int, **columns: Any) -> int:
-    """Returns its number. It can be retrieved if `columns` gives it a shelf."""
-    shelf = columns.get("shelf")
-    terms = Counter(() if shelf is None else terms_of(text))
-    row = {"text": text, "tokens": tokens, "space": space, "terms": terms.total(), **columns}
-    number: int = connection.execute(passages.insert().returning(passages.c.number), row).scalar_one()
-    _insert(connection, anchors, [(space, anchor, number, at) for anchor, at in _first_anchors(text).items()])
-    _insert(connection, postings, [(shelf, term, number, occurrences) for term, occurrences in terms.items()])
-    return number
-
-
-def remove_passages(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> None:
-    """The index rows are worked out from the text again, which saves an index on each table."""
-    for row in connection.execute(passages.delete().where(condition).returning(passages)).all():
-        _delete(connection, anchors, [(row.space, anchor, row.number) for anchor in _first_anchors(row.text)])
-        if row.shelf is not None:
-            _delete(connection, postings, [(row.shelf, term, row.number) for term in set(terms_of(row.text))])
-
-
-def _first_anchors(text: str) -> dict[int, int]:
-    return dict(reversed(anchors_of(text)))
-
-
-def _insert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-    """A passage has hundreds of index rows, and binding them by name would take longer than writing them."""
-    if rows:
-        marks = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(table.columns))
-        connection.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks})", list(rows))
-
-
-def _delete(connection: sa.Connection, table: sa.Table, keys: Sequence[tuple[Any, ...]]) -> None:
-    if keys:
-        names = table.primary_key.columns.keys()
-        statement = table.delete().where(*(table.c[name] == sa.bindparam(name) for name in names))
-        connection.execute(statement, [dict(zip(names, key, strict=True)) for key in keys])

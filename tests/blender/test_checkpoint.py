@@ -13,6 +13,7 @@ from blender.kernels.interface import Rotation
 from blender.kvcache.block_table import BlockTable
 from blender.runner import extend
 from blender.settings import Sampling
+from blender.work import finish
 from tests.support import tiny
 
 
@@ -95,7 +96,7 @@ def test_the_text_half_of_a_multimodal_gemma_is_served(model_folder, tmp_path):
     stock.save_pretrained(tmp_path)
     tiny.make_tokenizer().save_pretrained(tmp_path)
     model, tokens = Checkpoint.load(str(tmp_path)).build("cpu", "float32"), list(range(5, 120))
-    found = extend(model, BlockTable.alone(model, len(tokens)), tokens, 0)
+    found = finish(extend(model, BlockTable.alone(model, len(tokens)), tokens, 0))
     torch.testing.assert_close(found[0], stock(torch.tensor([tokens])).logits[0, -1], atol=1e-4, rtol=0)
 
 

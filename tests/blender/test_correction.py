@@ -29,7 +29,7 @@ def random_correction(rig):
 
 
 def use(rig, **fields):
-    rig.blender.profile = rig.blender.profile.model_copy(update=fields)
+    rig.runtime.prefiller.profile = rig.runtime.prefiller.profile.model_copy(update=fields)
 
 
 def test_weights_run_between_knots_by_the_logarithm_and_stay_constant_outside_them():
@@ -47,20 +47,20 @@ def test_it_removes_an_error_of_its_own_form_in_the_probe_and_the_blend(llama, t
     recipe = Recipe(lead_in=DOCUMENTS[3].body, digest_share=1.0)
     rig = Rig(llama, tmp_path, target, recipe=recipe, shift=shift)
     prompt, settings = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None), BlendSettings("blend", 0.1, selector)
-    key, span = rig.blender.look_up(prompt)[1].key, prompt.spans[1]
+    key, span = rig.runtime.prefiller.look_up(prompt)[1].key, prompt.spans[1]
     segment = rig.compute(span.segment, recipe)
-    rig.blender.store.write(key, segment)
-    sound = rig.blender.prefill(prompt, settings).report.spans[1].recomputed
+    rig.writer.write(key, segment)
+    sound = rig.prefill(prompt, settings).report.spans[1].recomputed
 
     correction, table = random_correction(rig)
     features = as_matrix(*interpolation(KNOTS, prompt.spans, len(prompt.tokens)), KNOTS.vectors)[span.matched]
     segment.kv[1:] -= features @ table[1:]
     segment.digest_kv[:] = segment.kv
-    rig.blender.store.write(key, segment)
+    rig.writer.write(key, segment)
     expected = stock_pass(tiny.load_stock(llama), prompt.tokens)[0].logits[0, -1]
-    assert (rig.blender.prefill(prompt, settings).logits[0] - expected).abs().max() > 1e-2
+    assert (rig.prefill(prompt, settings).logits[0] - expected).abs().max() > 1e-2
     use(rig, correction=correction)
-    corrected = rig.blender.prefill(prompt, settings)
+    corrected = rig.prefill(prompt, settings)
     torch.testing.assert_close(corrected.logits[0], expected, atol=1e-4, rtol=0)
     if selector != "deviation":  # whose scores are all rounding here
         assert corrected.report.spans[1].recomputed == pytest.approx(sound, abs=1e-4)
@@ -72,13 +72,13 @@ def test_a_fitted_one_brings_every_familys_kv_nearer_to_stock_also_past_its_last
     rig.store()
     fitted = [rig.prompt(list(order)) for order in itertools.permutations(DOCUMENTS, 3)][::2]
     knots = regression.knots_up_to(max(len(prompt.context) for prompt in fitted))
-    correction = regression.solve(knots, (regression.measure(rig.blender, prompt, knots) for prompt in fitted))
+    correction = regression.solve(knots, (regression.measure(rig.runtime, prompt, knots) for prompt in fitted))
     longer = rig.prompt(DOCUMENTS)
     assert len(longer.context) > knots.position[-1] + 40
     true, errors = stock_pass(stock, longer.tokens)[1], []
     for tried in (None, correction):
         use(rig, correction=tried)
-        placed = snapshot(rig.blender.prefill(longer, BlendSettings("blend", 0)).cache, len(longer.tokens))
+        placed = snapshot(rig.prefill(longer, BlendSettings("blend", 0)).cache, len(longer.tokens))
         errors.append(float((placed - true).square().sum()))
     assert errors[1] < 0.97 * errors[0]
 
@@ -86,9 +86,9 @@ def test_a_fitted_one_brings_every_familys_kv_nearer_to_stock_also_past_its_last
 def test_it_changes_no_key_and_no_exact_prefill(llama, tmp_path):
     rig = Rig(llama, tmp_path)
     rig.store()
-    before = rig.blender.prefill(rig.prompt(), BlendSettings("blend", 1.0)).logits
+    before = rig.prefill(rig.prompt(), BlendSettings("blend", 1.0)).logits
     corrected = Rig(llama, tmp_path, correction=random_correction(rig)[0])
-    after = corrected.blender.prefill(rig.prompt(), BlendSettings("blend", 1.0))
+    after = corrected.prefill(rig.prompt(), BlendSettings("blend", 1.0))
     assert {span.source for span in after.report.spans} == {"disk"}
     assert torch.equal(after.logits, before)
 
@@ -107,12 +107,12 @@ def test_it_changes_no_key_and_no_exact_prefill(llama, tmp_path):
 def test_a_profiles_file_holds_it_whole_and_a_faulty_one_stops_the_start(llama, tmp_path, change, cause):
     rig = Rig(llama, tmp_path)
     use(rig, correction=random_correction(rig)[0], version=2)
-    content = json.loads(rig.blender.profile.model_dump_json())
+    content = json.loads(rig.runtime.prefiller.profile.model_dump_json())
     content["correction"] |= change
     (tmp_path / "p.json").write_text(json.dumps(content))
     settings = ModelSettings(llama, profile=tmp_path / "p.json")
     if cause is None:
-        assert build_model(Checkpoint.load(llama), settings)[1] == rig.blender.profile
+        assert build_model(Checkpoint.load(llama), settings)[1] == rig.runtime.prefiller.profile
     else:
         with pytest.raises(ModelError, match=cause):
             build_model(Checkpoint.load(llama), settings)

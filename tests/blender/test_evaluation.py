@@ -8,6 +8,7 @@ from blender.evaluation.reference import References
 from blender.evaluation.trial import Case, run_trials
 from blender.runner import extend
 from blender.settings import BlendSettings, MemorySettings
+from blender.work import finish
 from tests.support import tiny
 from tests.support.rig import Rig
 
@@ -17,12 +18,12 @@ def test_kl_agreement_and_the_answer_match_a_step_by_step_run_against_stock(llam
     rig.store()
     prompt = rig.prompt()
     reference = References(tmp_path, "f", "float32", lambda: rig.model).get(prompt)
-    ((_, trial),) = run_trials(rig.blender, [(Case(prompt), reference)], settings)
+    ((_, trial),) = run_trials(rig.runtime, [(Case(prompt), reference)], settings)
 
     answer, start = tiny.stock_greedy(stock, prompt.tokens, 20), len(prompt.tokens)
     full = stock(torch.tensor([[*prompt.tokens, *answer[:-1]]])).logits[0, start - 1 :]
-    prefill = rig.blender.prefill(prompt, settings)
-    steps = [extend(rig.model, prefill.cache, [token], start + n) for n, token in enumerate(answer[:-1])]
+    prefill = rig.prefill(prompt, settings)
+    steps = [finish(extend(rig.model, prefill.cache, [token], start + n)) for n, token in enumerate(answer[:-1])]
     blended = torch.cat([prefill.logits, *steps])
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (full, blended)))
     assert trial.kl == pytest.approx(float(kl.mean()), rel=1e-3)
@@ -61,10 +62,10 @@ def test_answers_decoded_in_batches_are_those_decoded_alone(llama, tmp_path, poo
     rig.store()
     references = References(tmp_path, "f", "float32", lambda: rig.model)
     cases = [(Case(prompt), references.get(prompt)) for prompt in many_questions(rig, 11)]
-    trials = dict(run_trials(rig.blender, cases, settings))
-    assert rig.blender.pool.free == rig.blender.pool.blocks
+    trials = dict(run_trials(rig.runtime, cases, settings))
+    assert rig.runtime.pool.free == rig.runtime.pool.blocks
     for case, _ in cases:
-        prefill = rig.blender.prefill(case.prompt, settings)
+        prefill = rig.prefill(case.prompt, settings)
         with prefill.cache:
             alone, _ = greedy(rig.model, prefill.cache, len(case.prompt.tokens), prefill.logits, 32)
         assert trials[case].answer == rig.model.tokenizer.decode(alone)

@@ -6,7 +6,7 @@ import torch
 from blender.evaluation.greedy import greedy
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import Recipe
-from blender.runner import PrefillBatch, no_pulse
+from blender.runner import PrefillBatch
 from blender.settings import BlendSettings
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
@@ -28,7 +28,7 @@ def test_full_mode_and_ratio_one_give_stock_logits_and_greedy_tokens(folder, tar
     rig.store(DOCUMENTS[:3])
     prompt = rig.prompt([DOCUMENTS[2], DOCUMENTS[3], DOCUMENTS[0], DOCUMENTS[2]])
     for settings in (BlendSettings("full"), BlendSettings("blend", 1.0)):
-        prefill = rig.blender.prefill(prompt, settings)
+        prefill = rig.prefill(prompt, settings)
         close(prefill.logits[0], stock_pass(stock, prompt.tokens)[0].logits[0, -1])
         answer, _ = greedy(rig.model, prefill.cache, len(prompt.tokens), prefill.logits, 12)
         assert answer == tiny.stock_greedy(stock, prompt.tokens, 12)
@@ -60,7 +60,7 @@ def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, 
         for layer, kv in enumerate(exact.index_fill(3, positions, 9.0).to(rig.model.kernels.device)):
             slots = cache.slot_mapping(torch.arange(len(tokens))).slots[cache.pool.config.layer_to_group[layer][0]]
             rig.model.kernels.store_kv(kv, cache.pool.pages[layer], slots)
-        rows = PrefillBatch(rig.model, cache, torch.tensor(tokens)[positions], positions, no_pulse)
+        rows = PrefillBatch(rig.model, cache, torch.tensor(tokens)[positions], positions)
         for layer in range(3):
             rows.write(layer)
             rows.advance(layer)
@@ -83,7 +83,7 @@ def test_blending_segments_stored_with_their_true_context_gives_stock_logits(
     expected = stock_pass(tiny.load_stock(folder), prompt.tokens)[0].logits[0, -1]
     for selector in ("full-view", "digest", "deviation", "leading"):
         for ratio in (0.0, 0.4):
-            prefill = rig.blender.prefill(prompt, BlendSettings("blend", ratio, selector))
+            prefill = rig.prefill(prompt, BlendSettings("blend", ratio, selector))
             assert [span.source for span in prefill.report.spans] == ["miss", "disk", "miss"]
             assert prefill.report.reused_tokens > 30
             close(prefill.logits[0], expected, tolerance)
@@ -95,4 +95,4 @@ def test_a_bfloat16_checkpoint_is_exact_in_float32_and_near_in_bfloat16(kind, ta
     for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.25)):
         rig = Rig(folder, tmp_path, target, dtype=dtype)
         expected = stock_pass(tiny.load_stock(folder), rig.prompt().tokens)[0].logits[0, -1]
-        close(rig.blender.prefill(rig.prompt(), BlendSettings("full")).logits[0], expected, tolerance)
+        close(rig.prefill(rig.prompt(), BlendSettings("full")).logits[0], expected, tolerance)

@@ -12,6 +12,7 @@ from blender.kvcache.prefix_cache import PrefixMatch
 from blender.kvcache.segment_keys import Recipe
 from blender.profile import Edges
 from blender.settings import BlendSettings
+from blender.work import finish
 from storage.keys import Scope
 from storage.kv.loading import Loading
 from tests.support import tiny
@@ -29,10 +30,13 @@ def make_rig(request, llama, tmp_path):
 
 
 def scores_of(rig, prompt, name):
-    selector = rig.blender.selector(name, prompt)
+    selector = rig.runtime.prefiller.selector(name, prompt)
     known = PrefixMatch(BlockTable.alone(rig.model, 2 * len(prompt.tokens)))
-    with rig.blender.open_context(prompt, rig.blender.look_up(prompt), selector, known) as context:
-        return selector.score(context)[context.stored]
+    with rig.runtime.prefiller.open_context(
+        prompt, rig.runtime.prefiller.look_up(prompt), selector, known.cache
+    ) as context:
+        finish(context.compute_prefix())
+        return finish(selector.score(context))[context.stored]
 
 
 def stored_alone(stock, prompt):
@@ -74,9 +78,9 @@ def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
     torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected.mean(0), atol=1e-5, rtol=0)
     torch.testing.assert_close(scores_of(rig, prompt, "digest"), expected[[1, 3]].mean(0), atol=1e-5, rtol=0)
     for depth in (1, 3, 99):
-        rig.blender.profile = rig.blender.profile.model_copy(update={"probe_layers": depth})
+        rig.runtime.prefiller.profile = rig.runtime.prefiller.profile.model_copy(update={"probe_layers": depth})
         torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected[:depth].mean(0), atol=1e-5, rtol=0)
-    report = rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "full-view")).report
+    report = rig.prefill(prompt, BlendSettings("blend", 0.1, "full-view")).report
     chosen = [s.positions[n] for s, found in zip(prompt.spans, report.spans, strict=True) for n in found.recomputed]
     assert chosen == sorted(positions[n] for n in expected.mean(0).topk(round(len(positions) / 10)).indices)
 
@@ -106,7 +110,7 @@ def test_deviation_keeps_the_exact_layer_that_it_computed(make_rig, stock):
     rig = make_rig()
     rig.store()
     prompt = rig.prompt()
-    cache = snapshot(rig.blender.prefill(prompt, BlendSettings("blend", 0.1, "deviation")).cache, len(prompt.tokens))
+    cache = snapshot(rig.prefill(prompt, BlendSettings("blend", 0.1, "deviation")).cache, len(prompt.tokens))
     torch.testing.assert_close(cache[:2], stock_pass(stock, prompt.tokens)[1][:2], atol=1e-4, rtol=0)
 
 
@@ -126,8 +130,8 @@ def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock
     prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None)
     segment = rig.compute(prompt.spans[1].segment, recipe)
     segment.kv[1:] += torch.randn(3, 2, 2, 1, 16, generator=torch.Generator().manual_seed(0))
-    rig.blender.store.write(rig.blender.look_up(prompt)[1].key, segment)
-    logits = rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).logits[0]
+    rig.writer.write(rig.runtime.prefiller.look_up(prompt)[1].key, segment)
+    logits = rig.prefill(prompt, BlendSettings("blend", 0.1)).logits[0]
     error = (logits - stock_pass(stock, prompt.tokens)[0].logits[0, -1]).abs().max()
     assert error < 1e-4 if shift else error > 1e-2
 
@@ -136,7 +140,7 @@ def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock
 def test_edges_are_recomputed_whatever_their_scores_and_count_towards_the_ratio(make_rig, ratio, counted):
     rig = make_rig(edges=Edges(start=3, end=2))
     rig.store()
-    report = rig.blender.prefill(rig.prompt(), BlendSettings("blend", ratio)).report
+    report = rig.prefill(rig.prompt(), BlendSettings("blend", ratio)).report
     assert report.recomputed_tokens == (round(ratio * report.context_tokens) if counted is None else counted)
     for span in report.spans if ratio else ():
         assert {0, 1, 2, span.tokens - 2, span.tokens - 1} <= span.recomputed.keys()
@@ -145,7 +149,7 @@ def test_edges_are_recomputed_whatever_their_scores_and_count_towards_the_ratio(
 def test_edges_longer_than_the_segments_give_stock_logits(make_rig, stock):
     rig = make_rig(edges=Edges(start=60, end=1000))
     rig.store()
-    prefill = rig.blender.prefill(rig.prompt(), BlendSettings("blend", 0.01))
+    prefill = rig.prefill(rig.prompt(), BlendSettings("blend", 0.01))
     assert prefill.report.recomputed_tokens == prefill.report.context_tokens
     torch.testing.assert_close(
         prefill.logits[0], stock_pass(stock, rig.prompt().tokens)[0].logits[0, -1], atol=1e-4, rtol=0
@@ -161,7 +165,7 @@ def test_layers_that_cannot_see_the_early_passages_do_not_score(model_folder, tm
         model_folder(variant), tmp_path, scoring_layers=tuple(n for n, spec in enumerate(specs) if spec.sliding_window)
     )
     rig.store()
-    report = rig.blender.prefill(rig.prompt(DOCUMENTS * 2), BlendSettings("blend", 0.2, selector)).report
+    report = rig.prefill(rig.prompt(DOCUMENTS * 2), BlendSettings("blend", 0.2, selector)).report
     assert all(0.05 < len(span.recomputed) / span.tokens < 0.45 for span in report.spans)
 
 
@@ -170,7 +174,7 @@ def test_full_layers_give_exact_kv_to_that_depth_and_no_further(make_rig, stock,
     rig = make_rig(full_layers=full_layers)
     rig.store()
     prompt = rig.prompt()
-    cache = snapshot(rig.blender.prefill(prompt, BlendSettings("blend", 0.1)).cache, len(prompt.tokens))
+    cache = snapshot(rig.prefill(prompt, BlendSettings("blend", 0.1)).cache, len(prompt.tokens))
     errors = (cache - stock_pass(stock, prompt.tokens)[1]).flatten(1).abs().amax(1)
     assert (errors < 1e-4).tolist() == [layer <= full_layers for layer in range(4)]
 
@@ -179,9 +183,9 @@ def test_the_system_prompts_exact_kv_is_reused_within_its_scope(make_rig, stock)
     rig = make_rig(int8=True)
     rig.store()
     first, longer = rig.prompt(system="Be brief."), rig.prompt(system="Be brief. And kind.")
-    assert rig.blender.prefill(first, BlendSettings("blend", 0.1)).report.prefix_tokens == 0
-    assert rig.blender.prefill(first, BlendSettings("blend", 0.1)).report.prefix_tokens == first.prefix
-    partly = rig.blender.prefill(longer, BlendSettings("full"))
+    assert rig.prefill(first, BlendSettings("blend", 0.1)).report.prefix_tokens == 0
+    assert rig.prefill(first, BlendSettings("blend", 0.1)).report.prefix_tokens == first.prefix
+    partly = rig.prefill(longer, BlendSettings("full"))
     assert 0 < partly.report.prefix_tokens < first.prefix
     torch.testing.assert_close(partly.logits[0], stock_pass(stock, longer.tokens)[0].logits[0, -1], atol=1e-4, rtol=0)
-    assert rig.blender.prefill(rig.prompt(scope=Scope(salt="other")), BlendSettings("full")).report.prefix_tokens == 0
+    assert rig.prefill(rig.prompt(scope=Scope(salt="other")), BlendSettings("full")).report.prefix_tokens == 0

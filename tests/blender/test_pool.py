@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from blender.errors import PoolFullError
+from blender.evaluation.trial import precompute
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.profile import SparseSettings
@@ -58,10 +59,10 @@ def test_the_plan_is_what_the_pool_holds_and_what_the_store_writes(model_folder,
     folder, bits = model_folder(variant), 128 * (variant in ("llama", "gemma3", "deepseek-v3"))
     sparse = SparseSettings(min_tokens=0) if bits else None
     rig = Rig(folder, tmp_path, kv_dtype=kv_dtype, pool=MemorySettings(8 << 20, kv_dtype == "int8", 0), sparse=sparse)
-    prompt, pool = rig.prompt(), rig.blender.pool
+    prompt, pool = rig.prompt(), rig.runtime.pool
     for _ in range(3):
-        rig.blender.prefill(prompt, BlendSettings("full")).cache.trim(len(prompt.tokens))
-    rig.blender.precompute(prompt.scope, prompt.tokens[:300])
+        rig.prefill(prompt, BlendSettings("full")).cache.trim(len(prompt.tokens))
+    precompute(rig.runtime, prompt.scope, prompt.tokens[:300])
 
     sizes = {"tokens": (len(prompt.tokens),), "concurrency": (3,), "corpus_tokens": 300}
     plan = make_plan(Path(folder), Workload(**sizes, kv_dtype=kv_dtype, code_bits=bits))
@@ -72,6 +73,6 @@ def test_the_plan_is_what_the_pool_holds_and_what_the_store_writes(model_folder,
 def test_an_int8_pool_is_smaller_and_nearly_exact(llama, tmp_path):
     rigs = [Rig(llama, tmp_path, pool=MemorySettings(8 << 20, int8)) for int8 in (False, True)]
     rigs[0].store()
-    exact, near = (rig.blender.prefill(rig.prompt(DOCUMENTS), BlendSettings("blend", 0.0)) for rig in rigs)
+    exact, near = (rig.prefill(rig.prompt(DOCUMENTS), BlendSettings("blend", 0.0)) for rig in rigs)
     assert near.cache.nbytes / exact.cache.nbytes == (16 + 4) / (16 * 4)
     assert 0 < (near.logits - exact.logits).abs().max() < 0.15

@@ -1,23 +1,22 @@
 """Batched, pre-empted and sparse decoding, against stock transformers and against each request run alone."""
 
-from collections import defaultdict
+import itertools
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from blender.engine import scheduler as scheduling
-from blender.engine.scheduler import Request, Scheduler
+from blender.engine import decode
 from blender.errors import ModelError
 from blender.profile import SparseSettings
 from blender.prompt import Prompt
-from blender.runner import no_pulse
-from blender.settings import BlendSettings, MemorySettings, Sampling
+from blender.settings import BlendSettings, MemorySettings
 from storage.kv.loading import Loading
 from tests.support import tiny
+from tests.support.engines import BLEND, FULL, Heard, Loop, ask, blocks, run
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, stock_pass
 
-FULL, BLEND = BlendSettings("full"), BlendSettings("blend", 0.2)
 FAMILIES = [
     "llama",
     "mistral",
@@ -33,58 +32,10 @@ FAMILIES = [
 ]
 
 
-class Heard:
-    def __init__(self, on_token=lambda heard: None):
-        self.tokens, self.logits, self.ended = defaultdict(list), defaultdict(list), []
-        self.report, self.error, self.gone, self.on_token = None, None, False, on_token
-
-    def cancelled(self):
-        return self.gone
-
-    def begin(self):
-        pass
-
-    def prefilled(self, report):
-        self.report = report
-
-    def token(self, choice, token, logits):
-        self.tokens[choice].append(token)
-        self.logits[choice].append(logits)
-        self.on_token(self)
-        return True
-
-    def end(self, choice):
-        self.ended.append(choice)
-
-    def fail(self, error):
-        self.error = error
-
-
-def ask(prompt, blend=FULL, tokens=20, choices=1, heard=None):
-    return Request(prompt, blend, Sampling(tokens, seed=1), choices, heard or Heard())
-
-
-def run(rig, *requests, max_running=32):
-    """Each request joins two turns after the one before it. Every block must come back."""
-    scheduler, waiting = Scheduler(rig.blender, max_running), list(requests)
-    while waiting or scheduler.busy:
-        if waiting:
-            scheduler.submit(waiting.pop(0))
-        scheduler.advance(no_pulse)
-        scheduler.advance(no_pulse)
-    scheduler.forget("default")
-    assert rig.blender.pool.free == rig.blender.pool.blocks
-    return scheduler
-
-
 def same(heard, other, tolerance=1e-4):
     assert (heard.error, heard.tokens) == (None, other.tokens)
     for choice, logits in heard.logits.items():
         torch.testing.assert_close(torch.stack(logits), torch.stack(other.logits[choice]), atol=tolerance, rtol=0)
-
-
-def blocks(rig, count):
-    return MemorySettings(count * len(rig.blender.pool.config.groups) * rig.blender.pool.config.block_bytes)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -100,7 +51,7 @@ def test_a_batch_of_unequal_lengths_gives_stock_logits_with_every_block_selected
     for request in requests:
         assert (request.listener.error, sorted(request.listener.ended)) == (None, list(range(request.choices)))
         for choice, tokens in request.listener.tokens.items():
-            expected = stock_pass(stock, [*request.prompt.tokens, *tokens[:-1]])[0].logits[0, -len(tokens) :]
+            expected = stock_pass(stock, [*request.prompts[0].tokens, *tokens[:-1]])[0].logits[0, -len(tokens) :]
             torch.testing.assert_close(torch.stack(request.listener.logits[choice]), expected, atol=2e-4, rtol=0)
 
 
@@ -119,7 +70,7 @@ def test_in_a_short_pool_requests_wait_or_are_pre_empted_and_answer_as_they_do_a
 
 def test_choices_and_a_shared_prefix_take_no_blocks_until_they_differ(llama, tmp_path):
     rig, used = Rig(llama, tmp_path), []
-    prompt, pool = rig.prompt(), rig.blender.pool
+    prompt, pool = rig.prompt(), rig.runtime.pool
     heard = Heard(lambda _: used.append(pool.blocks - pool.free))
     run(rig, ask(prompt, tokens=2, choices=8, heard=heard))
     whole = -(-len(prompt.tokens) // 64)
@@ -131,7 +82,7 @@ def test_a_failure_or_a_cancellation_leaves_the_others_untouched(llama, tmp_path
     good, alone = ask(rig.prompt(), tokens=40), ask(rig.prompt(), tokens=40)
     failing = ask(rig.prompt(DOCUMENTS[:1]), choices=2, heard=Heard(lambda heard: 1 / (3 - len(heard.tokens[0]))))
     leaving = ask(
-        rig.prompt(DOCUMENTS[:2]), heard=Heard(lambda heard: setattr(heard, "gone", len(heard.tokens[0]) > 3))
+        rig.prompt(DOCUMENTS[:2]), heard=Heard(lambda heard: setattr(heard, "cancelled", len(heard.tokens[0]) > 3))
     )
     unknown_token = ask(Prompt((5, 10**6)))
     run(rig, good, failing, leaving, unknown_token)
@@ -142,10 +93,10 @@ def test_a_failure_or_a_cancellation_leaves_the_others_untouched(llama, tmp_path
 
 
 def test_a_step_that_fails_for_one_row_fails_that_request_only(llama, tmp_path, monkeypatch):
-    rig, step = Rig(llama, tmp_path), scheduling.step
+    rig, step = Rig(llama, tmp_path), decode.step
     good, alone, bad = ask(rig.prompt()), ask(rig.prompt()), ask(Prompt((5, 6, 7)))
     monkeypatch.setattr(
-        scheduling,
+        decode,
         "step",
         lambda model, inputs, *rest: [[1 / (one.position - 6) for one in inputs], step(model, inputs, *rest)][1],
     )
@@ -158,17 +109,17 @@ def test_a_step_that_fails_for_one_row_fails_that_request_only(llama, tmp_path, 
 def test_steps_go_on_during_a_prefill_while_the_next_requests_kv_loads(llama, tmp_path, monkeypatch):
     rig, events, start = Rig(llama, tmp_path), [], Loading.__init__
     rig.store()
-    monkeypatch.setattr(scheduling, "_SLICE_IN_STEPS", 0)
+    monkeypatch.setattr("blender.engine.loop._PREFILL_WEIGHT", 0.5)
+    monkeypatch.setattr("blender.engine.loop.time", Mock(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(
         Loading,
         "__init__",
         lambda own, store, shapes, order: events.append(len(shapes)) or start(own, store, shapes, order),
     )
-    scheduler = Scheduler(rig.blender, 8)
+    loop = Loop(rig)
     for name, documents in (("a", []), ("b", DOCUMENTS[:2]), ("c", DOCUMENTS[1:])):
-        scheduler.submit(ask(rig.prompt(documents), BLEND, heard=Heard(lambda _, name=name: events.append(name))))
-    while scheduler.busy:
-        scheduler.advance(no_pulse)
+        loop.add(ask(rig.prompt(documents), BLEND, 99, heard=Heard(lambda _, name=name: events.append(name))))
+    loop.drain()
     assert events[: events.index("b")].count("a") > 4
     assert [event for event in events if event in (2, 3)] == [2, 3]
     assert events.index(3) < events.index("b")
@@ -176,13 +127,12 @@ def test_steps_go_on_during_a_prefill_while_the_next_requests_kv_loads(llama, tm
 
 def test_an_answer_ends_where_the_pool_does_and_a_deleted_tenants_turn_is_not_kept(llama, tmp_path):
     rig = Rig(llama, tmp_path, pool=MemorySettings(0))
-    scheduler, request = Scheduler(rig.blender, 8), ask(Prompt((5, 6, 7)), tokens=999)
-    scheduler.submit(request)
-    scheduler.advance(no_pulse)
-    scheduler.forget("default")
-    while scheduler.busy:
-        scheduler.advance(no_pulse)
-    assert (len(request.listener.tokens[0]), rig.blender.pool.free) == (64 - 3, rig.blender.pool.blocks)
+    loop, request = Loop(rig), ask(Prompt((5, 6, 7)), tokens=999)
+    loop.add(request)
+    loop.until(lambda: request.listener.tokens)
+    loop.scheduler.forget("default")
+    loop.drain()
+    assert (len(request.listener.tokens[0]), rig.runtime.pool.free) == (64 - 3, rig.runtime.pool.blocks)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -206,7 +156,7 @@ def test_sparse_decoding_is_the_same_in_any_batch_and_never_serves_full(model_fo
 
 def test_sparse_settings_decide_the_blocks_the_matrix_and_which_layers_keep_codes(llama, model_folder, tmp_path):
     def sparsity(folder=llama, **settings):
-        return Rig(folder, tmp_path, sparse=SparseSettings(min_tokens=0, **settings)).blender.sparsity
+        return Rig(folder, tmp_path, sparse=SparseSettings(min_tokens=0, **settings)).runtime.sparsity
 
     own = sparsity(layers={0: "dense", 2: "reuse", 3: 0.5}, max_tokens=320)
     searches = own.searches([40, 400, 1000, 1000], [True, True, True, False])
@@ -227,20 +177,18 @@ def test_sparse_settings_decide_the_blocks_the_matrix_and_which_layers_keep_code
 
 def test_sparsely_decoded_kv_never_serves_full_however_many_turns_it_has_been_through(llama, tmp_path):
     rig = Rig(llama, tmp_path, sparse=SparseSettings(min_tokens=0))
-    scheduler, tokens = Scheduler(rig.blender, 8), rig.prompt().tokens
+    loop, tokens = Loop(rig), rig.prompt().tokens
     for settings in (BLEND, BLEND, FULL):
-        scheduler.submit(request := ask(Prompt(tokens, prefix=len(tokens) - 1), settings))
-        while scheduler.busy:
-            scheduler.advance(no_pulse)
+        loop.add(request := ask(Prompt(tokens, prefix=len(tokens) - 1), settings))
+        loop.drain()
         tokens = (*tokens, *request.listener.tokens[0], 7)
     assert request.listener.report.prefix_tokens == len(rig.prompt().tokens)
 
 
 def test_a_system_prompt_is_reused_after_it_has_left_the_sliding_window(model_folder, tmp_path):
     rig = Rig(model_folder("mistral"), tmp_path)
-    scheduler, shared = Scheduler(rig.blender, 8), tuple(range(5, 105))
+    loop, shared = Loop(rig), tuple(range(5, 105))
     for own in (200, 201):
-        scheduler.submit(request := ask(Prompt((*shared, *[own] * 300), prefix=399), tokens=2))
-        while scheduler.busy:
-            scheduler.advance(no_pulse)
+        loop.add(request := ask(Prompt((*shared, *[own] * 300), prefix=399), tokens=2))
+        loop.drain()
     assert request.listener.report.prefix_tokens == len(shared)

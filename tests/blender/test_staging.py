@@ -21,12 +21,12 @@ def test_layers_staged_in_runs_give_the_same_logits(model_folder, tmp_path, monk
     )
     rig.store()
     prompt = rig.prompt([*DOCUMENTS, DOCUMENTS[1]])
-    expected = rig.blender.prefill(prompt, settings).logits
+    expected = rig.prefill(prompt, settings).logits
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: compute)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.Tensor, "record_stream", Mock())
-    rig.blender._loader._stream = Mock(**{"record_event.side_effect": ["layers 0 to 2", "layer 3"]})
-    torch.testing.assert_close(rig.blender.prefill(prompt, settings).logits, expected)
+    rig.runtime.prefiller._loader._stream = Mock(**{"record_event.side_effect": ["layers 0 to 2", "layer 3"]})
+    torch.testing.assert_close(rig.prefill(prompt, settings).logits, expected)
     assert [call.args[0] for call in compute.wait_event.call_args_list][-2:] == ["layers 0 to 2", "layer 3"]
 
 
@@ -34,7 +34,7 @@ def test_layers_staged_in_runs_give_the_same_logits(model_folder, tmp_path, monk
 def test_every_tier_gives_the_same_logits(llama, tmp_path, target):
     rig = Rig(llama, tmp_path, target, kv_dtype="int8", memory=1 << 24)
     rig.store()
-    first, *later = (rig.blender.prefill(rig.prompt(), BlendSettings("blend", 0.2)) for _ in range(3))
+    first, *later = (rig.prefill(rig.prompt(), BlendSettings("blend", 0.2)) for _ in range(3))
     for prefill in later:
         assert {span.source for span in prefill.report.spans} == {"memory"}
         torch.testing.assert_close(prefill.logits, first.logits, atol=1e-4, rtol=0)

@@ -8,6 +8,7 @@ from blender.method.costs import Rates
 from blender.settings import BlendSettings
 from storage.kv.segment import DIGEST_PARTS
 from storage.kv.segment_file import SegmentReader
+from tests.support.engines import Loop, ask
 from tests.support.rig import Rig
 from tests.support.servers import until
 
@@ -17,12 +18,12 @@ AUTO = BlendSettings("auto", 0.1)
 def on_a_slow_disk(llama, folder, memory):
     rig = Rig(llama, folder, memory=memory)
     rig.store()
-    rig.blender.rates = Rates(0.001, 0.001, 0.0002, disk_bytes_per_second=1e3)
+    rig.runtime.prefiller.rates = Rates(0.001, 0.001, 0.0002, disk_bytes_per_second=1e3)
     return rig
 
 
 def sources(rig):
-    return {lookup.source for lookup in rig.blender.look_up(rig.prompt())}
+    return {lookup.source for lookup in rig.runtime.prefiller.look_up(rig.prompt())}
 
 
 @pytest.fixture
@@ -44,38 +45,50 @@ def held_digests(monkeypatch):
 
 def test_auto_blends_from_memory_what_the_disk_was_too_slow_for(llama, tmp_path, held_digests):
     rig = on_a_slow_disk(llama, tmp_path, 1 << 24)
-    modes = [rig.blender.prefill(rig.prompt(), AUTO).report.mode for _ in range(2)]
+    modes = [rig.prefill(rig.prompt(), AUTO).report.mode for _ in range(2)]
     assert (modes, sources(rig)) == (["full", "full"], {"disk"})  # neither waited for the reading
     held_digests.set()
     until(lambda: sources(rig) == {"memory"})
-    assert rig.blender.prefill(rig.prompt(), AUTO).report.mode == "blend"
+    assert rig.prefill(rig.prompt(), AUTO).report.mode == "blend"
 
 
 @pytest.mark.parametrize(("memory", "settings"), [(1 << 16, AUTO), (1 << 24, BlendSettings("full"))])
 def test_nothing_is_read_that_memory_cannot_hold_or_the_mode_does_not_use(llama, tmp_path, memory, settings):
     rig = on_a_slow_disk(llama, tmp_path, memory)
-    rig.blender.store.open = pytest.fail
-    assert rig.blender.prefill(rig.prompt(), settings).report.mode == "full"
+    rig.runtime.store.open = pytest.fail
+    assert rig.prefill(rig.prompt(), settings).report.mode == "full"
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:-1] + bytes([content[-1] ^ 1]), lambda _: b"junk"])
 def test_warming_sets_a_damaged_segment_aside(llama, tmp_path, damage):
     rig = on_a_slow_disk(llama, tmp_path, 1 << 24)
-    path = rig.blender.store.disk.path(rig.blender.look_up(rig.prompt())[0].key)
+    path = rig.runtime.store.disk.path(rig.runtime.prefiller.look_up(rig.prompt())[0].key)
     path.write_bytes(damage(path.read_bytes()))
-    until(lambda: rig.blender.prefill(rig.prompt(), AUTO).cache.release() or sources(rig) == {"miss", "memory"})
-    assert not path.exists()
+    until(lambda: rig.prefill(rig.prompt(), AUTO).cache.release() or sources(rig) == {"miss", "memory"})
+    until(lambda: not path.exists())
 
 
 def test_the_full_view_answers_before_the_digests_are_in(llama, tmp_path, held_digests):
     rig, settings = on_a_slow_disk(llama, tmp_path, 1 << 24), BlendSettings("blend", 0.1, "full-view")
-    assert rig.blender.prefill(rig.prompt(), settings).report.reused_tokens
+    assert rig.prefill(rig.prompt(), settings).report.reused_tokens
     assert sources(rig) == {"disk"}
     held_digests.set()
-    assert {span.source for span in rig.blender.prefill(rig.prompt(), settings).report.spans} == {"memory"}
+    assert {span.source for span in rig.prefill(rig.prompt(), settings).report.spans} == {"memory"}
 
 
 def test_without_a_memory_tier_the_full_view_reads_no_digests(llama, tmp_path, held_digests):
     rig = on_a_slow_disk(llama, tmp_path, 0)
-    assert rig.blender.prefill(rig.prompt(), BlendSettings("blend", 0.1, "full-view")).report.reused_tokens
+    assert rig.prefill(rig.prompt(), BlendSettings("blend", 0.1, "full-view")).report.reused_tokens
     assert not held_digests.asked
+
+
+def test_decoding_goes_on_while_a_prefill_waits_for_the_disk(llama, tmp_path, held_digests):
+    rig = on_a_slow_disk(llama, tmp_path, 0)
+    running, waiting = ask(rig.prompt([]), tokens=60), ask(rig.prompt(), BlendSettings("blend", 0.1, "digest"))
+    loop = Loop(rig, running, waiting)
+    loop.until(lambda: running.listener.ended)
+    assert held_digests.asked
+    assert not waiting.listener.tokens
+    held_digests.set()
+    loop.drain()
+    assert waiting.listener.report.reused_tokens

@@ -320,5 +320,6 @@ def test_rows_are_streamed(tmp_path, name, head, row):
 
 
 def test_format_libraries_wait_for_their_first_file():
-    code = "import sys, service.corpus.reading; print({'bs4', 'docx', 'pypdf', 'charset_normalizer'} & {*sys.modules})"
+    code = "import sys, service.ingestion.readers.reading\n"
+    code += "print({'bs4', 'docx', 'pypdf', 'charset_normalizer'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

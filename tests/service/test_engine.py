@@ -2,21 +2,24 @@
 
 import asyncio
 import threading
-from dataclasses import replace
-from unittest.mock import Mock
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
-from blender.engine.scheduler import Request
+from blender.engine.thread import Engine
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling
-from service.engine import Engine, Priority
+from service.admission import Admission
+from service.answers.answering import Query
+from service.answers.channel import Channel
+from service.errors import RequestError
 from service.http.app import create_app
 from service.http.state import AppState
 from service.runtime.worker import Worker
-from service.settings import ServerSettings
+from service.settings import Limits, ServerSettings
 from storage.catalog.catalog import Catalog
+from tests.support.engines import Heard, ask
 from tests.support.rig import Rig
 
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -31,24 +34,32 @@ def anyio_backend():
 
 @pytest.fixture
 async def service(llama, tmp_path):
-    """An engine that loads once `loadable` is set, stalls at once and lets one request wait; and a client."""
-    blender, loadable = Rig(llama, tmp_path).blender, threading.Event()
-    engine = Engine(lambda: loadable.wait() and blender, max_waiting=1, stall_seconds=0)
-    engine.start()
-    app = create_app(AppState(Worker(ServerSettings(store=tmp_path), engine, Catalog(tmp_path))))
+    """A worker that loads once `loadable` is set, stalls at once and lets one request wait; and a client."""
+    runtime, loadable = Rig(llama, tmp_path).runtime, threading.Event()
+    settings = ServerSettings(store=tmp_path, limits=Limits(max_waiting=1), stall_seconds=0, send_timeout_seconds=0.5)
+    worker = Worker(settings, Engine(lambda: loadable.wait() and runtime, settings.scheduler), Catalog(tmp_path))
+    app = create_app(AppState(worker))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
-        yield engine, loadable, client
+        yield worker, loadable, client
     loadable.set()
-    engine.stop()
+    worker.engine.thread.stop()
 
 
-async def hold(engine, loadable):
-    """Occupies the engine until the returned event is set."""
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+async def hold(worker, loadable):
+    """Stops the engine in mid-step until the returned event is set."""
     loadable.set()
-    running, release = threading.Event(), threading.Event()
-    task = asyncio.create_task(engine.run(Priority.QUERY, lambda *_: running.set() or release.wait(60)))
+    await worker.engine.until_loaded()
+    running, release, heard = threading.Event(), threading.Event(), Heard()
+    heard.begin = lambda: running.set() or release.wait(60)
+    worker.engine.thread.submit(ask(Prompt((5, 6)), tokens=1, heard=heard))
     await asyncio.to_thread(running.wait)
-    return task, release
+    return release
 
 
 async def statuses(client):
@@ -56,83 +67,64 @@ async def statuses(client):
 
 
 async def test_health_and_readiness_follow_loading_stalling_and_death(service):
-    engine, loadable, client = service
+    worker, loadable, client = service
     assert await statuses(client) == [200, 503, 200]
     assert (await client.post("/v1/chat/completions", json=QUESTION)).json()["error"]["code"] == "model_loading"
-    task, release = await hold(engine, loadable)
+    release = await hold(worker, loadable)
     assert await statuses(client) == [503, 503, 200]
     release.set()
-    await task
+    await worker.engine.precompute([5], awaited=True)
+    await asyncio.sleep(0.2)
     assert await statuses(client) == [200, 200, 200]
-    engine.stop()
+    worker.engine.thread.stop()
     assert await statuses(client) == [503, 503, 200]
 
 
 async def test_requests_past_the_waiting_limit_get_429_and_the_others_finish(service):
-    engine, loadable, client = service
-    task, release = await hold(engine, loadable)
+    worker, loadable, client = service
+    release = await hold(worker, loadable)
     requests = [asyncio.create_task(client.post("/v1/chat/completions", json=QUESTION)) for _ in range(3)]
     refused = await next(asyncio.as_completed(requests))
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     release.set()
-    await task
     assert sorted(response.status_code for response in await asyncio.gather(*requests)) == [200, 200, 429]
 
 
-async def test_queries_go_before_precompute_and_cancelled_work_never_starts(service):
-    engine, loadable, _ = service
-    task, release = await hold(engine, loadable)
-    order = []
-    queued = [
-        asyncio.create_task(engine.run(priority, lambda *_, name=name: order.append(name)))
-        for name, priority in [("precompute", Priority.PRECOMPUTE), ("gone", Priority.QUERY), ("query", Priority.QUERY)]
-    ]
-    await asyncio.sleep(0)
-    queued[1].cancel()
-    await asyncio.wait([queued[1]])
-    release.set()
-    await asyncio.gather(task, queued[0], queued[2])
-    assert order == ["query", "precompute"]
+def test_one_tenant_cannot_fill_the_queue_for_another():
+    admission = Admission(max_waiting=4, tenants=2, served=lambda: 0)
+    with ExitStack() as places:
+        for tenant in "aaaabb":
+            places.enter_context(admission.place(tenant))
+        for tenant in "ab":
+            with pytest.raises(RequestError, match="--max-waiting"):
+                admission.check_room(tenant)
 
 
-async def test_background_work_lets_a_query_run_between_its_layers_and_then_goes_on(service):
-    engine, loadable, _ = service
+def stream(worker, tokens, choices=1):
+    sampling = Sampling(tokens, ignore_eos=True)
+    query = Query([Prompt((5, 6))], BlendSettings("full"), sampling, [], choices, None, "none", False, 0)
+    return worker.answer([], query)
+
+
+async def test_an_unread_stream_is_paused_and_then_dropped_with_its_place_and_blocks(service, monkeypatch):
+    worker, loadable, _ = service
     loadable.set()
-    order, started = [], threading.Event()
-
-    def background(_, pulse):
-        started.set()
-        while not order:
-            pulse()
-        order.append("background")
-
-    task = asyncio.create_task(engine.run(Priority.LEARN, background))
-    await asyncio.to_thread(started.wait)
-    await asyncio.wait_for(engine.run(Priority.QUERY, lambda *_: order.append("query")), 60)
-    await task
-    assert order == ["query", "background"]
+    await worker.engine.until_loaded()
+    sent, send = [], Channel.send
+    monkeypatch.setattr(Channel, "send", lambda own, item: sent.append(item) or send(own, item))
+    monkeypatch.setattr("service.answers.channel._MOST_UNREAD", 8)
+    await anext(pieces := stream(worker, 1000, 4))
+    await until(lambda: not worker.admitted and not worker.engine.thread.pool_usage().held_by_requests)
+    assert len(sent) <= 1 + 8 + 4
+    with pytest.raises(RequestError, match="--send-timeout-seconds"):
+        await anext(pieces)
 
 
-async def test_a_failed_task_leaves_the_engine_working(service):
-    engine, loadable, _ = service
+async def test_a_slow_reader_gets_every_token(service, monkeypatch):
+    worker, loadable, _ = service
     loadable.set()
-    with pytest.raises(ZeroDivisionError):
-        await engine.run(Priority.QUERY, lambda *_: 1 / 0)
-    assert await engine.run(Priority.QUERY, lambda *_: 7) == 7
-
-
-async def test_a_precompute_that_a_client_waits_for_gets_turns_while_queries_never_end(service):
-    engine, loadable, _ = service
-    loadable.set()
-    scheduler = (await asyncio.wrap_future(engine.startup)).scheduler
-    endless = Request(
-        Prompt((5, 6)), BlendSettings(), Sampling(2000), 1, listener := Mock(**{"cancelled.return_value": False})
-    )
-    listener.end.side_effect = lambda _: scheduler.submit(replace(endless, first=None))
-    await engine.run(Priority.QUERY, lambda *_: scheduler.submit(endless))
-    try:
-        assert await asyncio.wait_for(
-            engine.run(Priority.PRECOMPUTE, lambda _, pulse: [pulse(), scheduler.busy][1]), 60
-        )
-    finally:
-        listener.cancelled.return_value = True
+    await worker.engine.until_loaded()
+    monkeypatch.setattr("service.answers.channel._MOST_UNREAD", 2)
+    async with asyncio.timeout(60):
+        *_, ending = [await asyncio.sleep(0.02, piece) async for piece in stream(worker, 40)]
+    assert ending.tokens == 40

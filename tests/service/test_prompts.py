@@ -124,6 +124,11 @@ def test_a_continued_text_keeps_its_first_space(pair):
         assert pair[0].decode(ids[:at]) + "".join(map(stream.add, ids[at:])) == pair[0].decode(ids)
 
 
+def test_a_prompt_that_ends_in_a_replacement_character_is_not_repeated(pair):
+    prompt, answer = pair[0].encode("The ferry \ufffd").ids, pair[0].encode(" left at nine").ids
+    assert "".join(map(TextStream(pair[0], [], prompt).add, answer)).strip() == "left at nine"
+
+
 @pytest.mark.parametrize("field", ["text", "title"])
 def test_a_huge_document_is_refused_before_most_of_it_is_tokenised(tokenizer, monkeypatch, field):
     seen, encode = [], tokenizer.encode
@@ -132,3 +137,11 @@ def test_a_huge_document_is_refused_before_most_of_it_is_tokenised(tokenizer, mo
     with pytest.raises(RequestError, match="window of 2048"):
         PromptBuilder(tokenizer, 2048).chat([Message("user", "Hi", [document])], Scope())
     assert sum(seen) < 100_000
+
+
+@given(data=st.data())
+def test_any_tokens_stream_without_an_error_or_a_lost_letter(pair, data):
+    tokenizer = pair[0]
+    ids = data.draw(st.lists(st.integers(0, tokenizer.size - 1), max_size=30)) + tokenizer.encode("the ferry").ids
+    stream = TextStream(tokenizer, [])
+    assert ("".join(map(stream.add, ids)) + stream.finish()).endswith("ferry")

@@ -29,7 +29,7 @@ def test_kv_outlives_a_killed_server_and_answers_in_a_new_order(tmp_path):
 def test_full_prefill_in_float32_gives_stock_logits(tmp_path):
     rig = Rig(MODEL, tmp_path)
     expected = stock_pass(tiny.load_stock(MODEL), rig.prompt().tokens)[0].logits[0, -1]
-    assert (rig.blender.prefill(rig.prompt(), BlendSettings("full")).logits[0] - expected).abs().max() < 1e-4
+    assert (rig.prefill(rig.prompt(), BlendSettings("full")).logits[0] - expected).abs().max() < 1e-4
 
 
 def test_its_shipped_profile_is_found():

@@ -41,7 +41,7 @@ def rig_with(llama, tmp_path):
 
 
 def sources(rig, prompt):
-    return [span.source for span in rig.blender.prefill(prompt, BlendSettings("blend")).report.spans]
+    return [span.source for span in rig.prefill(prompt, BlendSettings("blend")).report.spans]
 
 
 @pytest.mark.parametrize("template", [REFUSING, DROPPING], ids=["refusing", "dropping"])

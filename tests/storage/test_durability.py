@@ -18,6 +18,7 @@ from storage.catalog import upkeep
 from storage.catalog.catalog import Catalog
 from storage.errors import DamagedSegmentError, StoreError, StoreFullError
 from storage.kv.segment_store import SegmentStore
+from storage.kv.segment_writer import SegmentWriter
 from tests.support.synthetic import FILE_BYTES, SHAPE, is_right, key_of, kv_of, on_disk, put, read, texts
 
 NAMES, WORDS = st.sampled_from("abc"), st.sampled_from("uvwxyz")
@@ -79,6 +80,7 @@ class StoreAgainstDictionaries(RuleBasedStateMachine):
             with pytest.raises(DamagedSegmentError) as raised:
                 read(cold, key)
             cold.discard(raised.value)
+            cold._discarding.shutdown()
             self.files = [f"{key}.damaged", *(name for name in self.files if name != key)]
 
     @rule(room=st.integers(1, 5))
@@ -127,7 +129,7 @@ def test_eviction_passes_over_a_file_that_is_being_read(catalog, tmp_path):
 
 
 def test_gc_spares_what_a_running_precompute_has_not_yet_claimed(catalog, tmp_path):
-    SegmentStore(catalog.disk, 0).write(key_of("a"), kv_of(key_of("a")))
+    SegmentWriter(catalog.disk).write(key_of("a"), kv_of(key_of("a")))
     with catalog.disk.filling():
         assert upkeep.collect_garbage(catalog)["removed_files"] == 0
     assert upkeep.collect_garbage(catalog) == {"removed_files": 1, "freed_bytes": FILE_BYTES}
@@ -157,7 +159,7 @@ def test_a_store_that_has_lost_its_catalog_is_not_taken_for_a_new_one(catalog, t
 
 def test_files_can_be_removed_while_the_catalog_has_no_room(catalog, tmp_path, monkeypatch):
     for key in map(key_of, "ab"):
-        SegmentStore(catalog.disk, 0).write(key, kv_of(key))
+        SegmentWriter(catalog.disk).write(key, kv_of(key))
     with monkeypatch.context() as patch:
         patch.setattr("storage.kv.ledger.record", Mock(side_effect=StoreFullError))
         for key in map(key_of, "ab"):

@@ -14,6 +14,8 @@ from storage.kv.loading import Loading
 from storage.kv.quantization import decode, encode
 from storage.kv.segment_file import SegmentReader
 from storage.kv.segment_store import SegmentStore
+from storage.kv.segment_writer import SegmentWriter
+from tests.support.servers import until
 from tests.support.synthetic import PARTS, SHAPE, is_right, key_of, kv_of, on_disk, read
 
 A, B, C, D = map(key_of, "abcd")
@@ -24,7 +26,7 @@ def store(tmp_path):
     with closing(Catalog(tmp_path)) as catalog:
         filled = SegmentStore(catalog.disk, 2 * kv_of(A).nbytes)
         for key in (A, B, C):
-            filled.write(key, kv_of(key))
+            SegmentWriter(filled.disk).write(key, kv_of(key))
         yield filled
 
 
@@ -60,7 +62,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_litter(store, monkeypatch, tmp_p
 
     monkeypatch.setattr(os, "fsync", no_room)
     with pytest.raises(StoreFullError):
-        store.write(A, kv_of(B))
+        SegmentWriter(store.disk).write(A, kv_of(B))
     assert not list(tmp_path.glob("incoming/*"))
     assert is_right(read(store, A), A)
 
@@ -79,7 +81,7 @@ def test_damage_in_a_part_that_nobody_needed_is_set_aside_and_spares_the_other_s
         if rest := loading.finish():
             rest.result()
     assert [store.locate(key) for key in (A, B)] == ["miss", "memory"]
-    assert on_disk(tmp_path).keys() == {f"{A}.damaged", B, C}
+    until(lambda: on_disk(tmp_path).keys() == {f"{A}.damaged", B, C})
 
 
 @pytest.mark.parametrize("failing", ["os.preadv", "pathlib.Path.open"])

@@ -1,4 +1,4 @@
-"""A blender on a tiny model, and prompts for it."""
+"""A runtime on a tiny model, and prompts for it."""
 
 import functools
 
@@ -6,11 +6,13 @@ import torch
 import transformers
 
 from blender.checkpoint.checkpoint import Checkpoint
+from blender.engine.runtime import Runtime
+from blender.evaluation.trial import precompute
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.precompute import Precomputer
-from blender.method.prefill import Blender
 from blender.profile import cautious_profile
 from blender.settings import MemorySettings
+from blender.work import finish
 from service.measure.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
@@ -18,6 +20,7 @@ from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
 from storage.kv.segment_store import SegmentStore
+from storage.kv.segment_writer import SegmentWriter
 
 DOCUMENTS = [Document(d.text[: 150 + 40 * n].strip(), d.id, d.title) for n, d in enumerate(sample_documents()[:4])]
 # Where a test runs, as a device and whether the kernels are compiled ones. `make test-gpu` selects "cuda".
@@ -52,15 +55,19 @@ class Rig:
         self.builder = PromptBuilder(model.tokenizer, model.geometry.max_model_len)
         settings = cautious_profile(folder, model.fingerprint, model.geometry.layers).model_copy(update=profile)
         segments = SegmentStore(Catalog(store).disk, memory, memory if "cuda" in target else None)
-        self.blender = Blender(model, settings, segments, kv_dtype, pool or MemorySettings(32 << 20), recipe)
+        self.runtime = Runtime.assemble(model, settings, segments, kv_dtype, pool or MemorySettings(32 << 20), recipe)
+        self.writer = SegmentWriter(segments.disk)
+
+    def prefill(self, prompt, settings):
+        return finish(self.runtime.prefiller.prefill(prompt, settings))
 
     def store(self, documents=DOCUMENTS, scope=None):
         segments = [segment for document in documents for segment in self.builder.cut(document.body)]
-        return [self.blender.precompute(scope or Scope(), segment.tokens) for segment in segments]
+        return [precompute(self.runtime, scope or Scope(), segment.tokens) for segment in segments]
 
     def compute(self, tokens, recipe):
         segment_keys = SegmentKeys(self.model.fingerprint, self.model.geometry, recipe, "float32")
-        return Precomputer(self.model, segment_keys).compute(tokens)
+        return finish(Precomputer(self.model, segment_keys).compute(tokens))
 
     def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None, question="How many cars fit?"):
         messages = [Message("system", system)] if system else []

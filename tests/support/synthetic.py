@@ -9,6 +9,7 @@ from storage.document import Document
 from storage.kv.loading import Loading
 from storage.kv.segment import SegmentKV, SegmentShape
 from storage.kv.segment_file import serialize
+from storage.kv.segment_writer import SegmentWriter
 
 SHAPE = SegmentShape(layers=3, planes=2, kv_heads=2, tokens=11, digest_tokens=2, width=16, dtype=torch.bfloat16)
 PARTS = list(SegmentKV.blank(SHAPE).parts())
@@ -45,7 +46,7 @@ def put(catalog, store, name, text):
     with catalog.disk.filling():
         for row in rows:
             if not catalog.disk.has(row.key):
-                store.write(row.key, kv_of(row.key))
+                SegmentWriter(store.disk).write(row.key, kv_of(row.key))
         catalog.put("t", "c", [(Document(text, name), rows)])
 
 

@@ -7,12 +7,13 @@ from functools import cached_property
 
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
-from blender.method.prefill import Blender
+from blender.method.precompute import Precomputer
 from blender.profile import find_profile
-from blender.settings import MemorySettings, ModelSettings
+from blender.settings import ModelSettings
 from blender.startup import build_model
+from blender.work import finish
 from service.ingestion.batch.target import Advance, RejectedError
-from service.ingestion.entries import CollectionWriter, CutDocument, segments_of
+from service.ingestion.entries import CollectionWriter, Segments, segments_of
 from service.ingestion.estimate import Estimate
 from service.ingestion.stores import kv_dtype_for
 from service.prompts.builder import PromptBuilder
@@ -22,7 +23,7 @@ from storage.document import Document
 from storage.errors import NameTooLongError, StoreFullError
 from storage.keys import Scope
 from storage.kv.ledger import bytes_used
-from storage.kv.segment_store import SegmentStore
+from storage.kv.segment_writer import SegmentWriter
 
 
 class LocalTarget:
@@ -43,16 +44,10 @@ class LocalTarget:
         )
 
     @cached_property
-    def _blender(self) -> Blender:
-        model, profile = build_model(self._checkpoint, replace(self._settings, int8=False))
+    def _precomputer(self) -> Precomputer:
+        model, _ = build_model(self._checkpoint, replace(self._settings, int8=False))
         del self._checkpoint
-        return Blender(
-            model,
-            profile,
-            SegmentStore(self._catalog.disk, 0),
-            self.writer.segment_keys.kv_dtype,
-            MemorySettings(pool_size=0),
-        )
+        return Precomputer(model, self.writer.segment_keys)
 
     def max_store_bytes(self) -> int | None:
         return self._catalog.settings().max_size if self._cap is None else self._cap
@@ -72,28 +67,22 @@ class LocalTarget:
         entries = [self.writer.cut(document) for document in documents]
         try:
             with self._catalog.disk.filling():
-                self.compute(self.writer, entries, advance)
+                self.compute(segments_of(entries), advance)
                 self.writer.put(entries)
         except StoreFullError:
             self._catalog.disk.abandon(segments_of(entries))
             raise
         except NameTooLongError as error:
             raise RejectedError(str(error)) from error
-        for key, tokens in self.writer.lost(entries).items():
-            self._blender.precompute(self.writer.scope, tokens)
-            self._catalog.disk.publish(key)
+        self.compute(self.writer.lost(entries), lambda _: None)
 
-    def compute(self, writer: CollectionWriter, entries: Sequence[CutDocument], advance: Advance) -> None:
-        """Computes the segments whose files are missing or damaged."""
-        disk = self._catalog.disk
-        for key, tokens in segments_of(entries).items():
-            if disk.is_only_below(key):
-                continue
-            if disk.damage(key):
-                self._blender.precompute(writer.scope, tokens, verify=True)
+    def compute(self, segments: Segments, advance: Advance) -> None:
+        """Computes those whose files are missing or damaged."""
+        stored = SegmentWriter(self._catalog.disk, self._catalog.remote)
+        for key, tokens in segments.items():
+            if not stored.reuse(key):
+                stored.write(key, finish(self._precomputer.compute(tokens)))
                 advance(len(tokens))
-            disk.note_use(key)
-            disk.publish(key)
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         return (

@@ -25,7 +25,7 @@ def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, 
         for writer, entry in entries():
             place, done = (writer.scope.tenant, writer.collection, entry.document), list[int]()
             catalog.claim(*place, entry.segments)
-            target.compute(writer, [entry], done.append)
+            target.compute(entry.segments, done.append)
             catalog.complete(*place, entry.rows, alone=alone)
             advance(sum(done))
             documents, computed = documents + 1, computed + sum(done)

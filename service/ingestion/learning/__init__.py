@@ -1,1 +1,1 @@
-"""Precomputes, in idle time, the text that requests keep bringing."""
+"""Precomputes, in the background, the text that requests keep bringing."""

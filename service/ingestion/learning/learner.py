@@ -1,4 +1,4 @@
-"""Goes over answered prompts when the engine is idle, and precomputes what they lacked."""
+"""Goes over answered prompts in the background, and precomputes what they lacked."""
 
 import asyncio
 import logging
@@ -9,33 +9,35 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from blender.method.prefill import Blender
+from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.report import Report
-from blender.runner import Pulse
-from service.engine import Engine, Priority
+from service.admission import Admission
 from service.ingestion.attempts import Attempts
 from service.ingestion.learning.recurrence import Recurrences
+from service.ingestion.serving import Ingestor
 from service.prompts.builder import TokenizedPrompt
 from service.prompts.matching import Matcher
 from service.prompts.messages import gaps, runs_of
 from storage.catalog.catalog import Catalog
 from storage.document import Passage
 from storage.keys import Scope
+from storage.kv.segment_writer import SegmentWriter
 from storage.search.passages import place_of
 
 _WAITING_PROMPTS = 128
+_PATIENCE_SECONDS = 2  # for a pause in the queries, before each prompt
 _WRAPPER = 32  # characters at a learned passage's start that may be a client's markup
 
 log = logging.getLogger(__name__)
 
 
-def learned_space(blender: Blender, scope: Scope) -> int:
+def learned_space(keys: SegmentKeys, scope: Scope) -> int:
     """Learned text is found only where its KV can be used: by one tenant and salt, on one model."""
-    return place_of("learned", blender.segment_keys.key(scope, ()), "")
+    return place_of("learned", keys.key(scope, ()), "")
 
 
-def matcher_for(catalog: Catalog, blender: Blender, scope: Scope, collection: str | None = None) -> Matcher:
-    spaces = (place_of(scope.tenant), learned_space(blender, scope))
+def matcher_for(catalog: Catalog, keys: SegmentKeys, scope: Scope, collection: str | None = None) -> Matcher:
+    spaces = (place_of(scope.tenant), learned_space(keys, scope))
     return Matcher(partial(catalog.passages.anchored, spaces), collection)
 
 
@@ -48,8 +50,9 @@ class _Visit:
 class Learner:
     """Use it on the event loop."""
 
-    def __init__(self, engine: Engine, catalog: Catalog, size: int, *, enabled: bool) -> None:
-        self._engine, self._catalog, self._size, self._enabled = engine, catalog, size, enabled and size > 0
+    def __init__(self, ingestor: Ingestor, queries: Admission, size: int, *, enabled: bool) -> None:
+        self._engine, self._catalog, self._write = ingestor.engine, ingestor.catalog, ingestor.write
+        self._queries, self._size, self._enabled = queries, size, enabled and size > 0
         self._visits: deque[_Visit] = deque(maxlen=_WAITING_PROMPTS)
         self._arrived = asyncio.Event()
         self._recurrences = Recurrences()
@@ -60,6 +63,10 @@ class Learner:
     @property
     def backlog(self) -> int:
         return len(self._visits) + self._attempts.busy
+
+    @property
+    def _keys(self) -> SegmentKeys:
+        return self._engine.info.segment_keys
 
     def notice(self, tokenized: TokenizedPrompt, report: Report) -> None:
         spans = zip(tokenized.origins, tokenized.prompt.spans, report.spans, strict=True)
@@ -76,10 +83,10 @@ class Learner:
 
     async def run(self) -> None:
         """Until it is cancelled. Nobody waits for this work, so a failure is logged and passed over."""
-        await self._attempt("", asyncio.to_thread(self._catalog.learned.trim, self._size))
+        await self._attempt("", self._write(self._catalog.learned.trim, self._size))
         while True:
             await self._arrived.wait()
-            await self._engine.idle()
+            await self._queries.quiet(_PATIENCE_SECONDS)
             if self._visits:
                 visit = self._visits.popleft()
                 await self._attempt(visit.tokenized.prompt.scope.tenant, self._study(visit))
@@ -92,22 +99,22 @@ class Learner:
             log.warning("Learning from a prompt failed", exc_info=error)
 
     async def _study(self, visit: _Visit) -> None:
-        prompt, blender = visit.tokenized.prompt, self._engine.loaded.blender
+        prompt, model = visit.tokenized.prompt, self._engine.info
         if self._enabled:
-            await asyncio.to_thread(self._note_uses, visit.tokenized, blender)
+            await self._write(self._note_uses, visit.tokenized)
         for passage, tokens in visit.missed:
-            if await asyncio.to_thread(self._catalog.is_claimed, blender.segment_keys.key(prompt.scope, tokens)):
+            if await self._write(self._catalog.is_claimed, model.segment_keys.key(prompt.scope, tokens)):
                 await self._rebuild(prompt.scope, tokens)
             elif self._enabled:
                 await self._learn(prompt.scope, passage, tokens)
         if not self._enabled:
             return
-        for passage in await asyncio.to_thread(self._recurring, visit.tokenized, blender):
-            await self._learn(prompt.scope, passage, tuple(blender.model.tokenizer.encode(passage.text).ids))
+        for passage in await self._write(self._recurring, visit.tokenized):
+            await self._learn(prompt.scope, passage, tuple(model.tokenizer.encode(passage.text).ids))
 
-    def _note_uses(self, tokenized: TokenizedPrompt, blender: Blender) -> None:
-        """What was learned as an opening and has now turned up elsewhere, start and all, is a passage like any."""
-        keys = [blender.segment_keys.key(tokenized.prompt.scope, span.segment) for span in tokenized.prompt.spans]
+    def _note_uses(self, tokenized: TokenizedPrompt) -> None:
+        """What was learned as a preamble and has now turned up elsewhere, start and all, is a passage like any."""
+        keys = [self._keys.key(tokenized.prompt.scope, span.segment) for span in tokenized.prompt.spans]
         pieces = (origin.piece for origin in tokenized.origins)
         moved = [
             key for key, piece in zip(keys, pieces, strict=True) if piece.passage.opening and piece.offset <= _WRAPPER
@@ -115,10 +122,10 @@ class Learner:
         self._catalog.learned.touch(keys)
         self._catalog.learned.clear_openings(moved)
 
-    def _recurring(self, tokenized: TokenizedPrompt, blender: Blender) -> list[Passage]:
+    def _recurring(self, tokenized: TokenizedPrompt) -> list[Passage]:
         """It matches anew, because earlier prompts' passages may have been learned since this one came."""
         scope, texts = tokenized.prompt.scope, [layout.text for layout in tokenized.layouts]
-        known = matcher_for(self._catalog, blender, scope).find(texts)
+        known = matcher_for(self._catalog, self._keys, scope).find(texts)
         unknown = [
             (index, gap)
             for index, layout in enumerate(tokenized.layouts)
@@ -126,35 +133,39 @@ class Learner:
             for gap in gaps(run, runs_of(known[index]))
         ]
         with self._seeing:
-            return self._recurrences.see(learned_space(blender, scope), texts, unknown, self._engine.loaded.prompts.cut)
+            return self._recurrences.see(learned_space(self._keys, scope), texts, unknown, self._engine.prompts.cut)
 
     async def _rebuild(self, scope: Scope, tokens: tuple[int, ...]) -> None:
         """A stored document's KV that was evicted or damaged. That is not learning, so it is never turned off."""
-
-        def work(blender: Blender, pulse: Pulse) -> None:
-            self._catalog.disk.abandon([blender.precompute(scope, tokens, pulse)])  # if its document has gone meanwhile
-
-        await self._when_idle(scope, tokens, work)
+        key = self._keys.key(scope, tokens)
+        await self._fill(key, tokens, lambda _: self._catalog.disk.abandon([key]))  # if its document has gone meanwhile
 
     async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
-        def work(blender: Blender, pulse: Pulse) -> None:
-            if (size := blender.segment_keys.shape(len(tokens)).file_bytes) > self._size:
-                return
-            is_new = blender.store.locate(blender.segment_keys.key(scope, tokens)) == "miss"
-            with self._catalog.disk.filling():
-                key, space = blender.precompute(scope, tokens, pulse), learned_space(blender, scope)
-                self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size)
+        key, size = self._keys.key(scope, tokens), self._keys.shape(len(tokens)).file_bytes
+
+        def enter(is_new: bool) -> None:
+            self._catalog.learned.add(scope.tenant, learned_space(self._keys, scope), passage, len(tokens), key, size)
             self.tokens += is_new * len(tokens)
             self._catalog.learned.trim(self._size)
 
-        await self._when_idle(scope, tokens, work)
+        if size <= self._size:
+            await self._fill(key, tokens, enter)
 
-    async def _when_idle(self, scope: Scope, tokens: tuple[int, ...], work: Callable[[Blender, Pulse], None]) -> None:
-        """In a cluster, the object store may have the segment after all. If not, it gets it."""
-        disk, key = self._catalog.disk, self._engine.loaded.blender.segment_keys.key(scope, tokens)
-        for fetch in (await asyncio.to_thread(disk.fetch, [key])).values():
+    async def _fill(self, key: str, tokens: tuple[int, ...], enter: Callable[[bool], None]) -> None:
+        """`enter` accounts for the file, and is told whether it is new. The remote tier has it, or gets it."""
+        remote, local = self._catalog.remote, SegmentWriter(self._catalog.disk)
+        for fetch in (await self._write(remote.fetch, [key])).values() if remote else ():
             if await asyncio.shield(asyncio.wrap_future(fetch)):
                 return
-        await self._engine.idle()
-        await self._engine.run(Priority.LEARN, work)
-        await asyncio.to_thread(disk.offer, key)
+        segment = None if await self._write(local.reuse, key) else await self._engine.precompute(tokens, awaited=False)
+
+        def store() -> None:
+            """In one call, so that cancelling cannot leave a file that no delete would find."""
+            with self._catalog.disk.filling():
+                if segment:
+                    local.write(key, segment)
+                enter(segment is not None)
+            if remote:
+                remote.offer(key)
+
+        await self._write(store)

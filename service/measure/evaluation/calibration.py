@@ -45,7 +45,7 @@ def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], ou
     log.info("Calibration should take about %s min. If it is stopped, the same command resumes it.", minutes)
     search.prepare()
     search.decide_int8(forced=study.model.int8 is not None)
-    search.choose_remedies(fitting.fit_correction(laboratory, search.blender, prompts), selectors[0])
+    search.choose_remedies(fitting.fit_correction(laboratory, search.runtime, prompts), selectors[0])
     search.rank_layers()
     if "full-view" in selectors:
         search.shorten_probe()
@@ -53,7 +53,7 @@ def calibrate(study: Study, budget: float, selectors: Sequence[SelectorName], ou
 
     sources = ", ".join(f"{len(group.cases)} questions of {group.name}" for group in groups)
     found = {"selector": selectors[0], "ratios": ratios, "calibration": f"KL budget {budget} on {sources}"}
-    profile = search.blender.profile.model_copy(update=found)
+    profile = search.runtime.prefiller.profile.model_copy(update=found)
     path = out or user_profile_path(profile.fingerprint)
     write_atomically(path, f"{profile.model_dump_json(indent=1)}\n".encode())
     log.info("%s results came from earlier runs.", laboratory.trials.resumed)

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from blender.engine.runtime import Runtime
 from blender.evaluation.trial import Case, Trial
 from blender.kvcache.segment_keys import Recipe
-from blender.method.prefill import Blender
 from blender.profile import Edges
 from blender.settings import BlendSettings
 from blender.startup import describe
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 class Arm:
     method: str
     settings: BlendSettings
-    blender: Blender
+    runtime: Runtime
 
 
 def evaluate(settings: EvalSettings) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class _Runner:
     def __init__(self, laboratory: Laboratory, settings: EvalSettings) -> None:
         self._laboratory, self._timed = laboratory, settings.timed
         profile = laboratory.profile
-        ours = laboratory.blender(profile)
+        ours = laboratory.runtime(profile)
         self._full = Arm("full", BlendSettings("full"), ours)
         self.arms = [
             Arm(selector, BlendSettings("blend", ratio, selector), ours)
@@ -104,17 +104,17 @@ class _Runner:
             remedies = {"shift": False, "correction": None, "edges": Edges(), "full_layers": 0}
             plain = profile.model_copy(update={"int8": False, **remedies})
             self.arms.append(
-                Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), laboratory.blender(plain, Recipe("")))
+                Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), laboratory.runtime(plain, Recipe("")))
             )
 
     def run(self, questions: Sequence[Question], cases: Sequence[Case], label: str) -> list[Outcome]:
         laboratory, by_arm = self._laboratory, [list[Trial]() for _ in self.arms]
-        timed = laboratory.trials.get(self._full.blender, cases[: self._timed], self._full.settings, with_answer=False)
+        timed = laboratory.trials.get(self._full.runtime, cases[: self._timed], self._full.settings, with_answer=False)
         with progress_bar(label, len(cases) * len(self.arms), "trials") as advance:
             for first in range(0, len(cases), _QUESTIONS_A_TURN):
                 for arm, trials in zip(self.arms, by_arm, strict=True):
                     turn = cases[first : first + _QUESTIONS_A_TURN]
-                    trials += laboratory.trials.get(arm.blender, turn, arm.settings, advance=advance)
+                    trials += laboratory.trials.get(arm.runtime, turn, arm.settings, advance=advance)
         return [
             Outcome(
                 question=question.id,

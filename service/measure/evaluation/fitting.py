@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
+from blender.engine.runtime import Runtime
 from blender.evaluation import regression
 from blender.evaluation.trial import precompute_all
-from blender.method.prefill import Blender
 from blender.profile import Correction
 from blender.prompt import Prompt
 from service.ingestion.stores import open_store
@@ -90,12 +90,12 @@ def _passages(builder: PromptBuilder, documents: Sequence[Document]) -> Iterator
             yield Passage(body[segment.start : segment.end]), len(segment.tokens) + 2
 
 
-def fit_correction(laboratory: Laboratory, blender: Blender, prompts: Sequence[Prompt]) -> Correction:
+def fit_correction(laboratory: Laboratory, runtime: Runtime, prompts: Sequence[Prompt]) -> Correction:
     knots = regression.knots_up_to(max(len(prompt.context) for prompt in prompts))
 
     def measure(prompt: Prompt) -> regression.Sums:
-        precompute_all(blender, prompt)
-        return regression.measure(blender, prompt, knots)
+        precompute_all(runtime, prompt)
+        return regression.measure(runtime, prompt, knots)
 
     shown = progress(prompts, "fitting the correction", "prompts")
-    return regression.solve(knots, (laboratory.trials.kept(blender, (knots, p), partial(measure, p)) for p in shown))
+    return regression.solve(knots, (laboratory.trials.kept(runtime, (knots, p), partial(measure, p)) for p in shown))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from blender.checkpoint.checkpoint import Checkpoint
+from blender.engine.runtime import Runtime
 from blender.evaluation.reference import References
 from blender.evaluation.trial import Case
 from blender.kvcache.segment_keys import Recipe
-from blender.method.prefill import Blender
 from blender.profile import Profile
 from blender.prompt import Prompt
 from blender.settings import DEFAULT_KV_DTYPE, MemorySettings
@@ -58,7 +58,9 @@ class Laboratory:
     def full_answer(self, case: Case) -> str:
         return self.model.tokenizer.decode(self.references.get(case.prompt).answer)
 
-    def blender(self, profile: Profile, recipe: Recipe | None = None) -> Blender:
+    def runtime(self, profile: Profile, recipe: Recipe | None = None) -> Runtime:
         store = SegmentStore(self._catalog.disk, memory_bytes=0)
         memory = MemorySettings(prefix_cache_size=sys.maxsize)  # a second turn must find the first, however large
-        return Blender(self.model, profile, store, self._study.model.kv_dtype or DEFAULT_KV_DTYPE, memory, recipe)
+        return Runtime.assemble(
+            self.model, profile, store, self._study.model.kv_dtype or DEFAULT_KV_DTYPE, memory, recipe
+        )

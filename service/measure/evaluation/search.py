@@ -1,4 +1,4 @@
-"""Calibration's search: each step tries settings on the questions, and keeps the best in the blender's profile."""
+"""Calibration's search: each step tries settings on the questions, and keeps the best in the profile."""
 
 import bisect
 import logging
@@ -27,8 +27,8 @@ _REMEDY_RATIO = 0.06
 _EDGES = (Edges(end=2), Edges(start=4, end=2))
 _PROBE_DEPTH = 3 / 4
 _NOISE = 1e-3  # KL below this is the arithmetic's
-_USUAL_RATIOS = 3  # how many the search tries for a group
-_USUAL_SHARE = 0.1  # of a full prefill, what a trial of the search costs on average
+_USUAL_RATIOS = 4  # how many the search tries for a group
+_USUAL_SHARE = 0.15  # of a full prefill, what a trial of the search costs on average
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +85,11 @@ class ProfileSearch:
     def __init__(self, laboratory: Laboratory, profile: Profile, groups: Sequence[Group], budget: float) -> None:
         self._laboratory, self._groups, self._budget = laboratory, groups, budget
         self._shortest = min(groups, key=lambda group: group.tokens)
-        self.blender = laboratory.blender(profile)
+        self.runtime = laboratory.runtime(profile)
 
     def expected_seconds(self, fitted: Sequence[Prompt], selectors: int) -> float:
         """For a first run, from the rates that were measured at the start."""
-        rates, cases = self.blender.rates, [case for group in self._groups for case in group.cases]
+        rates, cases = self.runtime.prefiller.rates, [case for group in self._groups for case in group.cases]
 
         def prefill(tokens: float) -> float:
             return rates.compute_seconds(tokens, tokens / 2)
@@ -109,17 +109,17 @@ class ProfileSearch:
         self._laboratory.references.release()
         for group in self._groups:
             for case in progress(group.cases, f"{group.name}: precompute"):
-                precompute_all(self.blender, case.prompt)
+                precompute_all(self.runtime, case.prompt)
 
     def _set(self, **fields: object) -> None:
-        self.blender.profile = self.blender.profile.model_copy(update=fields)
+        self.runtime.prefiller.profile = self.runtime.prefiller.profile.model_copy(update=fields)
 
     def decide_int8(self, *, forced: bool) -> None:
         """Recomputing nearly everything leaves int8's own error."""
         cases = _spread(self._shortest.cases, SPOT_CHECKS)
         is_accurate = partial(self._meets, "int8", cases, "full-view", 0.95, self._budget * _INT8_SHARE_OF_BUDGET)
-        self._set(int8_attention=self.blender.profile.int8)
-        if self.blender.profile.int8 and not is_accurate():
+        self._set(int8_attention=self.runtime.prefiller.profile.int8)
+        if self.runtime.prefiller.profile.int8 and not is_accurate():
             self._set(int8_attention=False)
             self._set(int8=forced or is_accurate())
 
@@ -133,18 +133,18 @@ class ProfileSearch:
             "the shift": {"shift": True},
         }
         for name, fields in remedies.items():
-            before = self.blender.profile
+            before = self.runtime.prefiller.profile
             self._set(**fields)
             if _is_clearly_lower(found := self._spot_check(f"with {name}", selector), best):
                 log.info("Keeping %s.", name)
                 best = found
             else:
-                self.blender.profile = before
+                self.runtime.prefiller.profile = before
 
     def shorten_probe(self) -> None:
         """The probe leaves out its last layers, unless that clearly raises KL."""
         whole = self._spot_check("probing in every layer", "full-view")
-        self._set(probe_layers=math.ceil(self.blender.model.geometry.layers * _PROBE_DEPTH))
+        self._set(probe_layers=math.ceil(self.runtime.model.geometry.layers * _PROBE_DEPTH))
         if _is_clearly_lower(whole, self._spot_check("probing in fewer layers", "full-view")):
             self._set(probe_layers=None)
 
@@ -157,10 +157,10 @@ class ProfileSearch:
         return kls
 
     def rank_layers(self) -> None:
-        laboratory, geometry = self._laboratory, self.blender.model.geometry
+        laboratory, geometry = self._laboratory, self.runtime.model.geometry
         prompts = [case.prompt for group in self._groups for case in _spread(group.cases, SPOT_CHECKS)]
         merits = [
-            layer_merits(self.blender, p, laboratory.references.get(p)).tolist() for p in progress(prompts, "layers")
+            layer_merits(self.runtime, p, laboratory.references.get(p)).tolist() for p in progress(prompts, "layers")
         ]
         means = [statistics.fmean(column) for column in zip(*merits, strict=True)]
         ranking = sorted(seeing_layers(geometry, geometry.max_model_len), key=lambda layer: -means[layer])
@@ -197,7 +197,7 @@ class ProfileSearch:
         with progress_bar(label, len(cases), "questions") as advance:
             for first in range(0, len(cases), SPOT_CHECKS):
                 some = cases[first : first + SPOT_CHECKS]
-                trials = self._laboratory.trials.get(self.blender, some, settings, with_answer=False, advance=advance)
+                trials = self._laboratory.trials.get(self.runtime, some, settings, with_answer=False, advance=advance)
                 kls += [trial.kl for trial in trials]
                 if sum(kls) > most:
                     break

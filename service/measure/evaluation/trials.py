@@ -9,10 +9,10 @@ from dataclasses import asdict, replace
 from importlib import resources
 from pathlib import Path
 
+from blender.engine.runtime import Runtime
 from blender.evaluation import regression
 from blender.evaluation.reference import Reference, References
 from blender.evaluation.trial import Case, Trial, precompute_all, run_trials
-from blender.method.prefill import Blender
 from blender.settings import BlendSettings
 from blender.startup import describe
 from service.measure.evaluation.settings import Study
@@ -31,7 +31,7 @@ class Trials:
 
     def get(
         self,
-        blender: Blender,
+        runtime: Runtime,
         cases: Sequence[Case],
         settings: BlendSettings,
         *,
@@ -40,26 +40,26 @@ class Trials:
     ) -> list[Trial]:
         unused = {"model", "selector", "ratios", "calibration"}
         unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
-        method = blender.profile.model_dump_json(exclude=unused)
-        recipe = (blender.segment_keys.recipe, blender.segment_keys.kv_dtype)
-        setup = _hash((self._setup, describe(blender.model), method, recipe, with_answer))
+        method = runtime.prefiller.profile.model_dump_json(exclude=unused)
+        recipe = (runtime.segment_keys.recipe, runtime.segment_keys.kv_dtype)
+        setup = _hash((self._setup, describe(runtime.model), method, recipe, with_answer))
         paths = {
-            case: self._folder / f"{_hash((setup, _resolved(settings, blender, case), case))}.json" for case in cases
+            case: self._folder / f"{_hash((setup, _resolved(settings, runtime, case), case))}.json" for case in cases
         }
         missing = [case for case, path in paths.items() if not path.exists()]
         self.resumed += len(paths) - len(missing)
         advance(len(cases) - len(missing))
         for case, trial in run_trials(
-            blender, self._ready(blender, missing, settings), settings, with_answer=with_answer
+            runtime, self._ready(runtime, missing, settings), settings, with_answer=with_answer
         ):
             write_atomically(paths[case], json.dumps(asdict(trial)).encode())
             advance(1)
         return [Trial(**json.loads(paths[case].read_bytes())) for case in cases]
 
-    def kept(self, blender: Blender, name: object, measure: Callable[[], regression.Sums]) -> regression.Sums:
+    def kept(self, runtime: Runtime, name: object, measure: Callable[[], regression.Sums]) -> regression.Sums:
         """For a measurement of the model and its stored KV, which the profile has no part in."""
-        identity = (self._setup, blender.model.fingerprint, describe(blender.model), blender.segment_keys.recipe)
-        path = self._folder / f"{_hash((identity, blender.segment_keys.kv_dtype, name))}.safetensors"
+        identity = (self._setup, runtime.model.fingerprint, describe(runtime.model), runtime.segment_keys.recipe)
+        path = self._folder / f"{_hash((identity, runtime.segment_keys.kv_dtype, name))}.safetensors"
         if path.exists():
             self.resumed += 1
         else:
@@ -67,22 +67,24 @@ class Trials:
         return regression.deserialize(path.read_bytes())
 
     def _ready(
-        self, blender: Blender, cases: Sequence[Case], settings: BlendSettings
+        self, runtime: Runtime, cases: Sequence[Case], settings: BlendSettings
     ) -> Iterator[tuple[Case, Reference]]:
         """When a case is given, its KV is on the disk and not in the page cache."""
         for case in cases:
             reference = self._references.get(case.prompt)
             if settings.mode != "full":
-                precompute_all(blender, case.prompt)
-                drop_page_cache(blender.store.disk.path(lookup.key) for lookup in blender.look_up(case.prompt))
+                precompute_all(runtime, case.prompt)
+                drop_page_cache(
+                    runtime.store.disk.path(lookup.key) for lookup in runtime.prefiller.look_up(case.prompt)
+                )
             yield case, reference
 
 
-def _resolved(settings: BlendSettings, blender: Blender, case: Case) -> BlendSettings:
+def _resolved(settings: BlendSettings, runtime: Runtime, case: Case) -> BlendSettings:
     if settings.ratio is not None or not settings.selector:
         return settings
     stored = sum(len(span.matched) for span in case.prompt.spans)
-    return replace(settings, ratio=blender.profile.ratio(settings.selector, stored))
+    return replace(settings, ratio=runtime.prefiller.profile.ratio(settings.selector, stored))
 
 
 def _hash(identity: object) -> str:

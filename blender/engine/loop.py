@@ -1,0 +1,174 @@
+"""The engine's loop. A step advances the decode batch by a token, or one prefill or precompute by a layer."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from blender.engine import decode
+from blender.engine.fairness import TimeShare
+from blender.engine.request import Request, Sequence
+from blender.engine.runtime import Runtime
+from blender.engine.sampling import sample
+from blender.engine.scheduler import Prefilling, Scheduler
+from blender.errors import PoolFullError
+from blender.method.prefill import Prefill
+from blender.settings import SchedulerSettings
+from blender.work import Work
+from storage.kv.segment import SegmentKV
+
+_PREFILL_WEIGHT = 9  # to decoding's 1. Any less would keep the batch from filling up.
+_AWAITED_SHARE = 0.2
+_DECODE = -1  # the prefills' lanes are their indices
+
+
+@dataclass(frozen=True)
+class Precompute:
+    work: Work[SegmentKV]
+    awaited: bool
+    """Whether a client is waiting for it."""
+    result: Future[SegmentKV] = field(default_factory=Future)
+    """Cancelling it stops the work."""
+
+
+class EngineLoop:
+    """Use it from one thread. It never blocks: `wake` is called, on any thread, when what it waits for has come."""
+
+    def __init__(self, runtime: Runtime, settings: SchedulerSettings, wake: Callable[[], None] = lambda: None) -> None:
+        self._runtime, self._settings, self._wake = runtime, settings, wake
+        self.scheduler = Scheduler(runtime, settings.max_running)
+        self.precomputes: deque[Precompute] = deque()
+        self._between_kinds = TimeShare[Literal["requests", "precompute"]]()
+        self._among_requests = TimeShare[int]()
+        self._queued: torch.Event | None = None
+
+    def step(self) -> bool:
+        """False if nothing could be advanced."""
+        batch, prefills = self.scheduler.schedule(), self.scheduler.prefills
+        lanes = {lane: _PREFILL_WEIGHT for lane, prefill in enumerate(prefills) if prefill.ready}
+        lanes |= {_DECODE: 1} if batch else {}
+        if not (kinds := self._shares(has_requests=bool(lanes))):
+            return False
+        kind, started = self._between_kinds.pick(kinds), time.perf_counter()
+        lane = self._among_requests.pick(lanes) if kind == "requests" else None
+        if lane is None:
+            self._advance_precompute(self.precomputes[0])
+        elif lane == _DECODE:
+            self._decode(batch)
+        else:
+            prefills[lane].request.context.run(self._advance_prefill, prefills[lane])
+        if self._runtime.pool.kv.is_cuda and lane != _DECODE:
+            self._keep_pace(alone=len(lanes) + len(kinds) <= 2)
+        seconds = time.perf_counter() - started
+        self._between_kinds.charge(kind, kinds[kind], seconds)
+        if lane is not None:
+            self._among_requests.charge(lane, lanes[lane], seconds)
+        return True
+
+    def _keep_pace(self, *, alone: bool) -> None:
+        """Layers queued on a GPU cannot be overtaken or cancelled. Work that is alone stays one ahead, others none."""
+        previous, self._queued = self._queued, torch.cuda.current_stream().record_event()
+        (previous if alone and previous else self._queued).synchronize()
+
+    def _shares(self, *, has_requests: bool) -> dict[Literal["requests", "precompute"], float]:
+        """Of the time, for the kinds of work that can advance. Precomputes run one by one, in order of arrival."""
+        for cancelled in [one for one in self.precomputes if one.result.cancelled()]:
+            cancelled.work.close()
+            self.precomputes.remove(cancelled)
+        if not self.precomputes:
+            return {"requests": 1} if has_requests else {}
+        if not has_requests:
+            return {"precompute": 1}
+        share = max(self._settings.background_share, _AWAITED_SHARE * any(one.awaited for one in self.precomputes))
+        return {"requests": 1 - share, "precompute": share} if share else {"requests": 1}
+
+    def _advance_precompute(self, precompute: Precompute) -> None:
+        with suppress(InvalidStateError):  # it has just been cancelled
+            try:
+                next(precompute.work)
+            except StopIteration as end:
+                self.precomputes.popleft().result.set_result(end.value)
+            except Exception as error:
+                self.precomputes.popleft().result.set_exception(error)
+
+    def _advance_prefill(self, prefill: Prefilling) -> None:
+        try:
+            prefill.awaited = next(prefill.work)
+            if prefill.awaited:
+                prefill.awaited.add_done_callback(lambda _: self._wake())
+        except StopIteration as end:
+            self.scheduler.end_prefill(prefill)
+            if not prefill.sequences[0].answer:
+                self._begin_answers(prefill.sequences, end.value)
+        except Exception as error:
+            if not (isinstance(error, PoolFullError) and self.scheduler.wait_for_room(prefill)):
+                self._fail(prefill.request, error)
+
+    def _begin_answers(self, sequences: list[Sequence], prefill: Prefill) -> None:
+        request, index = sequences[0].request, sequences[0].prompt_index
+        request.prefills[index] = prefill
+        try:
+            request.listener.prefilled(index, prefill.report)
+            logits = prefill.logits.to(self._runtime.model.kernels.device).expand(len(sequences), -1)
+            self._append(sequences, logits, sample([sequence.sampler for sequence in sequences], logits))
+        except Exception as error:
+            self._fail(request, error)
+
+    def _decode(self, batch: list[Sequence]) -> None:
+        """If the step fails, each sequence runs alone, so that only those at fault fail."""
+        runtime, batches = self._runtime, [batch]
+        for some in batches:
+            rows = self.scheduler.make_room(some)
+            for one, _ in rows:
+                one.sparse = runtime.decodes_sparsely(one.request.blend, one.position + 1)
+            inputs = [decode.Input(cache, one.answer[-1], one.position, one.sparse) for one, cache in rows]
+            if not (sequences := [one for one, _ in rows]):
+                continue
+            try:
+                logits = decode.step(runtime.model, inputs, runtime.sparsity)
+                tokens = sample([sequence.sampler for sequence in sequences], logits)
+            except Exception as error:
+                if len(sequences) == 1:
+                    self._fail(sequences[0].request, error)
+                else:
+                    batches += [[sequence] for sequence in sequences]
+            else:
+                self._append(sequences, logits, tokens)
+
+    def _append(self, sequences: list[Sequence], logits: Tensor, tokens: list[int | None]) -> None:
+        """logits: [sequences, vocabulary]."""
+        for sequence, own, token in zip(sequences, logits, tokens, strict=True):
+            if sequence.cache is None:  # another choice of its request has failed
+                continue
+            request = sequence.request
+            try:
+                if token is None:
+                    raise FloatingPointError("the model's logits are not numbers")
+                sequence.answer.append(token)
+                wanted = request.listener.token(sequence.choice, token, own)
+                full = sequence.position + 1 >= self._runtime.longest
+                if full or not wanted or len(sequence.answer) >= request.sampling.max_tokens:
+                    self._end(sequence)
+            except Exception as error:
+                self._fail(request, error)
+
+    def _end(self, sequence: Sequence) -> None:
+        request, prompt = sequence.request, sequence.prompt
+        if request.keep and sequence.cache and sequence.number == request.choices - 1:
+            first = request.prefills[sequence.prompt_index]
+            exact_until = len(prompt.tokens) if first.exact_until is None and sequence.sparse else first.exact_until
+            self._runtime.prefixes.keep_turn(
+                prompt, request.blend, sequence.answer[:-1], sequence.cache, first.blended_by, exact_until
+            )
+        self.scheduler.remove(sequence)
+        request.listener.end(sequence.choice)
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        self.scheduler.drop(request)
+        request.listener.fail(error)

@@ -1,0 +1,87 @@
+"""What the engine is asked for, and the sequences that it makes of that."""
+
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from torch import Tensor
+
+from blender.engine.sampling import Sampler
+from blender.kvcache.block_table import BlockTable
+from blender.method.prefill import Prefill
+from blender.method.report import Report
+from blender.prompt import Prompt
+from blender.settings import BlendSettings, Sampling
+
+
+class Listener(Protocol):
+    """Hears of a request's progress on the engine's thread. Nothing follows `fail`, or the last choice's end.
+
+    Choices are numbered through all of the prompts. After a change of `cancelled` or `paused`, wake the engine.
+    """
+
+    @property
+    def cancelled(self) -> bool: ...
+
+    @property
+    def paused(self) -> bool:
+        """Whether it has as many tokens as it can hold for now."""
+
+    def begin(self) -> None:
+        """A prompt's prefill starts."""
+
+    def prefilled(self, prompt: int, report: Report) -> None: ...
+
+    def token(self, choice: int, token: int, logits: Tensor) -> bool:
+        """Whether the choice is to go on. logits: [vocabulary], on the model's device."""
+
+    def end(self, choice: int) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+@dataclass(eq=False)
+class Request:
+    prompts: list[Prompt]
+    """All of one tenant."""
+    blend: BlendSettings
+    sampling: Sampling
+    choices: int
+    """For each prompt."""
+    listener: Listener
+    context: Context = field(default_factory=copy_context)
+    """The caller's, so that a log line has its request's id."""
+    prefills: dict[int, Prefill] = field(default_factory=dict)
+    """Each prompt's first, which a pre-empted sequence repeats."""
+    costs: dict[int, int] = field(default_factory=dict)
+    """How many rows each prompt's prefill is expected to compute."""
+    keep: bool = True
+    """Whether its KV may stay in the prefix cache."""
+
+    @property
+    def tenant(self) -> str:
+        return self.prompts[0].scope.tenant
+
+
+class Sequence:
+    """One choice of one prompt. It has a cache unless it waits for its prefill or has been pre-empted."""
+
+    def __init__(self, request: Request, choice: int) -> None:
+        self.request, self.choice = request, choice
+        self.prompt_index, self.number = divmod(choice, request.choices)
+        self.prompt, seed = request.prompts[self.prompt_index], request.sampling.seed
+        own = replace(request.sampling, seed=None if seed is None else seed + self.number)
+        self.sampler = Sampler(own, self.prompt.tokens)
+        self.answer = self.sampler.tokens
+        self.cache: BlockTable | None = None
+        self.sparse = False
+
+    @property
+    def position(self) -> int:
+        """Of its last token, which has no KV yet."""
+        return len(self.prompt.tokens) + len(self.answer) - 1
+
+    def release(self) -> None:
+        if self.cache:
+            self.cache.release()
+            self.cache = None

@@ -1,0 +1,92 @@
+"""The parts that run a model's requests, put together once, and the description of them that the service gets."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from blender.engine.sparse import Sparsity
+from blender.kvcache.budget import make_pool
+from blender.kvcache.pool import Codes, KVCacheConfig, Pool
+from blender.kvcache.prefix_cache import PrefixCache
+from blender.kvcache.segment_keys import Recipe, SegmentKeys
+from blender.method.precompute import Precomputer
+from blender.method.prefill import Prefiller
+from blender.model.model import Model
+from blender.model.tokenizer import Tokenizer
+from blender.profile import Profile
+from blender.settings import BlendSettings, KVDtype, MemorySettings, Sampling
+from storage.kv.segment_store import SegmentStore
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Any thread may use all of it."""
+
+    tokenizer: Tokenizer
+    segment_keys: SegmentKeys
+    max_model_len: int
+    longest: int
+    """The most tokens that a prompt and its answer may have, which the pool may limit further."""
+    vocabulary: int
+    stop_tokens: frozenset[int]
+    sampling: Sampling
+    """The defaults of its generation config."""
+    device: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Use it from one thread."""
+
+    model: Model
+    store: SegmentStore
+    segment_keys: SegmentKeys
+    pool: Pool
+    prefixes: PrefixCache
+    precomputer: Precomputer
+    prefiller: Prefiller
+    sparsity: Sparsity | None
+
+    @classmethod
+    def assemble(
+        cls,
+        model: Model,
+        profile: Profile,
+        store: SegmentStore,
+        kv_dtype: KVDtype,
+        memory: MemorySettings | None = None,
+        recipe: Recipe | None = None,
+    ) -> Self:
+        memory, recipe = memory or MemorySettings(), recipe or Recipe(digest_share=profile.digest_share)
+        keys = SegmentKeys(model.fingerprint, model.geometry, recipe, kv_dtype)
+        sparsity = Sparsity(model, profile.sparse) if profile.sparse else None
+        config = KVCacheConfig(model, torch.int8 if memory.int8_pool else None, sparsity.codes if sparsity else Codes())
+        pool = make_pool(config, memory.pool_size, store.room_beside_pool)
+        prefixes = PrefixCache(pool, memory.prefix_cache_size)
+        prefiller = Prefiller(model, profile, store, keys, prefixes)
+        return cls(model, store, keys, pool, prefixes, Precomputer(model, keys), prefiller, sparsity)
+
+    @property
+    def longest(self) -> int:
+        return min(self.model.geometry.max_model_len, self.pool.longest)
+
+    def describe(self) -> ModelInfo:
+        model = self.model
+        return ModelInfo(
+            tokenizer=model.tokenizer,
+            segment_keys=self.segment_keys,
+            max_model_len=model.geometry.max_model_len,
+            longest=self.longest,
+            vocabulary=len(model.embedding),
+            stop_tokens=model.stop_tokens,
+            sampling=model.sampling,
+            device=str(model.kernels.device),
+            dtype=str(model.kernels.dtype).removeprefix("torch."),
+        )
+
+    def decodes_sparsely(self, settings: BlendSettings, tokens: int) -> bool:
+        """A request that asks for exact prefill gets exact decoding too."""
+        exact = settings.mode == "full" or settings.ratio == 1
+        return self.sparsity is not None and not exact and tokens >= self.sparsity.settings.min_tokens

@@ -1,0 +1,123 @@
+"""The one thread that owns the model. Other threads post messages to it, and it reads them between two steps."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from blender.engine.loop import EngineLoop, Precompute
+from blender.engine.request import Request
+from blender.engine.runtime import ModelInfo, Runtime
+from blender.settings import SchedulerSettings
+from storage.allocator import freeze_loaded_objects
+from storage.kv.segment import SegmentKV
+
+
+@dataclass(frozen=True)
+class PoolUsage:
+    blocks: int
+    free: int
+    held_by_requests: int
+    preemptions: int
+
+
+class Engine:
+    """Any thread may use it, once `startup` is done.
+
+    It also loads the model: OpenMP keeps a team of workers per calling thread, and a second team slows the first.
+    """
+
+    _runtime: Runtime
+    _loop: EngineLoop
+
+    def __init__(self, load: Callable[[], Runtime], settings: SchedulerSettings) -> None:
+        self.startup: Future[ModelInfo] = Future()
+        self._load, self._settings = load, settings
+        self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._stopping = False
+        self._step_began: float | None = None
+        self._thread = threading.Thread(target=self._run, name="kvblend-engine", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            self._runtime = self._load()
+            self._loop = loop = EngineLoop(self._runtime, self._settings, self.wake)
+        except Exception as error:
+            self.startup.set_exception(error)
+            return
+        freeze_loaded_objects()
+        self.startup.set_result(self._runtime.describe())
+        while not self._stopping:
+            self._step_began = self._step_began or time.monotonic()
+            if loop.step():
+                self._step_began = None
+            else:
+                if not loop.scheduler.prefills:  # one that waits for a disk for ever is a stall too
+                    self._step_began = None
+                self._messages.get()()
+            while not self._messages.empty():
+                self._messages.get()()
+
+    def wake(self) -> None:
+        self._messages.put(lambda: None)
+
+    def submit(self, request: Request) -> None:
+        self._messages.put(lambda: self._loop.scheduler.add(request))
+
+    def precompute(self, tokens: Sequence[int], *, awaited: bool) -> Future[SegmentKV]:
+        """The caller stores the result. `awaited` says that a client is waiting for it."""
+        precompute = Precompute(self._runtime.precomputer.compute(tokens), awaited)
+        precompute.result.add_done_callback(lambda _: self.wake())
+        self._messages.put(lambda: self._loop.precomputes.append(precompute))
+        return precompute.result
+
+    def forget(self, tenant: str) -> Future[None]:
+        """Drops the tenant's earlier turns."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._messages.put(lambda: self._loop.scheduler.forget(tenant))
+        self._messages.put(lambda: done.set_result(None))
+        return done
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+        if self.startup.done():
+            self._thread.join()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def stalled_seconds(self) -> float | None:
+        """How long the step under way has taken."""
+        began = self._step_began
+        return None if began is None else time.monotonic() - began
+
+    @property
+    def running(self) -> int:
+        return self._loop.scheduler.running
+
+    @property
+    def has_room(self) -> bool:
+        return self._loop.scheduler.has_room
+
+    def pool_usage(self) -> PoolUsage:
+        pool = self._runtime.pool
+        held = int((pool.references > self._runtime.prefixes.references).sum())
+        return PoolUsage(pool.blocks, pool.free, held, self._loop.scheduler.preemptions)
+
+    def compute_seconds(self, rows: float, mean_position: float) -> float:
+        return self._runtime.prefiller.rates.compute_seconds(rows, mean_position)
+
+    def drop_removed_segments(self) -> None:
+        """It asks the disk, on the caller's thread."""
+        self._runtime.store.drop_removed()
+
+    def refresh_rates(self) -> None:
+        """It may write to the disk, on the caller's thread."""
+        self._runtime.prefiller.refresh_rates()

@@ -1,0 +1,94 @@
+"""A real server goes on answering while its store is locked, its clients stop reading, or a stream never ends."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+
+from storage.catalog.catalog import Catalog
+from tests.support.rig import DOCUMENTS
+from tests.support.servers import by_id, chat, metric, serving, sources, store, until
+
+LONG = {"messages": [{"role": "user", "content": "Go"}], "stream": True, "ignore_eos": True, "max_tokens": 2000}
+
+
+def test_queries_are_answered_while_the_store_is_locked_and_many_writers_wait(llama, tmp_path):
+    with serving(llama, tmp_path, "--memory-cache-size", "0") as client, closing(Catalog(tmp_path)) as catalog:
+        store(client, DOCUMENTS[:1]).raise_for_status()
+        (damaged,) = tmp_path.glob("segments/*/*")
+        store(client, DOCUMENTS[1:2]).raise_for_status()
+        damaged.write_bytes(b"junk")
+        with ThreadPoolExecutor(50) as pool:
+            with catalog.database.lock():
+                writes = [pool.submit(client.delete, f"/v1/documents/absent-{n}") for n in range(48)]
+                writes.append(pool.submit(store, client, DOCUMENTS[2:]))
+                until(lambda: metric(client, "num_requests_waiting") == len(writes))
+                for _ in range(3):
+                    answer = chat(client, documents=by_id(DOCUMENTS[:2]), blend={"mode": "blend"})
+                    assert sources(answer) == ["miss", "disk"]
+                assert not any(write.done() for write in writes)
+            assert [write.result().status_code for write in writes] == [404] * 48 + [200]
+
+
+def unread_stream(client):
+    body = json.dumps(LONG | {"n": 8, "logprobs": True, "top_logprobs": 20}).encode()
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect((client.base_url.host, client.base_url.port))
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+    connection.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + body)
+    assert connection.recv(12) == b"HTTP/1.1 200"
+    return connection
+
+
+def test_clients_that_stop_reading_turn_nobody_away_and_are_dropped(llama, tmp_path):
+    with serving(llama, tmp_path, "--max-waiting", "2", "--send-timeout-seconds", "3") as client, ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(unread_stream(client))
+        assert chat(client).status_code == 200
+        until(lambda: metric(client, "num_requests_running") + metric(client, "num_requests_waiting") == 0)
+        assert metric(client, "kv_cache_usage_perc") == 0
+        assert metric(client, "request_success_total") == 1
+
+
+def test_a_client_does_not_wait_for_a_job_with_the_same_text(llama, tmp_path):
+    with (
+        serving(llama, tmp_path, "--max-running", "2", "--background-share", "0") as client,
+        client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response,
+        ThreadPoolExecutor() as pool,
+    ):
+        lines = response.iter_lines()
+        next(lines)
+        job = store(client, DOCUMENTS[:1], wait=False).json()["id"]
+        until(lambda: next(lines) is not None and client.get(f"/v1/jobs/{job}").json()["status"] == "running")
+        stored = pool.submit(store, client, DOCUMENTS[:1])
+        assert any(stored.done() for _ in lines)
+        assert stored.result().status_code == 200
+
+
+@pytest.mark.parametrize("background", ["job", "learning"])
+def test_background_work_is_done_while_a_stream_never_ends(llama, tmp_path, background):
+    def stream():
+        with client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response:
+            return any(enough.is_set() for _ in response.iter_lines())
+
+    enough = threading.Event()
+    with (
+        serving(llama, tmp_path, "--max-running", "2", "--background-share", "0.2") as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        cut_short = pool.submit(stream)
+        try:
+            until(lambda: metric(client, "num_requests_running"))
+            if background == "job":
+                job = store(client, DOCUMENTS[:1], wait=False).json()["id"]
+                until(lambda: client.get(f"/v1/jobs/{job}").json()["status"] == "completed")
+            else:
+                chat(client, documents=[{"text": DOCUMENTS[0].text}]).raise_for_status()
+                until(lambda: metric(client, "learned_tokens_total"))
+        finally:
+            enough.set()
+        assert cut_short.result()
