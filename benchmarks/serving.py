@@ -9,9 +9,10 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -59,17 +60,24 @@ def _token_times(url: str, body: dict[str, Any]) -> list[float]:
 
 
 @app.command()
-def decode(model: str = DEFAULT_MODEL, clients: int = 8, repeats: int = 2) -> None:
-    """500-token prompts and 128-token answers. Tokens count from when the last prefill has ended."""
+def decode(model: str = DEFAULT_MODEL, clients: int = 8, repeats: int = 2, url: list[str] | None = None) -> None:
+    """500-token prompts and 128-token answers. Tokens count from when the last prefill has ended.
+
+    Each `--url` is a running server to use instead, such as another build. They take turns on the same prompts.
+    """
     questions = iter(make_rounds(sample_questions(1), 500, repeats * (clients + 1), _builder(model)))
-    rates: dict[int, list[float]] = {1: [], clients: []}
-    with _server(model) as client, ThreadPoolExecutor(clients) as pool:
-        for count in [*rates] * repeats:
+    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack, ThreadPoolExecutor(clients) as pool:
+        urls = url or [stack.enter_context(_server(model)).url]
+        for turn, count in enumerate([1, clients] * repeats):
             bodies = [{"messages": _pasted(next(questions)), "max_tokens": 128} for _ in range(count)]
-            streams = list(pool.map(partial(_token_times, client.url), bodies))
-            start, end = max(times[0] for times in streams), max(times[-1] for times in streams)
-            rates[count].append(sum(at > start for times in streams for at in times) / (end - start))
-    print(json.dumps({"tokens_per_second": rates}))
+            for one in urls[:: -1 if turn // 2 % 2 else 1]:
+                sent, streams = time.perf_counter(), list(pool.map(partial(_token_times, one), bodies))
+                start, end = max(times[0] for times in streams), max(times[-1] for times in streams)
+                own = figures[f"{count} at {one}"]
+                own["first_token_seconds"].append(statistics.fmean(times[0] - sent for times in streams))
+                own["tokens_per_second"].append(sum(at > start for times in streams for at in times) / (end - start))
+    print(json.dumps(figures))
 
 
 def _load(ask: Callable[[Question], Any], questions: Sequence[Question], clients: int) -> dict[str, float]:
