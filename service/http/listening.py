@@ -16,9 +16,8 @@ def listen(settings: ServerSettings) -> socket.socket:
     except OSError as error:
         raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a token can wait 40 ms for an ACK
-    if hasattr(
-        socket, "TCP_USER_TIMEOUT"
-    ):  # closes a connection that takes nothing, some time after its stream is dropped
+    # This closes a connection that takes nothing, some time after its stream is dropped.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1500 * settings.send_timeout_seconds))
     return listener
 

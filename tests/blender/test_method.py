@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from blender.kvcache.block_table import BlockTable
-from blender.kvcache.prefix_cache import PrefixMatch
 from blender.kvcache.segment_keys import Recipe
 from blender.profile import Edges
 from blender.settings import BlendSettings
@@ -30,11 +29,9 @@ def make_rig(request, llama, tmp_path):
 
 
 def scores_of(rig, prompt, name):
-    selector = rig.runtime.prefiller.selector(name, prompt)
-    known = PrefixMatch(BlockTable.alone(rig.model, 2 * len(prompt.tokens)))
-    with rig.runtime.prefiller.open_context(
-        prompt, rig.runtime.prefiller.look_up(prompt), selector, known.cache
-    ) as context:
+    prefiller, cache = rig.runtime.prefiller, BlockTable.alone(rig.model, 2 * len(prompt.tokens))
+    selector = prefiller.selector(name, prompt)
+    with prefiller.open_context(prompt, prefiller.look_up(prompt), selector, cache) as context:
         finish(context.compute_prefix())
         return finish(selector.score(context))[context.stored]
 
