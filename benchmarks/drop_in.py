@@ -123,6 +123,7 @@ def main(file: Path | None = None, segments: int = 100_000, tokens: int = 4000, 
     ):
         _fill(catalog, dict.fromkeys(d.text for question in questions for d in question.documents), segments)
         arguments = ["--store", folder, "--port", "0", "--memory-cache-size", "0"]
+        arguments += ["--prefix-cache-size", "0"]  # an unchanged client cannot turn it off for itself
         arguments += ["--api-key", "app:app", "--api-key", "explicit:explicit"]
         with child_server(arguments) as server, closing(Client(server.url, "explicit")) as client:
             client.precompute(rounds[0].documents, "default")

@@ -116,7 +116,8 @@ def rag(
         client.precompute(rounds[0].documents, "default")
         ask(client, {}, warm_up)
         results["kvblend"] = _load(partial(ask, client, {}), questions[:requests], clients)
-        results["mode: full"] = _load(partial(ask, client, {"blend": {"mode": "full"}}), questions[:requests], clients)
+        full = {"blend": {"mode": "full", "prefix_cache": False}}
+        results["mode: full"] = _load(partial(ask, client, full), questions[:requests], clients)
         results["kvblend again"] = _load(partial(ask, client, {}), questions[requests:], clients)
         results["single stream"] = {"kvblend": ask(client, {"max_tokens": 64}, short).tokens_per_second}
         if peer_url:

@@ -35,6 +35,8 @@ class SparseSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     min_tokens: NonNegativeInt
+    unblended: bool = False
+    """Whether it also applies to a prompt that was not blended, unless that asked for exact prefill."""
     share: Annotated[float, Field(gt=0, le=1)] = 0.25
     layers: dict[NonNegativeInt, Annotated[float, Field(gt=0, le=1)] | Literal["dense", "reuse"]] = {}
     """Those that differ from `share`. `reuse` takes the choice of the last layer before it that made one."""

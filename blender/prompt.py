@@ -1,5 +1,7 @@
 """A prompt as the blender sees it: token ids, and where segments lie in them."""
 
+import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -14,10 +16,15 @@ class Span:
     segment: tuple[int, ...]
     """The segment's tokens when it stands alone, which is how it is stored."""
     positions: range
-    matched: range
-    """The part of `positions` that has the segment's own tokens. At an edge they can merge with their neighbours."""
-    offset: int = 0
-    """The index in `segment` of the first matched token."""
+    matched: Sequence[int]
+    """Those that have the segment's own tokens. Others have merged with a neighbour, or were escaped or re-spaced."""
+    indices: Sequence[int]
+    """Where each of the matched tokens is in `segment`. Both ascend."""
+
+    def after(self, known: int) -> Self:
+        first = bisect.bisect_left(self.matched, known)
+        positions = range(max(known, self.positions.start), self.positions.stop)
+        return replace(self, positions=positions, matched=self.matched[first:], indices=self.indices[first:])
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,14 @@ class Prompt:
     spans: tuple[Span, ...] = ()
     """In order, not overlapping, and ending before the last token."""
     prefix: int = 0
-    """How many leading tokens other requests are likely to share. They end at or before the first span."""
+    """How many leading tokens a blend leaves exact. They end at or before the first span."""
     scope: Scope = field(default_factory=Scope)
     lead: range = range(0)
     """The user's text ahead of a segment, where some clients put the question."""
+    history: range = range(0)
+    """The conversation's earlier turns. The question follows them."""
+    header: int = 1
+    """How many of the last tokens open the answer. The next turn's history may have others in their place."""
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -37,10 +48,8 @@ class Prompt:
         return self.tokens[: self.spans[-1].positions.stop if self.spans else 0]
 
     def after(self, known: int) -> Self:
-        """What is left to do when the first `known` tokens have their KV. They must not end inside a span."""
-        spans = tuple(span for span in self.spans if span.positions.start >= known)
-        if len(spans) == len(self.spans):
-            return self
+        """What is left to do when the first `known` tokens have their KV."""
+        spans = tuple(span.after(known) for span in self.spans if span.positions.stop > known)
         return replace(self, spans=spans, prefix=spans[0].positions.start if spans else known)
 
 
@@ -53,6 +62,6 @@ class Lookup:
     source: Source
 
     @property
-    def stored(self) -> range:
+    def stored(self) -> Sequence[int]:
         """The positions that have stored KV."""
         return range(0) if self.source == "miss" else self.span.matched

@@ -73,10 +73,14 @@ class PrefillBatch(ForwardBatch):
         *,
         int8: bool = False,
         int8_attention: bool = False,
+        in_place: int = 0,
     ) -> None:
-        """tokens, positions: [rows] on the CPU, with positions ascending."""
+        """tokens, positions: [rows] on the CPU, with positions ascending.
+
+        Rows before the position `in_place` write to the cache's blocks even if others share them.
+        """
         self._cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
-        cache.reserve(int(positions[0]), self._end)
+        cache.reserve(max(int(positions[0]), in_place), self._end)
         super().__init__(model, cache.pool, tokens, cache.slot_mapping(positions), int8=int8)
         self._firsts: dict[int | None, Tensor] = {}
         self._int8_attention = int8_attention

@@ -1,6 +1,6 @@
 """What a request or an operator chooses. Nothing here imports torch, so the command line starts quickly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +21,12 @@ class BlendSettings:
     mode: Mode = "auto"
     ratio: float | None = None
     selector: SelectorName | None = None
+    prefix_cache: bool = field(default=True, compare=False)
+    """Whether it may take KV past its first segment from there. Settings that differ only in this share their KV."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.mode == "full" or self.ratio == 1
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,8 @@ class MemorySettings:
     pool_size: int | None = None
     """None sizes the pool by the memory that is free."""
     int8_pool: bool = False
-    prefix_cache_size: int = 384 << 20
+    prefix_cache_size: int | None = None
+    """None leaves it all that requests do not need."""
 
 
 @dataclass(frozen=True)

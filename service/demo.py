@@ -30,7 +30,7 @@ def show(client: Client) -> None:
         "max_tokens": 48,
     }
     for mode in ("full", "blend"):
-        answer = client.ask({**request, "blend": {"mode": mode}})
+        answer = client.ask({**request, "blend": {"mode": mode, "prefix_cache": False}})
         account = answer.last_chunk["blend"]
         work = f"{account['recomputed_tokens']:,} of {account['context_tokens']:,} tokens computed"
         print(

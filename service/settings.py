@@ -54,8 +54,8 @@ class ServerSettings:
     )
     memory_cache_size: int = setting(1 << 30, "Memory for segments that were read lately.", size=True)
     gpu_cache_size: int = setting(2 << 30, "On a GPU, its memory for segments that were read lately.", size=True)
-    prefix_cache_size: int = setting(
-        MemorySettings.prefix_cache_size, "How much of the pool may keep system prompts and earlier turns.", size=True
+    prefix_cache_size: int | None = setting(
+        None, "How much of the pool may keep earlier prompts and answers. The default is all that is free.", size=True
     )
     kv_pool_size: int | None = setting(
         None, "Memory for the KV of all requests. The default follows what is free.", size=True

@@ -71,9 +71,19 @@ class EngineLoop:
             self._among_requests.charge(lane, lanes[lane], seconds)
         return True
 
+    @property
+    def has_spare_work(self) -> bool:
+        """For when no request is there, not even one that waits."""
+        return bool(self.scheduler.refiner.waiting) and not self.scheduler.queue.requests()
+
+    def spare_step(self) -> None:
+        self.scheduler.refiner.step()
+        if self._runtime.pool.kv.is_cuda:
+            self._keep_pace(alone=False)
+
     def _keep_pace(self, *, alone: bool) -> None:
         """Layers queued on a GPU cannot be overtaken or cancelled. Work that is alone stays one ahead, others none."""
-        previous, self._queued = self._queued, torch.cuda.current_stream().record_event()
+        previous, self._queued = self._queued, torch.cuda.current_stream(self._runtime.pool.kv.device).record_event()
         (previous if alone and previous else self._queued).synchronize()
 
     def _shares(self, *, has_requests: bool) -> dict[Literal["requests", "precompute"], float]:
@@ -112,7 +122,7 @@ class EngineLoop:
 
     def _begin_answers(self, sequences: list[Sequence], prefill: Prefill) -> None:
         request, index = sequences[0].request, sequences[0].prompt_index
-        request.prefills[index] = prefill
+        request.provenances[index] = prefill.provenance
         try:
             request.listener.prefilled(index, prefill.report)
             logits = prefill.logits.to(self._runtime.model.kernels.device).expand(len(sequences), -1)
@@ -126,7 +136,8 @@ class EngineLoop:
         for some in batches:
             rows = self.scheduler.make_room(some)
             for one, _ in rows:
-                one.sparse = runtime.decodes_sparsely(one.request.blend, one.position + 1)
+                provenance = one.request.provenances[one.prompt_index]
+                one.sparse = runtime.decodes_sparsely(one.request.blend, provenance, one.position + 1)
             inputs = [decode.Input(cache, one.answer[-1], one.position, one.sparse) for one, cache in rows]
             if not (sequences := [one for one, _ in rows]):
                 continue
@@ -159,15 +170,9 @@ class EngineLoop:
                 self._fail(request, error)
 
     def _end(self, sequence: Sequence) -> None:
-        request, prompt = sequence.request, sequence.prompt
-        if request.keep and sequence.cache and sequence.number == request.choices - 1:
-            first = request.prefills[sequence.prompt_index]
-            exact_until = len(prompt.tokens) if first.exact_until is None and sequence.sparse else first.exact_until
-            self._runtime.prefixes.keep_turn(
-                prompt, request.blend, sequence.answer[:-1], sequence.cache, first.blended_by, exact_until
-            )
+        self.scheduler.keep(sequence)
         self.scheduler.remove(sequence)
-        request.listener.end(sequence.choice)
+        sequence.request.listener.end(sequence.choice, sparse=sequence.sparse)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self.scheduler.drop(request)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
-from blender.method.prefill import Prefill
+from blender.kvcache.prefix_cache import Provenance
 from blender.method.report import Report
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling
@@ -35,7 +35,8 @@ class Listener(Protocol):
     def token(self, choice: int, token: int, logits: Tensor) -> bool:
         """Whether the choice is to go on. logits: [vocabulary], on the model's device."""
 
-    def end(self, choice: int) -> None: ...
+    def end(self, choice: int, *, sparse: bool) -> None:
+        """`sparse` says whether any of its tokens was decoded sparsely."""
 
     def fail(self, error: Exception) -> None: ...
 
@@ -51,8 +52,8 @@ class Request:
     listener: Listener
     context: Context = field(default_factory=copy_context)
     """The caller's, so that a log line has its request's id."""
-    prefills: dict[int, Prefill] = field(default_factory=dict)
-    """Each prompt's first, which a pre-empted sequence repeats."""
+    provenances: dict[int, Provenance] = field(default_factory=dict)
+    """Of each prompt's first prefill, which a pre-empted sequence repeats."""
     costs: dict[int, int] = field(default_factory=dict)
     """How many rows each prompt's prefill is expected to compute."""
     keep: bool = True
@@ -74,6 +75,8 @@ class Sequence:
         self.sampler = Sampler(own, self.prompt.tokens)
         self.answer = self.sampler.tokens
         self.cache: BlockTable | None = None
+        self.provenance = Provenance()
+        self.blended_prefix = 0
         self.sparse = False
 
     @property

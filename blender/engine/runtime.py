@@ -8,7 +8,7 @@ import torch
 from blender.engine.sparse import Sparsity
 from blender.kvcache.budget import make_pool
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
-from blender.kvcache.prefix_cache import PrefixCache
+from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.method.precompute import Precomputer
 from blender.method.prefill import Prefiller
@@ -86,7 +86,8 @@ class Runtime:
             dtype=str(model.kernels.dtype).removeprefix("torch."),
         )
 
-    def decodes_sparsely(self, settings: BlendSettings, tokens: int) -> bool:
+    def decodes_sparsely(self, settings: BlendSettings, provenance: Provenance, tokens: int) -> bool:
         """A request that asks for exact prefill gets exact decoding too."""
-        exact = settings.mode == "full" or settings.ratio == 1
-        return self.sparsity is not None and not exact and tokens >= self.sparsity.settings.min_tokens
+        if self.sparsity is None or settings.is_exact or tokens < self.sparsity.settings.min_tokens:
+            return False
+        return provenance.plan is not None or self.sparsity.settings.unblended

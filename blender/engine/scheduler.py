@@ -2,13 +2,14 @@
 
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from blender.engine.fairness import FairQueue
+from blender.engine.refiner import Prefix, Refiner
 from blender.engine.request import Request, Sequence
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
@@ -47,6 +48,7 @@ class Scheduler:
         self._runtime, self._max_running = runtime, max_running
         self.queue = FairQueue()
         self.prefills: list[Prefilling] = []
+        self.refiner = Refiner(runtime)
         self._blocked = False
         self._paused: set[Request] = set()
         self.preemptions = 0
@@ -56,6 +58,7 @@ class Scheduler:
         """Whether a new request would start without waiting for another."""
 
     def add(self, request: Request) -> None:
+        self.refiner.interrupt()
         self.queue.add(request)
         self._blocked = False
 
@@ -63,6 +66,8 @@ class Scheduler:
         """Drops what was cancelled, starts a prefill if one may start, and returns the sequences that can decode."""
         for request in self.queue.requests():
             if request.listener.cancelled:
+                for sequence in self.queue.of(request):  # a conversation goes on from an answer that was cut short
+                    self.keep(sequence)
                 self.drop(request)
         paused = {request for request in self.queue.requests() if request.listener.paused}
         self._blocked &= paused == self._paused  # the blocks of one that has paused are there for the taking
@@ -107,16 +112,17 @@ class Scheduler:
         request, prompt, earlier = first.request, first.prompt, first.answer[:-1]
         # Each further choice will need its own copy of the last block, or be pre-empted at once.
         copies = min(len(sequences), self._max_running) - 1 if self._holders() else 0
-        room, again = len(earlier) + (1 + copies) * BLOCK_TOKENS, request.prefills.get(first.prompt_index)
+        room, again = len(earlier) + (1 + copies) * BLOCK_TOKENS, request.provenances.get(first.prompt_index)
         prefill = yield from runtime.prefiller.prefill(prompt, request.blend, again=again, room=room)
         with prefill.cache as cache:
             if earlier:
                 yield from extend(runtime.model, cache, earlier, len(prompt.tokens), outputs=0)
-            elif request.keep and prefill.is_exact and not prompt.spans:  # others need not wait for its answer's end
-                runtime.prefixes.keep_prefix(prompt, cache)
+            elif request.keep:  # others need not wait for its answer's end, and a sliding window has dropped nothing
+                runtime.prefixes.keep(prompt.scope, prompt.tokens, cache, prefill.provenance, request.blend)
             cache.trim(length := len(prompt.tokens) + len(earlier))
             for sequence in sequences:
-                sequence.cache = cache.fork(length)
+                sequence.cache, sequence.provenance = cache.fork(length), prefill.provenance
+                sequence.blended_prefix = 0 if earlier else prefill.blended_prefix
         return prefill
 
     def end_prefill(self, prefill: Prefilling) -> None:
@@ -171,8 +177,19 @@ class Scheduler:
         owners = (one for one in reversed(candidates) if one.cache and np.any(users[one.cache.held] == 1))
         victim = next(owners, candidates[-1])
         victim.release()
-        victim.request.keep = False  # its KV may no longer be what the first prefill says of it
         self.preemptions += 1
+
+    def keep(self, sequence: Sequence) -> None:
+        """Leaves its turn in the prefix cache. Documents that have now opened two prompts are to be made exact."""
+        prompt, settings, provenance = sequence.prompt, sequence.request.blend, sequence.provenance
+        if not sequence.request.keep or sequence.cache is None:
+            return
+        if sequence.sparse:
+            provenance = replace(provenance, exact_until=provenance.approximate_from(len(prompt.tokens)))
+        self._runtime.prefixes.keep_turn(prompt, settings, answer := sequence.answer[:-1], sequence.cache, provenance)
+        if (length := sequence.blended_prefix) and settings.mode == "auto" and not sequence.number:
+            end = None if length >= len(prompt.context) else length - length % BLOCK_TOKENS
+            self.refiner.waiting.append(Prefix(prompt.scope, (*prompt.tokens, *answer)[:end], settings))
 
     def remove(self, sequence: Sequence) -> None:
         sequence.release()
@@ -187,6 +204,7 @@ class Scheduler:
 
     def forget(self, tenant: str) -> None:
         """Drops the tenant's earlier turns, and those under way will not be kept."""
+        self.refiner.forget(tenant)
         self._runtime.prefixes.forget(tenant)
         for request in self.queue.requests():
             request.keep &= request.tenant != tenant

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 
 from blender.engine.loop import EngineLoop, Precompute
@@ -13,6 +14,8 @@ from blender.engine.runtime import ModelInfo, Runtime
 from blender.settings import SchedulerSettings
 from storage.allocator import freeze_loaded_objects
 from storage.kv.segment import SegmentKV
+
+_SPARE_AFTER_SECONDS = 0.5  # a client that sends one request after another leaves no spare time
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,24 @@ class Engine:
             return
         freeze_loaded_objects()
         self.startup.set_result(self._runtime.describe())
+        busy_until = time.monotonic()
         while not self._stopping:
             self._step_began = self._step_began or time.monotonic()
             if loop.step():
+                self._step_began, busy_until = None, time.monotonic()
+            elif loop.has_spare_work and time.monotonic() >= busy_until + _SPARE_AFTER_SECONDS:
+                loop.spare_step()
                 self._step_began = None
             else:
                 if not loop.scheduler.prefills:  # one that waits for a disk for ever is a stall too
                     self._step_began = None
-                self._messages.get()()
+                self._read_message(_SPARE_AFTER_SECONDS if loop.has_spare_work else None)
             while not self._messages.empty():
-                self._messages.get()()
+                self._read_message(None)
+
+    def _read_message(self, timeout: float | None) -> None:
+        with suppress(queue.Empty):
+            self._messages.get(timeout=timeout)()
 
     def wake(self) -> None:
         self._messages.put(lambda: None)

@@ -12,7 +12,7 @@ from blender.checkpoint.random_weights import random_checkpoint
 from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
 from blender.evaluation.stock import Stock
-from blender.evaluation.trial import precompute
+from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.pool import KVCacheConfig
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
@@ -84,7 +84,7 @@ class ShapeRace:
         tokens, spans = tuple(range(_SYSTEM_TOKENS)), list[Span]()
         for segment in segments:
             positions = range(len(tokens), len(tokens) + len(segment))
-            tokens, spans = tokens + segment, [*spans, Span(segment, positions, positions)]
+            tokens, spans = tokens + segment, [*spans, Span(segment, positions, positions, range(len(segment)))]
         return Prompt(tokens + self._ids(_QUESTION_TOKENS), tuple(spans), _SYSTEM_TOKENS)
 
     def _time(self, runtime: Runtime, settings: BlendSettings, prompt: Prompt) -> Time:
@@ -93,6 +93,7 @@ class ShapeRace:
         prefill = finish(runtime.prefiller.prefill(prompt, settings))
         first = time.perf_counter()
         with prefill.cache:
+            keep_prefix(runtime, prompt, prefill)
             greedy(self.model, prefill.cache, len(prompt.tokens), prefill.logits, _NEW_TOKENS)
         rate = (_NEW_TOKENS - 1) / (time.perf_counter() - first)
         return first - started, rate, prefill.report.cached_tokens, prefill.report.ratio

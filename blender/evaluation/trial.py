@@ -68,6 +68,12 @@ def precompute_all(runtime: Runtime, prompt: Prompt) -> None:
         precompute(runtime, prompt.scope, span.segment)
 
 
+def keep_prefix(runtime: Runtime, prompt: Prompt, prefill: Prefill) -> None:
+    """Leaves what stands ahead of the first segment in the prefix cache."""
+    if prompt.spans:
+        runtime.prefixes.keep(prompt.scope, prompt.tokens[: prompt.prefix], prefill.cache, prefill.provenance, None)
+
+
 def run_trials(
     runtime: Runtime, cases: Iterable[tuple[Case, Reference]], settings: BlendSettings, *, with_answer: bool = True
 ) -> Iterator[tuple[Case, Trial]]:
@@ -99,12 +105,14 @@ def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> tup
     if case.first_turn:
         earlier = finish(runtime.prefiller.prefill(case.first_turn, settings))
         with earlier.cache:
-            runtime.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.blended_by)
+            runtime.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.provenance)
     started = time.perf_counter()
     prefill = finish(runtime.prefiller.prefill(case.prompt, settings))
     seconds = time.perf_counter() - started
     if case.first_turn:  # no later trial may start from it
         runtime.prefixes.forget(case.prompt.scope.tenant)
+    else:  # a server would have the system prompt, but each trial must do its own work on the segments
+        keep_prefix(runtime, case.prompt, prefill)
     return prefill, seconds
 
 
@@ -113,7 +121,7 @@ def _compare(
 ) -> Trial | _Diverged:
     (prefill, seconds), start = _timed_prefill(runtime, case, settings), len(case.prompt.tokens)
     model, logits, compared = runtime.model, prefill.logits, len(reference.log_probs)
-    sparse = runtime.decodes_sparsely(settings, start + 1)
+    sparse = runtime.decodes_sparsely(settings, prefill.provenance, start + 1)
     if forced := reference.answer[: None if with_answer else compared][:-1]:
         logits = torch.cat([logits, follow(model, prefill.cache, start, forced, runtime.sparsity if sparse else None)])
     gap = reference.log_probs - logits[:compared].log_softmax(-1)

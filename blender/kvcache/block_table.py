@@ -13,7 +13,8 @@ from blender.model.model import Model
 from blender.specs import BLOCK_TOKENS, blocks_for
 from storage.kv.quantization import decode
 
-_GONE = -1
+GONE = -1
+"""Stands for a block that has left a sliding window."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ def store_kv(pool: Pool, layer: int, kv: Tensor, slot_mapping: SlotMapping, shif
     rotation, slots = model.layers[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
     target = pages if kv.shape[0] == pages.shape[1] else pages[:, :1]
     model.kernels.store_kv(kv, target, slots, (rotation, slot_mapping.positions) if rotation else None, shift)
+
+
+def continuable(config: KVCacheConfig, blocks: np.ndarray, tokens: int) -> int:
+    """The most tokens, up to so many, behind which a next one finds all that it sees. blocks: [groups, blocks]."""
+
+    def is_whole(length: int) -> bool:
+        tables = zip(blocks, config.groups, strict=True)
+        return all(GONE not in table[spec.first_block(length + 1) : blocks_for(length)] for table, spec in tables)
+
+    return next(filter(is_whole, (tokens, *range(tokens // BLOCK_TOKENS * BLOCK_TOKENS, 0, -BLOCK_TOKENS))), 0)
 
 
 class BlockTable:
@@ -50,6 +61,14 @@ class BlockTable:
         cache.reserve(0, tokens)
         return cache
 
+    @classmethod
+    def sharing(cls, pool: Pool, blocks: np.ndarray) -> Self:
+        """blocks: [groups, blocks]. Nobody pays for a copy of one before writing to it."""
+        cache = cls(pool)
+        cache.blocks = blocks.copy()
+        pool.share(cache.held)
+        return cache
+
     def __enter__(self) -> Self:
         return self
 
@@ -58,7 +77,7 @@ class BlockTable:
 
     @property
     def held(self) -> np.ndarray:
-        held: np.ndarray = self.blocks[self.blocks != _GONE]
+        held: np.ndarray = self.blocks[self.blocks != GONE]
         return held
 
     @property
@@ -70,13 +89,12 @@ class BlockTable:
 
     def _shorten(self, count: int) -> None:
         dropped, self.blocks, self._tables = self.blocks[:, count:], self.blocks[:, :count], ()
-        self.pool.release(dropped[dropped != _GONE])
+        self.pool.release(dropped[dropped != GONE])
 
     def fork(self, tokens: int) -> "BlockTable":
-        """Shares the blocks of the first tokens. Neither pays for a copy until it writes to one."""
-        other = BlockTable(self.pool)
-        other.blocks, other.coded = self.blocks[:, : blocks_for(tokens)].copy(), min(self.coded, tokens)
-        self.pool.share(other.held)
+        """Shares the blocks of the first tokens."""
+        other = BlockTable.sharing(self.pool, self.blocks[:, : blocks_for(tokens)])
+        other.coded = min(self.coded, tokens)
         return other
 
     def reserve(self, start: int, end: int) -> None:
@@ -104,14 +122,9 @@ class BlockTable:
         if self.blocks.shape[1] > blocks_for(tokens):
             self._shorten(blocks_for(tokens))
         for table, spec in zip(self.blocks, self.pool.config.groups, strict=True):
-            if (first := spec.first_block(tokens)) and table[first - 1] != _GONE:
-                self.pool.release(table[:first][table[:first] != _GONE])
-                table[:first], self._tables = _GONE, ()
-
-    def can_continue(self, tokens: int) -> bool:
-        """Whether it still has all that the token after the first `tokens` would see."""
-        tables = zip(self.blocks, self.pool.config.groups, strict=True)
-        return all(_GONE not in table[spec.first_block(tokens + 1) : blocks_for(tokens)] for table, spec in tables)
+            if (first := spec.first_block(tokens)) and table[first - 1] != GONE:
+                self.pool.release(table[:first][table[:first] != GONE])
+                table[:first], self._tables = GONE, ()
 
     def table(self, layer: int) -> Tensor:
         if not self._tables:

@@ -60,7 +60,7 @@ class Loader:
                 self._store.discard(error)
 
     def stage(self, hits: Sequence[Lookup], loading: Loading) -> Staging:
-        if self._stream:
+        if self._stream and hits:
             return CudaStaging(hits, loading, self._device, self._stream)
         return Staging(hits, loading, self._device)
 

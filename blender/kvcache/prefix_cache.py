@@ -1,145 +1,151 @@
-"""KV of earlier requests, for prompts that begin with the same tokens.
+"""KV of earlier requests, for prompts that begin with the same tokens or repeat a conversation's history.
 
-A follow-up, which holds the whole of an earlier prompt and has its blend settings, takes all that they share. Any other
-prompt takes exact KV only, and none past its own first segment: blended KV was chosen for one question, and a request
-that asks for a mode must get that mode's work.
+Exact KV serves any request. Approximate KV serves only requests with the blend settings that made it.
 """
 
-from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from blender.kvcache.block_table import BlockTable
+from blender.kvcache.block_table import GONE, BlockTable, continuable
+from blender.kvcache.moving import Move, no_positions
 from blender.kvcache.pool import Pool
+from blender.kvcache.radix_tree import Entry, Lineage, RadixTree, Tokens
+from blender.kvcache.turns import Turns
 from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
-from blender.specs import BLOCK_TOKENS
+from blender.specs import BLOCK_TOKENS, blocks_for
 from storage.keys import Scope
 
-_MOST_ENTRIES = 64  # bounds the search in `find`
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is approximate in a sequence's KV."""
+
+    exact_until: int | None = None
+    """None if nothing is."""
+    plan: BlendPlan | None = None
+    """That of the last blend, if there was one. Sparse decoding approximates too."""
+    stale: np.ndarray = field(default_factory=no_positions)
+    """The positions whose KV was computed in another context."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.exact_until is None
+
+    def approximate_from(self, position: int) -> int:
+        return position if self.exact_until is None else self.exact_until
 
 
 @dataclass(frozen=True)
 class PrefixMatch:
-    """A new cache that shares the KV of a prompt's first tokens."""
+    """It holds no block, so it is good only until the pool next gives one out."""
 
-    cache: BlockTable
-    tokens: int = 0
-    blended_by: BlendPlan | None = None
-    exact_until: int | None = None
-    """None if all of that KV is exact."""
-
-
-@dataclass(frozen=True)
-class _Entry:
-    scope: Scope
-    tokens: tuple[int, ...]
-    held: int
-    """At most this many of the tokens have their KV kept."""
-    exact: int
-    """How many of the tokens have exact KV."""
-    asked: int = 0
-    """How many were a turn's prompt. A prefix has no settings, and no follow-ups."""
-    settings: BlendSettings | None = None
-    blended_by: BlendPlan | None = None
+    tokens: int
+    path: Sequence[Entry]
+    blocks: np.ndarray
+    """[groups, blocks]."""
+    provenance: Provenance
 
 
 class PrefixCache:
-    """It holds blocks of the pool, up to its size, and gives them back when the pool runs short."""
+    """It holds any blocks that requests leave, or up to `size_bytes`, and gives them back when the pool runs short."""
 
-    def __init__(self, pool: Pool, size_bytes: int) -> None:
-        self._pool, self._size = pool, size_bytes
-        self._caches: OrderedDict[_Entry, BlockTable] = OrderedDict()
-        self.references = np.zeros_like(pool.references)
+    def __init__(self, pool: Pool, size_bytes: int | None) -> None:
+        self._pool, self._tree, self._turns = pool, RadixTree(pool), Turns()
+        self._most_blocks = pool.blocks if size_bytes is None else size_bytes // pool.config.block_bytes
+        self.references = self._tree.references
         """Its own part of the pool's."""
-        pool.reclaim = self._reclaim
+        pool.reclaim = self._tree.reclaim
 
-    def match(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, _Entry | None]:
-        """How many of the prompt's tokens it has."""
-        own = [(_usable(entry, prompt, settings), entry) for entry in self._caches if entry.scope == prompt.scope]
-        usable = [(tokens, entry) for tokens, entry in own if tokens and self._caches[entry].can_continue(tokens)]
-        return max(usable, key=lambda found: (found[0], -len(found[1].tokens))) if usable else (0, None)
+    def match(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
+        """As much of the prompt as its settings let it take."""
+        reach, lineage = len(prompt.tokens) - 1, None if settings.is_exact else settings
+        if not settings.prefix_cache:
+            reach, lineage = prompt.prefix if prompt.spans else 0, None
+        elif settings.mode == "blend":  # it is there to measure blending, so it blends all outside an earlier turn
+            earlier = self._turns.continued(prompt, settings)
+            reach = next((span.positions.start for span in prompt.spans if span.positions.start >= earlier), reach)
+            lineage = lineage if earlier else None
+        tokens = prompt.tokens[:reach]
+        exact = self.longest(prompt.scope, tokens, None)
+        other = self.longest(prompt.scope, tokens, lineage) if lineage else exact
+        price = BLOCK_TOKENS if settings.mode == "auto" else 0  # in tokens, what an exact start is worth
+        return other if other.tokens > exact.tokens + price else exact
 
-    def find(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
-        tokens, entry = self.match(prompt, settings)
-        if entry is None:
-            return PrefixMatch(BlockTable(self._pool))
-        self._caches.move_to_end(entry)
-        cache = self._caches[entry].fork(tokens)
-        return (
-            PrefixMatch(cache, tokens, entry.blended_by, entry.exact)
-            if tokens > entry.exact
-            else PrefixMatch(cache, tokens)
-        )
+    def longest(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> PrefixMatch:
+        path, length = self._tree.match(scope, tokens, lineage)
+        length = continuable(self._pool.config, blocks := self._blocks(path), length)
+        path = path[: blocks_for(length)]
+        first = next((index for index, entry in enumerate(path) if not self._tree.is_exact(entry)), None)
+        provenance = Provenance()
+        if first is not None:
+            bits = np.array([entry.stale for entry in path], dtype="<u8").view(np.uint8)
+            stale = np.flatnonzero(np.unpackbits(bits, bitorder="little")[:length])
+            plan = next((entry.plan for entry in reversed(path) if entry.plan), None)
+            provenance = Provenance(first * BLOCK_TOKENS, plan, stale)
+        return PrefixMatch(length, path, blocks[:, : len(path)], provenance)
 
-    def keep_prefix(self, prompt: Prompt, cache: BlockTable) -> None:
-        """Keeps the prompt's prefix, or as much of it as fits."""
-        length = self._fitting(cache, prompt.prefix)
-        entry = _Entry(prompt.scope, prompt.tokens[:length], length, length)
-        if entry not in self._caches:
-            self._keep(entry, cache)
+    def _blocks(self, path: Sequence[Entry]) -> np.ndarray:
+        return np.array([entry.blocks for entry in path], dtype=np.int64).reshape(-1, len(self._pool.config.groups)).T
+
+    def take(self, match: PrefixMatch) -> BlockTable:
+        """A new cache that shares the match's blocks."""
+        self._tree.touch(match.path[: match.tokens // BLOCK_TOKENS])
+        return BlockTable.sharing(self._pool, match.blocks)
+
+    def moved_history(self, prompt: Prompt, settings: BlendSettings) -> Move:
+        """The KV that earlier turns have for the prompt's history, outside its prefix and its spans."""
+        wanted = np.zeros(len(prompt.tokens), dtype=bool)
+        wanted[max(prompt.history.start, prompt.prefix) : prompt.history.stop] = True
+        for span in prompt.spans:
+            wanted[span.positions.start : span.positions.stop] = False
+        if settings.is_exact or not settings.prefix_cache or not wanted.any():
+            return Move()
+        found = []
+        for repeat in self._turns.repeats(prompt):
+            start = repeat.end - repeat.length
+            if len(targets := start + np.flatnonzero(wanted[start : repeat.end])):
+                path, held = self._tree.match(prompt.scope, tuple(repeat.tokens.tolist()), settings)
+                sources = targets + (len(repeat.tokens) - repeat.end)
+                targets, sources = targets[sources < held], sources[sources < held]
+                blocks = self._blocks(path)[:, sources // BLOCK_TOKENS]
+                whole = (blocks != GONE).all(0)
+                found.append((targets[whole], sources[whole], blocks[:, whole]))
+                wanted[targets[whole]] = False
+        return Move(*(np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True)))
+
+    def keep(
+        self, scope: Scope, tokens: Tokens, cache: BlockTable, provenance: Provenance, settings: BlendSettings | None
+    ) -> None:
+        """The cache has the tokens' KV. Without settings it keeps only what is exact, and of too many, the start."""
+        columns, paths = list(map(tuple, cache.blocks.T.tolist())), []
+        if exact := tokens[: provenance.exact_until]:
+            paths.append(self._tree.insert(scope, exact, None, map(Entry, columns)))
+        if settings and len(exact) < len(tokens):
+            stale = np.zeros(len(columns) * BLOCK_TOKENS, dtype=bool)
+            stale[provenance.stale] = True
+            bits = np.packbits(stale, bitorder="little").view("<u8").tolist()
+            entries = (Entry(blocks, provenance.plan, own) for blocks, own in zip(columns, bits, strict=True))
+            paths.append(self._tree.insert(scope, tokens, settings, entries))
+        for path in reversed(paths):
+            self._tree.touch(path)
+        self._tree.shrink(self._most_blocks)
+
+    def make_exact(self, scope: Scope, tokens: Tokens, cache: BlockTable) -> None:
+        """Puts exact KV in the place of approximate KV, which does not count as a use."""
+        self._tree.insert(scope, tokens, None, (Entry(tuple(blocks)) for blocks in cache.blocks.T.tolist()))
+        self._tree.shrink(self._most_blocks)
 
     def keep_turn(
-        self,
-        prompt: Prompt,
-        settings: BlendSettings,
-        answer: Sequence[int],
-        cache: BlockTable,
-        blended_by: BlendPlan | None,
-        exact_until: int | None = None,
+        self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], cache: BlockTable, provenance: Provenance
     ) -> None:
-        """`answer` has the tokens that decoding has put in the cache. Of too large a turn, it keeps the start."""
-        tokens = (*prompt.tokens, *answer)
-        # A blended turn's prefix is an entry of its own.
-        exact = 0 if blended_by else len(tokens) if exact_until is None else exact_until
-        held = self._fitting(cache, len(tokens))
-        prefix = _Entry(prompt.scope, prompt.tokens[: prompt.prefix], prompt.prefix, prompt.prefix)
-        whole = min(held, exact) >= prompt.prefix and (cache.blocks >= 0).all()
-        if whole and not prompt.spans and prefix in self._caches:  # the turn takes over from it
-            self._drop(prefix)
-        self._keep(_Entry(prompt.scope, tokens, held, exact, len(prompt.tokens), settings, blended_by), cache)
-
-    def _fitting(self, cache: BlockTable, tokens: int) -> int:
-        """How many of the tokens fit, with room left for a few prefixes."""
-        most = self._size * 15 // 16 // self._pool.config.block_bytes
-        return min(tokens, int(((cache.blocks >= 0).sum(0).cumsum() <= most).sum()) * BLOCK_TOKENS)
-
-    def _keep(self, entry: _Entry, cache: BlockTable) -> None:
-        if entry in self._caches:
-            self._drop(entry)
-        if entry.held and cache.can_continue(entry.held):
-            self._caches[entry] = cache.fork(entry.held)
-            self.references[self._caches[entry].held] += 1
-        block_bytes = self._pool.config.block_bytes
-        while len(self._caches) > _MOST_ENTRIES or np.count_nonzero(self.references) * block_bytes > self._size:
-            self._drop(next(iter(self._caches)))
-
-    def _drop(self, entry: _Entry) -> None:
-        with self._caches.pop(entry) as cache:
-            self.references[cache.held] -= 1
-
-    def _reclaim(self, count: int) -> None:
-        """Frees so many blocks, or if it has too few to itself, none."""
-        wanted = self._pool.free + count
-        if np.count_nonzero((self.references > 0) & (self.references == self._pool.references)) >= count:
-            while self._pool.free < wanted:
-                self._drop(next(iter(self._caches)))
+        """`answer` has the tokens that decoding has put in the cache."""
+        self.keep(prompt.scope, (*prompt.tokens, *answer), cache, provenance, settings)
+        if self._most_blocks and (prompt.spans or settings.mode == "blend"):
+            self._turns.add(prompt, settings, answer)
 
     def forget(self, tenant: str) -> None:
-        for entry in [entry for entry in self._caches if entry.scope.tenant == tenant]:
-            self._drop(entry)
-
-
-def _usable(entry: _Entry, prompt: Prompt, settings: BlendSettings) -> int:
-    shared = _common_length(entry.tokens, prompt.tokens[:-1])
-    # The earlier prompt's last token may have merged with the answer's first.
-    if entry.settings == settings and entry.asked - 1 <= shared and entry.asked < len(prompt.tokens):
-        shared = min(shared, entry.held)
-        return next((span.positions.start for span in prompt.spans if shared in span.positions), shared)
-    return min(shared, entry.held, entry.exact, prompt.prefix)
-
-
-def _common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+        self._tree.forget(tenant)
+        self._turns.forget(tenant)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -22,16 +23,29 @@ class Staging:
     def __init__(self, hits: Sequence[Lookup], loading: Loading, device: torch.device) -> None:
         self._hits, self._loading, self._device = hits, loading, device
         self._matched = self._match({key: segment.kv for key, segment in loading.segments.items()})
+        self._kept: Tensor | None = None
+        lengths = [kv.shape[3] for kv in self._matched]
+        if sum(lengths) > sum(len(hit.stored) for hit in hits):
+            starts = accumulate(lengths, initial=0)
+            kept = [np.add(hit.span.indices, at - hit.span.indices[0]) for hit, at in zip(hits, starts, strict=False)]
+            self._kept = torch.from_numpy(np.concatenate(kept)).to(device)
 
     @cached_property
     def _bytes(self) -> list[np.ndarray]:
         return [kv.view(torch.uint8).numpy() for kv in self._matched]
 
     def _match(self, kv: dict[str, Tensor]) -> list[Tensor]:
-        return [kv[hit.key].narrow(3, hit.span.offset, len(hit.span.matched)) for hit in self._hits]
+        """Views from each segment's first matched token to its last. Any others are left out after the joining."""
+        return [kv[hit.key][:, :, :, hit.span.indices[0] : hit.span.indices[-1] + 1] for hit in self._hits]
+
+    def _keep(self, joined: Tensor) -> Tensor:
+        return joined if self._kept is None else joined.index_select(2, self._kept)
 
     def kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], as stored."""
+        return self._keep(self._join(layer))
+
+    def _join(self, layer: int) -> Tensor:
         self._loading.wait(*layer_parts(layer, self._matched[0].shape[1]))
         # numpy slices and joins in less time than torch, and on one thread, which leaves a core to the loading.
         joined = np.concatenate([kv[layer] for kv in self._bytes], axis=2)
@@ -40,7 +54,7 @@ class Staging:
     def keys(self, layer: int) -> Tensor:
         """Plane 0 of that, which is all that it waits for."""
         self._loading.wait(*layer_parts(layer, 1))
-        return torch.cat([kv[layer, :1].to(self._device) for kv in self._matched], dim=2)
+        return self._keep(torch.cat([kv[layer, :1].to(self._device) for kv in self._matched], dim=2))
 
     def copies(self) -> dict[str, SegmentKV]:
         """The segments of which a whole copy is now on the device."""
@@ -80,7 +94,7 @@ class CudaStaging(Staging):
                     self._copies[key][layers].copy_(kv[layers], non_blocking=True)
             self._arrivals.append(self._stream.record_event())
 
-    def kv(self, layer: int) -> Tensor:
+    def _join(self, layer: int) -> Tensor:
         run, index = divmod(layer, LAYERS_A_RUN)
         self._send(run)
         if run not in self._joined:

@@ -17,8 +17,8 @@ _PRIOR_TOKENS = 8
 def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -> Work[Tensor]:
     """Returns logits: [1, vocabulary].
 
-    chosen, samples: [prompt tokens], true for the stored tokens to recompute, and for those of them whose error the
-    other tokens are shifted by.
+    chosen, samples: [prompt tokens], true for the tokens to recompute, and for the stored ones among them whose error
+    the other stored tokens are shifted by.
     """
     wanted, last = chosen | context.fresh, context.model.geometry.layers - 1
     shifter = _Shifter(context, samples, wanted) if samples.any() else None

@@ -1,6 +1,7 @@
 """One request's stored KV on its way into the request's cache."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,7 +23,8 @@ from storage.kv.segment import DIGEST_PARTS, layer_parts
 class Context:
     """A `place` method would block until the parts that it needs have been read, so `arrival` comes before it.
 
-    stored, fresh: [prompt tokens], true where a token has stored KV, and where it has no KV at all.
+    stored, stale, fresh: [prompt tokens], true where a token has stored KV, where the cache already has KV for it that
+    is open to recomputing, and where it has no KV at all.
     segment_numbers: [stored tokens], which of the hits each belongs to.
     exact_layers: in how many of the first layers a selector has left fresh KV for every token.
     """
@@ -36,24 +38,26 @@ class Context:
         loading: Loading,
         staging: Staging,
         profile: Profile,
+        stale: np.ndarray,
     ) -> None:
         self.model, self.prompt, self.cache = model, prompt, cache
         self._loading, self._staging = loading, staging
-        self._arithmetic = {"int8": profile.int8, "int8_attention": profile.int8 and profile.int8_attention}
+        self._int8, self._int8_attention = profile.int8, profile.int8 and profile.int8_attention
         self._tokens = torch.from_numpy(np.array(prompt.tokens))
         self.exact_layers = 0
-        self._placed: set[int] = set()
+        self._placed = set() if hits else set(range(model.geometry.layers))
         self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
         numbers = torch.full([len(prompt.tokens)], -1)
         for number, hit in enumerate(hits):
-            numbers[hit.stored.start : hit.stored.stop] = number
+            np.put(numbers.numpy(), hit.stored, number)
         self.stored, self.segments = numbers >= 0, len(hits)
         self.segment_numbers = numbers[self.stored].to(model.kernels.device)
         self._slot_mapping = cache.slot_mapping(self.stored.nonzero()[:, 0])
-        self.fresh = ~self.stored
+        self.stale = torch.zeros_like(self.stored).index_fill_(0, torch.from_numpy(stale), True)
+        self.fresh = ~(self.stored | self.stale)
         self.fresh[: prompt.prefix] = False
         self._table: Tensor | None = None
-        if profile.correction:
+        if profile.correction and hits:
             device, spans = model.kernels.device, [hit.span for hit in hits]
             self._table = unpack(profile.correction, model.geometry, device)
             terms = interpolation(profile.correction.knots, spans, len(prompt.tokens))
@@ -78,8 +82,14 @@ class Context:
         return self.rows_at(positions, positions)
 
     def rows_at(self, taken: Tensor, positions: Tensor) -> PrefillBatch:
-        """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand."""
-        return PrefillBatch(self.model, self.cache, self._tokens[taken], positions, **self._arithmetic)
+        """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand.
+
+        A stale token of the prefix is refreshed in the prefix cache's own block: whoever shares that can only gain.
+        """
+        options = {"int8": self._int8, "int8_attention": self._int8_attention}
+        return PrefillBatch(
+            self.model, self.cache, self._tokens[taken], positions, in_place=self.prompt.prefix, **options
+        )
 
     def stored_kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], free of position and as stored."""
@@ -104,17 +114,21 @@ class Context:
             shift = Shift(shift.table[:1], shift.indices, shift.weights)
         self.cache.store_kv(layer, self._staging.keys(layer), self._slot_mapping, shift)
 
+    @cached_property
+    def _places(self) -> list[Tensor]:
+        """For each hit, the position of each of its segment's tokens, or -1."""
+        places = [np.full(len(span.segment), -1) for span, _ in self._hits]
+        for own, (span, _) in zip(places, self._hits, strict=True):
+            np.put(own, span.indices, span.matched)
+        return list(map(torch.from_numpy, places))
+
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens], true where a token is in this layer's digests."""
         self._loading.wait(*DIGEST_PARTS)
-        positions, kv, usable = [], [], []
-        for span, segment in self._hits:
-            at = segment.digest_tokens[layer].long() + (span.matched.start - span.offset)
-            positions.append(at)
-            kv.append(segment.digest_kv[layer])
-            usable.append((span.matched.start <= at) & (at < span.matched.stop))
-        kept = torch.cat(usable).nonzero()[:, 0]
-        slots = torch.cat(positions)[kept]
+        pairs = zip(self._places, self._hits, strict=True)
+        positions = torch.cat([places[segment.digest_tokens[layer].long()] for places, (_, segment) in pairs])
+        kv, kept = [segment.digest_kv[layer] for _, segment in self._hits], (positions >= 0).nonzero()[:, 0]
+        slots = positions[kept]
         device = self.model.kernels.device
         if shift := self.correction(layer):
             among_stored = (self.stored.cumsum(0)[slots] - 1).to(device)

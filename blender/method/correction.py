@@ -22,9 +22,8 @@ def interpolation(knots: Knots, spans: Sequence[Span], tokens: int) -> tuple[Ten
     """Which of the table's vectors each of a prompt's tokens gets, and their weights: [tokens, 6] each."""
     from_start, from_end = np.zeros((2, tokens))
     for span in spans:
-        inside = np.arange(span.offset, span.offset + len(span.matched))
-        from_start[span.matched.start : span.matched.stop] = inside
-        from_end[span.matched.start : span.matched.stop] = len(span.segment) - 1 - inside
+        matched, inside = np.array([span.matched, span.indices], dtype=np.int64)
+        from_start[matched], from_end[matched] = inside, len(span.segment) - 1 - inside
     indices, weights, first = [], [], 0
     for own, values in zip(knots.axes, (np.arange(tokens), from_start, from_end), strict=True):
         between = np.interp(np.log1p(values), np.log1p(own), np.arange(len(own)))

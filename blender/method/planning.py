@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from blender.method.costs import Rates
 from blender.profile import Profile
 from blender.settings import PROBES, BlendPlan, BlendSettings, SelectorName
+from blender.specs import BLOCK_TOKENS
 
 # A prediction must beat the safer choice by this much, which covers its error and the cost of placing KV.
 _MARGIN = 0.8
@@ -17,6 +18,7 @@ class PromptSize:
     prompt: int
     prefix: int
     stored: int
+    """In segments and in moved history."""
     question: int
     disk_bytes: int
     layers: int
@@ -24,11 +26,30 @@ class PromptSize:
     """The stored tokens that any ratio above 0 recomputes."""
 
 
+@dataclass(frozen=True)
+class TopUp:
+    """A new question's share of recomputation, among the stale tokens of a prefix that was blended for another."""
+
+    plan: BlendPlan
+    tokens: int
+
+
+def choose_top_up(settings: BlendSettings, stale: int, profile: Profile) -> TopUp | None:
+    """`auto` spends a block at most, so that it costs little more than a plain prefix cache."""
+    plan = _plan(settings, settings.selector or profile.selector, stale, profile)
+    tokens = min(plan.recomputed(stale), BLOCK_TOKENS if settings.mode == "auto" else stale)
+    return TopUp(plan, tokens) if tokens and plan.selector in PROBES else None  # other selectors ignore the question
+
+
+def _plan(settings: BlendSettings, selector: SelectorName, stored: int, profile: Profile) -> BlendPlan:
+    return BlendPlan(selector, profile.ratio(selector, stored) if settings.ratio is None else settings.ratio)
+
+
 def choose_plan(settings: BlendSettings, work: PromptSize, profile: Profile, rates: Rates) -> BlendPlan | None:
     """None stands for exact prefill."""
 
     def plan_for(selector: SelectorName) -> BlendPlan:
-        return BlendPlan(selector, profile.ratio(selector, work.stored) if settings.ratio is None else settings.ratio)
+        return _plan(settings, selector, work.stored, profile)
 
     def seconds(plan: BlendPlan) -> float:
         return _blend_seconds(plan, work, profile, rates)

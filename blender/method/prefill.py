@@ -1,23 +1,26 @@
 """Takes a prompt to its first token: from the prefix cache on, by blending stored segments or by exact prefill."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from blender.kvcache.block_table import BlockTable
+from blender.kvcache.block_table import GONE, BlockTable
 from blender.kvcache.loader import Loader
-from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch
+from blender.kvcache.moving import Move, no_positions
+from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch, Provenance
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.blend import blend
 from blender.method.context import Context
 from blender.method.costs import measure_rates
-from blender.method.planning import PromptSize, choose_plan
+from blender.method.planning import PromptSize, choose_plan, choose_top_up
 from blender.method.probe import LEAD_TOKENS, question_of
-from blender.method.report import Report, Timings, behind_prefix, report_blend, report_exact
+from blender.method.remainder import Remainder
+from blender.method.report import Report, Timings, report_spans
 from blender.method.selectors import Selector, choose_tokens, edge_positions, make_selector
 from blender.model.model import Model
 from blender.profile import Profile
@@ -37,16 +40,9 @@ class Prefill:
     logits: Tensor
     """[1, vocabulary], for the answer's first token."""
     report: Report
-    plan: BlendPlan | None
-    """None stands for exact prefill."""
-    blended_by: BlendPlan | None
-    """None if all of the KV is exact, an earlier turn's too."""
-    exact_until: int | None = None
-    """Where KV begins that an earlier turn decoded sparsely."""
-
-    @property
-    def is_exact(self) -> bool:
-        return self.blended_by is None and self.exact_until is None
+    provenance: Provenance
+    blended_prefix: int
+    """How many tokens came from the prefix cache, if those had been blended."""
 
 
 class Prefiller:
@@ -58,103 +54,131 @@ class Prefiller:
         self.model, self.profile, self.rates = model, profile, measure_rates(model, read_rate(store.disk.root))
         self._store, self._keys, self._prefixes = store, segment_keys, prefixes
         self._loader = Loader(store, segment_keys, model)
-        # Under a sliding window a turn loses its start, so every prompt's prefix has to be kept apart.
-        self._slides = any(spec.sliding_window for spec in model.geometry.specs)
         self._disk_passed_over = False
 
     def prefill(
-        self, prompt: Prompt, settings: BlendSettings, *, again: Prefill | None = None, room: int = 0
+        self, prompt: Prompt, settings: BlendSettings, *, again: Provenance | None = None, room: int = 0
     ) -> Work[Prefill]:
-        """Starts from as much of the prompt as the prefix cache knows. `again` is an earlier prefill to do alike.
+        """Starts from as much of the prompt as the prefix cache knows. `again` is of an earlier prefill to do alike.
 
         If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
+        A segment that proves damaged is discarded, and the prefill starts again with it as a miss.
         """
         yield from self._loader.catch_up()
-        known = self._prefixes.find(prompt, settings)
+        settings = replace(settings, mode="full") if again and again.is_exact else settings
+        cache, damaged = self._prefixes.take(known := self._prefixes.match(prompt, settings)), set[str]()
         try:
-            known.cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
-            rest = prompt.after(known.tokens)
-            prefill = yield from self._prefill_rest(rest, settings, known, again)
-            if (prompt.spans or self._slides) and not known.blended_by and known.exact_until is None:
-                self._prefixes.keep_prefix(prompt, prefill.cache)
+            cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
+            while True:
+                try:
+                    return (yield from self._compute(self._remainder(prompt, settings, known, damaged, again), cache))
+                except DamagedSegmentError as error:
+                    self._store.discard(error)
+                    damaged.add(error.key)
         except BaseException:
-            known.cache.release()
+            cache.release()
             raise
-        earlier = prompt.spans[: len(prompt.spans) - len(rest.spans)]
-        return replace(
-            prefill, report=behind_prefix(prefill.report, earlier, known.blended_by), exact_until=known.exact_until
-        )
 
     def expected_rows(self, prompt: Prompt, settings: BlendSettings) -> int:
         """How many tokens its prefill would compute."""
-        known, _, lookups, plan = self._foresee(prompt, settings)
-        stored = sum(len(lookup.stored) for lookup in lookups)
-        return len(prompt.tokens) - known - (stored - plan.recomputed(stored) if plan else 0)
+        return self._remainder(prompt, settings, self._prefixes.match(prompt, settings)).rows
 
     def load_ahead(self, prompt: Prompt, settings: BlendSettings, begun: Iterable[Prompt]) -> None:
         """Starts to read the segments of the prompt that comes next, once those begun have taken theirs."""
         if not self._loader.is_ahead_for(prompt) and not any(map(self._loader.holds_for, begun)):
             self._loader.drop_ahead()
-            _, rest, lookups, plan = self._foresee(prompt, settings)
-            selector = self.selector(plan.selector, rest) if plan and plan.ratio < 1 else None
-            self._loader.load_ahead(prompt, lookups if selector else [], selector.first_parts() if selector else [])
+            rest = self._remainder(prompt, settings, self._prefixes.match(prompt, settings))
+            selector = self.selector(rest.plan.selector, prompt) if rest.plan and rest.reused else None
+            self._loader.load_ahead(
+                prompt, rest.lookups if selector else [], selector.first_parts() if selector else []
+            )
 
     def drop_ahead(self) -> None:
         self._loader.drop_ahead()
 
-    def _foresee(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, Prompt, list[Lookup], BlendPlan | None]:
-        known = self._prefixes.match(prompt, settings)[0]
-        lookups = self.look_up(rest := prompt.after(known))
-        return known, rest, lookups, choose_plan(settings, self._size(rest, lookups), self.profile, self.rates)
-
     def selector(self, name: SelectorName, prompt: Prompt) -> Selector:
         return make_selector(name, self.profile, self.model.geometry, prompt)
 
-    def _prefill_rest(
-        self, prompt: Prompt, settings: BlendSettings, known: PrefixMatch, again: Prefill | None
-    ) -> Work[Prefill]:
-        """A segment that proves damaged is discarded, and the prefill starts again with it as a miss."""
-        damaged: set[str] = set()
-        while True:
-            lookups = self.look_up(prompt, damaged)
-            size = self._size(prompt, lookups)
-            plan = (again.plan or again.blended_by) if again else choose_plan(settings, size, self.profile, self.rates)
-            if plan is None or plan.recomputed(size.stored) == size.stored:
-                if settings.mode == "auto" and size.disk_bytes:
-                    self._disk_passed_over = True
-                    if choose_plan(settings, replace(size, disk_bytes=0), self.profile, self.rates):
-                        self._loader.warm_up([lookup for lookup in lookups if lookup.source == "disk"])
-                return (yield from self._exact(prompt, lookups, plan, known))
-            try:
-                return (yield from self._blended(prompt, lookups, plan, known))
-            except DamagedSegmentError as error:
-                self._store.discard(error)
-                damaged.add(error.key)
+    def _remainder(
+        self,
+        whole: Prompt,
+        settings: BlendSettings,
+        known: PrefixMatch,
+        damaged: Collection[str] = (),
+        again: Provenance | None = None,
+    ) -> Remainder:
+        lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
+        history = self._prefixes.moved_history(prompt, settings) if whole.spans else Move()
+        size = self._size(prompt, lookups, history)
+        plan = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
+        # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
+        is_open = known.tokens < len(whole.tokens) - 1 and GONE not in known.blocks
+        top_up = choose_top_up(settings, len(known.provenance.stale), self.profile) if is_open else None
+        return Remainder(whole, settings, known, prompt, lookups, history, plan, top_up)
 
-    def _blended(self, prompt: Prompt, lookups: Sequence[Lookup], plan: BlendPlan, known: PrefixMatch) -> Work[Prefill]:
-        selector, probing, blending = self.selector(plan.selector, prompt), Stopwatch(), Stopwatch()
-        edges, started = edge_positions(lookups, self.profile.edges) if plan.ratio else [], time.perf_counter()
-        with self.open_context(prompt, lookups, selector, known.cache) as context:
-            opening, count = time.perf_counter() - started, plan.recomputed(int(context.stored.sum()))
-            yield from context.compute_prefix(known.tokens)
+    def _compute(self, rest: Remainder, cache: BlockTable) -> Work[Prefill]:
+        if rest.plan and rest.reused:
+            return self._blended(rest, rest.plan, cache)
+        size = self._size(rest.prompt, rest.lookups, rest.history)
+        if rest.settings.mode == "auto" and size.disk_bytes:
+            self._disk_passed_over = True
+            if choose_plan(rest.settings, replace(size, disk_bytes=0), self.profile, self.rates):
+                self._loader.warm_up([lookup for lookup in rest.lookups if lookup.source == "disk"])
+        return self._blended(rest, rest.top_up.plan, cache) if rest.top_up else self._exact(rest, cache)
+
+    def _blended(self, rest: Remainder, plan: BlendPlan, cache: BlockTable) -> Work[Prefill]:
+        prompt, earlier, started = rest.prompt, rest.known.provenance, time.perf_counter()
+        lookups, history = (rest.lookups, rest.history) if rest.reused else ([], Move())
+        if history:
+            history.copy_to(cache)
+        # The digest probe saves reading, and the others score stored KV. Without any, there is only the cache to see.
+        name = plan.selector if any(lookup.stored for lookup in lookups) else "full-view"
+        selector, probing, blending = self.selector(name, rest.whole), Stopwatch(), Stopwatch()
+        edges = edge_positions(lookups, self.profile.edges) if plan.ratio else []
+        count = (rest.reusable - rest.reused if rest.reused else 0) + (rest.top_up.tokens if rest.top_up else 0)
+        stale = np.union1d(earlier.stale, history.targets)
+        with self.open_context(prompt, lookups, selector, cache, stale if rest.top_up else history.targets) as context:
+            opening = time.perf_counter() - started
+            yield from context.compute_prefix(rest.known.tokens)
             scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges))
             chosen = picked.index_fill(0, torch.tensor(edges, dtype=torch.long), True)
             # Edges and the other selectors' tokens are unusual ones, so their error says little about the rest.
-            samples = picked & (self.profile.shift and plan.selector in PROBES)
+            samples = picked & context.stored & (self.profile.shift and plan.selector in PROBES)
             logits = yield from blending.timed(blend(context, chosen, samples, self.profile.full_layers))
         timings = Timings(opening + probing.waiting + blending.waiting, probing.running, blending.running)
-        report = report_blend(plan, lookups, known.tokens, timings, chosen, scores)
-        return Prefill(known.cache, logits, report, plan, plan)
+        at = np.flatnonzero(chosen)
+        recomputed: dict[int, float | None] = dict.fromkeys(() if rest.reused else _stored(rest.lookups))
+        recomputed.update(zip(at.tolist(), scores[at].nan_to_num().tolist(), strict=True))
+        stale = np.setdiff1d(np.union1d(stale, np.flatnonzero(context.stored)), at)
+        provenance = Provenance(earlier.approximate_from(prompt.prefix), plan, stale)
+        rows = prompt.prefix - rest.known.tokens + int((chosen | context.fresh).sum())
+        return self._done(rest, cache, logits, provenance, plan, recomputed, rows, timings)
 
-    def _exact(
-        self, prompt: Prompt, lookups: Sequence[Lookup], plan: BlendPlan | None, known: PrefixMatch
-    ) -> Work[Prefill]:
-        watch, tokens = Stopwatch(), prompt.tokens[known.tokens :]
-        logits = yield from watch.timed(extend(self.model, known.cache, tokens, known.tokens))
+    def _exact(self, rest: Remainder, cache: BlockTable) -> Work[Prefill]:
+        watch, start, end = Stopwatch(), rest.known.tokens, len(rest.prompt.tokens)
+        logits = yield from watch.timed(extend(self.model, cache, rest.prompt.tokens[start:], start))
         if watch.paused < watch.running / 20:  # on a GPU, this work goes on during a pause
-            self.rates.observe_compute(len(tokens), (len(prompt.tokens) + known.tokens) / 2, watch.running)
-        report = report_exact(plan, lookups, known.tokens, Timings(blend=watch.running))
-        return Prefill(known.cache, logits, report, plan, known.blended_by)
+            self.rates.observe_compute(end - start, (end + start) / 2, watch.running)
+        provenance, timings = rest.known.provenance, Timings(blend=watch.running)
+        plan = provenance.plan or rest.plan
+        recomputed = dict.fromkeys(_stored(rest.lookups) if plan else range(start, end))
+        return self._done(rest, cache, logits, provenance, plan, recomputed, end - start, timings)
+
+    def _done(
+        self,
+        rest: Remainder,
+        cache: BlockTable,
+        logits: Tensor,
+        provenance: Provenance,
+        plan: BlendPlan | None,
+        recomputed: Mapping[int, float | None],
+        rows: int,
+        timings: Timings,
+    ) -> Prefill:
+        known, exact = rest.known, provenance.is_exact and cache.pool.config.dtype != torch.int8
+        spans = report_spans(rest.whole, rest.lookups, recomputed, blending=plan is not None)
+        report = Report(plan, rest.reason, exact, known.tokens, len(rest.whole.tokens) - rows, spans, timings)
+        return Prefill(cache, logits, report, provenance, known.tokens if known.provenance.plan else 0)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
         keys = [self._keys.key(prompt.scope, span.segment) for span in prompt.spans]
@@ -165,25 +189,30 @@ class Prefiller:
 
     @contextmanager
     def open_context(
-        self, prompt: Prompt, lookups: Sequence[Lookup], selector: Selector, cache: BlockTable
+        self,
+        prompt: Prompt,
+        lookups: Sequence[Lookup],
+        selector: Selector,
+        cache: BlockTable,
+        stale: np.ndarray | None = None,
     ) -> Iterator[Context]:
-        """Starts the loading."""
-        hits = [lookup for lookup in lookups if lookup.stored]
+        """Starts the loading. `stale` has the positions whose KV is in the cache, but may be recomputed."""
+        hits, stale = [lookup for lookup in lookups if lookup.stored], no_positions() if stale is None else stale
         with self._loader.load(hits, selector.first_parts()) as loading:
             staging = self._loader.stage(hits, loading)
-            yield Context(self.model, prompt, cache, hits, loading, staging, self.profile)
+            yield Context(self.model, prompt, cache, hits, loading, staging, self.profile, stale)
             self._loader.finish(loading)
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)
         self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
 
-    def _size(self, prompt: Prompt, lookups: Sequence[Lookup]) -> PromptSize:
+    def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
         on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}
         return PromptSize(
             prompt=len(prompt.tokens),
             prefix=prompt.prefix,
-            stored=sum(len(lookup.stored) for lookup in lookups),
-            question=len(question_of(prompt, self.model.geometry.max_model_len)[0]) if prompt.spans else 0,
+            stored=sum(len(lookup.stored) for lookup in lookups) + len(history),
+            question=len(question_of(prompt, self.model.geometry.max_model_len)[0]),
             disk_bytes=sum(self._keys.shape(tokens).file_bytes for tokens in on_disk.values()),
             layers=self.model.geometry.layers,
             edges=len(edge_positions(lookups, self.profile.edges)),
@@ -194,3 +223,7 @@ class Prefiller:
         if self._disk_passed_over:
             self.rates.disk_bytes_per_second = read_rate(self._store.disk.root)
             self._disk_passed_over = False
+
+
+def _stored(lookups: Sequence[Lookup]) -> Iterator[int]:
+    return (at for lookup in lookups for at in lookup.stored)

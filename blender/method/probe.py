@@ -1,6 +1,6 @@
 """QCOMPUTE: runs the question over stored KV, and scores each token by the highest attention that it gets.
 
-The question never sees a token that has no stored KV.
+The question never sees a token that has no KV yet.
 """
 
 from collections.abc import Collection
@@ -23,10 +23,10 @@ LEAD_TOKENS = 48
 def question_of(prompt: Prompt, max_model_len: int) -> tuple[Tensor, Tensor]:
     """Where the question's tokens are in the prompt, and the positions that they are probed at: [rows] each.
 
-    The question is the end of the lead, and the text after the last segment; of a long one, its two ends. The lead
-    could not see the segments from where it stands, so for the probe it moves behind them.
+    The question is the end of the lead, and the text after the last segment and the history; of a long one, its two
+    ends. The lead could not see the segments from where it stands, so for the probe it moves behind them.
     """
-    start, end = prompt.spans[-1].positions.stop, len(prompt.tokens)
+    start, end = max(len(prompt.context), prompt.history.stop, prompt.prefix), len(prompt.tokens)
     lead = prompt.lead[max(0, len(prompt.lead) - min(LEAD_TOKENS, max_model_len - end)) :]
     tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
     positions = [*range(start, start + len(lead)), *(at + len(lead) for at in tail)]

@@ -1,12 +1,10 @@
 """What a prefill did."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from torch import Tensor
-
-from blender.prompt import Lookup, Span
+from blender.prompt import Lookup, Prompt, Span
 from blender.settings import BlendPlan, SelectorName
 from storage.kv.segment_store import Source
 
@@ -31,13 +29,28 @@ class Timings:
 
 @dataclass(frozen=True)
 class Report:
-    mode: Literal["blend", "full"]
-    ratio: float
-    selector: SelectorName | None
+    plan: BlendPlan | None
+    """That of its own blend, or else of the one that its prefix came from."""
+    reason: str
+    exact: bool
     prefix_tokens: int
-    """How many came from the prefix cache."""
+    """How many the prefix cache had."""
+    cached_tokens: int
+    """How many did not go through the model."""
     spans: list[SpanReport]
     timings: Timings
+
+    @property
+    def mode(self) -> Literal["blend", "full"]:
+        return "blend" if self.plan else "full"
+
+    @property
+    def ratio(self) -> float:
+        return self.plan.ratio if self.plan else 1.0
+
+    @property
+    def selector(self) -> SelectorName | None:
+        return self.plan.selector if self.plan else None
 
     @property
     def context_tokens(self) -> int:
@@ -55,40 +68,15 @@ class Report:
     def reused_tokens(self) -> int:
         return self.context_tokens - self.recomputed_tokens - self.missed_tokens
 
-    @property
-    def cached_tokens(self) -> int:
-        in_prefix = sum(span.tokens for span in self.spans if span.source == "prefix")
-        return self.prefix_tokens + self.reused_tokens - in_prefix
 
+def report_spans(
+    prompt: Prompt, lookups: Sequence[Lookup], recomputed: Mapping[int, float | None], *, blending: bool
+) -> list[SpanReport]:
+    """`lookups` are of what the prefix cache lacks, and `recomputed` is by position. Only a blend can miss tokens."""
 
-def behind_prefix(report: Report, spans: Sequence[Span], blended_by: BlendPlan | None) -> Report:
-    """Adds the spans that came with an earlier turn's KV. If that was blended, so is this."""
-    report = replace(report, spans=[*(SpanReport("prefix", len(s.positions), 0, {}) for s in spans), *report.spans])
-    if blended_by and not any(span.recomputed and report.mode == "blend" for span in report.spans):
-        return replace(report, mode="blend", ratio=blended_by.ratio, selector=blended_by.selector)
-    return report
+    def report(span: Span, lookup: Lookup | None) -> SpanReport:
+        own = {at - span.positions.start: recomputed[at] for at in span.positions if at in recomputed}
+        missed = len(lookup.span.positions) - len(lookup.stored) if lookup and blending else 0
+        return SpanReport(lookup.source if lookup else "prefix", len(span.positions), missed, own)
 
-
-def report_blend(
-    plan: BlendPlan, lookups: Sequence[Lookup], prefix_tokens: int, timings: Timings, chosen: Tensor, scores: Tensor
-) -> Report:
-    """chosen, scores: [prompt tokens]."""
-    is_chosen, score = chosen.tolist(), scores.nan_to_num().tolist()
-    spans = [_report_span(lookup, {at: score[at] for at in lookup.stored if is_chosen[at]}) for lookup in lookups]
-    return Report("blend", plan.ratio, plan.selector, prefix_tokens, spans, timings)
-
-
-def report_exact(plan: BlendPlan | None, lookups: Sequence[Lookup], prefix_tokens: int, timings: Timings) -> Report:
-    """With a plan, this was a blend that left no token to reuse."""
-    if plan:
-        spans = [_report_span(lookup, dict.fromkeys(lookup.stored)) for lookup in lookups]
-        return Report("blend", plan.ratio, plan.selector, prefix_tokens, spans, timings)
-    sizes = [(lookup.source, len(lookup.span.positions)) for lookup in lookups]
-    spans = [SpanReport(source, size, 0, dict.fromkeys(range(size))) for source, size in sizes]
-    return Report("full", 1.0, None, prefix_tokens, spans, timings)
-
-
-def _report_span(lookup: Lookup, recomputed: Mapping[int, float | None]) -> SpanReport:
-    positions = lookup.span.positions
-    in_span = {at - positions.start: score for at, score in recomputed.items()}
-    return SpanReport(lookup.source, len(positions), len(positions) - len(lookup.stored), in_span)
+    return list(map(report, prompt.spans, [*[None] * (len(prompt.spans) - len(lookups)), *lookups]))

@@ -23,7 +23,7 @@ class Selector(Protocol):
         return []
 
     def score(self, context: Context) -> Work[Tensor]:
-        """[prompt tokens]. Only stored tokens' scores count."""
+        """[prompt tokens]. Only stored and stale tokens' scores count."""
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,9 @@ def choose_tokens(
     selector: Selector, context: Context, count: int, edges: Sequence[int]
 ) -> Work[tuple[Tensor, Tensor]]:
     """The scores, and the best-scored tokens that with the edges make up `count`: [prompt tokens] each."""
-    count = max(0, count - len(edges))
+    count, candidates = max(0, count - len(edges)), context.stored | context.stale
     scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
-    return scores, best_tokens(scores, context.stored.index_fill(0, torch.tensor(edges).long(), False), count)
+    return scores, best_tokens(scores, candidates.index_fill(0, torch.tensor(edges).long(), False), count)
 
 
 def best_tokens(scores: Tensor, stored: Tensor, count: int) -> Tensor:

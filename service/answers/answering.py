@@ -147,8 +147,10 @@ class _Relay:
             text.stopped = text.stream.stopped or (query.calls == "one" and text.parser.count > 0)
         return not text.stopped
 
-    def end(self, choice: int) -> None:
-        text = self._texts[choice]
+    def end(self, choice: int, *, sparse: bool) -> None:
+        text, prompt = self._texts[choice], choice // self._query.choices
+        if sparse:
+            self.reports[prompt] = replace(self.reports[prompt], exact=False)
         if not (last := self._delta(choice, text.stream.finish(), final=True)).is_empty:
             self._emit(last)
         stopped = text.stopped or text.stream.stopped

@@ -47,7 +47,7 @@ async def fetch(
     engine: EngineClient, remote: RemoteTier, prompts: Sequence[Prompt], settings: BlendSettings
 ) -> Fetched:
     """What comes too late is a miss for this query, and on the disk for the next."""
-    if settings.mode == "full" or settings.ratio == 1:
+    if settings.is_exact:
         return Fetched()
     started, tokens = time.perf_counter(), segment_tokens(engine.info.segment_keys, prompts)
     if not (fetches := await asyncio.to_thread(remote.fetch, tokens)):

@@ -21,6 +21,8 @@ def account(prompts: Sequence[TokenizedPrompt], ending: Ending, *, explain: bool
     }
     blend = {
         "mode": leading.mode,
+        "reason": leading.reason,
+        "exact": all(report.exact for report in reports),
         "ratio": leading.ratio,
         "selector": leading.selector,
         "context_tokens": sum(report.context_tokens for report in reports),

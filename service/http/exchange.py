@@ -54,8 +54,13 @@ class Exchange:
         if separator is not None and isinstance(separator, list) != of_ids:
             message = "blend.separator must be token ids for a prompt of token ids, and a string for any other."
             raise RequestError(message, param="blend.separator")
-        matcher = matcher_for(self._state.catalog, self.info.segment_keys, self.scope, self._body.collection)
-        return Finding(matcher, separator, self._state.settings.limits.max_query_documents)
+        catalog, keys, limits = self._state.catalog, self.info.segment_keys, self._state.settings.limits
+        return Finding(
+            matcher_for(catalog, keys, self.scope, self._body.collection),
+            separator,
+            limits.max_query_documents,
+            lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),
+        )
 
     def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:
         """It reads the catalog, as `retrieve` does, so both belong in `build`."""
@@ -90,7 +95,7 @@ class Exchange:
         given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
         sampling = replace(replace(self.info.sampling, **given), max_tokens=limit)
         blend, prompts = (
-            BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector),
+            BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector, body.blend.prefix_cache),
             [b.prompt for b in tokenized],
         )
         continues = isinstance(body, CompletionRequest)

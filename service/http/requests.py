@@ -83,6 +83,7 @@ class BlendOptions(Body):
     mode: Mode = "auto"
     ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     selector: SelectorName | None = None
+    prefix_cache: bool = True
     explain: bool = False
     separator: Annotated[str | list[int] | None, BeforeValidator(_check_separator)] = None
 

@@ -140,13 +140,13 @@ async function ask() {
     stream: true,
   };
   try {
-    const blended = await answer(request, { mode: "blend", ratio, explain: true }, signal);
+    const blended = await answer(request, { mode: "blend", ratio, explain: true, prefix_cache: false }, signal);
     $("#passages").append(...blended.account.segments.map(passage));
     if (ratio === null) {
       $("#ratio").value = blended.account.ratio;
       $("#ratio-value").value = `${blended.account.ratio.toFixed(2)}, the model's default`;
     }
-    const full = await answer(request, { mode: "full" }, signal);
+    const full = await answer(request, { mode: "full", prefix_cache: false }, signal);
     const gain = full.seconds / blended.seconds;
     if (gain >= 1.05) $("#blend .time").append(`, ${gain.toFixed(1)}× sooner`);
   } catch (error) {

@@ -4,9 +4,12 @@ import bisect
 import codecs
 from collections.abc import Sequence
 
+import numpy as np
+
 from blender.model.tokenizer import Encoding, Tokenizer
 from blender.prompt import Span
 from service.prompts.messages import Piece, Run
+from storage.search.folding import fold
 
 
 def tokens_in(prompt: Encoding, start: int, end: int) -> range:
@@ -21,6 +24,8 @@ def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
     positions = tokens_in(prompt, piece.start, piece.end)
     if not positions:
         return None
+    if piece.sent:
+        return _align_folded(piece, own, prompt, positions)
     best, best_shift = positions[:0], positions.start
     for quarter in (2, 1, 3):
         character = prompt.ranges[positions[len(positions) * quarter // 4]][0]
@@ -34,7 +39,22 @@ def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
             best, best_shift = range(low, high), shift
         if 2 * len(best) > len(positions):
             break
-    return Span(tuple(own.ids), positions, best, best.start - best_shift)
+    return Span(tuple(own.ids), positions, best, range(best.start - best_shift, best.stop - best_shift))
+
+
+def _align_folded(piece: Piece, own: Encoding, prompt: Encoding, positions: range) -> Span:
+    """Pairs the tokens that are equal and start at the same character of the folded text."""
+    passage, sent, pairs = fold(piece.passage.text), fold(piece.text), []
+    if (offset := passage.find(sent)) >= 0:
+        theirs = np.searchsorted(passage.starts, [start for start, _ in own.ranges]).tolist()
+        ours = offset + np.searchsorted(sent.starts, [prompt.ranges[at][0] - piece.start for at in positions])
+        index = 0
+        for at, character in zip(positions, ours.tolist(), strict=True):
+            alike = range(bisect.bisect_left(theirs, character, index), bisect.bisect_right(theirs, character))
+            if (found := next((one for one in alike if own.ids[one] == prompt.ids[at]), None)) is not None:
+                pairs.append((at, found))
+                index = found + 1
+    return Span(tuple(own.ids), positions, tuple(at for at, _ in pairs), tuple(index for _, index in pairs))
 
 
 def _first_from(encoding: Encoding, character: int) -> int:

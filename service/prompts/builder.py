@@ -15,10 +15,12 @@ from service.prompts.cutting import Segment, cut
 from service.prompts.layout import Finding, covers, joined, lay_out, stored_runs
 from service.prompts.messages import Layout, Message, Piece, Run, gaps
 from service.prompts.rendering import Rendered, encode, render
+from service.prompts.turns import with_turns
 from storage.document import Passage
 from storage.keys import Scope
 
 _CHUNK = 1 << 16
+_MERGED_TOKENS = 2  # so many of a passage's tokens may differ in any prompt
 _QUESTION_CHARACTERS = 300
 _QUESTION_MARK = re.compile(r"\?(?!\w)|[\uff1f\u061f]")
 _DOCUMENTS_ONLY = Finding()
@@ -30,6 +32,8 @@ class Origin:
 
     piece: Piece
     ranges: list[Run]
+    sent: tuple[int, ...] | None = None
+    """Its tokens as a segment of its own, if escapes or spacing have changed enough of them to be worth learning."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class PromptBuilder:
             for index, (message, layout) in enumerate(zip(messages, layouts, strict=True))
         ]
         asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
-        return self._assemble(encoding, layouts, rendered.starts, asking, scope)
+        built = self._assemble(encoding, layouts, rendered.starts, asking, scope, finding)
+        texts = {index: (at, at + len(layouts[index].text.rstrip())) for index, at in rendered.starts.items()}
+        return replace(built, prompt=with_turns(built.prompt, [one.role for one in messages], texts, encoding))
 
     def raw(self, message: Message, scope: Scope, finding: Finding) -> TokenizedPrompt:
         """No chat template. Control tokens are read as such, except inside documents and marked segments."""
@@ -98,7 +104,7 @@ class PromptBuilder:
         first = self._tokenizer.start_tokens
         if encoding.ids[: len(first)] != first:
             encoding = Encoding(first + encoding.ids, [(0, 0)] * len(first) + encoding.ranges)
-        return self._assemble_raw(self._fitting(encoding, "prompt"), layout, scope)
+        return self._assemble_raw(self._fitting(encoding, "prompt"), layout, scope, finding)
 
     def token_ids(self, ids: list[int], scope: Scope, finding: Finding) -> TokenizedPrompt:
         """The ids are run as they are, less the separators."""
@@ -108,25 +114,26 @@ class PromptBuilder:
             raise RequestError(f"The token id {unknown[0]} is not in the model's vocabulary.", param="prompt")
         text, encoding = spell_out(self._tokenizer, ids)
         if len(parts) == 1:
-            return self._assemble_raw(encoding, lay_out([Message("user", text)], finding, self.cut)[0], scope)
+            return self._assemble_raw(encoding, lay_out([Message("user", text)], finding, self.cut)[0], scope, finding)
         located, at = [], len(parts[0])
         for part in parts[1:-1]:
             for start in range(0, len(part), self._segment_tokens):
                 segment = tuple(part[start : start + self._segment_tokens])
                 if positions := range(at + start, min(at + start + len(segment), len(ids) - 1)):
                     low, high = encoding.ranges[positions[0]][0], encoding.ranges[positions[-1]][1]
-                    located.append((Span(segment, positions, positions), Piece(low, high, Passage(text[low:high]))))
+                    span = Span(segment, positions, positions, range(len(positions)))
+                    located.append((span, _origin(Piece(low, high, Passage(text[low:high])), span, encoding)))
             at += len(part)
         return _built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope)
 
     def _controls(self, text: str) -> list[Run]:
         return [found.span() for found in self._tokenizer.control_pattern.finditer(text)]
 
-    def _assemble_raw(self, encoding: Encoding, layout: Layout, scope: Scope) -> TokenizedPrompt:
+    def _assemble_raw(self, encoding: Encoding, layout: Layout, scope: Scope, finding: Finding) -> TokenizedPrompt:
         """Control tokens are not learned: a passage spells them as text, so it would not match the prompt's tokens."""
         controls = self._controls(layout.text)
         layout = replace(layout, plain=[gap for run in layout.plain for gap in gaps(run, controls)])
-        return self._assemble(encoding, [layout], {0: 0}, 0, scope)
+        return self._assemble(encoding, [layout], {0: 0}, 0, scope, finding)
 
     def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
         texts = [text for m in messages for text in (m.content, str(m.extras), *(d.body for d in m.documents))]
@@ -144,20 +151,35 @@ class PromptBuilder:
         return encoding
 
     def _assemble(
-        self, encoding: Encoding, layouts: list[Layout], starts: Mapping[int, int], asking: int, scope: Scope
+        self,
+        encoding: Encoding,
+        layouts: list[Layout],
+        starts: Mapping[int, int],
+        asking: int,
+        scope: Scope,
+        finding: Finding,
     ) -> TokenizedPrompt:
         """`starts` says where each layout's text is in the prompt, and `asking` which of them has the question."""
-        located: list[tuple[Span, Piece]] = []
+        located: list[tuple[Span, Origin]] = []
         lead = range(0)
         for index, start in starts.items():
             for piece in (piece.moved(start) for piece in layouts[index].pieces):
-                span = align(piece, piece.encoding or self._tokenizer.encode(piece.passage.text), encoding)
-                if span and (not located or located[-1][0].positions.stop <= span.positions.start):
-                    located.append((span, piece))
+                found = self._locate(piece, encoding, finding)
+                if found and (not located or located[-1][0].positions.stop <= found[0].positions.start):
+                    located.append(found)
         if located and asking in starts:
             start, end = (starts[asking] + at for at in _lead(layouts[asking]))
-            lead = tokens_in(encoding, start, end) if end <= located[-1][1].start else lead
+            lead = tokens_in(encoding, start, end) if end <= located[-1][1].piece.start else lead
         return _built(encoding, located, layouts, lead, scope)
+
+    def _locate(self, piece: Piece, encoding: Encoding, finding: Finding) -> tuple[Span, Origin] | None:
+        """A passage that was sent in another form takes that form's KV, once it has been learned."""
+        span, sent = align(piece, piece.encoding or self._tokenizer.encode(piece.passage.text), encoding), None
+        if span and piece.sent and len(span.positions) - len(span.matched) > _MERGED_TOKENS:
+            own = self._tokenizer.encode(piece.sent)
+            if finding.is_learned(sent := tuple(own.ids)):
+                span, sent = align(piece := piece.as_sent(), own, encoding), None
+        return (span, _origin(piece, span, encoding, sent)) if span else None
 
 
 def _lead(layout: Layout) -> Run:
@@ -168,13 +190,15 @@ def _lead(layout: Layout) -> Run:
     return next((run for run in short if _QUESTION_MARK.search(layout.text, *run)), before)
 
 
+def _origin(piece: Piece, span: Span, encoding: Encoding, sent: tuple[int, ...] | None = None) -> Origin:
+    ranges = encoding.ranges[span.positions.start : span.positions.stop]
+    return Origin(piece, [(start - piece.start, end - piece.start) for start, end in ranges], sent)
+
+
 def _built(
-    encoding: Encoding, located: Sequence[tuple[Span, Piece]], layouts: list[Layout], lead: range, scope: Scope
+    encoding: Encoding, located: Sequence[tuple[Span, Origin]], layouts: list[Layout], lead: range, scope: Scope
 ) -> TokenizedPrompt:
-    spans, origins = tuple(span for span, _ in located), []
-    for span, piece in located:
-        ranges = encoding.ranges[span.positions.start : span.positions.stop]
-        origins.append(Origin(piece, [(start - piece.start, end - piece.start) for start, end in ranges]))
+    spans, origins = tuple(span for span, _ in located), [origin for _, origin in located]
     prefix = spans[0].positions.start if spans else len(encoding.ids) - 1
     return TokenizedPrompt(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)
 

@@ -25,6 +25,8 @@ class Finding:
     matcher: Matcher | None = None
     separator: str | list[int] | None = None
     max_marked: int = 256
+    is_learned: Callable[[tuple[int, ...]], bool] = lambda _: False
+    """Whether a segment with these tokens has been learned from prompts."""
 
     def check_marks(self, separators: int) -> None:
         if separators - 1 > self.max_marked:
@@ -36,13 +38,21 @@ def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Lay
     contents = [message.content for message in messages]
     inline = [document.body for message in messages for document in message.documents if document.collection is None]
     found = finding.matcher.find([*contents, *inline]) if finding.matcher else [[] for _ in (*contents, *inline)]
-    in_contents, in_inline = found[: len(contents)], dict(zip(inline, found[len(contents) :], strict=True))
+    in_inline = dict(zip(inline, found[len(contents) :], strict=True))
+    in_contents = [
+        [piece for piece in pieces if message.role != "assistant" or not _is_quote(piece)]
+        for message, pieces in zip(messages, found, strict=False)
+    ]
     if isinstance(finding.separator, str):
         inner = _split(contents, in_contents, finding, finding.separator, cut)
     else:
         inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, in_contents, strict=True)]
     layouts = [_with_context(*pair, in_inline, cut) for pair in zip(messages, inner, strict=True)]
     return _without_preamble(messages, layouts)
+
+
+def _is_quote(piece: Piece) -> bool:
+    return piece.end - piece.start < _MATCHED_SHARE * len(piece.passage.text)
 
 
 def _own_pieces(text: str, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:

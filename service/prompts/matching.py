@@ -1,25 +1,29 @@
 """Finds known passages, whole or in part, in a text.
 
-Anchors propose where a passage may lie, and its characters are then compared. There is a bounded number of proposals
-per anchor and of characters per proposal, so the time is linear in the text however many passages are known.
+Anchors propose where a passage may lie, and its characters are then compared, both without white space and escapes.
+There is a bounded number of proposals per anchor and of characters per proposal, so the time is linear in the text
+however many passages are known.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import xxhash
 
 from service.prompts.messages import Piece
 from storage.document import Passage
-from storage.search.anchors import SURE_RUN, anchors_of, characters
+from storage.search.anchors import SURE_RUN, anchors_of
+from storage.search.folding import Folded, fold
 
 Anchored = Callable[[Collection[int]], Iterable[tuple[int, Passage, int]]]
 """Gives the passages that have one of some anchors: the hash, the passage and the anchor's position in it."""
 
 _SHORTEST_PART = 64  # of a passage; anything less is likely a stock phrase
 _PLACES_PER_ANCHOR = 64
+_REACH = 16  # how many characters may agree by chance at the end of a run
 
 
 @dataclass(frozen=True)
@@ -31,40 +35,75 @@ class Matcher:
 
     def find(self, texts: Sequence[str]) -> list[list[Piece]]:
         """Each text's pieces, in order and not overlapping. Documents go before learned text, then longer matches."""
-        places = defaultdict(list)
-        for index, text in enumerate(texts):
-            for anchor, position in anchors_of(text, self.sure_run):
+        places, folded = defaultdict(list), [fold(text) for text in texts]
+        for index, own in enumerate(folded):
+            for anchor, position in anchors_of(own, self.sure_run):
                 places[anchor].append((index, position))
-        proposals: list[dict[tuple[Passage, int], None]] = [{} for _ in texts]
+        proposals: list[dict[Passage, dict[int, None]]] = [defaultdict(dict) for _ in texts]
         for anchor, passage, offset in self.anchored(places) if places else ():
             for index, position in places[anchor][:_PLACES_PER_ANCHOR]:
-                proposals[index][passage, position - offset] = None
-        return [self._choose(text, proposed) for text, proposed in zip(texts, proposals, strict=True)]
+                proposals[index][passage][position - offset] = None
+        return [
+            self._choose(text, [one for pair in proposed.items() for one in _common_runs(text, own, *pair)])
+            for text, own, proposed in zip(texts, folded, proposals, strict=True)
+        ]
 
-    def _choose(self, text: str, proposals: Iterable[tuple[Passage, int]]) -> list[Piece]:
-        def rank(piece: Piece) -> tuple[bool, int, bool, int]:
+    def _choose(self, text: str, found: Iterable[Piece]) -> list[Piece]:
+        def rank(piece: Piece) -> tuple[bool, int, bool, bool, int]:
             passage = piece.passage
-            foreign = passage.collection != self.collection
-            return passage.collection is None, piece.start - piece.end, foreign, len(passage.text)
+            foreign, loose = passage.collection != self.collection, piece.sent is not None
+            return passage.collection is None, piece.start - piece.end, loose, foreign, len(passage.text)
 
-        codes, free, chosen = characters(text), np.ones(len(text), dtype=bool), []
-        found = [piece for passage, origin in proposals for piece in _common_runs(codes, passage, origin)]
+        free, chosen = np.ones(len(text), dtype=bool), []
         for piece in sorted(found, key=rank):
             for start, end in _true_runs(free[piece.start : piece.end], SURE_RUN):
                 part = piece.within(piece.start + start, piece.start + end)
-                if end - start >= min(_SHORTEST_PART, len(piece.passage.text)):
-                    part = _without_strays(part)
+                if end - start >= _SHORTEST_PART or part.text.split() == piece.passage.text.split():
                     free[part.start : part.end] = False
                     chosen.append(part)
         return sorted(chosen, key=lambda piece: piece.start)
 
 
-def _common_runs(codes: np.ndarray, passage: Passage, origin: int) -> Iterator[Piece]:
-    """Where the text agrees with a passage that is laid over it from `origin` on."""
-    low, high = max(0, origin), min(len(codes), origin + len(passage.text))
-    same = codes[low:high] == characters(passage.text[low - origin : high - origin])
-    for start, end in _true_runs(same, SURE_RUN):
-        yield Piece(low + start, low + end, passage, low + start - origin)
+def _common_runs(text: str, folded: Folded, passage: Passage, origins: Iterable[int]) -> Iterator[Piece]:
+    """Where the folded text agrees with a folded passage that is laid over it from each of the origins on."""
+    own = fold(passage.text)
+    for origin in origins:
+        low, high = max(0, origin), min(len(folded), origin + len(own))
+        for start, end in _true_runs(folded.codes[low:high] == own.codes[low - origin : high - origin], SURE_RUN):
+            here, there = slice(low + start, low + end), slice(low + start - origin, low + end - origin)
+            runs = np.array([folded.starts[here], folded.ends[here], own.starts[there], own.ends[there]])
+            yield _piece(text, passage, runs, cut_before=there.start > 0, cut_after=there.stop < len(own))
+
+
+def _piece(text: str, passage: Passage, runs: np.ndarray, *, cut_before: bool, cut_after: bool) -> Piece:
+    """runs: [4, characters], each one's start and end in the text and then in the passage.
+
+    Where the passage is cut, a few characters of a neighbour may agree by chance. They lie beyond a line's end, or
+    beyond a gap that differs, and are left free for their own match.
+    """
+
+    def parts(after: int) -> bool:
+        here, there = text[runs[1, after] : runs[0, after + 1]], passage.text[runs[3, after] : runs[2, after + 1]]
+        return here != there or "\n" in here
+
+    last = runs.shape[1] - 1
+    first = next(filter(parts, range(_REACH - 2, -1, -1)), -1) + 1 if cut_before else 0
+    last = next(filter(parts, range(last + 1 - _REACH, last)), last) if cut_after else last
+    start, end, offset, stop = (int(runs[row, at]) for row, at in enumerate((first, last, first, last)))
+    # White space at the ends belongs to it where it agrees: a leading space is part of the first word's token.
+    before = _shared_space(_behind(text, start), _behind(passage.text, offset))
+    after = _shared_space(text[end : end + _REACH], passage.text[stop : stop + _REACH])
+    sent = text[start - before : end + after]
+    same = sent == passage.text[offset - before : stop + after]
+    return Piece(start - before, end + after, passage, offset - before, sent=None if same else sent)
+
+
+def _behind(text: str, at: int) -> str:
+    return text[max(0, at - _REACH) : at][::-1]
+
+
+def _shared_space(one: str, other: str) -> int:
+    return len(list(takewhile(lambda pair: pair[0] == pair[1] in " \t", zip(one, other, strict=False))))
 
 
 def _true_runs(flags: np.ndarray, shortest: int) -> list[list[int]]:
@@ -73,16 +112,6 @@ def _true_runs(flags: np.ndarray, shortest: int) -> list[list[int]]:
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
     found: list[list[int]] = runs[runs[:, 1] - runs[:, 0] >= shortest].tolist()
     return found
-
-
-def _without_strays(piece: Piece, reach: int = 16) -> Piece:
-    """Drops a few characters of a neighbouring line that agree by chance, so that they are free for their own match."""
-    text, start, end = piece.text, piece.start, piece.end
-    if piece.offset:
-        start += text.rfind("\n", 0, reach) + 1
-    if piece.offset + len(text) < len(piece.passage.text) and (cut := text.find("\n", len(text) - reach)) > 0:
-        end = piece.start + cut
-    return piece.within(start, end)
 
 
 def preamble_hash(earlier: Sequence[str], text: str) -> str:

@@ -41,10 +41,12 @@ class Piece:
     offset: int = 0
     encoding: Encoding | None = field(default=None, compare=False)
     """The passage's, if it is at hand."""
+    sent: str | None = None
+    """The characters themselves, if they differ from the passage's in white space or escapes."""
 
     @property
     def text(self) -> str:
-        return self.passage.text[self.offset : self.offset + self.end - self.start]
+        return self.sent or self.passage.text[self.offset : self.offset + self.end - self.start]
 
     @property
     def origin(self) -> int:
@@ -56,7 +58,13 @@ class Piece:
 
     def within(self, start: int, end: int) -> Self:
         start, end = max(start, self.start), min(end, self.end)
-        return replace(self, start=start, end=max(start, end), offset=start - self.origin)
+        sent = self.sent and self.sent[start - self.start : max(start, end) - self.start]
+        return replace(self, start=start, end=max(start, end), offset=start - self.origin, sent=sent)
+
+    def as_sent(self) -> Self:
+        """As a passage of its own, which belongs to the same document."""
+        passage = replace(self.passage, text=self.text, opening=None)
+        return replace(self, passage=passage, offset=0, encoding=None, sent=None)
 
 
 @dataclass(frozen=True)

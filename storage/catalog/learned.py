@@ -10,6 +10,7 @@ from storage.db.schema import documents, learned, passages
 from storage.document import Document, Passage
 from storage.kv.disk_tier import DiskTier
 from storage.kv.references import let_go, unused
+from storage.search.folding import fold
 from storage.search.indexing import Indexed, remove_passage
 
 
@@ -27,11 +28,15 @@ class Learned:
             else:
                 address = {"tenant": tenant, "collection": passage.collection, "id": passage.document_id}
                 row = connection.execute(sa.select(documents).filter_by(**address)).first()
-                if row is None or passage.text not in Document(row.text, title=row.title).body:
+                if row is None or fold(Document(row.text, title=row.title).body).find(fold(passage.text)) < 0:
                     let_go(connection, [key])
                     return
                 owner = {"document": row.number}
             connection.execute(learned.insert().values(key=key, size=size, used=time.time(), **owner))
+
+    def has(self, key: str) -> bool:
+        with self._database.transaction() as connection:
+            return bool(connection.scalar(sa.select(sa.exists().where(learned.c.key == key))))
 
     def touch(self, keys: Collection[str]) -> None:
         with self._database.writing() as connection:

@@ -4,7 +4,7 @@ import re
 
 import sqlalchemy as sa
 
-FORMAT = 2
+FORMAT = 3
 
 
 class _WithoutNul(sa.TypeDecorator[str]):

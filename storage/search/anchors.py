@@ -1,29 +1,27 @@
 """Anchors: a sample of a text's substrings, chosen so that two texts with a long enough run in common share one.
 
-This is winnowing. Every `GRAM` characters are hashed, and the lowest hash in each window is kept. Anchors are stored,
-so a change to the hash or the sizes needs a migration.
+This is winnowing. Every `GRAM` characters of the folded text are hashed, and the lowest hash in each window is kept.
+Anchors are stored, so a change to the hash or the sizes needs a migration.
 """
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-GRAM = 24
-SURE_RUN = 48
-"""The shortest common run that is sure to hold an anchor of both texts."""
+from storage.search.folding import Folded, fold
+
+GRAM = 20
+SURE_RUN = 38
+"""The shortest common run of folded text that is sure to hold an anchor of both texts."""
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def characters(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
-
-
-def anchors_of(text: str, sure_run: int = SURE_RUN) -> list[tuple[int, int]]:
-    """Each anchor's hash and position, in order."""
-    if len(text) < sure_run:
+def anchors_of(text: str | Folded, sure_run: int = SURE_RUN) -> list[tuple[int, int]]:
+    """Each anchor's hash and its position in the folded text, in order."""
+    codes = (fold(text) if isinstance(text, str) else text).codes
+    if len(codes) < sure_run:
         return []
-    codes, count = characters(text), len(text) - GRAM + 1
-    hashes = np.zeros(count, dtype=np.uint64)
+    hashes = np.zeros(count := len(codes) - GRAM + 1, dtype=np.uint64)
     for step in range(GRAM):
         hashes += codes[step : step + count]
         hashes *= _MULTIPLIER

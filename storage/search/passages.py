@@ -24,7 +24,7 @@ from storage.search.terms import terms_of
 
 _K1, _B = 1.2, 0.75
 _ENDS_READ = 1024  # characters at each end of a long search text
-_APART, _SHORT = 12, 96  # characters
+_APART, _SHORT = 10, 96  # characters, folded and not
 _TERMS_SCORED = 64  # the rarest
 
 HIDDEN = sa.and_(passages.c.document.is_(None), passages.c.shelf.is_not(None))

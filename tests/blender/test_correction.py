@@ -33,7 +33,7 @@ def use(rig, **fields):
 
 
 def test_weights_run_between_knots_by_the_logarithm_and_stay_constant_outside_them():
-    spans = [Span((7,) * 10, range(30, 37), range(31, 37), offset=1), Span((7,), range(9000, 9001), range(9000, 9001))]
+    spans = [Span((7,) * 10, range(30, 37), range(31, 37), range(1, 7)), Span((7,), range(9000, 9001), [9000], [0])]
     features = as_matrix(*interpolation(KNOTS, spans, 9002), KNOTS.vectors)
     assert features[31].tolist() == pytest.approx([0.5, 0.5, 0, 0.5, 0.5, 0, 1])
     assert features[9000].tolist() == [0, 0, 1, 1, 0, 1, 0]

@@ -186,3 +186,16 @@ def test_the_system_prompts_exact_kv_is_reused_within_its_scope(make_rig, stock)
     assert 0 < partly.report.prefix_tokens < first.prefix
     torch.testing.assert_close(partly.logits[0], stock_pass(stock, longer.tokens)[0].logits[0, -1], atol=1e-4, rtol=0)
     assert rig.prefill(rig.prompt(scope=Scope(salt="other")), BlendSettings("full")).report.prefix_tokens == 0
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_of_a_segment_with_tokens_left_out_each_other_gets_its_own_kv(llama, target, tmp_path):
+    rig = Rig(llama, tmp_path, target)
+    rig.store()
+    whole = rig.prompt()
+    spans = [
+        replace(span, matched=tuple(span.matched[1::3]), indices=tuple(span.indices[1::3])) for span in whole.spans
+    ]
+    prompts, kept = (whole, replace(whole, spans=tuple(spans))), [at for span in spans for at in span.matched]
+    one, other = (snapshot(rig.prefill(p, BlendSettings("blend", 0)).cache, len(whole.tokens)) for p in prompts)
+    assert torch.equal(one[:, :, :, kept], other[:, :, :, kept])

@@ -43,7 +43,7 @@ def same(heard, other, tolerance=1e-4):
 def test_a_batch_of_unequal_lengths_gives_stock_logits_with_every_block_selected_too(
     model_folder, variant, target, tmp_path
 ):
-    sparse = SparseSettings(min_tokens=100, share=1.0)
+    sparse = SparseSettings(min_tokens=100, share=1.0, unblended=True)
     rig, stock = Rig(model_folder(variant), tmp_path, target, sparse=sparse), tiny.load_stock(model_folder(variant))
     blend = BlendSettings("auto")  # with nothing stored it is exact, but may decode sparsely
     requests = [ask(rig.prompt(DOCUMENTS[:n]), blend, 70 - 20 * n, 1 + n % 2) for n in range(3)]
@@ -74,7 +74,7 @@ def test_choices_and_a_shared_prefix_take_no_blocks_until_they_differ(llama, tmp
     heard = Heard(lambda _: used.append(pool.blocks - pool.free))
     run(rig, ask(prompt, tokens=2, choices=8, heard=heard))
     whole = -(-len(prompt.tokens) // 64)
-    assert (used[0], max(used)) == (whole, whole + 7)
+    assert (used[0], max(used)) == (whole, whole + 8)  # the prefix cache has the last one too
 
 
 def test_a_failure_or_a_cancellation_leaves_the_others_untouched(llama, tmp_path):
@@ -176,7 +176,7 @@ def test_sparse_settings_decide_the_blocks_the_matrix_and_which_layers_keep_code
 
 
 def test_sparsely_decoded_kv_never_serves_full_however_many_turns_it_has_been_through(llama, tmp_path):
-    rig = Rig(llama, tmp_path, sparse=SparseSettings(min_tokens=0))
+    rig = Rig(llama, tmp_path, sparse=SparseSettings(min_tokens=0, unblended=True))
     loop, tokens = Loop(rig), rig.prompt().tokens
     for settings in (BLEND, BLEND, FULL):
         loop.add(request := ask(Prompt(tokens, prefix=len(tokens) - 1), settings))

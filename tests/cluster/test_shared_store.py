@@ -178,3 +178,15 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
         for path in tmp_path.glob("store/**/segments/*/*"):
             path.unlink()
         assert sources(chat(client, "Again?", **request)) == ["remote"] * 2
+
+
+def test_a_catalog_of_format_2_gets_its_anchors_anew(address, tmp_path):
+    document = sample_documents()[0]
+    with closing(SharedCatalog(address, None)) as catalog:
+        catalog.put("t", "c", [entry(document)])
+        with catalog.database.writing() as connection:
+            connection.execute(sa.text("UPDATE anchors SET hash = hash + 1"))
+            connection.execute(sa.text("UPDATE store_format SET version = 2"))
+    with closing(SharedCatalog(address, None)) as catalog:
+        found = catalog.passages.anchored([place_of("t")], [anchor for anchor, _ in anchors_of(document.text)])
+    assert {passage.document_id for _, passage, _ in found} == {document.id}

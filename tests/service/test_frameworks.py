@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+from langchain_core.documents import Document as Chunk
 from langchain_core.embeddings import DeterministicFakeEmbedding
+from langchain_core.runnables import RunnableLambda
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_text_splitters import RecursiveCharacterTextSplitter
 from llama_index.core import Document, MockEmbedding, VectorStoreIndex
@@ -53,6 +55,20 @@ def test_a_langchain_app_gets_hits_once_its_chunks_are_learned(client):
         chain.invoke(question)
     learning_done(client)
     assert share_of_hits(client, lambda: "".join(chain.stream("How many cars?"))) > 0.8
+
+
+def test_a_langchain_conversation_reuses_its_passages_and_the_history_behind_them(tmp_path):
+    stored = sample_documents()[:9]
+    turns = iter([stored[:3], stored[3:6], stored[6:]])
+    retriever = RunnableLambda(lambda _: [Chunk(document.body) for document in next(turns)])
+    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, "--served-model-name", DEFAULT_MODEL) as client:
+        store(client, stored)
+        first, *later = recipe("LangChain with history", client, retriever=retriever)["history"][1::2]
+        passages, prefixes = metric(client, "reused_tokens_total"), metric(client, "prefix_cache_hits_total")
+        assert passages > 0.5 * metric(client, "looked_up_tokens_total")
+    assert "22" in first.text
+    cached = sum(answer.usage_metadata["input_token_details"]["cache_read"] for answer in (first, *later))
+    assert cached > passages + prefixes
 
 
 def test_a_llamaindex_app_gets_hits_on_its_own_chunks_of_stored_documents(client):

@@ -1,7 +1,9 @@
 """Finding stored text in prompts, without a model."""
 
+import difflib
 import json
 import random
+import textwrap
 from contextlib import closing
 from functools import partial
 
@@ -20,6 +22,7 @@ from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope
 from storage.search.anchors import anchors_of
+from storage.search.folding import fold
 from storage.search.passages import place_of
 from tests.support import tiny
 
@@ -46,7 +49,7 @@ def rig(request, tmp_path_factory):
     tiny.make_tokenizer(metaspace=request.param == "metaspace").save_pretrained(folder)
     builder = PromptBuilder(Tokenizer(str(folder)), 16384)
     with closing(Catalog(folder)) as catalog:
-        for document in [*STORED, Document(ATTACK, "attack"), Document(CHINESE, "chinese")]:
+        for document in [*STORED, Document(ATTACK, "attack"), Document(CHINESE, "chinese"), Document(LIST, "list")]:
             rows = [SegmentRow(document.body[s.start : s.end], len(s.tokens), "k") for s in builder.cut(document.body)]
             catalog.put("t", "c", [(document, rows)])
         matcher = Matcher(partial(catalog.passages.anchored, [place_of("t")]))
@@ -67,8 +70,8 @@ def check_spans(prompt):
     edges = [prompt.prefix, *(at for s in prompt.spans for at in (s.positions.start, s.positions.stop))]
     assert edges == sorted(edges)
     for span in prompt.spans:
-        stored = span.segment[span.offset : span.offset + len(span.matched)]
-        assert prompt.tokens[span.matched.start : span.matched.stop] == stored
+        stored = [span.segment[index] for index in span.indices]
+        assert [prompt.tokens[at] for at in span.matched] == stored
 
 
 @given(given=chunks(), form=st.sampled_from(sorted(FORMS)), role=st.sampled_from(["system", "user", "tool", "raw"]))
@@ -98,6 +101,48 @@ def test_whole_documents_are_matched_whole_however_often_they_stand(rig):
     built = builder.chat([Message("user", "\n\n".join([*texts, "Why?"]))], Scope(), Finding(matcher))
     assert [o.piece.text for o in built.origins] == [t[s.start : s.end] for t in texts for s in builder.cut(t)]
     assert all(len(span.matched) >= len(span.segment) - 4 for span in built.prompt.spans)
+
+
+LIST = "\n".join(f'{n}. "Café" {word}\\{n}\t🚢' for n, word in enumerate(SAMPLE[9].text.split()[:30]))
+SENDINGS = {
+    "json": lambda text: json.dumps({"results": [{"text": text, "score": 1}]}),
+    "json in json": lambda text: json.dumps(json.dumps(text, ensure_ascii=False)),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "collapsed": lambda text: " ".join(text.split()),
+    "wrapped": lambda text: textwrap.fill(text, 30, subsequent_indent="  ", break_on_hyphens=False),
+}
+
+
+@pytest.mark.parametrize("sending", SENDINGS)
+@pytest.mark.parametrize("text", [STORED[0].body, LIST], ids=["prose", "short lines"])
+def test_an_escaped_or_respaced_passage_keeps_the_tokens_that_are_unchanged(rig, sending, text):
+    builder, matcher, stock = rig
+    if stock.decode(stock.encode(text)) != text:
+        pytest.skip("the small metaspace tokenizer has only ASCII")
+    content = SENDINGS[sending](text)
+    built = builder.chat([Message("user", "Why?"), Message("tool", content)], Scope(), Finding(matcher))
+    messages = [{"role": "user", "content": "Why?"}, {"role": "tool", "content": content}]
+    assert list(built.prompt.tokens) == stock.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    check_spans(built.prompt)
+    assert len(built.prompt.spans) == len(builder.cut(text))
+    for span, origin in zip(built.prompt.spans, built.origins, strict=True):
+        assert origin.piece.text in content
+        sent = built.prompt.tokens[span.positions.start : span.positions.stop]
+        common = difflib.SequenceMatcher(None, sent, span.segment, autojunk=False).get_matching_blocks()
+        assert len(span.matched) >= 0.9 * sum(block.size for block in common) > 0
+
+
+@given(st.text(st.sampled_from(list('\\nrt"/ \n\r\taé\xa0🚢\0')), max_size=30), st.booleans())
+def test_escaping_does_not_change_how_a_text_folds(text, ascii_only):
+    escaped = json.dumps(text, ensure_ascii=ascii_only)[1:-1]
+    assert fold(escaped).codes.tolist() == fold(text).codes.tolist()
+
+
+def test_a_sentence_that_an_answer_quotes_is_no_segment_but_a_whole_passage_is(rig):
+    builder, matcher, _ = rig
+    for answer, count in ((SAMPLE[0].text[:150], 0), (ATTACK, 1)):
+        messages = [Message("user", "Why?"), Message("assistant", answer), Message("user", "So?")]
+        assert len(builder.chat(messages, Scope(), Finding(matcher)).prompt.spans) == count
 
 
 def test_a_changed_word_and_a_stock_phrase_are_left_fresh(rig):

@@ -51,8 +51,8 @@ def test_a_prompt_has_the_tokenizers_ids_and_its_spans_match_their_segments(pair
     assert edges == sorted(edges)
     assert edges[-1] < len(prompt.tokens)
     for span in prompt.spans:
-        stored = span.segment[span.offset : span.offset + len(span.matched)]
-        assert prompt.tokens[span.matched.start : span.matched.stop] == stored
+        stored = [span.segment[index] for index in span.indices]
+        assert [prompt.tokens[at] for at in span.matched] == stored
 
 
 def test_nearly_all_of_an_ordinary_document_is_matched(pair):

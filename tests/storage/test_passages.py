@@ -31,9 +31,12 @@ def search(catalog, text, count=10):
     return [passage.text for passage in catalog.passages.search("t", "c", text, count)]
 
 
-@given(st.lists(st.text(max_size=99), min_size=4, max_size=4), st.text(min_size=SURE_RUN, max_size=SURE_RUN))
+PRINTED = st.characters(categories=["L", "N", "S"])
+
+
+@given(st.lists(st.text(max_size=99), min_size=4, max_size=4), st.text(PRINTED, min_size=SURE_RUN, max_size=SURE_RUN))
 def test_texts_with_a_long_enough_run_in_common_share_an_anchor(around, run):
-    one, other = ({h for h, _ in anchors_of(f"{before}{run}{after}")} for before, after in (around[:2], around[2:]))
+    one, other = ({h for h, _ in anchors_of(f"{before} {run}{after}")} for before, after in (around[:2], around[2:]))
     assert one & other
 
 

@@ -14,7 +14,7 @@ class Heard:
     def __init__(self, on_token=lambda heard: None):
         self.tokens, self.logits, self.ended = defaultdict(list), defaultdict(list), []
         self.report, self.error, self.on_token = None, None, on_token
-        self.cancelled = self.paused = False
+        self.cancelled = self.paused = self.sparse = False
 
     def begin(self):
         pass
@@ -28,8 +28,9 @@ class Heard:
         self.on_token(self)
         return True
 
-    def end(self, choice):
+    def end(self, choice, *, sparse):
         self.ended.append(choice)
+        self.sparse |= sparse
 
     def fail(self, error):
         self.error = error

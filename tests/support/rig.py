@@ -7,7 +7,7 @@ import transformers
 
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.engine.runtime import Runtime
-from blender.evaluation.trial import precompute
+from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.precompute import Precomputer
 from blender.profile import cautious_profile
@@ -59,7 +59,9 @@ class Rig:
         self.writer = SegmentWriter(segments.disk)
 
     def prefill(self, prompt, settings):
-        return finish(self.runtime.prefiller.prefill(prompt, settings))
+        prefill = finish(self.runtime.prefiller.prefill(prompt, settings))
+        keep_prefix(self.runtime, prompt, prefill)
+        return prefill
 
     def store(self, documents=DOCUMENTS, scope=None):
         segments = [segment for document in documents for segment in self.builder.cut(document.body)]

@@ -109,6 +109,9 @@ class Learner:
                 await self._learn(prompt.scope, passage, tokens)
         if not self._enabled:
             return
+        for origin in visit.tokenized.origins:
+            if origin.sent:
+                await self._learn(prompt.scope, origin.piece.as_sent().passage, origin.sent)
         for passage in await self._write(self._recurring, visit.tokenized):
             await self._learn(prompt.scope, passage, tuple(model.tokenizer.encode(passage.text).ids))
 

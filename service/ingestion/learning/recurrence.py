@@ -11,6 +11,7 @@ from storage.document import Passage
 from storage.search.anchors import anchors_of
 
 SHORTEST = 128
+_SURE_RUN = 96  # of the folded text, which lacks the white space
 _REMEMBERED_CHARACTERS = 8_000_000
 _QUESTION_CHARACTERS = 256
 _NEAR_THE_END = 48
@@ -27,7 +28,7 @@ class Recurrences:
     def see(self, space: int, texts: Sequence[str], unknown: Sequence[tuple[int, Run]], cut: Cut) -> list[Passage]:
         """The passages to learn among a prompt's unknown runs, each of which is given with its text's index."""
         runs = [(index, start, texts[index][start:end]) for index, (start, end) in unknown if end - start >= SHORTEST]
-        found = Matcher(partial(self._anchored, space), sure_run=SHORTEST).find([text for _, _, text in runs])
+        found = Matcher(partial(self._anchored, space), sure_run=_SURE_RUN).find([text for _, _, text in runs])
         lessons = []
         for (index, at, text), pieces in zip(runs, found, strict=True):
             earlier, whole = texts[:index], texts[index]
@@ -50,11 +51,11 @@ class Recurrences:
     def _remember(self, space: int, passage: Passage) -> None:
         self._seen.append((space, passage))
         self._characters += len(passage.text)
-        for anchor, position in reversed(anchors_of(passage.text, SHORTEST)):
+        for anchor, position in reversed(anchors_of(passage.text, _SURE_RUN)):
             self._anchors[space, anchor] = (passage, position)
         while self._characters > _REMEMBERED_CHARACTERS:
             space, oldest = self._seen.popleft()
             self._characters -= len(oldest.text)
-            for anchor, _ in anchors_of(oldest.text, SHORTEST):
+            for anchor, _ in anchors_of(oldest.text, _SURE_RUN):
                 if (space, anchor) in self._anchors and self._anchors[space, anchor][0] is oldest:
                     del self._anchors[space, anchor]

@@ -70,7 +70,8 @@ def own(name: str, client: Client, pid: int, store: Path, blend: dict[str, Any],
         messages = [{"role": message.role, "content": message.content} for message in bare]
         documents = [{"id": document.id} for document in question.documents]
         request = {"collection": COLLECTION, "cache_salt": salt_of(question.documents), "documents": documents}
-        answer = client.ask({"messages": messages, "blend": blend, "max_tokens": _NEW_TOKENS, **request})
+        options = blend | {"prefix_cache": False}
+        answer = client.ask({"messages": messages, "blend": options, "max_tokens": _NEW_TOKENS, **request})
         sources = {segment["source"] for segment in answer.last_chunk["blend"]["segments"]}
         if sources != {source} and question.id != WARM_UP and answer.last_chunk["blend"]["reused_tokens"]:
             raise UserError(f"{name}: the KV came from {', '.join(sorted(sources))}, so the time would mislead.")

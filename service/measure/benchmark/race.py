@@ -91,6 +91,7 @@ def benchmark_shape(settings: BenchSettings) -> Json:
 def _start(settings: BenchSettings, store: Path, memory: str, stack: ExitStack) -> tuple[Client, int]:
     arguments = ["--store", str(store), "--port", "0", "--no-learn", "--max-store-size", "1PB"]
     arguments += ["--memory-cache-size", memory, "--gpu-cache-size", "0"]
+    arguments += ["--prefix-cache-size", "256MiB"]  # else the peak memory would count every earlier prompt
     for option, value in asdict(settings.model).items():
         if isinstance(value, bool):
             arguments.append(f"--{option}" if value else f"--no-{option}")

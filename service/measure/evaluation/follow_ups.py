@@ -1,7 +1,7 @@
 """Other kinds of request on given questions' documents. They have no labels, so KL alone scores them.
 
-Both are hard cases for a probe. An open-ended request does not say where to look, and a second turn keeps the tokens
-that were recomputed for the first.
+Both are hard cases for a probe. An open-ended request does not say where to look, and a second turn starts from KV
+that was blended for the first.
 """
 
 from collections import defaultdict

@@ -1,6 +1,5 @@
 """The model, references and store that an evaluation or a calibration works with."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from blender.evaluation.trial import Case
 from blender.kvcache.segment_keys import Recipe
 from blender.profile import Profile
 from blender.prompt import Prompt
-from blender.settings import DEFAULT_KV_DTYPE, MemorySettings
+from blender.settings import DEFAULT_KV_DTYPE
 from blender.startup import build_model
 from service.measure.evaluation.questions import Question
 from service.measure.evaluation.settings import Study
@@ -60,7 +59,6 @@ class Laboratory:
 
     def runtime(self, profile: Profile, recipe: Recipe | None = None) -> Runtime:
         store = SegmentStore(self._catalog.disk, memory_bytes=0)
-        memory = MemorySettings(prefix_cache_size=sys.maxsize)  # a second turn must find the first, however large
         return Runtime.assemble(
-            self.model, profile, store, self._study.model.kv_dtype or DEFAULT_KV_DTYPE, memory, recipe
+            self.model, profile, store, self._study.model.kv_dtype or DEFAULT_KV_DTYPE, recipe=recipe
         )

@@ -1,0 +1,66 @@
+"""In spare time, makes blended KV in the prefix cache exact, where the same documents keep opening prompts."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+
+from blender.engine.runtime import Runtime
+from blender.errors import PoolFullError
+from blender.kvcache.block_table import BlockTable
+from blender.runner import extend
+from blender.settings import BlendSettings
+from blender.specs import BLOCK_TOKENS
+from blender.work import Work
+from storage.keys import Scope
+
+_MOST_WAITING = 16
+_CHUNK_BLOCKS = 4  # a request that arrives waits for one layer of a chunk, and the chunk's work is lost
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prefix:
+    scope: Scope
+    tokens: tuple[int, ...]
+    settings: BlendSettings
+
+
+class Refiner:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.waiting: deque[Prefix] = deque(maxlen=_MOST_WAITING)
+        """The newest goes first."""
+        self._work: Work[None] | None = None
+
+    def step(self) -> None:
+        """Advances by a layer. Nobody waits for this work, so a failure only ends it."""
+        self._work = self._work or self._refine(self.waiting[-1])
+        try:
+            next(self._work)
+        except Exception as error:
+            if not isinstance(error, StopIteration | PoolFullError):
+                log.warning("A prefix could not be made exact", exc_info=error)
+            self._work = None
+            self.waiting.pop()
+
+    def _refine(self, prefix: Prefix) -> Work[None]:
+        prefixes, scope, tokens, done = self._runtime.prefixes, prefix.scope, prefix.tokens, -1
+        while True:
+            exact, held = (prefixes.longest(scope, tokens, lineage) for lineage in (None, prefix.settings))
+            if not done < exact.tokens < held.tokens:
+                return
+            done, end = exact.tokens, min(held.tokens, (exact.tokens // BLOCK_TOKENS + _CHUNK_BLOCKS) * BLOCK_TOKENS)
+            with BlockTable.sharing(self._runtime.pool, exact.blocks) as cache:
+                yield from extend(self._runtime.model, cache, tokens[done:end], done, outputs=0)
+                prefixes.make_exact(scope, tokens[:end], cache)
+
+    def interrupt(self) -> None:
+        """Gives its blocks back. The chunks that it has finished stay."""
+        if self._work:
+            self._work.close()
+            self._work = None
+
+    def forget(self, tenant: str) -> None:
+        self.interrupt()
+        self.waiting = deque((one for one in self.waiting if one.scope.tenant != tenant), maxlen=_MOST_WAITING)

@@ -1,0 +1,20 @@
+"""Finds where a chat prompt's history ends, its question begins, and its answer's header stands."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from blender.model.tokenizer import Encoding
+from blender.prompt import Prompt
+from service.prompts.alignment import tokens_in
+from service.prompts.messages import Run
+
+
+def with_turns(prompt: Prompt, roles: Sequence[str], texts: Mapping[int, Run], encoding: Encoding) -> Prompt:
+    """`texts` says where the messages stand that have a text. The question is the last user turn or tool result."""
+    asking = max((index for index, role in enumerate(roles) if role in ("user", "tool")), default=0)
+    earlier = [run for index, run in texts.items() if index < asking and roles[index] != "system"]
+    if earlier and "assistant" in roles[:asking]:
+        prompt = replace(prompt, history=tokens_in(encoding, earlier[0][0], earlier[-1][1]))
+    if last := texts.get(len(roles) - 1):  # the token after it shows that the message has ended
+        prompt = replace(prompt, header=max(1, len(prompt.tokens) - tokens_in(encoding, *last).stop - 1))
+    return prompt

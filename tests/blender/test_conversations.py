@@ -1,0 +1,108 @@
+"""Random conversations, against a plain prefix cache and against stock transformers."""
+
+import json
+import random
+from collections import OrderedDict
+from functools import partial
+
+import pytest
+import torch
+
+from blender.runner import PrefillBatch
+from blender.settings import BlendSettings, MemorySettings
+from service.prompts.layout import Finding
+from service.prompts.matching import Matcher
+from service.prompts.messages import Message
+from storage.catalog.catalog import Catalog, SegmentRow
+from storage.search.passages import place_of
+from tests.support import tiny
+from tests.support.conversations import Talk, always_blend
+from tests.support.rig import DOCUMENTS, Rig, stock_pass
+
+WORDS = " ".join(document.text for document in DOCUMENTS).split()
+
+
+class PlainCache:
+    """Blocks by all the tokens up to their end. The least lately used goes first, and of one sequence the last."""
+
+    def __init__(self, blocks):
+        self.blocks, self.held = blocks, OrderedDict()
+
+    def computed(self, tokens):
+        ends = range(64, len(tokens), 64)
+        return len(tokens) - next((end - 64 for end in ends if tokens[:end] not in self.held), len(ends) * 64)
+
+    def add(self, tokens):
+        for end in reversed(range(64, len(tokens) + 64, 64)):
+            self.held[tokens[:end]] = None
+            self.held.move_to_end(tokens[:end])
+        while len(self.held) > self.blocks:
+            self.held.popitem(last=False)
+
+
+def next_messages(chance, earlier):
+    """A new conversation, or a branch of an earlier one that is edited or goes on."""
+
+    def words(most=12):
+        return " ".join(chance.choices(WORDS, k=chance.randint(1, most)))
+
+    def passages():
+        return chance.sample(DOCUMENTS, chance.randint(0, 3))
+
+    def system():
+        return Message("system", "\n\n".join(["Be brief.", *(document.body for document in passages())]))
+
+    short = [messages for messages in earlier if sum(len(message.text) for message in messages) < 2000]
+    if not short or chance.random() < 0.15:
+        return [system(), Message("user", words(), passages())]
+    *messages, answer = chance.choice(short[-3:])
+    match chance.choice(["go on", "go on", "quote", "edit", "again", "other question", "other passages", "tool"]):
+        case "quote":
+            answer = Message("assistant", f"{answer.content} {chance.choice(DOCUMENTS).text[10:140]}")
+        case "edit":
+            at = chance.randrange(len(messages))
+            messages[at] = Message(messages[at].role, words(40))
+        case "again":
+            return messages
+        case "other question":
+            return [*messages[:-1], Message("user", words(), messages[-1].documents)]
+        case "other passages":
+            messages[0] = system()
+        case "tool":
+            return [*messages, answer, Message("tool", json.dumps([document.body for document in passages()]))]
+    return [*messages, answer, Message("user", words(), passages()[: chance.randint(0, 1)])]
+
+
+@pytest.mark.parametrize("blocks", [14, 400])
+@pytest.mark.parametrize("mode", ["auto", "full"])
+@pytest.mark.parametrize(("variant", "seed"), [("llama", 0), ("llama", 1), ("llama", 2), ("gemma2", 3)])
+def test_no_turn_costs_more_than_with_a_plain_prefix_cache(
+    model_folder, variant, seed, mode, blocks, tmp_path, monkeypatch
+):
+    folder, chance, catalog = model_folder(variant), random.Random(seed), Catalog(tmp_path)
+    config = Rig(folder, tmp_path).runtime.pool.config
+    size = blocks * len(config.groups) * config.block_bytes
+    rig = Rig(folder, tmp_path, pool=MemorySettings(64 << 20, prefix_cache_size=size))
+    for document, key in zip(DOCUMENTS, rig.store(), strict=True):
+        catalog.put("default", "c", [(document, [SegmentRow(document.body, 1, key)])])
+    always_blend(rig)
+    talk = Talk(rig, Finding(Matcher(partial(catalog.passages.anchored, [place_of("default")]))))
+    rows, finish = [], PrefillBatch.finish  # the probe's rows never get that far
+    monkeypatch.setattr(PrefillBatch, "finish", lambda own, count: rows.extend(own.positions) or finish(own, count))
+    plain, earlier, kinds = PlainCache(blocks), [], set()
+    for _ in range(30):
+        rows.clear()
+        turn = talk.chat(messages := next_messages(chance, earlier), BlendSettings(mode), chance.randint(1, 30))
+        assert turn.computed <= plain.computed(turn.prompt.tokens) + 64
+        assert turn.computed == len(rows)
+        if turn.report.exact:
+            expected = stock_pass(tiny.load_stock(folder), turn.prompt.tokens)[0].logits[0, -1]
+            torch.testing.assert_close(turn.logits, expected, atol=2e-4, rtol=0)
+        kinds.add(turn.report.exact)
+        plain.add((*turn.prompt.tokens, *turn.answer[:-1]))
+        earlier.append([*messages, Message("assistant", talk.decode(turn.answer))])
+        for _ in range(chance.choice([0, 0, 5, 99])):
+            if talk.loop.has_spare_work:
+                talk.loop.spare_step()
+    assert kinds == {True, mode == "full"}
+    talk.close()
