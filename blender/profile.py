@@ -104,6 +104,8 @@ class Profile(BaseModel):
     version: Literal[1, 2] = 1
     model: str
     fingerprint: str
+    norms: str | None = None
+    """A fingerprint of the norms' weights alone, by which it also serves GGUF files of the model."""
     selector: SelectorName = "full-view"
     scoring_layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
     probe_layers: PositiveInt | None = None
@@ -144,13 +146,19 @@ def user_profile_path(fingerprint: str) -> Path:
     return folder / "kvblend" / "profiles" / f"{fingerprint[:16]}.json"
 
 
-def find_profile(name: str, fingerprint: str, layers: int, path: Path | None, *, own: bool = True) -> Profile:
+def find_profile(
+    name: str, fingerprint: str, layers: int, path: Path | None, *, own: bool = True, norms: str | None = None
+) -> Profile:
     """The given file, else the user's own for these weights, else a shipped one, else cautious defaults."""
+
+    def fits(profile: Profile) -> bool:
+        return profile.fingerprint == fingerprint or (norms is not None and profile.norms == norms)
+
     if path is None and own and os.path.isfile(user_profile_path(fingerprint)):
         path = user_profile_path(fingerprint)
     if path is not None:
         profile = _read(path)
-        if profile.fingerprint != fingerprint:
+        if not fits(profile):
             raise ModelError(f"The profile {path} was made for other weights ({profile.model}), not for {name}.")
         if (
             max(*profile.scoring_layers, profile.full_layers, *(profile.sparse.layers if profile.sparse else ()))
@@ -161,7 +169,8 @@ def find_profile(name: str, fingerprint: str, layers: int, path: Path | None, *,
         return profile
     for shipped in Path(__file__).with_name("profiles").glob("*.json"):
         profile = Profile.model_validate_json(shipped.read_bytes())
-        if profile.fingerprint == fingerprint:
+        if fits(profile):
+            log.info("Using the shipped profile of %s", profile.model)
             return profile
     log.warning(
         "%s has no profile, so it gets cautious defaults: ratio %s, no int8. `kvblend calibrate` makes one.",

@@ -22,9 +22,7 @@ class ForwardBatch:
         self, model: Model, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, *, int8: bool = False
     ) -> None:
         self._model, self._pool, self.slot_mapping, self._int8 = model, pool, slot_mapping, int8
-        self._state = model.embedding[tokens.to(model.kernels.device)].to(model.kernels.activations)
-        if model.embedding_scale != 1:
-            self._state *= model.embedding_scale
+        self._state = model.embed(tokens)
         self._order = torch.arange(len(tokens), device=model.kernels.device)
 
     def project(self, layer: int) -> Tensor:

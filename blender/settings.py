@@ -8,6 +8,7 @@ Mode = Literal["auto", "blend", "full"]
 SelectorName = Literal["full-view", "digest", "deviation", "leading"]
 ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
 KVDtype = Literal["int8", "float16", "bfloat16", "float32"]
+Quantization = Literal["int8", "int4"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_KV_DTYPE: KVDtype = "int8"
@@ -50,6 +51,7 @@ class ModelSettings:
     profile: Path | None = None
     int8: bool | None = None
     """Overrides the profile."""
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class MemorySettings:
     int8_pool: bool = False
     prefix_cache_size: int | None = None
     """None leaves it all that requests do not need."""
+    max_model_len: int | None = None
+    """The longest prompt and answer together. None is the model's window."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class SchedulerSettings:
     max_running: int = 32
     background_share: float = 0.05
     """Of a busy engine's time, for precomputes that no client waits for."""
+    speculative_tokens: int = 8
+    """The most that prompt lookup drafts for a sequence in one step."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
 from blender.method.correction import unpack
 from blender.model.model import Model
-from blender.profile import Profile, find_profile
+from blender.profile import Profile
 from blender.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -17,11 +17,11 @@ def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, calibrating:
 
     A calibration gets int8 weights to try, and does not read the user's profile, which it may be there to replace.
     """
-    profile = find_profile(
-        settings.model, checkpoint.fingerprint, checkpoint.geometry.layers, settings.profile, own=not calibrating
-    )
+    profile = checkpoint.profile(settings.profile, own=not calibrating)
     int8 = (profile.int8 or calibrating) if settings.int8 is None else settings.int8
     model = checkpoint.build(settings.device, settings.dtype, int8=int8)
+    if calibrating:
+        profile = profile.model_copy(update={"fingerprint": checkpoint.origin, "norms": checkpoint.norms})
     if settings.int8 and not model.int8:
         raise ModelError("--int8 needs the compiled CPU kernels, which are not in use.")
     if profile.correction:  # a faulty one stops the start, and no request
@@ -33,4 +33,5 @@ def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, calibrating:
 def describe(model: Model) -> str:
     kernels = model.kernels
     blend = ", int8 for blending" if model.int8 else ""
-    return f"{kernels.device}, {kernels.name} kernels, {str(kernels.dtype).removeprefix('torch.')}{blend}"
+    dtype = str(kernels.dtype).removeprefix("torch.")
+    return f"{kernels.device}, {kernels.name} kernels, {model.weights} weights, computing in {dtype}{blend}"

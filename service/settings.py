@@ -60,6 +60,12 @@ class ServerSettings:
     kv_pool_size: int | None = setting(
         None, "Memory for the KV of all requests. The default follows what is free.", size=True
     )
+    max_model_len: int | None = setting(
+        None, "The longest prompt and answer together. The default is the model's window.", min=1024
+    )
+    speculative_tokens: int = setting(
+        SchedulerSettings.speculative_tokens, "The most that prompt lookup drafts at once. 0 is off.", min=0, max=32
+    )
     int8_pool: bool = setting(False, "Keep that KV as int8. No mode is exact then.")
     background_share: float = setting(
         SchedulerSettings.background_share, "Of a busy server's time, for jobs and learning.", min=0, max=0.9
@@ -79,11 +85,11 @@ class ServerSettings:
 
     @property
     def memory(self) -> MemorySettings:
-        return MemorySettings(self.kv_pool_size, self.int8_pool, self.prefix_cache_size)
+        return MemorySettings(self.kv_pool_size, self.int8_pool, self.prefix_cache_size, self.max_model_len)
 
     @property
     def scheduler(self) -> SchedulerSettings:
-        return SchedulerSettings(self.limits.max_running, self.background_share)
+        return SchedulerSettings(self.limits.max_running, self.background_share, self.speculative_tokens)
 
 
 @dataclass(frozen=True)

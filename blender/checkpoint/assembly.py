@@ -6,11 +6,31 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from blender.kernels.interface import Gate, Kernels, Linear, Norm, Projection, Rotation, Scoring
+from blender.checkpoint.weights import Weights
+from blender.kernels.blocks import are_alike, stack
+from blender.kernels.interface import (
+    Embedding,
+    Gate,
+    GroupedLinear,
+    Kernels,
+    Linear,
+    Norm,
+    Projection,
+    Rotation,
+    Scoring,
+)
 from blender.model.model import Geometry, Layer
-from blender.model.sublayers import Attention, Closing, Dense, Experts, FeedForward, GroupedAttention, LatentAttention
+from blender.model.sublayers import (
+    Attention,
+    Closing,
+    Dense,
+    Experts,
+    FeedForward,
+    GroupedAttention,
+    LatentAttention,
+    SideBySide,
+)
 from blender.specs import CacheSpec
-from storage.allocator import release_freed_memory
 
 GATES: dict[str, Gate] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 _ONE_WINDOW_FOR_ALL_LAYERS = ("mistral", "mixtral", "phi3")
@@ -59,16 +79,24 @@ def rotary_order(config: Any) -> Tensor:
 
 
 class Assembler:
-    def __init__(self, decoder: Any, kernels: Kernels, window: int, *, int8: bool) -> None:
-        self._decoder, self._config, self._kernels, self._window = decoder, decoder.config, kernels, window
-        self._int8, self._gate = int8, GATES[activation_of(decoder.config)]
+    def __init__(self, weights: Weights, kernels: Kernels, window: int, *, int8: bool) -> None:
+        self._weights, self._decoder, self._kernels = weights, weights.source.get_decoder(), kernels
+        self._config, self._window, self._int8 = self._decoder.config, window, int8
+        self._gate = GATES[activation_of(self._config)]
         self._rotations: dict[tuple[str, ...], Rotation] = {}
 
-    def head(self, source: Any) -> Linear:
-        return self._kernels.linear(Projection(source.weight.clone(), source.bias, self._norm(self._decoder.norm)))
+    def ends(self) -> tuple[Embedding, Linear]:
+        """The embedding and the head. If they are tied, a quantised head serves as both."""
+        source, table = self._weights.source.lm_head, self._decoder.embed_tokens.weight
+        matrix = self._weights.matrix(source.weight)
+        head = self._kernels.linear(Projection(stack([matrix]), source.bias, self._norm(self._decoder.norm)))
+        self._weights.release()
+        if table is not source.weight:
+            return self._kernels.embedding(self._weights.matrix(table)), head
+        return head if isinstance(head, Embedding) else self._kernels.embedding(matrix), head
 
     def layer(self, source: Any) -> Layer:
-        release_freed_memory()  # the last layer's packing left holes that are too small to be used again
+        self._weights.release()
         between, before, after = (
             self._norm(getattr(source, f"{place}_layernorm", None))
             for place in ("post_attention", "pre_feedforward", "post_feedforward")
@@ -81,6 +109,7 @@ class Assembler:
             self._rotation(attention) if getattr(attention, "use_rope", True) else None,
             scoring_of(attention),
             self._feed_forward(source.mlp, before or between, after),
+            self._key_bias(attention),
         )
 
     def _norm(self, module: Any) -> Norm | None:
@@ -92,18 +121,30 @@ class Assembler:
         return Norm(weight, module.variance_epsilon)
 
     def _linear(
-        self, *linears: Any, norm: Norm | None = None, gated: bool = False, rows: Tensor | slice = slice(None)
+        self, *linears: Any, norm: Norm | None = None, gated: bool = False, rows: Tensor | None = None
     ) -> Linear:
         """Stacks the layers' outputs, and takes `rows` of them."""
-        weight = torch.cat([linear.weight for linear in linears])[rows]
-        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])[rows]
-        return self._kernels.linear(Projection(weight, bias, norm, self._gate if gated else None), int8=self._int8)
+        matrices, gate = [self._weights.matrix(linear.weight) for linear in linears], self._gate if gated else None
+        biases = [linear.bias for linear in linears]
+        if are_alike(matrices):
+            matrix, bias = stack(matrices), None if biases[0] is None else torch.cat(biases)
+            if rows is not None:
+                matrix, bias = matrix[rows], None if bias is None else bias[rows]
+            return self._kernels.linear(Projection(matrix, bias, norm, gate), int8=self._int8)
+        each = (Projection(stack([matrix]), bias, norm) for matrix, bias in zip(matrices, biases, strict=True))
+        return SideBySide(tuple(self._kernels.linear(one, int8=self._int8) for one in each), gate)
+
+    def _key_bias(self, attention: Any) -> Tensor | None:
+        bias = getattr(getattr(attention, "k_proj", None), "bias", None)
+        if bias is None or hasattr(attention, "k_norm"):
+            return None
+        return cast(Tensor, bias.to(self._kernels.device, torch.float32, copy=True).view(-1, 1, attention.head_dim))
 
     def _rotation(self, attention: Any) -> Rotation:
         """The tables carry YaRN's scale. A stored key has never met them, so it is scaled once, where it is placed."""
         kind = (attention.layer_type,) if self._config.model_type == "gemma3_text" else ()
         if kind not in self._rotations:
-            positions = torch.arange(self._window, device=attention.o_proj.weight.device)[None]
+            positions = torch.arange(self._window, device=self._decoder.norm.weight.device)[None]
             found = self._decoder.rotary_emb(positions.float(), positions, *kind)
             tables = (found.real, found.imag) if isinstance(found, Tensor) else (one.chunk(2, -1)[0] for one in found)
             cos, sin = (table[0].contiguous().to(self._kernels.device) for table in tables)
@@ -113,9 +154,8 @@ class Assembler:
     def _grouped(self, source: Any, norm: Norm | None, closing: Closing) -> Attention:
         if hasattr(source, "qkv_proj"):
             size = self._config.num_attention_heads * source.head_dim
-            queries, kv = (
-                self._linear(source.qkv_proj, norm=norm, rows=rows) for rows in (slice(size), slice(size, None))
-            )
+            parts = torch.arange(source.qkv_proj.out_features).tensor_split([size])
+            queries, kv = (self._linear(source.qkv_proj, norm=norm, rows=rows) for rows in parts)
         else:
             queries, kv = self._linear(source.q_proj, norm=norm), self._linear(source.k_proj, source.v_proj, norm=norm)
         query_norm, key_norm = (self._norm(getattr(source, name, None)) for name in ("q_norm", "k_norm"))
@@ -149,14 +189,16 @@ class Assembler:
         if not hasattr(source, "experts"):
             return self._dense(source, before, after)
 
-        def linear(weight: Tensor, gate: Gate | None) -> Linear:
-            return self._kernels.linear(Projection(weight.clone(), gate=gate), int8=self._int8)
+        def grouped(weight: Tensor, gate: Gate | None) -> GroupedLinear:
+            each = [Projection(self._weights.matrix(weight, expert), gate=gate) for expert in range(len(weight))]
+            return self._kernels.grouped_linear(each, int8=self._int8)
 
-        weights = zip(source.experts.gate_up_proj, source.experts.down_proj, strict=True)
         shared = getattr(source, "shared_experts", None)
         return Experts(
             cast(Norm, before),
             copy.deepcopy(source.gate).to(self._kernels.device, torch.float32),
-            tuple((linear(gate_up, self._gate), linear(down, None)) for gate_up, down in weights),
+            len(source.experts.down_proj),
+            grouped(source.experts.gate_up_proj, self._gate),
+            grouped(source.experts.down_proj, None),
             self._dense(shared, before, None) if shared and shared.down_proj.in_features else None,
         )

@@ -1,53 +1,85 @@
-"""A model as transformers loads it, and the way from there to one that the runner can use."""
+"""A model as it is found in its files, and the way from there to one that the runner can use."""
 
-from typing import Any, Self
+import hashlib
+import logging
+from pathlib import Path
+from typing import Self
 
 from blender.checkpoint import source
 from blender.checkpoint.assembly import Assembler, geometry_of, scoring_of
-from blender.checkpoint.self_check import check_against_source
+from blender.checkpoint.gguf_weights import GgufWeights
+from blender.checkpoint.self_check import check_against_source, source_kv
+from blender.checkpoint.weights import Weights
+from blender.gguf.file import GgufFile, is_gguf
 from blender.kernels.choice import choose_kernels
 from blender.model.model import Model
 from blender.model.tokenizer import Tokenizer
+from blender.profile import Profile, find_profile
+from blender.settings import Quantization
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """Its fingerprint picks the profile, which says how to build it."""
+    """`origin` identifies the files and picks the profile. `fingerprint` also covers --quantization, and keys KV."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer, loaded: Any, fingerprint: str) -> None:
-        self.name, self.tokenizer, self.source, self.fingerprint = name, tokenizer, loaded, fingerprint
-        self.geometry = geometry_of(loaded.get_decoder())
+    def __init__(self, name: str, tokenizer: Tokenizer, weights: Weights, origin: str) -> None:
+        self.name, self.tokenizer, self.weights, self.source = name, tokenizer, weights, weights.source
+        self.origin = self.fingerprint = origin
+        if weights.quantization:
+            self.fingerprint = hashlib.sha256(f"{origin} {weights.quantization}".encode()).hexdigest()
+        self.geometry = geometry_of(self.source.get_decoder())
 
     @classmethod
-    def load(cls, name: str) -> Self:
-        config, tokenizer = source.read_config(name), Tokenizer(name)
-        loaded = source.read_weights(name, config)
-        return cls(name, tokenizer, loaded, source.fingerprint(name, loaded, tokenizer.vocabulary()))
+    def load(cls, name: str, quantization: Quantization | None = None) -> Self:
+        source.refuse_quantized(name, config := source.read_config(name))
+        tokenizer = Tokenizer(name)
+        if is_gguf(name):
+            in_file = GgufWeights(GgufFile(name), config, tokenizer.vocabulary(), quantization)
+            return cls(name, tokenizer, in_file, in_file.fingerprint())
+        weights = Weights(source.read_weights(name, config), quantization)
+        return cls(name, tokenizer, weights, source.fingerprint(name, weights, tokenizer.vocabulary()))
+
+    @property
+    def norms(self) -> str:
+        return source.norms_fingerprint(self.source)
+
+    def profile(self, path: Path | None, *, own: bool = True) -> Profile:
+        norms = self.norms if is_gguf(self.name) else None
+        return find_profile(self.name, self.origin, self.geometry.layers, path, own=own, norms=norms)
 
     def build(self, device: str = "auto", dtype: str = "auto", *, int8: bool = False, compiled: bool = True) -> Model:
         """Raises ModelError if the result does not compute what transformers does."""
-        decoder, geometry = self.source.get_decoder(), self.geometry
+        decoder, geometry, weights = self.source.get_decoder(), self.geometry, self.weights
         scoring = scoring_of(decoder.layers[0].self_attn)
         kernels = choose_kernels(device, dtype, geometry.specs[0], geometry.heads, scoring, compiled=compiled)
-        int8 = int8 and kernels.has_int8
-        assembler, ends = (
-            Assembler(decoder, kernels, geometry.max_model_len, int8=int8),
-            self.source.generation_config.eos_token_id,
-        )
+        if weights.is_quantized and not kernels.has_int8:
+            log.warning(
+                "The %s weights are widened to %s: only the compiled CPU kernels keep them small.",
+                *(weights.form, str(kernels.dtype).removeprefix("torch.")),
+            )
+        # What needs the most room for a moment comes first, while the layers do not take any yet.
+        expected = source_kv(weights, self.tokenizer, geometry)
+        assembler = Assembler(weights, kernels, geometry.max_model_len, int8=(int8 := int8 and kernels.has_int8))
+        embedding, head = assembler.ends()
+        ends = self.source.generation_config.eos_token_id
         stop_tokens = {self.tokenizer.end_token, *(ends if isinstance(ends, list) else [ends])}
         model = Model(
             name=self.name,
             fingerprint=self.fingerprint,
+            weights=weights.form,
             tokenizer=self.tokenizer,
             kernels=kernels,
             geometry=geometry,
-            embedding=decoder.embed_tokens.weight.to(kernels.device, copy=True),
+            embedding=embedding,
             embedding_scale=getattr(decoder.embed_tokens, "scalar_embed_scale", 1.0),
             layers=tuple(map(assembler.layer, decoder.layers)),
-            head=assembler.head(self.source.lm_head),
+            head=head,
             logit_cap=getattr(self.source.config, "final_logit_softcapping", None),
             stop_tokens=frozenset(token for token in stop_tokens if token is not None),
             sampling=source.sampling_defaults(self.source.generation_config),
             int8=int8,
         )
-        check_against_source(model, decoder)
+        weights.release()
+        check_against_source(model, expected)
         return model

@@ -9,13 +9,17 @@ import transformers
 
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.checkpoint.source import read_config
+from blender.checkpoint.weights import Weights
 from blender.kernels.choice import choose_device
 from blender.model.tokenizer import Tokenizer
+from blender.settings import Quantization
 
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 
 
-def random_checkpoint(name: str, device: str, max_model_len: int | None = None) -> Checkpoint:
+def random_checkpoint(
+    name: str, device: str, max_model_len: int | None = None, quantization: Quantization | None = None
+) -> Checkpoint:
     """`name` is a config.json, its folder or a hub name. The weights are made on the device, in bfloat16."""
     config = read_config(name).get_text_config()
     vars(config).pop("quantization_config", None)
@@ -24,7 +28,7 @@ def random_checkpoint(name: str, device: str, max_model_len: int | None = None) 
     with choose_device(device):
         source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
     fingerprint = hashlib.sha256(f"random {config.to_json_string()}".encode()).hexdigest()
-    return Checkpoint(name, _byte_tokenizer(), source.requires_grad_(False).eval(), fingerprint)
+    return Checkpoint(name, _byte_tokenizer(), Weights(source.requires_grad_(False).eval(), quantization), fingerprint)
 
 
 def _byte_tokenizer() -> Tokenizer:

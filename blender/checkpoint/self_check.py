@@ -1,33 +1,41 @@
 """Stops a model that would be silently wrong: KV that is computed at one place and moved must be transformers' own."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
 from blender.checkpoint.assembly import rotary_order
+from blender.checkpoint.weights import Weights
 from blender.errors import ModelError
+from blender.kernels.blocks import widen
 from blender.kvcache.block_table import BlockTable
-from blender.model.model import Model
+from blender.method.precompute import TRIAL_TEXT
+from blender.model.model import Geometry, Model
+from blender.model.tokenizer import Tokenizer
 from blender.runner import PrefillBatch
 
-_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _LAYERS = 8  # every family has shown all its kinds of layer by then
 _TOLERANCE = 0.15  # rounding to 16 bits stays under a third of this, and a wrong rotation gives several times as much
 
 
-def check_against_source(model: Model, decoder: Any) -> None:
-    tokens = torch.tensor(model.tokenizer.encode(_TEXT).ids[: model.geometry.max_model_len // 2])
-    near, layers = torch.arange(len(tokens)), min(_LAYERS, model.geometry.layers)
-    far = near + model.geometry.max_model_len - len(tokens)
+def _trial(tokenizer: Tokenizer, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    """Some tokens, and positions for them at the end of the window."""
+    tokens = torch.tensor(tokenizer.encode(TRIAL_TEXT).ids[: geometry.max_model_len // 2])
+    return tokens, torch.arange(geometry.max_model_len - len(tokens), geometry.max_model_len)
+
+
+def check_against_source(model: Model, source: list[Tensor]) -> None:
+    """`source` is from `source_kv`."""
+    tokens, far = _trial(model.tokenizer, model.geometry)
+    near = torch.arange(len(tokens))
     moved = BlockTable.alone(model, len(tokens))
     rows, slot_mapping = (
         PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, near),
         moved.slot_mapping(near),
     )
-    for layer, expected in enumerate(_source_kv(decoder, tokens, far, layers)):
+    for layer, expected in enumerate(source):
         moved.store_kv(layer, rows.write(layer), replace(slot_mapping, positions=far.to(slot_mapping.positions.device)))
         rows.advance(layer)
         found = moved.read(layer, len(tokens)).float().cpu()
@@ -40,12 +48,16 @@ def check_against_source(model: Model, decoder: Any) -> None:
             )
 
 
-def _source_kv(decoder: Any, tokens: Tensor, positions: Tensor, layers: int) -> list[Tensor]:
-    """Per layer, [planes, kv_heads, tokens, width]."""
-    cache, whole, device = transformers.DynamicCache(), decoder.layers, decoder.embed_tokens.weight.device
-    decoder.layers = whole[:layers]
+def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> list[Tensor]:
+    """What transformers computes on the weights as they are kept. Per layer, [planes, kv_heads, tokens, width]."""
+    decoder, (tokens, positions) = weights.source.get_decoder(), _trial(tokenizer, geometry)
+    cache, whole, table = transformers.DynamicCache(), decoder.layers, decoder.embed_tokens
+    state = widen(weights.ahead(table.weight)[tokens]).to(device := decoder.norm.weight.device, table.weight.dtype)
+    state *= getattr(table, "scalar_embed_scale", 1.0)
+    decoder.layers = whole[:_LAYERS]
     try:
-        decoder(tokens[None].to(device), position_ids=positions[None].to(device), cache=cache, use_cache=True)
+        with weights.in_source(decoder.layers):
+            decoder(inputs_embeds=state[None], position_ids=positions[None].to(device), cache=cache, use_cache=True)
     finally:
         decoder.layers = whole
     pairs = [(layer.keys.float().cpu(), layer.values.float().cpu()) for layer in cache.layers]

@@ -11,7 +11,10 @@ import transformers
 import xxhash
 
 from blender.checkpoint.assembly import GATES, activation_of
+from blender.checkpoint.weights import Weights
 from blender.errors import ModelError, loading
+from blender.gguf.config import config_of
+from blender.gguf.file import GgufFile, is_gguf
 from blender.settings import Sampling
 
 ARCHITECTURES = (
@@ -20,12 +23,16 @@ ARCHITECTURES = (
 )
 # "dynamic" and "longrope" change their frequencies past some length. The model's window ends there.
 _ROTATIONS = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_METHODS = {name: name.upper() for name in ("awq", "gptq", "fp8")}
 _RECURRENT = re.compile(r"mamba|rwkv|recurrent|linear_attention|linear_attn|linear_conv|ssm_|xlstm|conv_L_cache")
 
 
 def read_config(name: str) -> Any:
+    if is_gguf(name):
+        with loading(name):
+            return _supported(name, transformers.AutoConfig.for_model(**config_of(GgufFile(name))))
     if name.startswith(("/", ".", "~")) and not (Path(name, "config.json").is_file() or Path(name).is_file()):
-        raise ModelError(f"The model {name!r} cannot be loaded: it is not a folder with a config.json.")
+        raise ModelError(f"The model {name!r} cannot be loaded: it is no .gguf file and no folder with a config.json.")
     with loading(name):
         if (kind := (file := _config_file(name)).get("model_type")) not in ARCHITECTURES:
             if _RECURRENT.search(json.dumps(file)):
@@ -36,7 +43,10 @@ def read_config(name: str) -> Any:
             raise ModelError(
                 f"The model {name!r} has the architecture {kind!r}. Supported: {', '.join(ARCHITECTURES)}."
             )
-        config = transformers.AutoConfig.from_pretrained(name)
+        return _supported(name, transformers.AutoConfig.from_pretrained(name))
+
+
+def _supported(name: str, config: Any) -> Any:
     text = config.get_text_config()
     ropes = [text.rope_parameters] if "rope_type" in text.rope_parameters else text.rope_parameters.values()
     refused = {
@@ -50,10 +60,17 @@ def read_config(name: str) -> Any:
     return config
 
 
+def refuse_quantized(name: str, config: Any) -> None:
+    if scheme := getattr(config, "quantization_config", None) or getattr(config, "quantization", None):
+        method = str(scheme.get("quant_method", "quantised")) if isinstance(scheme, dict) else "quantised"
+        raise ModelError(
+            f"The model {name!r} has {_METHODS.get(method, method)} weights, which are not supported. "
+            "Use its 16-bit checkpoint with --quantization int8 or int4, or a GGUF file."
+        )
+
+
 def read_weights(name: str, config: Any) -> Any:
-    """The transformers model, on the CPU in the checkpoint's own dtype."""
-    if getattr(config, "quantization_config", None):
-        raise ModelError(f"The model {name!r} has quantised weights, which are not supported. Use a 16-bit copy.")
+    """The transformers model, on the CPU in the checkpoint's own dtype. Its weights are mapped, and not read yet."""
     transformers.logging.disable_progress_bar()
     with loading(name):
         source, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -66,15 +83,23 @@ def read_weights(name: str, config: Any) -> Any:
     return source.requires_grad_(False)
 
 
-def fingerprint(name: str, source: Any, vocabulary: dict[str, int]) -> str:
+def fingerprint(name: str, weights: Weights, vocabulary: dict[str, int]) -> str:
     """Identifies the weights, config and vocabulary, wherever they are kept and whatever they are called."""
     config = {k: v for k, v in _config_file(name).items() if not k.startswith("_") and k != "transformers_version"}
     digest = hashlib.sha256(json.dumps([config, vocabulary], sort_keys=True).encode())
-    saved = source.state_dict().keys()
-    weights = [*source.named_parameters(), *(item for item in source.named_buffers() if item[0] in saved)]
-    for _, weight in sorted(weights, key=lambda item: item[0]):
+    saved = (source := weights.source).state_dict().keys()
+    named = [*source.named_parameters(), *(item for item in source.named_buffers() if item[0] in saved)]
+    for _, weight in sorted(named, key=lambda item: item[0]):
         digest.update(xxhash.xxh3_128_digest(weight.reshape(-1).view(torch.uint8).numpy().data))
+        weights.release()
     return digest.hexdigest()
+
+
+def norms_fingerprint(source: Any) -> str:
+    """Quantisers leave the norms alone, so these show which checkpoint a GGUF file was made from."""
+    norms = [layer.input_layernorm.weight.float().cpu() for layer in source.get_decoder().layers]
+    # Gemma's are converted with 1 added, which may round them.
+    return hashlib.sha256((torch.cat(norms) + 1).numpy().tobytes()).hexdigest()
 
 
 def sampling_defaults(generation: Any) -> Sampling:

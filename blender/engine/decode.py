@@ -1,4 +1,4 @@
-"""One decode step: a token each of several sequences goes through the layers, which are read once for all."""
+"""One decode step: the next tokens of several sequences go through the layers, which are read once for all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,10 @@ class Input:
 
 
 def step(model: Model, inputs: Sequence[Input], sparsity: Sparsity | None = None) -> Tensor:
-    """Returns logits: [inputs, vocabulary], on the device. The caches share a pool. A step can be run again."""
+    """Returns logits: [inputs, vocabulary], on the device. The caches share a pool. A step can be run again.
+
+    A sequence that is not sparse may have several inputs, at consecutive positions.
+    """
     for one in inputs:
         one.cache.reserve(one.position, one.position + 1)
     kernels, pool = model.kernels, inputs[0].cache.pool

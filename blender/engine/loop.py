@@ -1,4 +1,4 @@
-"""The engine's loop. A step advances the decode batch by a token, or one prefill or precompute by a layer."""
+"""The engine's loop. A step advances the decode batch by a token or more, or one prefill or precompute by a layer."""
 
 import time
 from collections import deque
@@ -18,6 +18,7 @@ from blender.engine.runtime import Runtime
 from blender.engine.sampling import sample
 from blender.engine.scheduler import Prefilling, Scheduler
 from blender.errors import PoolFullError
+from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Prefill
 from blender.settings import SchedulerSettings
 from blender.work import Work
@@ -47,6 +48,7 @@ class EngineLoop:
         self._between_kinds = TimeShare[Literal["requests", "precompute"]]()
         self._among_requests = TimeShare[int]()
         self._queued: torch.Event | None = None
+        self.drafted = self.accepted = 0
 
     def step(self) -> bool:
         """False if nothing could be advanced."""
@@ -134,23 +136,58 @@ class EngineLoop:
         """If the step fails, each sequence runs alone, so that only those at fault fail."""
         runtime, batches = self._runtime, [batch]
         for some in batches:
-            rows = self.scheduler.make_room(some)
-            for one, _ in rows:
-                provenance = one.request.provenances[one.prompt_index]
-                one.sparse = runtime.decodes_sparsely(one.request.blend, provenance, one.position + 1)
-            inputs = [decode.Input(cache, one.answer[-1], one.position, one.sparse) for one, cache in rows]
-            if not (sequences := [one for one, _ in rows]):
+            rows, inputs, starts = self.scheduler.make_room(some), list[decode.Input](), {}
+            for one, cache in rows:
+                one.sparse, starts[one] = self._is_sparse(one, one.position + 1), len(inputs)
+                tokens = [one.answer[-1], *self._draft(one, cache, len(rows))]
+                inputs += [decode.Input(cache, token, at, one.sparse) for at, token in enumerate(tokens, one.position)]
+            if not (sequences := list(starts)):
                 continue
             try:
                 logits = decode.step(runtime.model, inputs, runtime.sparsity)
-                tokens = sample([sequence.sampler for sequence in sequences], logits)
+                first = logits if len(inputs) == len(starts) else logits[list(starts.values())]
+                sampled = sample([sequence.sampler for sequence in sequences], first)
             except Exception as error:
                 if len(sequences) == 1:
                     self._fail(sequences[0].request, error)
                 else:
                     batches += [[sequence] for sequence in sequences]
             else:
-                self._append(sequences, logits, tokens)
+                self._append(sequences, first, sampled)
+                self.drafted += len(inputs) - len(starts)
+                self._accept(starts, inputs, logits)
+
+    def _is_sparse(self, sequence: Sequence, tokens: int) -> bool:
+        request = sequence.request
+        return self._runtime.decodes_sparsely(request.blend, request.provenances[sequence.prompt_index], tokens)
+
+    def _draft(self, sequence: Sequence, cache: BlockTable, batch: int) -> list[int]:
+        """It takes only blocks that are to be had without pre-empting. A sparse step has one row for each sequence."""
+        at, left = sequence.position, sequence.request.sampling.max_tokens - len(sequence.answer)
+        most = min(self._settings.speculative_tokens, left - 1, self._runtime.longest - at - 3)
+        if most <= 0 or self._is_sparse(sequence, at + 1 + most):
+            return []
+        draft = sequence.lookup.draft(most, self._runtime.prefiller.rates.draft_cost(batch, at))
+        try:
+            cache.reserve(at, at + 1 + len(draft))
+        except PoolFullError:
+            return []
+        return draft
+
+    def _accept(self, rows: dict[Sequence, int], inputs: list[decode.Input], logits: Tensor) -> None:
+        """A drafted row's logits count for as long as what has been sampled is the draft. `rows` are the last used."""
+
+        def goes_on(one: Sequence, row: int) -> bool:
+            return row < len(inputs) and inputs[row].cache is one.cache and inputs[row].token == one.answer[-1]
+
+        while rows := {one: row + 1 for one, row in rows.items() if goes_on(one, row + 1)}:
+            self.accepted += len(rows)
+            try:
+                own = logits[list(rows.values())]
+                self._append(list(rows), own, sample([one.sampler for one in rows], own))
+            except Exception as error:
+                for request in {one.request for one in rows if one.cache}:
+                    self._fail(request, error)
 
     def _append(self, sequences: list[Sequence], logits: Tensor, tokens: list[int | None]) -> None:
         """logits: [sequences, vocabulary]."""

@@ -2,10 +2,12 @@
 
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 from torch import Tensor
 
+from blender.engine.lookup import PromptLookup
 from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import Provenance
@@ -78,6 +80,10 @@ class Sequence:
         self.provenance = Provenance()
         self.blended_prefix = 0
         self.sparse = False
+
+    @cached_property
+    def lookup(self) -> PromptLookup:
+        return PromptLookup(self.prompt.tokens, self.answer)
 
     @property
     def position(self) -> int:

@@ -6,12 +6,14 @@ from typing import Self
 import torch
 
 from blender.engine.sparse import Sparsity
+from blender.errors import ModelError
 from blender.kvcache.budget import make_pool
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.method.precompute import Precomputer
 from blender.method.prefill import Prefiller
+from blender.method.warm_up import warm_up
 from blender.model.model import Model
 from blender.model.tokenizer import Tokenizer
 from blender.profile import Profile
@@ -34,6 +36,8 @@ class ModelInfo:
     """The defaults of its generation config."""
     device: str
     dtype: str
+    weights: str
+    """Their form."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Runtime:
     precomputer: Precomputer
     prefiller: Prefiller
     sparsity: Sparsity | None
+    max_model_len: int
 
     @classmethod
     def assemble(
@@ -60,30 +65,35 @@ class Runtime:
         recipe: Recipe | None = None,
     ) -> Self:
         memory, recipe = memory or MemorySettings(), recipe or Recipe(digest_share=profile.digest_share)
+        window = model.geometry.max_model_len
+        if (max_model_len := memory.max_model_len or window) > window:
+            raise ModelError(f"--max-model-len is more than the model's window of {window:,} tokens.")
         keys = SegmentKeys(model.fingerprint, model.geometry, recipe, kv_dtype)
         sparsity = Sparsity(model, profile.sparse) if profile.sparse else None
         config = KVCacheConfig(model, torch.int8 if memory.int8_pool else None, sparsity.codes if sparsity else Codes())
-        pool = make_pool(config, memory.pool_size, store.room_beside_pool)
+        pool = make_pool(config, memory.pool_size, max_model_len, store.room_beside_pool)
+        warm_up(pool, profile, getattr(torch, kv_dtype))
         prefixes = PrefixCache(pool, memory.prefix_cache_size)
         prefiller = Prefiller(model, profile, store, keys, prefixes)
-        return cls(model, store, keys, pool, prefixes, Precomputer(model, keys), prefiller, sparsity)
+        return cls(model, store, keys, pool, prefixes, Precomputer(model, keys), prefiller, sparsity, max_model_len)
 
     @property
     def longest(self) -> int:
-        return min(self.model.geometry.max_model_len, self.pool.longest)
+        return min(self.max_model_len, self.pool.longest)
 
     def describe(self) -> ModelInfo:
         model = self.model
         return ModelInfo(
             tokenizer=model.tokenizer,
             segment_keys=self.segment_keys,
-            max_model_len=model.geometry.max_model_len,
+            max_model_len=self.max_model_len,
             longest=self.longest,
             vocabulary=len(model.embedding),
             stop_tokens=model.stop_tokens,
             sampling=model.sampling,
             device=str(model.kernels.device),
             dtype=str(model.kernels.dtype).removeprefix("torch."),
+            weights=model.weights,
         )
 
     def decodes_sparsely(self, settings: BlendSettings, provenance: Provenance, tokens: int) -> bool:

@@ -117,6 +117,11 @@ class Engine:
     def has_room(self) -> bool:
         return self._loop.scheduler.has_room
 
+    @property
+    def speculation(self) -> tuple[int, int]:
+        """How many tokens have been drafted, and how many of them accepted."""
+        return self._loop.drafted, self._loop.accepted
+
     def pool_usage(self) -> PoolUsage:
         pool = self._runtime.pool
         held = int((pool.references > self._runtime.prefixes.references).sum())

@@ -35,7 +35,7 @@ class ShapeRace:
     def __init__(
         self, settings: ModelSettings, blend: BlendSettings, catalog: Catalog, longest: int, *, stock: bool
     ) -> None:
-        checkpoint = random_checkpoint(settings.model, settings.device)
+        checkpoint = random_checkpoint(settings.model, settings.device, quantization=settings.quantization)
         if longest + _NEW_TOKENS > checkpoint.geometry.max_model_len:
             raise UserError(
                 f"{longest} tokens and an answer do not fit the model's window of {checkpoint.geometry.max_model_len}."

@@ -56,5 +56,8 @@ def choose_device(name: str) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ModelError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+        cause = str(error).partition("\n")[0].split(". ")[0].rstrip(".")
+        raise ModelError(f"The device {name!r} cannot be used: {cause}. Use cpu, or cuda for an NVIDIA GPU.") from error
+    if device.type not in ("cpu", "cuda"):
+        log.warning("The device %r gets plain torch, and has not been tested.", name)
     return device

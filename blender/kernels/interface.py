@@ -5,11 +5,14 @@ three dimensions. An int8 row ends in its scale. Plane 0 has the keys and plane 
 MLA, a value is the start of its key. A *table* lists a sequence's blocks in the order of their positions.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from blender.kernels.blocks import Matrix
 
 KERNEL_BLOCK = 16
 """Sparse decoding splits each block of the pool into blocks of this many tokens."""
@@ -38,7 +41,7 @@ class Projection:
     A gated one stacks its gate rows on its up rows and gives `gate(gate rows) * up rows`. GELU is the tanh form.
     """
 
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None = None
     norm: Norm | None = None
     gate: Gate | None = None
@@ -127,6 +130,19 @@ class Linear(Protocol):
         """
 
 
+class GroupedLinear(Protocol):
+    def __call__(self, x: Tensor, ends: Tensor, *, int8: bool = False) -> Tensor:
+        """Each group of rows meets its own matrix. ends: [matrices] in int32, the row at which each group ends."""
+
+
+@runtime_checkable
+class Embedding(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, tokens: Tensor, /) -> Tensor:
+        """[tokens] -> [tokens, features]."""
+
+
 class Kernels(Protocol):
     """Index tensors are int64, and on the kernels' device."""
 
@@ -136,10 +152,16 @@ class Kernels(Protocol):
     """What matrix products take in, and so what the pool holds unless it is int8."""
     activations: torch.dtype
     has_int8: bool
+    """Whether they compute in int8. Those that do not widen quantised weights."""
     layout: Layout
     """The pool's layout that these kernels are quickest on."""
 
     def linear(self, projection: Projection, *, int8: bool = False) -> Linear: ...
+
+    def grouped_linear(self, projections: Sequence[Projection], *, int8: bool = False) -> GroupedLinear:
+        """They have one shape and one gate, and no bias or norm."""
+
+    def embedding(self, weight: Matrix) -> Embedding: ...
 
     def normalize(self, norm: Norm, x: Tensor) -> None:
         """In place, over the last dimension of x: [heads, rows, features], which may be strided in the others."""

@@ -1,13 +1,19 @@
 """Kernels in plain torch: the reference for the others, and the fallback on any hardware."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from blender.kernels.blocks import Matrix, widen
 from blender.kernels.interface import (
     KERNEL_BLOCK,
     BlockSearch,
     DecodeMetadata,
+    Embedding,
+    Gate,
+    GroupedLinear,
     Layout,
     Linear,
     Norm,
@@ -23,20 +29,35 @@ from storage.kv.quantization import decode, encode
 _TILE_ROWS = 128
 
 
+def gated(stacked: Tensor, kind: Gate | None) -> Tensor:
+    if kind is None:
+        return stacked
+    gate, up = stacked.chunk(2, dim=-1)
+    return (functional.silu(gate) if kind == "silu" else functional.gelu(gate, approximate="tanh")) * up
+
+
 class PlainLinear:
     def __init__(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> None:
         norm = projection.norm
-        self.weight = projection.weight.to(device, dtype)
+        self.weight = widen(projection.weight).to(device, dtype)
         self.bias = None if projection.bias is None else projection.bias.to(device, dtype)
         self.norm = norm and Norm(norm.weight.to(device), norm.epsilon)
         self.gate = projection.gate
 
     def __call__(self, x: Tensor, *, onto: Tensor | None = None, int8: bool = False) -> Tensor:
-        y = functional.linear(self.norm(x) if self.norm else x, self.weight, self.bias)
-        if self.gate:
-            gate, up = y.chunk(2, dim=-1)
-            y = (functional.silu(gate) if self.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
+        y = gated(functional.linear(self.norm(x) if self.norm else x, self.weight, self.bias), self.gate)
         return y if onto is None else onto.add_(y)
+
+
+class PlainGroupedLinear:
+    """One product for all experts. On a GPU that has a kernel for it, the host waits for nothing."""
+
+    def __init__(self, projections: Sequence[Projection], device: torch.device, dtype: torch.dtype) -> None:
+        self._weights = torch.stack([widen(projection.weight).to(device, dtype) for projection in projections]).mT
+        self._gate = projections[0].gate
+
+    def __call__(self, x: Tensor, ends: Tensor, *, int8: bool = False) -> Tensor:
+        return gated(torch._grouped_mm(x, self._weights, ends), self._gate)
 
 
 def slots_of(tables: Tensor, positions: Tensor) -> Tensor:
@@ -55,6 +76,12 @@ class PlainKernels:
 
     def linear(self, projection: Projection, *, int8: bool = False) -> Linear:
         return PlainLinear(projection, self.device, self.dtype)
+
+    def grouped_linear(self, projections: Sequence[Projection], *, int8: bool = False) -> GroupedLinear:
+        return PlainGroupedLinear(projections, self.device, self.dtype)
+
+    def embedding(self, weight: Matrix) -> Embedding:
+        return widen(weight).to(self.device, None if isinstance(weight, Tensor) else self.dtype, copy=True)
 
     def normalize(self, norm: Norm, x: Tensor) -> None:
         x.copy_(norm(x))

@@ -16,14 +16,14 @@ _MOST_WINDOWS = 64
 _SHARE_OF_FREE = 0.8  # the rest is for activations
 
 
-def make_pool(config: KVCacheConfig, size: int | None, set_apart: int = 0) -> Pool:
+def make_pool(config: KVCacheConfig, size: int | None, max_model_len: int, set_apart: int = 0) -> Pool:
     """Without a size it takes a share of the free memory, less what is `set_apart` for the tier of segments there.
 
-    On a CPU it takes no more than is usual, or than one sequence of the model's whole window needs. It always has
+    On a CPU it takes no more than is usual, or than one sequence of `max_model_len` tokens needs. It always has
     room for a block of tokens.
     """
     model, least = config.model, config.blocks_to_hold(BLOCK_TOKENS) * config.block_bytes
-    window = config.blocks_to_hold(model.geometry.max_model_len) * config.block_bytes
+    window = config.blocks_to_hold(max_model_len) * config.block_bytes
     free = _free_bytes(model.kernels.device)
     if size is None:
         wanted = _MOST_WINDOWS * window

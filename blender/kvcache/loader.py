@@ -26,8 +26,15 @@ class Loader:
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._ahead_for: Prompt | None = None
         self._ahead: Loading | None = None
+        self._reserving: tuple[Prompt | None, Future[None] | None] = None, None
         self._finishing: Future[None] | None = None
         self._warming: Future[None] | None = None
+
+    def reserve(self, lookups: Sequence[Lookup]) -> Future[None] | None:
+        """Once it is done, `load` need not wait for memory."""
+        on_disk = self._shapes([lookup for lookup in lookups if lookup.stored and lookup.source == "disk"])
+        is_loading = self._ahead and self._ahead.segments.keys() >= on_disk.keys()
+        return None if is_loading else self._store.reserve(list(on_disk.values()))
 
     def load(self, hits: Sequence[Lookup], first_parts: Sequence[str]) -> Loading:
         if self._ahead and self._ahead.segments.keys() == {hit.key for hit in hits}:
@@ -71,10 +78,15 @@ class Loader:
         return self._ahead is not None and self.is_ahead_for(prompt)
 
     def load_ahead(self, prompt: Prompt, lookups: Sequence[Lookup], first_parts: Sequence[str]) -> None:
+        """If its memory is not ready, a later call starts it."""
+        if self._reserving[0] is not prompt:
+            self._reserving = prompt, self.reserve(lookups)
+        if self._reserving[1] and not self._reserving[1].done():
+            return
         if any(lookup.source == "disk" for lookup in lookups):
             with suppress(Exception):  # it will fail again in the request's own turn, and must not fail another
                 self._ahead = self.load([lookup for lookup in lookups if lookup.stored], first_parts)
-        self._ahead_for = prompt
+        self._ahead_for, self._reserving = prompt, (None, None)
 
     def drop_ahead(self) -> None:
         if self._ahead:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from blender.kernels.interface import Shift
-from blender.kvcache.block_table import BlockTable
+from blender.kvcache.block_table import BlockTable, SlotMapping
 from blender.kvcache.staging import Staging
+from blender.kvcache.stored_form import from_stored
 from blender.method.correction import interpolation, unpack
+from blender.method.digests import Digest, gather_digests
 from blender.model.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
@@ -92,8 +94,8 @@ class Context:
         )
 
     def stored_kv(self, layer: int) -> Tensor:
-        """[planes, kv_heads, stored tokens, width], free of position and as stored."""
-        return self._staging.kv(layer)
+        """[planes, kv_heads, stored tokens, width], free of position. It may be int8."""
+        return from_stored(self.model, layer, self._staging.kv(layer))
 
     def correction(self, layer: int) -> Shift | None:
         """What the profile adds to the stored tokens. Layer 0's KV does not depend on the context."""
@@ -112,28 +114,19 @@ class Context:
     def place_keys(self, layer: int) -> None:
         if shift := self.correction(layer):
             shift = Shift(shift.table[:1], shift.indices, shift.weights)
-        self.cache.store_kv(layer, self._staging.keys(layer), self._slot_mapping, shift)
-
-    @cached_property
-    def _places(self) -> list[Tensor]:
-        """For each hit, the position of each of its segment's tokens, or -1."""
-        places = [np.full(len(span.segment), -1) for span, _ in self._hits]
-        for own, (span, _) in zip(places, self._hits, strict=True):
-            np.put(own, span.indices, span.matched)
-        return list(map(torch.from_numpy, places))
+        self.cache.store_kv(layer, from_stored(self.model, layer, self._staging.keys(layer)), self._slot_mapping, shift)
 
     def place_digests(self, layer: int) -> Tensor:
-        """Returns [prompt tokens], true where a token is in this layer's digests."""
-        self._loading.wait(*DIGEST_PARTS)
-        pairs = zip(self._places, self._hits, strict=True)
-        positions = torch.cat([places[segment.digest_tokens[layer].long()] for places, (_, segment) in pairs])
-        kv, kept = [segment.digest_kv[layer] for _, segment in self._hits], (positions >= 0).nonzero()[:, 0]
-        slots = positions[kept]
-        device = self.model.kernels.device
+        """Returns [prompt tokens] on the device, true where a stored token is not in this layer's digests."""
+        digest = self._digests[layer]
         if shift := self.correction(layer):
-            among_stored = (self.stored.cumsum(0)[slots] - 1).to(device)
-            shift = Shift(shift.table, shift.indices[among_stored], shift.weights[among_stored])
-        self.cache.store_kv(
-            layer, torch.cat(kv, dim=2).index_select(2, kept).to(device), self.cache.slot_mapping(slots), shift
-        )
-        return torch.zeros_like(self.stored).index_fill_(0, slots, True)
+            shift = Shift(shift.table, shift.indices[digest.among_stored], shift.weights[digest.among_stored])
+        own, among = self._slot_mapping, digest.among_stored
+        slot_mapping = SlotMapping(own.positions[among], tuple(slots[among] for slots in own.slots))
+        self.cache.store_kv(layer, from_stored(self.model, layer, digest.kv), slot_mapping, shift)
+        return digest.left_out
+
+    @cached_property
+    def _digests(self) -> list[Digest]:
+        self._loading.wait(*DIGEST_PARTS)
+        return gather_digests(self._hits, self.stored, self.model.kernels.device)

@@ -1,5 +1,6 @@
 """Measured load and compute rates, from which `mode: auto` predicts how long each way to the first token takes."""
 
+import random
 import time
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from blender.work import finish
 _TRIAL_ROWS = 96
 _GPU_TRIAL_ROWS = 2048
 _NEWEST_WEIGHT = 0.3
+_DECODE_KEY_COST = 4  # times a prefill's, in which many rows share the reading of a key
 
 
 @dataclass
@@ -26,6 +28,11 @@ class Rates:
         """At the exact arithmetic's rate. Taking no credit for int8 errs towards exact prefill."""
         return self.pass_seconds + self.row_seconds * rows * (1 + self.key_share * mean_position)
 
+    def draft_cost(self, batch: int, position: int) -> float:
+        """What a drafted row adds to a decode step of so many sequences, over what each of their tokens costs."""
+        row = self.row_seconds * (1 + _DECODE_KEY_COST * self.key_share * position)
+        return row / (row + self.pass_seconds / batch)
+
     def observe_compute(self, rows: int, mean_position: float, seconds: float) -> None:
         if rows >= _TRIAL_ROWS:
             self.row_seconds *= 1 + _NEWEST_WEIGHT * (seconds / self.compute_seconds(rows, mean_position) - 1)
@@ -39,11 +46,11 @@ class Rates:
 
 
 def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
-    """Times a few small passes, which also warms the model up."""
+    """Times a few small passes, which also warms the model up. Their tokens vary, so as to meet all experts."""
 
     def seconds(rows: int) -> float:
         cache, started = BlockTable.alone(model, rows), time.perf_counter()
-        finish(extend(model, cache, [0] * rows, 0))
+        finish(extend(model, cache, random.Random(0).choices(range(len(model.embedding)), k=rows), 0))
         return time.perf_counter() - started
 
     geometry = model.geometry

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
+from blender.errors import ModelError
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
+from blender.kvcache.stored_form import from_stored, to_stored
 from blender.model.model import Model
 from blender.runner import PrefillBatch, extend
 from blender.specs import BLOCK_TOKENS
 from blender.work import Work
-from storage.kv.quantization import encode, stored_width
+from storage.kv.quantization import decode
 from storage.kv.segment import SegmentKV
 
 SEGMENT_TOKENS = 512
+TRIAL_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _ALWAYS_IN_DIGEST = 4
+_MOST_LOST = 0.25  # int8 loses a few hundredths
 
 
 class Precomputer:
@@ -25,6 +28,7 @@ class Precomputer:
         self._model, self._segment_keys, self._recipe = model, segment_keys, segment_keys.recipe
         self._instruction = model.tokenizer.encode(self._recipe.instruction).ids
         self._behind_lead_in: tuple[BlockTable, int] | None = None
+        self._check_dtype()
 
     def _run_lead_in(self, room: int = SEGMENT_TOKENS) -> Work[tuple[BlockTable, int]]:
         """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
@@ -40,13 +44,21 @@ class Precomputer:
             yield from extend(self._model, cache, tokens, 0, outputs=0)
         return cache, len(tokens)
 
-    def _encoded(self, kv: Tensor, dtype: torch.dtype) -> Tensor:
-        """For int8 the kernels take one pass where `encode` takes six."""
-        if dtype != torch.int8:
-            return encode(kv, dtype)
-        encoded = kv.new_empty((*kv.shape[:-1], stored_width(kv.shape[-1], dtype)), dtype=dtype)
-        self._model.kernels.store_kv(kv, encoded[None], torch.arange(kv.shape[2], device=kv.device))
-        return encoded
+    def _check_dtype(self) -> None:
+        """The self-check's part for the store. What all tokens have in common is no signal."""
+        model, dtype = self._model, self._segment_keys.kv_dtype
+        tokens = torch.tensor(model.tokenizer.encode(TRIAL_TEXT).ids[: model.geometry.max_model_len // 2])
+        rows = PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, torch.arange(len(tokens)))
+        for layer in range(model.geometry.layers):
+            kv = rows.write(layer)
+            kept = decode(from_stored(model, layer, to_stored(model, layer, kv, getattr(torch, dtype)))).float()
+            signal = (kv.float() - kv.float().mean(2, keepdim=True)).norm(dim=(1, 3)).clamp(min=1e-9)
+            if (lost := float(((kept - kv).norm(dim=(1, 3)) / signal).median(dim=1).values.max())) > _MOST_LOST:
+                raise ModelError(
+                    f"The model {model.name!r} fails its self-check: stored as {dtype}, its KV in layer {layer} loses "
+                    f"{lost:.0%} of its signal. Use --kv-dtype {'float16' if dtype == 'int8' else 'float32'}."
+                )
+            rows.advance(layer)
 
     def compute(self, tokens: Sequence[int]) -> Work[SegmentKV]:
         model, shape = self._model, self._segment_keys.shape(len(tokens))
@@ -57,7 +69,7 @@ class Precomputer:
         rows = PrefillBatch(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end))
         kv, peaks = [], []
         for layer in range(shape.layers):
-            kv.append(self._encoded(rows.write(layer)[:, :, : shape.tokens], shape.dtype))
+            kv.append(to_stored(model, layer, rows.write(layer)[:, :, : shape.tokens], shape.dtype))
             queries = rows.queries(layer)
             peaks.append(rows.attend_and_score(layer, queries[:, shape.tokens :].contiguous())[1])
             if layer < shape.layers - 1:

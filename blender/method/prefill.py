@@ -118,19 +118,23 @@ class Prefiller:
 
     def _compute(self, rest: Remainder, cache: BlockTable) -> Work[Prefill]:
         if rest.plan and rest.reused:
-            return self._blended(rest, rest.plan, cache)
+            return (yield from self._blended(rest, rest.plan, cache))
         size = self._size(rest.prompt, rest.lookups, rest.history)
         if rest.settings.mode == "auto" and size.disk_bytes:
             self._disk_passed_over = True
             if choose_plan(rest.settings, replace(size, disk_bytes=0), self.profile, self.rates):
+                if reserving := self._loader.reserve(rest.lookups):
+                    yield reserving
                 self._loader.warm_up([lookup for lookup in rest.lookups if lookup.source == "disk"])
-        return self._blended(rest, rest.top_up.plan, cache) if rest.top_up else self._exact(rest, cache)
+        return (yield from self._blended(rest, rest.top_up.plan, cache) if rest.top_up else self._exact(rest, cache))
 
     def _blended(self, rest: Remainder, plan: BlendPlan, cache: BlockTable) -> Work[Prefill]:
         prompt, earlier, started = rest.prompt, rest.known.provenance, time.perf_counter()
         lookups, history = (rest.lookups, rest.history) if rest.reused else ([], Move())
         if history:
             history.copy_to(cache)
+        if reserving := self._loader.reserve(lookups):
+            yield reserving
         # The digest probe saves reading, and the others score stored KV. Without any, there is only the cache to see.
         name = plan.selector if any(lookup.stored for lookup in lookups) else "full-view"
         selector, probing, blending = self.selector(name, rest.whole), Stopwatch(), Stopwatch()

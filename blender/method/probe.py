@@ -81,6 +81,6 @@ def probe_digests(context: Context, scoring_layers: Collection[int]) -> Work[Ten
             scores.append(rows.attend_and_score(layer, rows.queries(layer), absent)[1])
         if layer < last:
             yield from context.arrival(*DIGEST_PARTS)
-            left_out = context.stored & ~context.place_digests(layer)
-            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))).to(absent.device))
+            left_out = context.place_digests(layer)
+            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))))
     return torch.stack(scores)[:, : len(context.stored)].cpu()

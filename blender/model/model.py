@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from blender.kernels.interface import Kernels, Linear, Rotation, Scoring
+from blender.kernels.interface import Embedding, Kernels, Linear, Rotation, Scoring
 from blender.model.sublayers import Attention, FeedForward
 from blender.model.tokenizer import Tokenizer
 from blender.settings import Sampling
@@ -32,16 +32,21 @@ class Layer:
     rotation: Rotation | None
     scoring: Scoring
     feed_forward: FeedForward
+    key_bias: Tensor | None
+    """[kv_heads, 1, width] in float32, if one is added to the keys just before their rotation."""
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
     fingerprint: str
+    """Of the weights in this form."""
+    weights: str
+    """Their form, such as bfloat16, int4 or Q4_K_M."""
     tokenizer: Tokenizer
     kernels: Kernels
     geometry: Geometry
-    embedding: Tensor
+    embedding: Embedding
     embedding_scale: float
     layers: tuple[Layer, ...]
     head: Linear
@@ -50,4 +55,9 @@ class Model:
     sampling: Sampling
     """The defaults of its generation config."""
     int8: bool
-    """Whether the layers hold int8 weights beside the exact ones."""
+    """Whether the layers can compute in int8. Unless their weights are quantised, they hold a second copy for it."""
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[tokens] -> [tokens, features]."""
+        state = self.embedding[tokens.to(self.kernels.device)].to(self.kernels.activations)
+        return state if self.embedding_scale == 1 else state.mul_(self.embedding_scale)

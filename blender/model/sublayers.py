@@ -7,10 +7,23 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from blender.kernels.interface import Kernels, Linear, Norm
+from blender.kernels.interface import Gate, GroupedLinear, Kernels, Linear, Norm
+from blender.kernels.plain import gated
 
-_MLP_ROWS = {"cpu": 1536}  # bounds the widest temporary, whatever the prompt's length
+_MLP_ROWS = 1536  # bounds the widest temporary, whatever the prompt's length
 _MLP_ROWS_ELSEWHERE = 8192
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """In place of one stacked layer, for matrices of different forms."""
+
+    linears: tuple[Linear, ...]
+    gate: Gate | None
+
+    def __call__(self, x: Tensor, *, onto: Tensor | None = None, int8: bool = False) -> Tensor:
+        y = gated(torch.cat([linear(x, int8=int8) for linear in self.linears], dim=1), self.gate)
+        return y if onto is None else onto.add_(y)
 
 
 @dataclass(frozen=True)
@@ -103,14 +116,18 @@ class FeedForward(Protocol):
         """Adds its result to the state."""
 
 
+def _bounded(state: Tensor) -> tuple[Tensor, ...]:
+    most = _MLP_ROWS if state.is_cpu else _MLP_ROWS_ELSEWHERE
+    return state.split(most) if state.shape[0] > most else (state,)
+
+
 @dataclass(frozen=True)
 class Dense:
     gate_up: Linear
     closing: Closing
 
     def __call__(self, state: Tensor, int8: bool) -> None:
-        most = _MLP_ROWS.get(state.device.type, _MLP_ROWS_ELSEWHERE)
-        for part in state.split(most) if state.shape[0] > most else (state,):
+        for part in _bounded(state):
             self.closing(self.gate_up(part, int8=int8), part, int8)
 
 
@@ -119,20 +136,21 @@ class Experts:
     norm: Norm
     router: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
     """The model's own module, in float32. It gives logits, and each row's weights and experts: [rows, top k]."""
-    experts: tuple[tuple[Linear, Linear], ...]
+    experts: int
+    gate_up: GroupedLinear
+    down: GroupedLinear
     shared: Dense | None
 
     def __call__(self, state: Tensor, int8: bool) -> None:
-        x = self.norm(state)
-        _, weights, numbers = self.router(x.float())
-        order, routed = numbers.flatten().argsort(stable=True), torch.zeros_like(x, dtype=torch.float32)
-        counts = numbers.flatten().bincount(minlength=len(self.experts)).tolist()
-        shares = zip(
-            (order // numbers.shape[1]).split(counts), weights.flatten()[order, None].split(counts), strict=True
-        )
-        for (gate_up, down), count, (rows, weight) in zip(self.experts, counts, shares, strict=True):
-            if count:
-                routed.index_add_(0, rows, down(gate_up(x[rows], int8=int8), int8=int8) * weight)
-        if self.shared:
-            self.shared(state, int8)
-        state += routed
+        for part in _bounded(state):
+            x = self.norm(part)
+            _, weights, numbers = self.router(x.float())
+            ascending, order = numbers.flatten().sort(stable=True)
+            # Unlike a count, a search has a size that the host knows without asking the device.
+            every = torch.arange(self.experts, device=x.device)
+            ends = torch.searchsorted(ascending, every, right=True, out_int32=True)
+            y = self.down(self.gate_up(x[order // numbers.shape[1]], ends, int8=int8), ends, int8=int8)
+            routed = (y[order.argsort()].unflatten(0, numbers.shape) * weights[:, :, None]).sum(1)
+            if self.shared:
+                self.shared(part, int8)
+            part += routed

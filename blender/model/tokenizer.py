@@ -11,7 +11,9 @@ import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from blender.errors import ModelError, loading
+from blender.gguf.file import GgufFile, is_gguf
 from blender.model.detokenizer import Detokenizer
+from blender.model.gguf_tokenizer import read_tokenizer
 
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -32,7 +34,9 @@ class Tokenizer:
 
     def __init__(self, name: str) -> None:
         with loading(name):
-            self._source = transformers.AutoTokenizer.from_pretrained(name)
+            self._source = (
+                read_tokenizer(GgufFile(name)) if is_gguf(name) else transformers.AutoTokenizer.from_pretrained(name)
+            )
             definition = json.loads(self._source.backend_tokenizer.to_str())
         if not self._source.chat_template:
             raise ModelError(f"The model {name!r} has no chat template. Use its instruction-tuned version.")

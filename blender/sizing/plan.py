@@ -1,4 +1,4 @@
-"""Adds up a model's caches for a workload."""
+"""Adds up a model's caches and weights for a workload."""
 
 import math
 from collections import Counter
@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
+from blender.gguf.config import config_of
+from blender.gguf.file import FLOAT_TYPES, GgufFile, is_gguf
 from blender.sizing import families
 from blender.sizing.caches import AttentionCache, Cache, RecurrentState
 from blender.sizing.config import Config, read_config
 from blender.sizing.images import image_tokens
 from blender.sizing.layers import INDEXER, Rank
+from blender.sizing.weights import weight_bytes
 from blender.sizing.workload import RATIO, Workload
-from blender.specs import BLOCK_TOKENS
+from blender.specs import BLOCK_TOKENS, ITEM_BYTES
 from storage.errors import UserError
 
 _SEGMENT_HEADER_BYTES = 400
@@ -57,12 +60,14 @@ class MemoryPlan:
     segment_bytes: int
     disk_bytes: int | None
     disk_bytes_per_second: int | None
+    weight_bytes: int | None
     notes: list[str]
 
 
 def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
-    """`model` is a config file, a folder or a hub name."""
-    whole = read_config(model)
+    """`model` is a config file, a folder, a GGUF file or a hub name."""
+    file = GgufFile(model) if is_gguf(model) else None
+    whole = Config(config_of(file)) if file else read_config(model)
     config, family = families.decoder_of(whole)
     kinds = families.layer_kinds(config, family)
     running = kinds + families.mtp_kinds(config, kinds) if workload.mtp else kinds
@@ -80,6 +85,7 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     longest = requests[0].tokens
     held = [(cache, request.tokens, request.count_per_device) for request in requests for cache in on_device]
     pool_bytes = sum(count * cache.paged(tokens) for cache, tokens, count in held)
+    weights, about_weights = _weights(config, file, workload)
     return MemoryPlan(
         model_type=config.values["model_type"],
         kv_dtype=kv_dtype,
@@ -103,8 +109,25 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
         segment_bytes=_segment_bytes(on_disk, workload.segment_tokens),
         disk_bytes=_disk_bytes(on_disk, workload),
         disk_bytes_per_second=_bandwidth(on_disk, workload),
-        notes=_notes(config, caches, longest),
+        weight_bytes=weights,
+        notes=[about_weights, *_notes(config, caches, longest)],
     )
+
+
+def _weights(config: Config, file: GgufFile | None, workload: Workload) -> tuple[int | None, str]:
+    """Their bytes, and a note."""
+    counted = "Activations are not included."
+    if file and file.types - {*FLOAT_TYPES}:
+        if workload.quantization:
+            raise UserError(f"--quantization was given, but the file's weights are {file.form} already.")
+        return sum(tensor.n_bytes for tensor in file.tensors.values()), counted
+    try:
+        size, reason = weight_bytes(config, ITEM_BYTES[workload.dtype], workload.quantization), ""
+    except UserError as error:
+        size, reason = None, f" {error}"
+    if size is None and workload.quantization:
+        raise UserError(f"--quantization was given, but this model's weights cannot be counted.{reason}")
+    return size, counted if size else f"Weights and activations are not included.{reason}"
 
 
 def _refuse_idle_options(workload: Workload, caches: list[Cache]) -> None:
@@ -140,7 +163,7 @@ def _bandwidth(caches: list[Cache], workload: Workload) -> int | None:
 
 
 def _notes(config: Config, caches: list[Cache], longest: int) -> list[str]:
-    notes = ["Weights and activations are not included."]
+    notes = []
     if unserved := dict.fromkeys(cache.kind for cache in caches if not isinstance(cache, AttentionCache)):
         notes.append(
             f"kvblend cannot serve this model, because of its {', '.join(unserved)} layers. "

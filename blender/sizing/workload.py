@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from blender.settings import Quantization
 from storage.errors import UserError
 
 FloatDtype = Literal["float32", "bfloat16", "float16"]
@@ -32,6 +33,7 @@ class Workload:
     segment_tokens: int = SEGMENT_TOKENS
     prefill_rate: float | None = None
     ratio: float | None = None
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
         lengths, counts = len(self.tokens), self.concurrency

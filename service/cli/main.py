@@ -15,6 +15,7 @@ from service.measure.evaluation.settings import TaskName
 from service.runtime import logs
 from storage.allocator import keep_freed_memory
 from storage.errors import UserError
+from storage.threads import limit_threads
 
 
 def _print_version(asked: bool) -> None:
@@ -38,6 +39,7 @@ def _is_number(word: str) -> bool:
 def main() -> None:
     ignore_service_links()
     keep_freed_memory()
+    limit_threads()
     # By default SIGTERM skips `finally` blocks, which close the catalog and stop a benchmark's servers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     logs.configure("text")

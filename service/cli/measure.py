@@ -61,6 +61,7 @@ def evaluate(
     collection: Collection = "default",
     top_k: TopK = 8,
     model: options.Model = DEFAULT_MODEL,
+    quantization: options.Quantized = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
@@ -76,7 +77,7 @@ def evaluate(
         raise UserError("Give a JSONL file of questions, or --task.")
     from service.measure.evaluation import comparison, write_up
 
-    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     ratios = tuple(dict.fromkeys(ratio or ()))
     result = comparison.evaluate(
@@ -99,6 +100,7 @@ def calibrate(
     collection: Collection = "default",
     top_k: TopK = 8,
     model: options.Model = DEFAULT_MODEL,
+    quantization: options.Quantized = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
@@ -112,7 +114,7 @@ def calibrate(
     """Write a model's blend profile. It needs no labels, and without a file it uses built-in text."""
     from service.measure.evaluation import calibration
 
-    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     found, path = calibration.calibrate(study, kl_budget, _names(selector) or PROBES, out)
     if as_json:
@@ -130,7 +132,7 @@ def bench(
     ratio: Annotated[float | None, share("--ratio", "The default is the profile's.")] = None,
     selector: Annotated[SelectorName | None, option("--selector", "The default is the profile's.")] = None,
     repeats: Annotated[int, option("--repeats", "Timed prompts at each length.", min=1)] = 3,
-    stock: Annotated[bool, option("--stock/--no-stock", "Time stock transformers too.")] = True,
+    stock: Annotated[bool, option("--stock/--no-stock", "Time stock transformers too, unless on GGUF.")] = True,
     peer_url: Annotated[list[str] | None, option("--peer-url", "An OpenAI-compatible server. Repeatable.")] = None,
     peer_api_key: Annotated[str | None, option("--peer-api-key", "The peers' API key.")] = None,
     random_weights: Annotated[
@@ -138,6 +140,7 @@ def bench(
     ] = False,
     scratch: Annotated[Path, option("--scratch", "A folder on the disk to measure, for a temporary store.")] = Path(),
     model: options.Model = DEFAULT_MODEL,
+    quantization: options.Quantized = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
@@ -150,7 +153,7 @@ def bench(
         raise UserError("--random-weights runs on random token ids, so it takes no file and no --peer-url.")
     from service.measure.benchmark import race
 
-    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8)
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
     lengths, peers = tuple(set(tokens or (1000, 4000, 8000))), tuple(peer_url or ())
     result = (race.benchmark_shape if random_weights else race.benchmark)(
         BenchSettings(file, settings, lengths, ratio, selector, repeats, stock, peers, peer_api_key, scratch)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args
 import typer
 from pydantic import ByteSize, TypeAdapter
 
-from blender.settings import ComputeDtype, KVDtype
+from blender.settings import ComputeDtype, KVDtype, Quantization
 from storage.cluster.address import ClusterAddress
 from storage.errors import UserError
 
@@ -122,7 +122,8 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
-Model = Annotated[str, option("--model", "A Hugging Face name or a folder.")]
+Model = Annotated[str, option("--model", "A Hugging Face name, a folder or a .gguf file.")]
+Quantized = Annotated[Quantization | None, option("--quantization", "Keep a 16-bit model's weights in this form only.")]
 Device = Annotated[str, option("--device", "auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[ComputeDtype, option("--dtype", "What the model computes in.")]
 KvDtype = Annotated[

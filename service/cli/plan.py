@@ -18,7 +18,7 @@ _MOST = 10**15
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A config.json, its folder, or a Hugging Face name.")],
+    model: Annotated[str, typer.Argument(help="A config.json, its folder, a .gguf file or a Hugging Face name.")],
     *,
     tokens: Annotated[
         list[int], option("--tokens", "A request's prompt and answer. Several make a mix of lengths.", min=1, max=_MOST)
@@ -28,6 +28,7 @@ def plan(
         option("--concurrency", "Requests at once: a total, or a count for each length.", min=1, max=_MOST),
     ] = None,
     dtype: Annotated[FloatDtype, option("--dtype", "What the model computes in.")] = "bfloat16",
+    quantization: options.Quantized = None,
     kv_dtype: Annotated[CacheDtype | None, option("--kv-dtype", "How KV is kept. The default is --dtype.")] = None,
     indexer_dtype: Annotated[
         CacheDtype | None, option("--indexer-dtype", "How a sparse indexer's keys are kept. The default is the KV's.")
@@ -55,7 +56,7 @@ def plan(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Size KV memory and disk from a model's config.json. Weights and activations are not included."""
+    """Size weights, KV memory and disk from a model's config. Activations are not included."""
     workload = Workload(
         tokens=tuple(tokens),
         concurrency=tuple(concurrency or ()),
@@ -73,6 +74,7 @@ def plan(
         segment_tokens=segment_tokens,
         prefill_rate=prefill_rate,
         ratio=ratio,
+        quantization=quantization,
     )
     result = make_plan(model, workload)
     print(json.dumps(asdict(result)) if as_json else _report(result, workload))
@@ -93,6 +95,7 @@ def _report(result: MemoryPlan, workload: Workload) -> str:
     rate = f"per second, to hide loading at ratio {workload.ratio or RATIO:g}"
     sections: dict[str, list[tuple[str, int | None]]] = {
         f"{result.model_type}, KV in {result.kv_dtype}": [
+            ("weights", result.weight_bytes),
             (f"each token after {result.requests[0].tokens:,}", result.kv_bytes_per_token),
             *((f"a request of {each.tokens:,} tokens", each.bytes_per_request) for each in result.requests),
             ("a page in every layer", result.page_bytes),

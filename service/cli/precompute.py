@@ -21,7 +21,7 @@ from storage.errors import NoStoreError, UserError
 from storage.keys import Scope
 
 _FOR_RAY = ("ray_workers", "ray_address", "ray_cpus")
-_FOR_THE_MODEL = ("model", "device", "dtype", "kv_dtype", "profile")
+_FOR_THE_MODEL = ("model", "quantization", "device", "dtype", "kv_dtype", "profile")
 _FOR_A_STORE = ("store", "catalog", "object_store", "tenant", "max_store_size", "ray", *_FOR_RAY, *_FOR_THE_MODEL)
 _FOR_A_SERVER = ("url", "api_key")
 
@@ -53,6 +53,7 @@ def precompute(
     ray_address: options.RayAddress = None,
     ray_cpus: options.RayCpus = None,
     model: options.Model = DEFAULT_MODEL,
+    quantization: options.Quantized = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
@@ -78,7 +79,7 @@ def precompute(
 
             target = RemoteTarget(stack.enter_context(closing(Client(str(url), api_key))), collection, cache_salt)
         else:
-            settings = ModelSettings(model, device, dtype, kv_dtype, profile)
+            settings = ModelSettings(model, device, dtype, kv_dtype, profile, quantization=quantization)
             where = options.store_of(context)
             here = isinstance(where, Path)
             place = (settings, Scope(tenant, cache_salt), collection, max_store_size if here else None)

@@ -20,6 +20,7 @@ def serve(
     model: options.Model = DEFAULT_MODEL,
     store: options.Store = ServerSettings.store,
     max_store_size: options.MaxStoreSize = None,
+    quantization: options.Quantized = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
@@ -34,7 +35,7 @@ def serve(
 ) -> None:
     """Run the HTTP service."""
     settings = ServerSettings(
-        ModelSettings(model, device, dtype, kv_dtype, profile, int8),
+        ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization),
         store,
         max_store_size,
         options.cluster_address(catalog, object_store),

@@ -129,6 +129,7 @@ def rebuild(
     ] = False,
     max_store_size: options.MaxStoreSize = None,
     model: options.Model = DEFAULT_MODEL,
+    quantization: options.Quantized = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
@@ -147,7 +148,12 @@ def rebuild(
         from service.ingestion.batch import rebuilding
         from service.ingestion.batch.local import LocalTarget
 
-        target = LocalTarget(opened, ModelSettings(model, device, dtype, kv_dtype, profile), Scope(salt=cache_salt), "")
+        target = LocalTarget(
+            opened,
+            ModelSettings(model, device, dtype, kv_dtype, profile, quantization=quantization),
+            Scope(salt=cache_salt),
+            "",
+        )
         take_up(opened, target.writer.segment_keys.kv_dtype, None if shared else max_store_size)
         if shared:
             upkeep.remove_damaged(opened, tenant, _verifying)

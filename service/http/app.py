@@ -38,7 +38,7 @@ async def ready(request: Request) -> dict[str, str]:
     state = state_of(request)
     model = state.engine.info
     await asyncio.to_thread(state.catalog.database.check)
-    return {"status": "ready", "device": model.device, "dtype": model.dtype}
+    return {"status": "ready", "device": model.device, "dtype": model.dtype, "weights": model.weights}
 
 
 @_open.get("/metrics", response_class=Response)

@@ -65,12 +65,14 @@ class Metrics:
         ]
         if self._engine.loaded:
             pool = self._engine.thread.pool_usage()
-            active = pool.held_by_requests
+            active, (drafted, accepted) = pool.held_by_requests, self._engine.thread.speculation
             figures += [
                 (GaugeMetricFamily, "kv_blocks", "The pool's blocks.", pool.blocks),
                 (GaugeMetricFamily, "kv_blocks_free", "Those that neither a request nor a prefix holds.", pool.free),
                 (GaugeMetricFamily, "kv_cache_usage_perc", "The share that requests hold.", active / pool.blocks),
                 (CounterMetricFamily, "num_preemptions", "Answers that gave up their blocks.", pool.preemptions),
+                (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens that prompt lookup drafted.", drafted),
+                (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Those that were right.", accepted),
             ]
         for family, name, about, value in figures:
             metric = family(f"kvblend:{name}", about, labels=["model_name"])

@@ -163,7 +163,7 @@ class Worker:
 
 
 def _load(settings: ServerSettings, catalog: Catalog) -> Runtime:
-    model, profile = build_model(Checkpoint.load(settings.model.model), settings.model)
+    model, profile = build_model(Checkpoint.load(settings.model.model, settings.model.quantization), settings.model)
     kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
     if max_size is None and (last := catalog.settings().max_size) is not None:
         max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed

@@ -14,6 +14,11 @@ def plain_width(rows: Tensor) -> int:
     return rows.shape[-1] - SCALE_BYTES if rows.dtype == torch.int8 else rows.shape[-1]
 
 
+def scales_of(rows: Tensor) -> Tensor:
+    """A view: [..., 1]."""
+    return rows[..., -SCALE_BYTES:].view(torch.float32)
+
+
 def encode(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """rows: [..., width] -> [..., stored_width]."""
     if dtype != torch.int8:
@@ -22,7 +27,7 @@ def encode(rows: Tensor, dtype: torch.dtype) -> Tensor:
     scales = (rows.abs().amax(-1, keepdim=True).float() / 127).clamp_(min=1e-20)
     encoded = rows.new_empty((*rows.shape[:-1], rows.shape[-1] + SCALE_BYTES), dtype=dtype)
     encoded[..., :-SCALE_BYTES] = (rows / scales).round_()
-    encoded[..., -SCALE_BYTES:].view(torch.float32).copy_(scales)
+    scales_of(encoded).copy_(scales)
     return encoded
 
 
@@ -30,4 +35,4 @@ def decode(rows: Tensor) -> Tensor:
     """rows: [..., stored_width] -> [..., width]. Floating-point rows come back as they are."""
     if rows.dtype != torch.int8:
         return rows
-    return rows[..., :-SCALE_BYTES] * rows[..., -SCALE_BYTES:].view(torch.float32)
+    return rows[..., :-SCALE_BYTES] * scales_of(rows)

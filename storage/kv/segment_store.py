@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Literal
 
@@ -32,6 +33,7 @@ class SegmentStore:
         self._lock = threading.Lock()
         self._discarded: set[str] = set()
         self._discarding = ThreadPoolExecutor(1, "kvblend-discard")
+        self._pinning = ThreadPoolExecutor(1, "kvblend-pin")
         self._gpu, self._memory = (
             LRUCache[str, SegmentKV](size, getsizeof=lambda segment: segment.nbytes)
             for size in (gpu_bytes or 0, memory_bytes)
@@ -54,6 +56,14 @@ class SegmentStore:
                 self._memory.pop(key, None)
                 return "miss"
             return "memory" if key in self._memory or key in self._gpu else "disk"
+
+    def reserve(self, shapes: Sequence[SegmentShape]) -> Future[None] | None:
+        """Pinning memory is slow, so another thread does it and leaves it in torch's cache, where `open` finds it."""
+
+        def pin() -> None:
+            _ = [SegmentKV.blank(shape, pinned=True) for shape in shapes]
+
+        return self._pinning.submit(pin) if self._pinned and shapes else None
 
     def open(self, key: str, shape: SegmentShape) -> SegmentKV | SegmentReader:
         """Raises DamagedSegmentError if the segment is gone or unreadable."""

@@ -36,7 +36,9 @@ def edit_config(folder, **changes):
         ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "recurrent layers"),
         ({"model_type": "falcon_mamba"}, "recurrent layers"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*--quantization"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "GPTQ.*GGUF"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8.*16-bit"),
     ],
 )
 def test_a_model_that_would_run_wrongly_is_refused_by_name(copy, changes, named):

@@ -123,3 +123,22 @@ def test_a_version_1_profile_asks_for_none_of_the_later_remedies():
     profile = Profile.model_validate_json(json.dumps(released | {"ratios": {"full-view": {"3993": 0.2}}}))
     assert (profile.correction, profile.edges.start, profile.edges.end, profile.int8_attention) == (None, 0, 0, False)
     assert profile.ratio("full-view", 4000) == 0.2
+
+
+@pytest.mark.parametrize("variant", ["smollm3", "qwen2"])
+def test_the_start_has_placed_kv_in_every_way_that_a_query_does(model_folder, variant, tmp_path, monkeypatch):
+    """On a GPU, each of these is a kernel of its own."""
+    rig, kinds = Rig(model_folder(variant), tmp_path), set()
+    store_kv = rig.model.kernels.store_kv
+
+    def noting(source, target, slots, rope=None, shift=None):
+        kinds.add((source.dtype, target.dtype, rope is None, shift and shift.indices.shape[1]))
+        store_kv(source, target, slots, rope, shift)
+
+    monkeypatch.setattr(rig.model.kernels, "store_kv", noting)
+    rig = Rig(model_folder(variant), tmp_path, kv_dtype="int8", correction=random_correction(rig)[0])
+    at_start = set(kinds)
+    rig.store()
+    for selector in ("full-view", "digest"):
+        assert rig.prefill(rig.prompt(), BlendSettings("blend", 0.2, selector)).report.reused_tokens
+    assert kinds == at_start

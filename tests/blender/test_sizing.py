@@ -169,7 +169,12 @@ def test_layers_agree_with_transformers(plan):
 def test_defaults_and_overlong_requests_are_pointed_out(plan):
     assert "head_dim = 256" in plan(GEMMA3).notes[-1]
     assert "max_position_embeddings" in plan(LLAMA | {"max_position_embeddings": 999}).notes[-1]
-    assert plan(LLAMA).notes == ["Weights and activations are not included."]
+    assert (plan(LLAMA).weight_bytes, "no vocab_size" in plan(LLAMA).notes[0]) == (None, True)
+
+
+def test_llama_3s_weights_are_its_published_number_less_the_norms(plan):
+    found = plan(LLAMA | {"vocab_size": 128256, "intermediate_size": 14336})
+    assert (found.weight_bytes, found.notes) == (2 * (8_030_261_248 - 65 * 4096), ["Activations are not included."])
 
 
 @pytest.mark.parametrize(

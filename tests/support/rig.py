@@ -8,9 +8,11 @@ import transformers
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.engine.runtime import Runtime
 from blender.evaluation.trial import keep_prefix, precompute
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.precompute import Precomputer
 from blender.profile import cautious_profile
+from blender.runner import extend
 from blender.settings import MemorySettings
 from blender.work import finish
 from service.measure.evaluation.questions import sample_documents
@@ -93,3 +95,7 @@ def stock_pass(stock, tokens, start=0, **options):
     return output, torch.stack(
         [torch.cat(pair, dim=3 if "deepseek" in stock.config.model_type else 0) for pair in pairs]
     )
+
+
+def all_logits(model, tokens):
+    return finish(extend(model, BlockTable.alone(model, len(tokens)), tokens, 0, outputs=len(tokens)))

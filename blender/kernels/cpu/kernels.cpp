@@ -3,12 +3,15 @@
 #include "attention_int8.h"
 #include "linear.h"
 #include "place.h"
+#include "quantized.h"
 #include "sparse.h"
 #include "step.h"
 
 extern "C" {
 
 int panel_width() { return PANEL; }
+
+int lanes() { return LANES; }
 
 int has_bfloat16() {
 #ifdef __AVX512BF16__
@@ -28,11 +31,22 @@ void linear(const Matrix* m, const float* x, long rows, float* out, int add, int
     switch (m->arithmetic) {
         case IN_FLOAT32: return multiply<Float32>(*m, x, rows, out, add, threads);
         case IN_WIDENED: return multiply<Widened>(*m, x, rows, out, add, threads);
+        case IN_WIDENED_FLOAT16: return multiply<WidenedFloat16>(*m, x, rows, out, add, threads);
         case IN_INT8: return multiply<Int8>(*m, x, rows, out, add, threads);
 #ifdef __AVX512BF16__
         case IN_BFLOAT16: return multiply<Bfloat16>(*m, x, rows, out, add, threads);
 #endif
     }
+}
+
+void quantized_linear(const Quantized* q, const float* x, long rows, float* out, int add, int digits, int threads) {
+    with_bits(q->bits, [&](auto bits) {
+        (digits == 1 ? multiply_quantized<bits, 1> : multiply_quantized<bits, 2>)(*q, x, rows, out, add, threads);
+    });
+}
+
+void widen_rows(const Quantized* q, const int64_t* rows, long count, float* out) {
+    with_bits(q->bits, [&](auto bits) { widen_outputs<bits>(*q, rows, count, out); });
 }
 
 void attend(const AttentionArguments* a, int in_bfloat16, int threads) {

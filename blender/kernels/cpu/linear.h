@@ -3,7 +3,7 @@
 #pragma once
 #include "simd.h"
 
-// Mirrored in structures.py. `width` is `inputs` padded with zeros to a multiple of 64.
+// Mirrored in structures.py. `width` is `inputs` padded with zeros to a multiple of 64, or to whole blocks.
 struct Matrix {
     const Word* panels;    // [panel][word][PANEL]; when gated, a panel is half gate columns and half up columns
     const float* bias;     // per packed column, or null
@@ -14,7 +14,7 @@ struct Matrix {
     double epsilon;
 };
 enum Gate { UNGATED, SILU, GELU };
-enum Arithmetic { IN_FLOAT32, IN_WIDENED, IN_BFLOAT16, IN_INT8 };
+enum Arithmetic { IN_FLOAT32, IN_WIDENED, IN_BFLOAT16, IN_INT8, IN_WIDENED_FLOAT16 };
 
 // A blockwise Hadamard transform, unscaled. Applied to weights and activations alike it leaves their products as
 // they were, times the block size, and spreads the few huge channels that would set a whole row's int8 scale.
@@ -82,13 +82,18 @@ INLINE void finish_row(const Matrix& m, const typename A::Sum* sums, long panel,
     }
 }
 
+// The calling thread's room for converted activations, which is kept from call to call.
+inline Word* scratch_words(size_t count) {
+    static thread_local std::vector<Word> scratch;
+    scratch.resize(std::max(scratch.size(), count));
+    return scratch.data();
+}
+
 template <class A> void multiply(const Matrix& m, const float* x, long rows, float* out, bool add, int threads) {
     // Rows are padded by a cache line, or those of a tile would compete for one cache set.
     const long depth = m.width / A::PER_WORD, stride = depth * A::STEPS + 16, band = 16 * ROWS;
     const long panels = ceil_div(m.outputs, m.gated ? PANEL / 2 : PANEL), bands = ceil_div(rows, band);
-    static thread_local std::vector<Word> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), rows * (stride + 1)));
-    Word* left = scratch.data();
+    Word* left = scratch_words(rows * (stride + 1));
     float* scales = (float*)(left + rows * stride);
 #pragma omp parallel num_threads(threads)
     {
@@ -102,7 +107,7 @@ template <class A> void multiply(const Matrix& m, const float* x, long rows, flo
                 for (long i = 0; i < m.width; i += LANES) write(left + r * stride, i, A::KIND, load<Floats>(&row[i]));
         }
         // Widening in registers suits a few rows. For more, it is cheaper to widen each panel once.
-        std::vector<Words> wide(std::is_same_v<A, Widened> && rows > 2 * ROWS ? m.width * VECS : 0);
+        std::vector<Words> wide(A::STEPS == 2 && rows > 2 * ROWS ? m.width * VECS : 0);
         long widened = -1;
 #pragma omp for schedule(guided) nowait
         for (long task = 0; task < panels * bands; task++) {
@@ -116,7 +121,7 @@ template <class A> void multiply(const Matrix& m, const float* x, long rows, flo
                         finish_row<A>(m, sums[r], panel, scales[top + r], out + (top + r) * m.outputs, add);
                 });
             };
-            if constexpr (std::is_same_v<A, Widened>) {
+            if constexpr (A::STEPS == 2) {
                 if (!wide.empty()) {
                     for (long i = 0; widened != panel && i < m.width * VECS; i++)
                         wide[i] = A::right(load<Words>(right + i / VECS / 2 * PANEL + i % VECS * LANES), i / VECS % 2);

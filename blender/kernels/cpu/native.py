@@ -1,16 +1,21 @@
 """Calls the compiled CPU kernels. Activations stay in float32 between them."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_long, c_void_p
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from blender.kernels.cpu.packing import PackedLinear
+from blender.kernels.blocks import Blocks, Matrix
+from blender.kernels.cpu.packing import PackedLinear, QuantizedLinear
 from blender.kernels.cpu.structures import AttentionArguments, Choice, Hashing, Placement, address, pages_of
 from blender.kernels.interface import (
     BlockSearch,
     DecodeMetadata,
+    Embedding,
+    GroupedLinear,
     Layout,
     Linear,
     Norm,
@@ -25,6 +30,15 @@ from storage.kv.quantization import plain_width
 HEAD_DIM_MULTIPLE = 16
 
 
+@dataclass(frozen=True)
+class LinearsInTurn:
+    linears: Sequence[Linear]
+
+    def __call__(self, x: Tensor, ends: Tensor, *, int8: bool = False) -> Tensor:
+        groups = zip(self.linears, x.tensor_split(ends[:-1].tolist()), strict=True)
+        return torch.cat([linear(rows, int8=int8) for linear, rows in groups if len(rows)])
+
+
 class NativeKernels:
     name = "compiled"
     device = torch.device("cpu")
@@ -35,13 +49,25 @@ class NativeKernels:
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         """`dtype` is float32, or bfloat16 if `library.has_bfloat16()`."""
         library.linear.argtypes = [c_void_p, c_void_p, c_long, c_void_p, c_int, c_int]
+        library.quantized_linear.argtypes = [c_void_p, c_void_p, c_long, c_void_p, c_int, c_int, c_int]
+        library.widen_rows.argtypes = [c_void_p, c_void_p, c_long, c_void_p]
         library.quantize_weights.argtypes = [c_void_p, c_long, c_long, c_void_p, c_void_p, c_int]
         library.hash_keys.argtypes = [c_void_p, c_void_p, c_void_p, c_long, c_int]
         self._library = library
         self.dtype = dtype
 
     def linear(self, projection: Projection, *, int8: bool = False) -> Linear:
-        return PackedLinear(self._library, projection, self.dtype, int8)
+        if isinstance(weight := projection.weight, Blocks):
+            return QuantizedLinear(self._library, projection, weight, int8)
+        return PackedLinear(self._library, projection, weight, self.dtype, int8)
+
+    def grouped_linear(self, projections: Sequence[Projection], *, int8: bool = False) -> GroupedLinear:
+        return LinearsInTurn([self.linear(projection, int8=int8) for projection in projections])
+
+    def embedding(self, weight: Matrix) -> Embedding:
+        if isinstance(weight, Blocks):
+            return QuantizedLinear(self._library, Projection(weight), weight, False)
+        return weight.clone()
 
     def normalize(self, norm: Norm, x: Tensor) -> None:
         x.copy_(norm(x))

@@ -2,19 +2,23 @@
 
 import ctypes
 from ctypes import byref
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blender.kernels.cpu.structures import Matrix, address
+from blender.kernels.blocks import Blocks
+from blender.kernels.cpu.structures import Matrix, Quantized, address
 from blender.kernels.interface import Projection
 
-_IN_FLOAT32, _IN_WIDENED, _IN_BFLOAT16, _IN_INT8 = range(4)
+_IN_FLOAT32, _IN_WIDENED, _IN_BFLOAT16, _IN_INT8, _IN_WIDENED_FLOAT16 = range(5)
 
 
-class PackedLinear:
-    def __init__(self, library: ctypes.CDLL, projection: Projection, dtype: torch.dtype, int8: bool) -> None:
+class _Panels:
+    """What surrounds the weights, whatever their form."""
+
+    def __init__(self, library: ctypes.CDLL, projection: Projection) -> None:
         self._library = library
         self._panel: int = library.panel_width()
         self._gated = (None, "silu", "gelu").index(projection.gate)
@@ -22,24 +26,51 @@ class PackedLinear:
         self._inputs = projection.weight.shape[1]
         self._epsilon = projection.norm.epsilon if projection.norm else 0.0
         self._norm = projection.norm.weight.float().clone() if projection.norm else None
-        self._bias = None if projection.bias is None else self._in_panel_order(projection.bias[:, None]).float()
+        self._bias = None if projection.bias is None else self._in_panel_order(projection.bias).float().clone()
         self._kept: list[Tensor | None] = []  # what the structures point into
 
-        weight = pad(self._in_panel_order(projection.weight), (0, -self._inputs % 64))
+    def _in_panel_order(self, weight: Tensor) -> Tensor:
+        """Pads weight: [outputs, ...] to whole panels, each with matching gate and up columns if gated."""
+        parts: Tensor = weight.unflatten(0, (2 if self._gated else 1, -1))
+        columns = self._panel // len(parts)
+        if spare := -self._outputs % columns:
+            parts = pad(parts, (0, 0) * (weight.ndim - 1) + (0, spare))
+        ordered: Tensor = parts.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2)
+        return ordered
+
+    def _across_panels(self, columns: Tensor) -> Tensor:
+        """A copy of columns: [panels * panel, ...] as [panels, ..., panel]."""
+        packed: Tensor = columns.unflatten(0, (-1, self._panel)).movedim(1, -1).contiguous()
+        self._kept.append(packed)
+        return packed
+
+    def _matrix(
+        self, panels: Tensor, width: int, arithmetic: int, scales: Tensor | None = None, totals: Tensor | None = None
+    ) -> Matrix:
+        self._kept += (tensors := [panels, self._bias, self._norm, scales, totals])
+        return Matrix(
+            *map(address, tensors), self._inputs, width, self._outputs, arithmetic, self._gated, self._epsilon
+        )
+
+
+class PackedLinear(_Panels):
+    def __init__(
+        self, library: ctypes.CDLL, projection: Projection, weight: Tensor, dtype: torch.dtype, int8: bool
+    ) -> None:
+        super().__init__(library, projection)
+        weight = pad(self._in_panel_order(weight), (0, -self._inputs % 64))
         if dtype == torch.bfloat16:
             self._exact = self._pack(weight.bfloat16(), _IN_BFLOAT16)
         elif weight.dtype == torch.bfloat16:
             self._exact = self._pack(weight, _IN_WIDENED)
+        elif weight.dtype == torch.float16:
+            # A vector has the first halves of its columns' words, and then the second ones.
+            lanes = library.lanes()
+            vectors = weight.view(-1, self._panel // lanes, lanes, weight.shape[1] // 2, 2).permute(0, 3, 1, 4, 2)
+            self._exact = self._matrix(vectors.contiguous(), weight.shape[1], _IN_WIDENED_FLOAT16)
         else:
             self._exact = self._pack(weight.float(), _IN_FLOAT32)
         self._int8 = self._quantize(weight) if int8 else self._exact
-
-    def _in_panel_order(self, weight: Tensor) -> Tensor:
-        """Pads weight: [outputs, inputs] to whole panels, each with matching gate and up columns if gated."""
-        parts: Tensor = weight.unflatten(0, (2 if self._gated else 1, -1))
-        columns = self._panel // len(parts)
-        parts = pad(parts, (0, 0, 0, -self._outputs % columns))
-        return parts.view(len(parts), -1, columns, parts.shape[2]).transpose(0, 1).flatten(0, 2)
 
     def _quantize(self, weight: Tensor) -> Matrix:
         scratch = weight.to(torch.float32, copy=True)
@@ -52,11 +83,8 @@ class PackedLinear:
     def _pack(
         self, weight: Tensor, arithmetic: int, scales: Tensor | None = None, totals: Tensor | None = None
     ) -> Matrix:
-        words = weight.contiguous().view(torch.int32).unflatten(0, (-1, self._panel)).mT
-        tensors = [words.contiguous(), self._bias, self._norm, scales, totals]
-        self._kept += tensors
-        sizes = (self._inputs, weight.shape[1], self._outputs)
-        return Matrix(*map(address, tensors), *sizes, arithmetic, self._gated, self._epsilon)
+        words = self._across_panels(weight.contiguous().view(torch.int32))
+        return self._matrix(words, weight.shape[1], arithmetic, scales, totals)
 
     def __call__(self, x: Tensor, *, onto: Tensor | None = None, int8: bool = False) -> Tensor:
         rows = x.shape[0]
@@ -64,3 +92,50 @@ class PackedLinear:
         matrix = self._int8 if int8 else self._exact
         self._library.linear(byref(matrix), address(x), rows, address(out), onto is not None, torch.get_num_threads())
         return out
+
+
+class QuantizedLinear(_Panels):
+    """If it is not gated, it also serves as an embedding."""
+
+    def __init__(self, library: ctypes.CDLL, projection: Projection, weight: Blocks, int8: bool) -> None:
+        super().__init__(library, projection)
+        form, self._int8 = weight.form, int8
+        self._width = weight.levels.shape[1] * form.block
+        packed = replace(weight, levels=_pack_levels(weight.levels.view(torch.int32), form.bits))
+        packed = packed.map(lambda part: self._across_panels(self._in_panel_order(part)))
+        matrix, ranges = (
+            self._matrix(packed.levels, self._width, _IN_INT8),
+            map(address, (packed.units, packed.factors)),
+        )
+        self._quantized = byref(Quantized(matrix, *ranges, form.bits, form.minimums))
+
+    def __call__(self, x: Tensor, *, onto: Tensor | None = None, int8: bool = False) -> Tensor:
+        rows, digits = x.shape[0], 1 if int8 and self._int8 else 2
+        out = torch.empty(rows, self._outputs) if onto is None else onto
+        self._library.quantized_linear(
+            self._quantized, address(x), rows, address(out), onto is not None, digits, torch.get_num_threads()
+        )
+        return out
+
+    def __len__(self) -> int:
+        return self._outputs
+
+    def __getitem__(self, tokens: Tensor) -> Tensor:
+        tokens, out = tokens.contiguous(), torch.empty(len(tokens), self._width)
+        if not 0 <= tokens.min() <= tokens.max() < self._outputs:
+            raise IndexError("a token is not in the vocabulary")
+        self._library.widen_rows(self._quantized, address(tokens), len(tokens), address(out))
+        return out[:, : self._inputs].contiguous()
+
+
+def _pack_levels(words: Tensor, bits: int) -> Tensor:
+    """words: [outputs, blocks, words], with a level in each byte -> as quantized.h reads them."""
+    if bits == 8:
+        return words
+    count = words.shape[2]
+    packed = words.new_zeros(*words.shape[:2], count * bits // 8)
+    for number, word in enumerate(words.unbind(2)):
+        packed[:, :, number // 2] |= (word & 0x0F0F0F0F) << (number % 2 * 4)
+        if bits > 4:
+            packed[:, :, -1] |= (word >> 4 & 0x03030303) << (number * (bits - 4))
+    return packed

@@ -18,8 +18,7 @@ struct Pages {
 // LANES numbers of a row of `width`. An INT8 row ends in its scale.
 INLINE Floats read_row(const char* row, long index, long width, int kind) {
     if (kind != INT8) return read(row, index, kind);
-    __m128i levels = LANES == 16 ? load<__m128i>(row + index) : _mm_loadl_epi64((const __m128i*)(row + index));
-    return (Floats)SIMD(cvtepi32_ps)(SIMD(cvtepi8_epi32)(levels)) * load<float>(row + width);
+    return read_bytes(row + index) * load<float>(row + width);
 }
 
 INLINE void write_row(char* row, const float* x, long width, int kind) {

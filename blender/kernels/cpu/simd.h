@@ -134,6 +134,11 @@ INLINE Floats read(const void* base, long index, int kind) {
     return SIMD(cvtph_ps)(load<Narrow>(at));
 }
 
+INLINE Floats read_bytes(const void* from) {
+    __m128i levels = LANES == 16 ? load<__m128i>(from) : _mm_loadl_epi64((const __m128i*)from);
+    return SIMD(cvtepi32_ps)(SIMD(cvtepi8_epi32)(levels));
+}
+
 // Writes FLOAT32 or BFLOAT16.
 INLINE void write(void* base, long index, int kind, Floats x) {
     if (kind == FLOAT32) store((float*)base + index, x);
@@ -157,6 +162,11 @@ struct Float32 {
 struct Widened : Float32 {
     static constexpr int PER_WORD = 2, STEPS = 2;
     static INLINE Words right(Words b, int step) { return step ? b & 0xffff0000 : b << 16; }
+};
+
+// The same for float16. A vector has one step's weights in each of its halves.
+struct WidenedFloat16 : Widened {
+    static INLINE Words right(Words b, int step) { return (Words)read(&b, step * LANES, FLOAT16); }
 };
 
 #ifdef __AVX512BF16__
@@ -208,5 +218,5 @@ INLINE void multiply_tile(typename A::Sum (&sums)[R][V], const Word* left, long 
 // Calls body(first row, tile height as a constant) over [begin, end).
 template <int R = ROWS, class Body> INLINE void for_tiles(long begin, long end, Body body) {
     for (; begin + R <= end; begin += R) body(begin, std::integral_constant<int, R>{});
-    if constexpr (R > 1) for_tiles<R == ROWS ? 4 : R / 2>(begin, end, body);
+    if constexpr (R > 1) for_tiles<R == ROWS ? 4 : (R + 1) / 2>(begin, end, body);
 }

@@ -18,6 +18,10 @@ class Matrix(ctypes.Structure):
     _fields_ = _fields("panels bias norm scales totals", "inputs width outputs arithmetic gated", "epsilon")
 
 
+class Quantized(ctypes.Structure):
+    _fields_ = (("m", Matrix), *_fields("units factors", "bits minimums"))
+
+
 class Pages(ctypes.Structure):
     _fields_ = _fields("base", "block_stride plane_stride head_stride row_stride planes heads size kind")
 

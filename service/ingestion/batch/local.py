@@ -8,7 +8,6 @@ from functools import cached_property
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.method.precompute import Precomputer
-from blender.profile import find_profile
 from blender.settings import ModelSettings
 from blender.startup import build_model
 from blender.work import finish
@@ -33,11 +32,10 @@ class LocalTarget:
         self, catalog: Catalog, settings: ModelSettings, scope: Scope, collection: str, cap: int | None = None
     ) -> None:
         self._cap = cap
-        self._catalog, self._settings, self._checkpoint = catalog, settings, Checkpoint.load(settings.model)
+        self._catalog, self._settings = catalog, settings
+        self._checkpoint = Checkpoint.load(settings.model, settings.quantization)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
-        recipe = Recipe(
-            digest_share=find_profile(settings.model, fingerprint, geometry.layers, settings.profile).digest_share
-        )
+        recipe = Recipe(digest_share=self._checkpoint.profile(settings.profile).digest_share)
         segment_keys = SegmentKeys(fingerprint, geometry, recipe, kv_dtype_for(catalog, settings.kv_dtype))
         self.writer = CollectionWriter(
             catalog, PromptBuilder(self._checkpoint.tokenizer, geometry.max_model_len), segment_keys, scope, collection

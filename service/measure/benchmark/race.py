@@ -13,6 +13,7 @@ from typing import Any
 
 from blender.checkpoint.source import read_config
 from blender.evaluation.shape_race import ShapeRace
+from blender.gguf.file import is_gguf
 from blender.model.tokenizer import Tokenizer
 from blender.settings import BlendSettings
 from service.client import Client
@@ -58,7 +59,7 @@ def benchmark(settings: BenchSettings) -> Json:
             contenders.own("blend from memory", warm, warm_pid, store, blend, "memory"),
             contenders.own("full prefill", cold, cold_pid, store, {"mode": "full"}, "disk"),
         ]
-        if settings.stock:
+        if settings.stock and not is_gguf(name):
             field.append(contenders.stock(name, hardware["device"], builder, races[0][0].prompt(builder).tokens, stack))
         results = [_race(rounds, tokens, cold, field + others) for rounds, tokens in zip(races, sizes, strict=True)]
     return {"model": name, "device": hardware["device"], "dtype": hardware["dtype"], "lengths": results}

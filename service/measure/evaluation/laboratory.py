@@ -27,7 +27,7 @@ class Laboratory:
     def __init__(self, study: Study, *, calibrating: bool = False) -> None:
         self._catalog = Catalog(study.cache)
         self._catalog.settings(max_size=None)
-        self._study, checkpoint = study, Checkpoint.load(study.model.model)
+        self._study, checkpoint = study, Checkpoint.load(study.model.model, study.model.quantization)
         self.model, self.profile = build_model(checkpoint, study.model, calibrating=calibrating)
         self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.max_model_len)
         self.references = References(

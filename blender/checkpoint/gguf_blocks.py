@@ -1,0 +1,79 @@
+"""Unpacks a GGUF tensor. Levels and scales stay the file's own, so nothing is rounded a second time."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from gguf import GGML_QUANT_SIZES, ReaderTensor
+from torch import Tensor
+
+from blender.forms import Form
+from blender.kernels.blocks import Blocks, Matrix, in_runs
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+Parts = tuple[Form, Tensor, Tensor, Tensor | None]
+"""The form, levels, units and factors of some of the file's blocks, which a function gets as rows of bytes."""
+
+
+def unpack(tensor: ReaderTensor, expert: int | None = None) -> Matrix:
+    data, kind = tensor.data if expert is None else tensor.data[expert], tensor.tensor_type
+    if kind.name in _FLOATS:
+        return torch.from_numpy(np.array(data)).view(_FLOATS[kind.name])
+    inputs, size = int(tensor.shape[0]), GGML_QUANT_SIZES[kind][1]
+
+    def run(rows: slice) -> Blocks:
+        raw = torch.from_numpy(np.array(data[rows]))
+        form, levels, units, factors = _UNPACKERS[kind.name](raw.view(-1, size))
+        shape = (len(raw), -1, 1 + form.minimums)
+        factors = None if factors is None else factors.view(torch.int8).reshape(shape)
+        return Blocks(form, inputs, levels.reshape(len(raw), -1, form.block), units.reshape(shape), factors)
+
+    return in_runs(len(data), inputs, run)
+
+
+def _halves(raw: Tensor) -> Tensor:
+    return raw.contiguous().view(torch.float16)
+
+
+def _fields(raw: Tensor, bits: int, run: int) -> Tensor:
+    """Each run of bytes gives the lowest field of all its bytes, then the next field, and so on."""
+    runs = raw.unflatten(1, (-1, run))
+    return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=2).flatten(1)
+
+
+def _q8_0(raw: Tensor) -> Parts:
+    return Form(8), raw[:, 2:] ^ 128, _halves(raw[:, :2]), None
+
+
+def _flat(form: Form, raw: Tensor) -> Parts:
+    levels, units = _fields(raw[:, -16:], 4, 16), _halves(raw[:, : 2 + 2 * form.minimums])
+    if form.bits == 5:
+        levels |= _fields(raw[:, -20:-16], 1, 1) << 4
+    units[:, 1:] *= -1  # the file adds its minimum
+    return form, levels, units, None
+
+
+def _nested(bits: int, raw: Tensor) -> Parts:
+    levels = _fields(raw[:, -128:], 4, 32)
+    if bits == 5:
+        levels |= _fields(raw[:, 16:48], 1, 32) << 4
+    # Four scales and four minimums have a byte each, whose top two bits belong to the other four of each.
+    first = raw[:, 4:12]
+    second = _fields(raw[:, 12:16], 4, 4) | first >> 6 << 4
+    factors = torch.cat([part.view(-1, 2, 4) for part in (first & 63, second)], dim=2).mT
+    return Form(bits, minimums=True, nested=True), levels, _halves(raw[:, :4]), factors
+
+
+def _q6_k(raw: Tensor) -> Parts:
+    levels = _fields(raw[:, :128], 4, 64) | _fields(raw[:, 128:192], 2, 32) << 4
+    return Form(6, nested=True), levels, _halves(raw[:, 208:]), raw[:, 192:208]
+
+
+_UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
+    "Q8_0": _q8_0,
+    **{f"Q{bits}_{added}": partial(_flat, Form(bits, bool(added))) for bits in (4, 5) for added in (0, 1)},
+    **{f"Q{bits}_K": partial(_nested, bits) for bits in (4, 5)},
+    "Q6_K": _q6_k,
+}

@@ -1,0 +1,99 @@
+"""A GGUF file's weights, under the names of a transformers model that holds none of its matrices."""
+
+import hashlib
+from typing import Any
+
+import gguf
+import torch
+import transformers
+import xxhash
+from torch import Tensor
+
+from blender.checkpoint.gguf_blocks import unpack
+from blender.checkpoint.mappings import Mappings
+from blender.checkpoint.weights import Weights, is_matrix
+from blender.gguf.file import QUANTIZED_TYPES, GgufFile
+from blender.kernels.blocks import Matrix, stack, widen
+from blender.settings import Quantization
+
+_EXPERTS = {
+    "mlp.experts.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"),
+    "mlp.experts.down_proj": ("ffn_down_exps",),
+    "mlp.gate.weight": ("ffn_gate_inp",),
+}
+_PAIRS_NEIGHBOURS = ("llama", "smollm3")  # their files have the rows of queries and keys reordered for that rotation
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "repetition_penalty": "penalty_repeat"}
+# A file names one end token, where the model's generation config may have had several.
+_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+
+
+class GgufWeights(Weights):
+    def __init__(
+        self, file: GgufFile, config: Any, vocabulary: dict[str, int], quantization: Quantization | None
+    ) -> None:
+        file.check_types()
+        if (is_quantized := bool(file.types & {*QUANTIZED_TYPES})) and quantization:
+            raise file.refusal(f"its weights are {file.form} already. Leave out --quantization")
+        with torch.device("meta"):
+            source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        super().__init__(source.requires_grad_(False).eval(), quantization)
+        self.form, self.is_quantized = quantization or file.form, self.is_quantized or is_quantized
+        self._file, self._mappings = file, Mappings([file.content.ctypes.data])
+        self._architecture = file.values["general.architecture"]
+        self._tensors = self._match()
+        self._fill()
+        source.generation_config = self._generation(vocabulary)
+
+    def fingerprint(self) -> str:
+        with self._file.path.open("rb") as content:
+            return hashlib.sha256(hashlib.file_digest(content, xxhash.xxh3_128).digest()).hexdigest()
+
+    def _match(self) -> dict[str, list[gguf.ReaderTensor]]:
+        """A tensor that is left over would be a feature that the runner ignores."""
+        file, found = self._file, {}
+        (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
+        names = gguf.get_tensor_name_map(architecture, self.source.config.num_hidden_layers)
+        for name, weight in self.source.named_parameters():
+            *_, layer, within = name.split(".", 3)
+            own = [f"blk.{layer}.{part}.weight" for part in _EXPERTS.get(within, ())]
+            own = own or [names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+            if missing := [one for one in own if one not in file.tensors]:
+                raise file.refusal(f"it has no tensor {missing[0]}")
+            found[name] = [file.tensors[one] for one in own]
+            for tensor in found[name]:
+                if weight.numel() != len(own) * tensor.n_elements or weight.shape[-1] != tensor.shape[0]:
+                    raise file.refusal(f"its tensor {tensor.name} has another shape than its metadata says")
+        used = {tensor.name for own in found.values() for tensor in own}
+        if others := [name for name in file.tensors if name not in used and not name.startswith("rope_")]:
+            raise file.refusal(f"its tensor {others[0]} is of a feature that is not supported")
+        return found
+
+    def _fill(self) -> None:
+        """All that is no matrix goes into the source."""
+        decoder, small = self.source.get_decoder(), {}
+        for name, weight in self.source.named_parameters():
+            if not is_matrix(name, weight):
+                small[name] = widen(self._read(name, weight, None)).float()
+                if self._architecture.startswith("gemma") and "norm" in name:
+                    small[name] -= 1  # transformers adds this itself
+        self.source.load_state_dict(small, strict=False, assign=True)
+        decoder.rotary_emb = type(decoder.rotary_emb)(self.source.config)
+        if divisors := self._file.tensors.get("rope_freqs.weight"):
+            decoder.rotary_emb.inv_freq /= widen(unpack(divisors))
+
+    def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
+        parts = [unpack(tensor, expert) for tensor in self._tensors[name]]
+        found = stack(parts) if len(parts) > 1 else parts[0]
+        if self._architecture in _PAIRS_NEIGHBOURS and name.split(".")[-2] in ("q_proj", "k_proj"):
+            return found[torch.arange(len(found)).view(-1, self.source.config.head_dim // 2, 2).mT.flatten()]
+        return found
+
+    def _generation(self, vocabulary: dict[str, int]) -> Any:
+        values = self._file.values
+        ends = [values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        stated = {name: values.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+        return transformers.GenerationConfig(
+            eos_token_id=[token for token in (*ends, *map(vocabulary.get, _ENDS)) if token is not None],
+            do_sample=True,
+            **{name: round(value, 6) for name, value in stated.items() if value is not None},
+        )

@@ -1,0 +1,92 @@
+"""Gives a model's matrices one at a time, in the form that is to be kept."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blender.checkpoint.mappings import Mappings
+from blender.checkpoint.quantizer import quantize
+from blender.forms import Role, form_for
+from blender.kernels.blocks import Matrix, widen
+from blender.settings import Quantization
+from storage.allocator import release_freed_memory
+
+_ROLES: dict[str, Role] = {"lm_head": "head", "v_proj": "values", "qkv_proj": "values", "down_proj": "down"}
+_USED_AS_THEY_ARE = ("mlp.gate.weight", "kv_b_proj.weight")  # a router, and MLA's maps
+
+
+def is_matrix(name: str, weight: Tensor) -> bool:
+    return weight.ndim > 1 and not name.endswith(_USED_AS_THEY_ARE)
+
+
+class Weights:
+    """`source` is transformers' model. Its parameters name the matrices, and here they also hold them."""
+
+    def __init__(self, source: Any, quantization: Quantization | None = None) -> None:
+        self.source, self.quantization, self.is_quantized = source, quantization, quantization is not None
+        self.form: str = quantization or str(source.dtype).removeprefix("torch.")
+        self._names = {id(weight): name for name, weight in source.named_parameters() if is_matrix(name, weight)}
+        self._mappings = Mappings(weight.data_ptr() for weight in source.parameters())
+        self._ahead: dict[tuple[int, int | None], Matrix] = {}
+
+    def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
+        return weight if expert is None else weight[expert]
+
+    def matrix(self, weight: Tensor, expert: int | None = None) -> Matrix:
+        """Of one of the source's parameters. It may be a view of the checkpoint, so whoever keeps it copies it."""
+        if (found := self._ahead.pop((id(weight), expert), None)) is not None:
+            return found
+        found = self._read(name := self._names[id(weight)], weight, expert)
+        if not self.quantization or not isinstance(found, Tensor):
+            return found
+        role = (
+            "head" if weight is self.source.lm_head.weight else _ROLES.get(name.removesuffix(".weight").split(".")[-1])
+        )
+        layer, layers = re.search(r"layers\.(\d+)", name), len(self.source.get_decoder().layers)
+        form = form_for(self.quantization, role or "other", found.shape[1], int(layer[1]) if layer else 0, layers)
+        return quantize(found, form)
+
+    def ahead(self, weight: Tensor, expert: int | None = None) -> Matrix:
+        """As `matrix`, whose next call for it then need not quantise it again."""
+        found = self.matrix(weight, expert)
+        if self.quantization:
+            self._ahead[id(weight), expert] = found
+        return found
+
+    def release(self) -> None:
+        """Of the pages that have been read, and of the holes that packing leaves, which are too small to use again."""
+        self._mappings.release()
+        release_freed_memory()
+
+    @contextmanager
+    def in_source(self, layers: Any) -> Iterator[None]:
+        """Meanwhile, each module of these layers computes on the matrices as they are kept, widened for that call."""
+
+        def swap(module: Any, own: dict[str, Tensor]) -> None:
+            def put_in(*_: object) -> None:
+                module._parameters |= {name: self._widened(weight) for name, weight in own.items()}
+
+            def put_back(*_: object) -> None:
+                module._parameters |= own
+                self.release()
+
+            hooks.enter_context(module.register_forward_pre_hook(put_in))
+            hooks.enter_context(module.register_forward_hook(put_back, always_call=True))
+
+        with ExitStack() as hooks:
+            for module in layers.modules():
+                if own := {name: one for name, one in module.named_parameters(recurse=False) if id(one) in self._names}:
+                    swap(module, own)
+            yield
+
+    def _widened(self, weight: Tensor) -> Tensor:
+        if not (self.quantization or weight.is_meta):
+            return weight
+        wide = torch.empty_like(weight, device="cpu" if weight.is_meta else None)
+        for expert, rows in enumerate(wide) if weight.ndim == 3 else [(None, wide)]:
+            rows.copy_(widen(self.ahead(weight, expert)))
+        return wide

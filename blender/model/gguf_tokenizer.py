@@ -1,0 +1,29 @@
+"""The tokenizer and chat template in a GGUF file."""
+
+import json
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, pre_tokenizers
+from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+from blender.gguf.file import GgufFile
+
+_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "falcon3", "pixtral", "tekken")
+
+
+def read_tokenizer(file: GgufFile) -> Any:
+    architecture, vocabulary, config = get_gguf_tokenizer(str(file.path))
+    splitting = vocabulary.get("pre_tokenizer_type", "default")
+    if splitting not in ("default", "gpt-2", "smollm", *GGUF_PRE_TOKENIZER_SPLITS):
+        raise file.refusal(f"its pre-tokenizer {splitting!r} is not supported. Use the model's 16-bit checkpoint")
+    definition = json.loads(convert_gguf_tokenizer(architecture, vocabulary)[0].to_str())
+    # transformers adds its classes' usual special tokens, even those that the model has no embedding for.
+    definition["added_tokens"] = [one for one in definition["added_tokens"] if one["id"] < len(vocabulary["tokens"])]
+    backend = Tokenizer.from_str(json.dumps(definition))
+    if splitting == "smollm":
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    backend.model.ignore_merges = splitting in _WHOLE_WORDS_FIRST
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **config)

@@ -1,0 +1,133 @@
+"""GGUF files, against transformers on the weights as the `gguf` package dequantises them."""
+
+import random
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from blender.checkpoint.checkpoint import Checkpoint
+from blender.errors import ModelError
+from blender.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
+from blender.model.tokenizer import Tokenizer
+from blender.profile import cautious_profile
+from blender.sizing.plan import make_plan
+from blender.sizing.workload import Workload
+from tests.support import tiny
+from tests.support.gguf_files import write_gguf
+from tests.support.rig import TARGETS, all_logits
+
+TOKENS = random.Random(0).choices(range(700), k=90)
+TOLERANCE = 5e-3  # of logits whose spread is about 1.5
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+SCALED_BY_WIDTH = {"query_pre_attn_scalar": 16}
+FAMILIES = {
+    **{name: {} for name in ("llama-bias", "llama3", "linear", "yarn", "qwen3", "mixtral", "phi3")},
+    "llama-bias": {"num_key_value_heads": 4},
+    "qwen2": {"use_sliding_window": False, "sliding_window": None},
+    "smollm3": {"no_rope_layer_interval": 4},
+    "qwen3-moe": {"mlp_only_layers": [], "moe_intermediate_size": 32},
+    "gemma2": SCALED_BY_WIDTH,
+    "gemma3": SCALED_BY_WIDTH
+    | {
+        **{"layer_types": None, "num_hidden_layers": 7},
+        "rope_parameters": tiny.VARIANTS["gemma3"][1]["rope_parameters"]
+        | {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """K types need rows of 256."""
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 16, "num_hidden_layers": 2}
+    return tiny.save_model(tmp_path_factory.mktemp("wide"), **shape, initializer_range=0.05)
+
+
+def check(path, stock, target="compiled"):
+    device, compiled = TARGETS[target]
+    model = Checkpoint.load(str(path)).build(device, "float32", compiled=compiled)
+    expected = stock(torch.tensor([TOKENS])).logits[0]
+    torch.testing.assert_close(all_logits(model, TOKENS), expected, atol=TOLERANCE, rtol=0)
+    return model
+
+
+@pytest.mark.parametrize("kind", [*FLOAT_TYPES, *QUANTIZED_TYPES])
+def test_each_type_gives_the_logits_of_its_dequantised_weights(wide, kind, tmp_path):
+    assert check(tmp_path / "m.gguf", write_gguf(wide, tmp_path / "m.gguf", kind)).weights == kind
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_so_does_a_mix_and_the_log_says_if_it_is_widened(wide, target, tmp_path, caplog):
+    stock = write_gguf(wide, tmp_path / "m.gguf", "Q4_K", "Q6_K", lambda out: out.add_file_type(15))
+    assert check(tmp_path / "m.gguf", stock, target).weights == "Q4_K_M"
+    assert ("widened" in caplog.text) == (target != "compiled")
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_each_family_is_read_as_its_checkpoint(variant, tmp_path):
+    kind, overrides = tiny.VARIANTS[variant]
+    folder = tiny.save_model(tmp_path, kind, **overrides | SMALL | FAMILIES[variant])
+    check(tmp_path / "m.gguf", write_gguf(folder, tmp_path / "m.gguf", "F32" if "mo" in kind else "Q8_0"))
+    ours, theirs = (make_plan(name, Workload((999,))) for name in (tmp_path / "m.gguf", folder))
+    assert ours.kv_bytes == theirs.kv_bytes
+
+
+def test_the_tokenizer_template_sampling_and_profile_come_with_the_file(wide, tmp_path):
+    write_gguf(wide, path := tmp_path / "m.gguf", "Q8_0", change=lambda out: out.add_sampling_temp(0.6))
+    ours, theirs, origin = Checkpoint.load(str(path)), Tokenizer(wide), Checkpoint.load(wide)
+    text = theirs.render([{"role": "user", "content": "Naïve  ferries\n\nat 6:30 🙂"}])
+    assert ours.tokenizer.render([{"role": "user", "content": "Naïve  ferries\n\nat 6:30 🙂"}]) == text
+    for controls in (True, False):
+        assert ours.tokenizer.encode(text, controls=controls) == theirs.encode(text, controls=controls)
+    assert (ours.build().sampling.temperature, ours.build().stop_tokens) == (0.6, {1})
+
+    profile = cautious_profile(wide, origin.origin, 2).model_copy(update={"norms": origin.norms})
+    (tmp_path / "p.json").write_text(profile.model_dump_json())
+    assert ours.profile(tmp_path / "p.json") == profile
+    assert ours.fingerprint != origin.fingerprint
+    write_gguf(tiny.save_model(tmp_path / "other"), path)
+    with pytest.raises(ModelError, match="other weights"):
+        Checkpoint.load(str(path)).profile(tmp_path / "p.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (
+            lambda out: out.add_tensor("x", np.zeros((1, 84), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q2_K),
+            "Q2_K",
+        ),
+        (lambda out: out.add_tensor("blk.0.attn_sinks.weight", np.zeros(4, np.float32)), "attn_sinks"),
+        (lambda out: out.tensors[0].pop("blk.1.ffn_up.weight"), "no tensor blk.1.ffn_up"),
+        (lambda out: out.add_uint16("split.count", 2), "llama-gguf-split"),
+        (lambda out: out.add_string("general.architecture", "rwkv7"), "rwkv7"),
+        (lambda out: out.add_tokenizer_pre("unheard-of"), "unheard-of"),
+        (lambda out: out.add_feed_forward_length(256), "another shape"),
+        (lambda out: out.kv_data[0].pop("llama.block_count"), "block_count"),
+    ],
+)
+def test_a_file_that_would_run_wrongly_is_refused_in_a_line(wide, change, named, tmp_path):
+    write_gguf(wide, tmp_path / "m.gguf", "Q8_0", change=change)
+    with pytest.raises(ModelError, match=f"^[^\n]*{named}[^\n]*$"):
+        Checkpoint.load(str(tmp_path / "m.gguf"))
+
+
+def test_a_damaged_file_is_refused_or_loads(wide, tmp_path):
+    write_gguf(wide, path := tmp_path / "m.gguf", "Q4_0")
+    whole, chance = path.read_bytes(), random.Random(0)
+    with pytest.raises(ModelError, match="Q4_0 already"):
+        Checkpoint.load(str(path), "int4")
+    for content in (b"", b"<html>", whole[:30], whole[:3000], whole[:-100]):
+        path.write_bytes(content)
+        with pytest.raises(ModelError, match="damaged"):
+            Checkpoint.load(str(path))
+    refusals = 0
+    for at in chance.sample(range(520), 40):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
+        try:
+            Checkpoint.load(str(path))
+        except ModelError:
+            refusals += 1
+    assert refusals > 20

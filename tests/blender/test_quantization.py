@@ -1,0 +1,131 @@
+"""--quantization, and keys with large biases in an int8 store."""
+
+import copy
+import random
+
+import gguf
+import pytest
+import safetensors.torch
+import torch
+
+from blender.checkpoint.checkpoint import Checkpoint
+from blender.checkpoint.quantizer import quantize
+from blender.checkpoint.weights import is_matrix
+from blender.errors import ModelError
+from blender.forms import Form
+from blender.kernels.blocks import widen
+from blender.kernels.interface import Norm, Projection
+from blender.kernels.plain import PlainLinear
+from blender.method import precompute
+from blender.settings import BlendSettings
+from blender.sizing.plan import make_plan
+from blender.sizing.workload import Workload
+from storage.kv.quantization import encode
+from tests.support import tiny
+from tests.support.rig import Rig, all_logits, built
+
+TOKENS = random.Random(0).choices(range(700), k=80)
+FORMS = [Form(8), Form(5), Form(5, True), Form(4), Form(4, True, True), Form(5, True, True), Form(6, nested=True)]
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_the_kernel_computes_on_the_levels_and_a_row_does_not_depend_on_its_batch(llama, form, gate):
+    torch.manual_seed(0)
+    inputs = 512 if form.nested else 200
+    blocks, x = quantize(torch.randn(74, inputs) / 20, form), torch.randn(23, inputs)
+    projection = Projection(blocks, torch.randn(74), Norm(torch.rand(inputs), 1e-6), gate)
+    linear = built(llama).kernels.linear(projection, int8=True)
+    expected = PlainLinear(projection, torch.device("cpu"), torch.float32)(x)
+    for int8, tolerance in ((False, 1e-3), (True, 0.1)):
+        torch.testing.assert_close(found := linear(x, int8=int8), expected, atol=tolerance, rtol=0)
+        assert torch.equal(torch.cat([linear(row, int8=int8) for row in x.split(1)]), found)
+
+
+@pytest.mark.parametrize(("form", "peer"), [(Form(8), "Q8_0"), (Form(5), "Q5_0"), (Form(4, True, True), "Q4_1")])
+def test_rounding_loses_no_more_than_gguf_does_with_as_many_levels(form, peer):
+    torch.manual_seed(0)
+    weight, kind = torch.distributions.StudentT(5).sample((64, 512)) / 50, gguf.GGMLQuantizationType[peer]
+    weight[0], weight[1, :32] = 0, 0.25
+    theirs = torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+    assert (widen(quantize(weight, form)) - weight).norm() <= (theirs - weight).norm()
+
+
+@pytest.mark.parametrize("variant", ["llama-bias", "qwen3", "gemma2", "phi3", "qwen3-moe", "deepseek-v3"])
+def test_full_prefill_is_exact_for_the_quantised_weights_and_plan_counts_them(variant, tmp_path):
+    kind, overrides = tiny.VARIANTS[variant]
+    folder = tiny.save_model(
+        tmp_path,
+        kind,
+        **overrides
+        | {"hidden_size": 256, "num_attention_heads": 16, "initializer_range": 0.05}
+        | ({"num_key_value_heads": 16} if "deepseek" in kind or "llama" in kind else {}),
+    )
+    checkpoint, stock = Checkpoint.load(folder, "int4"), copy.deepcopy(tiny.load_stock(folder))
+    kept = sum(
+        weight.nbytes // 2
+        for name, weight in stock.named_parameters()
+        if weight.ndim > 1 and not is_matrix(name, weight)
+    )
+    for (name, weight), own in zip(stock.named_parameters(), checkpoint.source.parameters(), strict=True):
+        for expert, rows in _parts(name, weight):
+            rows.copy_(widen(blocks := checkpoint.weights.matrix(own, expert)))
+            kept += blocks.levels.numel() * blocks.form.bits // 8 + blocks.units.nbytes
+            kept += 0 if blocks.factors is None else blocks.factors.nbytes
+    found, expected = all_logits(checkpoint.build("cpu", "float32"), TOKENS), stock(torch.tensor([TOKENS])).logits[0]
+    assert (found - expected).abs().amax(1).quantile(0.9) < 5e-3  # rounding may tip a token's choice of experts
+    assert make_plan(folder, Workload((9,), quantization="int4")).weight_bytes == kept
+
+
+def _parts(name, weight):
+    if not is_matrix(name, weight):
+        return []
+    return enumerate(weight) if weight.ndim == 3 else [(None, weight)]
+
+
+def test_each_form_has_its_own_kv_and_all_share_a_profile(llama):
+    forms = [Checkpoint.load(llama, quantization) for quantization in (None, "int8", "int4")]
+    assert len({one.fingerprint for one in forms}) == 3
+    assert {one.profile(None).fingerprint for one in forms} == {forms[0].fingerprint}
+    assert [one.build().weights for one in forms] == ["float32", "int8", "int4"]
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    """As in Qwen2, the bias is on channels that hardly rotate."""
+    folder = tiny.save_model(tmp_path_factory.mktemp("biased"), "qwen2", rope_parameters={"rope_theta": 1e12})
+    weights = safetensors.torch.load_file(f"{folder}/model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith("k_proj.bias"):
+            weight[7::8] = 450
+    safetensors.torch.save_file(weights, f"{folder}/model.safetensors")
+    return folder
+
+
+def blended(folder, store, kv_dtype, selector):
+    rig = Rig(folder, store, kv_dtype=kv_dtype, shift=False)
+    rig.store()
+    return rig.prefill(rig.prompt(), BlendSettings("blend", 0.01, selector))
+
+
+@pytest.mark.parametrize("selector", ["full-view", "digest"])
+def test_large_key_biases_cost_an_int8_store_nothing(biased, selector, tmp_path):
+    found, expected = (blended(biased, tmp_path, dtype, selector) for dtype in ("int8", "float32"))
+    assert (found.logits - expected.logits).abs().max() < 0.1
+
+
+def test_the_self_check_sees_what_keeping_the_bias_would_lose(biased, tmp_path, monkeypatch):
+    monkeypatch.setattr(precompute, "to_stored", lambda model, layer, kv, dtype: encode(kv, dtype))
+    with pytest.raises(ModelError, match=r"stored as int8.*--kv-dtype float16"):
+        Rig(biased, tmp_path, kv_dtype="int8")
+
+
+def test_keys_that_were_stored_with_their_bias_are_still_read_right(model_folder, tmp_path, monkeypatch):
+    folder = model_folder("qwen2")
+    with monkeypatch.context() as patch:
+        patch.setattr(precompute, "to_stored", lambda model, layer, kv, dtype: encode(kv, dtype))
+        Rig(folder, tmp_path, kv_dtype="int8").store()
+    rig = Rig(folder, tmp_path, kv_dtype="int8", shift=False)
+    found = rig.prefill(rig.prompt(), BlendSettings("blend", 0.01, "leading"))
+    assert found.report.cached_tokens > 200
+    assert (found.logits - blended(folder, tmp_path, "float32", "leading").logits).abs().max() < 0.1

@@ -1,0 +1,109 @@
+"""Writes a tiny checkpoint as GGUF, and gives transformers the weights that the `gguf` package reads back from it."""
+
+import copy
+import json
+
+import gguf
+import numpy as np
+import torch
+
+from tests.support import tiny
+
+_ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+_UNITS = {
+    "Q4_K": (slice(0, 4), (2e-4, 1.5e-3)),
+    "Q5_K": (slice(0, 4), (1e-4, 1.5e-3)),
+    "Q6_K": (slice(208, 210), (5e-5,)),
+}
+
+
+def _encode(rows, kind, chance):
+    """The package cannot make K types, so those are random bytes with sane units."""
+    if kind.name not in _UNITS:
+        return gguf.quantize(rows, kind)
+    blocks = chance.integers(256, size=(rows.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    where, units = _UNITS[kind.name]
+    blocks[:, where] = (units * chance.uniform(0.5, 1, (len(blocks), 1))).astype(np.float16).view(np.uint8)
+    return blocks.reshape(*rows.shape[:-1], -1)
+
+
+def _metadata(out, config):
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    out.add_block_count(config.num_hidden_layers)
+    out.add_context_length(config.max_position_embeddings)
+    out.add_embedding_length(config.hidden_size)
+    out.add_feed_forward_length(config.intermediate_size)
+    out.add_head_count(config.num_attention_heads)
+    out.add_head_count_kv(config.num_key_value_heads)
+    out.add_key_length(config.head_dim)
+    out.add_layer_norm_rms_eps(config.rms_norm_eps)
+    out.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        out.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        out.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "longrope":
+        out.add_rope_dimension_count(2 * len(rope["short_factor"]))
+        scale = np.log(config.max_position_embeddings) / np.log(config.original_max_position_embeddings)
+        out.add_rope_scaling_attn_factors(scale**0.5)
+        for end in ("short", "long"):
+            out.add_tensor(f"rope_factors_{end}.weight", np.float32(rope[f"{end}_factor"]))
+    for holder, field, add in (
+        (rope, "original_max_position_embeddings", out.add_rope_scaling_orig_ctx_len),
+        (vars(config), "sliding_window", out.add_sliding_window),
+        (vars(config), "attn_logit_softcapping", out.add_attn_logit_softcapping),
+        (vars(config), "final_logit_softcapping", out.add_final_logit_softcapping),
+        (vars(config), "num_local_experts", out.add_expert_count),
+        (vars(config), "num_experts_per_tok", out.add_expert_used_count),
+        (vars(config), "moe_intermediate_size", out.add_expert_feed_forward_length),
+    ):
+        if holder.get(field):
+            add(holder[field])
+
+
+def _vocabulary(out, size):
+    model = json.loads(tiny.make_tokenizer().backend_tokenizer.to_str())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("gpt-2")
+    out.add_token_list([*tokens, *(f"[PAD{n}]" for n in range(len(tokens), size))])
+    out.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (size - 2))
+    out.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    out.add_eos_token_id(1)
+    out.add_chat_template(tiny.TEMPLATE)
+
+
+def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None):
+    """`values` is another type for the values' matrices. Returns stock transformers on the dequantised weights."""
+    stock, chance = copy.deepcopy(tiny.load_stock(folder)), np.random.default_rng(0)
+    config, architecture = stock.config, _ARCHITECTURES.get(stock.config.model_type, stock.config.model_type)
+    (key,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    out, names = gguf.GGUFWriter(path, architecture), gguf.get_tensor_name_map(key, config.num_hidden_layers)
+    _metadata(out, config)
+    _vocabulary(out, config.vocab_size)
+    if config.rope_parameters.get("rope_type") == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        out.add_tensor("rope_freqs.weight", (plain / stock.model.rotary_emb.inv_freq).numpy())
+    for name, weight in stock.named_parameters():
+        if "experts" in name:
+            parts = ("gate", "up") if "gate_up" in name else ("down",)
+            own = [f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight" for part in parts]
+            views = dict(zip(own, weight.chunk(len(own), dim=1), strict=True))
+        elif architecture in ("llama", "smollm3") and name.split(".")[-2] in ("q_proj", "k_proj"):
+            paired = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2)
+            views = {names.get_name(name, (".weight", ".bias")): paired}
+        else:
+            views = {names.get_name(name, (".weight", ".bias")): weight}
+        for target, view in views.items():
+            rows = view.reshape(view.shape if "experts" in name else weight.shape).contiguous().numpy()
+            if weight.ndim == 1 or "gate_inp" in target:
+                out.add_tensor(target, rows + np.float32("gemma" in architecture))
+                continue
+            own = gguf.GGMLQuantizationType[values if values and "attn_v" in target else kind]
+            out.add_tensor(target, encoded := _encode(rows.copy(), own, chance), raw_dtype=own)
+            view.copy_(torch.tensor(gguf.dequantize(encoded, own)).view(view.shape))
+    change(out)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+    return stock
