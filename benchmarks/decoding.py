@@ -2,6 +2,7 @@
 
 python -m benchmarks.decoding rate model.gguf --peer-url http://127.0.0.1:8091
 python -m benchmarks.decoding lookup questions.jsonl
+python -m benchmarks.decoding schema
 """
 
 import json
@@ -96,6 +97,22 @@ def lookup(file: Path, model: str = DEFAULT_MODEL, limit: int = 24, new_tokens: 
         for kind, chats in kinds.items():
             rates = race(servers, [{"messages": messages, "max_tokens": new_tokens} for messages in chats])
             print(json.dumps({"kind": kind, **rates, "gain": round(rates["with"] / rates["without"], 3)}), flush=True)
+
+
+@app.command()
+def schema(model: str = DEFAULT_MODEL, repeats: int = 3, new_tokens: int = 96) -> None:
+    """With and without a JSON schema that the answer does not complete. Prompt lookup is off."""
+    fields = {"title": {"type": "string"}, "minutes": {"type": "integer"}, "kind": {"enum": ["fact", "advice"]}}
+    step = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+    formatted = {"structured_outputs": {"json": {"type": "array", "items": step, "minItems": new_tokens}}}
+    chats = [[{"role": "user", "content": f"{text} Answer as a list in JSON."}] for text in _FREE] * repeats
+    with served(model, "--speculative-tokens", "0") as client:
+        contenders: dict[str, tuple[Client, dict[str, Any]]] = {
+            "without": (client, {"ignore_eos": True}),
+            "with": (client, formatted),
+        }
+        rates = race(contenders, [{"messages": messages, "max_tokens": new_tokens} for messages in chats])
+    print(json.dumps(rates | {"cost": round(1 - rates["with"] / rates["without"], 3)}))
 
 
 if __name__ == "__main__":

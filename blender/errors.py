@@ -22,5 +22,9 @@ def loading(name: str) -> Iterator[None]:
         raise ModelError(f"The model {name!r} cannot be loaded: {cause}") from error
 
 
+class RulesError(UserError):
+    """A request's format or other rules for its tokens cannot be kept."""
+
+
 class PoolFullError(Exception):
     """The pool has too few free blocks for now."""

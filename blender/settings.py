@@ -1,5 +1,6 @@
 """What a request or an operator chooses. Nothing here imports torch, so the command line starts quickly."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -85,3 +86,24 @@ class Sampling:
     top_k: int = 0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Which tokens an answer may have."""
+
+    grammar: str | None = None
+    """In llguidance's form."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed: tuple[int, ...] = ()
+    """Empty allows all."""
+    banned: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens that must not be completed."""
+    min_tokens: int = 0
+    ends: frozenset[int] = frozenset()
+    """The tokens that end it, which must not come before `min_tokens`."""
+
+    @property
+    def restrict(self) -> bool:
+        return self != Rules(ends=self.ends)

@@ -9,6 +9,11 @@ class RequestError(UserError):
         self.status, self.param, self.code = status, param, code
 
 
+def no_model(name: str, served: str) -> RequestError:
+    message = f"The model {name!r:.200} is not served here. Use {served!r}."
+    return RequestError(message, status=404, param="model", code="model_not_found")
+
+
 def no_document(name: str, collection: str, param: str) -> RequestError:
     message = f"There is no document {name!r} in the collection {collection!r}."
     return RequestError(message, status=404, param=param, code="document_not_found")

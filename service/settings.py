@@ -48,6 +48,7 @@ class ServerSettings:
     served_model_names: tuple[str, ...] = setting(
         (), "Another name for the model in requests. Repeatable.", flag="--served-model-name"
     )
+    reasoning_parser: Literal["none", "auto"] = setting("none", "auto moves a thinking block to reasoning_content.")
     learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
     max_learned_size: int = setting(
         4 << 30, "Disk for KV that is learned from prompts. 0 forgets all of it.", size=True

@@ -182,12 +182,11 @@ class EngineLoop:
 
         while rows := {one: row + 1 for one, row in rows.items() if goes_on(one, row + 1)}:
             self.accepted += len(rows)
-            try:
-                own = logits[list(rows.values())]
-                self._append(list(rows), own, sample([one.sampler for one in rows], own))
-            except Exception as error:
-                for request in {one.request for one in rows if one.cache}:
-                    self._fail(request, error)
+            for one, row in (pair for pair in rows.items() if pair[0].cache):
+                try:
+                    self._append([one], own := logits[row, None], sample([one.sampler], own))
+                except Exception as error:
+                    self._fail(one.request, error)
 
     def _append(self, sequences: list[Sequence], logits: Tensor, tokens: list[int | None]) -> None:
         """logits: [sequences, vocabulary]."""

@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from blender.engine.lookup import PromptLookup
+from blender.engine.restrictions import Restriction
 from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import Provenance
@@ -52,6 +53,7 @@ class Request:
     choices: int
     """For each prompt."""
     listener: Listener
+    restriction: Restriction | None = None
     context: Context = field(default_factory=copy_context)
     """The caller's, so that a log line has its request's id."""
     provenances: dict[int, Provenance] = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Sequence:
         self.prompt_index, self.number = divmod(choice, request.choices)
         self.prompt, seed = request.prompts[self.prompt_index], request.sampling.seed
         own = replace(request.sampling, seed=None if seed is None else seed + self.number)
-        self.sampler = Sampler(own, self.prompt.tokens)
+        self.sampler = Sampler(own, self.prompt.tokens, request.restriction and request.restriction.fork())
         self.answer = self.sampler.tokens
         self.cache: BlockTable | None = None
         self.provenance = Provenance()

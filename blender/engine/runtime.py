@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 
+from blender.engine.restrictions import Restrictor
 from blender.engine.sparse import Sparsity
 from blender.errors import ModelError
 from blender.kvcache.budget import make_pool
@@ -38,6 +39,7 @@ class ModelInfo:
     dtype: str
     weights: str
     """Their form."""
+    restrictor: Restrictor
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Runtime:
             device=str(model.kernels.device),
             dtype=str(model.kernels.dtype).removeprefix("torch."),
             weights=model.weights,
+            restrictor=Restrictor(model.tokenizer, len(model.embedding), model.stop_tokens),
         )
 
     def decodes_sparsely(self, settings: BlendSettings, provenance: Provenance, tokens: int) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from blender.engine.restrictions import Restriction
 from blender.settings import Sampling
 
 Logits = Tensor
@@ -20,15 +21,16 @@ _GROUP = 256  # tokens
 class Sampler:
     """One sequence's settings, tokens and random numbers. Having its own keeps it independent of its batch."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], restriction: Restriction | None = None) -> None:
         self.sampling, self._prompt, self.tokens = sampling, prompt, list[int]()
+        self._restriction = restriction
         self.random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         self.greedy = sampling.temperature < 1e-5 or sampling.top_p < 1e-30
-        self.penalizes = bool(
-            sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        self.changes_logits = bool(
+            restriction or sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
 
-    def penalize(self, logits: Tensor) -> None:
+    def change(self, logits: Tensor) -> None:
         """logits: [vocabulary], changed in place. Only the repetition penalty counts the prompt's tokens too."""
         sampling = self.sampling
         if (penalty := sampling.repetition_penalty) != 1:
@@ -38,14 +40,16 @@ class Sampler:
             counts = Counter(self.tokens)
             costs = [sampling.frequency_penalty * count + sampling.presence_penalty for count in counts.values()]
             logits[torch.tensor(list(counts), device=logits.device)] -= logits.new_tensor(costs)
+        if self._restriction:
+            self._restriction.apply(logits, self.tokens)
 
 
 def sample(samplers: Sequence[Sampler], logits: Tensor) -> list[int | None]:
     """logits: [rows, vocabulary]. A row whose logits are not numbers gets None."""
-    if penalizing := [row for row, sampler in enumerate(samplers) if sampler.penalizes]:
+    if changing := [row for row, sampler in enumerate(samplers) if sampler.changes_logits]:
         logits = logits.clone()
-        for row in penalizing:
-            samplers[row].penalize(logits[row])
+        for row in changing:
+            samplers[row].change(logits[row])
     tokens: dict[int, int] = {}
     if rows := [row for row, sampler in enumerate(samplers) if sampler.greedy]:
         best = _take(logits, rows).max(-1)
@@ -61,13 +65,15 @@ def _take(matrix: Tensor, rows: list[int]) -> Tensor:
 
 
 def _probabilities(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
-    """After temperature and top-k: [rows, vocabulary padded to whole groups]."""
+    """After temperature, top-k and min-p: [rows, vocabulary padded to whole groups]."""
     vocabulary = logits.shape[1]
     logits = logits / logits.new_tensor([[sampler.sampling.temperature] for sampler in samplers])
     if rows := [row for row, sampler in enumerate(samplers) if 0 < sampler.sampling.top_k < vocabulary]:
         counts, floors = [samplers[row].sampling.top_k for row in rows], logits.new_full([len(logits)], -torch.inf)
         floors[rows] = _take(logits, rows).topk(max(counts)).values[range(len(rows)), [n - 1 for n in counts]]
         logits.masked_fill_(logits < floors[:, None], -torch.inf)
+    if any(shares := [sampler.sampling.min_p for sampler in samplers]):
+        logits.masked_fill_(logits < (logits.amax(1) + logits.new_tensor(shares).log())[:, None], -torch.inf)
     return pad(logits.softmax(-1), (0, -vocabulary % _GROUP)) if vocabulary % _GROUP else logits.softmax(-1)
 
 

@@ -48,11 +48,12 @@ class Engine:
         try:
             self._runtime = self._load()
             self._loop = loop = EngineLoop(self._runtime, self._settings, self.wake)
+            described = self._runtime.describe()
         except Exception as error:
             self.startup.set_exception(error)
             return
         freeze_loaded_objects()
-        self.startup.set_result(self._runtime.describe())
+        self.startup.set_result(described)
         busy_until = time.monotonic()
         while not self._stopping:
             self._step_began = self._step_began or time.monotonic()

@@ -10,7 +10,8 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 
 from blender.gguf.file import GgufFile
 
-_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "falcon3", "pixtral", "tekken")
+_WITH_START_TOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")  # unless the file says not
+_WHOLE_WORDS_FIRST = (*_WITH_START_TOKEN, "smaug-bpe")
 
 
 def read_tokenizer(file: GgufFile) -> Any:
@@ -26,4 +27,5 @@ def read_tokenizer(file: GgufFile) -> Any:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
     backend.model.ignore_merges = splitting in _WHOLE_WORDS_FIRST
+    config.setdefault("add_bos_token", splitting in _WITH_START_TOKEN)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **config)

@@ -14,8 +14,7 @@ from blender.errors import ModelError, loading
 from blender.gguf.file import GgufFile, is_gguf
 from blender.model.detokenizer import Detokenizer
 from blender.model.gguf_tokenizer import read_tokenizer
-
-CALL_TAGS = ("<tool_call>", "</tool_call>")
+from blender.model.template_habits import CALL_TAGS, THINK_TAGS, call_form
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,14 @@ class Tokenizer:
         if not self._source.chat_template:
             raise ModelError(f"The model {name!r} has no chat template. Use its instruction-tuned version.")
         template = str(self._source.get_chat_template(tools=[]))
-        self.calls_tools = "tools" in template and CALL_TAGS[0] in template and "<function=" not in template
-        """Whether the template takes tools and asks for calls as JSON between tags, as Hermes and Qwen do."""
-        self.can_think = "enable_thinking" in template
+        self.call_form = call_form(template)
+        self.has_thinking_switch, self.takes_effort = ("enable_thinking" in template, "reasoning_effort" in template)
 
         added = definition["added_tokens"]
-        self._added = {token["id"] for token in added}
-        self._unspoken = {token["id"] for token in added if token["special"] and token["content"] not in CALL_TAGS}
+        self.added: dict[str, int] = {token["content"]: token["id"] for token in added}
+        self.may_think = self.has_thinking_switch or THINK_TAGS[1] in template or THINK_TAGS[1] in self.added
+        self._added, spoken = set(self.added.values()), (*CALL_TAGS, *THINK_TAGS)
+        self._unspoken = {token["id"] for token in added if token["special"] and token["content"] not in spoken}
         for token in added:
             token["special"] |= bool(re.fullmatch(r"<.+>|\[.+\]", token["content"])) and token["content"] in template
         controls = [token["content"] for token in added if token["special"]]
@@ -66,6 +66,10 @@ class Tokenizer:
         byte_level = "ByteLevel" in json.dumps(definition["decoder"])
         self._bytes = {character: byte for byte, character in bytes_to_unicode().items()} if byte_level else None
 
+    def definition(self) -> str:
+        """As in a tokenizer.json."""
+        return str(self._marked.to_str())
+
     def vocabulary(self) -> dict[str, int]:
         return dict(self._marked.get_vocab())
 
@@ -75,18 +79,25 @@ class Tokenizer:
         (encoding,) = backend.encode_batch([text], add_special_tokens=False)  # unlike `encode`, it releases the GIL
         return Encoding(encoding.ids, encoding.offsets)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out special tokens, but not the tags of a tool call."""
-        spoken = [token for token in ids if token not in self._unspoken]
+    def decode(self, ids: Sequence[int], *, controls: bool = False) -> str:
+        """Unless `controls` is set, it leaves out special tokens other than the tags of calls and thinking."""
+        spoken = [token for token in ids if controls or token not in self._unspoken]
         return str(self._marked.decode(spoken, skip_special_tokens=False))
 
-    def detokenizer(self, before: Sequence[int] = ()) -> Detokenizer:
-        """As `decode`, a token at a time. `before` has the last tokens of a text that they continue."""
-        return Detokenizer(self._marked, self._unspoken, before)
+    def detokenizer(self, before: Sequence[int] = (), tags: Sequence[str] = ()) -> Detokenizer:
+        """As `decode`, a token at a time. `before` has the last tokens of a text that they continue.
+
+        It spells out these further `tags`.
+        """
+        return Detokenizer(self._marked, self._unspoken.difference(map(self.added.get, tags)), before)
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary writes it."""
+        return self._marked.id_to_token(token) or ""
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes in mid-text. They may be a part of a character."""
-        piece: str = self._marked.id_to_token(token) or ""
+        piece = self.piece(token)
         if token in self._added:
             return piece.encode()
         if self._bytes:
@@ -100,11 +111,8 @@ class Tokenizer:
     ) -> str:
         """The chat template's text, up to where the assistant's answer starts."""
         conversation = [dict(message) for message in messages]
-        return str(
-            self._source.apply_chat_template(
-                conversation, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **variables
-            )
-        )
+        variables = {"add_generation_prompt": True, "tools": list(tools) or None} | variables
+        return str(self._source.apply_chat_template(conversation, tokenize=False, **variables))
 
     def render_undated(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The same on every day, even if the template asks for today's date."""

@@ -3,22 +3,35 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo
 from blender.engine.sampling import Logits, log_probs
 from blender.method.report import Report
+from blender.model.template_habits import TAGS_OF
 from blender.prompt import Prompt
-from blender.settings import BlendSettings, Sampling
+from blender.settings import BlendSettings, Rules, Sampling
 from service.answers.channel import Channel
+from service.answers.reasoning import ReasoningParser, Thinking
 from service.answers.text_stream import TextStream
-from service.answers.tool_calls import CallParser, ToolCall
+from service.answers.tool_calls import Calling, Parser, ToolCall, parser_for
 from service.engine import EngineClient
 from service.errors import RequestError
 
 Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """How an answer's text is read."""
+
+    calling: Calling | None = None
+    thinking: Thinking | None = None
+    """None leaves a thinking block in the text."""
+    continues: bool = False
+    """Whether the answer continues the prompt's text, and so keeps a leading space."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +43,8 @@ class Query:
     choices: int
     """For each prompt."""
     top_log_probs: int | None
-    calls: Literal["none", "one", "many"]
-    continues: bool
-    """Whether the answer continues the prompt's text, and so keeps a leading space."""
+    rules: Rules
+    parsing: Parsing
     arrived: float
     """By `time.perf_counter`."""
     conversation: str = ""
@@ -49,10 +61,11 @@ class Delta:
     log_probs: Sequence[tuple[bytes, float]] = ()
     """The token's, and then the likeliest tokens'."""
     finish: Finish | None = None
+    reasoning: str = ""
 
     @property
     def is_empty(self) -> bool:
-        return not (self.text or self.calls or self.log_probs or self.finish)
+        return not (self.text or self.reasoning or self.calls or self.log_probs or self.finish)
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,7 @@ class Ending:
     queue_seconds: float
     first_token_seconds: float
     seconds: float
+    reasoning_tokens: int
 
 
 async def answer(
@@ -82,8 +96,11 @@ async def answer(
         channel.close(RequestError(message, status=408, code="stream_not_read"))
         done()
 
+    restriction = (
+        await asyncio.to_thread(engine.info.restrictor.restrict, query.rules) if query.rules.restrict else None
+    )
     submitted, loop = time.perf_counter(), asyncio.get_running_loop()
-    engine.thread.submit(Request(list(query.prompts), query.blend, query.sampling, query.choices, relay))
+    engine.thread.submit(Request(list(query.prompts), query.blend, query.sampling, query.choices, relay, restriction))
     try:
         while len(finishes) < len(query.prompts) * query.choices:
             delta = await channel.receive()
@@ -97,14 +114,19 @@ async def answer(
         channel.close()
     reports = [report for _, report in sorted(relay.reports.items())]
     times = (relay.begun - submitted, relay.first_sent - query.arrived, relay.last_sent - query.arrived)
-    yield Ending(reports, finishes, relay.tokens, *times)
+    yield Ending(reports, finishes, relay.tokens, *times, relay.reasoning_tokens)
 
 
 @dataclass
 class _Text:
     stream: TextStream
-    parser: CallParser = field(default_factory=CallParser)
+    thoughts: ReasoningParser
+    parser: Parser | None
     stopped: bool = False
+
+    @property
+    def calls(self) -> int:
+        return self.parser.count if self.parser else 0
 
 
 class _Relay:
@@ -115,7 +137,7 @@ class _Relay:
         self._texts: dict[int, _Text] = {}
         self._unfinished = len(query.prompts) * query.choices
         self.reports: dict[int, Report] = {}
-        self.tokens = 0
+        self.tokens = self.reasoning_tokens = 0
         self.begun = self.first_sent = self.last_sent = 0.0
 
     @property
@@ -131,20 +153,26 @@ class _Relay:
 
     def prefilled(self, prompt: int, report: Report) -> None:
         query, self.reports[prompt] = self._query, report
-        before = query.prompts[prompt].tokens[-4:] if query.continues else ()
+        before, calling = query.prompts[prompt].tokens[-4:] if query.parsing.continues else (), query.parsing.calling
+        tags = TAGS_OF[calling.form] if calling and calling.form != "bare" else ()
         for choice in range(prompt * query.choices, (prompt + 1) * query.choices):
-            self._texts[choice] = _Text(TextStream(self._model.tokenizer, query.stops, before))
+            stream = TextStream(self._model.tokenizer, query.stops, before, tags, query.rules.min_tokens)
+            self._texts[choice] = _Text(
+                stream, ReasoningParser(query.parsing.thinking), parser_for(calling) if calling else None
+            )
 
     def token(self, choice: int, token: int, logits: Logits) -> bool:
-        text, query = self._texts[choice], self._query
+        text, query, calling = self._texts[choice], self._query, self._query.parsing.calling
         self.tokens += 1
-        if token in self._model.stop_tokens and not query.sampling.ignore_eos:
+        if token in query.rules.ends:
             text.stopped = True
         else:
             ranked = [] if query.top_log_probs is None else log_probs(logits, token, query.top_log_probs)
             spelled = [(self._model.tokenizer.spelling(found), value) for found, value in ranked]
+            was_thinking = text.thoughts.is_inside
             self._emit(replace(self._delta(choice, text.stream.add(token)), log_probs=spelled))
-            text.stopped = text.stream.stopped or (query.calls == "one" and text.parser.count > 0)
+            self.reasoning_tokens += was_thinking or text.thoughts.is_inside
+            text.stopped = text.stream.stopped or bool(text.calls and calling and not calling.parallel)
         return not text.stopped
 
     def end(self, choice: int, *, sparse: bool) -> None:
@@ -154,9 +182,7 @@ class _Relay:
         if not (last := self._delta(choice, text.stream.finish(), final=True)).is_empty:
             self._emit(last)
         stopped = text.stopped or text.stream.stopped
-        self._emit(
-            Delta(last.choice, finish="length" if not stopped else "tool_calls" if text.parser.count else "stop")
-        )
+        self._emit(Delta(last.choice, finish="length" if not stopped else "tool_calls" if text.calls else "stop"))
         self._unfinished -= 1
         if not self._unfinished:
             self._channel.call(self._done)
@@ -166,9 +192,10 @@ class _Relay:
         self._channel.call(self._done)
 
     def _delta(self, choice: int, text: str, *, final: bool = False) -> Delta:
-        if self._query.calls == "none":
-            return Delta(choice, text)
-        return Delta(choice, *self._texts[choice].parser.add(text, final=final))
+        own = self._texts[choice]
+        reasoning, text = own.thoughts.add(text, final=final)
+        text, calls = own.parser.add(text, final=final) if own.parser else (text, [])
+        return Delta(choice, text, calls, reasoning=reasoning)
 
     def _emit(self, delta: Delta) -> None:
         self.last_sent = time.perf_counter()

@@ -6,22 +6,31 @@ from blender.model.tokenizer import Tokenizer
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int] = ()) -> None:
-        """`before` has the last tokens of a text that the answer continues."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        before: Sequence[int] = (),
+        tags: Sequence[str] = (),
+        least: int = 0,
+    ) -> None:
+        """`before` and `tags` are as for the detokenizer. The first `least` tokens complete no stop string."""
         self.stopped = False
-        self._detokenizer, self._stops = tokenizer.detokenizer(before), stops
-        self._held = ""
+        self._detokenizer, self._stops = tokenizer.detokenizer(before, tags), stops
+        self._held, self._least = "", least
 
     def add(self, token: int) -> str:
         text = self._detokenizer.add(token)
+        self._least -= 1
         return text and self._release(text, final=False)
 
     def finish(self) -> str:
         return "" if self.stopped else self._release(self._detokenizer.rest(), final=True)
 
     def _release(self, text: str, *, final: bool) -> str:
-        text = self._held + text
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+        seen, text = len(self._held), self._held + text
+        starts = (text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops if self._least < 0)
+        if found := [at for at in starts if at >= 0]:
             self.stopped = True
             return text[: min(found)]
         partial = (i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stops))

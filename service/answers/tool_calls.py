@@ -1,13 +1,31 @@
-"""Takes tool calls out of an answer's text as it streams. A call is JSON between tags, as Hermes and Qwen write it."""
+"""Takes tool calls out of an answer's text as it streams. What is no well-formed call stays text."""
 
 import json
-import uuid
-from dataclasses import dataclass, field
-from typing import Any
+import re
+import secrets
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
-from blender.model.tokenizer import CALL_TAGS
+from blender.model.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
+from service.answers.reasoning import unfinished_tag
+
+MISTRAL_ID_LENGTH = 9
+"""Its templates refuse any other id."""
 
 _OPEN, _CLOSE = CALL_TAGS
+_BARE_STARTS = ('{"name"', '{"type"', '{"parameters"')
+_MISTRAL_NAME = re.compile(r"(?s)\s*([^\[\s]+)(?:{}\w*)?{}\s*".format(*map(re.escape, MISTRAL_TAGS[1:])))
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How an answer may call tools. The form `bare` is Llama's, for a model that has none of its own."""
+
+    form: CallForm | Literal["bare"]
+    names: frozenset[str]
+    parallel: bool
 
 
 @dataclass(frozen=True)
@@ -16,18 +34,28 @@ class ToolCall:
     name: str
     arguments: str
     """JSON."""
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
+    id: str
+
+
+class Parser(Protocol):
+    count: int
+
+    def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCall]]:
+        """The text that is safe to send, and the calls that have become whole. White space before a call is dropped."""
+
+
+def parser_for(calling: Calling) -> Parser:
+    return CallParser() if calling.form == "hermes" else ClosingCallParser(calling)
 
 
 class CallParser:
-    """What is no well-formed call stays text."""
+    """For JSON between tags, as Hermes and Qwen write it."""
 
     def __init__(self) -> None:
         self.count = 0
         self._held = ""
 
     def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCall]]:
-        """The text that is safe to send, and the calls that have become whole. White space before a call is dropped."""
         self._held += text
         spoken, calls = "", []
         while (start := self._held.find(_OPEN)) >= 0 and (taken := self._take(self._held[start:], final)):
@@ -39,8 +67,7 @@ class CallParser:
             rest, self._held = self._held, ""
             return spoken + (rest if rest.strip() or not self.count else ""), calls
         if start < 0:
-            tails = range(max(0, len(self._held) - len(_OPEN)), len(self._held) + 1)
-            start = next(at for at in tails if _OPEN.startswith(self._held[at:]))
+            start = unfinished_tag(self._held, _OPEN)
         safe = self._held[:start].rstrip()
         self._held = self._held[len(safe) :]
         return spoken + safe, calls
@@ -64,7 +91,66 @@ class CallParser:
         return call, rest
 
 
-def _as_call(index: int, parsed: Any) -> ToolCall | None:
+class ClosingCallParser:
+    """For calls that run to the answer's end: Mistral's from their tag, and Llama's, which are the whole answer."""
+
+    def __init__(self, calling: Calling) -> None:
+        self.count, self._calling, self._is_mistral = 0, calling, calling.form.startswith("mistral")
+        self._held, self._has_spoken = "", False
+
+    def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCall]]:
+        text = self._held + text
+        spoken = text[: (start := self._start(text))]
+        spoken = spoken.rstrip() if self._is_mistral else spoken
+        self._held, self._has_spoken = text[len(spoken) :], self._has_spoken or bool(spoken)
+        if not final:
+            return spoken, []
+        try:
+            found = list(self._mistral(text[start:]) if self._is_mistral else self._bare(text[start:]))
+        except (ValueError, RecursionError):
+            return text, []
+        calls = [call for index, one in enumerate(found) if (call := _as_call(index, one, short_id=self._is_mistral))]
+        # Without a tag, only a tool's name tells a call from an answer in JSON.
+        if not calls or len(calls) < len(found) or not (self._is_mistral or calls[0].name in self._calling.names):
+            return text, []
+        self.count = len(calls := calls if self._calling.parallel else calls[:1])
+        return spoken, calls
+
+    def _start(self, text: str) -> int:
+        """Where calls start, or may."""
+        if self._is_mistral:
+            return at if (at := text.find(MISTRAL_TAGS[0])) >= 0 else unfinished_tag(text, MISTRAL_TAGS[0])
+        head = "".join(text.lstrip()[:64].split())
+        may_call = any(one.startswith(head) or head.startswith(one) for one in (*_BARE_STARTS, PYTHON_TAG))
+        return 0 if may_call and not self._has_spoken else len(text)
+
+    def _mistral(self, text: str) -> Iterator[Any]:
+        at = 0
+        while at < len(text):
+            if not text.startswith(MISTRAL_TAGS[0], at):
+                raise ValueError("text follows the calls")
+            named = _MISTRAL_NAME.match(text, at := at + len(MISTRAL_TAGS[0]))
+            value, at = _next_json(text, named.end() if named else at)
+            yield from (
+                [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
+            )
+
+    def _bare(self, text: str) -> Iterator[Any]:
+        text, at = text.lstrip().removeprefix(PYTHON_TAG), 0
+        while at < len(text):
+            value, at = _next_json(text, at)
+            if not isinstance(value, dict) or not value.keys() & {"parameters", "arguments"}:
+                raise ValueError("it is other JSON")
+            yield {"arguments": value.get("parameters")} | value
+
+
+def _next_json(text: str, at: int) -> tuple[Any, int]:
+    """The value, and where the next one may start."""
+    value, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[at:].lstrip()))
+    return value, len(text) - len(text[end:].lstrip(f";{string.whitespace}"))
+
+
+def _as_call(index: int, parsed: Any, *, short_id: bool = False) -> ToolCall | None:
     """Only what a client can send back in its next request."""
     try:
         name, arguments = parsed["name"], parsed.get("arguments") or {}
@@ -73,4 +159,5 @@ def _as_call(index: int, parsed: Any) -> ToolCall | None:
         (name + spelled).encode()  # the name must be text, and JSON can spell half a character
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
-    return ToolCall(index, name, spelled)
+    letters = "".join(secrets.choice(string.ascii_letters) for _ in range(MISTRAL_ID_LENGTH))
+    return ToolCall(index, name, spelled, letters if short_id else f"call_{secrets.token_hex(12)}")

@@ -8,7 +8,9 @@ from service.answers.answering import Ending
 from service.prompts.builder import Origin, TokenizedPrompt
 
 
-def account(prompts: Sequence[TokenizedPrompt], ending: Ending, *, explain: bool) -> dict[str, Any]:
+def account(
+    prompts: Sequence[TokenizedPrompt], ending: Ending, warnings: Sequence[str], *, explain: bool
+) -> dict[str, Any]:
     reports, prompt_tokens = ending.reports, sum(len(tokenized.prompt.tokens) for tokenized in prompts)
     leading = next((report for report in reports if report.mode == "blend"), reports[0])
     phases = {phase: sum(vars(report.timings)[phase] for report in reports) for phase in vars(leading.timings)}
@@ -18,11 +20,13 @@ def account(prompts: Sequence[TokenizedPrompt], ending: Ending, *, explain: bool
         "completion_tokens": ending.tokens,
         "total_tokens": prompt_tokens + ending.tokens,
         "prompt_tokens_details": {"cached_tokens": sum(report.cached_tokens for report in reports)},
+        "completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
     }
     blend = {
         "mode": leading.mode,
         "reason": leading.reason,
         "exact": all(report.exact for report in reports),
+        "warnings": list(dict.fromkeys(warnings)),
         "ratio": leading.ratio,
         "selector": leading.selector,
         "context_tokens": sum(report.context_tokens for report in reports),

@@ -7,20 +7,19 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp
 
 from service.errors import RequestError
-from service.http import chat, completions, documents, jobs, playground
+from service.http import chat, completions, documents, jobs, models, playground, responses
 from service.http.access import refuse_other_origins
-from service.http.body import guarded_router
 from service.http.failures import handle_failures
 from service.http.state import AppState, state_of
 from service.http.tracing import traced
 from service.runtime.metrics import exposition
 
 _open = APIRouter()
-_guarded = guarded_router()
 
 
 @_open.get("/health")
@@ -50,14 +49,6 @@ async def metrics(request: Request) -> Response:
     return Response(exposition(await state.workers.measure()), media_type=CONTENT_TYPE_LATEST)
 
 
-@_guarded.get("/v1/models")
-async def list_models(request: Request) -> dict[str, Any]:
-    """The served model, under each of its names."""
-    state = state_of(request)
-    entry = {"object": "model", "created": state.started, "owned_by": "kvblend"}
-    return {"object": "list", "data": [{"id": name, **entry} for name in state.settings.model_names]}
-
-
 def create_app(state: AppState) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -67,9 +58,15 @@ def create_app(state: AppState) -> ASGIApp:
             task.cancel()
         await asyncio.wait(background)
 
-    app = FastAPI(title="kvblend", version=version("kvblend"), redoc_url=None, lifespan=lifespan)
+    offline: dict[str, Any] = {
+        "redoc_url": None,
+        "static_url": "/docs/assets",
+        "swagger_ui_parameters": {"validatorUrl": None},
+    }
+    app = FastAPIOffline(title="kvblend", version=version("kvblend"), lifespan=lifespan, **offline)
     app.state.kvblend = state
     handle_failures(app)
-    for router in (_open, _guarded, documents.router, jobs.router, chat.router, completions.router, playground.router):
-        app.include_router(router)
+    app.include_router(_open)
+    for module in (models, documents, jobs, chat, responses, completions, playground):
+        app.include_router(module.router)
     return traced(app, state.worker.metrics)

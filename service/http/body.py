@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-import pydantic_core
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
@@ -13,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from service.errors import RequestError
 from service.http.access import tenant_of
 from service.http.failures import Failure
+from service.http.fields import read_json
 from service.http.state import state_of
 from service.settings import Limits
 
@@ -74,7 +74,7 @@ async def _read(request: Request, limits: Limits) -> bytes:
 def _parse(raw: bytes, limits: Limits) -> Any:
     too_deep = RequestError(f"The JSON is nested deeper than the limit of {limits.max_json_depth} (--max-json-depth).")
     try:
-        parsed = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        parsed = read_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise (
             too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON: {error}.")

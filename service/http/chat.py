@@ -1,24 +1,37 @@
-"""The chat completions route."""
+"""The chat completions route, and the way from a chat request to its prompt and grammar."""
 
 from typing import Any
 
 from fastapi import Depends, Request, Response
 
+from blender.model.template_habits import THINK_TAGS
+from service.answers.answering import Parsing
+from service.answers.grammars import GrammarWriter
+from service.answers.reasoning import Thinking
+from service.answers.tool_calls import MISTRAL_ID_LENGTH
 from service.errors import RequestError
 from service.http.body import guarded_router, list_at
-from service.http.exchange import Exchange, check_document_count
-from service.http.replies import ChatReply
-from service.http.requests import ChatRequest, unsupported
+from service.http.chat_request import ChatRequest
+from service.http.exchange import Exchange, Prepared, check_document_count
+from service.http.formats import check_size, format_of
+from service.http.replies import ChatReply, Reply
+from service.http.requests import unsupported
+from service.http.shapes import ChatCompletion, answered_with
 from service.http.state import state_of
+from service.http.tools import offer_of
 from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
+from service.prompts.tool_turns import as_plain_turns, with_short_ids, with_tools_described
+
+_EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
+_TAIL_TOKENS = 12  # enough to spell a tag and the white space behind it
 
 router = guarded_router()
 
 
-async def _check_counts(request: Request) -> None:
+async def check_counts(request: Request) -> None:
     parsed, max_model_len = await request.json(), state_of(request).engine.info.max_model_len
-    messages = list_at(parsed, "messages")
+    messages = list_at(parsed, "messages") or list_at(parsed, "input")
     if (
         len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:max_model_len])
         >= max_model_len
@@ -27,59 +40,109 @@ async def _check_counts(request: Request) -> None:
     check_document_count(request, sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)))
 
 
-@router.post("/v1/chat/completions", dependencies=[Depends(_check_counts)])
+@router.post("/v1/chat/completions", dependencies=[Depends(check_counts)], responses=answered_with(ChatCompletion))
 async def complete_chat(body: ChatRequest, request: Request) -> Response:
     """OpenAI's chat completions, with `documents`, `retrieve` and `blend`."""
-    exchange = Exchange(request, body)
-    model = exchange.info
-    if body.top_logprobs and not body.logprobs:
-        raise unsupported("top_logprobs", 'needs "logprobs": true')
-    tools = _tools(body, model.tokenizer.calls_tools)
-    variables = body.chat_template_kwargs.model_dump(exclude_none=True)
-    if variables.get("enable_thinking") and not model.tokenizer.can_think:
-        raise unsupported("chat_template_kwargs", "asks for thinking, for which this model's template has no switch")
-
-    def build() -> list[TokenizedPrompt]:
-        messages = _messages(body, exchange)
-        return [exchange.prompts.chat(messages, exchange.scope, exchange.finding(), tools, variables)]
-
-    return await exchange.respond(
-        build,
-        ChatReply(exchange.model, log_probs=body.logprobs),
-        model.max_model_len,
-        body.top_logprobs if body.logprobs else None,
-        "none" if not tools else "many" if body.parallel_tool_calls else "one",
-    )
+    chat = Chat(request, body)
+    return await chat.respond(ChatReply(chat.exchange.model, body))
 
 
-def _tools(body: ChatRequest, model_calls_tools: bool) -> list[dict[str, Any]]:
-    if body.tool_choice not in ("auto", "none"):
-        raise unsupported("tool_choice", 'can be "auto" or "none": a call cannot be forced')
-    if body.tool_choice == "none":
-        return []
-    if body.tools and not model_calls_tools:
-        raise unsupported("tools", "needs a model whose chat template asks for tool calls in the Hermes or Qwen form")
-    for index, tool in enumerate(body.tools):
-        function = tool.get("function")
-        if tool.get("type") != "function" or not isinstance(function, dict) or "name" not in function:
-            raise unsupported(f"tools[{index}]", 'must be {"type": "function", "function": {"name": ...}}')
-        if function.get("strict"):
-            raise unsupported(f"tools[{index}].function.strict", "is not supported: arguments are not constrained")
-    return body.tools
+class Chat:
+    def __init__(self, request: Request, body: ChatRequest, *, parts_reasoning: bool = False) -> None:
+        """`parts_reasoning` takes a thinking block out of the text whatever the server's setting."""
+        self._body, self.exchange = body, (exchange := Exchange(request, body))
+        self._tokenizer = exchange.info.tokenizer
+        if body.top_logprobs and not body.logprobs:
+            raise unsupported("top_logprobs", 'needs "logprobs": true')
+        self._offer = offer_of(body, self._tokenizer.call_form, exchange.warnings)
+        has_parser = exchange.settings.reasoning_parser == "auto"
+        is_bound = bool(self._offer.is_forced or body.structured_outputs or body.response_format.type != "text")
+        self._parts_reasoning = parts_reasoning or has_parser or is_bound
+        self._variables = self._thinking_variables(off=is_bound and not has_parser) | self._ending_variables()
 
+    async def respond(self, reply: Reply) -> Response:
+        top_log_probs = self._body.top_logprobs if self._body.logprobs else None
+        return await self.exchange.respond(self._prepare, reply, self.exchange.info.max_model_len, top_log_probs)
 
-def _messages(body: ChatRequest, exchange: Exchange) -> list[Message]:
-    """The request's messages, each with the texts of its documents."""
-    asking = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=None)
-    if asking is None and (body.documents or body.retrieve):
-        raise RequestError("Documents go in the last user message, and there is none.", param="messages")
-    return [
-        Message(
-            "system" if message.role == "developer" else message.role,
-            message.content,
-            exchange.resolve([*(body.documents if index == asking else ()), *message.documents]),
-            exchange.retrieve(message.content) if index == asking else (),
-            message.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True),
+    def _thinking_variables(self, *, off: bool) -> dict[str, Any]:
+        """`off` is the default for the template's switch, if not the template's own."""
+        tokenizer, effort = self._tokenizer, self._body.reasoning_effort
+        wanted, by_effort = self._body.chat_template_kwargs.enable_thinking, effort not in ("none", "minimal")
+        if wanted and not tokenizer.has_thinking_switch:
+            raise unsupported(
+                "chat_template_kwargs", "asks for thinking, for which this model's template has no switch"
+            )
+        if wanted is None and (effort or off):
+            wanted = bool(effort) and by_effort
+        variables: dict[str, Any] = {} if wanted is None else {"enable_thinking": wanted}
+        if effort and tokenizer.takes_effort:
+            return variables | {"reasoning_effort": effort}
+        if effort and not tokenizer.has_thinking_switch and (by_effort or tokenizer.may_think):
+            self.exchange.warnings.append("reasoning_effort has no effect: this model's template has no switch for it.")
+        elif effort and by_effort:
+            self.exchange.warnings.append("This model's thinking is on or off. It has no levels of reasoning_effort.")
+        return variables
+
+    def _ending_variables(self) -> dict[str, bool]:
+        body = self._body
+        if not body.continue_final_message:
+            return {"add_generation_prompt": body.add_generation_prompt is not False}
+        if body.add_generation_prompt:
+            raise unsupported("add_generation_prompt", "cannot go with continue_final_message")
+        return {"add_generation_prompt": False, "continue_final_message": True}
+
+    def tokenize(self) -> TokenizedPrompt:
+        exchange, messages, tools, form = self.exchange, self._messages(), self._offer.tools, self._tokenizer.call_form
+        if form is None and self._body.tools and self._body.tool_choice != "none":
+            messages = as_plain_turns(messages)
+            messages, tools = with_tools_described(messages, tools) if tools else messages, []
+        elif form and form.startswith("mistral"):
+            messages = [with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
+        return exchange.prompts.chat(messages, exchange.scope, exchange.finding(), tools, self._variables)
+
+    def _messages(self) -> list[Message]:
+        """The request's messages, each with the texts of its documents."""
+        body, exchange = self._body, self.exchange
+        asking = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=None)
+        if asking is None and (body.documents or body.retrieve):
+            raise RequestError("Documents go in the last user message, and there is none.", param="messages")
+        return [
+            Message(
+                "system" if message.role == "developer" else message.role,
+                message.content,
+                exchange.resolve([*(body.documents if index == asking else ()), *message.documents]),
+                exchange.retrieve(message.content) if index == asking else (),
+                {k: v for k, v in message.model_dump(include=_EXTRAS, exclude_none=True).items() if v != []},
+            )
+            for index, message in enumerate(body.messages)
+        ]
+
+    def _prepare(self) -> Prepared:
+        tokenized = self.tokenize()
+        thinking = self._thinking(tokenized)
+        parsing = Parsing(
+            self._offer.calling, thinking if self._parts_reasoning else None, self._body.continue_final_message
         )
-        for index, message in enumerate(body.messages)
-    ]
+        return Prepared([tokenized], parsing, self._grammar(thinking))
+
+    def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
+        """Where the prompt leaves off."""
+        (opening, closing), last = THINK_TAGS, self._body.messages[-1].content
+        if self._body.continue_final_message:
+            return "begun" if last.lstrip().startswith(opening) and closing not in last else None
+        tail = self._tokenizer.decode(tokenized.prompt.tokens[-_TAIL_TOKENS:], controls=True).rstrip()
+        return "begun" if tail.endswith(opening) else None if tail.endswith(closing) else "possible"
+
+    def _grammar(self, thinking: Thinking | None) -> str | None:
+        body, offer, writer = self._body, self._offer, GrammarWriter(self.exchange.info.restrictor)
+        wanted, calling = format_of(body.response_format, body.structured_outputs), offer.calling
+        if not (wanted or offer.is_forced or any(function.strict for function in offer.callable)):
+            return None
+        check_size([function.parameters for function in offer.callable], "tools")
+        if calling and not (wanted or offer.is_forced):
+            expression = writer.text_or_calls(calling, offer.callable)
+        else:
+            calls = [writer.calls(calling, offer.callable)] if calling else []
+            expression = " | ".join(calls if offer.is_forced or not wanted else [*calls, writer.format(wanted)])
+        may_think = self._tokenizer.may_think and self._variables.get("enable_thinking") is not False
+        return writer.finish(expression, thinking if may_think or thinking == "begun" else None)

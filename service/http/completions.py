@@ -2,11 +2,15 @@
 
 from fastapi import Depends, Request, Response
 
+from service.answers.answering import Parsing
+from service.answers.grammars import GrammarWriter
 from service.errors import RequestError
 from service.http.body import guarded_router, list_at
-from service.http.exchange import Exchange, check_document_count
+from service.http.exchange import Exchange, Prepared, check_document_count
+from service.http.formats import format_of
 from service.http.replies import TextReply
 from service.http.requests import MAX_CHOICES, CompletionRequest
+from service.http.shapes import Completion, answered_with
 from service.http.state import state_of
 from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
@@ -25,7 +29,7 @@ async def _check_counts(request: Request) -> None:
     check_document_count(request, len(list_at(parsed, "documents")))
 
 
-@router.post("/v1/completions", dependencies=[Depends(_check_counts)])
+@router.post("/v1/completions", dependencies=[Depends(_check_counts)], responses=answered_with(Completion))
 async def complete_text(body: CompletionRequest, request: Request) -> Response:
     """OpenAI's completions, with `documents`, `retrieve` and `blend`. No chat template is applied."""
     exchange = Exchange(request, body)
@@ -41,5 +45,12 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
             raise RequestError("documents and retrieve need a prompt of text, not of token ids.", param="prompt")
         return builder.token_ids(prompt, exchange.scope, exchange.finding(of_ids=True))
 
-    reply = TextReply(exchange.model, log_probs=body.logprobs is not None)
-    return await exchange.respond(lambda: [*map(build, body.prompt)], reply, _DEFAULT_MAX_TOKENS, body.logprobs)
+    def prepare() -> Prepared:
+        writer, wanted = (
+            GrammarWriter(exchange.info.restrictor),
+            format_of(body.response_format, body.structured_outputs),
+        )
+        grammar = wanted and writer.finish(writer.format(wanted), None)
+        return Prepared([*map(build, body.prompt)], Parsing(continues=True), grammar or None)
+
+    return await exchange.respond(prepare, TextReply(exchange.model, body), _DEFAULT_MAX_TOKENS, body.logprobs)

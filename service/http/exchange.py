@@ -1,25 +1,24 @@
-"""What the two completion routes do alike: checks, the context's texts, running the query and sending the answer."""
+"""What the routes for queries do alike: checks, the context's texts, running the query and sending the answer."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import fields, replace
-from typing import Literal
+from dataclasses import dataclass, fields, replace
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
-from service.answers.answering import Delta, Ending, Query
-from service.errors import RequestError, no_document
+from service.answers.answering import Delta, Ending, Parsing, Query
+from service.errors import RequestError, no_document, no_model
 from service.http.account import account
 from service.http.body import while_connected
 from service.http.failures import as_refusal, error_body
 from service.http.replies import Json, Reply
-from service.http.requests import ChatRequest, CompletionRequest, QueryDocument
+from service.http.requests import QueryDocument, QueryRequest
+from service.http.rules import check_token_ids, rules_of
 from service.http.state import state_of
 from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
@@ -35,14 +34,20 @@ def check_document_count(request: Request, count: int, param: str = "documents")
         raise RequestError(message, param=param, code="too_many_documents")
 
 
+@dataclass(frozen=True)
+class Prepared:
+    prompts: list[TokenizedPrompt]
+    parsing: Parsing
+    grammar: str | None
+
+
 class Exchange:
-    def __init__(self, request: Request, body: ChatRequest | CompletionRequest) -> None:
+    def __init__(self, request: Request, body: QueryRequest) -> None:
         self._arrived, self._request, self._body, self._state = time.perf_counter(), request, body, state_of(request)
-        body.refuse_unsupported()
+        self.warnings, self.settings = body.check(), self._state.settings
         names = self._state.settings.model_names
         if body.model not in (None, *names):
-            message = f"The model {body.model!r:.200} is not served here. Use {names[0]!r}."
-            raise RequestError(message, status=404, param="model", code="model_not_found")
+            raise no_model(str(body.model), names[0])
         if body.retrieve:
             check_document_count(request, body.document_count + body.retrieve.top_k, "retrieve.top_k")
         engine = self._state.engine
@@ -74,45 +79,19 @@ class Exchange:
         if self._body.retrieve is None:
             return []
         index = self._state.catalog.passages
-        return index.search(self.scope.tenant, self._body.collection, text, self._body.retrieve.top_k)
+        if not (found := index.search(self.scope.tenant, self._body.collection, text, self._body.retrieve.top_k)):
+            self.warnings.append(f"Nothing was retrieved from the collection {self._body.collection!r}.")
+        return found
 
     async def respond(
-        self,
-        build: Callable[[], list[TokenizedPrompt]],
-        reply: Reply,
-        max_tokens: int,
-        top_log_probs: int | None,
-        calls: Literal["none", "one", "many"] = "none",
+        self, build: Callable[[], Prepared], reply: Reply, max_tokens: int, top_log_probs: int | None
     ) -> Response:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
-        body = self._body
         with self._state.worker.queries.place(self.scope.tenant):
-            tokenized = await asyncio.to_thread(build)
-        # A tokenizer may know tokens that the model has no row for. On a GPU, one would fail all later requests.
-        if (highest := max(max(one.prompt.tokens) for one in tokenized)) >= self.info.vocabulary:
-            raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="prompt")
-        limit = body.max_completion_tokens or body.max_tokens or max_tokens
-        given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
-        sampling = replace(replace(self.info.sampling, **given), max_tokens=limit)
-        blend, prompts = (
-            BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector, body.blend.prefix_cache),
-            [b.prompt for b in tokenized],
-        )
-        continues = isinstance(body, CompletionRequest)
-        query = Query(
-            prompts,
-            blend,
-            sampling,
-            body.stop,
-            body.n,
-            top_log_probs,
-            calls,
-            continues,
-            self._arrived,
-            body.conversation,
-        )
-        pieces = self._state.workers.answer(tokenized, query)
-        if not body.stream:
+            prepared = await asyncio.to_thread(build)
+            query = await asyncio.to_thread(self._query, prepared, max_tokens, top_log_probs)
+        tokenized, pieces = prepared.prompts, self._state.workers.answer(prepared.prompts, query)
+        if not self._body.stream:
             return JSONResponse(await while_connected(self._request, self._whole(tokenized, reply, pieces)))
         # Waiting for the first token lets a failure before it have its own status code.
         first = await while_connected(self._request, anext(pieces))
@@ -123,12 +102,34 @@ class Exchange:
             background=BackgroundTask(_close, pieces),
         )
 
+    def _query(self, prepared: Prepared, max_tokens: int, top_log_probs: int | None) -> Query:
+        body, prompts = self._body, [one.prompt for one in prepared.prompts]
+        check_token_ids((max(prompt.tokens) for prompt in prompts), self.info, "prompt")
+        limit = body.max_completion_tokens or body.max_tokens or max_tokens
+        if body.min_tokens > limit:
+            raise RequestError(
+                f"min_tokens is more than the {limit} tokens that the answer may have.", param="min_tokens"
+            )
+        given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
+        return Query(
+            prompts,
+            BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector, body.blend.prefix_cache),
+            replace(replace(self.info.sampling, **given), max_tokens=limit),
+            body.stop,
+            body.n,
+            top_log_probs,
+            rules_of(body, self.info, prepared.grammar),
+            prepared.parsing,
+            self._arrived,
+            body.conversation,
+        )
+
     async def _whole(
         self, tokenized: Sequence[TokenizedPrompt], reply: Reply, pieces: AsyncIterator[Delta | Ending]
     ) -> Json:
         collected = [piece async for piece in pieces]
         (ending,) = (piece for piece in collected if isinstance(piece, Ending))
-        return reply.whole([piece for piece in collected if isinstance(piece, Delta)]) | self._settle(tokenized, ending)
+        return reply.whole([piece for piece in collected if isinstance(piece, Delta)], self._settle(tokenized, ending))
 
     async def _events(
         self,
@@ -137,36 +138,25 @@ class Exchange:
         piece: Delta | Ending,
         pieces: AsyncGenerator[Delta | Ending],
     ) -> AsyncIterator[str]:
-        """Only clients that ask for `include_usage` expect a chunk with no choices. Others get the account earlier."""
-        unfinished = len(tokenized) * self._body.n
         async with aclosing(pieces):
             try:
-                closing, begun = None, False
                 while isinstance(piece, Delta):
-                    unfinished -= bool(piece.finish)
-                    if not unfinished and not self._body.stream_options.include_usage:
-                        closing = piece
-                    elif not (piece.is_empty and begun):
-                        yield _event(reply.chunk(piece))
-                    piece, begun = await anext(pieces), True
-                yield _event(reply.chunk(closing) | self._settle(tokenized, piece))
+                    if events := reply.events(piece):
+                        yield events
+                    piece = await anext(pieces)
+                yield reply.last_events(self._settle(tokenized, piece))
             except Exception as error:
-                yield _event(error_body(as_refusal(error)))
-            yield "data: [DONE]\n\n"
+                yield reply.failure(error_body(as_refusal(error)))
 
     def _settle(self, tokenized: Sequence[TokenizedPrompt], ending: Ending) -> Json:
         """Logs a finished answer, and returns its account."""
-        found = account(tokenized, ending, explain=self._body.blend.explain)
+        found = account(tokenized, ending, self.warnings, explain=self._body.blend.explain)
         self._request.state.logged |= {
             **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
             "mode": found["blend"]["mode"],
             "first_token_ms": found["blend"]["timings_ms"]["first_token"],
         }
         return found
-
-
-def _event(payload: Json) -> str:
-    return f"data: {json.dumps(payload)}\n\n"
 
 
 async def _close(pieces: AsyncGenerator[Delta | Ending]) -> None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from blender.errors import RulesError
 from service.errors import RequestError
 from storage.errors import NameTooLongError, StoreError, StoreFullError, UserError
 
@@ -38,6 +39,8 @@ def as_refusal(error: Exception) -> RequestError:
             return _invalid(error.errors()[0])
         case HTTPException():
             return RequestError(f"{error.detail}.", status=error.status_code)
+        case RulesError():
+            return RequestError(str(error), code="invalid_value")
         case NameTooLongError():
             return RequestError(str(error), param="documents", code="invalid_value")
         case StoreFullError():
@@ -65,6 +68,9 @@ def error_body(refusal: RequestError) -> dict[str, Any]:
 def handle_failures(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         refusal = as_refusal(error)
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            message = f"There is no route {request.method} {request.url.path:.200}. /docs lists those that there are."
+            refusal = RequestError(message, status=error.status_code)
         request.state.logged["error"] = refusal.code
         headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(refusal.status)
         return JSONResponse(error_body(refusal), refusal.status, headers)

@@ -1,36 +1,31 @@
-"""The bodies of the two completion routes."""
+"""What the bodies of all queries have in common, and that of the completions route."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import from_json
 
 from blender.settings import Mode, SelectorName
 from service.errors import RequestError
 from service.http.fields import Body, Name, Text, or_bare_text
+from service.http.formats import ResponseFormat, StructuredOutputs
 
 MAX_CHOICES = 128
 
 # OpenAI's and vLLM's options that this server cannot honour, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "logit_bias": ({},),
-    "min_p": (0,),
     "tools": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "audio": (),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "web_search_options": (),
     "top_logprobs": (0,),
+    "reasoning_effort": ("none",),
     "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
     "use_beam_search": (False,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     "prompt_logprobs": (),
@@ -43,12 +38,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
-    "structured_outputs": (),
 }
+# These ask nothing of the answer.
+_BOOKKEEPING = ("user", "metadata", "service_tier", "prompt_cache_key", "prompt_cache_retention", "safety_identifier")
 
 
 def unsupported(name: str, reason: str = "is not supported") -> RequestError:
     return RequestError(f"The option {name!r} {reason}.", param=name, code="unsupported_parameter")
+
+
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1 << 20, fail_fast=True)]
 
 
 class QueryDocument(Body):
@@ -115,7 +114,15 @@ class QueryRequest(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
     ignore_eos: bool = False
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop_token_ids: TokenIds = []
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+    bad_words: Annotated[list[Annotated[Text, Field(max_length=256)]], Field(max_length=1024, fail_fast=True)] = []
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Annotated[
@@ -130,74 +137,25 @@ class QueryRequest(Body):
     def document_count(self) -> int:
         return len(self.documents)
 
-    def refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if value not in _UNSUPPORTED.get(name, (value,)):
-                raise unsupported(name)
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
-
-
-def _read_arguments(arguments: Any) -> Any:
-    """OpenAI's clients send JSON text, and chat templates take what it spells."""
-    return from_json(arguments or "{}", allow_inf_nan=False) if isinstance(arguments, str) else arguments
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_read_arguments, json_schema_input_type=str)] = {}
-
-
-class PastCall(Body):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])] = ""
-    documents: QueryDocuments = []
-    name: str | None = None
-    tool_calls: Annotated[list[PastCall], Field(max_length=MAX_CHOICES, fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if "content" not in self.model_fields_set and self.role != "assistant":
-            raise ValueError("needs a content")
-        return self
-
-
-class TemplateOptions(Body):
-    model_config = ConfigDict(extra="forbid")
-
-    enable_thinking: bool | None = None
-
-
-class ChatRequest(QueryRequest):
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
-    tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-
-    @property
-    def document_count(self) -> int:
-        return len(self.documents) + sum(len(message.documents) for message in self.messages)
-
     @property
     def conversation(self) -> str:
-        return next((message.content for message in self.messages if message.role == "user"), "")
+        """See `Query`."""
+        return ""
+
+    def check(self) -> list[str]:
+        """Refuses a known option that cannot be honoured, and returns warnings of what has no effect."""
+        extra, warnings = self.model_extra or {}, []
+        for name, value in extra.items():
+            if value not in _UNSUPPORTED.get(name, (value,)):
+                raise unsupported(name, "is not supported" + ". Use structured_outputs" * name.startswith("guided_"))
+        if extra.get("store"):
+            warnings.append("store has no effect: this server keeps no answers.")
+        if unknown := [name for name in extra if name not in (*_UNSUPPORTED, *_BOOKKEEPING, "store")]:
+            warnings.append(f"These fields are not known, and had no effect: {', '.join(unknown):.500}.")
+        for name in ("ratio", "selector") if self.blend.mode == "full" else ():
+            if getattr(self.blend, name) is not None:
+                warnings.append(f"blend.{name} has no effect under mode: full.")
+        return warnings
 
 
 def _as_prompts(prompt: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from blender.model.template_habits import THINK_TAGS
 from blender.model.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError
 from service.prompts.messages import Message, Run
@@ -33,21 +34,19 @@ def render(
     """Follows users' text through the template, with marks that nobody can guess and that are then taken out."""
     secret = secrets.token_hex(12)
 
-    def guard(value: Any) -> Any:
+    def guard(value: Any, kept: Sequence[str] = ()) -> Any:
         if isinstance(value, str):
-            return tokenizer.control_pattern.sub(lambda found: f"{secret}C{found[0]}", value)
+            return tokenizer.control_pattern.sub(lambda one: one[0] if one[0] in kept else f"{secret}C{one[0]}", value)
         if isinstance(value, Mapping):
             return {guard(key): guard(item) for key, item in value.items()}
         return [guard(item) for item in value] if isinstance(value, list | tuple) else value
 
     marked, indents = [], []
-    for index, (message, text) in enumerate(zip(messages, map(guard, texts), strict=True)):
-        indent = len(text) - len(text.lstrip())  # templates may trim, so the mark goes after the white space
-        # SmolLM3's template acts on whether anything is left of a system message once its switch is taken out.
-        is_switch = message.role == "system" and re.fullmatch(r"/\w+", text.strip())
-        mark = f"{secret}M{index};" if text.strip() and not is_switch else ""
-        marked.append({**guard(message.extras), "role": message.role, "content": text[:indent] + mark + text[indent:]})
-        indents.append(indent)
+    for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
+        indents.append(indent := _lead(message.role, text))
+        mark = f"{secret}M{index};" if text[indent:] else ""
+        content = guard(text[:indent], THINK_TAGS) + mark + guard(text[indent:])
+        marked.append({**guard(message.extras), "role": message.role, "content": content})
     try:
         pieces = re.split(
             rf"{secret}(C|M\d+;)",
@@ -65,7 +64,22 @@ def render(
         elif found := tokenizer.control_pattern.match(text, at):
             literals.append(found.span())
         at += len(following)
-    return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1])), literals)
+    return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1] + indents[item[0]])), literals)
+
+
+def _lead(role: str, text: str) -> int:
+    """The length of what a template may cut off a text's start, so that its mark must come later.
+
+    That is white space, an answer's thinking block, whose tags are the model's own, or SmolLM3's switch.
+    """
+    start = 0
+    if role == "assistant" and (end := text.rfind(THINK_TAGS[1])) >= 0:
+        start = end + len(THINK_TAGS[1])
+    elif role == "assistant" and text.lstrip().startswith(THINK_TAGS[0]):
+        start = text.index(THINK_TAGS[0]) + len(THINK_TAGS[0])
+    elif role == "system" and (switch := re.match(r"\s*/(no_)?think(?!\S)", text)):
+        start = switch.end()
+    return len(text) - len(text[start:].lstrip())
 
 
 def _with_system_text(apply: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]], mark: str) -> str:

@@ -49,7 +49,7 @@ def test_the_draws_follow_the_distribution_that_transformers_leaves(top_k, top_p
 def test_frequency_and_presence_penalties_count_the_answer_alone():
     sampler, logits = Sampler(Sampling(frequency_penalty=0.5, presence_penalty=1), [0]), torch.zeros(3)
     sampler.tokens += [1, 2, 2]
-    sampler.penalize(logits)
+    sampler.change(logits)
     assert logits.tolist() == [0, -1.5, -2]
 
 

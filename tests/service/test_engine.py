@@ -9,9 +9,9 @@ import pytest
 
 from blender.engine.thread import Engine
 from blender.prompt import Prompt
-from blender.settings import BlendSettings, Sampling
+from blender.settings import BlendSettings, Rules, Sampling
 from service.admission import Admission
-from service.answers.answering import Query
+from service.answers.answering import Parsing, Query
 from service.answers.channel import Channel
 from service.errors import RequestError
 from service.http.app import create_app
@@ -102,7 +102,7 @@ def test_one_tenant_cannot_fill_the_queue_for_another():
 
 def stream(worker, tokens, choices=1):
     sampling = Sampling(tokens, ignore_eos=True)
-    query = Query([Prompt((5, 6))], BlendSettings("full"), sampling, [], choices, None, "none", False, 0)
+    query = Query([Prompt((5, 6))], BlendSettings("full"), sampling, [], choices, None, Rules(), Parsing(), 0)
     return worker.answer([], query)
 
 

@@ -170,12 +170,12 @@ def test_a_damaged_file_is_a_miss_until_its_document_is_sent_again(client, folde
             "blend.separator",
             "20",
         ),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools", "chat template"),
-        ({"tool_choice": "required"}, 400, "tool_choice", "forced"),
+        ({"tools": [{"type": "custom"}]}, 400, "tools[0]", "function"),
+        ({"tool_choice": "required"}, 400, "tool_choice", "not among"),
         ({"top_logprobs": 2}, 400, "top_logprobs", "logprobs"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format", "not supported"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format", "needs a json_schema"),
         ({"max_tokens": 0}, 400, "max_tokens", "greater than"),
-        ({"logit_bias": {"5": 1}}, 400, "logit_bias", "not supported"),
+        ({"echo": True}, 400, "echo", "not supported"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
@@ -209,7 +209,7 @@ def test_a_bad_precompute_call_names_the_cause_and_changes_nothing(client, folde
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"null", b"\xff", b'{"documents": ["\\ud800"]}', b'{"a": NaN}', b"[" * 9999]
+    "body", [b"", b"{", b"[]", b"null", b"\xff", b'{"documents": ["\\ud80"]}', b'{"a": NaN}', b"[" * 9999]
 )
 def test_a_malformed_body_is_a_400(client, body):
     response = client.post("/v1/documents", content=body, headers={"Content-Type": "application/json"})

@@ -45,11 +45,13 @@ def cached(answer):
 
 
 @pytest.mark.parametrize("key", ["wrong", "red:one", "on"])
-def test_every_v1_route_needs_a_valid_key(keyed, key):
+def test_every_route_but_the_polled_ones_needs_a_valid_key(keyed, key):
     use(keyed, key)
     for path, methods in keyed.get("/openapi.json").json()["paths"].items():
         for method in methods:
-            assert keyed.request(method, path).status_code == (401 if path.startswith("/v1") else 200)
+            assert keyed.request(method, path).status_code == (
+                200 if path in ("/health", "/ready", "/metrics") else 401
+            )
 
 
 def test_tenants_share_no_document_kv_search_result_prefix_or_learned_text(keyed):

@@ -1,5 +1,6 @@
 """Chat templates that differ from the usual one."""
 
+import copy
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +10,9 @@ import torch
 from transformers.utils import chat_template_utils
 
 from blender.kvcache.segment_keys import Recipe
+from blender.model.tokenizer import Tokenizer
 from blender.settings import BlendSettings
+from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.keys import Scope
 from tests.support import tiny
@@ -85,3 +88,19 @@ def test_an_earlier_thinking_block_is_dropped_and_thinking_can_be_turned_off(rig
 def test_a_system_message_that_is_only_a_switch_leaves_the_templates_default(rig_with):
     rig = rig_with(tiny.TEMPLATE.replace("m.content", "m.content.replace('/no_think', '') or 'Default.'"))
     assert "system\nDefault." in rig.model.tokenizer.decode(rig.prompt(system="/no_think").tokens)
+
+
+def test_a_thinking_block_that_the_template_writes_anew_comes_out_as_the_templates(llama, tmp_path):
+    """Qwen3's does so in a tool loop."""
+    thought = "m.content.split('</think>')[0].rstrip('\\n').split('<think>')[-1].lstrip('\\n')"
+    rewritten = f"'<think>\\n' + {thought} + '\\n</think>\\n\\n' + m.content.split('</think>')[-1].lstrip('\\n')"
+    source = copy.deepcopy(
+        tiny.make_tokenizer(tiny.TEMPLATE.replace("m.content", f"({rewritten} if loop.index == 2 else m.content)"))
+    )
+    source.add_tokens(["<think>", "</think>"])
+    source.save_pretrained(tmp_path)
+    for answer in ("<think>\nHm.\n</think>\n\n", "<think>\nHm.\n</think>\n\nWait."):
+        messages = [Message("user", "One?"), Message("assistant", answer), Message("tool", "Two.")]
+        given = [{"role": message.role, "content": message.text} for message in messages]
+        prompt = PromptBuilder(Tokenizer(str(tmp_path)), 999).chat(messages, Scope()).prompt
+        assert list(prompt.tokens) == source.apply_chat_template(given, add_generation_prompt=True)["input_ids"]

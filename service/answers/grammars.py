@@ -1,0 +1,117 @@
+"""Writes an answer's grammar in llguidance's dialect of Lark: a thinking block, and then tool calls or a format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from blender.engine.restrictions import Restrictor
+from blender.model.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, THINK_TAGS
+from service.answers.reasoning import Thinking
+from service.answers.tool_calls import Calling
+
+Format = Mapping[str, Any]
+"""One of llguidance's grammars: it has a `json_schema` or a `lark_grammar`."""
+
+# With free white space, a weak model pads its JSON until it runs out of tokens.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Else every step would spell out all the text that the grammar leaves no choice in, however long.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+_ANY = "/(?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: Mapping[str, Any]
+    strict: bool
+
+
+def json_format(schema: Mapping[str, Any], **options: bool) -> Format:
+    return {"json_schema": {**schema, "x-guidance": _SPACING | options}}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class GrammarWriter:
+    """For one answer."""
+
+    def __init__(self, restrictor: Restrictor) -> None:
+        self._restrictor, self._rules, self._parts = restrictor, list[str](), list[Format]()
+
+    def finish(self, body: str, thinking: Thinking | None) -> str:
+        """`body` is an expression from the other methods."""
+        if thinking:
+            thought = self._through(THINK_TAGS[1]) + r" /\n{1,2}/?"
+            body = f"{thought} ({body})" if thinking == "begun" else f"({self._tag(THINK_TAGS[0])} {thought})? ({body})"
+        main = {"name": "main", "lark_grammar": "\n".join([_OPTIONS, f"start: {body}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._parts]})
+
+    def format(self, part: Format) -> str:
+        self._parts.append({"name": (name := f"part{len(self._parts)}"), **part})
+        return f"@{name}"
+
+    def calls(self, calling: Calling, functions: Sequence[Function]) -> str:
+        """At least one call."""
+        opening, rest = self._call_parts(calling, functions)
+        return f"{self._tag(opening) if opening else ''} {rest}"
+
+    def text_or_calls(self, calling: Calling, functions: Sequence[Function]) -> str:
+        """Any text, but what would be taken for a call must be a valid one."""
+        opening, rest = self._call_parts(calling, functions)
+        if opening:
+            return f"{self._without(opening)} | {self._through(opening)} {rest}"
+        unlike_a_call = self._terminal(rf'{_ANY} & ~(/\s*/ ("{{" | {quoted(PYTHON_TAG)}) {_ANY})')
+        return f"{unlike_a_call} | {rest}"
+
+    def _call_parts(self, calling: Calling, functions: Sequence[Function]) -> tuple[str | None, str]:
+        """The tag that the first call starts with, and the expression for all that follows it."""
+        if calling.form == "mistral":
+            opening, identity, arguments = MISTRAL_TAGS
+            named = self._rule(f"({self._tag(identity)} /[a-zA-Z0-9]{{9}}/)? {self._tag(arguments)}")
+            one = self._rule(" | ".join(f"{quoted(f.name)} {named} {self._arguments(f)}" for f in functions))
+            return opening, f"{one} ({self._tag(opening)} {one})*" if calling.parallel else one
+        key = "parameters" if calling.form == "llama" else "arguments"
+        # The lexer never backs up, so a call is cut where a format's JSON would be, or it would hide that JSON's start.
+        lexemes = (("{", '"name"', ": ", quoted(one.name), ", ", quoted(key), ": ") for one in functions)
+        starts = (" ".join(map(quoted, own)) for own in lexemes)
+        one = self._rule(" | ".join(f'{at} {self._arguments(f)} "}}"' for at, f in zip(starts, functions, strict=True)))
+        if calling.form == "hermes":
+            opening, rest = CALL_TAGS[0], f'"\\n" {one} "\\n" {self._tag(CALL_TAGS[1])}'
+            return opening, f'{rest} ("\\n" {self._tag(opening)} {rest})*' if calling.parallel else rest
+        if calling.form == "mistral-list":
+            return MISTRAL_TAGS[0], f'" "? "[" {one} (", " {one})* "]"' if calling.parallel else f'" "? "[" {one} "]"'
+        return None, f"{self._tag(PYTHON_TAG)}? {one}" if calling.form == "llama" else one
+
+    def _arguments(self, function: Function) -> str:
+        """A schema that is not strict is followed as far as it is supported."""
+        schema = {**function.parameters, "type": "object"}
+        if not function.strict and "properties" in schema:
+            schema.setdefault("additionalProperties", False)  # or a model may go on inventing them
+        part = json_format(schema, lenient=not function.strict, coerce_one_of=not function.strict)
+        is_usable = function.strict or self._restrictor.is_valid(json.dumps({"grammars": [part]}))
+        return self.format(part if is_usable else json_format({"type": "object"}))
+
+    def _tag(self, text: str) -> str:
+        token = self._restrictor.special(text)
+        return quoted(text) if token is None else f"<[{token}]>"
+
+    def _through(self, tag: str) -> str:
+        """Any text and then the tag, whether as its own token or spelled out, since the parsers see only text."""
+        spelled = self._rule(f"{self._terminal(_ANY)} {quoted(tag)}", "[lazy]")
+        return (
+            spelled if self._restrictor.special(tag) is None else f"({spelled} | {self._without(tag)} {self._tag(tag)})"
+        )
+
+    def _without(self, tag: str) -> str:
+        return self._terminal(f"{_ANY} & ~({_ANY} {quoted(tag)} {_ANY})")
+
+    def _rule(self, expression: str, attributes: str = "") -> str:
+        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {expression}")
+        return name
+
+    def _terminal(self, expression: str) -> str:
+        self._rules.append(f"{(name := f'TEXT{len(self._rules)}')}: {expression}")
+        return name

@@ -1,0 +1,80 @@
+"""The body of the chat completions route."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+
+from service.http.fields import Body, read_json
+from service.http.requests import MAX_CHOICES, QueryDocuments, QueryRequest
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
+    return "\n".join(part["text"] for part in content)
+
+
+def _read_arguments(arguments: Any) -> Any:
+    """OpenAI's clients send JSON text, and chat templates take what it spells."""
+    return read_json((arguments or "{}").encode()) if isinstance(arguments, str) else arguments
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_read_arguments, json_schema_input_type=str)] = {}
+
+
+class PastCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])] = ""
+    documents: QueryDocuments = []
+    name: str | None = None
+    tool_calls: Annotated[list[PastCall], Field(max_length=MAX_CHOICES, fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: Annotated[str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))] = (
+        None
+    )
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError("needs a content")
+        return self
+
+
+class TemplateOptions(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
+class ChatRequest(QueryRequest):
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @property
+    def document_count(self) -> int:
+        return len(self.documents) + sum(len(message.documents) for message in self.messages)
+
+    @property
+    def conversation(self) -> str:
+        return next((message.content for message in self.messages if message.role == "user"), "")

@@ -1,0 +1,122 @@
+"""The routes that describe the model, and lend its tokenizer."""
+
+import asyncio
+from typing import Annotated, Literal, Self
+
+from fastapi import Depends, Request
+from pydantic import BaseModel, Field, model_validator
+
+from service.errors import RequestError, no_model
+from service.http.body import guarded_router
+from service.http.chat import Chat, check_counts
+from service.http.chat_request import ChatMessage, ChatRequest
+from service.http.fields import Body
+from service.http.requests import TokenIds
+from service.http.state import AppState, state_of
+from service.prompts.builder import PromptBuilder
+
+_MOST_TOKENS = 1 << 20  # clients count texts that do not fit the window too
+
+router = guarded_router()
+
+
+class ServedModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "kvblend"
+    max_model_len: int | None
+    """Null unless the engine is running."""
+
+
+class ServedModels(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ServedModel]
+
+
+class TokenizeRequest(ChatRequest):
+    messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = []
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    """By default a prompt gets the tokenizer's start token, and messages only what their template writes."""
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if bool(self.messages) == (self.prompt is not None):
+            raise ValueError("needs a prompt or messages")
+        if self.prompt is not None and (self.documents or self.retrieve or self.tools):
+            raise ValueError("takes documents, retrieve and tools only with messages")
+        return self
+
+
+class Tokenized(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+def _served(state: AppState, name: str) -> ServedModel:
+    if name not in (names := state.settings.model_names):
+        raise no_model(name, names[0])
+    window = state.engine.info.longest if state.engine.loaded and state.engine.thread.alive else None
+    return ServedModel(id=name, created=state.started, max_model_len=window)
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> ServedModels:
+    """The served model, under each of its names."""
+    state = state_of(request)
+    return ServedModels(data=[_served(state, name) for name in state.settings.model_names])
+
+
+@router.get("/v1/models/{id:path}")
+async def get_model(id: str, request: Request) -> ServedModel:
+    """The served model, by one of its names."""
+    return _served(state_of(request), id)
+
+
+@router.post("/tokenize", dependencies=[Depends(check_counts)])
+async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
+    """The tokens of a text, or those that the chat route would run for these messages."""
+    chat = Chat(request, body)
+    model = chat.exchange.info
+    tokenizer, chat.exchange.prompts = model.tokenizer, PromptBuilder(model.tokenizer, _MOST_TOKENS)
+
+    def run() -> Tokenized:
+        if body.prompt is None:
+            tokens = list(chat.tokenize().prompt.tokens)
+        elif chat.exchange.prompts.far_over([body.prompt], _MOST_TOKENS):
+            raise RequestError(f"The prompt has over {_MOST_TOKENS:,} tokens.", param="prompt")
+        else:
+            tokens = tokenizer.encode(body.prompt, controls=True).ids
+        if (body.prompt is not None) if body.add_special_tokens is None else body.add_special_tokens:
+            tokens = tokenizer.start_tokens + tokens
+        pieces = [*map(tokenizer.piece, tokens)] if body.return_token_strs else None
+        return Tokenized(count=len(tokens), max_model_len=model.longest, tokens=tokens, token_strs=pieces)
+
+    with state_of(request).worker.queries.place(request.state.tenant):
+        return await asyncio.to_thread(run)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
+    """The text of some tokens, control tokens included."""
+    state = state_of(request)
+    if body.model is not None:
+        _served(state, body.model)
+    tokenizer = state.engine.info.tokenizer
+    if (highest := max(body.tokens, default=0)) >= tokenizer.size:
+        raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="tokens")
+    with state.worker.queries.place(request.state.tenant):
+        return Detokenized(prompt=await asyncio.to_thread(tokenizer.decode, body.tokens, controls=True))

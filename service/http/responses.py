@@ -1,0 +1,163 @@
+"""The Responses route. It keeps no state, and runs as a chat request."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fastapi import Depends, Request, Response
+
+from service.answers.answering import Delta
+from service.answers.tool_calls import ToolCall
+from service.http.body import guarded_router
+from service.http.chat import Chat, check_counts
+from service.http.replies import Json, event, ranked_tokens
+from service.http.responses_request import ResponsesRequest
+from service.http.shapes import ModelResponse, answered_with
+
+router = guarded_router()
+
+
+@router.post("/v1/responses", dependencies=[Depends(check_counts)], responses=answered_with(ModelResponse))
+async def create_response(body: ResponsesRequest, request: Request) -> Response:
+    """OpenAI's Responses, without state, and with `documents`, `retrieve` and `blend`."""
+    chat = Chat(request, await asyncio.to_thread(body.as_chat), parts_reasoning=True)
+    chat.exchange.warnings += body.warnings
+    return await chat.respond(ResponsesReply(chat.exchange.model, body))
+
+
+def _identity(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+@dataclass
+class _Writing:
+    """An item whose text is still coming."""
+
+    kind: Literal["reasoning_text", "output_text"]
+    item: Json
+    pieces: list[str] = field(default_factory=list)
+    log_probs: list[Json] = field(default_factory=list)
+
+    def part(self) -> Json:
+        part = {"type": self.kind, "text": "".join(self.pieces)}
+        return part | {"annotations": [], "logprobs": list(self.log_probs)} if self.kind == "output_text" else part
+
+
+class ResponsesReply:
+    def __init__(self, model: str, body: ResponsesRequest) -> None:
+        echoed = {
+            "instructions",
+            "max_output_tokens",
+            "tools",
+            "tool_choice",
+            "parallel_tool_calls",
+            "text",
+            "reasoning",
+        }
+        self._head: Json = {
+            **{"id": _identity("resp"), "object": "response", "created_at": int(time.time()), "model": model},
+            **{"store": False, "error": None, "incomplete_details": None, "usage": None},
+            **{"metadata": (body.model_extra or {}).get("metadata", {})},
+            **body.model_dump(include=echoed | ({"temperature", "top_p"} & body.model_fields_set)),
+        }
+        self._output: list[Json] = []
+        self._writing: _Writing | None = None
+        self._log_probs: list[Json] = []
+        self._numbers, self._has_begun, self._status = itertools.count(), False, "in_progress"
+
+    def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
+        for delta in deltas:
+            list(self._take(delta))
+        return self._response(account)
+
+    def events(self, delta: Delta) -> str:
+        first = () if self._has_begun else ("created", "in_progress")
+        self._has_begun = True
+        opening = "".join(self._event(kind, {"response": self._response()}) for kind in first)
+        return opening + "".join(self._event(*one) for one in self._take(delta))
+
+    def last_events(self, account: Json) -> str:
+        return self._event(self._status, {"response": self._response(account)})
+
+    def failure(self, error: Json) -> str:
+        self._status, cause = "failed", {"code": "server_error", "message": error["error"]["message"]}
+        return self._event("failed", {"response": self._response() | {"error": cause}})
+
+    def _event(self, kind: str, fields: Json) -> str:
+        payload = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return f"event: response.{kind}\n{event(payload)}"
+
+    def _response(self, account: Json | None = None) -> Json:
+        response = self._head | {"status": self._status, "output": self._output}
+        if self._status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if account is None:
+            return response
+        usage = account["usage"]
+        return response | {
+            "blend": account["blend"],
+            "usage": {
+                "input_tokens": usage["prompt_tokens"],
+                "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
+                "output_tokens": usage["completion_tokens"],
+                "output_tokens_details": usage["completion_tokens_details"],
+                "total_tokens": usage["total_tokens"],
+            },
+        }
+
+    def _take(self, delta: Delta) -> Iterator[tuple[str, Json]]:
+        """Adds it to the output, and gives each event's kind and fields."""
+        if delta.reasoning:
+            self._log_probs = []
+            yield from self._write("reasoning_text", delta.reasoning)
+        elif delta.log_probs:
+            self._log_probs.append(ranked_tokens(delta))
+        if delta.text or (delta.finish and not (self._output or self._writing)):
+            yield from self._write("output_text", delta.text)
+        for call in delta.calls:
+            yield from self._close("completed")
+            yield from self._call(call)
+        if delta.finish:
+            self._status = "incomplete" if delta.finish == "length" else "completed"
+            yield from self._close(self._status)
+
+    def _at(self, item: Json, **fields: Any) -> Json:
+        return {"item_id": item["id"], "output_index": len(self._output), **fields}
+
+    def _write(self, kind: Literal["reasoning_text", "output_text"], text: str) -> Iterator[tuple[str, Json]]:
+        if self._writing is None or self._writing.kind != kind:
+            yield from self._close("completed")
+            item: Json = {"id": _identity("rs"), "type": "reasoning", "summary": []}
+            if kind == "output_text":
+                item = {"id": _identity("msg"), "type": "message", "role": "assistant"}
+            self._writing = _Writing(kind, item)
+            opened = item | {"status": "in_progress", "content": []}
+            yield "output_item.added", {"output_index": len(self._output), "item": opened}
+            yield "content_part.added", self._at(item, content_index=0, part=self._writing.part())
+        writing, log_probs, self._log_probs = self._writing, self._log_probs, []
+        writing.pieces.append(text)
+        writing.log_probs += log_probs
+        yield f"{kind}.delta", self._at(writing.item, content_index=0, delta=text, logprobs=log_probs)
+
+    def _close(self, status: str) -> Iterator[tuple[str, Json]]:
+        if writing := self._writing:
+            self._writing, part, at = None, writing.part(), self._at(writing.item, content_index=0)
+            yield f"{writing.kind}.done", at | {"text": part["text"], "logprobs": writing.log_probs}
+            yield "content_part.done", at | {"part": part}
+            yield self._done(writing.item | {"status": status, "content": [part]})
+
+    def _call(self, call: ToolCall) -> Iterator[tuple[str, Json]]:
+        item = {"id": _identity("fc"), "type": "function_call", "call_id": call.id, "name": call.name}
+        opened = item | {"status": "in_progress", "arguments": ""}
+        yield "output_item.added", {"output_index": len(self._output), "item": opened}
+        yield "function_call_arguments.delta", self._at(item, delta=call.arguments)
+        yield "function_call_arguments.done", self._at(item, name=call.name, arguments=call.arguments)
+        yield self._done(item | {"status": "completed", "arguments": call.arguments})
+
+    def _done(self, item: Json) -> tuple[str, Json]:
+        self._output.append(item)
+        return "output_item.done", {"output_index": len(self._output) - 1, "item": item}

@@ -1,0 +1,178 @@
+"""The answers to queries, for the OpenAPI description. A test holds real answers to them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from blender.settings import SelectorName
+from service.answers.answering import Finish
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class RecomputedRange(_Shape):
+    start: int
+    end: int
+    score: float | None
+
+
+class BlendSegment(_Shape):
+    document_id: str | None
+    tokens: int
+    recomputed: int
+    source: Literal["memory", "disk", "remote", "prefix", "miss"]
+    text: str | None = None
+    """Only with `blend.explain`, as is the next."""
+    ranges: list[RecomputedRange] | None = None
+
+
+class Blend(_Shape):
+    """How the prompt was computed."""
+
+    mode: Literal["blend", "full"]
+    reason: str
+    exact: bool
+    """True only if nothing was approximated."""
+    warnings: list[str]
+    ratio: float | None
+    selector: SelectorName | None
+    context_tokens: int
+    reused_tokens: int
+    recomputed_tokens: int
+    missed_tokens: int
+    segments: list[BlendSegment]
+    timings_ms: dict[str, float]
+
+
+class PromptDetails(_Shape):
+    cached_tokens: int
+    """Those that did not go through the model."""
+
+
+class AnswerDetails(_Shape):
+    reasoning_tokens: int
+
+
+class Usage(_Shape):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: AnswerDetails
+
+
+class FunctionCalled(_Shape):
+    name: str
+    arguments: str
+
+
+class Call(_Shape):
+    id: str
+    type: Literal["function"]
+    function: FunctionCalled
+
+
+class Answer(_Shape):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[Call] | None = None
+
+
+class _Choice(_Shape):
+    index: int
+    logprobs: dict[str, list[Any]] | None
+    finish_reason: Finish
+
+
+class ChatChoice(_Choice):
+    message: Answer
+
+
+class TextChoice(_Choice):
+    text: str
+
+
+class _Completion(_Shape):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+    blend: Blend
+
+
+class ChatCompletion(_Completion):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class Completion(_Completion):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class InputDetails(PromptDetails):
+    cache_write_tokens: Literal[0]
+    """Clients require it. No request waits for KV to be stored."""
+
+
+class ResponseUsage(_Shape):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens_details: AnswerDetails
+
+
+class TextPart(_Shape):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    annotations: list[Any] = []
+    logprobs: list[dict[str, Any]] = []
+
+
+class _Item(_Shape):
+    id: str
+    status: Literal["completed", "incomplete"]
+
+
+class MessageItem(_Item):
+    type: Literal["message"]
+    role: Literal["assistant"]
+    content: list[TextPart]
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    summary: list[Any]
+    content: list[TextPart]
+
+
+class CallItem(_Item, FunctionCalled):
+    type: Literal["function_call"]
+    call_id: str
+
+
+class ModelResponse(_Shape):
+    """It also repeats the request's options, as OpenAI's does."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    output: list[MessageItem | ReasoningItem | CallItem]
+    usage: ResponseUsage
+    blend: Blend
+
+
+def answered_with(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    about = "The answer, or with `stream`, server-sent events in OpenAI's form. The last has `usage` and `blend`."
+    return {
+        200: {"model": shape, "description": about, "content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    }

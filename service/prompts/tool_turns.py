@@ -1,0 +1,51 @@
+"""Rewrites messages for a chat template that knows no tools, or that is strict about their calls' ids."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from service.prompts.messages import Message
+
+_INSTRUCTION = 'Answer with one call of a function below, as {"name": ..., "arguments": {...}}.'
+
+
+def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
+    """Calls become an answer's text, and the results that follow them one user message."""
+    plain: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if message.role != "tool":
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.extras.get("tool_calls", ()))
+            extras = {name: value for name, value in message.extras.items() if name != "tool_calls"}
+            plain.append(replace(message, content="\n".join(filter(None, [message.content, *calls])), extras=extras))
+        elif before and before.role == "tool":
+            plain[-1] = replace(plain[-1], content=f"{plain[-1].content}\n\n{message.text}")
+        else:
+            plain.append(replace(message, role="user", extras={}))
+    return plain
+
+
+def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """At the end of the system message."""
+    lines = "\n".join([_INSTRUCTION, *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)])
+    first, *rest = messages
+    if first.role == "system":
+        return [replace(first, content=f"{first.content}\n\n{lines}"), *rest]
+    return [Message("system", lines), *messages]
+
+
+def with_short_ids(message: Message, length: int) -> Message:
+    """An id that is not so many letters and digits is replaced by such a hash of it."""
+
+    def short(identity: str) -> str:
+        fits = re.fullmatch(f"[a-zA-Z0-9]{{{length}}}", identity)
+        return identity if fits else hashlib.sha256(identity.encode()).hexdigest()[:length]
+
+    extras = dict(message.extras)
+    if "tool_calls" in extras:
+        extras["tool_calls"] = [call | {"id": short(call.get("id", ""))} for call in extras["tool_calls"]]
+    if message.role == "tool":
+        extras["tool_call_id"] = short(extras.get("tool_call_id", ""))
+    return replace(message, extras=extras)

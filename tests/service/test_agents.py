@@ -1,0 +1,171 @@
+"""The real clients at their defaults, with the recipes in the docs, and the Responses API."""
+
+import gc
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from openai.types.responses import ResponseStreamEvent
+
+from tests.support.clerk import THINKING, save_clerk
+from tests.support.rig import DOCUMENTS
+from tests.support.servers import api_of, chat, metric, serving, store
+
+MODEL = "HuggingFaceTB/SmolLM3-3B"
+PAGE = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+SEARCH = {"type": "function", "name": "search", "parameters": PARAMETERS, "strict": True}
+FORMAT = {"format": {"type": "json_schema", "name": "n", "schema": PARAMETERS}}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    model = save_clerk(tmp_path_factory.mktemp("clerk"))
+    with serving(model, tmp_path_factory.mktemp("store"), "--served-model-name", MODEL, "--no-learn") as client:
+        store(client, DOCUMENTS)
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def _collected():
+    """The recipes leave their clients open, and one that is collected in a later test's event loop fails that test."""
+    yield
+    gc.collect()
+
+
+@pytest.fixture
+def api(client):
+    with api_of(client) as api:
+        yield api
+
+
+def recipe(heading, client):
+    queries = []
+
+    def search(query: str) -> str:
+        """Finds passages."""
+        queries.append(query)
+        return DOCUMENTS[3].text
+
+    names = {"search": search, "__name__": __name__}
+    for own in ("## Recipes", f"### {heading}"):
+        code = re.search(rf"{own}\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
+        exec(code.replace("http://127.0.0.1:8000", str(client.base_url).rstrip("/")), names)
+    return names, queries
+
+
+@pytest.mark.parametrize("heading", ["openai", "LangChain", "LlamaIndex", "OpenAI Agents SDK", "Pydantic-AI"])
+def test_each_client_gets_its_type_and_what_it_searched_for_is_a_hit(client, heading):
+    before = metric(client, "looked_up_tokens_total") - metric(client, "missed_tokens_total")
+    names, queries = recipe(heading, client)
+    assert isinstance(names["answer"], names["Capacity"])
+    assert len(queries) == 1
+    assert metric(client, "looked_up_tokens_total") - metric(client, "missed_tokens_total") > before + 50
+
+
+def test_langchains_other_methods(client):
+    names, _ = recipe("LangChain", client)
+    llm, kind = names["llm"], names["Capacity"]
+    assert isinstance(llm.with_structured_output(kind, method="function_calling").invoke("Hi"), kind)
+    assert isinstance(llm.with_structured_output(method="json_mode").invoke("Hi"), dict)
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [
+        ({"tools": [SEARCH]}, ["function_call"]),
+        ({"text": FORMAT, "include": ["message.output_text.logprobs"]}, ["message"]),
+        ({"text": FORMAT, "reasoning": {"effort": "low"}, "extra_body": THINKING}, ["reasoning", "message"]),
+        ({"text": FORMAT, "max_output_tokens": 3}, ["message"]),
+    ],
+)
+def test_a_stream_has_openais_events_and_builds_the_whole_response(api, options, kinds):
+    request = {"model": MODEL, "input": "Hi", "instructions": "Be brief.", "temperature": 0} | options
+    whole = api.responses.create(**request)
+    events = list(api.responses.create(**request, stream=True))
+    for event in events:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    status = "incomplete" if "max_output_tokens" in options else "completed"
+    assert (events[0].type, events[-1].type, whole.status) == ("response.created", f"response.{status}", status)
+    done = [event.item for event in events if event.type == "response.output_item.done"]
+    assert done == events[-1].response.output
+    assert [item.type for item in done] == [item.type for item in whole.output] == kinds
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
+    if "include" in options:
+        assert "".join(one.token for one in whole.output[0].content[0].logprobs) == whole.output_text
+
+
+def test_reasoning_is_an_item_of_its_own_and_items_come_back_as_chat_messages_would(api, client):
+    thinking = {"reasoning": {"effort": "low"}, "extra_body": THINKING}
+    first = api.responses.create(model=MODEL, input="Hi", tools=[SEARCH], tool_choice="required", **thinking)
+    assert [item.type for item in first.output] == ["reasoning", "function_call"]
+    assert 0 < first.usage.output_tokens_details.reasoning_tokens < first.usage.output_tokens
+
+    call, text = first.output[1], DOCUMENTS[2].text
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": text}
+    second = api.responses.create(
+        model=MODEL, input=[{"role": "user", "content": "Hi"}, *first.output, result], max_output_tokens=1
+    )
+    past = {"id": call.call_id, "function": {"name": call.name, "arguments": call.arguments}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [past]}]
+    messages.append({"role": "tool", "content": text})
+    assert second.usage.input_tokens == chat(client, messages=messages).json()["usage"]["prompt_tokens"]
+    assert [segment["document_id"] for segment in second.blend["segments"]] == [DOCUMENTS[2].id]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"previous_response_id": "resp_1"}, "Send the earlier items"),
+        ({"tools": [{"type": "web_search"}]}, "no hosted tools"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "not references"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "only parts with text"),
+        ({"input": [{"role": "bystander", "content": "Hi"}]}, r"input \(role\)"),
+        ({"text": {"format": {"type": "yaml"}}}, "text.format"),
+    ],
+)
+def test_what_needs_state_or_a_host_is_refused_with_what_to_send(api, options, said):
+    with pytest.raises(openai.BadRequestError, match=said):
+        api.responses.create(**{"model": MODEL, "input": "Hi"} | options)
+
+
+def test_answers_are_as_the_openapi_description_has_them(client):
+    spec, ids = client.get("/openapi.json").json(), [{"id": DOCUMENTS[0].id}]
+    common = {"documents": ids, "blend": {"mode": "blend", "explain": True}, "max_tokens": 40}
+    calling = {"tools": [{"type": "function", "function": SEARCH}], "logprobs": True}
+    for path, body in (
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **calling}),
+        ("/v1/completions", {"prompt": "Hi", "logprobs": 1}),
+        ("/v1/responses", {"input": "Hi", "tools": [SEARCH]}),
+        ("/v1/responses", {"input": "Hi", "text": FORMAT}),
+    ):
+        schema = spec["paths"][path]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+        jsonschema.validate(client.post(path, json=common | body).json(), schema | {"components": spec["components"]})
+    assert "warnings" in json.dumps(spec["components"]["schemas"]["Blend"])
+
+
+def test_the_docs_page_needs_no_other_host_and_an_unknown_route_is_named(client):
+    links = re.findall(r'(?:src|href)="([^"]+)"', client.get("/docs").text)
+    assert len(links) >= 2
+    assert all(link.startswith("/") and client.get(link).is_success for link in links)
+    assert "POST /v1/nothing" in client.post("/v1/nothing", json={}).json()["error"]["message"]
+
+
+def test_a_thinking_block_stays_in_the_text_unless_the_server_parses_it(client, tmp_path):
+    request = {"reasoning_effort": "high", "max_tokens": 30, **THINKING}
+    request["logit_bias"] = THINKING["logit_bias"] | {"1": -100}
+    model = client.get("/v1/models").json()["data"][0]["id"]
+    with serving(model, tmp_path, "--reasoning-parser", "auto") as parsing, api_of(parsing) as api:
+        kept = chat(client, **request).json()["choices"][0]["message"]
+        asked = {"model": model, "messages": [{"role": "user", "content": "How many cars fit?"}], "temperature": 0}
+        whole = api.chat.completions.create(**asked, **request).choices[0].message
+        deltas = [chunk.choices[0].delta for chunk in api.chat.completions.create(**asked, **request, stream=True)]
+    reasoning, _, content = kept["content"].partition("</think>")
+    assert "reasoning_content" not in kept
+    assert (whole.reasoning_content, whole.content) == (reasoning, content)
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == reasoning != ""

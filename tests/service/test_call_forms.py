@@ -1,0 +1,139 @@
+"""Each form of tool call and the thinking block: what the grammars allow must be what the parsers read."""
+
+import copy
+import itertools
+import json
+import random
+
+import jsonschema
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blender.engine.restrictions import Restrictor
+from blender.model.template_habits import TAGS_OF, THINK_TAGS
+from blender.model.tokenizer import Tokenizer
+from blender.settings import Rules
+from service.answers.grammars import Function, GrammarWriter, json_format
+from service.answers.reasoning import ReasoningParser
+from service.answers.tool_calls import Calling, parser_for
+from tests.support import tiny
+
+SCHEMA = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
+FORMAT = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 4}},
+    "required": ["name"],
+    "additionalProperties": False,
+}
+FUNCTIONS = [Function("get", SCHEMA, True), Function("get_all", SCHEMA, False)]
+ALL_TAGS = sorted({*THINK_TAGS, *itertools.chain(*TAGS_OF.values())})
+CALL = '{"name": "get", "parameters": {"n": 1}}'
+LISTED = '{"name": "get", "arguments": {"n": 1}}'
+
+
+def calling(form):
+    return Calling(form, frozenset(function.name for function in FUNCTIONS), parallel=True)
+
+
+def pieces(text, data):
+    edges = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
+    return [text[a:b] for a, b in itertools.pairwise(edges)]
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "spoken", "count"),
+    [
+        ("llama", CALL, "", 1),
+        ("llama", f" <|python_tag|>{CALL}; {CALL}\n", "", 2),
+        ("llama", '{"name": "Ann", "parameters": {}}', None, 0),
+        ("llama", '{"name": "get"}', None, 0),
+        ("llama", f"Try {CALL}", None, 0),
+        ("llama", CALL[:-1], None, 0),
+        ("mistral-list", f"Well. [TOOL_CALLS] [{LISTED}, {LISTED}]", "Well.", 2),
+        ("mistral", '[TOOL_CALLS]get[ARGS]{"n": 1}[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}', "", 2),
+        ("mistral", "[TOOL_CALLS]get[ARGS]{broken", None, 0),
+        ("mistral", "a [TOOL b ", None, 0),
+    ],
+)
+@given(data=st.data())
+def test_llamas_and_mistrals_calls_are_read_wherever_tokens_end(form, text, spoken, count, data):
+    parser = parser_for(calling(form))
+    steps = [*map(parser.add, pieces(text, data)), parser.add("", final=True)]
+    assert "".join(said for said, _ in steps) == (text if spoken is None else spoken)
+    assert [(call.name, call.arguments) for _, calls in steps for call in calls] == [("get", '{"n": 1}')] * count
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        ("possible", "\n<think>\nHm,\n\nso </ok>\n</think>\n\nYes <think>", ("Hm,\n\nso </ok>", "Yes <think>")),
+        ("possible", " <thin air> </think>", ("", " <thin air> </think>")),
+        ("possible", "<think>cut sh</", ("cut sh</", "")),
+        ("begun", "\nHm</think>Yes", ("Hm", "Yes")),
+        (None, "<think>a</think>", ("", "<think>a</think>")),
+    ],
+)
+@given(data=st.data())
+def test_so_is_a_thinking_block(thinking, text, expected, data):
+    parser = ReasoningParser(thinking)
+    steps = [*map(parser.add, pieces(text, data)), parser.add("", final=True)]
+    assert tuple(map("".join, zip(*steps, strict=True))) == expected
+
+
+@pytest.fixture(scope="module", params=["tags as tokens", "tags as text"])
+def tokenizer(request, tmp_path_factory):
+    source, folder = copy.deepcopy(tiny.make_tokenizer()), tmp_path_factory.mktemp("tokenizer")
+    source.add_tokens(ALL_TAGS if request.param == "tags as tokens" else [], special_tokens=True)
+    source.save_pretrained(folder)
+    return Tokenizer(str(folder))
+
+
+def walk(tokenizer, restriction, chance):
+    """A random answer that likes to write tags, as their tokens and spelled out, and to end."""
+    tokens, wish = [], []
+    while 1 not in tokens:
+        restriction.apply(logits := torch.zeros(tokenizer.size), tokens)
+        if not wish:
+            wish = tokenizer.encode(chance.choice([*ALL_TAGS, "{", "{", "]", " a"]), controls=chance.random() < 0.5).ids
+            wish = [1] if chance.random() < 0.15 else wish
+        if logits[token := wish.pop(0)] < 0:
+            token, wish = chance.choice((logits == 0).nonzero()[:, 0].tolist()), []
+        tokens.append(token)
+    return tokenizer.decode(tokens[:-1], controls=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "choice"), [*itertools.product(TAGS_OF, ["required", "auto", "or a format"]), ("bare", "required")]
+)
+@pytest.mark.parametrize("thinking", [None, "possible", "begun"])
+def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_as_the_answer(tokenizer, form, choice, thinking):
+    writer = GrammarWriter(restrictor := Restrictor(tokenizer, tokenizer.size, {1}))
+    expression = (writer.text_or_calls if choice == "auto" else writer.calls)(calling(form), FUNCTIONS)
+    if choice == "or a format":
+        expression += f" | {writer.format(json_format(FORMAT))}"
+    restriction, chance, kinds = (
+        restrictor.restrict(Rules(writer.finish(expression, thinking))),
+        random.Random(0),
+        set(),
+    )
+    for _ in range(20):
+        _, text = ReasoningParser(thinking).add(walk(tokenizer, restriction.fork(), chance), final=True)
+        spoken, calls = parser_for(calling(form)).add(text, final=True)
+        kinds.add(bool(calls))
+        for call in calls:
+            jsonschema.validate(json.loads(call.arguments), SCHEMA)
+        if choice != "auto" and calls:
+            assert not spoken
+        elif choice != "auto":
+            jsonschema.validate(json.loads(spoken), FORMAT)
+    assert kinds == ({True} if choice == "required" else {True, False})
+
+
+@pytest.mark.parametrize("text", [CALL, '{"name": "get"}', '{"name": "gets"}'])
+def test_a_bare_call_and_a_format_that_start_alike_can_both_be_written(tokenizer, text):
+    writer = GrammarWriter(restrictor := Restrictor(tokenizer, tokenizer.size, {1}))
+    grammar = writer.finish(f"{writer.calls(calling('llama'), FUNCTIONS)} | {writer.format(json_format(FORMAT))}", None)
+    restrictor.restrict(Rules(grammar)).apply(logits := torch.zeros(tokenizer.size), tokenizer.encode(text).ids)
+    assert (logits == 0).nonzero().tolist() == [[1]]
