@@ -21,7 +21,7 @@ from tests.support.servers import by_id, chat, command_json, sources, store, tex
 
 BLEND = {"mode": "blend", "ratio": 0.25}
 
-test_keys = test_safety.test_every_v1_route_needs_a_valid_key
+test_keys = test_safety.test_every_route_but_the_polled_ones_needs_a_valid_key
 test_tenants = test_safety.test_tenants_share_no_document_kv_search_result_prefix_or_learned_text
 test_metrics = test_safety.test_metrics_count_what_the_answer_reports
 
