@@ -11,7 +11,7 @@ from blender.checkpoint.weights import Weights
 from blender.errors import ModelError
 from blender.kernels.blocks import widen
 from blender.kvcache.block_table import BlockTable
-from blender.method.precompute import TRIAL_TEXT
+from blender.method.precompute import trial_tokens
 from blender.model.model import Geometry, Model
 from blender.model.tokenizer import Tokenizer
 from blender.runner import PrefillBatch
@@ -22,7 +22,7 @@ _TOLERANCE = 0.15  # rounding to 16 bits stays under a third of this, and a wron
 
 def _trial(tokenizer: Tokenizer, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """Some tokens, and positions for them at the end of the window."""
-    tokens = torch.tensor(tokenizer.encode(TRIAL_TEXT).ids[: geometry.max_model_len // 2])
+    tokens = trial_tokens(tokenizer, geometry)
     return tokens, torch.arange(geometry.max_model_len - len(tokens), geometry.max_model_len)
 
 

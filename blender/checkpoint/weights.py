@@ -15,7 +15,7 @@ from blender.kernels.blocks import Matrix, widen
 from blender.settings import Quantization
 from storage.allocator import release_freed_memory
 
-_ROLES: dict[str, Role] = {"lm_head": "head", "v_proj": "values", "qkv_proj": "values", "down_proj": "down"}
+_ROLES: dict[str, Role] = {"v_proj": "values", "qkv_proj": "values", "down_proj": "down"}
 _USED_AS_THEY_ARE = ("mlp.gate.weight", "kv_b_proj.weight")  # a router, and MLA's maps
 
 

@@ -25,10 +25,10 @@ class PromptLookup:
         self._hits = self._expected = 0.0
 
     def _add(self, token: int) -> None:
+        followed = bool(self._shared and token == self._tokens[self._source])
         if self._shared:
-            self._hits = _MEMORY * self._hits + (token == self._tokens[self._source])
+            self._hits = _MEMORY * self._hits + followed
             self._expected = _MEMORY * self._expected + _CHANCES[self._shared]
-        followed = self._shared and token == self._tokens[self._source]
         self._tokens = tokens = np.append(self._tokens, np.int32(token))
         if followed and self._shared == len(_CHANCES) - 1:
             self._source += 1

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from blender.errors import ModelError
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.stored_form import from_stored, to_stored
-from blender.model.model import Model
+from blender.model.model import Geometry, Model
+from blender.model.tokenizer import Tokenizer
 from blender.runner import PrefillBatch, extend
 from blender.specs import BLOCK_TOKENS
 from blender.work import Work
@@ -16,9 +18,14 @@ from storage.kv.quantization import decode
 from storage.kv.segment import SegmentKV
 
 SEGMENT_TOKENS = 512
-TRIAL_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
+_TRIAL_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _ALWAYS_IN_DIGEST = 4
 _MOST_LOST = 0.25  # int8 loses a few hundredths
+
+
+def trial_tokens(tokenizer: Tokenizer, geometry: Geometry) -> Tensor:
+    """What the self-checks run."""
+    return torch.tensor(tokenizer.encode(_TRIAL_TEXT).ids[: geometry.max_model_len // 2])
 
 
 class Precomputer:
@@ -47,7 +54,7 @@ class Precomputer:
     def _check_dtype(self) -> None:
         """The self-check's part for the store. What all tokens have in common is no signal."""
         model, dtype = self._model, self._segment_keys.kv_dtype
-        tokens = torch.tensor(model.tokenizer.encode(TRIAL_TEXT).ids[: model.geometry.max_model_len // 2])
+        tokens = trial_tokens(model.tokenizer, model.geometry)
         rows = PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, torch.arange(len(tokens)))
         for layer in range(model.geometry.layers):
             kv = rows.write(layer)
