@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test test-gpu lint install
 
 # Options for `kvblend serve` go in ARGS, as in: make run ARGS="--port 8080"
-run: install
+run: .venv/serving
 	$(BIN)/python -m service.demo $(ARGS)
 
 test: install
@@ -23,7 +23,13 @@ lint: install
 
 install: .venv/installed
 
+# Serving needs neither Ray nor the development tools.
+.venv/serving: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[cluster,dev]"
-	touch $@
+	touch $@ .venv/serving

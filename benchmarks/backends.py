@@ -23,12 +23,10 @@ _START_SECONDS = 180
 
 
 def program(name: str) -> str | None:
-    """Debian keeps PostgreSQL's off the PATH, and `.ci/run` puts SeaweedFS in `.tools`."""
-    folders = [
-        *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
-        Path(__file__).parents[1] / ".tools/bin",
-    ]
-    return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)]))
+    """`.ci/run` puts SeaweedFS and PostgreSQL with pgvector in `.tools`. Debian keeps PostgreSQL's off the PATH."""
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    folders = [Path(__file__).parents[1] / ".tools/bin", os.environ.get("PATH", ""), *debian]
+    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
 
 def _free_ports(count: int) -> list[int]:

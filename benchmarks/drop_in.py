@@ -36,9 +36,8 @@ from service.prompts.messages import Message
 from service.runtime.child_server import child_server
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
-from storage.keys import Scope
+from storage.keys import Scope, place_of
 from storage.kv.disk import drop_page_cache
-from storage.search.passages import place_of
 
 _TEACHING_ROUNDS = 3
 _NEW_TOKENS = 16

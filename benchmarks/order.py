@@ -22,7 +22,7 @@ _SHUFFLES = 2
 def main(document: Path, tokens: int = 3000, questions: int = 24, model: str = DEFAULT_MODEL) -> None:
     """Each question quotes a few words from another place. There are no labels, so KL alone scores them."""
     text, chance = document.read_text(encoding="utf-8"), random.Random(0)
-    segments = cut(text, Tokenizer(model), SEGMENT_TOKENS)
+    segments = list(cut(text, Tokenizer(model), SEGMENT_TOKENS))
     ends = accumulate(len(segment.tokens) for segment in segments)
     parts = [text[one.start : one.end] for one, end in zip(segments, ends, strict=True) if end <= tokens]
     words = " ".join(parts).split()

@@ -67,7 +67,7 @@ def rate(file: Path | None = None, model: str = DEFAULT_MODEL, rounds: int = 4, 
         stock.time([0] * 64, 1)
         for group in (documents[at * each : (at + 1) * each] for at in range(rounds)):
             seconds["precompute"] += _seconds(partial(target.store, group, lambda _: None))
-            for segment in (found for document in group for found in target.writer.cut(document).segments.values()):
+            for segment in (found.tokens for document in group for found in target.writer.prompts.cut(document)):
                 seconds["bare prefill"] += _seconds(
                     partial(extend, bare, BlockTable.alone(bare, len(segment)), segment, 0)
                 )

@@ -1,4 +1,4 @@
-# Two GPU replicas under the KubeRay operator. See docs/cluster.md, which makes the image and the secret.
+# Two GPU replicas under the KubeRay operator, 1.4 or later. See docs/cluster.md, which makes the image and the secret.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

@@ -2,13 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
+from concurrent import futures
 from functools import cached_property
+from typing import TypeVar
 
 from blender.engine.runtime import ModelInfo
 from blender.engine.thread import Engine
+from blender.work import Work
 from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
 from storage.kv.segment import SegmentKV
+
+T = TypeVar("T")
 
 
 class EngineClient:
@@ -49,3 +54,14 @@ class EngineClient:
     async def precompute(self, tokens: Sequence[int], *, awaited: bool) -> SegmentKV:
         """If the caller is cancelled, the work stops at its next layer."""
         return await asyncio.wrap_future(self.thread.precompute(tokens, awaited=awaited))
+
+    async def run(self, work: Work[T], *, awaited: bool) -> T:
+        """The same for other work."""
+        return await asyncio.wrap_future(self.thread.enqueue(work, awaited=awaited))
+
+    def run_now(self, work: Work[T]) -> T:
+        """For a thread other than the event loop's."""
+        done = self.thread.interject(work)
+        while not futures.wait([done], timeout=1).done:
+            self.check_loaded()
+        return done.result()

@@ -14,6 +14,10 @@ def no_model(name: str, served: str) -> RequestError:
     return RequestError(message, status=404, param="model", code="model_not_found")
 
 
+def no_collection(name: str, param: str) -> RequestError:
+    return RequestError(f"There is no collection {name!r}.", status=404, param=param, code="collection_not_found")
+
+
 def no_document(name: str, collection: str, param: str) -> RequestError:
     message = f"There is no document {name!r} in the collection {collection!r}."
     return RequestError(message, status=404, param=param, code="document_not_found")

@@ -10,6 +10,8 @@ from storage.cluster.address import ClusterAddress
 T = TypeVar("T")
 
 DEFAULT_TENANT = "default"
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDING_HELP = "The model for search by meaning: a Hugging Face name, a folder, or none."
 
 LogFormat = Literal["auto", "json", "text"]
 Routing = Literal["segments", "random"]
@@ -23,6 +25,7 @@ def setting(default: T, about: str, **details: Any) -> T:
 @dataclass(frozen=True)
 class Limits:
     max_body_size: int = setting(32 << 20, "The largest request body.", size=True)
+    max_parse_seconds: int = setting(120, "Time for reading the files of one upload.", min=1)
     max_json_depth: int = setting(64, "The deepest JSON nesting.", min=1, max=190)
     max_precompute_documents: int = setting(1000, "Documents in one precompute call.", min=1)
     max_query_documents: int = setting(256, "Documents in one query.", min=1)
@@ -48,11 +51,13 @@ class ServerSettings:
     served_model_names: tuple[str, ...] = setting(
         (), "Another name for the model in requests. Repeatable.", flag="--served-model-name"
     )
+    embedding_model: str = setting(DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP)
     reasoning_parser: Literal["none", "auto"] = setting("none", "auto moves a thinking block to reasoning_content.")
     learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
     max_learned_size: int = setting(
         4 << 30, "Disk for KV that is learned from prompts. 0 forgets all of it.", size=True
     )
+    max_tenant_size: int | None = setting(None, "Disk for any one tenant's KV, stored and learned.", size=True)
     memory_cache_size: int = setting(1 << 30, "Memory for segments that were read lately.", size=True)
     gpu_cache_size: int = setting(2 << 30, "On a GPU, its memory for segments that were read lately.", size=True)
     prefix_cache_size: int | None = setting(

@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+MAX_LABEL, MAX_METADATA = 1 << 14, 1 << 18
+"""Characters: of a title, a source or a salt, and of metadata as JSON."""
+CUTTING = 2
+"""The version of the rules by which a new text is cut into segments. The first knew nothing of its structure."""
+
 
 @dataclass(frozen=True)
 class Document:
@@ -14,6 +19,19 @@ class Document:
     """Set on one that comes from the catalog."""
     source: str | None = None
     """The file that it was read from, by which `precompute --prune` knows it."""
+    page_starts: tuple[int, ...] = ()
+    """Where each page or slide starts in `text`."""
+    cutting: int = field(default=CUTTING, compare=False)
+    """A stored text keeps the rules that it was cut by, and so its KV."""
+
+    @property
+    def text_start(self) -> int:
+        """Within `body`."""
+        return len(self.title) + 1 if self.title else 0
+
+    @property
+    def page_starts_in_body(self) -> list[int]:
+        return [start and start + self.text_start for start in self.page_starts]
 
     @property
     def body(self) -> str:

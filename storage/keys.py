@@ -1,6 +1,7 @@
-"""The key that addresses a segment's KV."""
+"""The key that addresses a segment's KV, and the numbers that stand for names in the catalog's indexes."""
 
 import hashlib
+import json
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,3 +23,7 @@ def segment_key(model: str, recipe: str, dtype: str, scope: Scope, tokens: Seque
     for tag, value in fields.items():
         digest.update(f"{tag}:{len(value)}:".encode() + value)
     return digest.hexdigest()
+
+
+def place_of(*names: str) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(names).encode()).digest()[:8], signed=True)

@@ -19,6 +19,7 @@ def no_user_settings(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         for name in [name for name in os.environ if name.startswith("KVBLEND_")]:
             patch.delenv(name)
+        patch.setenv("KVBLEND_EMBEDDING_MODEL", "none")  # the tests of search ask for one
         yield
 
 

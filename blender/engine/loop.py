@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Prefill
 from blender.settings import SchedulerSettings
 from blender.work import Work
-from storage.kv.segment import SegmentKV
 
 _PREFILL_WEIGHT = 9  # to decoding's 1. Any less would keep the batch from filling up.
 _AWAITED_SHARE = 0.2
@@ -31,10 +30,12 @@ _DECODE = -1  # the prefills' lanes are their indices
 
 @dataclass(frozen=True)
 class Precompute:
-    work: Work[SegmentKV]
+    """Of a segment's KV, or of passages' vectors."""
+
+    work: Work[Any]
     awaited: bool
     """Whether a client is waiting for it."""
-    result: Future[SegmentKV] = field(default_factory=Future)
+    result: Future[Any] = field(default_factory=Future)
     """Cancelling it stops the work."""
 
 

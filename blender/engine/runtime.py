@@ -40,6 +40,7 @@ class ModelInfo:
     weights: str
     """Their form."""
     restrictor: Restrictor
+    profile: Profile
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Runtime:
             dtype=str(model.kernels.dtype).removeprefix("torch."),
             weights=model.weights,
             restrictor=Restrictor(model.tokenizer, len(model.embedding), model.stop_tokens),
+            profile=self.prefiller.profile,
         )
 
     def decodes_sparsely(self, settings: BlendSettings, provenance: Provenance, tokens: int) -> bool:

@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from blender.engine.loop import EngineLoop, Precompute
 from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo, Runtime
 from blender.settings import SchedulerSettings
+from blender.work import Work, finish
 from storage.allocator import freeze_loaded_objects
 from storage.kv.segment import SegmentKV
+
+T = TypeVar("T")
 
 _SPARE_AFTER_SECONDS = 0.5  # a client that sends one request after another leaves no spare time
 
@@ -81,10 +85,28 @@ class Engine:
 
     def precompute(self, tokens: Sequence[int], *, awaited: bool) -> Future[SegmentKV]:
         """The caller stores the result. `awaited` says that a client is waiting for it."""
-        precompute = Precompute(self._runtime.precomputer.compute(tokens), awaited)
+        return self.enqueue(self._runtime.precomputer.compute(tokens), awaited=awaited)
+
+    def enqueue(self, work: Work[T], *, awaited: bool) -> Future[T]:
+        """It takes its turn among the precomputes."""
+        precompute = Precompute(work, awaited)
         precompute.result.add_done_callback(lambda _: self.wake())
         self._messages.put(lambda: self._loop.precomputes.append(precompute))
         return precompute.result
+
+    def interject(self, work: Work[T]) -> Future[T]:
+        """For short work that a query waits for. It runs whole, between two steps."""
+        done: Future[T] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                done.set_result(finish(work))
+            except Exception as error:
+                done.set_exception(error)
+
+        self._messages.put(run)
+        return done
 
     def forget(self, tenant: str) -> Future[None]:
         """Drops the tenant's earlier turns."""

@@ -39,13 +39,12 @@ def ask(
             raise UserError(f"The collection {collection!r} has no documents.{others}")
         answer = client.ask(request, None if as_json else lambda text: print(printable(text), end="", flush=True))
     account = {name: answer.last_chunk[name] for name in ("usage", "blend")}
-    named = (segment["document_id"] for segment in account["blend"]["segments"])
-    sources = [name for name in dict.fromkeys(named) if name is not None]
+    sources = list(dict.fromkeys(hit["document_id"] for hit in answer.last_chunk["sources"]))
     if as_json:
         print(json.dumps({"answer": answer.text, "sources": sources, **account}))
     else:
         print("\n\nSources:" if sources else "", *(f"  {printable(name)}" for name in sources), sep="\n")
+    for warning in account["blend"]["warnings"]:
+        print(printable(warning), file=sys.stderr)
     if not sources:
-        print(
-            f"Nothing in {collection!r} shares a word with the question, so the answer has no source.", file=sys.stderr
-        )
+        print(f"Nothing in {collection!r} suits the question, so the answer has no source.", file=sys.stderr)

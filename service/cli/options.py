@@ -13,6 +13,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from blender.settings import ComputeDtype, KVDtype, Quantization
 from storage.cluster.address import ClusterAddress
+from storage.document import MAX_LABEL
 from storage.errors import UserError
 
 
@@ -122,6 +123,12 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
+def _salt(text: str) -> str:
+    if len(text) > MAX_LABEL:
+        raise typer.BadParameter(f"a salt has {MAX_LABEL:,} characters at most.")
+    return text
+
+
 Model = Annotated[str, option("--model", "A Hugging Face name, a folder or a .gguf file.")]
 Quantized = Annotated[Quantization | None, option("--quantization", "Keep a 16-bit model's weights in this form only.")]
 Device = Annotated[str, option("--device", "auto, cpu, cuda, cuda:1 and so on.")]
@@ -142,7 +149,7 @@ RayAddress = Annotated[
 RayCpus = Annotated[
     int | None, option("--ray-cpus", "CPUs for each replica or worker. The default is an equal share of all.", min=1)
 ]
-CacheSalt = Annotated[str, option("--cache-salt", "The KV serves only queries with this salt.")]
+CacheSalt = Annotated[str, option("--cache-salt", "The KV serves only queries with this salt.", callback=_salt)]
 ProfilePath = Annotated[Path | None, option("--profile", "A profile from `calibrate`, in place of the model's own.")]
 Int8 = Annotated[
     bool | None, option("--int8/--no-int8", "Blend with int8 linear layers. The default is the profile's.")

@@ -15,13 +15,13 @@ from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.cli import options
 from service.cli.options import option, printable
 from service.ingestion.batch.target import Target
-from service.settings import RaySettings
+from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP, RaySettings
 from storage.cluster.address import ClusterAddress
 from storage.errors import NoStoreError, UserError
 from storage.keys import Scope
 
 _FOR_RAY = ("ray_workers", "ray_address", "ray_cpus")
-_FOR_THE_MODEL = ("model", "quantization", "device", "dtype", "kv_dtype", "profile")
+_FOR_THE_MODEL = ("model", "quantization", "device", "dtype", "kv_dtype", "profile", "embedding_model")
 _FOR_A_STORE = ("store", "catalog", "object_store", "tenant", "max_store_size", "ray", *_FOR_RAY, *_FOR_THE_MODEL)
 _FOR_A_SERVER = ("url", "api_key")
 
@@ -38,10 +38,11 @@ def precompute(
     cache_salt: options.CacheSalt = "",
     dry_run: Annotated[bool, option("--dry-run", "Estimate, and change nothing.")] = False,
     prune: Annotated[bool, option("--prune", "Delete documents whose files or rows have gone from the paths.")] = False,
+    id_prefix: Annotated[str, option("--id-prefix", "Put this before each id, to keep folders apart.")] = "",
     text_field: Annotated[str | None, option("--text-field", "The field or column with a row's text.")] = None,
     id_field: Annotated[str | None, option("--id-field", "The one with its id.")] = None,
     title_field: Annotated[str | None, option("--title-field", "The one with its title.")] = None,
-    encoding: Annotated[str | None, option("--encoding", "The files' encoding, if it is not detected.")] = None,
+    encoding: Annotated[str | None, option("--encoding", "The encoding of files that are not in Unicode.")] = None,
     delimiter: Annotated[str | None, option("--delimiter", "The tables' delimiter, if it is not detected.")] = None,
     max_store_size: options.MaxStoreSize = None,
     catalog: options.CatalogUrl = None,
@@ -58,6 +59,7 @@ def precompute(
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
     profile: options.ProfilePath = None,
+    embedding_model: Annotated[str, option("--embedding-model", EMBEDDING_HELP)] = DEFAULT_EMBEDDING_MODEL,
     as_json: options.Json = False,
 ) -> None:
     """Store the documents in files and folders, and precompute their KV. Run it again to resume or to update."""
@@ -69,7 +71,7 @@ def precompute(
         options.need_cluster_extra("--ray", "ray")
     else:
         options.refuse(context, _FOR_RAY, "needs --ray")
-    corpus = read_corpus(paths, Fields(text_field, id_field, title_field, encoding, delimiter))
+    corpus = read_corpus(paths, Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix))
     with ExitStack() as stack:
         target: Target
         spread = None
@@ -82,7 +84,7 @@ def precompute(
             settings = ModelSettings(model, device, dtype, kv_dtype, profile, quantization=quantization)
             where = options.store_of(context)
             here = isinstance(where, Path)
-            place = (settings, Scope(tenant, cache_salt), collection, max_store_size if here else None)
+            place = (settings, Scope(tenant, cache_salt), collection, max_store_size if here else None, embedding_model)
             target = _local(where, *place, stack, dry_run=dry_run)
             if ray:
                 from service.cluster import batch
@@ -122,6 +124,7 @@ def _local(
     scope: Scope,
     collection: str,
     cap: int | None,
+    embedding_model: str,
     stack: ExitStack,
     *,
     dry_run: bool = False,
@@ -134,7 +137,7 @@ def _local(
     except NoStoreError:
         catalog = open_store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(catalog.close)
-    target = LocalTarget(catalog, settings, scope, collection, cap)
+    target = LocalTarget(catalog, settings, scope, collection, cap, embedding_model)
     if not dry_run:
         take_up(catalog, target.writer.segment_keys.kv_dtype, cap)
     return target
@@ -153,4 +156,7 @@ def _describe(summary: dict[str, Any]) -> str:
     }
     said = ", ".join(f"{count:,} {what}" for n, (what, count) in enumerate(counts.items()) if count or not n)
     size = decimal(summary["bytes_to_write"])
-    return f"Documents: {said}. New KV: {summary['tokens_to_compute']:,} tokens, about {size}."
+    named = "".join(
+        f"{'Would delete' if summary['dry_run'] else 'Deleted'} {name!r}\n" for name in summary["pruned_ids"]
+    )
+    return f"{named}Documents: {said}. New KV: {summary['tokens_to_compute']:,} tokens, about {size}."

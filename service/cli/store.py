@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,7 +27,7 @@ Tenant = Annotated[str | None, options.name("--tenant", "Only this tenant's docu
 
 def commands() -> typer.Typer:
     group = typer.Typer(help="Look after a store. A server may be using it meanwhile.")
-    for command in (stats, verify, gc, rebuild):
+    for command in (stats, verify, gc, rebuild, backup, restore):
         group.command()(command)
     return group
 
@@ -161,3 +162,39 @@ def rebuild(
         if kv_dtype and not (tenant or collection):
             opened.settings(kv_dtype=kv_dtype)
     _show(done, as_json)
+
+
+def backup(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="The file to write.", readable=False)],
+    *,
+    store: options.Store = ServerSettings.store,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a consistent copy of everything but the KV to a file."""
+    from storage.catalog.backup import back_up
+
+    _show(back_up(_folder(context, "pg_dump"), file), as_json)
+
+
+def restore(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="A file from `store backup`.", readable=False)],
+    *,
+    store: options.Store = ServerSettings.store,
+    catalog: options.CatalogUrl = None,
+    object_store: options.ObjectStore = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make a new store from a backup. A server on it computes the KV again in the background."""
+    from storage.catalog import backup
+
+    _show(backup.restore(file, _folder(context, "pg_restore, and then `kvblend store rebuild`")), as_json)
+
+
+def _folder(context: typer.Context, for_a_cluster: str) -> Path:
+    if isinstance(store := options.store_of(context), ClusterAddress):
+        raise UserError(f"This is for a folder's store. For a cluster's, use {for_a_cluster}.")
+    return store

@@ -12,12 +12,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp
 
 from service.errors import RequestError
-from service.http import chat, completions, documents, jobs, models, playground, responses
+from service.http import chat, completions, documents, jobs, models, playground, responses, search, uploads
 from service.http.access import refuse_other_origins
 from service.http.failures import handle_failures
+from service.http.intake import bounded
 from service.http.state import AppState, state_of
 from service.http.tracing import traced
 from service.runtime.metrics import exposition
+from service.search.embeddings import Embeddings
 
 _open = APIRouter()
 
@@ -36,8 +38,14 @@ async def ready(request: Request) -> dict[str, str]:
     await health(request)
     state = state_of(request)
     model = state.engine.info
-    await asyncio.to_thread(state.catalog.database.check)
-    return {"status": "ready", "device": model.device, "dtype": model.dtype, "weights": model.weights}
+    await asyncio.to_thread(state.catalog.check)
+    embeddings = state.worker.searcher.embeddings
+    about = {"device": model.device, "dtype": model.dtype, "weights": model.weights}
+    return {
+        "status": "ready",
+        **about,
+        "embedding_model": embeddings.name if isinstance(embeddings, Embeddings) else "none",
+    }
 
 
 @_open.get("/metrics", response_class=Response)
@@ -67,6 +75,6 @@ def create_app(state: AppState) -> ASGIApp:
     app.state.kvblend = state
     handle_failures(app)
     app.include_router(_open)
-    for module in (models, documents, jobs, chat, responses, completions, playground):
+    for module in (models, uploads, documents, jobs, search, chat, responses, completions, playground):
         app.include_router(module.router)
-    return traced(app, state.worker.metrics)
+    return traced(bounded(app, state.settings), state.worker.metrics)

@@ -12,9 +12,8 @@ from starlette.requests import ClientDisconnect
 from service.errors import RequestError
 from service.http.access import tenant_of
 from service.http.failures import Failure
-from service.http.fields import read_json
+from service.http.parsing import parse_body
 from service.http.state import state_of
-from service.settings import Limits
 
 T = TypeVar("T")
 
@@ -37,57 +36,33 @@ class _GuardedRoute(APIRoute):
             state = state_of(request)
             request.state.tenant = request.state.logged["tenant"] = tenant_of(request, state.keys, state.settings)
             if self.body_field:
-                raw = await _read(request, state.settings.limits)
-                request = _ReadRequest(request, raw, await asyncio.to_thread(_parse, raw, state.settings.limits))
+                raw, depth = await _read(request), state.settings.limits.max_json_depth
+                request = _ReadRequest(request, await asyncio.to_thread(parse_body, raw, depth))
             return await handle(request)
 
         return guarded
 
 
 class _ReadRequest(Request):
-    def __init__(self, request: Request, raw: bytes, parsed: Any) -> None:
+    def __init__(self, request: Request, parsed: Any) -> None:
         super().__init__(request.scope, request.receive)
-        self._raw, self._parsed = raw, parsed
+        self._parsed = parsed
 
     async def body(self) -> bytes:
-        return self._raw
+        """FastAPI asks only in order to see that there is one."""
+        return b"{}"
 
     async def json(self) -> Any:
         return self._parsed
 
 
-async def _read(request: Request, limits: Limits) -> bytes:
+async def _read(request: Request) -> bytearray:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RequestError("Send JSON, with the header Content-Type: application/json.")
-    declared, body = int(request.headers.get("content-length", 0)), bytearray()
-    if declared <= limits.max_body_size:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limits.max_body_size:
-                break
-        else:
-            return bytes(body)
-    message = f"The request body is over the limit of {limits.max_body_size} bytes (--max-body-size)."
-    raise RequestError(message, status=413, code="request_too_large")
-
-
-def _parse(raw: bytes, limits: Limits) -> Any:
-    too_deep = RequestError(f"The JSON is nested deeper than the limit of {limits.max_json_depth} (--max-json-depth).")
-    try:
-        parsed = read_json(raw.removeprefix(b"\xef\xbb\xbf"))
-    except ValueError as error:
-        raise (
-            too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON: {error}.")
-        ) from error
-    level = [parsed]
-    for _ in range(limits.max_json_depth + 1):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
-        if not containers:
-            return parsed
-        level = [child for container in containers for child in container]
-    raise too_deep
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+    return body
 
 
 def list_at(parsed: Any, field: str) -> list[Any]:

@@ -24,6 +24,7 @@ from service.prompts.messages import Message
 from service.prompts.tool_turns import as_plain_turns, with_short_ids, with_tools_described
 
 _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
+_MOST_MESSAGES = 10_000
 _TAIL_TOKENS = 12  # enough to spell a tag and the white space behind it
 
 router = guarded_router()
@@ -32,11 +33,11 @@ router = guarded_router()
 async def check_counts(request: Request) -> None:
     parsed, max_model_len = await request.json(), state_of(request).engine.info.max_model_len
     messages = list_at(parsed, "messages") or list_at(parsed, "input")
-    if (
-        len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:max_model_len])
-        >= max_model_len
-    ):
+    count = len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:_MOST_MESSAGES])
+    if count >= max_model_len:
         raise too_long(f"over {max_model_len}", max_model_len)
+    if count > _MOST_MESSAGES:
+        raise RequestError(f"A request may have {_MOST_MESSAGES:,} messages and tool calls at most.", param="messages")
     check_document_count(request, sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)))
 
 
@@ -106,16 +107,19 @@ class Chat:
         asking = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=None)
         if asking is None and (body.documents or body.retrieve):
             raise RequestError("Documents go in the last user message, and there is none.", param="messages")
-        return [
+        messages = [
             Message(
                 "system" if message.role == "developer" else message.role,
                 message.content,
                 exchange.resolve([*(body.documents if index == asking else ()), *message.documents]),
-                exchange.retrieve(message.content) if index == asking else (),
-                {k: v for k, v in message.model_dump(include=_EXTRAS, exclude_none=True).items() if v != []},
+                extras={k: v for k, v in message.model_dump(include=_EXTRAS, exclude_none=True).items() if v != []},
             )
             for index, message in enumerate(body.messages)
         ]
+        if asking is not None:
+            earlier = [message.content for message in messages[:asking] if message.role == "user"]
+            messages[asking] = exchange.retrieve(messages[asking], earlier)
+        return messages
 
     def _prepare(self) -> Prepared:
         tokenized = self.tokenize()

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
-from service.http.fields import Body, read_json
+from service.http.fields import Body
+from service.http.parsing import read_json
 from service.http.requests import MAX_CHOICES, QueryDocuments, QueryRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

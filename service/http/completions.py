@@ -14,8 +14,10 @@ from service.http.shapes import Completion, answered_with
 from service.http.state import state_of
 from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
+from storage.document import Document
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_MOST_TOKENS = 1 << 19
 
 router = guarded_router()
 
@@ -36,10 +38,10 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param="n")
 
-    def build(prompt: str | list[int]) -> TokenizedPrompt:
+    def build(prompt: str | list[int], documents: list[Document]) -> TokenizedPrompt:
         builder = exchange.prompts
         if isinstance(prompt, str):
-            message = Message("user", prompt, exchange.resolve(body.documents), exchange.retrieve(prompt))
+            message = exchange.retrieve(Message("user", prompt, documents))
             return builder.raw(message, exchange.scope, exchange.finding())
         if body.documents or body.retrieve:
             raise RequestError("documents and retrieve need a prompt of text, not of token ids.", param="prompt")
@@ -51,6 +53,12 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
             format_of(body.response_format, body.structured_outputs),
         )
         grammar = wanted and writer.finish(writer.format(wanted), None)
-        return Prepared([*map(build, body.prompt)], Parsing(continues=True), grammar or None)
+        documents, prompts = exchange.resolve(body.documents), list[TokenizedPrompt]()
+        most = max(_MOST_TOKENS, exchange.info.max_model_len)
+        for prompt in body.prompt:
+            prompts.append(build(prompt, documents))
+            if sum(len(one.prompt.tokens) for one in prompts) > most:
+                raise RequestError(f"The prompts may have {most:,} tokens in all. Send fewer.", param="prompt")
+        return Prepared(prompts, Parsing(continues=True), grammar or None)
 
     return await exchange.respond(prepare, TextReply(exchange.model, body), _DEFAULT_MAX_TOKENS, body.logprobs)

@@ -1,21 +1,23 @@
 """The documents routes."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends, Request, Response
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, computed_field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, computed_field, model_validator
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from service.errors import RequestError, no_document
+from service.errors import RequestError, no_collection, no_document
 from service.http.body import guarded_router, list_at, while_connected
-from service.http.fields import Body, Name, PageSize, Text, or_bare_text
+from service.http.fields import Body, Name, PageSize, Salt, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
 from storage.catalog.jobs import Job
-from storage.document import Document
+from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
+
+_MOST_PAGES, _COLLECTIONS_A_PAGE = 100_000, 10_000
 
 
 class _AnyText(PathConvertor):
@@ -26,8 +28,9 @@ register_url_convertor("anytext", _AnyText())
 router = guarded_router()
 
 
-def _finite(metadata: dict[str, Any]) -> dict[str, Any]:
-    json.dumps(metadata, allow_nan=False)
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(metadata, allow_nan=False, ensure_ascii=False)) > MAX_METADATA:
+        raise ValueError(f"may have {MAX_METADATA:,} characters as JSON at most")
     return metadata
 
 
@@ -39,20 +42,32 @@ def _if_text(source: Any) -> str | None:
 class NewDocument(Body):
     text: Text
     id: Name | None = None
-    title: str | None = None
-    metadata: Annotated[dict[str, Any], AfterValidator(_finite)] = {}
-    source: Annotated[str | None, BeforeValidator(_if_text, json_schema_input_type=Any)] = None
+    title: Annotated[str, Field(max_length=MAX_LABEL)] | None = None
+    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] = {}
+    source: Annotated[
+        Annotated[str, Field(max_length=MAX_LABEL)] | None, BeforeValidator(_if_text, json_schema_input_type=Any)
+    ] = None
+    page_starts: Annotated[list[int], Field(max_length=_MOST_PAGES, fail_fast=True)] = []
+
+    @model_validator(mode="after")
+    def _pages_are_in_order(self) -> Self:
+        if (edges := [0, *self.page_starts, len(self.text)]) != sorted(edges):
+            raise ValueError("needs page_starts that are in order and within its text")
+        return self
 
 
 class PrecomputeRequest(Body):
     documents: Annotated[list[Annotated[NewDocument, or_bare_text(NewDocument)]], Field(min_length=1)]
     collection: Name = "default"
     wait: bool = True
-    cache_salt: str = ""
+    cache_salt: Salt = ""
 
     def given(self) -> list[Document]:
         return [
-            Document(one.text, one.id, one.title or None, one.metadata, source=one.source) for one in self.documents
+            Document(
+                one.text, one.id, one.title or None, one.metadata, source=one.source, page_starts=tuple(one.page_starts)
+            )
+            for one in self.documents
         ]
 
 
@@ -89,6 +104,7 @@ class ListedDocuments(BaseModel):
 
 class WholeDocument(ListedDocument):
     text: str
+    page_starts: list[int]
 
 
 class DeletedDocument(BaseModel):
@@ -103,6 +119,11 @@ class Collection(BaseModel):
 
 class Collections(BaseModel):
     data: list[Collection]
+    has_more: bool
+
+
+class DeletedCollection(Collection):
+    deleted: Literal[True] = True
 
 
 async def _check_count(request: Request) -> None:
@@ -115,13 +136,19 @@ async def _check_count(request: Request) -> None:
 @router.post("/v1/documents", dependencies=[Depends(_check_count)], responses={202: {"model": Job}})
 async def precompute_documents(body: PrecomputeRequest, request: Request, response: Response) -> StoredDocuments | Job:
     """Stores or replaces documents. It answers once their KV is on disk, or with `"wait": false`, 202 and a job."""
+    scope = Scope(request.state.tenant, body.cache_salt)
+    return await store_documents(request, response, scope, body.collection, body.given(), wait=body.wait)
+
+
+async def store_documents(
+    request: Request, response: Response, scope: Scope, collection: str, documents: list[Document], *, wait: bool
+) -> StoredDocuments | Job:
     state = state_of(request)
-    call = (Scope(request.state.tenant, body.cache_salt), body.collection, body.given())
-    if not body.wait:
+    if not wait:
         response.status_code = 202
-        with state.worker.writes.place(request.state.tenant):
-            return await state.worker.jobs.submit(*call)
-    stored = await while_connected(request, state.workers.ingest(*call))
+        with state.worker.writes.place(scope.tenant):
+            return await state.worker.jobs.submit(scope, collection, documents)
+    stored = await while_connected(request, state.workers.ingest(scope, collection, documents))
     return StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
 
 
@@ -149,18 +176,18 @@ def list_documents(
 ) -> ListedDocuments:
     """In the order of their ids. For the next page, give the last id as `after`."""
     start = "" if after is None else f"{after}\0"
-    page = state_of(request).catalog.page(request.state.tenant, collection, start, limit + 1)
-    return ListedDocuments(data=[ListedDocument(**vars(entry)) for entry in page[:limit]], has_more=len(page) > limit)
+    page, has_more = state_of(request).catalog.page(request.state.tenant, collection, start, limit)
+    return ListedDocuments(data=[ListedDocument(**vars(entry)) for entry in page], has_more=has_more)
 
 
 @router.get("/v1/documents/{id:anytext}")
 def get_document(id: str, request: Request, collection: Name = "default") -> WholeDocument:
     """One document, with its text."""
     catalog, tenant = state_of(request).catalog, request.state.tenant
-    page, found = catalog.page(tenant, collection, id, 1), catalog.get(tenant, collection, [id])
+    page, found = catalog.page(tenant, collection, id, 1)[0], catalog.get(tenant, collection, [id])
     if id not in found or not page or page[0].id != id:
         raise no_document(id, collection, "id")
-    return WholeDocument(**vars(page[0]), text=found[id].text)
+    return WholeDocument(**vars(page[0]), text=found[id].text, page_starts=list(found[id].page_starts))
 
 
 @router.delete("/v1/documents/{id:anytext}")
@@ -176,7 +203,20 @@ async def delete_document(id: str, request: Request, collection: Name = "default
 
 
 @router.get("/v1/collections")
-def list_collections(request: Request) -> Collections:
-    """A collection exists for as long as it has a document."""
-    counts = state_of(request).catalog.collections(request.state.tenant)
-    return Collections(data=[Collection(id=name, documents=count) for name, count in counts.items()])
+def list_collections(request: Request, after: str = "") -> Collections:
+    """A collection exists for as long as it has a document. For the next page, give the last id as `after`."""
+    counts = state_of(request).catalog.collections(request.state.tenant, after, _COLLECTIONS_A_PAGE + 1)
+    page = [Collection(id=name, documents=count) for name, count in counts.items()]
+    return Collections(data=page[:_COLLECTIONS_A_PAGE], has_more=len(page) > _COLLECTIONS_A_PAGE)
+
+
+@router.delete("/v1/collections/{id:anytext}")
+async def delete_collection(id: str, request: Request) -> DeletedCollection:
+    """Deletes each of its documents, and cancels its jobs."""
+    state, tenant = state_of(request), request.state.tenant
+    with state.worker.writes.place(tenant):
+        state.engine.check_loaded()
+        if not (count := await state.worker.ingestor.write(state.catalog.delete_collection, tenant, id)):
+            raise no_collection(id, "id")
+        await state.workers.catch_up()
+    return DeletedCollection(id=id, documents=count)

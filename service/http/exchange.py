@@ -12,7 +12,7 @@ from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
 from service.answers.answering import Delta, Ending, Parsing, Query
-from service.errors import RequestError, no_document, no_model
+from service.errors import RequestError, no_collection, no_document, no_model
 from service.http.account import account
 from service.http.body import while_connected
 from service.http.failures import as_refusal, error_body
@@ -23,7 +23,8 @@ from service.http.state import state_of
 from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
-from storage.document import Document, Passage
+from service.prompts.messages import Message
+from storage.document import Document
 from storage.keys import Scope
 
 
@@ -53,6 +54,7 @@ class Exchange:
         engine = self._state.engine
         self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
         self.scope = Scope(request.state.tenant, body.cache_salt)
+        self._named_bytes, self._sources = 0, list[Json]()
 
     def finding(self, *, of_ids: bool = False) -> Finding:
         separator = self._body.blend.separator
@@ -68,28 +70,40 @@ class Exchange:
         )
 
     def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:
-        """It reads the catalog, as `retrieve` does, so both belong in `build`."""
-        ids, collection = [str(entry.id) for entry in given if entry.text is None], self._body.collection
-        stored = self._state.catalog.get(self.scope.tenant, collection, ids) if ids else {}
+        """It reads the catalog, as `retrieve` does, so both belong in `build`. All that it gives go in one prompt."""
+        catalog, place = self._state.catalog, (self.scope.tenant, self._body.collection)
+        stored: dict[str, Document] = {}
+        if ids := [str(entry.id) for entry in given if entry.text is None]:
+            sizes = catalog.sizes(*place, ids)
+            self._named_bytes += sum(sizes.get(name, 0) for name in ids)
+            self.prompts.check_length(self._named_bytes, "documents")
+            stored = catalog.get(*place, ids)
         if absent := [name for name in ids if name not in stored]:
-            raise no_document(absent[0], collection, "documents")
+            raise no_document(absent[0], place[1], "documents")
         return [stored[str(one.id)] if one.text is None else Document(one.text, one.id, one.title) for one in given]
 
-    def retrieve(self, text: str) -> list[Passage]:
-        if self._body.retrieve is None:
-            return []
-        index = self._state.catalog.passages
-        if not (found := index.search(self.scope.tenant, self._body.collection, text, self._body.retrieve.top_k)):
-            self.warnings.append(f"Nothing was retrieved from the collection {self._body.collection!r}.")
-        return found
+    def retrieve(self, message: Message, earlier: Sequence[str] = ()) -> Message:
+        """Adds the passages for its content, which follows these `earlier` questions."""
+        if (retrieval := self._body.retrieve) is None:
+            return message
+        asked = retrieval.as_search(self.scope.tenant, self._body.collection, [*earlier, message.content])
+        found = self._state.worker.searcher.search(asked, self.warnings)
+        if not found:
+            where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
+            self.warnings.append(f"Nothing was retrieved from {where}{' under this filter' * bool(asked.filter)}.")
+        absent = (name for name in asked.collections if not self._state.catalog.has_collection(asked.tenant, name))
+        self.warnings += [str(no_collection(name, "collection")) for name in absent]
+        self._sources += [vars(one.hit) for one in found]
+        return replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
 
     async def respond(
         self, build: Callable[[], Prepared], reply: Reply, max_tokens: int, top_log_probs: int | None
     ) -> Response:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
         with self._state.worker.queries.place(self.scope.tenant):
-            prepared = await asyncio.to_thread(build)
-            query = await asyncio.to_thread(self._query, prepared, max_tokens, top_log_probs)
+            prepared, query = await asyncio.to_thread(
+                lambda: (one := build(), self._query(one, max_tokens, top_log_probs))
+            )
         tokenized, pieces = prepared.prompts, self._state.workers.answer(prepared.prompts, query)
         if not self._body.stream:
             return JSONResponse(await while_connected(self._request, self._whole(tokenized, reply, pieces)))
@@ -156,7 +170,7 @@ class Exchange:
             "mode": found["blend"]["mode"],
             "first_token_ms": found["blend"]["timings_ms"]["first_token"],
         }
-        return found
+        return found | ({"sources": self._sources} if self._body.retrieve else {})
 
 
 async def _close(pieces: AsyncGenerator[Delta | Ending]) -> None:

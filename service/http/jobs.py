@@ -22,14 +22,14 @@ class ListedJobs(BaseModel):
 @router.get("/v1/jobs")
 def list_jobs(request: Request, limit: PageSize = 100, after: str | None = None) -> ListedJobs:
     """Newest first. For the next page, give the last id as `after`."""
-    page = state_of(request).catalog.jobs.page(request.state.tenant, limit + 1, after=after)
-    return ListedJobs(data=page[:limit], has_more=len(page) > limit)
+    page, has_more = state_of(request).catalog.jobs.page(request.state.tenant, limit, after=after)
+    return ListedJobs(data=page, has_more=has_more)
 
 
 @router.get("/v1/jobs/{id}")
 def get_job(id: str, request: Request) -> Job:
     """Its progress, and the error of each document that failed."""
-    found = state_of(request).catalog.jobs.page(request.state.tenant, 1, only=id)
+    found, _ = state_of(request).catalog.jobs.page(request.state.tenant, 1, only=id)
     if not found:
         raise RequestError(f"There is no job {id!r}.", status=404, param="id", code="job_not_found")
     return found[0]

@@ -1,11 +1,12 @@
 """Serves the playground: static files, which use the same routes as any client."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
+from service.http.state import state_of
 from service.measure.evaluation.questions import sample_documents
 
 _FILES = Path(__file__).parents[1] / "playground"
@@ -27,9 +28,16 @@ def style() -> FileResponse:
     return FileResponse(_FILES / "style.css", headers=_HEADERS)
 
 
-@router.get("/playground/script.js")
-def script() -> FileResponse:
-    return FileResponse(_FILES / "script.js", headers=_HEADERS, media_type="text/javascript")
+@router.get("/playground/{name}.js")
+def script(name: Literal["script", "answers", "api", "page"]) -> FileResponse:
+    return FileResponse(_FILES / f"{name}.js", headers=_HEADERS, media_type="text/javascript")
+
+
+@router.get("/playground/ratio")
+async def ratio(request: Request, tokens: Annotated[int, Query(ge=1, le=1 << 40)]) -> dict[str, float]:
+    """The profile's, for so many stored tokens."""
+    profile = state_of(request).engine.info.profile
+    return {"ratio": profile.ratio(profile.selector, tokens)}
 
 
 @router.get("/playground/sample.json")

@@ -20,7 +20,7 @@ _DONE = "data: [DONE]\n\n"
 
 
 class Reply(Protocol):
-    """An `account` has `usage` and `blend`. A stream's events come as text, which may be empty."""
+    """An `account` has `usage`, `blend` and maybe `sources`. A stream's events come as text, which may be empty."""
 
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json: ...
 

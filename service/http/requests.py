@@ -1,15 +1,19 @@
 """What the bodies of all queries have in common, and that of the completions route."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from blender.settings import Mode, SelectorName
 from service.errors import RequestError
-from service.http.fields import Body, Name, Text, or_bare_text
+from service.http.fields import Body, Name, Salt, Text, or_bare_text
 from service.http.formats import ResponseFormat, StructuredOutputs
+from service.search.searcher import Search, SearchMode
+from storage.search.filters import FilterError, parse_filter
 
 MAX_CHOICES = 128
+_MOST_COLLECTIONS = 64
 
 # OpenAI's and vLLM's options that this server cannot honour, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -87,10 +91,37 @@ class BlendOptions(Body):
     separator: Annotated[str | list[int] | None, BeforeValidator(_check_separator)] = None
 
 
+def _check_filter(wanted: dict[str, Any]) -> dict[str, Any]:
+    try:
+        parse_filter(wanted)
+    except FilterError as error:
+        raise ValueError(str(error)) from error
+    return wanted
+
+
 class Retrieval(Body):
     model_config = ConfigDict(extra="forbid")
 
     top_k: Annotated[int, Field(ge=1)] = 8
+    query: Text | None = None
+    collection: Annotated[
+        Annotated[list[Name], Field(min_length=1, max_length=_MOST_COLLECTIONS, fail_fast=True)] | None,
+        BeforeValidator(
+            lambda one: [one] if isinstance(one, str) else one, json_schema_input_type=str | list[str] | None
+        ),
+    ] = None
+    mode: SearchMode = "hybrid"
+    filter: Annotated[dict[str, Any], AfterValidator(_check_filter)] = {}
+
+    def as_search(self, tenant: str, collection: str, questions: Sequence[str]) -> Search:
+        """`collection` and `questions` hold unless it has its own."""
+        names, wanted = list(dict.fromkeys(self.collection or [collection])), parse_filter(self.filter)
+        questions = [self.query] if self.query else questions
+        return Search(tenant, names, questions, self.top_k, self.mode, wanted if self.filter else None)
+
+
+class CitedRetrieval(Retrieval):
+    cite: bool = False
 
 
 class StreamOptions(Body):
@@ -103,9 +134,9 @@ class QueryRequest(Body):
     model: str | None = None
     documents: QueryDocuments = []
     collection: Name = "default"
-    retrieve: Retrieval | None = None
+    retrieve: CitedRetrieval | None = None
     blend: BlendOptions = BlendOptions()
-    cache_salt: str = ""
+    cache_salt: Salt = ""
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1

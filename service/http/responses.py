@@ -99,7 +99,7 @@ class ResponsesReply:
             return response
         usage = account["usage"]
         return response | {
-            "blend": account["blend"],
+            **account,
             "usage": {
                 "input_tokens": usage["prompt_tokens"],
                 "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from blender.settings import SelectorName
 from service.answers.answering import Finish
+from storage.search.retrieval import Hit
 
 
 class _Shape(BaseModel):
@@ -101,6 +102,8 @@ class _Completion(_Shape):
     model: str
     usage: Usage
     blend: Blend
+    sources: list[Hit] | None = None
+    """With `retrieve`: what it found, in the prompt's order."""
 
 
 class ChatCompletion(_Completion):
@@ -169,6 +172,7 @@ class ModelResponse(_Shape):
     output: list[MessageItem | ReasoningItem | CallItem]
     usage: ResponseUsage
     blend: Blend
+    sources: list[Hit] | None = None
 
 
 def answered_with(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:

@@ -5,6 +5,7 @@ import time
 from fastapi import Request
 
 from service.http.access import parse_keys
+from service.ingestion.uploads import UploadReader
 from service.runtime.worker import Worker, Workers
 
 
@@ -14,6 +15,7 @@ class AppState:
         self.worker, self.workers = worker, workers or worker
         self.settings, self.engine, self.catalog = worker.settings, worker.engine, worker.catalog
         self.keys = parse_keys(self.settings.api_keys)
+        self.reader = UploadReader(self.settings.limits)
         self.started = int(time.time())
 
 

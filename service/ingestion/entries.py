@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from blender.kvcache.segment_keys import SegmentKeys
 from service.errors import RequestError
@@ -11,18 +12,22 @@ from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
-from storage.keys import Scope
+from storage.keys import Scope, place_of
+from storage.kv.ledger import Owner
 from storage.kv.segment_writer import SegmentWriter
 
-Segments = dict[str, tuple[int, ...]]
-"""The tokens of each key."""
+Segments = dict[str, SegmentRow]
+"""By their keys. Their tokens would take ten times the memory of their texts, so those are made when needed."""
 
 
 @dataclass(frozen=True)
 class CutDocument:
     document: Document
     rows: list[SegmentRow]
-    segments: Segments
+
+    @property
+    def segments(self) -> Segments:
+        return {row.key: row for row in self.rows}
 
     @property
     def tokens(self) -> int:
@@ -46,20 +51,21 @@ class CollectionWriter:
     scope: Scope
     collection: str
 
+    @property
+    def files(self) -> SegmentWriter:
+        return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant)))
+
     def cut(self, document: Document) -> CutDocument:
-        body, rows, segments = document.body, [], {}
-        for segment in self.prompts.cut(body):
-            key = self.segment_keys.key(self.scope, segment.tokens)
-            rows.append(SegmentRow(body[segment.start : segment.end], len(segment.tokens), key))
-            segments[key] = segment.tokens
-        return CutDocument(document, rows, segments)
+        document = replace(document, cutting=self.catalog.cutting_for(self.scope.tenant, self.collection, document))
+        body, key = document.body, partial(self.segment_keys.key, self.scope)
+        rows = [SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens)) for s in self.prompts.cut(document)]
+        return CutDocument(document, rows)
 
     def missing(self, entries: Sequence[CutDocument]) -> Segments:
-        stored = SegmentWriter(self.catalog.disk, self.catalog.remote)
-        return {key: tokens for key, tokens in segments_of(entries).items() if not stored.holds(key)}
+        return {key: row for key, row in segments_of(entries).items() if not self.files.holds(key)}
 
     def file_bytes(self, segments: Segments) -> int:
-        return sum(self.segment_keys.shape(len(tokens)).file_bytes for tokens in segments.values())
+        return sum(self.segment_keys.shape(row.tokens).file_bytes for row in segments.values())
 
     def estimate(self, document: Document) -> Estimate:
         entry = self.cut(document)
@@ -69,23 +75,27 @@ class CollectionWriter:
             tokens=entry.tokens,
             segments=len(entry.rows),
             bytes=self.file_bytes(entry.segments),
-            missing_tokens=sum(map(len, missing.values())),
+            missing_tokens=sum(row.tokens for row in missing.values()),
             missing_bytes=self.file_bytes(missing),
             unchanged=not missing and self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
         )
 
-    def put(self, entries: Sequence[CutDocument]) -> None:
-        self.catalog.put(self.scope.tenant, self.collection, [(entry.document, entry.rows) for entry in entries])
+    def put(self, entries: Sequence[CutDocument]) -> list[int]:
+        """Returns what `Catalog.put` does."""
+        pairs = [(entry.document, entry.rows) for entry in entries]
+        return self.catalog.put(self.scope.tenant, self.collection, pairs, self.scope.salt)
 
     def lost(self, entries: Sequence[CutDocument]) -> Segments:
-        """For after a commit: shared segments that a delete took before it. Past the cap, they were evicted instead."""
-        cap = self.catalog.settings().max_size
-        fits = cap is None or 2 * self.file_bytes(segments_of(entries)) < cap
-        return self.missing(entries) if fits else {}
+        """For after a commit: shared segments that a delete took before it. Past a cap, they were evicted instead."""
+        if not (missing := self.missing(entries)):
+            return {}
+        return (
+            missing if self.catalog.disk.has_room(2 * self.file_bytes(segments_of(entries)), self.files.owner) else {}
+        )
 
 
 def segments_of(entries: Sequence[CutDocument]) -> Segments:
-    return {key: tokens for entry in entries for key, tokens in entry.segments.items()}
+    return {row.key: row for entry in entries for row in entry.rows}
 
 
 def distinct(documents: Sequence[Document]) -> tuple[list[str], list[Document]]:

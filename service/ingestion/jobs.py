@@ -15,6 +15,7 @@ from storage.keys import Scope
 
 _RETRY_SECONDS = 5
 _POLL_SECONDS = 2
+_FATAL_ATTEMPTS = 3
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class JobRunner:
         self._poll_seconds = _POLL_SECONDS if shared else None
         self._submitted = asyncio.Event()
         self._attempts = Attempts()
+        self._outlived: tuple[int, int] | None = None
+        self.failed_documents = 0
 
     async def submit(self, scope: Scope, collection: str, documents: Sequence[Document]) -> Job:
         """Returns once the texts are durable."""
@@ -59,12 +62,38 @@ class JobRunner:
                 await self._submitted.wait()
 
     async def _take(self, step: Step) -> None:
-        writer = self._ingestor.collection(step.scope, step.collection)
-        task = await self._attempts.run((step.scope.tenant, step.job), self._ingestor.complete(writer, step.document))
+        """An attempt is counted beforehand, and the count is cleared by any progress or orderly end."""
+        if step.attempts >= _FATAL_ATTEMPTS and self._outlived != (step.number, step.position):
+            log.error("A job's document has taken the server down", extra={"fields": {"job": step.job}})
+            message = (
+                f"The server died {step.attempts} times while it worked on this document. It may need more memory."
+            )
+            await self._write(self._catalog.jobs.finish_step, step, message)
+            self.failed_documents += 1
+            return
+        count, idle = self._catalog.jobs.set_attempts, True
+
+        async def progressed() -> None:
+            nonlocal idle
+            if idle and step.attempts:
+                await self._write(count, step, 1)
+            idle = False
+
+        writer, self._outlived = self._ingestor.collection(step.scope, step.collection), (step.number, step.position)
+        await self._write(count, step, step.attempts + 1)
+        try:
+            work = self._ingestor.complete(writer, step.document, progressed)
+            task = await self._attempts.run((step.scope.tenant, step.job), work)
+        except asyncio.CancelledError:
+            with suppress(StoreError):
+                await self._write(count, step, 0)
+            raise
         if not task.cancelled():
             if isinstance(error := task.exception(), UnreachableError):
+                await self._write(count, step, 0)
                 raise error
             if error and not isinstance(error, UserError):
                 log.error("A job's document failed", exc_info=error, extra={"fields": {"job": step.job}})
                 error = UserError("The server failed on this document. Its log has the cause.")
             await self._write(self._catalog.jobs.finish_step, step, str(error) if error else None)
+            self.failed_documents += error is not None

@@ -1,7 +1,7 @@
 """A server's ways to precompute documents and enter them in the catalog."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 
 from service.engine import EngineClient
 from service.errors import RequestError
-from service.ingestion.entries import CollectionWriter, CutDocument, Segments, distinct, segments_of
-from storage.catalog.catalog import Catalog
+from service.ingestion.embedding import Embedding
+from service.ingestion.entries import CollectionWriter, CutDocument, distinct, segments_of
+from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreError, StoreFullError
 from storage.keys import Scope
-from storage.kv.segment_writer import SegmentWriter
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Ingestor:
 
     def __init__(self, engine: EngineClient, catalog: Catalog) -> None:
         self.engine, self.catalog = engine, catalog
-        self._segments = SegmentWriter(catalog.disk, catalog.remote)
+        self.embedding = Embedding(engine, self.write)
         self._threads = ThreadPoolExecutor(_WRITING_THREADS, "kvblend-write")
         self._computing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
 
@@ -50,38 +50,46 @@ class Ingestor:
         segments = segments_of(entries)
         try:
             with self.catalog.disk.filling():
-                await self._precompute(segments, awaited=True)
-                await self.write(writer.put, entries)
+                await self._precompute(writer, segments.values(), awaited=True)
+                passages = await self.write(writer.put, entries)
         except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
             await self.write(self.catalog.disk.abandon, segments)
             raise
         with suppress(StoreError):
-            await self._precompute(await self.write(writer.lost, entries), awaited=True)
+            await self._precompute(writer, (await self.write(writer.lost, entries)).values(), awaited=True)
+        await self.embedding.fill(passages, awaited=True)
         by_id = {entry.document.id: entry for entry in entries}
         return [by_id[name] for name in ids]
 
-    async def complete(self, writer: CollectionWriter, name: str) -> None:
-        """Precomputes a document whose text is stored."""
+    async def complete(self, writer: CollectionWriter, name: str, progressed: Callable[[], Awaitable[None]]) -> None:
+        """Precomputes a document whose text is stored. `progressed` is called after each new segment."""
         catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
         if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
             raise RequestError("The document was deleted before its turn came.")
         entry = await self.write(writer.cut, document)
         await self.write(catalog.claim, *place, document, entry.segments)
-        await self._precompute(entry.segments, awaited=False)
-        await self.write(catalog.complete, *place, document, entry.rows)
+        for row in entry.segments.values():
+            if await self._precompute(writer, [row], awaited=False):
+                await progressed()
+        await self.embedding.fill(await self.write(catalog.complete, *place, document, entry.rows), awaited=False)
 
-    async def _precompute(self, segments: Segments, *, awaited: bool) -> None:
-        for key, tokens in segments.items():
+    async def _precompute(self, writer: CollectionWriter, rows: Iterable[SegmentRow], *, awaited: bool) -> int:
+        """Returns how many were new."""
+        files, new = writer.files, 0
+        for row in rows:
             # Two calls with one text compute it once. A client does not wait for a job, whose share may be nothing.
-            async with self._computing.setdefault((key, awaited), asyncio.Lock()):
-                if not await self.write(self._segments.reuse, key):
-                    await self.write(self._segments.write, key, await self.engine.precompute(tokens, awaited=awaited))
+            async with self._computing.setdefault((row.key, awaited), asyncio.Lock()):
+                if not await self.write(files.reuse, row.key):
+                    tokens = await self.write(writer.prompts.encode, row.text)
+                    await self.write(files.write, row.key, await self.engine.precompute(tokens, awaited=awaited))
+                    new += 1
+        return new
 
 
 def _cut_all(writer: CollectionWriter, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:
     entries, total = [], 0
     for document in documents:
-        if writer.prompts.far_over([document.body], max_tokens - total):
+        if writer.prompts.far_over([document.text], max_tokens - total):
             raise _too_many_tokens(max_tokens)
         entries.append(writer.cut(document))
         total += entries[-1].tokens

@@ -37,6 +37,7 @@ def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
     if max_size is not None:
         catalog.settings(max_size=max_size)
     try:
+        catalog.disk.trim(each_tenant=True)
         catalog.tidy(after_crash=catalog.disk.clear_incoming())
     except StoreError as error:  # a server on a full disk can still answer
         log.warning("%s", error)

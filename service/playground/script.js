@@ -1,172 +1,200 @@
-// Users' text reaches the page through text nodes alone.
+// The collection and its documents, and what each control does.
 
-const $ = (selector) => document.querySelector(selector);
+import { ANSWER_TOKENS, ask, clearAnswers } from "./answers.js";
+import { call, get } from "./api.js";
+import { $, alertOf, element, reporting } from "./page.js";
+
+const TOP_K = 8;
+const PROMPT_TOKENS = 200; // for the template and the question
 const unticked = new Set();
 let listed = [];
+let hasMore = false;
+let maxTokens = Infinity;
 let ratio = null;
-let asking = null;
+let searchChosen = false;
+let listing = 0;
+let storing = 0;
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-async function call(path, { method = "GET", body, signal } = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if ($("#key").value) headers.Authorization = `Bearer ${$("#key").value}`;
-  const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
-  if (response.status === 401) $("#key-field").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-const get = async (path) => (await call(path)).json();
 const collection = () => $("#collection").value || "default";
 const inCollection = (more) => new URLSearchParams({ collection: collection(), ...more });
+const ticked = () => listed.filter(({ id }) => !unticked.has(id));
+const sum = (entries, field) => entries.reduce((total, entry) => total + entry[field], 0);
 
-function reporting(action) {
-  return async (event) => {
-    if (event?.type === "submit") event.preventDefault();
-    $("#error").hidden = true;
-    try {
-      await action();
-    } catch (error) {
-      if (error.name !== "AbortError") Object.assign($("#error"), { hidden: false, textContent: error.message });
-    }
-  };
+function showRatio(value) {
+  if (ratio !== null || value == null) return;
+  Object.assign($("#ratio"), { value, disabled: false });
+  $("#ratio-value").value = `${value.toFixed(2)}, the model's default`;
 }
 
-function documentRow({ id, title }) {
+// Says what a question will be answered from. The default ratio depends on how long that is.
+async function showScope() {
+  const tooLong = sum(listed, "tokens") + 2 * listed.length + PROMPT_TOKENS + ANSWER_TOKENS > maxTokens;
+  const fits = !hasMore && !tooLong && listed.every((entry) => entry.status === "ready");
+  if (!searchChosen) $("#search").checked = !fits;
+  const searching = $("#search").checked;
+  const found = `Questions are answered from the ${TOP_K} passages that a search finds.`;
+  const unlisted = hasMore ? " The collection has more, which are not listed and will not be used." : "";
+  $("#scope").textContent = searching
+    ? (hasMore || tooLong ? "The collection does not fit in one prompt. " : "") + found
+    : `Questions are answered from the ${ticked().length} ticked documents.${unlisted}`;
+  const segments = sum(listed, "segments") || 1;
+  const tokens = searching ? (sum(listed, "tokens") * Math.min(TOP_K, segments)) / segments : sum(ticked(), "tokens");
+  showRatio((await get(`playground/ratio?tokens=${Math.round(tokens) || 4000}`)).ratio);
+}
+
+function documentRow({ id, title, status }) {
   const tick = element("input", { type: "checkbox", checked: !unticked.has(id) });
-  tick.onchange = () => (tick.checked ? unticked.delete(id) : unticked.add(id));
+  tick.onchange = reporting(() => {
+    unticked[tick.checked ? "delete" : "add"](id);
+    return showScope();
+  });
   const remove = element("button", { type: "button", ariaLabel: `Delete ${title ?? id}` }, "×");
   remove.onclick = reporting(async () => {
     if (!confirm(`Delete "${title ?? id}" from the store?`)) return;
     await call(`v1/documents/${encodeURIComponent(id)}?${inCollection()}`, { method: "DELETE" });
+    clearAnswers();
     await list();
   });
-  return element("li", {}, element("label", { title: id }, tick, " ", title ?? id), remove);
+  const name = `${title ?? id}${status === "ready" ? "" : " (pending)"}`;
+  return element("li", {}, element("label", { title: id }, tick, " ", name), remove);
+}
+
+function showList(entries, more) {
+  [listed, hasMore] = [entries, more];
+  $("#documents").replaceChildren(...listed.map(documentRow));
+  $("#more").hidden = !hasMore;
 }
 
 async function list(kept = []) {
+  const own = ++listing;
   const page = await get(`v1/documents?${inCollection(kept.length ? { after: kept.at(-1).id } : {})}`);
-  listed = [...kept, ...page.data];
-  $("#documents").replaceChildren(...listed.map(documentRow));
-  $("#more").hidden = !page.has_more;
-  const tokens = listed.reduce((sum, entry) => sum + entry.tokens, 0);
-  $("#status").textContent = listed.length ? `${listed.length} listed, ${tokens.toLocaleString()} tokens` : "None yet.";
+  if (own !== listing) return;
+  showList([...kept, ...page.data], page.has_more);
+  const counted = `${listed.length} listed, ${sum(listed, "tokens").toLocaleString()} tokens`;
+  if (!storing) $("#status").textContent = listed.length ? counted : "None yet.";
+  await showScope();
+}
+
+// What is shown belongs to one key and one collection.
+function forget() {
+  listing++;
+  clearAnswers();
+  showList([], false);
+  unticked.clear();
+  searchChosen = false;
+  $("#status").textContent = $("#scope").textContent = $("#warnings").textContent = "";
 }
 
 async function connect() {
-  $("#model").textContent = (await get("v1/models")).data[0].id;
+  forget();
+  $("#collections").replaceChildren();
+  const [model] = (await get("v1/models")).data;
+  $("#model").textContent = model.id;
+  if (model.max_model_len === null) {
+    $("#status").textContent = "The model is loading …";
+    await new Promise((resolve) => setTimeout(resolve, 2000));
+    return connect();
+  }
+  maxTokens = model.max_model_len;
   const names = (await get("v1/collections")).data.map((entry) => entry.id);
   $("#collections").replaceChildren(...names.map((value) => element("option", { value })));
-  if (names.length && !names.includes(collection())) $("#collection").value = names[0];
+  if (!localStorage.collection && names.length && !names.includes(collection())) $("#collection").value = names[0];
   await list();
 }
 
-async function add(documents) {
-  const buttons = document.querySelectorAll("#add button");
-  buttons.forEach((button) => (button.disabled = true));
+// `send` starts a job, which takes documents of any length.
+async function store(send) {
+  storing++;
   $("#status").textContent = "Precomputing …";
   try {
-    await call("v1/documents", { method: "POST", body: { collection: collection(), documents } });
+    let job = await (await send()).json();
+    $("#warnings").textContent = (job.warnings ?? []).join(" ");
+    while (["queued", "running"].includes(job.status)) {
+      $("#status").textContent = `Precomputing … ${job.completed} of ${job.total} done`;
+      await new Promise((resolve) => setTimeout(resolve, 300));
+      job = await get(`v1/jobs/${job.id}`);
+    }
+    if (job.errors.length) throw new Error(job.errors.map(({ id, message }) => `${id}: ${message}`).join(" "));
   } finally {
-    buttons.forEach((button) => (button.disabled = false));
+    storing--;
+    $("#status").textContent = "";
     await list();
   }
 }
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let held = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (held + read.value).split("\n\n");
-    held = events.pop();
-    for (const event of events.filter((event) => event !== "data: [DONE]")) {
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
+const add = (documents) =>
+  store(() => call("v1/documents", { method: "POST", body: { collection: collection(), documents, wait: false } }));
+
+// A file at a time, so that one which cannot be read keeps out no other.
+async function upload(files) {
+  const [name, failures, warnings] = [collection(), [], []];
+  for (const file of files) {
+    const body = new FormData();
+    Object.entries({ collection: name, wait: "false", file }).forEach((part) => body.append(...part));
+    try {
+      await store(() => call("v1/documents/upload", { method: "POST", body }));
+      warnings.push($("#warnings").textContent);
+    } catch (error) {
+      if (![400, 413].includes(error.status)) throw error;
+      failures.push(error.status === 413 ? `${file.name}: ${error.message}` : error.message);
     }
   }
+  $("#warnings").textContent = warnings.join(" ").trim();
+  if (failures.length) throw new Error(failures.join(" "));
 }
 
-// Streams one answer into its card. Returns the seconds to its first token, and the server's account.
-async function answer(request, blend, signal) {
-  const card = $(`#${blend.mode}`);
-  card.querySelector(".work").textContent = "Working …";
-  const started = performance.now();
-  const response = await call("v1/chat/completions", { method: "POST", body: { ...request, blend }, signal });
-  const seconds = (performance.now() - started) / 1000; // the server sends its headers with the first token
-  card.querySelector(".time").textContent = `First token in ${seconds.toFixed(2)} s`;
-  let account;
-  for await (const chunk of chunks(response)) {
-    card.querySelector(".answer").append(chunk.choices[0].delta.content ?? "");
-    account = chunk.blend;
-  }
-  const computed = (account.context_tokens - account.reused_tokens).toLocaleString();
-  card.querySelector(".work").textContent = `${computed} of ${account.context_tokens.toLocaleString()} tokens computed`;
-  return { seconds, account };
-}
-
-function passage(segment) {
-  const characters = Array.from(segment.text); // the server counts code points
-  const text = element("p", { className: "passage" });
-  let at = 0;
-  for (const { start, end, score } of segment.ranges) {
-    if (end <= at) continue;
-    const marked = characters.slice(Math.max(at, start), end).join("");
-    const title = score === null ? "" : `score ${score.toPrecision(2)}`;
-    text.append(characters.slice(at, start).join(""), element("mark", { title }, marked));
-    at = end;
-  }
-  text.append(characters.slice(at).join(""));
-  const about = `${segment.document_id ?? "inline"} · ${segment.source} · ${segment.recomputed} of ${segment.tokens}`;
-  return element("article", {}, element("p", { className: "quiet" }, about), text);
-}
-
-async function ask() {
-  asking?.abort();
-  const { signal } = (asking = new AbortController());
-  document.querySelectorAll(".answers p, #passages").forEach((part) => part.replaceChildren());
-  const ticked = listed.filter(({ id }) => !unticked.has(id)).map(({ id }) => ({ id }));
-  const request = {
-    messages: [{ role: "user", content: $("#question").value }],
-    collection: collection(),
-    ...($("#search").checked ? { retrieve: {} } : { documents: ticked }),
-    max_tokens: 96,
-    temperature: 0,
-    stream: true,
-  };
-  try {
-    const blended = await answer(request, { mode: "blend", ratio, explain: true, prefix_cache: false }, signal);
-    $("#passages").append(...blended.account.segments.map(passage));
-    if (ratio === null) {
-      $("#ratio").value = blended.account.ratio;
-      $("#ratio-value").value = `${blended.account.ratio.toFixed(2)}, the model's default`;
-    }
-    const full = await answer(request, { mode: "full", prefix_cache: false }, signal);
-    const gain = full.seconds / blended.seconds;
-    if (gain >= 1.05) $("#blend .time").append(`, ${gain.toFixed(1)}× sooner`);
-  } catch (error) {
-    if (!signal.aborted) document.querySelectorAll(".work").forEach((part) => part.replaceChildren());
-    throw error;
-  }
+function askNow() {
+  const given = $("#search").checked ? { retrieve: { top_k: TOP_K, cite: true } } : { documents: ticked().map(({ id }) => ({ id })) };
+  const titles = new Map(listed.map(({ id, title }) => [id, title ?? id]));
+  $("#ask").scrollIntoView({ block: "start" });
+  return ask($("#question").value, { collection: collection(), ...given }, ratio, titles, showRatio);
 }
 
 $("#key").onchange = reporting(connect);
-$("#collection").onchange = reporting(list);
+$("#collection").value = localStorage.collection ?? "default";
+$("#collection").onchange = reporting(() => {
+  localStorage.collection = collection();
+  forget();
+  return list();
+});
 $("#more").onclick = reporting(() => list(listed));
 $("#sample").onclick = reporting(async () => add(await get("playground/sample.json")));
 $("#add").onsubmit = reporting(async () => {
-  await add([{ title: $("#title").value, text: $("#text").value }]);
-  $("#add").reset();
+  const [title, text] = [$("#title").value, $("#text").value];
+  $("#add button").disabled = true;
+  try {
+    await add([{ title, text }]);
+  } finally {
+    $("#add button").disabled = false;
+  }
+  if ($("#title").value === title) $("#title").value = "";
+  if ($("#text").value === text) $("#text").value = "";
 });
-$("#ask").onsubmit = reporting(ask);
+$("#files").onchange = reporting(() => {
+  const files = [...$("#files").files];
+  $("#files").value = "";
+  return upload(files);
+});
+const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+document.ondragover = (event) => {
+  if (!hasFiles(event)) return;
+  event.preventDefault();
+  document.body.classList.add("dropping");
+};
+document.ondragleave = () => document.body.classList.remove("dropping");
+document.ondrop = (event) => {
+  document.body.classList.remove("dropping");
+  if (hasFiles(event)) reporting(() => upload([...event.dataTransfer.files]))(event);
+};
+$("#ask").onsubmit = reporting(askNow);
+$("#search").onchange = reporting(() => {
+  searchChosen = true;
+  return showScope();
+});
 $("#ratio").oninput = () => {
   ratio = $("#ratio").valueAsNumber;
   $("#ratio-value").value = ratio.toFixed(2);
 };
-$("#ratio").onchange = reporting(() => $("#question").value && ask());
+$("#ratio").onchange = reporting(() => $("#question").value && askNow());
+$("#error button").onclick = () => alertOf("");
 reporting(connect)();

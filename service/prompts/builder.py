@@ -1,7 +1,7 @@
 """Turns messages, a raw text or token ids into a prompt, and finds the segments among its tokens."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -12,14 +12,15 @@ from blender.prompt import Prompt, Span
 from service.errors import RequestError
 from service.prompts.alignment import align, spell_out, tokens_in
 from service.prompts.cutting import Segment, cut
-from service.prompts.layout import Finding, covers, joined, lay_out, stored_runs
-from service.prompts.messages import Layout, Message, Piece, Run, gaps
+from service.prompts.layout import Finding, lay_out, stored_runs
+from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, joined
 from service.prompts.rendering import Rendered, encode, render
 from service.prompts.turns import with_turns
-from storage.document import Passage
+from storage.document import Document, Passage
 from storage.keys import Scope
 
 _CHUNK = 1 << 16
+_CHARACTERS_A_TOKEN = 32
 _MERGED_TOKENS = 2  # so many of a passage's tokens may differ in any prompt
 _QUESTION_CHARACTERS = 300
 _QUESTION_MARK = re.compile(r"\?(?!\w)|[\uff1f\u061f]")
@@ -59,8 +60,19 @@ class PromptBuilder:
         self._tokenizer, self._max_model_len, self._longest = tokenizer, max_model_len, longest or max_model_len
         self._segment_tokens = min(SEGMENT_TOKENS, max_model_len // 2)
 
-    def cut(self, text: str) -> list[Segment]:
-        return cut(text, self._tokenizer, self._segment_tokens)
+    def cut(self, text: str | Document) -> Iterator[Segment]:
+        """The segments' places are in a document's body."""
+        whole = Document(text) if isinstance(text, str) else text
+        return cut(whole.body, self._tokenizer, self._segment_tokens, whole.page_starts_in_body, whole.cutting)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """A segment's tokens."""
+        return tuple(self._tokenizer.encode(text).ids)
+
+    def check_length(self, characters: int, param: str) -> None:
+        """For before texts are read or joined. Tokens are far shorter than this in any text that is worth reading."""
+        if characters > _CHARACTERS_A_TOKEN * self._max_model_len:
+            raise too_long(f"over {self._max_model_len}", self._max_model_len, param)
 
     def far_over(self, texts: Sequence[str], limit: int) -> bool:
         """Whether huge texts have over `limit` tokens, found without tokenising them all. For others it is false."""
@@ -136,7 +148,9 @@ class PromptBuilder:
         return self._assemble(encoding, [layout], {0: 0}, 0, scope, finding)
 
     def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
-        texts = [text for m in messages for text in (m.content, str(m.extras), *(d.body for d in m.documents))]
+        given = [text for m in messages for one in m.documents for text in (one.title or "", one.text)]
+        texts = [*given, *(text for m in messages for text in (m.content, str(m.extras)))]
+        self.check_length(sum(map(len, [*texts, *others])), param)
         if self.far_over([*texts, *others], self._max_model_len):
             raise too_long(f"over {self._max_model_len}", self._max_model_len, param)
 

@@ -4,27 +4,34 @@ A run that is too long is cut at its best boundary, and so on down. Among bounda
 whose following text hashes lowest. That depends on nearby text alone, so an edit leaves the other segments as they
 were, where filling segments from the front would shift every later one.
 
-Stored KV is found by a segment's tokens. A change to these rules turns what users have stored into misses.
+Stored KV is found by a segment's tokens, so a change to these rules needs a new `storage.document.CUTTING`, with the
+earlier ones kept. Those of version 1 are today's for a text without headings, blocks or pages, however long it is.
 """
 
 import bisect
 import re
 import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from blender.model.tokenizer import Tokenizer
+from service.prompts.messages import Run, covers, joined
+from storage.document import CUTTING
+from storage.outline import after_space, marks_of
 
-# Best first: paragraph, line, sentence, word. A cut is made where a match starts.
-_BOUNDARIES = [
+# Best first. A cut is made where a match starts.
+_PARAGRAPH, _LINE, _SENTENCE, _WORD = _BOUNDARIES = [
     re.compile(pattern)
     for pattern in (
-        r"(?<=\S)[^\S\n]*\n[^\S\n]*\n",
-        r"(?<=\S)[^\S\n]*\n",
+        r"(?<=\S)[^\S\n]*+\n[^\S\n]*+\n",
+        r"(?<=\S)[^\S\n]*+\n",
         r"(?<=[.!?])\s|(?<=[.!?][\"')\]\u201d])\s|(?<=[\u3002\uff01\uff1f])",
         r"(?<=\S)\s",
     )
 ]
 _HASHED_CHARACTERS = 24
+_PART_CHARACTERS = 1 << 18  # tokenised at once
 
 
 @dataclass(frozen=True)
@@ -37,29 +44,95 @@ class Segment:
     ranges: list[tuple[int, int]]
 
 
-def cut(text: str, tokenizer: Tokenizer, limit: int) -> list[Segment]:
-    """Segments of about `limit` tokens at most, in order. They cover all but the white space between them."""
-    whole = tokenizer.encode(text)
-    starts = [start for start, _ in whole.ranges]
-    segments = []
-    pending = [(0, len(text))]
-    while pending:
-        start, end = _trim(text, *pending.pop())
-        first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)
-        if last - first > limit:
-            # The margin keeps a title with its paragraph. It grows with the run, which bounds the work on text whose
-            # boundaries all hash alike.
-            margin = max(limit // 16, (last - first) // 256, 1)
-            middle = _best_boundary(text, starts[first + margin], starts[last - margin])
-            middle = starts[(first + last) // 2] if middle is None else middle
-            if start < middle < end:
+class _Structure:
+    """Where in a text a cut belongs, and where it does not. A run of each list holds the places within it."""
+
+    def __init__(self, text: str) -> None:
+        marks = list(marks_of(text))
+        self.blocks = [(mark.start + 1, mark.end) for mark in marks if not mark.heading]
+        # From within a heading to the start of what it heads. Headings in a row make one run.
+        self.leads = joined((mark.start, after_space(text, mark.end)) for mark in marks if mark.heading)
+        self.sections = [start for start, _ in self.leads]
+
+    def parts_heading(self, at: int) -> bool:
+        return covers(self.leads, (at - 1, at))
+
+
+def cut(
+    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), rules: int = CUTTING
+) -> Iterator[Segment]:
+    """Segments of about `limit` tokens at most, in order. They cover all but the white space between them.
+
+    `pages` has the places where pages start.
+    """
+    if rules == 1:
+        yield from _Cutter(text, tokenizer, limit, _Structure("")).segments(0, ())
+        return
+    start = 0
+    while start < len(text):
+        part = text[start : start + _PART_CHARACTERS]
+        structure = _Structure(part)
+        if start + len(part) < len(text):
+            avoided = [joined([*structure.leads, *structure.blocks]), structure.leads, []]
+            found = (_best(part, len(part) // 2, len(part), _BOUNDARIES, runs) for runs in avoided)
+            part = part[: next(filter(None, found), len(part))]
+        own = pages[bisect.bisect_right(pages, start) : bisect.bisect_left(pages, start + len(part))]
+        yield from _Cutter(part, tokenizer, limit, structure).segments(start, [at - start for at in own])
+        start += len(part)
+
+
+class _Cutter:
+    def __init__(self, text: str, tokenizer: Tokenizer, limit: int, structure: _Structure) -> None:
+        self._text, self._tokenizer, self._limit, self._structure = text, tokenizer, limit, structure
+        self._whole = tokenizer.encode(text)
+        self._starts = [start for start, _ in self._whole.ranges]
+        self._fitting = [run for run in structure.blocks if self._tokens(run[0] - 1, run[1]) <= limit]
+        self._edges = [at for start, end in self._fitting for at in (start - 1, end) if not structure.parts_heading(at)]
+        leads = [(start + 1, end + 1) for start, end in structure.leads]
+        self._kept_whole, self._kept_if_possible = (joined([*leads, *own]) for own in (self._fitting, structure.blocks))
+        self._leads = joined(leads)
+
+    def _tokens(self, start: int, end: int) -> int:
+        return bisect.bisect_left(self._starts, end) - bisect.bisect_left(self._starts, start)
+
+    def segments(self, offset: int, pages: Sequence[int]) -> Iterator[Segment]:
+        text, sections = self._text, self._structure.sections
+        # A heading at the foot of a page goes with the next.
+        breaks = [
+            sections[bisect.bisect_left(sections, at) - 1] if self._structure.parts_heading(at) else at for at in pages
+        ]
+        pending = list(pairwise([0, *breaks, len(text)]))[::-1]
+        while pending:
+            start, end = _trim(text, *pending.pop())
+            if (middle := self._middle(start, end)) is not None and start < middle < end:
                 pending += [(middle, end), (start, middle)]
-                continue
-        if start < end:
-            alone = whole if end - start == len(text) else tokenizer.encode(text[start:end])
-            if alone.ids:
-                segments.append(Segment(start, end, tuple(alone.ids), alone.ranges))
-    return segments
+            elif start < end:
+                alone = self._whole if end - start == len(text) else self._tokenizer.encode(text[start:end])
+                if alone.ids:
+                    yield Segment(offset + start, offset + end, tuple(alone.ids), alone.ranges)
+
+    def _middle(self, start: int, end: int) -> int | None:
+        """Where to cut the run, if anywhere."""
+        text, starts, limit = self._text, self._starts, self._limit
+        first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)
+        # A margin keeps a title with its paragraph, and a very short section with its neighbour. It grows with the
+        # run, which bounds the work on text whose boundaries all hash alike.
+        margin, least = (max(limit // share, (last - first) // 256, 1) for share in (16, 8))
+        if last - first > 2 * least:
+            low, high = starts[first + least], starts[last - least]
+            if (section := _lowest(text, low, high, _between(self._structure.sections, low, high))) is not None:
+                return section
+        if last - first <= limit:
+            return None
+        low, high = starts[first + margin], starts[last - margin]
+        return (
+            _best(text, low, high, (_PARAGRAPH, _LINE), self._kept_if_possible)
+            or _lowest(text, low, high, _between(self._edges, after_space(text, start) + 1, end))
+            or _best(text, low, high, _BOUNDARIES, self._kept_whole)
+            or _best(text, low, high, _BOUNDARIES, self._leads)
+            or _best(text, low, high, _BOUNDARIES, [])
+            or starts[(first + last) // 2]
+        )
 
 
 def _trim(text: str, start: int, end: int) -> tuple[int, int]:
@@ -69,11 +142,20 @@ def _trim(text: str, start: int, end: int) -> tuple[int, int]:
     return start + blank - run[:blank].endswith(" "), start + len(run)
 
 
-def _best_boundary(text: str, low: int, high: int) -> int | None:
+def _between(places: Sequence[int], low: int, high: int) -> Sequence[int]:
+    return places[bisect.bisect_left(places, low) : bisect.bisect_left(places, high)]
+
+
+def _best(text: str, low: int, high: int, kinds: Sequence[re.Pattern[str]], avoided: Sequence[Run]) -> int | None:
+    for pattern in kinds:
+        places = (match.start() for match in pattern.finditer(text, low, high))
+        if (found := _lowest(text, low, high, (at for at in places if not covers(avoided, (at, at + 1))))) is not None:
+            return found
+    return None
+
+
+def _lowest(text: str, low: int, high: int, places: Iterable[int]) -> int | None:
     def rank(at: int) -> tuple[int, int]:
         return zlib.crc32(text[at : at + _HASHED_CHARACTERS].encode()), abs(2 * at - low - high)
 
-    for pattern in _BOUNDARIES:
-        if found := [match.start() for match in pattern.finditer(text, low, high)]:
-            return min(found, key=rank)
-    return None
+    return min(places, key=rank, default=None)

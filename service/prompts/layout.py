@@ -1,6 +1,5 @@
 """Decides which runs of a request's texts are segments: documents, marked segments and pasted passages."""
 
-import bisect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +8,10 @@ from blender.model.tokenizer import Encoding
 from service.errors import RequestError
 from service.prompts.cutting import Segment
 from service.prompts.matching import Matcher, preamble_hash
-from service.prompts.messages import Layout, Message, Piece, Run, gaps, runs_of
+from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, joined, runs_of
 from storage.document import Document, Passage
 
-Cut = Callable[[str], list[Segment]]
+Cut = Callable[[str | Document], Iterable[Segment]]
 
 _MATCHED_SHARE = 0.9  # of a marked segment, for it to be served from other passages' KV
 _INSTRUCTION_CHARACTERS = 1024
@@ -55,8 +54,9 @@ def _is_quote(piece: Piece) -> bool:
     return piece.end - piece.start < _MATCHED_SHARE * len(piece.passage.text)
 
 
-def _own_pieces(text: str, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
-    for segment in cut(text):
+def _own_pieces(document: Document, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
+    text = document.body
+    for segment in cut(document):
         passage = replace(source, text=text[segment.start : segment.end])
         encoding = Encoding(list(segment.tokens), segment.ranges)
         yield Piece(start + segment.start, start + segment.end, passage, 0, encoding)
@@ -67,7 +67,7 @@ def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> It
     body, source = document.body, Passage("", document.id, document.collection)
     if found and not any(body[start:end].strip() for start, end in gaps((0, len(body)), runs_of(found))):
         return [replace(piece, passage=replace(source, text=piece.passage.text)) for piece in found]
-    return _own_pieces(body, 0, source, cut)
+    return _own_pieces(document, 0, source, cut)
 
 
 def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Sequence[Piece]], cut: Cut) -> Layout:
@@ -77,12 +77,14 @@ def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Seq
         found = in_inline[document.body] if document.collection is None else ()
         pieces += [piece.moved(at) for piece in _document_pieces(document, found, cut)]
         at += len(document.body) + 2
-    for passage in message.retrieved:
+    for index, passage in enumerate(message.retrieved):
+        at += len(message.label(index))
         pieces.append(Piece(at, at + len(passage.text), passage))
         at += len(passage.text) + 2
+    at = len(context := message.context)
     pieces += [piece.moved(at) for piece in content.pieces]
     plain, marked = ([(at + start, at + end) for start, end in runs] for runs in (content.plain, content.marked))
-    return Layout(message.context + content.text, pieces, plain, [(0, at), *marked])
+    return Layout(context + content.text, pieces, plain, [(0, at), *marked])
 
 
 def _split(
@@ -117,7 +119,7 @@ def _marked(content: str, run: Run, found: Sequence[Piece], cut: Cut) -> list[Pi
     if matched and sum(piece.end - piece.start for piece in matched) >= _MATCHED_SHARE * len(text.strip()):
         return matched
     # Without its leading space, a segment has the same key however the caller pads the separator.
-    return list(_own_pieces(text.lstrip(), run[1] - len(text.lstrip()), Passage(""), cut))
+    return list(_own_pieces(Document(text.lstrip()), run[1] - len(text.lstrip()), Passage(""), cut))
 
 
 def _without_preamble(messages: Sequence[Message], layouts: Sequence[Layout]) -> list[Layout]:
@@ -139,15 +141,3 @@ def _without_preamble(messages: Sequence[Message], layouts: Sequence[Layout]) ->
 def stored_runs(pieces: Sequence[Piece]) -> list[Run]:
     """Where stored documents' text stands. Learned text does not count, or learning would change a prompt's tokens."""
     return joined(runs_of(piece for piece in pieces if piece.passage.collection is not None))
-
-
-def joined(runs: Iterable[Run]) -> list[Run]:
-    """In order, with those that touch or overlap as one."""
-    ordered = sorted(runs)
-    whole = (0, max((end for _, end in ordered), default=0))
-    return list(gaps(whole, gaps(whole, ordered)))
-
-
-def covers(runs: Sequence[Run], inner: Run) -> bool:
-    at = bisect.bisect_right(runs, inner[0], key=lambda run: run[0])
-    return at > 0 and inner[1] <= runs[at - 1][1]

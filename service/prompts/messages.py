@@ -1,5 +1,6 @@
 """What a prompt is made from, and where passages lie in it."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,6 +11,8 @@ from storage.document import Document, Passage
 Run = tuple[int, int]
 """The characters [start, end) of a text."""
 
+_CITING = "Cite the passages that you use by their numbers, in square brackets."
+
 
 @dataclass(frozen=True)
 class Message:
@@ -19,12 +22,19 @@ class Message:
     retrieved: Sequence[Passage] = ()
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Further fields for the chat template, such as tool calls."""
+    cites: bool = False
+    """Whether the retrieved passages are numbered, for the answer to refer to."""
+
+    def label(self, index: int) -> str:
+        """What stands before a retrieved passage. It ends its line, so that the passage keeps its tokens."""
+        return f"[{index + 1}]\n" if self.cites else ""
 
     @property
     def context(self) -> str:
         """What stands before the content."""
-        bodies = [*(document.body for document in self.documents), *(passage.text for passage in self.retrieved)]
-        return "".join(f"{body}\n\n" for body in bodies)
+        bodies = [document.body for document in self.documents]
+        bodies += [self.label(index) + passage.text for index, passage in enumerate(self.retrieved)]
+        return "".join(f"{body}\n\n" for body in bodies + [_CITING] * bool(self.cites and self.retrieved))
 
     @property
     def text(self) -> str:
@@ -92,3 +102,15 @@ def gaps(run: Run, taken: Iterable[Run]) -> Iterator[Run]:
 
 def runs_of(pieces: Iterable[Piece]) -> list[Run]:
     return [(piece.start, piece.end) for piece in pieces]
+
+
+def joined(runs: Iterable[Run]) -> list[Run]:
+    """In order, with those that touch or overlap as one."""
+    ordered = sorted(runs)
+    whole = (0, max((end for _, end in ordered), default=0))
+    return list(gaps(whole, gaps(whole, ordered)))
+
+
+def covers(runs: Sequence[Run], inner: Run) -> bool:
+    at = bisect.bisect_right(runs, inner[0], key=lambda run: run[0])
+    return at > 0 and inner[1] <= runs[at - 1][1]

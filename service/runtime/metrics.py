@@ -1,6 +1,8 @@
 """Prometheus metrics. One that means the same as a metric of vLLM's has its name, with `kvblend:` for `vllm:`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,13 +11,45 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from service.answers.answering import Ending
 from service.engine import EngineClient
+from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
+from storage.catalog.catalog import Catalog
+from storage.catalog.upkeep import catalog_bytes
+from storage.errors import StoreError
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
 
 
+Figure = tuple[Any, str, str, float]
+"""A metric's kind, name, description and value."""
+
+
+@dataclass(frozen=True)
+class StoreGauges:
+    catalog: Catalog
+    jobs: JobRunner
+
+    def figures(self) -> Iterator[Figure]:
+        """Those that need the catalog are left out while it is down."""
+        disk, gauge, counter = self.catalog.disk, GaugeMetricFamily, CounterMetricFamily
+        yield counter, "store_evictions", "Segment files evicted for room.", disk.evictions
+        yield counter, "job_documents_failed", "Documents of jobs that failed here.", self.jobs.failed_documents
+        with suppress(StoreError):
+            yield gauge, "store_kv_bytes", "Segment files on this disk.", disk.used_bytes()
+            if (cap := disk.cap()) is not None:
+                yield gauge, "store_max_bytes", "The cap on them.", cap
+            yield gauge, "store_catalog_bytes", "The catalog's files on this disk.", catalog_bytes(self.catalog)
+            yield gauge, "store_disk_free_bytes", "Free on the store's disk.", disk.headroom.free
+            jobs = self.catalog.jobs.count()
+            yield gauge, "jobs_unfinished", "Jobs that are queued or running.", jobs["queued"] + jobs["running"]
+            yield gauge, "jobs_failed", "Failed jobs that are still listed.", jobs["failed"]
+
+
 class Metrics:
-    def __init__(self, model: str, engine: EngineClient, admitted: Callable[[], int], learner: Learner) -> None:
+    def __init__(
+        self, model: str, engine: EngineClient, admitted: Callable[[], int], learner: Learner, store: StoreGauges
+    ) -> None:
+        self._store = store
         self._model, self._engine, self._admitted, self._learner = model, engine, admitted, learner
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -57,7 +91,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         running = self._engine.thread.running if self._engine.loaded else 0
-        figures: list[tuple[Any, str, str, float]] = [
+        figures: list[Figure] = [
             (GaugeMetricFamily, "num_requests_running", "Requests on the engine.", running),
             (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._admitted() - running),
             (GaugeMetricFamily, "learning_backlog", "Prompts still to be learned from.", self._learner.backlog),
@@ -74,7 +108,7 @@ class Metrics:
                 (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens that prompt lookup drafted.", drafted),
                 (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Those that were right.", accepted),
             ]
-        for family, name, about, value in figures:
+        for family, name, about, value in (*figures, *self._store.figures()):
             metric = family(f"kvblend:{name}", about, labels=["model_name"])
             metric.add_metric([self._model], max(0, value))
             yield metric

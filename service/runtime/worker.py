@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from typing import Protocol, Self
@@ -24,7 +25,9 @@ from service.ingestion.learning.learner import Learner
 from service.ingestion.serving import Ingestor
 from service.ingestion.stores import kv_dtype_for, take_up
 from service.prompts.builder import TokenizedPrompt
-from service.runtime.metrics import Metrics
+from service.runtime.metrics import Metrics, StoreGauges
+from service.search.embeddings import load_embeddings
+from service.search.searcher import Searcher
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
 from storage.db.settings import DEFAULT_MAX_SIZE
@@ -67,14 +70,29 @@ class Worker:
         self.ingestor = Ingestor(self.engine, catalog)
         self.jobs = JobRunner(self.ingestor, shared=settings.cluster is not None)
         self._learner = Learner(self.ingestor, self.queries, settings.max_learned_size, enabled=settings.learn)
-        self.metrics = Metrics(settings.model.model, self.engine, lambda: self.admitted, self._learner)
+        store = StoreGauges(catalog, self.jobs)
+        self.metrics = Metrics(settings.model.model, self.engine, lambda: self.admitted, self._learner, store)
         self._catching_up = asyncio.Lock()
 
     @classmethod
     def start(cls, settings: ServerSettings, catalog: Catalog) -> Self:
         """The model loads in the background."""
         sys.setswitchinterval(_SWITCH_SECONDS)
-        return cls(settings, Engine(lambda: _load(settings, catalog), settings.scheduler), catalog)
+        made: Future[Self] = Future()
+
+        def load() -> Runtime:
+            runtime = _load(settings, catalog)
+            embeddings = load_embeddings(settings.embedding_model, settings.model.device, catalog)
+            made.result().ingestor.embedding.model = embeddings
+            return runtime
+
+        made.set_result(cls(settings, Engine(load, settings.scheduler), catalog))
+        return made.result()
+
+    @property
+    def searcher(self) -> Searcher:
+        self.engine.check_loaded()
+        return Searcher(self.catalog, self.ingestor.embedding.model, self.engine.run_now)
 
     def stop(self) -> None:
         self.engine.thread.stop()
@@ -89,7 +107,7 @@ class Worker:
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
         work = (self.jobs.run(), self._learner.run(), self._keep_tidy(), self._keep_rates_fresh())
-        return [asyncio.create_task(one) for one in work]
+        return [asyncio.create_task(one) for one in (*work, self.ingestor.embedding.run())]
 
     async def _keep_tidy(self) -> None:
         """Other processes see which segments this one reads, and it sees whose documents they delete."""
@@ -167,6 +185,7 @@ def _load(settings: ServerSettings, catalog: Catalog) -> Runtime:
     kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
     if max_size is None and (last := catalog.settings().max_size) is not None:
         max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
+    catalog.settings(max_tenant_size=settings.max_tenant_size)
     take_up(catalog, kv_dtype, max_size)
     on_gpu = settings.gpu_cache_size if model.kernels.device.type == "cuda" else None
     store = SegmentStore(catalog.disk, settings.memory_cache_size, on_gpu)

@@ -21,7 +21,15 @@ class Deletions:
         ).rowcount:
             connection.execute(deletions.insert(), {"tenant": tenant, "number": 1})
 
+    def known(self, tenant: str) -> int:
+        """How many it had had at the last `news`."""
+        return self._known.get(tenant, 0)
+
     def news(self) -> list[str]:
         """The tenants that have had any since the last call. One thread at a time may ask."""
         known, self._known = self._known, self._read()
         return [tenant for tenant, number in self._known.items() if number != known.get(tenant)]
+
+
+def deletions_of(connection: sa.Connection, tenant: str) -> int:
+    return connection.scalar(sa.select(deletions.c.number).filter_by(tenant=tenant)) or 0

@@ -4,17 +4,20 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import sqlalchemy as sa
 
 from storage.db.database import Database
+from storage.db.numbers import among, inserted
 from storage.db.schema import job_documents, jobs
 from storage.keys import Scope
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 
 _LOOK_AHEAD = 256  # steps, of which other replicas have reserved one each
+_KEPT_SECONDS, _KEPT_JOBS = 7 * 24 * 3600, 10_000  # finished ones, for each tenant
+_ERRORS_A_PAGE = 10_000
 _UNFINISHED = jobs.c.status.in_(["queued", "running"])
 
 
@@ -45,29 +48,49 @@ class Step:
     scope: Scope
     collection: str
     document: str
+    attempts: int
+    """How many in a row a process has begun and not outlived."""
 
 
 class Jobs:
     def __init__(self, database: Database) -> None:
         self._database, self._last_tenant = database, ""
 
-    def page(self, tenant: str, limit: int, *, only: str | None = None, after: str | None = None) -> list[Job]:
-        """Newest first."""
-        query = sa.select(jobs).filter_by(tenant=tenant).order_by(jobs.c.number.desc()).limit(limit)
+    def page(
+        self, tenant: str, limit: int, *, only: str | None = None, after: str | None = None
+    ) -> tuple[list[Job], bool]:
+        """Newest first, and whether more follow. Many errors make for a shorter page."""
+        query = sa.select(jobs).filter_by(tenant=tenant).order_by(jobs.c.number.desc()).limit(limit + 1)
         if only is not None:
             query = query.filter_by(id=only)
         with self._database.transaction() as connection:
             if after is not None:
                 last = connection.scalar(sa.select(jobs.c.number).filter_by(tenant=tenant, id=after))
                 query = query.where(jobs.c.number < (last or 0))
-            return [_job(connection, row) for row in connection.execute(query).all()]
+            rows, found, errors = connection.execute(query).all(), list[Job](), 0
+            while len(found) < min(limit, len(rows)) and errors < _ERRORS_A_PAGE:
+                found.append(_job(connection, rows[len(found)]))
+                errors += len(found[-1].errors)
+        return found, len(rows) > len(found)
+
+    def count(self) -> dict[str, int]:
+        """Of all tenants' jobs, by status."""
+        with self._database.transaction() as connection:
+            counts = connection.execute(sa.select(jobs.c.status, sa.func.count()).group_by(jobs.c.status))
+            return dict.fromkeys(get_args(JobStatus), 0) | {row[0]: row[1] for row in counts}
+
+    def prune(self) -> None:
+        old = jobs.c.finished < time.time() - _KEPT_SECONDS
+        with self._database.transaction() as connection:
+            if not connection.scalar(sa.select(sa.exists().where(old))):
+                return
+        with self._database.writing() as connection:
+            _remove(connection, sa.select(jobs.c.number).where(old))
 
     def cancel(self, tenant: str, name: str) -> None:
         """A finished job stays as it is."""
         with self._database.writing() as connection:
-            own = jobs.update().filter_by(tenant=tenant, id=name).where(_UNFINISHED)
-            number = connection.scalar(own.values(status="cancelled").returning(jobs.c.number))
-            connection.execute(job_documents.delete().filter_by(job=number, error=None))
+            cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.id == name)
 
     def start_step(self) -> Step | None:
         """The next tenant's first document that no other replica has. It comes again until it is finished."""
@@ -81,14 +104,20 @@ class Jobs:
         if row.status == "queued":
             with self._database.writing() as connection:
                 connection.execute(jobs.update().filter_by(number=row.number, status="queued").values(status="running"))
-        return Step(row.id, row.number, row.position, Scope(row.tenant, row.salt), row.collection, row.document)
+        scope = Scope(row.tenant, row.salt)
+        return Step(row.id, row.number, row.position, scope, row.collection, row.document, row.attempts)
+
+    def set_attempts(self, step: Step, attempts: int) -> None:
+        own = job_documents.update().filter_by(job=step.number, position=step.position)
+        with self._database.writing() as connection:
+            connection.execute(own.values(attempts=attempts))
 
     def _waiting(self) -> Iterator[sa.Row[*tuple[Any, ...]]]:
         """The first few steps of each job in turn. One query for all jobs would sort every step that is left."""
         in_turn = (jobs.c.tenant <= self._last_tenant, jobs.c.tenant, jobs.c.number)
         unfinished = sa.select(jobs.c.number).where(_UNFINISHED).order_by(*in_turn).limit(_LOOK_AHEAD)
         steps = (
-            sa.select(jobs, job_documents.c.position, job_documents.c.id.label("document"))
+            sa.select(jobs, *job_documents.c["position", "attempts"], job_documents.c.id.label("document"))
             .join(job_documents)
             .where(job_documents.c.error.is_(None))
             .order_by(job_documents.c.position)
@@ -109,14 +138,30 @@ class Jobs:
                 connection.execute(job.values(completed=jobs.c.completed + 1))
             left = sa.exists().where(job_documents.c.job == step.number)
             if not connection.scalar(sa.select(left.where(job_documents.c.error.is_(None)))):
-                failed = connection.scalar(sa.select(left))
-                connection.execute(job.where(_UNFINISHED).values(status="failed" if failed else "completed"))
+                status = "failed" if connection.scalar(sa.select(left)) else "completed"
+                connection.execute(job.where(_UNFINISHED).values(status=status, finished=int(time.time())))
+
+
+def cancel_jobs(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
+    own = sa.select(jobs.c.number).where(_UNFINISHED, *conditions)
+    connection.execute(job_documents.delete().filter_by(error=None).where(job_documents.c.job.in_(own)))
+    connection.execute(
+        jobs.update().where(_UNFINISHED, *conditions).values(status="cancelled", finished=int(time.time()))
+    )
+
+
+def _remove(connection: sa.Connection, select: sa.Select[Any]) -> None:
+    numbers = connection.scalars(select).all()
+    connection.execute(job_documents.delete().where(among(connection, job_documents.c.job, numbers)))
+    connection.execute(jobs.delete().where(among(connection, jobs.c.number, numbers)))
 
 
 def add_job(connection: sa.Connection, scope: Scope, collection: str, ids: Sequence[str]) -> Job:
     fields = {"tenant": scope.tenant, "salt": scope.salt, "collection": collection, "total": len(ids), "completed": 0}
-    new = jobs.insert().values(id=f"job-{uuid.uuid4().hex}", status="queued", created=int(time.time()), **fields)
-    row = connection.execute(new.returning(jobs)).one()
+    fields |= {"id": f"job-{uuid.uuid4().hex}", "status": "queued", "created": int(time.time())}
+    row = connection.execute(sa.select(jobs).filter_by(number=inserted(connection, jobs, fields))).one()
+    finished = sa.select(jobs.c.number).filter_by(tenant=scope.tenant).where(~_UNFINISHED)
+    _remove(connection, finished.order_by(jobs.c.number.desc()).offset(_KEPT_JOBS))
     steps = [{"job": row.number, "position": position, "id": name} for position, name in enumerate(ids)]
     connection.execute(job_documents.insert(), steps)
     return _job(connection, row)

@@ -1,38 +1,52 @@
 """The catalog's account of KV that was made from traffic. It is a cache: the least lately used goes first."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
+from storage.catalog.deletions import deletions_of
 from storage.db.database import Database
-from storage.db.schema import documents, learned, passages
+from storage.db.numbers import among
+from storage.db.schema import anchors, documents, learned, passages
 from storage.document import Document, Passage
+from storage.keys import place_of
 from storage.kv.disk_tier import DiskTier
-from storage.kv.references import let_go, unused
+from storage.kv.references import in_parts, let_go, unused
+from storage.search.anchors import anchors_of
 from storage.search.folding import fold
-from storage.search.indexing import Indexed, remove_passage
+from storage.search.indexing import Indexed, PassageRow, remove_passage
+
+_SHORT = 256  # characters. Such a text may have no anchors.
+_FOLDED_AT_ONCE = 1 << 18
 
 
 class Learned:
     def __init__(self, database: Database, disk: DiskTier) -> None:
         self._database, self._disk = database, disk
 
-    def add(self, tenant: str, space: int, passage: Passage, tokens: int, key: str, size: int) -> None:
-        """Accounts for a new KV file. If its document has changed or gone, the next `trim` removes it."""
+    def add(self, tenant: str, space: int, passage: Passage, tokens: int, key: str, size: int, deletions: int) -> None:
+        """Accounts for a new KV file. The next `trim` removes it if its document has changed or gone.
+
+        So it does if the tenant has had more than `deletions`, since the text may be that of a deleted document.
+        """
         with self._database.writing() as connection:
             if not unused(connection, [key]):  # the file had gone missing
                 return
-            if passage.collection is None:
-                owner = {"passage": Indexed.of(passage.text, space).add(connection, tokens, opening=passage.opening)}
-            else:
+            holder: dict[str, int] = {}
+            if passage.collection is not None:
                 address = {"tenant": tenant, "collection": passage.collection, "id": passage.document_id}
                 row = connection.execute(sa.select(documents).filter_by(**address)).first()
-                if row is None or fold(Document(row.text, title=row.title).body).find(fold(passage.text)) < 0:
-                    let_go(connection, [key])
-                    return
-                owner = {"document": row.number}
-            connection.execute(learned.insert().values(key=key, size=size, used=time.time(), **owner))
+                if row and _holds(Document(row.text, title=row.title).body, passage.text):
+                    holder["document"] = row.number
+            elif deletions_of(connection, tenant) == deletions:
+                indexed = Indexed.of(PassageRow(passage.text, tokens), space)
+                holder["passage"] = indexed.add(connection, opening=passage.opening)
+            if holder:
+                entry = {"key": key, "size": size, "used": time.time(), "owner": place_of(tenant)}
+                connection.execute(learned.insert().values(**entry, **holder))
+            else:
+                let_go(connection, [key])
 
     def has(self, key: str) -> bool:
         with self._database.transaction() as connection:
@@ -57,8 +71,36 @@ class Learned:
 
 
 def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> None:
-    rows = connection.execute(learned.delete().where(condition).returning(learned.c.key, learned.c.passage)).all()
+    rows = connection.execute(sa.select(learned.c.key, learned.c.passage).where(condition)).all()
+    for some in in_parts(rows):
+        connection.execute(learned.delete().where(learned.c.key.in_([key for key, _ in some])))
     for _, passage in rows:
         if passage is not None:
             remove_passage(connection, passage)
     let_go(connection, [key for key, _ in rows])
+
+
+def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -> None:
+    """Forgets the tenant's learned text, under any salt or model, that shares an anchor with these or lies in them.
+
+    Text that older formats learned has no owner, and counts as every tenant's.
+    """
+    own = sa.select(passages).join(learned).where(sa.or_(learned.c.owner == owner, learned.c.owner.is_(None)))
+    if not (spaces := connection.scalars(own.with_only_columns(passages.c.space).distinct()).all()):
+        return
+    short, copies = connection.execute(own.where(sa.func.length(passages.c.text) < _SHORT)).all(), set[int]()
+    for text in texts:
+        shared = (among(connection, anchors.c.space, spaces), among(connection, anchors.c.hash, dict(anchors_of(text))))
+        copies.update(connection.scalars(sa.select(anchors.c.passage).where(*shared)))
+        folded = fold(text)
+        copies.update(row.number for row in short if folded.find(fold(row.text)) >= 0)
+        if len(text) < _SHORT:
+            holding = own.with_only_columns(passages.c.number).where(passages.c.text.contains(text, autoescape=True))
+            copies.update(connection.scalars(holding))
+    forget(connection, among(connection, learned.c.passage, copies))
+
+
+def _holds(body: str, text: str) -> bool:
+    """Whatever its white space and escapes. Folding takes some tens of bytes for a character."""
+    wanted, starts = fold(text), range(0, len(body), _FOLDED_AT_ONCE)
+    return text in body or any(fold(body[at : at + _FOLDED_AT_ONCE + 4 * len(text)]).find(wanted) >= 0 for at in starts)

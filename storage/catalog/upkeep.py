@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from storage.catalog.catalog import Catalog
 from storage.db.schema import FORMAT, documents, files, learned, passages, segments
 from storage.db.sqlite import CATALOG
-from storage.kv import ledger
+from storage.errors import StoreFullError
 from storage.kv.disk_tier import ASIDE
 from storage.kv.references import in_parts, unused
 
@@ -43,24 +44,33 @@ def count_documents(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
 
 def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
     """With a tenant, the documents, tokens and segments are its own. Files are always the whole store's."""
-    aside = files.c.name.endswith(ASIDE)
-    queries = {
-        "segments_without_kv": sa.select(sa.func.count(segments.c.key.distinct()))
-        .join(documents)
-        .where(_of(tenant), ~sa.exists().where(files.c.name == segments.c.key)),
-        "files": sa.select(sa.func.count()).select_from(files).where(~aside),
-        "files_set_aside": sa.select(sa.func.count()).select_from(files).where(aside),
-        "learned_bytes": sa.select(sa.func.sum(files.c.size)).join(learned, learned.c.key == files.c.name),
-    }
+    sizes = {}
+    for name, path in _on_disk(catalog).items():
+        with suppress(FileNotFoundError):
+            sizes[name] = path.stat().st_size
     with catalog.database.transaction() as connection:
-        counts = {name: connection.scalar(query) or 0 for name, query in queries.items()}
-        counts["kv_bytes"] = ledger.bytes_used(connection)
+        learned_keys = connection.scalars(sa.select(learned.c.key)).all()
+    aside = sum(name.endswith(ASIDE) for name in sizes)
     return {
         **count_documents(catalog, tenant),
-        **counts,
+        "segments_without_kv": len(keys_of(catalog, tenant) - sizes.keys()),
+        "files": len(sizes) - aside,
+        "files_set_aside": aside,
+        "learned_bytes": sum(sizes.get(key, 0) for key in learned_keys),
+        "kv_bytes": sum(sizes.values()),
         "max_store_bytes": catalog.settings().max_size,
-        "catalog_bytes": sum(path.stat().st_size for path in catalog.disk.root.glob(f"{CATALOG}*")),
+        "catalog_bytes": catalog_bytes(catalog),
+        "free_bytes": catalog.disk.headroom.free,
     }
+
+
+def catalog_bytes(catalog: Catalog) -> int:
+    """In the folder. A cluster's replica has only its ledger there."""
+    total = 0
+    for path in catalog.disk.root.glob(f"{CATALOG}*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
 
 
 def verify(catalog: Catalog, tenant: str | None, track: Callable[[Sequence[str]], Iterable[str]]) -> Iterator[Damage]:
@@ -87,6 +97,8 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
     """Removes files that nothing uses or that were set aside, and corrects the ledger."""
     disk, removed, freed = catalog.disk, 0, 0
     disk.clear_incoming()
+    with suppress(StoreFullError):
+        disk.make_free(0)
     for stray in disk.root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
         stray.unlink(missing_ok=True)
     names = sorted(_names(catalog))
@@ -107,14 +119,16 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
     return {"removed_files": removed, "freed_bytes": freed}
 
 
+def _on_disk(catalog: Catalog) -> dict[str, Path]:
+    root = catalog.disk.root
+    aside = {path.name: path for path in root.glob(f"damaged/*{ASIDE}")}
+    return {path.stem: path for path in root.glob("segments/*/*.safetensors")} | aside
+
+
 def _names(catalog: Catalog) -> set[str]:
     """Of the files on disk, and of those in the ledger."""
-    root = catalog.disk.root
-    names = {path.stem for path in root.glob("segments/*/*.safetensors")} | {
-        path.name for path in root.glob(f"damaged/*{ASIDE}")
-    }
     with catalog.database.transaction() as connection:
-        return names | set(connection.scalars(sa.select(files.c.name)))
+        return {*_on_disk(catalog), *connection.scalars(sa.select(files.c.name))}
 
 
 def keys_of(catalog: Catalog, tenant: str | None) -> set[str]:

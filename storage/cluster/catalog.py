@@ -47,8 +47,9 @@ class SharedCatalog(Catalog):
 
     def settings(self, **changes: Any) -> StoreSettings:
         """A cap is this disk's own. The object store has none."""
-        if "max_size" in changes:
-            change_settings(self._local, max_size=changes.pop("max_size"))
+        change_settings(
+            self._local, **{cap: changes.pop(cap) for cap in ("max_size", "max_tenant_size") & changes.keys()}
+        )
         return super().settings(**changes)
 
     def close(self) -> None:

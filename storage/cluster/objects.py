@@ -1,16 +1,19 @@
 """Segment files in an S3-compatible object store."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from storage.errors import StoreError, UnreachableError
+from storage.kv.references import in_parts
 
 _CONFIG = Config(
     connect_timeout=3,
@@ -22,6 +25,10 @@ _CONFIG = Config(
     response_checksum_validation="when_required",
 )
 _ENDING = ".safetensors"
+_DELETED_AT_ONCE = 1000  # S3's limit
+_NO_BATCHES = (400, 405, 501)  # from a store that lacks DeleteObjects, or the checksum that boto3 sends with it
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,10 +86,38 @@ class Objects:
         with self._calling():
             self._client.put_object(Bucket=self._bucket, Key=self._name(key), Body=content)
 
-    def delete(self, keys: Collection[str]) -> None:
-        for key in keys:
-            with self._calling(may_be_absent=True):
-                self._client.delete_object(Bucket=self._bucket, Key=self._name(key))
+    def delete(self, keys: Collection[str]) -> set[str]:
+        """Returns those that may still be there. A store that will not delete is not `down` for reads."""
+        left, cause = set(keys), None
+        for some in () if self.down else in_parts(keys, _DELETED_AT_ONCE):
+            names = {self._name(key): key for key in some}
+            try:
+                refusals = self._delete(list(names))
+            except (BotoCoreError, ClientError) as error:
+                cause = str(error)
+                break
+            left -= {key for name, key in names.items() if name not in refusals}
+            cause = next(iter(refusals.values()), cause)
+        if cause:
+            log.warning("%s objects stay in %s for now, as deleting failed: %s", len(left), self._address, cause)
+        return left
+
+    def _delete(self, names: list[str]) -> dict[str, str]:
+        """The error for each object that is refused."""
+        try:
+            listed: Any = {"Objects": [{"Key": name} for name in names], "Quiet": True}
+            errors = self._client.delete_objects(Bucket=self._bucket, Delete=listed).get("Errors", ())
+        except ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] not in _NO_BATCHES:
+                raise
+            for name in names:
+                try:
+                    self._client.delete_object(Bucket=self._bucket, Key=name)
+                except ClientError as failure:
+                    if failure.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
+                        raise
+            return {}
+        return {one["Key"]: one["Code"] for one in errors if one["Code"] != "NoSuchKey"}
 
     def pages(self) -> Iterator[list[StoredObject]]:
         with self._calling():

@@ -2,7 +2,7 @@
 
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,15 @@ import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, SQLAlchemyError
 
 from storage.cluster import schema
+from storage.cluster.signs import PostgresSigns
 from storage.db.database import LOCK_SECONDS, Database
 from storage.db.schema import FORMAT
 from storage.db.settings import StoreSettings, write_settings
+from storage.db.signs import SignIndex
 from storage.errors import NameTooLongError, NoStoreError, StoreError, StoreFullError, UnreachableError
 
 _WRITERS = "1802920556, 0"  # a pair, because the locks on work are single numbers
+_OBJECTS = 1802920557
 _DISK_FULL, _INDEX_ROW_TOO_LARGE = "53100", "54000"
 _CONNECTING = {"connect_timeout": "5", "keepalives_idle": "10", "keepalives_interval": "3", "keepalives_count": "3"}
 # With the keepalives, the server frees a lost machine's locks within half a minute.
@@ -31,13 +34,14 @@ class PostgresDatabase(Database):
         url = _parse(address)
         self._name = url.set(query={}).render_as_string(hide_password=True)
         # Parameters are users' text, which must not reach a log through an error.
-        self._engine = sa.create_engine(
-            url.set(drivername="postgresql+psycopg", query=_CONNECTING | dict(url.query)),
-            client_encoding="utf8",
-            hide_parameters=True,
-            pool_pre_ping=True,
-        )
-        sa.event.listen(self._engine, "connect", _configure, insert=True)
+        url = url.set(drivername="postgresql+psycopg", query=_CONNECTING | dict(url.query))
+        # Those who wait for an object store must not use up the connections that queries need.
+        self._engine, self._lockers = engines = [
+            sa.create_engine(url, client_encoding="utf8", hide_parameters=True, pool_pre_ping=True, pool_size=size)
+            for size in (5, 1)
+        ]
+        for engine in engines:
+            sa.event.listen(engine, "connect", _configure, insert=True)
         self._turn, self._holder = threading.RLock(), threading.local()
         self._reservation: sa.Connection | None = None
         try:
@@ -117,6 +121,22 @@ class PostgresDatabase(Database):
             with connection.begin():
                 return bool(connection.scalar(sa.select(sa.func.pg_try_advisory_lock(sa.cast(work, sa.BigInteger)))))
 
+    @contextmanager
+    def holding(self, keys: Collection[str], *, wait: bool) -> Iterator[list[str]]:
+        """Locks the segments' objects, apart from the writers' lock. Unless it may `wait`, it gives those it got."""
+        function = sa.func.pg_advisory_lock if wait else sa.func.pg_try_advisory_lock
+        key = sa.func.unnest(sa.literal(sorted(keys), sa.ARRAY(sa.Text))).column_valued()
+        with self._explained(), self._lockers.connect() as connection:
+            try:
+                taken = connection.execute(sa.select(key, function(_OBJECTS, sa.func.hashtext(key)))).all()
+                connection.commit()
+                yield [row[0] for row in taken if wait or row[1]]
+            finally:
+                _unlock(connection)
+
+    def sign_index(self, model: int, dimensions: int) -> SignIndex:
+        return PostgresSigns(self, model, dimensions)
+
     def scrub(self) -> None:
         """That is up to the server's vacuum, and to how long it keeps its log."""
 
@@ -127,6 +147,7 @@ class PostgresDatabase(Database):
     def close(self) -> None:
         self.reserve(None)
         self._engine.dispose()
+        self._lockers.dispose()
 
 
 def _parse(address: str) -> sa.URL:

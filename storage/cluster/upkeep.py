@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+import sqlalchemy as sa
+
 from storage.catalog.upkeep import Damage, count_documents, keys_of, users_of
 from storage.cluster.catalog import SharedCatalog
 from storage.cluster.copies import forget_lost_disks
 from storage.cluster.disk_tier import UNCLAIMED_FOR
+from storage.db.schema import garbage
 from storage.errors import DamagedSegmentError, writing_to_disk
-from storage.kv.references import unused
+from storage.kv.references import let_go, unused
 from storage.kv.segment_format import check_file
 
 
@@ -49,8 +52,11 @@ def collect_garbage(catalog: SharedCatalog, tenant: str | None = None) -> dict[s
     for page in catalog.objects.pages() if tenant is None else ():
         old = {one.key: one.size for one in page if one.written < spared}
         with catalog.database.writing() as connection:
-            catalog.objects.delete(free := unused(connection, old))
-        sizes += [old[key] for key in free]
+            let_go(connection, free := unused(connection, old))
+        catalog.disk.sweep(free)
+        with catalog.database.transaction() as connection:
+            left = set(connection.scalars(sa.select(garbage.c.key)))
+        sizes += [old[key] for key in free - left]
     with catalog.database.writing() as connection:
         forget_lost_disks(connection)
     return {"removed_files": len(sizes), "freed_bytes": sum(sizes)}

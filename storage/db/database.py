@@ -9,6 +9,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from storage.db.schema import FORMAT, store_format
+from storage.db.signs import SignIndex
 from storage.errors import StoreError
 
 T = TypeVar("T")
@@ -40,6 +41,10 @@ class Database(ABC):
     @abstractmethod
     def check(self) -> None:
         """Raises StoreError if the database has gone."""
+
+    @abstractmethod
+    def sign_index(self, model: int, dimensions: int) -> SignIndex:
+        """Raises StoreError if this database cannot compare vectors."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -3,8 +3,9 @@
 import re
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import BIT
 
-FORMAT = 3
+FORMAT = 4
 
 
 class _WithoutNul(sa.TypeDecorator[str]):
@@ -20,15 +21,26 @@ class _WithoutNul(sa.TypeDecorator[str]):
         return value and re.sub("\1([\1\2])", lambda escape: chr(ord(escape[1]) - 1), value)
 
 
+class _Bits(sa.TypeDecorator[bytes]):
+    """Bytes as a bit string, which is the type that PostgreSQL and pgvector count bits of."""
+
+    impl = BIT(varying=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: bytes | None, dialect: sa.Dialect) -> str | None:
+        return None if value is None else f"{int.from_bytes(value):0{8 * len(value)}b}"
+
+
+SIGNS = sa.LargeBinary().with_variant(_Bits(), "postgresql")
 TEXT = sa.Text().with_variant(_WithoutNul(), "postgresql")
-_NUMBER = sa.Integer().with_variant(sa.BigInteger(), "postgresql")  # SQLite numbers only an INTEGER key by itself
+NUMBER = sa.Integer().with_variant(sa.BigInteger(), "postgresql")  # SQLite numbers only an INTEGER key by itself
 
 tables = sa.MetaData()
 store_format = sa.Table("store_format", tables, sa.Column("version", sa.Integer, primary_key=True))
 documents = sa.Table(
     "documents",
     tables,
-    sa.Column("number", _NUMBER, primary_key=True),
+    sa.Column("number", NUMBER, primary_key=True),
     sa.Column("tenant", TEXT, nullable=False),
     sa.Column("collection", TEXT, nullable=False),
     sa.Column("id", TEXT, nullable=False),
@@ -36,6 +48,10 @@ documents = sa.Table(
     sa.Column("metadata", sa.JSON, nullable=False),
     sa.Column("text", TEXT, nullable=False),
     sa.Column("source", TEXT),
+    sa.Column("own_title", TEXT),  # the one in a file's text, which is shown if it has no other
+    sa.Column("page_starts", sa.JSON),
+    sa.Column("cutting", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("salt", TEXT, nullable=False, server_default=""),  # the last that it was sent with, for a restore
     sa.UniqueConstraint("tenant", "collection", "id", name="documents_by_id"),
 )
 # The KV that a document uses: one set of rows for each model, recipe and salt that it was precomputed under.
@@ -49,7 +65,7 @@ segments = sa.Table(
 passages = sa.Table(
     "passages",
     tables,
-    sa.Column("number", _NUMBER, primary_key=True),
+    sa.Column("number", NUMBER, primary_key=True),
     sa.Column("document", sa.ForeignKey("documents.number"), index=True),
     sa.Column("space", sa.BigInteger, nullable=False),
     sa.Column("shelf", sa.BigInteger),
@@ -57,6 +73,9 @@ passages = sa.Table(
     sa.Column("terms", sa.Integer, nullable=False),
     sa.Column("opening", TEXT),
     sa.Column("text", TEXT, nullable=False),
+    sa.Column("start", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("heading", TEXT),
+    sa.Column("page", sa.Integer),
     sa.Index("passages_by_shelf", "shelf", "terms"),
     sqlite_autoincrement=True,  # a number is never used again, so a stray index row cannot point at another's text
 )
@@ -65,17 +84,36 @@ anchors = sa.Table(
     tables,
     sa.Column("space", sa.BigInteger, primary_key=True),
     sa.Column("hash", sa.BigInteger, primary_key=True),
-    sa.Column("passage", _NUMBER, primary_key=True),
+    sa.Column("passage", NUMBER, primary_key=True),
     sa.Column("position", sa.Integer, nullable=False),
     sqlite_with_rowid=False,
 )
 postings = sa.Table(
     "postings",
     tables,
-    sa.Column("shelf", sa.BigInteger, primary_key=True),
-    sa.Column("term", TEXT, primary_key=True),
-    sa.Column("passage", _NUMBER, primary_key=True),
+    sa.Column("term", sa.BigInteger, primary_key=True),  # a hash of the shelf and the term
+    sa.Column("passage", NUMBER, primary_key=True),
     sa.Column("occurrences", sa.Integer, nullable=False),
+    sa.Column("length", sa.Integer, nullable=False),  # the passage's, in terms
+    sqlite_with_rowid=False,
+)
+vectors = sa.Table(
+    "vectors",
+    tables,
+    sa.Column("passage", NUMBER, primary_key=True),
+    sa.Column("model", sa.BigInteger, primary_key=True),
+    sa.Column("part", sa.Integer, primary_key=True),
+    sa.Column("shelf", sa.BigInteger, nullable=False),
+    sa.Column("signs", SIGNS, nullable=False),
+    sa.Column("levels", sa.LargeBinary, nullable=False),
+    sa.Index("vectors_by_shelf", "shelf", "model", "passage", "signs"),
+)
+attributes = sa.Table(
+    "attributes",
+    tables,
+    sa.Column("field", sa.BigInteger, primary_key=True),  # a hash of the shelf and the field's name
+    sa.Column("value", TEXT, primary_key=True),
+    sa.Column("document", NUMBER, primary_key=True, index=True),
     sqlite_with_rowid=False,
 )
 # KV made from traffic: for a passage of its own, or for a document that was stored under another salt or model.
@@ -87,11 +125,12 @@ learned = sa.Table(
     sa.Column("document", sa.ForeignKey("documents.number"), index=True),
     sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("used", sa.Float, nullable=False, index=True),
+    sa.Column("owner", sa.BigInteger),  # a hash of the tenant, which formats before 4 did not record
 )
 jobs = sa.Table(
     "jobs",
     tables,
-    sa.Column("number", _NUMBER, primary_key=True),
+    sa.Column("number", NUMBER, primary_key=True),
     sa.Column("id", TEXT, nullable=False, unique=True),
     sa.Column("tenant", TEXT, nullable=False, index=True),
     sa.Column("salt", TEXT, nullable=False),
@@ -100,6 +139,7 @@ jobs = sa.Table(
     sa.Column("created", sa.BigInteger, nullable=False),
     sa.Column("total", sa.Integer, nullable=False),
     sa.Column("completed", sa.Integer, nullable=False),
+    sa.Column("finished", sa.BigInteger, index=True),
 )
 # A job's documents that are still to do, and those that failed.
 job_documents = sa.Table(
@@ -109,6 +149,7 @@ job_documents = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True),
     sa.Column("id", TEXT, nullable=False),
     sa.Column("error", TEXT),
+    sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),  # in a row, that the process did not outlive
 )
 # The ledger: a row for each file on disk, and their sum.
 files = sa.Table(
@@ -117,12 +158,21 @@ files = sa.Table(
     sa.Column("name", TEXT, primary_key=True),
     sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("used", sa.Float, nullable=False),
-    sa.Index("files_by_use", "used", "name"),
+    sa.Column("owner", sa.BigInteger),
+    sa.Column("priority", sa.Integer, nullable=False, server_default="1"),  # 0 is evicted first
+    sa.Index("files_by_use", "priority", "used", "name"),
+    sa.Index("files_by_owner", "owner", "size"),
 )
 totals = sa.Table("totals", tables, sa.Column("file_bytes", sa.BigInteger, nullable=False))
 # Keys whose files are to be removed, unless something has claimed them again.
 garbage = sa.Table("garbage", tables, sa.Column("key", TEXT, nullable=False))
-settings = sa.Table("settings", tables, sa.Column("max_size", sa.BigInteger), sa.Column("kv_dtype", TEXT))
+settings = sa.Table(
+    "settings",
+    tables,
+    sa.Column("max_size", sa.BigInteger),
+    sa.Column("kv_dtype", TEXT),
+    sa.Column("max_tenant_size", sa.BigInteger),
+)
 # How many documents each tenant has had deleted, by which a server notices another process's deletes.
 deletions = sa.Table(
     "deletions",

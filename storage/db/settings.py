@@ -17,6 +17,8 @@ class StoreSettings:
     """The cap on the segment files' bytes, if there is one."""
     kv_dtype: str | None = None
     """None until a model has used the store."""
+    max_tenant_size: int | None = None
+    """The cap on any one tenant's share of them."""
 
 
 def read_settings(connection: sa.Connection) -> StoreSettings:

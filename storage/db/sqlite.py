@@ -1,7 +1,8 @@
 """The database in a store's folder, and the file lock that all who write there take."""
 
-import shutil
-from collections.abc import Iterator
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,34 +13,55 @@ from sqlalchemy.exc import DBAPIError
 
 from storage.db.database import LOCK_SECONDS, POLL_SECONDS, Database
 from storage.db.schema import FORMAT
+from storage.db.signs import SignIndex, SqliteVec
 from storage.durable import make_folder
 from storage.errors import StoreError, StoreFullError, writing_to_disk
+from storage.headroom import Headroom
 
 CATALOG = "catalog.sqlite"
 _BUSY_SECONDS = 30
-_NO_ROOM_BYTES = 1 << 20
+_PAGE_BYTES, _CHECKPOINT_PAGES = 4096, 1000
+_OLDEST_SQLITE = (3, 27)  # for VACUUM INTO
 
 
 class SqliteDatabase(Database):
     def __init__(self, store: Path) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            found = f"This Python has SQLite {sqlite3.sqlite_version}, and a store needs 3.27"
+            raise StoreError(f"{found}. Use a Python from conda-forge or python.org, or the Docker image.")
         self.root, self.needs_scrub = store, False
+        self.evict: Callable[[], None] = lambda: None
+        """Called under the lock before a write, when the disk is nearly full."""
+        self._identity: os.stat_result | None = None
         try:
             make_folder(store)
+            self.headroom = Headroom(store)
         except OSError as error:
             raise StoreError(f"The store {store} cannot be opened: {error.strerror}.") from error
+        if self.headroom.is_exhausted:
+            self.headroom.rescue()
         self._lock = filelock.FileLock(store.absolute() / "lock")
         url = sa.URL.create("sqlite", database=str(store / CATALOG))
         # Parameters are users' text, which must not reach a log through an error.
         self._engine = sa.create_engine(
             url, connect_args={"timeout": _BUSY_SECONDS}, hide_parameters=True, max_overflow=-1
         )
-        sa.event.listen(self._engine, "connect", _configure)
+        sa.event.listen(self._engine, "connect", self._configure)
         try:
             if self._version(str(self.root)) != FORMAT:
                 self._migrate()
+            self._identity = os.stat(store / CATALOG)
         except BaseException:
             self.close()
             raise
+
+    def _configure(self, connection: Any, _: object) -> None:
+        pages = min(_CHECKPOINT_PAGES, self.headroom.margin // 8 // _PAGE_BYTES + 1)  # the log must fit a small disk
+        connection.execute("PRAGMA synchronous=FULL")
+        connection.execute("PRAGMA secure_delete=ON")
+        connection.execute("PRAGMA cache_size=-16384")  # KiB
+        connection.execute(f"PRAGMA wal_autocheckpoint={pages}")
+        connection.execute(f"PRAGMA journal_size_limit={2 * pages * _PAGE_BYTES}")
 
     def _migrate(self) -> None:
         from storage.db.migrations import migrate  # Alembic takes a while to import
@@ -61,6 +83,7 @@ class SqliteDatabase(Database):
 
     @contextmanager
     def lock(self) -> Iterator[None]:
+        self.check()  # or taking the lock would make the folder anew
         with writing_to_disk():
             try:
                 self._lock.acquire(LOCK_SECONDS, poll_interval=POLL_SECONDS)
@@ -73,27 +96,41 @@ class SqliteDatabase(Database):
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
+        """Writes to a file that has been removed succeed, so one counts only if the catalog is still there after it."""
+        self.check()
         try:
             with self._engine.begin() as connection:
                 yield connection
+            self.check()
         except DBAPIError as error:
             name = getattr(error.orig, "sqlite_errorname", "")
-            full = name == "SQLITE_FULL" or (name.startswith("SQLITE_IOERR") and self._has_no_room())
+            full = name == "SQLITE_FULL" or (name.startswith("SQLITE_IOERR") and self.headroom.is_exhausted)
             kind = StoreFullError if full else StoreError
             raise kind(f"The catalog of the store {self.root} cannot be used: {error.orig}.") from error
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self.lock():
+            if self.headroom.free < self.headroom.margin // 2:
+                self.evict()
+            if self.headroom.is_exhausted:
+                self.headroom.release_reserve()
+            with self.transaction() as connection:
+                yield connection
+
+    def sign_index(self, model: int, dimensions: int) -> SignIndex:
+        return SqliteVec(self._engine)
 
     def reserve(self, work: int | None) -> bool:
         """A folder has one server as a rule, and work that two do twice comes to no harm."""
         return True
 
     def check(self) -> None:
-        if not (self.root / CATALOG).is_file():
-            raise StoreError("The store's folder has gone.")
-
-    def _has_no_room(self) -> bool:
+        """Open connections keep the file's inode from being used again."""
         with suppress(OSError):
-            return shutil.disk_usage(self.root).free < _NO_ROOM_BYTES
-        return False
+            if self._identity is None or os.path.samestat(self._identity, os.stat(self.root / CATALOG)):
+                return
+        raise StoreError("The store's catalog has been removed or replaced. Put it back, or restart the server.")
 
     def scrub(self) -> None:
         """Empties the write-ahead log, which still holds deleted text. A long read can put that off."""
@@ -107,9 +144,3 @@ class SqliteDatabase(Database):
 
     def close(self) -> None:
         self._engine.dispose()
-
-
-def _configure(connection: Any, _: object) -> None:
-    connection.execute("PRAGMA synchronous=FULL")
-    connection.execute("PRAGMA secure_delete=ON")
-    connection.execute("PRAGMA cache_size=-16384")  # KiB

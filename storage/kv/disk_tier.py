@@ -1,4 +1,4 @@
-"""Segment files in sharded folders, under a cap on their bytes. Any thread of any process may use it.
+"""Segment files in sharded folders, under caps on their bytes. Any thread of any process may use it.
 
 A change to the files is made under the store's lock, and their names are first put in a journal. The ledger is then
 brought in line with the disk for those names, by this process or, if it is killed, by the next to take the lock.
@@ -9,7 +9,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -19,7 +19,10 @@ from storage.db.settings import read_settings
 from storage.db.sqlite import SqliteDatabase
 from storage.durable import make_folder, sync_folder, write_synced
 from storage.errors import DamagedSegmentError, StoreFullError, writing_to_disk
+from storage.headroom import JOURNAL
 from storage.kv import ledger
+from storage.kv.eviction import Eviction
+from storage.kv.ledger import NOBODY, Owner
 from storage.kv.references import garbage_in_parts, unused
 from storage.kv.segment_format import check_file
 
@@ -32,8 +35,15 @@ log = logging.getLogger(__name__)
 class DiskTier:
     def __init__(self, database: SqliteDatabase) -> None:
         self.root, self._database = database.root, database
-        self._incoming, self._journal = self.root / "incoming", self.root / "journal"
+        self._incoming, self._journal = self.root / "incoming", self.root / JOURNAL
         self._uses: dict[str, float] = {}
+        self._owners: dict[str, Owner] = {}
+        self._unsettled: set[str] = set()
+        self.headroom, self.evictions = database.headroom, 0
+        database.evict = self._evict_for_catalog
+
+    def check(self) -> None:
+        self._database.check()
 
     def path(self, name: str) -> Path:
         if name.endswith(ASIDE):
@@ -62,18 +72,24 @@ class DiskTier:
         """It reaches the ledger with the next write or `tidy`, so that a query never waits for the lock."""
         self._uses[key] = time.time()
 
-    def write(self, key: str, content: bytes) -> None:
-        """When this returns the file is durable. Others are evicted only once its bytes are safely on the disk."""
+    def note_owner(self, key: str, owner: Owner) -> None:
+        """It reaches the ledger as a use does."""
+        self._owners[key] = owner
+
+    def write(self, key: str, content: bytes, owner: Owner = NOBODY) -> None:
+        """When this returns the file is durable. A cap evicts others only once its bytes are safely on the disk."""
+        self.make_free(len(content), owner)
         temporary, path = self._incoming / f"{uuid.uuid4().hex}.tmp", self.path(key)
         with writing_to_disk(), self.filling():
             try:
                 write_synced(temporary, content)
                 make_folder(path.parent)
                 with self._database.lock():
-                    self._make_room(len(content), key)
+                    self._make_room(len(content), owner, key)
                     with self.changing([key]):
                         temporary.replace(path)
                         self.note_use(key)
+                        self.note_owner(key, owner)
             finally:
                 temporary.unlink(missing_ok=True)
             sync_folder(path.parent)
@@ -95,6 +111,7 @@ class DiskTier:
 
     @contextmanager
     def _folder_lock(self) -> Iterator[int]:
+        self.check()  # or this would make the store's folder anew
         with writing_to_disk():
             make_folder(self._incoming)
             descriptor = os.open(self._incoming, os.O_RDONLY)
@@ -111,6 +128,7 @@ class DiskTier:
                 with self.changing([key, key + ASIDE]):
                     self.path(key).replace(self.path(key + ASIDE))
                     self._uses[key + ASIDE] = 0
+                    self.note_owner(key + ASIDE, Owner(expendable=True))
 
     def remove(self, names: Collection[str]) -> None:
         with self.changing(names):
@@ -130,14 +148,17 @@ class DiskTier:
                 free = unused(connection, keys)
             self.remove(free)
 
-    def sweep(self) -> None:
-        """Removes the files that changes to the catalog have let go of, unless they have been claimed again."""
+    def sweep(self, awaiting: Collection[str] = ()) -> None:
+        """Removes the files that changes to the catalog have let go of, unless they have been claimed again.
+
+        Afterwards no other process is still removing any of `awaiting`. Here the store's lock sees to that.
+        """
         for keys in garbage_in_parts(self._database):
             with self._database.lock():
                 with self._database.transaction() as connection:
                     free = unused(connection, keys)
                 self._remove_with_damaged(free)
-                with self._database.transaction() as connection:
+                with self._database.writing() as connection:
                     connection.execute(garbage.delete().where(garbage.c.key.in_(keys)))
 
     def tidy(self) -> None:
@@ -145,30 +166,63 @@ class DiskTier:
         self.sweep()
         self.trim()
 
-    def trim(self) -> None:
+    def trim(self, *, each_tenant: bool = False) -> None:
+        """`each_tenant` is for when their cap may have been lowered."""
         with self._database.lock():
-            with suppress(StoreFullError):
-                self._make_room(0)
+            if self.headroom.is_exhausted:
+                self.headroom.release_reserve()
+            with self._database.transaction() as connection:
+                cap = read_settings(connection).max_tenant_size if each_tenant else None
+                tenants = [] if cap is None else ledger.tenants_over(connection, cap)
+            for tenant in (*tenants, None):
+                with suppress(StoreFullError):
+                    self._make_room(0, Owner(tenant))
+            self.headroom.keep_reserve()
             if self._database.needs_scrub:
                 self._database.scrub()
 
-    def _make_room(self, size: int, replacing: str | None = None) -> None:
-        self.settle()
+    def used_bytes(self) -> int:
         with self._database.transaction() as connection:
-            cap = read_settings(connection).max_size
-            replaced = (replacing and self._size(replacing)) or 0
-            if cap is None or (excess := ledger.bytes_used(connection) - replaced + size - cap) <= 0:
-                return
-            victims = []
-            for name, freed in ledger.oldest(connection) if size <= cap else ():
-                if name != replacing and not self._in_use(name):
-                    victims.append(name)
-                    if (excess := excess - freed) <= 0:
-                        break
-        if excess <= 0 or not size:
-            self.remove(victims)
-        if excess > 0:
-            raise StoreFullError(f"A segment of {size:,} bytes does not fit in the store's {cap:,} (--max-store-size).")
+            return ledger.bytes_used(connection)
+
+    def cap(self) -> int | None:
+        with self._database.transaction() as connection:
+            return read_settings(connection).max_size
+
+    def has_room(self, size: int, owner: Owner) -> bool:
+        """Whether a write could make room for so many bytes."""
+        with self._database.transaction() as connection:
+            plan = Eviction(connection, lambda _: False, owner)
+            plan.under_caps(size)
+            plan.on_disk(self.headroom.lacking(size))
+        return plan.obstacle is None
+
+    def make_free(self, size: int, owner: Owner = NOBODY) -> None:
+        """Evicts until so many bytes can be written and the headroom be left, or raises StoreFullError."""
+        if self.headroom.lacking(size):
+            self._evict(size, owner, lambda plan: plan.on_disk(self.headroom.lacking(size)))
+
+    def _evict_for_catalog(self) -> None:
+        with suppress(StoreFullError):
+            self.make_free(0)
+
+    def _make_room(self, size: int, owner: Owner, replacing: str | None = None) -> None:
+        replaced = (replacing and self._size(replacing)) or 0
+        self._evict(size, owner, lambda plan: plan.under_caps(size - replaced), replacing)
+
+    def _evict(self, size: int, owner: Owner, choose: Callable[[Eviction], None], spared: str | None = None) -> None:
+        """For a `size` that cannot be made to fit, it evicts nothing."""
+        with self._database.lock():
+            with suppress(StoreFullError):
+                self.settle()
+            with self._database.transaction() as connection:
+                gone = self._unsettled
+                choose(plan := Eviction(connection, lambda n: n == spared or n in gone or self._in_use(n), owner))
+            if not (plan.obstacle and size):
+                self.evictions += len(plan.victims)
+                self.remove(plan.victims)
+        if plan.obstacle:
+            raise StoreFullError(f"{size:,} more bytes do not fit in {plan.obstacle}.")
 
     def _in_use(self, name: str) -> bool:
         with suppress(OSError), self.path(name).open("rb", buffering=0) as file:
@@ -189,14 +243,18 @@ class DiskTier:
 
     def settle(self, changed: Collection[str] = ()) -> None:
         """For a caller that holds the lock: brings the ledger in line with the disk, for these and the journal's."""
-        names = {*changed}
+        self._unsettled.update(changed)  # a full disk may take neither the journal's nor the ledger's note of them
+        names = {*self._unsettled}
         with suppress(FileNotFoundError):
             names.update(self._journal.read_text(errors="replace").replace("\0", "").split())
         uses = {key: self._uses.pop(key) for key in list(self._uses)}
-        if names or uses:
+        owners = {key: self._owners.pop(key) for key in list(self._owners)}
+        if names or uses or owners:
             with self._database.transaction() as connection:
                 ledger.record(connection, {name: self._size(name) for name in names}, time.time())
                 ledger.touch(connection, uses)
+                ledger.assign(connection, owners)
+            self._unsettled.clear()
             self._journal.unlink(missing_ok=True)
 
     def _size(self, name: str) -> int | None:

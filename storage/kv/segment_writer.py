@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from storage.kv.disk_tier import DiskTier
+from storage.kv.ledger import NOBODY, Owner
 from storage.kv.remote_tier import RemoteTier
 from storage.kv.segment import SegmentKV
 from storage.kv.segment_file import serialize
@@ -14,6 +15,7 @@ class SegmentWriter:
 
     disk: DiskTier
     remote: RemoteTier | None = None
+    owner: Owner = NOBODY
 
     def holds(self, key: str) -> bool:
         return self.remote.holds(key) if self.remote else self.disk.has(key)
@@ -26,12 +28,14 @@ class SegmentWriter:
             self.disk.set_aside(key)
             return False
         self.disk.note_use(key)
+        if not self.owner.expendable:
+            self.disk.note_owner(key, self.owner)
         self._publish(key)
         return True
 
     def write(self, key: str, segment: SegmentKV) -> None:
         """When this returns the segment is durable."""
-        self.disk.write(key, serialize(key, segment))
+        self.disk.write(key, serialize(key, segment), self.owner)
         self._publish(key)
 
     def _publish(self, key: str) -> None:

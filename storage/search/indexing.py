@@ -3,28 +3,39 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import sqlalchemy as sa
 
 from storage.db.database import Database
-from storage.db.schema import anchors, passages, postings
+from storage.db.numbers import inserted
+from storage.db.schema import anchors, passages, postings, vectors
 from storage.errors import StoreError
 from storage.kv.references import in_parts
+from storage.outline import Location
 from storage.search.anchors import anchors_of
 from storage.search.passages import HIDDEN
-from storage.search.terms import terms_of
+from storage.search.terms import term_key, terms_of
+from storage.search.vectors import with_heading
 
 _PASSAGES_A_TURN = 16
+_BYTES_A_CHARACTER = 8  # in the catalog, with the indexes
+
+
+@dataclass(frozen=True)
+class PassageRow:
+    text: str
+    tokens: int
+    location: Location = field(default_factory=Location)
 
 
 @dataclass(frozen=True)
 class Indexed:
     """A passage with its index entries. Removing one works them out again, which saves an index on each table."""
 
-    text: str
+    row: PassageRow
     space: int
     shelf: int | None
     """It can be retrieved only if it has one."""
@@ -32,31 +43,52 @@ class Indexed:
     terms: Counter[str]
 
     @classmethod
-    def of(cls, text: str, space: int, shelf: int | None = None) -> Self:
-        terms = Counter(() if shelf is None else terms_of(text))
-        return cls(text, space, shelf, dict(reversed(anchors_of(text))), terms)
+    def of(cls, row: PassageRow, space: int, shelf: int | None = None) -> Self:
+        terms = Counter[str]() if shelf is None else count_terms(row.text, row.location.heading)
+        return cls(row, space, shelf, dict(reversed(anchors_of(row.text))), terms)
 
-    def add(self, connection: sa.Connection, tokens: int, **columns: Any) -> int:
+    @classmethod
+    def stored(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
+        return cls.of(PassageRow(row.text, row.tokens, Location(heading=row.heading)), row.space, row.shelf)
+
+    def add(self, connection: sa.Connection, **columns: Any) -> int:
         """Returns its number."""
-        row = {"text": self.text, "space": self.space, "shelf": self.shelf, "terms": self.terms.total(), **columns}
-        insert = passages.insert().returning(passages.c.number)
-        number: int = connection.execute(insert, row | {"tokens": tokens}).scalar_one()
+        columns |= {"space": self.space, "shelf": self.shelf, "terms": self.terms.total()}
+        columns |= {"text": self.row.text, "tokens": self.row.tokens, **vars(self.row.location)}
+        number = inserted(connection, passages, columns)
         _insert(connection, anchors, [(self.space, anchor, number, at) for anchor, at in self.anchors.items()])
-        _insert(connection, postings, [(self.shelf, term, number, count) for term, count in self.terms.items()])
+        add_postings(connection, self.shelf or 0, number, self.terms)
         return number
 
     def remove(self, connection: sa.Connection, number: int) -> None:
         connection.execute(passages.delete().filter_by(number=number))
+        connection.execute(vectors.delete().filter_by(passage=number))
         _delete(connection, anchors, [(self.space, anchor, number) for anchor in self.anchors])
-        _delete(connection, postings, [(self.shelf, term, number) for term in self.terms])
+        _delete(connection, postings, [(term_key(self.shelf or 0, term), number) for term in self.terms])
 
 
-def add_hidden(database: Database, texts: Sequence[tuple[str, int]], space: int, shelf: int, added: list[int]) -> None:
-    """Indexes texts, each with its count of tokens. Their numbers go to `added`, also if it fails half way."""
-    for some in database.in_turns(in_parts(texts, _PASSAGES_A_TURN)):
-        indexed = [(Indexed.of(text, space, shelf), tokens) for text, tokens in some]
+def count_terms(text: str, heading: str | None) -> Counter[str]:
+    return Counter(terms_of(with_heading(heading, text)))
+
+
+def add_postings(connection: sa.Connection, shelf: int, passage: int, terms: Counter[str]) -> None:
+    length = terms.total()
+    _insert(connection, postings, [(term_key(shelf, term), passage, count, length) for term, count in terms.items()])
+
+
+def add_hidden(
+    database: Database,
+    rows: Sequence[PassageRow],
+    place: tuple[int, int],
+    added: list[int],
+    make_room: Callable[[int], None],
+) -> None:
+    """`place` is the space and the shelf. The rows' numbers go to `added`, also if it fails half way."""
+    for some in database.in_turns(in_parts(rows, _PASSAGES_A_TURN)):
+        indexed = [Indexed.of(row, *place) for row in some]
+        make_room(_BYTES_A_CHARACTER * sum(len(row.text) for row in some))
         with database.writing() as connection:
-            numbers = [passage.add(connection, tokens) for passage, tokens in indexed]
+            numbers = [passage.add(connection) for passage in indexed]
         added += numbers
 
 
@@ -69,23 +101,38 @@ def reveal(connection: sa.Connection, numbers: Collection[int], document: int) -
 
 def hide(connection: sa.Connection, document: int) -> Sequence[int]:
     """Takes a document's passages from it, and returns their numbers."""
-    update = passages.update().filter_by(document=document).values(document=None)
-    return connection.scalars(update.returning(passages.c.number)).all()
+    numbers = connection.scalars(sa.select(passages.c.number).filter_by(document=document)).all()
+    connection.execute(passages.update().filter_by(document=document).values(document=None))
+    return numbers
 
 
 class HiddenPassages:
     """Clears away hidden passages: this process's own, and those that a killed one has left."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, removing: Callable[[sa.Connection, Sequence[Indexed]], None]) -> None:
+        """`removing` hears of them in the transaction that removes them."""
+        self._database, self._removing = database, removing
         self._since: dict[int, float] = {}
 
     def remove(self, numbers: Collection[int]) -> None:
         try:
-            remove_hidden(self._database, numbers)
+            for some in self._database.in_turns(in_parts(numbers, _PASSAGES_A_TURN)):
+                self._remove(some)
         except StoreError:
             self._since |= dict.fromkeys(numbers, -math.inf)
             raise
+
+    def _remove(self, numbers: Collection[int]) -> None:
+        """Those of the passages that are still hidden."""
+        own = (HIDDEN, passages.c.number.in_(numbers))
+        with self._database.transaction() as connection:
+            rows = connection.execute(sa.select(passages).where(*own)).all()
+        if indexed := {row.number: Indexed.stored(row) for row in rows}:
+            with self._database.writing() as connection:
+                left = indexed.keys() & connection.scalars(sa.select(passages.c.number).where(*own))
+                self._removing(connection, [indexed[number] for number in left])
+                for number in left:
+                    indexed[number].remove(connection, number)
 
     def tidy(self, patience: float) -> None:
         """Takes what `remove` could not, and what has been seen hidden for `patience` seconds."""
@@ -97,22 +144,9 @@ class HiddenPassages:
             self._database.scrub()
 
 
-def remove_hidden(database: Database, numbers: Collection[int]) -> None:
-    """Those of the passages that are still hidden."""
-    for some in database.in_turns(in_parts(numbers, _PASSAGES_A_TURN)):
-        with database.transaction() as connection:
-            rows = connection.execute(sa.select(passages).where(HIDDEN, passages.c.number.in_(some))).all()
-        if indexed := {row.number: Indexed.of(row.text, row.space, row.shelf) for row in rows}:
-            with database.writing() as connection:
-                for number in connection.scalars(
-                    sa.select(passages.c.number).where(HIDDEN, passages.c.number.in_(indexed))
-                ).all():
-                    indexed[number].remove(connection, number)
-
-
 def remove_passage(connection: sa.Connection, number: int) -> None:
     for row in connection.execute(sa.select(passages).filter_by(number=number)).all():
-        Indexed.of(row.text, row.space, row.shelf).remove(connection, number)
+        Indexed.stored(row).remove(connection, number)
 
 
 def _insert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:

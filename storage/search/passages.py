@@ -1,4 +1,4 @@
-"""Passages in the catalog, with an index for finding them in a prompt and one for retrieval.
+"""Passages in the catalog, and the index for finding them in a prompt.
 
 A passage's *space* says who may find it in a prompt: a document's tenant, or the scope that a learned one was made in.
 Its *shelf* is its document's tenant and collection. Both are hashes, which keeps the index rows small.
@@ -7,25 +7,19 @@ A passage with a shelf and no document is *hidden*: no search finds it. A docume
 and hidden again before they are removed, so the store's lock is held for only a few of them at a time.
 """
 
-import hashlib
 import json
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
 from storage.db.database import Database
-from storage.db.schema import documents, passages, postings
+from storage.db.numbers import among
+from storage.db.schema import documents, passages
 from storage.document import Passage
 from storage.search.anchors import GRAM, SURE_RUN
-from storage.search.terms import terms_of
 
-_K1, _B = 1.2, 0.75
-_ENDS_READ = 1024  # characters at each end of a long search text
 _APART, _SHORT = 10, 96  # characters, folded and not
-_TERMS_SCORED = 64  # the rarest
 
 HIDDEN = sa.and_(passages.c.document.is_(None), passages.c.shelf.is_not(None))
 
@@ -44,11 +38,6 @@ _ANCHORED = {
         ) AS found
     """),
 }
-
-
-def place_of(*names: str) -> int:
-    """A space or a shelf."""
-    return int.from_bytes(hashlib.sha256(json.dumps(names).encode()).digest()[:8], signed=True)
 
 
 class PassageIndex:
@@ -70,38 +59,6 @@ class PassageIndex:
             found = _read(connection, apart) | _read(connection, early, sa.func.length(passages.c.text) <= _SHORT)
         return [(anchor, found[number], position) for anchor, number, position in rows if number in found]
 
-    def search(self, tenant: str, collection: str, text: str, count: int) -> list[Passage]:
-        """The best by BM25, with statistics of this collection alone. Each shares a term with the text."""
-        text = text if len(text) <= 2 * _ENDS_READ else f"{text[:_ENDS_READ]} {text[-_ENDS_READ:]}"
-        shelf, terms = place_of(tenant, collection), list(set(terms_of(text)))
-        shelved = postings.c.shelf == shelf
-        with self._database.transaction() as connection:
-            frequencies = connection.execute(
-                sa.select(postings.c.term, sa.func.count())
-                .where(shelved, postings.c.term.in_(terms))
-                .group_by(postings.c.term)
-                .order_by(sa.func.count(), postings.c.term)
-                .limit(_TERMS_SCORED)
-            ).all()
-            total, length = connection.execute(
-                sa.select(sa.func.count(), sa.func.avg(passages.c.terms)).where(passages.c.shelf == shelf)
-            ).one()
-            if not frequencies or not length:
-                return []
-            weights = {term: math.log((total + 1) / (having + 0.5)) for term, having in frequencies}
-            damping = postings.c.occurrences + _K1 * (1 - _B) + passages.c.terms * (_K1 * _B / float(length))
-            score = sa.func.sum(sa.case(weights, value=postings.c.term) * postings.c.occurrences / damping)
-            best = connection.scalars(
-                sa.select(postings.c.passage)
-                .join(passages, passages.c.number == postings.c.passage)
-                .where(shelved, postings.c.term.in_(weights), ~HIDDEN)
-                .group_by(postings.c.passage)
-                .order_by(score.desc(), postings.c.passage)
-                .limit(count)
-            ).all()
-            found = _read(connection, best)
-        return [found[number] for number in best if number in found]
-
 
 def _likely(rows: Iterable[Sequence[int]]) -> tuple[set[int], set[int]]:
     """Leaves out passages that share a mere phrase with the text. In a large store that is nearly all that come up.
@@ -117,12 +74,9 @@ def _likely(rows: Iterable[Sequence[int]]) -> tuple[set[int], set[int]]:
 
 
 def _read(connection: sa.Connection, numbers: Collection[int], *only: sa.ColumnElement[bool]) -> dict[int, Passage]:
-    listed: sa.ColumnElement[Any] = sa.func.unnest(sa.literal(list(numbers), sa.ARRAY(sa.BigInteger))).column_valued()
-    if connection.dialect.name == "sqlite":
-        listed = sa.func.json_each(json.dumps(list(numbers))).table_valued("value").c.value
     query = (
         sa.select(passages.c.number, passages.c.text, documents.c.id, documents.c.collection, passages.c.opening)
         .outerjoin(documents)
-        .where(passages.c.number.in_(sa.select(listed)), ~HIDDEN, *only)
+        .where(among(connection, passages.c.number, numbers), ~HIDDEN, *only)
     )
     return {number: Passage(*fields) for number, *fields in connection.execute(query)}

@@ -14,7 +14,7 @@ from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.search.passages import place_of
+from storage.keys import place_of
 from tests.support import tiny
 from tests.support.conversations import Talk, always_blend
 from tests.support.rig import DOCUMENTS, Rig, stock_pass

@@ -36,7 +36,7 @@ def test_full_mode_and_ratio_one_give_stock_logits_and_greedy_tokens(folder, tar
 
 def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, target, tmp_path):
     rig, stock = Rig(folder, tmp_path, target), tiny.load_stock(folder)
-    tokens = rig.builder.cut(DOCUMENTS[1].body)[0].tokens
+    tokens = next(rig.builder.cut(DOCUMENTS[1].body)).tokens
     segment = rig.compute(tokens, Recipe(lead_in=""))
     cache = BlockTable.alone(rig.model, 2048)
     for start in (0, 1, 333, 2048 - len(tokens)):

@@ -47,7 +47,7 @@ def stored_alone(stock, prompt):
 
 def test_a_digest_is_the_first_tokens_and_those_that_the_instruction_attends_to_most(make_rig, stock):
     rig, recipe = make_rig(), Recipe(lead_in="")
-    tokens = rig.builder.cut(DOCUMENTS[3].body)[0].tokens
+    tokens = next(rig.builder.cut(DOCUMENTS[3].body)).tokens
     segment = rig.compute(tokens, recipe)
     output, _ = stock_pass(
         stock, [*tokens, *rig.model.tokenizer.encode(recipe.instruction).ids], output_attentions=True

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.service import test_http, test_openai, test_safety
+from service.settings import DEFAULT_EMBEDDING_MODEL
+from tests.service import test_http, test_openai, test_safety, test_search
 from tests.service.test_openai import stock, tokenizer  # noqa: F401
 from tests.support.clusters import cluster
 from tests.support.rig import DOCUMENTS
@@ -10,6 +11,10 @@ from tests.support.servers import api_of, store
 
 for module in (test_http, test_openai):
     globals().update({name: test for name, test in vars(module).items() if name.startswith("test_")})
+test_meaning = test_search.test_search_goes_by_stems_and_by_meaning
+test_filters = test_search.test_a_filter_applies_before_top_k
+test_sources = test_search.test_retrieved_passages_are_numbered_hits_and_come_back_as_sources
+test_uploads = test_search.test_an_upload_can_be_a_job
 test_other_origins = test_safety.test_a_page_from_another_origin_cannot_use_a_keyless_server
 
 
@@ -21,8 +26,10 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(backends, llama, folder):
     arguments = ["--dtype", "float32", "--served-model-name", "tiny", "--no-learn", *test_http.LIMITS]
+    arguments += ["--embedding-model", DEFAULT_EMBEDDING_MODEL]
     with cluster(backends, llama, folder, *arguments, "--allowed-host", "Rag.Test") as client:
         store(client, DOCUMENTS).raise_for_status()
+        test_search.fill(client)
         yield client
 
 

@@ -1,25 +1,32 @@
 """The catalog in PostgreSQL beside the one in SQLite, and the commands on a cluster's store."""
 
 import json
+import os
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
+from botocore.exceptions import ClientError
 
+from benchmarks.backends import program
 from service.measure.evaluation.questions import sample_documents
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.cluster import upkeep
+from storage.cluster import signs, upkeep
 from storage.cluster.catalog import SharedCatalog
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreError, UnreachableError
-from storage.keys import Scope
+from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
-from storage.search.passages import place_of
+from storage.search.filters import parse_filter
+from tests.storage.test_search import check_vectors
 from tests.support.clusters import flags, objects
 from tests.support.servers import chat, command, command_json, serving, sources
+from tests.support.synthetic import search
 
 
 def entry(document):
@@ -40,14 +47,14 @@ def test_it_answers_as_a_folders_catalog_does(address, tmp_path):
         deleted = [catalog.delete("t\0", "c", name) for name in (documents[2].id, documents[-1].id, "absent")]
         catalog.put_texts(Scope("t\0"), "later", documents[:2])
         catalog.jobs.finish_step(catalog.jobs.start_step(), "It\0failed.")
-        (job,) = catalog.jobs.page("t\0", 5)
+        (job,) = catalog.jobs.page("t\0", 5)[0]
         return [
             deleted,
             [catalog.page("t\0", "c", f"{name}\0", 3) for name in sorted(odd)],
             list(catalog.listings("t\0", "c")),
             catalog.get("t\0", "c", sorted(odd)),
             catalog.collections("t\0"),
-            [catalog.passages.search("t\0", "c", text, 4) for text in ("How many cars fit the Petrel?", "ferry", "?")],
+            [search(catalog, text, 4, ("t\0", ["c"])) for text in ("How many cars fit the Petrel?", "ferry", "?")],
             sorted(catalog.passages.anchored([place_of("t\0")], hashes), key=repr),
             (job.status, job.errors, catalog.jobs.start_step().document),
         ]
@@ -180,13 +187,65 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
         assert sources(chat(client, "Again?", **request)) == ["remote"] * 2
 
 
-def test_a_catalog_of_format_2_gets_its_anchors_anew(address, tmp_path):
-    document = sample_documents()[0]
+_BACK_TO_FORMAT_2 = """
+    DROP TABLE vectors, attributes; TRUNCATE postings; UPDATE anchors SET hash = hash + 1;
+    ALTER TABLE documents DROP own_title, DROP page_starts, DROP cutting, DROP salt;
+    ALTER TABLE passages DROP start, DROP heading, DROP page; ALTER TABLE learned DROP owner;
+    ALTER TABLE jobs DROP finished; ALTER TABLE job_documents DROP attempts; ALTER TABLE settings DROP max_tenant_size;
+    ALTER TABLE files DROP owner, DROP priority; CREATE INDEX files_by_use ON files (used, name);
+    UPDATE store_format SET version = 2
+"""
+
+
+def test_a_catalog_of_format_2_is_indexed_anew(address):
+    document = replace(sample_documents()[0], metadata={"a\0": "b\0"})
     with closing(SharedCatalog(address, None)) as catalog:
         catalog.put("t", "c", [entry(document)])
         with catalog.database.writing() as connection:
-            connection.execute(sa.text("UPDATE anchors SET hash = hash + 1"))
-            connection.execute(sa.text("UPDATE store_format SET version = 2"))
+            connection.exec_driver_sql(_BACK_TO_FORMAT_2)
     with closing(SharedCatalog(address, None)) as catalog:
         found = catalog.passages.anchored([place_of("t")], [anchor for anchor, _ in anchors_of(document.text)])
-    assert {passage.document_id for _, passage, _ in found} == {document.id}
+        (hit,) = search(catalog, "lakes", wanted=parse_filter(document.metadata))
+    assert {passage.document_id for _, passage, _ in found} == {hit.document_id} == {document.id}
+
+
+@pytest.mark.parametrize("index", ["pgvector", "a scan"])
+def test_vector_search_works_with_and_without_pgvector(address, monkeypatch, index):
+    if index != "pgvector":
+        monkeypatch.setattr(signs, "_OLDEST", (1000,))
+    with closing(SharedCatalog(address, None)) as catalog:
+        if check_vectors(catalog, monkeypatch).signs.name != index:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("It needs pgvector.")
+
+
+def test_objects_are_deleted_in_one_call_outside_the_lock_and_a_refusal_stops_no_read(backends, address):
+    rows, calls = [SegmentRow(f"Part {n}", 1, f"{n:064x}") for n in range(30)], []
+    with closing(SharedCatalog(address, None)) as catalog, closing(SharedCatalog(address, None)) as other:
+        for row in rows:
+            catalog.objects.put(row.key, b"KV")
+        catalog.put("t", "c", [(Document("Parts", "a"), rows)])
+
+        def refuse_once(**_):
+            calls.append(other.put("t", "c", [entry(Document(f"Meanwhile {len(calls)}.", "b"))]))  # it takes the lock
+            if len(calls) == 1:
+                error = {"Error": {"Code": "AccessDenied"}, "ResponseMetadata": {"HTTPStatusCode": 403}}
+                raise ClientError(error, "DeleteObjects")
+
+        catalog.objects._client.meta.events.register("before-call.s3.DeleteObjects", refuse_once)
+        assert catalog.delete("t", "c", "a")
+        assert (catalog.objects.down, catalog.objects.get(rows[0].key), len(calls)) == (False, b"KV", 1)
+        other.tidy()
+    assert not objects(backends, address)
+
+
+def test_a_dump_of_the_schema_restores_the_catalog_with_its_objects(backends, address, tmp_path):
+    new, (document, rows) = replace(address, catalog=backends.new_store()[0]), entry(sample_documents()[0])
+    with closing(SharedCatalog(address, None)) as catalog:
+        catalog.objects.put(rows[0].key, b"KV")
+        catalog.put("t", "c", [(document, rows)])
+        catalog.database.sign_index(7, 64)
+    dump = ["--format=custom", f"--file={tmp_path / 'dump'}", address.catalog]
+    subprocess.run([program("pg_dump"), *dump], check=True)
+    subprocess.run([program("pg_restore"), f"--dbname={new.catalog}", tmp_path / "dump"], check=True)
+    with closing(SharedCatalog(new, None)) as catalog:
+        assert (search(catalog, "lake")[0].document_id, catalog.disk.holds(rows[0].key)) == (document.id, True)

@@ -86,7 +86,9 @@ def client(inside, llama):
     shutil.copytree(ROOT / "tests/released/format-1/store", inside["env"]["KVBLEND_STORE"])
     url = f"http://127.0.0.1:{inside['env']['KVBLEND_PORT']}"
     with (
-        subprocess.Popen([*json.loads(instruction("CMD")), "--model", llama], **inside) as server,
+        subprocess.Popen(
+            [*json.loads(instruction("CMD")), "--model", llama, "--max-store-size", "1GB"], **inside
+        ) as server,
         httpx.Client(base_url=url, headers={"Authorization": "Bearer key"}, timeout=120, trust_env=False) as client,
     ):
 

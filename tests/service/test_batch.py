@@ -184,3 +184,32 @@ def test_looking_after_a_store_imports_no_torch(server):
     for action in ("stats", "verify", "gc"):
         line = [sys.executable, "-X", "importtime", "-m", "service.cli", "store", action, "--store", server.store]
         assert "torch" not in subprocess.run(line, capture_output=True, text=True, check=True).stderr
+
+
+def test_syncing_folders_loses_nothing_and_leaves_no_twin(server, tmp_path):
+    for name in ("one/README.md", "two/README.md", "one/sub/leave.md"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"# Of {name}")
+    one, two, target = tmp_path / "one", tmp_path / "two", ["--url", server.base_url, "--collection", "synced"]
+    command_json("precompute", one / "sub/leave.md", *target)
+    command_json("precompute", one, *target)
+    clash = command("precompute", two, *target, "--prune")
+    assert (clash.returncode, str(one / "README.md") in clash.stderr, "--id-prefix" in clash.stderr) == (1, True, True)
+    command_json("precompute", two, *target, "--id-prefix", "two/")
+    assert "Would delete 'leave.md'" in command("precompute", one, *target, "--prune", "--dry-run").stdout
+    assert command_json("precompute", one, *target, "--prune")["pruned_ids"] == ["leave.md"]
+    listed = server.get("/v1/documents?collection=synced").json()["data"]
+    assert {entry["id"]: entry["title"] for entry in listed} == {
+        "README.md": "Of one/README.md",
+        "sub/leave.md": "Of one/sub/leave.md",
+        "two/README.md": "Of two/README.md",
+    }
+
+
+def test_a_query_that_names_a_long_document_often_is_refused_and_so_is_huge_metadata(server):
+    job = store(server, [Document("word " * 10_000, "long")], collection="named", wait=False).json()
+    server.post(f"/v1/jobs/{job['id']}/cancel")
+    refusal = chat(server, documents=[{"id": "long"}] * 256, collection="named").json()["error"]
+    assert (refusal["code"], refusal["param"]) == ("context_length_exceeded", "documents")
+    huge = {"documents": [{"text": "Text.", "metadata": {"m": "x" * 300_000}}]}
+    assert server.post("/v1/documents", json=huge).json()["error"]["param"] == "documents[0].metadata"

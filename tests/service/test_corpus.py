@@ -8,12 +8,11 @@ from pathlib import Path
 import docx
 import pytest
 from docx.oxml import OxmlElement
-from pypdf import PdfWriter
-from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from service.ingestion.readers.reading import Entry, Fields, Problem, Skipped, read_corpus
 from storage.document import Document
 from storage.errors import UserError
+from tests.support.pdfs import at, save_pdf
 
 TABLE = 'title,text,team\nLeave,"Café staff, “all” of them",hr\nTravel,"Trains.\nNo planes.",ops\n'
 ROWS = [
@@ -36,28 +35,15 @@ def scan(*paths, **flags):
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda name, content, **flags: scan(write(tmp_path / name, content), **flags)
+    def without_warnings(name, content, **flags):
+        documents, problems = scan(write(tmp_path / name, content), **flags)
+        return documents, [problem for problem in problems if not problem.is_warning]
+
+    return without_warnings
 
 
 def clean_rows(name):
     return [Document(r["text"], f"{name}#{n}", r["title"], {"team": r["team"]}) for n, r in enumerate(ROWS, 1)], []
-
-
-def save_pdf(path, pages, password=None):
-    def names(**pairs):
-        return DictionaryObject({NameObject(f"/{key}"): value for key, value in pairs.items()})
-
-    writer = PdfWriter()
-    font = names(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
-    for text in pages:
-        page, stream = writer.add_blank_page(200, 200), DecodedStreamObject()
-        stream.set_data(f"BT /F1 12 Tf 10 100 Td ({text}) Tj ET".encode())
-        page[NameObject("/Resources")] = names(Font=names(F1=font))
-        page.replace_contents(stream)
-    if password is not None:
-        writer.encrypt(password, "owner", algorithm="AES-128")
-    writer.write(path)
-    return path
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -79,15 +65,20 @@ def test_encodings_and_line_ends_do_not_change_the_documents(read, encoding, end
         ("cp1254", "Çalışanların yıllık izin hakkı değişti"),  # noqa: RUF001
         ("shift_jis", "これは日本語の文章です"),
         ("gbk", "这是一个中文句子"),
-        ("mac_roman", "Les élèves vont à l'école"),
     ],
 )
-def test_another_code_page_is_refused_until_it_is_named(read, encoding, text):
-    documents, [problem] = read("a.txt", text.encode(encoding))
-    assert not documents
-    assert "--encoding" in problem.message
+def test_another_code_page_is_detected_or_named(read, encoding, text):
+    assert read("a.txt", text.encode(encoding)) == ([Document(text, "a.txt")], [])
     for saved_as in (encoding, "utf-8", "utf-16"):
         assert read("a.txt", text.encode(saved_as), encoding=encoding) == ([Document(text, "a.txt")], [])
+
+
+def test_a_doubtful_encoding_is_reported_and_a_late_accent_still_counts(tmp_path):
+    _, [warning] = scan(write(tmp_path / "a.txt", "½ cup, 5 µg".encode("cp1252")))
+    assert (warning.is_warning, "--encoding" in warning.message) == (True, True)
+    for encoding in ("utf-8", "cp1252"):
+        text = "Plain words. " * 30_000 + "Café, 5 €"
+        assert scan(write(tmp_path / "b.txt", text.encode(encoding)))[0] == [Document(text, "b.txt")]
 
 
 def test_a_stray_byte_in_utf8_spoils_only_its_row(read):
@@ -203,7 +194,7 @@ def test_a_broken_first_line_does_not_lose_the_rest_of_jsonl(read):
         ("a.pdf", "words", "not a PDF"),
         ("a.docx", "words", "not a DOCX"),
         ("a.docx", b"\xd0\xcf\x11\xe0", "encrypted"),
-        ("a.xlsx", "words", ".csv"),
+        ("a.xls", "words", ".csv"),
     ],
     ids=lambda value: ascii(value[:20]),
 )
@@ -219,7 +210,8 @@ def test_html_keeps_its_paragraphs_and_drops_what_is_not_shown(read):
         "<h1>Leave</h1><p>Un<b>paid</b>\n <i>days</i> &amp; more<br>next<p>Second<ul><li>a<li>b</ul>"
         "<table><tr><th>k<th>v<tr><td>1<td>2</table><pre>if x:\n  y</pre>" + "<div>" * 2000 + "deep"
     )
-    text = "Leave\n\nUnpaid days & more\nnext\n\nSecond\n\na\nb\n\nk | v\n1 | 2\n\nif x:\n  y\n\ndeep"
+    text = "# Leave\n\nUnpaid days & more\nnext\n\nSecond\n\n- a\n- b"
+    text += "\n\n| k | v |\n| 1 | 2 |\n\n```\nif x:\n  y\n```\n\ndeep"
     assert read("a.htm", page.encode("cp1251")) == ([Document(text, "a.htm", "Привет")], [])
 
 
@@ -234,16 +226,19 @@ def test_docx_keeps_tables_in_order_and_accepts_tracked_changes(tmp_path):
         change.append(last.add_run(text)._r)
         last._p.append(change)
     word.save(tmp_path / "a.docx")
-    assert scan(tmp_path) == ([Document("Before\tit\nall\n\na | b\nc | d\n\nAfter new", "a.docx")], [])
+    assert scan(tmp_path) == ([Document("Before\tit\nall\n\n| a | b |\n| c | d |\n\nAfter new", "a.docx")], [])
 
 
 @pytest.mark.parametrize("password", [None, ""])
 def test_a_pdf_that_opens_without_a_password_gives_its_pages(tmp_path, password):
-    assert scan(save_pdf(tmp_path / "a.pdf", ["One", "", "Two"], password)) == ([Document("One\n\nTwo", "a.pdf")], [])
+    file = save_pdf(tmp_path / "a.pdf", [at(10, 100, "One"), at(10, 100, "Two")], password)
+    assert scan(file) == ([Document("One\n\nTwo", "a.pdf", page_starts=(0, 5))], [])
 
 
 def test_a_locked_or_scanned_pdf_is_refused(tmp_path):
-    _, [locked, scanned] = scan(save_pdf(tmp_path / "a.pdf", ["One"], "secret"), save_pdf(tmp_path / "b.pdf", [""]))
+    _, [locked, scanned] = scan(
+        save_pdf(tmp_path / "a.pdf", [at(10, 100, "One")], "secret"), save_pdf(tmp_path / "b.pdf", [""])
+    )
     assert "encrypted" in locked.message
     assert "OCR" in scanned.message
 
@@ -321,5 +316,5 @@ def test_rows_are_streamed(tmp_path, name, head, row):
 
 def test_format_libraries_wait_for_their_first_file():
     code = "import sys, service.ingestion.readers.reading\n"
-    code += "print({'bs4', 'docx', 'pypdf', 'charset_normalizer'} & {*sys.modules})"
+    code += "print({'bs4', 'docx', 'docling', 'pypdfium2', 'chardet'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

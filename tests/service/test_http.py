@@ -316,3 +316,9 @@ def test_a_prompt_of_token_ids_gets_hits_with_and_without_a_separator(client, ll
         answer = client.post("/v1/completions", json=body).json()
         assert answer["usage"]["prompt_tokens"] == sum(map(len, parts))
         assert (answer["blend"]["context_tokens"], answer["blend"]["missed_tokens"]) == (len(parts[1]), 0)
+
+
+def test_labels_and_metadata_have_limits(client):
+    for fields in ({"title": "x" * 20_000}, {"source": "x" * 20_000}, {"page_starts": [3, 1]}):
+        assert client.post("/v1/documents", json={"documents": [{"text": "Text.", **fields}]}).status_code == 400
+    assert chat(client, cache_salt="x" * 20_000).json()["error"]["param"] == "cache_salt"

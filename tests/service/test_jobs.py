@@ -1,8 +1,13 @@
 """Background precompute on a real server."""
 
+import shutil
+from contextlib import closing
+
 from service.measure.evaluation.questions import sample_documents
+from storage.catalog.catalog import Catalog
 from storage.document import Document
-from tests.support.servers import chat, serving, sources, store, until
+from storage.keys import Scope
+from tests.support.servers import chat, command_json, metric, serving, sources, store, until
 
 LONG = "\n\n".join(document.text for document in sample_documents()[6:])
 MANY = [Document(f"{number} {LONG[number : number + 1200]}", f"doc{number}") for number in range(150)]
@@ -62,3 +67,40 @@ def test_jobs_outlive_a_kill_belong_to_a_tenant_and_can_be_cancelled(llama, tmp_
         before = files(tmp_path).items()
         finished(client, store(client, [Document(LONG.replace("haddock", "cod"), "long")], wait=False).json())
         assert len(files(tmp_path).items() - before) == len(before - files(tmp_path).items()) == 1
+
+
+def test_a_restored_store_is_rebuilt_and_a_document_that_keeps_killing_the_server_is_failed(llama, tmp_path):
+    old, new, backup = tmp_path / "old", tmp_path / "new", tmp_path / "backup"
+    with closing(Catalog(old)) as catalog:
+        catalog.put_texts(Scope(), "default", [Document("It kills.", "a"), Document(LONG[:2000], "b")])
+        assert command_json("store", "backup", backup, "--store", old)["documents"] == 2
+    assert command_json("store", "restore", backup, "--store", new) == {"documents": 2}
+    with closing(Catalog(new)) as catalog:
+        catalog.jobs.set_attempts(catalog.jobs.start_step(), 3)
+    with serving(llama, new, "--embedding-model", str(tmp_path / "absent")) as client:
+        job = finished(client, client.get("/v1/jobs").json()["data"][0])
+        assert [(error["id"], "died 3 times" in error["message"]) for error in job["errors"]] == [("a", True)]
+        assert set(sources(chat(client, documents=[{"id": "b"}], blend=BLEND))) == {"disk"}
+        assert (metric(client, "jobs_failed"), metric(client, "job_documents_failed_total")) == (1, 1)
+        assert metric(client, "store_kv_bytes") == sum(path.stat().st_size for path in files(new))
+
+        found = client.post("/v1/search", json={"query": LONG[:50]}).json()
+        assert (found["data"][0]["document_id"], "keyword alone" in found["warnings"][0]) == ("b", True)
+        assert client.get("/ready").json()["embedding_model"] == "none"
+        assert client.post("/v1/embeddings", json={"input": "Text."}).status_code == 400
+
+        shutil.rmtree(new)
+        answers = [store(client, MANY[:1]), store(client, MANY[:1], wait=False), client.get("/ready")]
+        assert ([answer.status_code for answer in answers], new.exists()) == ([503] * 3, False)
+
+
+def test_an_attempt_is_on_record_while_a_job_works_and_not_after_an_orderly_stop(llama, tmp_path):
+    def attempts():
+        with closing(Catalog(tmp_path)) as catalog:
+            return catalog.jobs.start_step().attempts
+
+    with serving(llama, tmp_path) as client:
+        store(client, [Document("\n\n".join(one.text for one in MANY * 3), "long")], wait=False)
+        until(lambda: files(tmp_path))
+        assert attempts() == 1
+    assert attempts() == 0

@@ -20,10 +20,9 @@ from service.prompts.matching import Matcher
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
-from storage.keys import Scope
+from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.folding import fold
-from storage.search.passages import place_of
 from tests.support import tiny
 
 SAMPLE = sample_documents()
@@ -124,7 +123,7 @@ def test_an_escaped_or_respaced_passage_keeps_the_tokens_that_are_unchanged(rig,
     messages = [{"role": "user", "content": "Why?"}, {"role": "tool", "content": content}]
     assert list(built.prompt.tokens) == stock.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     check_spans(built.prompt)
-    assert len(built.prompt.spans) == len(builder.cut(text))
+    assert len(built.prompt.spans) == len(list(builder.cut(text)))
     for span, origin in zip(built.prompt.spans, built.origins, strict=True):
         assert origin.piece.text in content
         sent = built.prompt.tokens[span.positions.start : span.positions.stop]

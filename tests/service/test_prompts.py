@@ -86,7 +86,7 @@ def test_a_template_that_refuses_the_messages_gives_its_reason(tmp_path):
 
 @given(text=st.lists(texts, max_size=12).map("".join) | st.sampled_from(["渡" * 900, "a" * 3000, "ab. " * 700]))
 def test_segments_are_short_and_cover_the_text_in_order(tokenizer, text):
-    segments = cut(text, tokenizer, 48)
+    segments = list(cut(text, tokenizer, 48))
     assert "".join("".join(text[s.start : s.end] for s in segments).split()) == "".join(text.split())
     assert all(a.end <= b.start for a, b in itertools.pairwise(segments))
     assert all(0 < len(segment.tokens) <= 52 for segment in segments)

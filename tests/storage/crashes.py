@@ -1,6 +1,6 @@
-"""Kills a process that writes, replaces, deletes and evicts, and checks the store after each kill.
+"""Kills a process that changes a store in every way that there is, and checks the store after each kill.
 
-python -m tests.storage.crashes 200
+python -m tests.storage.crashes 2000
 
 Half of the kills fall on a seeded line of the storage package, and half on a seeded time, which reaches into SQLite.
 """
@@ -8,25 +8,37 @@ Half of the kills fall on a seeded line of the storage package, and half on a se
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import traceback
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
+import sqlalchemy as sa
 import torch
 
 import storage
 from service.ingestion.stores import take_up
 from storage.catalog import upkeep
-from storage.catalog.catalog import Catalog
+from storage.catalog.backup import back_up, restore
+from storage.catalog.catalog import Catalog, SegmentRow
+from storage.db.schema import learned, passages, postings, vectors
+from storage.document import Document, Passage
+from storage.errors import StoreFullError
+from storage.keys import Scope, place_of
+from storage.kv.ledger import Owner
 from storage.kv.segment_store import SegmentStore
-from tests.support.synthetic import FILE_BYTES, is_right, key_of, on_disk, put, read, texts
+from storage.kv.segment_writer import SegmentWriter
+from storage.search.vectors import Vectors
+from tests.support.synthetic import FILE_BYTES, SHAPE, is_right, key_of, kv_of, on_disk, put, read, search, texts
 
 CAP = 14 * FILE_BYTES
 LONGEST_RUN_LINES = 2500
+KINDS = {"write": 8, "job": 3, "delete": 4, "delete collection": 1, "embed": 2, "learn": 3, "backup": 2}
 
 
 def work_until_killed(folder, chance, pipe):
@@ -38,7 +50,7 @@ def work_until_killed(folder, chance, pipe):
 
     def die(frame):
         stack = {entry.name for entry in traceback.extract_stack(frame)}
-        say("killed", "evict" if "_make_room" in stack else None)
+        say("killed", "evict" if "_evict" in stack and "remove" in stack else None)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def trace(frame, event, _):
@@ -55,15 +67,63 @@ def work_until_killed(folder, chance, pipe):
         signal.setitimer(
             signal.ITIMER_REAL, chance.uniform(0.01, 0.25)
         )  # unhandled, it ends the process as SIGKILL does
+    index = Vectors(catalog.database, 1, 8)
     while True:
-        name = str(chance.randrange(8))
-        text = None if chance.random() < 0.35 else " ".join(f"w{chance.randrange(40)}" for _ in range(3))
-        say("begun", name, text)
-        if text:
-            put(catalog, store, name, text)
-        else:
-            catalog.delete("t", "c", name)
-        say("acknowledged", name, text)
+        (kind,), name = chance.choices(list(KINDS), list(KINDS.values())), str(chance.randrange(8))
+        text = " ".join(f"w{chance.randrange(40)}" for _ in range(3))
+        changes = {"write": {name: text}, "job": {name: text}, "delete": {name: None}}.get(kind, {})
+        say("begun", kind, dict.fromkeys(map(str, range(8))) if kind == "delete collection" else changes)
+        match kind:
+            case "write":
+                put(catalog, store, name, text)
+            case "job":
+                catalog.put_texts(Scope("t"), "c", [Document(text, name)])
+                finish_jobs(catalog)
+            case "delete":
+                catalog.delete("t", "c", name)
+            case "delete collection":
+                catalog.delete_collection("t", "c")
+            case "embed":
+                index.add({number: np.ones((2, 8)) for number in index.backlog(16)})
+            case "learn":
+                with catalog.disk.filling(), suppress(StoreFullError):
+                    SegmentWriter(catalog.disk, owner=Owner(place_of("t"), True)).write(
+                        key_of(text), kv_of(key_of(text))
+                    )
+                    catalog.learned.add(
+                        "t", 1, Passage(text), 1, key_of(text), FILE_BYTES, catalog.deletions.known("t")
+                    )
+                catalog.deletions.news()
+                catalog.learned.trim(3 * FILE_BYTES)
+            case "backup":
+                back_up(folder, folder.with_name("backup"))
+                if not folder.with_name("restored").exists():
+                    restore(folder.with_name("backup"), folder.with_name("restored"))
+        say("acknowledged")
+
+
+def finish_jobs(catalog):
+    while step := catalog.jobs.start_step():
+        catalog.jobs.set_attempts(step, step.attempts + 1)
+        for document in catalog.get("t", "c", [step.document]).values():
+            rows = [SegmentRow(word, SHAPE.tokens, key_of(word)) for word in document.text.split()]
+            catalog.claim("t", "c", document, [row.key for row in rows])
+            for row in rows:
+                SegmentWriter(catalog.disk).write(row.key, kv_of(row.key))
+            catalog.complete("t", "c", document, rows)
+        catalog.jobs.finish_step(step, None)
+
+
+def check_copies(folder, states):
+    """A backup, and a store that was restored from it, are whole if they are there at all."""
+    backup, restored = folder.with_name("backup"), folder.with_name("restored")
+    if backup.exists():
+        if not (restored / "catalog.sqlite").exists():
+            restore(backup, restored)
+        with closing(Catalog(restored)) as catalog:
+            assert texts(catalog) in states
+        backup.unlink()
+        shutil.rmtree(restored)
 
 
 def check(folder, known, unsure):
@@ -71,18 +131,30 @@ def check(folder, known, unsure):
     with closing(Catalog(folder)) as catalog:
         take_up(catalog, "bfloat16", CAP)
         found, store, files = texts(catalog), SegmentStore(catalog.disk, 0), on_disk(folder)
-        assert found in [{name: text for name, text in one.items() if text} for one in (known, known | unsure)]
+        assert found in [present(known), present(known | unsure)]
         assert all(is_right(read(store, key), key) for key in files)
-        assert sum(files.values()) == upkeep.stats(catalog, None)["kv_bytes"] <= CAP
+        assert sum(files.values()) == catalog.disk.used_bytes() <= CAP
         assert not list(upkeep.verify(catalog, None, iter))
         assert not list(folder.glob("incoming/*"))
-        for text in found.values():
+        finish_jobs(catalog)
+        for name, text in found.items():
             assert all(catalog.is_claimed(key_of(word)) for word in text.split())
+            assert name in {hit.document_id for hit in search(catalog, text, 50)}
+        with catalog.database.transaction() as connection:
+            for table in (postings, vectors):
+                assert not connection.scalar(
+                    sa.select(sa.exists().where(table.c.passage.not_in(sa.select(passages.c.number))))
+                )
+            wanted = {key_of(word) for text in found.values() for word in text.split()}
+            wanted |= set(connection.scalars(sa.select(learned.c.key)))
+        files = on_disk(folder)
         upkeep.collect_garbage(catalog)
-        assert on_disk(folder).keys() == files.keys() & {
-            key_of(word) for text in found.values() for word in text.split()
-        }
+        assert on_disk(folder).keys() == files.keys() & wanted
     return found
+
+
+def present(texts):
+    return {name: text for name, text in texts.items() if text}
 
 
 def crash(folder, kills):
@@ -97,18 +169,19 @@ def crash(folder, kills):
                 traceback.print_exc()
             os._exit(1)
         os.close(pipe)
-        unsure, kind = {}, "between"
+        unsure, kind, states = {}, "between", [known]
         with open(source) as said:
             for event, *details in map(json.loads, said):
                 if event == "begun":
-                    unsure = dict([details])
-                    kind = "delete" if details[1] is None else "replace" if known.get(details[0]) else "write"
+                    kind, unsure = details
                 elif event == "acknowledged":
                     known, unsure, kind = known | unsure, {}, "between"
+                    states.append(present(known))
                 else:
                     kind = details[0] or kind
         assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
         known = check(folder, known, unsure)
+        check_copies(folder, states)
         during[kind] += 1
     return during
 
@@ -116,4 +189,4 @@ def crash(folder, kills):
 if __name__ == "__main__":
     torch.set_num_threads(1)  # a forked child has no thread pool
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(crash(Path(scratch), int(sys.argv[1]))))
+        print(json.dumps(crash(Path(scratch, "store"), int(sys.argv[1]))))

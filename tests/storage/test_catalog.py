@@ -37,7 +37,7 @@ def test_a_call_that_fails_midway_changes_nothing(tmp_path):
     with closing(Catalog(tmp_path)) as catalog:
         catalog.put("t", "c", [entry("a", "first")])
         with pytest.raises(StoreError):
-            catalog.put("t", "c", [entry("a", "second"), entry("b", None)])
+            catalog.put("t", "c", [entry("a", "second"), entry(None, "no id")])
         assert catalog.get("t", "c", ["a", "b"]) == {"a": Document("first", "a", collection="c")}
 
 

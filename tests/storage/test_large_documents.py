@@ -11,10 +11,10 @@ from storage.catalog.catalog import Catalog, SegmentRow
 from storage.db.schema import anchors, passages, postings
 from storage.document import Document
 from storage.errors import StoreFullError
-from storage.keys import Scope
+from storage.keys import Scope, place_of
 from storage.search import indexing
 from storage.search.anchors import anchors_of
-from storage.search.passages import place_of
+from tests.support.synthetic import search
 
 COUNT = 100
 
@@ -44,7 +44,7 @@ def seen(catalog):
         text = entry(word)[1][0].text
         matched = catalog.passages.anchored([place_of("t")], [anchor for anchor, _ in anchors_of(text)])
         assert all(passage.document_id == "large" for _, passage, _ in matched)
-        found.append(len(catalog.passages.search("t", "c", word, 2 * COUNT)))
+        found.append(len(search(catalog, word, 2 * COUNT)))
     return tuple(found)
 
 
@@ -71,7 +71,7 @@ def test_passages_that_another_process_clears_away_meanwhile_are_indexed_again(c
 
     def interrupted(database, *given):
         add_hidden(database, *given)
-        indexing.remove_hidden(database, given[-1][:5])
+        catalog._hidden.remove(given[2][:5])
 
     monkeypatch.setattr(indexing, "add_hidden", interrupted)
     catalog.put("t", "c", [entry("ferry")])
@@ -86,7 +86,7 @@ def test_text_that_a_delete_could_not_remove_stays_hidden_and_goes_later(catalog
 
     catalog.put("t", "c", [entry("ferry")])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(indexing, "remove_hidden", full)
+        patch.setattr(indexing.HiddenPassages, "_remove", full)
         assert catalog.delete("t", "c", "large")
     assert (seen(catalog), rows(catalog)[0]) == ((0, 0), COUNT)
     with closing(Catalog(tmp_path)) as other:
@@ -98,7 +98,7 @@ def test_text_that_a_delete_could_not_remove_stays_hidden_and_goes_later(catalog
 def test_a_running_server_clears_away_what_a_killed_delete_left_but_not_at_once(catalog, tmp_path, monkeypatch):
     catalog.put("t", "c", [entry("ferry")])
     with closing(Catalog(tmp_path)) as killed, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(indexing, "remove_hidden", Mock())
+        patch.setattr(indexing.HiddenPassages, "_remove", Mock())
         killed.delete("t", "c", "large")
     left = []
     for now in (0, 500, 601):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document, Passage
 from storage.search.anchors import SURE_RUN, anchors_of
+from tests.support import synthetic
 from tests.support.synthetic import on_disk
 
 LONG = "The harbour office opens at six and closes when the last ferry has been tied up for the night."
@@ -28,7 +29,7 @@ def put(catalog, texts, tenant="t", collection="c"):
 
 
 def search(catalog, text, count=10):
-    return [passage.text for passage in catalog.passages.search("t", "c", text, count)]
+    return [hit.text for hit in synthetic.search(catalog, text, count)]
 
 
 PRINTED = st.characters(categories=["L", "N", "S"])
@@ -102,7 +103,7 @@ def test_replacing_and_deleting_leave_no_index_rows(catalog, tmp_path):
 def test_learned_kv_goes_least_lately_used_first_and_a_document_takes_its_own_over(catalog):
     for key in ("a", "b", "c", f"t{LONG}"):
         catalog.disk.write(key, b"kv")
-        catalog.learned.add("t", 1, Passage(key + LONG), 1, key, 10)
+        catalog.learned.add("t", 1, Passage(key + LONG), 1, key, 10, 0)
     catalog.learned.touch(["a"])
     put(catalog, [LONG])
     for size, left in ((20, {"a", "c"}), (0, set())):
@@ -115,7 +116,7 @@ def test_kv_learned_for_a_document_goes_with_it(catalog):
     put(catalog, [LONG])
     for key, text in (("salted", LONG), ("stale", "An older text.")):
         catalog.disk.write(key, b"kv")
-        catalog.learned.add("t", 1, Passage(text, "0", "c"), 1, key, 10)
+        catalog.learned.add("t", 1, Passage(text, "0", "c"), 1, key, 10, 0)
     catalog.learned.trim(100)
     assert on_disk(catalog.disk.root).keys() == {"salted"}
     catalog.delete("t", "c", "0")

@@ -4,6 +4,7 @@ import hashlib
 
 import torch
 
+from service.search.searcher import Search, Searcher
 from storage.catalog.catalog import SegmentRow
 from storage.document import Document
 from storage.kv.loading import Loading
@@ -59,3 +60,9 @@ def on_disk(folder):
     """The size of each segment file, those set aside too."""
     paths = [*folder.glob("segments/*/*"), *folder.glob("damaged/*")]
     return {path.name.removesuffix(".safetensors"): path.stat().st_size for path in paths}
+
+
+def search(catalog, text, count=10, place=("t", ["c"]), wanted=None):
+    """By keywords."""
+    found = Searcher(catalog).search(Search(*place, [text], count, "keyword", wanted), [])
+    return [one.hit for one in found]

@@ -2,16 +2,16 @@
 
 import json
 import logging
-import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
 from rich.filesize import decimal
 
+from service.ingestion.batch.sources import Sources, source_of
 from service.ingestion.batch.target import Advance, RejectedError, Target
 from service.ingestion.readers.reading import Entry, Problem, Skipped
 from service.progress import progress_bar
@@ -37,6 +37,8 @@ class Summary:
     """What the corpus's KV takes in all. Segments that documents share are counted for each."""
     bytes_to_write: int = 0
     errors: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[dict[str, Any]] = field(default_factory=list)
+    pruned_ids: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,7 @@ class Filling:
     def __init__(self, target: Target, report: Callable[[Problem], None], *, dry_run: bool) -> None:
         self._target, self._report, self._dry_run = target, report, dry_run
         self.summary = Summary()
-        self._ids: set[str | None] = set()
-        self._read: set[str] = set()
-        self._troubled: set[str] = set()
+        self._sources = Sources(target.sources())
 
     def fill(self, corpus: Iterable[Entry | Problem | Skipped], spread: Spread | None = None) -> None:
         """What is to be stored waits in a temporary file, so that no file is parsed twice and memory stays flat."""
@@ -96,24 +96,11 @@ class Filling:
 
     def prune(self, paths: Sequence[Path]) -> None:
         """Deletes documents that came from under `paths`, if their file is gone or was read whole without them."""
-        roots = [Path(_source(path)) for path in paths]
-        for name, source in self._target.sources():
-            if source and name not in self._ids and self._is_stale(name, Path(source), roots):
-                self.summary.pruned += 1
-                if not self._dry_run:
-                    self._target.delete(name)
-
-    def _is_stale(self, name: str, source: Path, roots: Sequence[Path]) -> bool:
-        file_ids = [
-            source.name if source == root else str(source.relative_to(root))
-            for root in roots
-            if source.is_relative_to(root)
-        ]
-        if not file_ids or str(source) in self._troubled:
-            return False
-        stem = re.sub(r"#\d+$", "", name)
-        from_another_root = str(source).endswith(f"/{stem}") and stem not in file_ids
-        return _is_gone(str(source)) or (str(source) in self._read and not from_another_root)
+        for name in self._sources.stale(paths):
+            self.summary.pruned += 1
+            self.summary.pruned_ids.append(name)
+            if not self._dry_run:
+                self._target.delete(name)
 
     def _entries(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[Item]:
         for found in corpus:
@@ -122,13 +109,32 @@ class Filling:
             elif isinstance(found, Problem):
                 self._fail(found)
             else:
-                self._ids.add(found.document.id)
-                self._read.add(source := _source(found.file))
-                yield Item(replace(found.document, source=source), found.line)
+                yield from self._item(found)
+
+    def _item(self, entry: Entry) -> Iterator[Item]:
+        name, source = str(entry.document.id), source_of(entry.file)
+        document, holder = replace(entry.document, source=source), self._sources.note(name, source)
+        if holder is None:
+            yield Item(document, entry.line)
+        elif self._is_stored(same := replace(document, source=holder)):
+            yield Item(same, entry.line)
+        elif entry.is_named_by_file:
+            message = f"the id {name!r} is that of {holder}, which still exists; tell them apart with --id-prefix"
+            self._fail(Problem(entry.file, entry.line, message))
+        else:
+            self._fail(Problem(entry.file, entry.line, f"replaces {name!r} from {holder}", is_warning=True))
+            yield Item(document, entry.line)
+
+    def _is_stored(self, document: Document) -> bool:
+        with suppress(RejectedError):
+            return self._target.estimate([document])[0].unchanged
+        return False
 
     def _fail(self, problem: Problem) -> None:
-        self._troubled.add(source := _source(problem.file))
-        self.summary.errors.append({"file": source, "line": problem.line, "message": problem.message})
+        told = {"file": (source := source_of(problem.file)), "line": problem.line, "message": problem.message}
+        (self.summary.warnings if problem.is_warning else self.summary.errors).append(told)
+        if not problem.is_warning:
+            self._sources.troubled.add(source)
         self._report(problem)
 
     def _estimate(self, group: Sequence[Item], spool: IO[str]) -> None:
@@ -190,7 +196,8 @@ def _in_parts(group: Sequence[Item], send: Callable[[Sequence[Item]], None]) -> 
 
 def _unspool(line: str) -> Item:
     found = json.loads(line)
-    return Item(Document(**found.pop("document")), **found)
+    document = found.pop("document")
+    return Item(Document(**document | {"page_starts": tuple(document["page_starts"])}), **found)
 
 
 def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -203,17 +210,3 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
             group, characters = [], 0
     if group:
         yield group
-
-
-def _source(file: Path) -> str:
-    """Bytes that are no text are spelled as escapes."""
-    return os.path.abspath(file).encode(errors="backslashreplace").decode()
-
-
-def _is_gone(source: str) -> bool:
-    """A file that merely cannot be reached is not gone."""
-    try:
-        os.lstat(re.sub(r"\\u(dc[0-9a-f]{2})", lambda found: chr(int(found[1], 16)), source))
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False

@@ -16,22 +16,28 @@ from service.ingestion.entries import CollectionWriter, Segments, segments_of
 from service.ingestion.estimate import Estimate
 from service.ingestion.stores import kv_dtype_for
 from service.prompts.builder import PromptBuilder
+from service.search.embeddings import Embeddings, NoEmbeddings, load_embeddings
 from storage.catalog.catalog import Catalog
 from storage.db.sqlite import SqliteDatabase
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreFullError
 from storage.keys import Scope
 from storage.kv.ledger import bytes_used
-from storage.kv.segment_writer import SegmentWriter
 
 
 class LocalTarget:
     """The model is made ready to run only when there is something to compute."""
 
     def __init__(
-        self, catalog: Catalog, settings: ModelSettings, scope: Scope, collection: str, cap: int | None = None
+        self,
+        catalog: Catalog,
+        settings: ModelSettings,
+        scope: Scope,
+        collection: str,
+        cap: int | None = None,
+        embedding_model: str = "none",
     ) -> None:
-        self._cap = cap
+        self._cap, self._embedding_model = cap, embedding_model
         self._catalog, self._settings = catalog, settings
         self._checkpoint = Checkpoint.load(settings.model, settings.quantization)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
@@ -46,6 +52,10 @@ class LocalTarget:
         model, _ = build_model(self._checkpoint, replace(self._settings, int8=False))
         del self._checkpoint
         return Precomputer(model, self.writer.segment_keys)
+
+    @cached_property
+    def _embeddings(self) -> Embeddings | NoEmbeddings:
+        return load_embeddings(self._embedding_model, self._settings.device, self._catalog)
 
     def max_store_bytes(self) -> int | None:
         return self._catalog.settings().max_size if self._cap is None else self._cap
@@ -65,22 +75,23 @@ class LocalTarget:
         entries = [self.writer.cut(document) for document in documents]
         try:
             with self._catalog.disk.filling():
-                self.compute(segments_of(entries), advance)
-                self.writer.put(entries)
+                self.compute(self.writer, segments_of(entries), advance)
+                passages = self.writer.put(entries)
         except StoreFullError:
             self._catalog.disk.abandon(segments_of(entries))
             raise
         except NameTooLongError as error:
             raise RejectedError(str(error)) from error
-        self.compute(self.writer.lost(entries), lambda _: None)
+        self.compute(self.writer, self.writer.lost(entries), lambda _: None)
+        if passages and isinstance(self._embeddings, Embeddings):
+            self._embeddings.fill(passages)
 
-    def compute(self, segments: Segments, advance: Advance) -> None:
+    def compute(self, writer: CollectionWriter, segments: Segments, advance: Advance) -> None:
         """Computes those whose files are missing or damaged."""
-        stored = SegmentWriter(self._catalog.disk, self._catalog.remote)
-        for key, tokens in segments.items():
-            if not stored.reuse(key):
-                stored.write(key, finish(self._precomputer.compute(tokens)))
-                advance(len(tokens))
+        for key, row in segments.items():
+            if not writer.files.reuse(key):
+                writer.files.write(key, finish(self._precomputer.compute(writer.prompts.encode(row.text))))
+                advance(row.tokens)
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         return (

@@ -20,12 +20,12 @@ def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, 
                     for document in catalog.get(owner, name, [listing.id]).values():
                         yield writer, writer.cut(document)
 
-    missing = sum(len(tokens) for writer, entry in entries() for tokens in writer.missing([entry]).values())
+    missing = sum(row.tokens for writer, entry in entries() for row in writer.missing([entry]).values())
     with progress_bar("Rebuilding", missing, "tokens") as advance:
         for writer, entry in entries():
             place, done = (writer.scope.tenant, writer.collection, entry.document), list[int]()
             catalog.claim(*place, entry.segments)
-            target.compute(entry.segments, done.append)
+            target.compute(writer, entry.segments, done.append)
             catalog.complete(*place, entry.rows, alone=alone)
             advance(sum(done))
             documents, computed = documents + 1, computed + sum(done)

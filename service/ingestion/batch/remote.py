@@ -36,7 +36,8 @@ class RemoteTarget:
 
     def _body(self, documents: Sequence[Document]) -> dict[str, Any]:
         given = [
-            {name: getattr(one, name) for name in ("id", "title", "text", "metadata", "source")} for one in documents
+            {name: getattr(one, name) for name in ("id", "title", "text", "metadata", "source", "page_starts")}
+            for one in documents
         ]
         return {"collection": self._collection, "cache_salt": self._salt, "documents": given}
 

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,9 +21,10 @@ from service.prompts.matching import Matcher
 from service.prompts.messages import gaps, runs_of
 from storage.catalog.catalog import Catalog
 from storage.document import Passage
-from storage.keys import Scope
+from storage.errors import StoreFullError
+from storage.keys import Scope, place_of
+from storage.kv.ledger import Owner
 from storage.kv.segment_writer import SegmentWriter
-from storage.search.passages import place_of
 
 _WAITING_PROMPTS = 128
 _PATIENCE_SECONDS = 2  # for a pause in the queries, before each prompt
@@ -45,6 +47,8 @@ def matcher_for(catalog: Catalog, keys: SegmentKeys, scope: Scope, collection: s
 class _Visit:
     tokenized: TokenizedPrompt
     missed: list[tuple[Passage, tuple[int, ...]]]
+    deletions: int
+    """How many its tenant had had."""
 
 
 class Learner:
@@ -72,7 +76,7 @@ class Learner:
         spans = zip(tokenized.origins, tokenized.prompt.spans, report.spans, strict=True)
         missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
         if self._enabled or missed:
-            self._visits.append(_Visit(tokenized, missed))
+            self._visits.append(_Visit(tokenized, missed, self._catalog.deletions.known(tokenized.prompt.scope.tenant)))
             self._arrived.set()
 
     def forget(self, tenant: str) -> None:
@@ -106,14 +110,14 @@ class Learner:
             if await self._write(self._catalog.is_claimed, model.segment_keys.key(prompt.scope, tokens)):
                 await self._rebuild(prompt.scope, tokens)
             elif self._enabled:
-                await self._learn(prompt.scope, passage, tokens)
+                await self._learn(visit, passage, tokens)
         if not self._enabled:
             return
         for origin in visit.tokenized.origins:
             if origin.sent:
-                await self._learn(prompt.scope, origin.piece.as_sent().passage, origin.sent)
+                await self._learn(visit, origin.piece.as_sent().passage, origin.sent)
         for passage in await self._write(self._recurring, visit.tokenized):
-            await self._learn(prompt.scope, passage, tuple(model.tokenizer.encode(passage.text).ids))
+            await self._learn(visit, passage, tuple(model.tokenizer.encode(passage.text).ids))
 
     def _note_uses(self, tokenized: TokenizedPrompt) -> None:
         """What was learned as a preamble and has now turned up elsewhere, start and all, is a passage like any."""
@@ -141,22 +145,26 @@ class Learner:
     async def _rebuild(self, scope: Scope, tokens: tuple[int, ...]) -> None:
         """A stored document's KV that was evicted or damaged. That is not learning, so it is never turned off."""
         key = self._keys.key(scope, tokens)
-        await self._fill(key, tokens, lambda _: self._catalog.disk.abandon([key]))  # if its document has gone meanwhile
+        owner = Owner(place_of(scope.tenant))
+        await self._fill(key, tokens, owner, lambda _: self._catalog.disk.abandon([key]))  # if its document has gone
 
-    async def _learn(self, scope: Scope, passage: Passage, tokens: tuple[int, ...]) -> None:
+    async def _learn(self, visit: _Visit, passage: Passage, tokens: tuple[int, ...]) -> None:
+        scope = visit.tokenized.prompt.scope
+        owner, space = Owner(place_of(scope.tenant), expendable=True), learned_space(self._keys, scope)
         key, size = self._keys.key(scope, tokens), self._keys.shape(len(tokens)).file_bytes
 
         def enter(is_new: bool) -> None:
-            self._catalog.learned.add(scope.tenant, learned_space(self._keys, scope), passage, len(tokens), key, size)
+            self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size, visit.deletions)
             self.tokens += is_new * len(tokens)
             self._catalog.learned.trim(self._size)
 
-        if size <= self._size:
-            await self._fill(key, tokens, enter)
+        if size <= self._size and await self._write(self._catalog.disk.has_room, size, owner):
+            with suppress(StoreFullError):
+                await self._fill(key, tokens, owner, enter)
 
-    async def _fill(self, key: str, tokens: tuple[int, ...], enter: Callable[[bool], None]) -> None:
+    async def _fill(self, key: str, tokens: tuple[int, ...], owner: Owner, enter: Callable[[bool], None]) -> None:
         """`enter` accounts for the file, and is told whether it is new. The remote tier has it, or gets it."""
-        remote, local = self._catalog.remote, SegmentWriter(self._catalog.disk)
+        remote, local = self._catalog.remote, SegmentWriter(self._catalog.disk, owner=owner)
         for fetch in (await self._write(remote.fetch, [key])).values() if remote else ():
             if await asyncio.shield(asyncio.wrap_future(fetch)):
                 return

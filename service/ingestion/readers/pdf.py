@@ -1,33 +1,128 @@
-"""The text layer of a PDF file."""
+"""The text of a PDF file, from PDFium's characters and their places."""
 
-import logging
+import ctypes
+import math
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from pypdf import PdfReader
+import pypdfium2 as pdfium
+import pypdfium2.raw as api
 
+from service.ingestion.readers import markdown
+from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.page_layout import Block, Box, Glyph, blocks_of
 from service.ingestion.readers.records import UnreadableError
 
-# pypdf logs each flaw that it works around, without the file's name.
-logging.getLogger("pypdf").setLevel(logging.CRITICAL)
+_HEADING_SIZE, _TITLE_SIZE, _LONGEST_HEADING = 1.15, 1.5, 200
+_THICKEST_RULE = 3  # points
+_SPELLED = {
+    **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)},  # ligatures
+    **{0: "\ufffd", 2: "-", 0xFFFE: "-", 0xAD: "-"},  # PDFium has codes of its own for a hyphen at a line's end
+}
+_NO_TITLE = re.compile(r"(?i)|untitled.*|\(anonymous\)|.*\.(docx?|pptx?|xlsx?|odt|rtf|pdf|dvi|tex|txt|html?|indd)")
+_BROKEN_WORD = re.compile(r"\b([^\W\d_]++)-\n([^\W\d_]++)(\S*+) ?")
 
-_LIGATURE = re.compile("[\ufb00-\ufb06]")
-_UNMAPPED_GLYPH = re.compile("[\0\ud800-\udfff]")
 
-
-def read_pdf(file: Path) -> str:
+def read_pdf(file: Path, warnings: list[str]) -> Converted:
     with file.open("rb") as raw:
         try:
-            reader = PdfReader(raw)
-            # A PDF that only restricts printing or editing opens with the empty password.
-            locked = reader.is_encrypted and not reader.decrypt("")
-            pages = [] if locked else [page.extract_text().strip() for page in reader.pages]
-        except Exception as error:  # damage surfaces as almost any exception
+            with closing(pdfium.PdfDocument(raw)) as document:
+                document.init_forms()
+                title = " ".join(document.get_metadata_value("Title").split())
+                pages = [_read_page(document, index) for index in range(len(document))]
+        except pdfium.PdfiumError as error:
+            if error.err_code in (api.FPDF_ERR_PASSWORD, api.FPDF_ERR_SECURITY):
+                raise UnreadableError("is encrypted; save a copy without the password") from error
             raise UnreadableError(f"is damaged or is not a PDF file ({error})") from error
-    if locked:
-        raise UnreadableError("is encrypted; save a copy without the password")
     if not any(pages):
         raise UnreadableError("has no text; if it is a scan, run OCR on it first")
-    text = _UNMAPPED_GLYPH.sub("\ufffd", "\n\n".join(filter(None, pages)))
-    return _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    if empty := [str(number) for number, page in enumerate(pages, 1) if not page]:
+        listed = ", ".join(empty[:20]) + f" and {len(empty) - 20} more" * (len(empty) > 20)
+        warnings.append(f"has no text on page{'s' * (len(empty) > 1)} {listed}; if that is a scan, run OCR on it first")
+    return Converted.of_pages(_written(pages), None if _NO_TITLE.fullmatch(title) else title)
+
+
+def _written(pages: list[list[Block]]) -> Iterator[str]:
+    """Headings are told by their size, and a word that a line's end has broken by the words around it."""
+    sizes, words = Counter[float](), set[str]()
+    for block in (block for page in pages for block in page):
+        sizes[round(block.size, 1)] += len(block.text)
+        words.update(re.findall(r"\w+(?:-\w+)?", _BROKEN_WORD.sub(" ", block.text).lower()))
+    usual = sizes.most_common(1)[0][0]
+
+    def mend(found: re.Match[str]) -> str:
+        first, second = found[1].lower(), found[2].lower()
+        is_compound = f"{first}-{second}" in words or (first + second not in words and {first, second} <= words)
+        hyphen = is_compound or found[2][0].isupper() > found[1].isupper()
+        return f"{found[1]}{'-' * hyphen}{found[2]}{found[3]}" + "\n" * found[0].endswith(" ")
+
+    def write(block: Block) -> str:
+        text = _BROKEN_WORD.sub(mend, block.text)
+        if block.size >= _HEADING_SIZE * usual and len(text) <= _LONGEST_HEADING and not block.is_table:
+            return markdown.heading(text, 1 if block.size >= _TITLE_SIZE * usual else 2)
+        return text
+
+    return ("\n\n".join(map(write, page)) for page in pages)
+
+
+def _read_page(document: Any, index: int) -> list[Block]:
+    with closing(document[index]) as page, closing(page.get_textpage()) as text:
+        paths = (Box(*one.get_bounds()) for one in page.get_objects([api.FPDF_PAGEOBJ_PATH], max_depth=1))
+        rules, values = [box for box in paths if box.top - box.bottom < _THICKEST_RULE], []
+        for kind, box, value in _annotations(document, page):
+            if kind == api.FPDF_ANNOT_STRIKEOUT:
+                rules.append(box)
+            elif value.strip():
+                values.append((box, " ".join(value.split())))
+        return blocks_of(_glyphs(text), rules, values)
+
+
+def _glyphs(text: Any) -> Iterator[Glyph]:
+    """In the order of the page's content. Places are turned so that each one's line runs from left to right."""
+    box, matrix, x, y, spaced = api.FS_RECTF(), api.FS_MATRIX(), ctypes.c_double(), ctypes.c_double(), False
+    for index in range(text.count_chars()):
+        character = _SPELLED.get(code := api.FPDFText_GetUnicode(text, index)) or chr(min(code, 0x10FFFF))
+        if character.isspace():
+            spaced = spaced or character not in "\r\n"
+            continue
+        api.FPDFText_GetLooseCharBox(text, index, box)
+        api.FPDFText_GetCharOrigin(text, index, x, y)
+        api.FPDFText_GetMatrix(text, index, matrix)
+        scale = math.hypot(matrix.a, matrix.b) or 1
+        cos, sin = matrix.a / scale, matrix.b / scale
+        ends = sorted((box.left * cos + box.bottom * sin, box.right * cos + box.top * sin))
+        size = abs(api.FPDFText_GetFontSize(text, index) * (matrix.d * cos - matrix.c * sin)) or 1
+        yield Glyph(character, ends[0], ends[1], y.value * cos - x.value * sin, size, spaced)
+        spaced = False
+
+
+def _annotations(document: Any, page: Any) -> Iterator[tuple[int, Box, str]]:
+    """Each shown one's kind and place, and what was filled in or typed there."""
+    form, rectangle = document.formenv, api.FS_RECTF()
+    for index in range(api.FPDFPage_GetAnnotCount(page)):
+        one, value = api.FPDFPage_GetAnnot(page, index), ""
+        if (kind := api.FPDFAnnot_GetSubtype(one)) == api.FPDF_ANNOT_FREETEXT:
+            value = _string(api.FPDFAnnot_GetStringValue, one, b"Contents")
+        elif kind == api.FPDF_ANNOT_WIDGET and form:
+            if api.FPDFAnnot_GetFormFieldType(form, one) in (
+                api.FPDF_FORMFIELD_CHECKBOX,
+                api.FPDF_FORMFIELD_RADIOBUTTON,
+            ):
+                value = "[x]" if api.FPDFAnnot_IsChecked(form, one) else "[ ]"
+            else:
+                value = _string(api.FPDFAnnot_GetFormFieldValue, form, one)
+        shown = api.FPDFAnnot_GetRect(one, rectangle) and not api.FPDFAnnot_GetFlags(one) & api.FPDF_ANNOT_FLAG_HIDDEN
+        api.FPDFPage_CloseAnnot(one)
+        if shown:
+            yield kind, Box(rectangle.left, rectangle.bottom, rectangle.right, rectangle.top), value
+
+
+def _string(function: Callable[..., int], *arguments: Any) -> str:
+    buffer = (ctypes.c_ushort * (function(*arguments, None, 0) // 2))()
+    function(*arguments, buffer, ctypes.sizeof(buffer))
+    return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")

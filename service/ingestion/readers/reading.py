@@ -5,30 +5,34 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from service.ingestion.readers.decoding import open_text
 from service.ingestion.readers.jsonfiles import json_rows
+from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.packages import MAX_UNPACKED
 from service.ingestion.readers.records import Entry, Fields, Problem, Skipped, UnreadableError, place, printable
 from service.ingestion.readers.rows import Row, document_of, names_for
 from service.ingestion.readers.tables import table_rows
 from service.ingestion.readers.walking import files_under, is_store
-from storage.document import Document
+from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.errors import UserError
 
-__all__ = ["Entry", "Fields", "Problem", "Skipped", "read_corpus"]
+__all__ = ["Entry", "Fields", "Problem", "Skipped", "checked_options", "read_corpus", "read_file"]
 
 _TEXT = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".asciidoc", ".org")
 _HTML = (".html", ".htm", ".xhtml")
 _TABLES = (".csv", ".tsv", ".tab")
 _JSON = (".json", ".jsonl", ".ndjson")
-_KNOWN = (*_TEXT, *_HTML, ".pdf", ".docx", *_TABLES, *_JSON)
+_OFFICE = (".docx", ".pptx", ".xlsx")
+_OTHER_FORMATS = ("%PDF-", "{\\rtf")
+_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", *_OFFICE, *_TABLES, *_JSON)
 _MAX_ID = 1024
 
 
 def read_corpus(paths: Sequence[Path], fields: Fields) -> Iterator[Entry | Problem | Skipped]:
     """Lazily, in the order of `paths` and by name within a folder. A bad path or option raises UserError at once."""
-    fields = _checked_options(fields)
+    fields = checked_options(fields)
     for path in paths:
         try:
             path.stat()
@@ -40,7 +44,7 @@ def read_corpus(paths: Sequence[Path], fields: Fields) -> Iterator[Entry | Probl
     return _once_each(item for root in roots for item in _read_path(root, fields))
 
 
-def _checked_options(fields: Fields) -> Fields:
+def checked_options(fields: Fields) -> Fields:
     if fields.encoding is not None:
         try:
             b"text".decode(fields.encoding, "replace")
@@ -60,53 +64,60 @@ def _read_path(root: Path, fields: Fields) -> Iterator[Entry | Problem | Skipped
             if isinstance(found, Problem):
                 yield found
             elif found.suffix.lower() in _KNOWN:
-                yield from _read_file(found, printable(found.relative_to(root).as_posix()), fields)
+                yield from read_file(found, printable(found.relative_to(root).as_posix()), fields)
             else:
                 yield Skipped(found)
     elif not root.is_file():
         yield Problem(root, None, "is a pipe or a device; save its content to a file")
-    elif root.suffix.lower() in _KNOWN:
-        yield from _read_file(root, printable(root.name), fields)
     else:
-        yield Problem(root, None, f"is not of a kind that can be read: {' '.join(_KNOWN)}")
+        yield from read_file(root, printable(root.name), fields)
 
 
-def _read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
-    suffix = file.suffix.lower()
+def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
+    """The id's extension says what kind of file it is."""
+    suffix, warnings = PurePosixPath(file_id).suffix.lower(), list[str]()
     try:
+        if suffix not in _KNOWN:
+            raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}")
         if suffix in _TABLES or suffix in _JSON:
-            with open_text(file, fields.encoding) as stream:
+            with open_text(file, fields.encoding, warnings) as stream:
                 rows = table_rows(stream, fields) if suffix in _TABLES else json_rows(stream, fields)
                 yield from _read_rows(rows, file, file_id, fields)
         else:
-            text, title = _whole_text(file, suffix, fields.encoding)
-            yield Entry(file, None, _checked(Document(text, file_id, title)))
+            read = _whole(file, suffix, fields.encoding, warnings)
+            document = Document(read.text, file_id, read.title and read.title[:MAX_LABEL], page_starts=read.page_starts)
+            yield Entry(file, None, _checked(document, fields))
+        yield from (Problem(file, None, warning, is_warning=True) for warning in warnings)
     except UnreadableError as error:
         yield Problem(file, error.line, str(error))
     except UnicodeError as error:
         yield Problem(file, None, f"is cut short or in another encoding ({error}); name it with --encoding")
     except OSError as error:
-        yield Problem(file, None, f"cannot be read: {error.strerror}")
+        yield Problem(file, None, f"cannot be read: {error.strerror or error}")
+    except MemoryError:
+        yield Problem(file, None, "needs too much memory to be read; split it")
     except Exception as error:  # a parser's surprise in one file must not end a long run
-        yield Problem(file, None, f"cannot be read: {error!r}")
+        yield Problem(file, None, f"is damaged, or cannot be read: {error!r:.300}")
 
 
-def _whole_text(file: Path, suffix: str, encoding: str | None) -> tuple[str, str | None]:
-    """The text and the title. A format's library is slow to import, so it waits for its first file."""
-    if suffix in _HTML:
-        from service.ingestion.readers.webpage import read_html
+def _whole(file: Path, suffix: str, encoding: str | None, warnings: list[str]) -> Converted:
+    """A format's library is slow to import, so it waits for its first file."""
+    if suffix in (*_TEXT, *_HTML) and file.stat().st_size > MAX_UNPACKED:
+        raise UnreadableError(f"is over {MAX_UNPACKED >> 20} MiB; split it")
+    if suffix in (*_HTML, ".epub"):
+        from service.ingestion.readers.webpage import read_epub, read_html
 
-        return read_html(file, encoding)
+        return read_epub(file) if suffix == ".epub" else read_html(file, encoding, warnings)
     if suffix == ".pdf":
         from service.ingestion.readers.pdf import read_pdf
 
-        return read_pdf(file), None
-    if suffix == ".docx":
-        from service.ingestion.readers.word import read_docx
+        return read_pdf(file, warnings)
+    if suffix in _OFFICE:
+        from service.ingestion.readers.office import read_office
 
-        return read_docx(file), None
-    with open_text(file, encoding) as stream:
-        return stream.read().rstrip().lstrip("\n"), None
+        return read_office(file, suffix[1:])
+    with open_text(file, encoding, warnings) as stream:
+        return Converted(stream.read().rstrip().lstrip("\n"))
 
 
 def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
@@ -116,7 +127,8 @@ def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) ->
             if isinstance(row.values, UnreadableError):
                 raise row.values
             title_found = title_found or bool(names_for("title", row.values, fields))
-            yield Entry(file, row.line, _checked(document_of(row.values, f"{file_id}#{number}", fields)))
+            document = document_of(row.values, by_file := f"{file_id}#{number}", fields)
+            yield Entry(file, row.line, _checked(document, fields), document.id == by_file)
         except UnreadableError as error:
             yield Problem(file, row.line, str(error) if row.line else f"row {number}: {error}")
     if not number:
@@ -125,13 +137,18 @@ def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) ->
         raise UnreadableError(f"no row has a field {fields.title!r}; name the right one with --title-field")
 
 
-def _checked(document: Document) -> Document:
+def _checked(document: Document, fields: Fields) -> Document:
+    document = replace(document, id=f"{fields.id_prefix}{document.id}")
     if not document.text.strip():
         raise UnreadableError("has no text")
     if "\0" in document.text:
         raise UnreadableError("holds NUL characters, so it is binary data or needs --encoding")
     if len(document.id or "") > _MAX_ID:
         raise UnreadableError(f"its id is longer than {_MAX_ID} characters")
+    if document.text.startswith(_OTHER_FORMATS):
+        raise UnreadableError("is an RTF or PDF file, not text; correct its extension or save it as text")
+    if len(document.title or "") > MAX_LABEL or len(json.dumps(document.metadata, ensure_ascii=False)) > MAX_METADATA:
+        raise UnreadableError(f"has a title of over {MAX_LABEL:,} characters, or metadata of over {MAX_METADATA:,}")
     try:
         _serialised(document)
     except UnicodeEncodeError as error:
@@ -158,6 +175,7 @@ def _once_each(items: Iterable[Entry | Problem | Skipped]) -> Iterator[Entry | P
             yield item
         elif seen[key][0] != content:
             message = f"the id {item.document.id!r} was given to other content at {place(*seen[key][1:])}"
+            message += "; store each apart, with --id-prefix" * (item.file != seen[key][1])
             yield Problem(item.file, item.line, message)
 
 

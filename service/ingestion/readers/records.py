@@ -1,7 +1,7 @@
 """What goes into the reading of a corpus, and what comes out."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from storage.document import Document
@@ -9,13 +9,14 @@ from storage.document import Document
 
 @dataclass(frozen=True)
 class Fields:
-    """From --text-field, --id-field, --title-field, --encoding and --delimiter. None means detect."""
+    """From --text-field, --id-field, --title-field, --encoding, --delimiter and --id-prefix. None means detect."""
 
     text: str | None = None
     id: str | None = None
     title: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    id_prefix: str = ""
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,18 @@ class Entry:
     file: Path
     line: int | None
     document: Document
+    is_named_by_file: bool = field(default=True, compare=False)
+    """Or else the id is a field of its row."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A file, row or folder that gave no document."""
+    """A file, row or folder that gave no document, or with `is_warning` something to know of one that did."""
 
     file: Path
     line: int | None
     message: str
+    is_warning: bool = False
 
     def __str__(self) -> str:
         return f"{place(self.file, self.line)}: {self.message}"

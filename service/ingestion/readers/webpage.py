@@ -1,30 +1,90 @@
-"""The title and visible text of an HTML file."""
+"""HTML and EPUB. The converter gets a plain copy of each page: what a reader sees, with its tables and lists."""
 
 import codecs
+import html
 import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, TreeBuilder
 
-from bs4 import BeautifulSoup, Tag
 from bs4.dammit import EncodingDetector
-from bs4.element import NavigableString, PageElement, PreformattedString
+from docling.backend.epub_backend import EpubDocumentBackend
+from docling.backend.html_backend import HTMLDocumentBackend
+from docling.datamodel.backend_options import HTMLBackendOptions
+from lxml import etree
 
-from service.ingestion.readers.decoding import open_text
+from service.ingestion.readers.converter import Writer, convert
+from service.ingestion.readers.decoding import encoding_of, open_text
+from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.packages import repack
+from service.ingestion.readers.records import UnreadableError
+from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled
 
-_UNSEEN = frozenset({"script", "style", "template", "noscript", "title", "svg", "iframe"})
-_PARAGRAPHS = re.compile(
-    "p|div|h[1-6]|ul|ol|dl|table|pre|blockquote|hr|section|article|aside|header|footer|main|nav|figure|figcaption"
-    "|address|form|fieldset|details|summary|center"
+_UNSEEN = re.compile("script|style|template|noscript|title|svg|iframe|nav|datalist|rp|annotation(-xml)?")
+_KEPT = re.compile("p|h[1-6]|[uo]l|li|table|t[rhd]|pre")
+_BLOCKS = re.compile(
+    "div|blockquote|hr|section|article|aside|header|footer|main|figure|figcaption|address|form|fieldset|details"
+    "|summary|center|d[ltd]|caption|legend|option|textarea"
 )
-_LINES = frozenset({"li", "dt", "dd", "tr", "caption", "option"})
-_SPACE = re.compile(r"[ \t\n\f]+")
+_KEPT_ATTRIBUTES = ("rowspan", "colspan", "start", "value", "type", "reversed")
+_DEEPEST = 40  # of the tags that are kept, as the converter recurses
+_AROUND = {
+    **{"sup": RAISED, "sub": LOWERED, "s": STRUCK, "del": STRUCK, "strike": STRUCK},
+    **{"rt": "()", "q": '""', "msqrt": ("√(", ")"), "mfenced": "()", "mtr": ("", "; "), "mtd": ("", " ")},
+}
+_AROUND_CHILDREN = {
+    **{"mfrac": ("()", ("/(", ")")), "mroot": (("root(", ""), (", ", ")"))},
+    **{"msup": ("  ", RAISED), "msub": ("  ", LOWERED), "msubsup": ("  ", LOWERED, RAISED)},
+}
+_STYLED = {
+    re.compile(r"display\s*:\s*none|visibility\s*:\s*(hidden|collapse)", re.IGNORECASE): "",
+    re.compile(r"vertical-align\s*:\s*super", re.IGNORECASE): RAISED,
+    re.compile(r"vertical-align\s*:\s*sub", re.IGNORECASE): LOWERED,
+    re.compile(r"line-through", re.IGNORECASE): STRUCK,
+}
 
 
-def read_html(file: Path, encoding: str | None) -> tuple[str, str | None]:
-    with open_text(file, encoding or _declared_encoding(file)) as stream:
-        # The doctype keeps Beautiful Soup from warning about pages that look like XML or a file name.
-        page = BeautifulSoup("<!doctype html><html>" + stream.read(), "html.parser")
-    title = next((tag.get_text() for tag in page.find_all("title") if not tag.find_parent("svg")), "")
-    return _visible_text(page), " ".join(title.split()) or None
+def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
+    with open_text(file, encoding or _declared_encoding(file), warnings) as stream:
+        page = _parse(stream.read())
+    in_pictures = {id(title) for picture in page.iter("svg") for title in picture.iter("title")}
+    title = next(("".join(one.itertext()) for one in page.iter("title") if id(one) not in in_pictures), "")
+    options = HTMLBackendOptions(add_title=False, infer_furniture=False)
+    document = convert(_plain(page, ""), "html", HTMLDocumentBackend, options)
+    return Converted(spelled(Writer(document).text(document.body)), " ".join(title.split()) or None)
+
+
+def read_epub(file: Path) -> Converted:
+    sheets, titles = list[str](), list[str]()
+
+    def note(name: str, content: bytes, _: Collection[str]) -> bytes:
+        if name.endswith(".css"):
+            sheets.append(content.decode(errors="replace"))
+        elif name.endswith(".opf"):
+            package = etree.fromstring(content, etree.XMLParser(resolve_entities=False))
+            titles.append(package.findtext("{*}metadata/{*}title") or "")
+        elif name == "META-INF/encryption.xml" and re.search(rb"""URI=["'][^"']*\.x?html?["']""", content):
+            raise UnreadableError("is encrypted; use a copy without DRM")
+        return b""
+
+    def rewrite(name: str, content: bytes, _: Collection[str]) -> bytes:
+        if not re.search(rb"(?i)<html", content[:4096].replace(b"\0", b"")):
+            return content
+        # As HTML, an empty <title/> or <script/> would never end.
+        text = re.sub(
+            r"<(\w+)(\s[^<>]*+)?(?<=/)>|<(\w+)/>", _opened_and_closed, content.decode(encoding_of(content, "utf-8", []))
+        )
+        return _plain(_parse(text), "\n".join(sheets))
+
+    repack(file, "epub", note)
+    document = convert(repack(file, "epub", rewrite), "epub", EpubDocumentBackend)
+    return Converted(spelled(Writer(document).text(document.body)), " ".join("".join(titles[:1]).split()) or None)
+
+
+def _opened_and_closed(tag: re.Match[str]) -> str:
+    name = tag[1] or tag[3]
+    return tag[0] if name == "br" else f"{tag[0][:-2]}></{name}>"
 
 
 def _declared_encoding(file: Path) -> str | None:
@@ -38,37 +98,90 @@ def _declared_encoding(file: Path) -> str | None:
     return None if name.startswith("utf") or name in ("ascii", "iso8859-1") else name
 
 
-def _visible_text(page: Tag) -> str:
-    parts: list[str] = []
-    gap = ""  # the widest break owed before the next text
-    # A stack, because unclosed tags nest deeper than Python recurses. It holds (node or break, is preformatted).
-    stack: list[tuple[PageElement | str, bool]] = [(page, False)]
+class _Tree(TreeBuilder):
+    """lxml's own tree drops what lies below some depth, which unclosed tags reach."""
+
+    def start(self, tag: Any, attributes: Any) -> Element:
+        return super().start(tag, dict(attributes))
+
+    comment = pi = None  # type: ignore[assignment]
+
+
+def _parse(text: str) -> Element:
+    parser = etree.HTMLParser(target=_Tree(), encoding="utf-8", huge_tree=True)
+    # Browsers show what follows these tags.
+    page: Element = etree.fromstring(b"<html>" + re.sub(r"(?i)</(body|html)>", "", text).encode(), parser)
+    return page
+
+
+def _styles(sheet: str) -> dict[str, str]:
+    """What the rules for one class or id declare, by their selector. Those inside @media and the like do not count."""
+    declared, depth, selectors = dict[str, str](), 0, ""
+    for text, brace in re.findall(r"([^{}]*+)([{}]|$)", re.sub(r"(?s)/\*.*?(\*/|$)", "", sheet)):
+        if brace == "{":
+            depth, selectors = depth + 1, "" if depth else text.rpartition(";")[2]
+        elif depth := max(0, depth - 1):
+            selectors = ""
+        elif any(pattern.search(text) for pattern in _STYLED):
+            declared |= dict.fromkeys(map(str.strip, selectors.split(",")), text)
+    return declared
+
+
+def _plain(page: Element, sheet: str) -> bytes:
+    styles = _styles("\n".join([sheet, *(one.text or "" for one in page.iter("style"))]))
+    return "".join(
+        ["<html><head><meta charset='utf-8'/></head><body>", *_walk(page, styles), "</body></html>"]
+    ).encode()
+
+
+def _walk(page: Element, styles: Mapping[str, str]) -> Iterator[str]:
+    """With a stack, because unclosed tags nest deeper than Python recurses. Marks go around each piece of text."""
+    stack: list[str | tuple[Element, int, str]] = [(page, 0, "")]
     while stack:
-        node, verbatim = stack.pop()
-        if isinstance(node, Tag):
-            if node.name == "br":
-                gap = "\n\n" if "\n" in gap else "\n"
-            elif node.name not in _UNSEEN:
-                inside = verbatim or node.name == "pre"
-                edge = (_edge(node), inside)
-                stack += [edge, *((child, inside) for child in reversed(node.contents)), edge]
-        elif not isinstance(node, NavigableString):
-            gap = _wider(gap, str(node))
-        elif not isinstance(node, PreformattedString):  # which are comments and declarations
-            text = str(node) if verbatim else _SPACE.sub(" ", node)
-            if not verbatim and text.startswith(" "):
-                gap = _wider(gap, " ")
-            if words := text if verbatim else text.strip(" "):
-                parts += [gap if parts else "", words]
-                gap = " " if text.endswith(" ") and not verbatim else ""
-    return "".join(parts).strip("\n")
+        if isinstance(top := stack.pop(), str):
+            yield top
+            continue
+        node, depth, struck = top
+        names = [f".{name}" for name in node.get("class", "").split()] + [f"#{node.get('id')}"]
+        style = "".join(
+            [node.get("style", ""), *(styles.get(tag + name, "") for name in names for tag in ("", node.tag))]
+        )
+        effects = [marks for pattern, marks in _STYLED.items() if pattern.search(style)] if style else []
+        hidden = node.get("hidden", "until-found") != "until-found" or (
+            "" in effects and node.tag not in ("html", "body")
+        )
+        if hidden or _UNSEEN.fullmatch(node.tag) or node.get("role") == "navigation":
+            continue
+        opening, closing = _AROUND.get(node.tag) or next(iter(effects), None) or ("", "")
+        if opening == STRUCK[0]:  # it may hold whole paragraphs
+            opening, closing, struck = "", "", STRUCK
+        if _KEPT.fullmatch(node.tag) and depth < _DEEPEST:
+            own = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _KEPT_ATTRIBUTES)
+            opening, closing, depth = f"<{node.tag}{own}>{opening}", f"{closing}</{node.tag}>", depth + 1
+        elif _KEPT.fullmatch(node.tag) or _BLOCKS.fullmatch(node.tag):
+            opening, closing = ("<br/>", "<br/>") if depth else ("<p></p>", "<p></p>")
+        elif node.tag in ("br", "input"):
+            opening = "<br/>" if node.tag == "br" else html.escape(_filled_in(node))
+        children = [one for one in node if "selected" in one.attrib] if node.tag == "select" else []
+        parts: list[str | tuple[Element, int, str]] = [opening, _escaped(node.text, struck)]
+        for index, child in enumerate(children or node):
+            around = _AROUND_CHILDREN.get(node.tag, ())
+            before, after = around[index] if index < len(around) else ("", "")
+            parts += [
+                before.strip(),
+                (child, depth, struck),
+                after.strip(),
+                "" if around else _escaped(child.tail, struck),
+            ]
+        stack += reversed([*parts, closing])
 
 
-def _edge(tag: Tag) -> str:
-    if _PARAGRAPHS.fullmatch(tag.name):
-        return "\n\n"
-    return "\n" if tag.name in _LINES else " | " if tag.name in ("td", "th") else ""
+def _escaped(text: str | None, marks: str) -> str:
+    text = html.escape(text or "", quote=False)
+    return f"{marks[0]}{text}{marks[1]}" if marks and text.strip() else text
 
 
-def _wider(*gaps: str) -> str:
-    return max(gaps, key=("", " ", " | ", "\n", "\n\n").index)
+def _filled_in(field: Element) -> str:
+    if (kind := field.get("type", "text").lower()) in ("checkbox", "radio"):
+        return " [x] " if "checked" in field.attrib else " [ ] "
+    return "" if kind in ("hidden", "password", "submit", "button", "reset") else f" {field.get('value', '')} "

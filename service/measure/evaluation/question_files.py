@@ -12,6 +12,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from service.ingestion.stores import open_store
 from service.measure.evaluation.questions import Question
 from service.measure.evaluation.settings import StoreSource
+from service.search.searcher import Search, Searcher
 from storage.document import Document
 from storage.errors import UserError
 
@@ -125,8 +126,9 @@ def _with_retrieval(asked: _Question, source: StoreSource | None, where: str) ->
     if source is None:
         raise UserError(f"{where}: documents are needed, or a store to retrieve them from with --store.")
     with closing(open_store(source.folder, create=False)) as catalog:
-        found = catalog.passages.search(source.tenant, source.collection, asked.question, source.top_k)
-        if not found and source.collection not in catalog.collections(source.tenant):
+        search = Search(source.tenant, [source.collection], [asked.question], source.top_k, "keyword")
+        found = [one.passage for one in Searcher(catalog).search(search, [])]
+        if not found and not catalog.has_collection(source.tenant, source.collection):
             raise UserError(f"The store in {source.folder} has no collection {source.collection!r}.")
     if not found:
         log.warning("%s: nothing was retrieved, so nothing is blended for this question.", where)

@@ -1,0 +1,171 @@
+"""How well and how fast search finds passages, and what embedding them costs.
+
+python -m benchmarks.search recall many-xquad.jsonl many-hotpotqa.jsonl
+python -m benchmarks.search speed
+python -m benchmarks.search cost
+
+`paraphrases.jsonl` has model-written, model-labelled questions on the sample documents.
+"""
+
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import numpy as np
+import typer
+
+from benchmarks.decoding import served
+from blender.model.tokenizer import Tokenizer
+from blender.settings import DEFAULT_MODEL
+from service.measure.benchmark.workload import make_rounds
+from service.measure.evaluation.question_files import read_questions
+from service.measure.evaluation.questions import SYSTEM, sample_documents, sample_questions
+from service.prompts.builder import PromptBuilder
+from service.search.embeddings import Embeddings, load_embeddings
+from service.search.searcher import Search, Searcher, SearchMode
+from service.settings import DEFAULT_EMBEDDING_MODEL
+from storage.catalog.catalog import Catalog, SegmentRow
+from storage.document import Document
+from storage.kv.disk import drop_page_cache
+
+_PARAPHRASES = Path(__file__).with_name("paraphrases.jsonl")
+_SEGMENTS_A_DOCUMENT, _WORDS_A_SEGMENT = 5, 120
+_FILTERS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "half": {"year": {"$gte": 2020}},
+    "a sixth": {"audience": "all", "year": {"$gte": 2020}},
+    "a hundredth": {"team": {"$in": ["team 7"]}},
+}
+
+app = typer.Typer(add_completion=False)
+
+
+@contextmanager
+def _store(embedding_model: str) -> Iterator[tuple[Catalog, Embeddings]]:
+    with tempfile.TemporaryDirectory(dir=".") as folder, closing(Catalog(Path(folder))) as catalog:
+        if not isinstance(embeddings := load_embeddings(embedding_model, "auto", catalog), Embeddings):
+            raise typer.Exit(1)
+        yield catalog, embeddings
+
+
+def labelled(file: Path) -> tuple[list[Document], list[tuple[str, set[str]]]]:
+    """The documents, and each question with the ids of those that answer it."""
+    lines = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
+    if "document" in lines[0]:
+        return sample_documents(), [(line["question"], {line["document"]}) for line in lines]
+    documents, asked = dict[str, Document](), []
+    for question in read_questions(file):
+        own = [documents.setdefault(d.body, Document(d.text, str(len(documents)), d.title)) for d in question.documents]
+        if holding := {str(d.id) for d in own if any(answer in d.body for answer in question.answers)}:
+            asked.append((question.text, holding))
+    return list(documents.values()), asked
+
+
+@app.command()
+def recall(
+    files: Annotated[list[Path] | None, typer.Argument()] = None, embedding_model: str = DEFAULT_EMBEDDING_MODEL
+) -> None:
+    """At 3. In a question file, a paragraph answers a question if it is of its context and holds a labelled answer."""
+    builder = PromptBuilder(Tokenizer(DEFAULT_MODEL), 8192)
+    with _store(embedding_model) as (catalog, embeddings):
+        for file in files or [_PARAPHRASES]:
+            documents, asked = labelled(file)
+            cut = [(d, [SegmentRow(d.body[s.start : s.end], 1, "") for s in builder.cut(d)]) for d in documents]
+            embeddings.fill(catalog.put("", file.name, cut))
+            figures: dict[str, Any] = {"file": file.name, "documents": len(documents), "questions": len(asked)}
+            for mode in get_args(SearchMode):
+                searcher = Searcher(catalog, embeddings)
+                found = ((searcher.search(Search("", [file.name], [text], 3, mode), []), ids) for text, ids in asked)
+                figures[mode] = round(
+                    statistics.mean(any(f.hit.document_id in ids for f in own) for own, ids in found), 3
+                )
+            print(json.dumps(figures), flush=True)
+
+
+def _fill(catalog: Catalog, embeddings: Embeddings, texts: Sequence[str], segments: int) -> None:
+    """Words are drawn from the texts, so they are as common as there. A vector is a real one with noise added."""
+    words, chance, noise = [word for text in texts for word in text.split()], random.Random(0), np.random.default_rng(0)
+    real = np.concatenate(
+        list(
+            Searcher(catalog).run(
+                embeddings.embedder.embed([embeddings.embedder.windows(text, "passage") for text in texts])
+            )
+        )
+    )
+
+    def entry(number: int) -> tuple[Document, list[SegmentRow]]:
+        parts = [" ".join(chance.choices(words, k=_WORDS_A_SEGMENT)) for _ in range(_SEGMENTS_A_DOCUMENT)]
+        metadata = {
+            "year": 2010 + number % 20,
+            "audience": ("all", "staff", "board")[number % 3],
+            "team": f"team {number % 100}",
+        }
+        return Document("\n\n".join(parts), str(number), metadata=metadata), [SegmentRow(part, 1, "") for part in parts]
+
+    for start in range(0, segments // _SEGMENTS_A_DOCUMENT, 1000):
+        numbers = catalog.put("default", "large", [entry(number) for number in range(start, start + 1000)])
+        own = (real[noise.integers(len(real), size=1 + number % 2)] for number in numbers)  # half have two windows
+        embeddings.vectors.add({n: v + noise.normal(0, 0.04, v.shape) for n, v in zip(numbers, own, strict=True)})
+
+
+def _seconds(work: Any) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+@app.command()
+def speed(
+    store: Annotated[Path, typer.Option(help="It is filled if it is new.")] = Path("search-store"),
+    file: Path | None = None,
+    segments: int = 100_000,
+    fill_only: bool = False,
+) -> None:
+    """A hybrid search over HTTP, beside the first token of a 4,000-token prompt from disk on the same server."""
+    pool = read_questions(file) if file else sample_questions(4)
+    if not store.exists():
+        with closing(Catalog(store)) as catalog:
+            if isinstance(embeddings := load_embeddings(DEFAULT_EMBEDDING_MODEL, "auto", catalog), Embeddings):
+                _fill(catalog, embeddings, list({d.text: None for one in pool for d in one.documents}), segments)
+    if fill_only:
+        return
+    rounds, times = make_rounds(pool, 4000, 4, PromptBuilder(Tokenizer(DEFAULT_MODEL), 8192)), defaultdict(list)
+    with served(DEFAULT_MODEL, "--store", str(store), "--memory-cache-size", "0") as client:
+        client.precompute(rounds[0].documents, "default")
+        for number, question in enumerate(rounds):
+            drop_page_cache(store.glob("segments/*/*"))
+            messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question.content}]
+            body = {"messages": messages, "documents": [{"id": d.id} for d in question.documents], "max_tokens": 1}
+            times["first token"].append(client.ask(body | {"blend": {"prefix_cache": False}}).first_token_seconds)
+            for asked in pool[number * 10 : number * 10 + 10]:
+                for name, wanted in _FILTERS.items():
+                    search = {"query": asked.text, "collection": "large", "filter": wanted}
+                    times[name].append(_seconds(partial(client.call, "/v1/search", search)))
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    for name, median in medians.items():
+        figures = {"ms": 1000 * median, "slowest ms": 1000 * max(times[name]), "share": median / medians["first token"]}
+        print(json.dumps({"filter": name} | {key: round(value, 3) for key, value in figures.items()}))
+
+
+@app.command()
+def cost(each: int = 5, rounds: int = 6) -> None:
+    """Precompute over HTTP on two servers that take turns, with and without the embedding model."""
+    documents, seconds = sample_documents(), {"without": 0.0, "with": 0.0}
+    with served(DEFAULT_MODEL, "--embedding-model", "none") as without, served(DEFAULT_MODEL) as default:
+        for number in range(rounds + 1):
+            for name, client in [("without", without), ("with", default)][:: (-1) ** number]:
+                taken = _seconds(partial(client.precompute, documents[number * each : (number + 1) * each], "default"))
+                seconds[name] += taken if number else 0  # the first computes the lead-in
+    print(json.dumps(seconds | {"added": round(seconds["with"] / seconds["without"] - 1, 3)}))
+
+
+if __name__ == "__main__":
+    app()

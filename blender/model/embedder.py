@@ -1,0 +1,108 @@
+"""A sentence-embedding model in the layout of sentence-transformers, run by stock transformers."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import huggingface_hub
+import numpy as np
+import tokenizers
+import torch
+import transformers
+import xxhash
+
+from blender.errors import ModelError, loading
+from blender.work import Work
+
+Role = Literal["query", "passage", "text"]
+Windows = list[list[int]]
+
+_FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+_POOLINGS = ("mean_tokens", "cls_token", "lasttoken")
+_LONGEST_WINDOW, _OVERLAP = 512, 32
+_TOKENS_A_STEP = 1024
+
+
+class Embedder:
+    """Any thread may cut texts into windows. The thread that loaded it runs them."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        transformers.logging.disable_progress_bar()
+        with loading(name):
+            folder = Path(
+                name if Path(name).is_dir() else huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
+            )
+            source = transformers.AutoTokenizer.from_pretrained(folder)
+            self._model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+            pooling = _settings(folder / "1_Pooling/config.json") or {"pooling_mode_mean_tokens": True}
+            prompts = _settings(folder / "config_sentence_transformers.json").get("prompts") or {}
+            trained_for = _settings(folder / "sentence_bert_config.json").get("max_seq_length") or _LONGEST_WINDOW
+        modes = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on and "pooling_mode_" in key]
+        if len(modes) != 1 or modes[0] not in _POOLINGS or any(folder.glob("*_Dense")):
+            raise ModelError(f"The embedding model {name!r} does not end in mean, first-token or last-token pooling.")
+        self._pooling, self._device = modes[0], device
+        self._tokenizer = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True  # users' text stays text
+        if "e5-" in Path(name).name.lower() and not any(prompts.values()):  # only its model card names them
+            prompts = {"query": "query: ", "passage": "passage: "}
+        self._prefixes = {"query": prompts.get("query"), "passage": prompts.get("passage") or prompts.get("document")}
+        self._window = min(trained_for, source.model_max_length, _LONGEST_WINDOW)
+        digest = xxhash.xxh3_64(json.dumps([self._pooling, self._prefixes, self._window]).encode())
+        for part, weight in sorted(self._model.named_parameters()):
+            if "pooler" not in part:  # it is unused, and random if the checkpoint lacks it
+                digest.update(weight.detach().contiguous().numpy())
+        self.fingerprint = int.from_bytes(digest.digest(), signed=True)
+        self._model.to(device)
+        self.dimensions = self._forward(self.windows("A trial.", "text")).shape[1]
+
+    def windows(self, text: str, role: Role) -> Windows:
+        """They cover the whole text, are about equally long, and overlap a little."""
+        texts = [text, self._prefixes.get(role) or ""]
+        ids, prefix = (one.ids for one in self._tokenizer.encode_batch(texts, add_special_tokens=False))
+        sample = self._tokenizer.encode("a")
+        at = sample.special_tokens_mask.index(0)
+        head, tail = sample.ids[:at] + prefix, sample.ids[at + sample.special_tokens_mask.count(0) :]
+        room = self._window - len(head) - len(tail)
+        overlap = min(_OVERLAP, room // 4)
+        count = max(1, math.ceil((len(ids) - overlap) / (room - overlap)))
+        step = max(1, math.ceil((len(ids) - overlap) / count))
+        return [head + ids[n * step : (n + 1) * step + overlap] + tail or sample.ids for n in range(count)]
+
+    def embed(self, texts: Sequence[Windows]) -> Work[list[np.ndarray]]:
+        """Each text's unit vectors: [windows, dimensions]."""
+        windows = [window for own in texts for window in own]
+        waiting = sorted(range(len(windows)), key=lambda index: len(windows[index]))
+        vectors = np.empty((len(windows), self.dimensions), np.float32)
+        while waiting:
+            longest, batch = len(windows[waiting[-1]]), [waiting.pop()]
+            # Padding is computed too, so only windows of nearly one length go together.
+            while (
+                waiting
+                and (len(batch) + 1) * longest <= _TOKENS_A_STEP
+                and len(windows[waiting[-1]]) > 0.9 * longest - 8
+            ):
+                batch.append(waiting.pop())
+            vectors[batch] = self._forward([windows[index] for index in batch])
+            yield None
+        return np.split(vectors, np.cumsum([len(own) for own in texts]))[:-1]
+
+    @torch.inference_mode()
+    def _forward(self, windows: Windows) -> np.ndarray:
+        lengths = torch.tensor([len(window) for window in windows], device=self._device)
+        longest, padding = max(map(len, windows)), self._model.config.pad_token_id or 0
+        ids = torch.tensor([window + [padding] * (longest - len(window)) for window in windows], device=self._device)
+        mask = torch.arange(longest, device=self._device) < lengths[:, None]
+        states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
+        if self._pooling == "mean_tokens":
+            pooled = (states * mask[..., None]).sum(1)
+        else:
+            pooled = states[torch.arange(len(windows)), lengths - 1 if self._pooling == "lasttoken" else 0]
+        return torch.nn.functional.normalize(pooled).cpu().numpy()
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

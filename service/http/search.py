@@ -1,0 +1,126 @@
+"""The search route, and OpenAI's embeddings."""
+
+import asyncio
+import base64
+import json
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import Request, Response
+from pydantic import BaseModel, BeforeValidator, Field
+
+from service.errors import RequestError, no_collection, no_model
+from service.http.body import guarded_router, while_connected
+from service.http.exchange import check_document_count
+from service.http.fields import Body, Text
+from service.http.requests import Retrieval
+from service.http.state import state_of
+from service.search.embeddings import Embeddings
+from storage.kv.references import in_parts
+from storage.search.retrieval import Hit
+
+_MOST_TEXTS, _LONGEST_TEXT, _MOST_CHARACTERS = 2048, 1 << 17, 1 << 23
+_BRIEF = 4096  # characters in all. So little is a query as a rule, and does not wait behind precomputes.
+_TEXTS_A_TURN = 32
+
+router = guarded_router()
+
+
+class SearchRequest(Retrieval):
+    query: Text
+
+
+class Hits(BaseModel):
+    data: list[Hit]
+    warnings: list[str]
+
+
+@router.post("/v1/search")
+async def search(body: SearchRequest, request: Request) -> Hits:
+    """The segments that suit the query best, by keywords and by meaning."""
+    state, warnings = state_of(request), list[str]()
+    check_document_count(request, body.top_k, "top_k")
+    searcher = state.worker.searcher
+
+    def run() -> Hits:
+        asked = body.as_search(request.state.tenant, "default", [body.query])
+        for name in asked.collections:
+            if not state.catalog.has_collection(asked.tenant, name):
+                raise no_collection(name, "collection")
+        return Hits(data=[found.hit for found in searcher.search(asked, warnings)], warnings=warnings)
+
+    with state.worker.queries.place(request.state.tenant):
+        return await asyncio.to_thread(run)
+
+
+def _as_texts(given: Any) -> Any:
+    if isinstance(given, list) and given and isinstance(given[0], int | list):
+        raise ValueError(
+            "must be text, as token ids are another tokenizer's. In LangChain's OpenAIEmbeddings, set "
+            "check_embedding_ctx_length=False, and model to the embedding_model that /ready names"
+        )
+    return [given] if isinstance(given, str) else given
+
+
+class EmbeddingRequest(Body):
+    input: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=_LONGEST_TEXT)]],
+        Field(min_length=1, max_length=_MOST_TEXTS, fail_fast=True),
+        BeforeValidator(_as_texts, json_schema_input_type=str | list[str]),
+    ]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(BaseModel):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: dict[str, int]
+
+
+@router.post("/v1/embeddings", responses={200: {"model": EmbeddingList}})
+async def create_embeddings(body: EmbeddingRequest, request: Request) -> Response:
+    """Unit vectors from the embedding model. A text that is longer than its window gets the mean of its windows."""
+    state = state_of(request)
+    if not isinstance(model := state.worker.searcher.embeddings, Embeddings):
+        raise RequestError(model.reason, param="model", code="no_embedding_model")
+    if body.model not in (None, model.name):
+        raise no_model(str(body.model), model.name)
+    if body.dimensions not in (None, model.embedder.dimensions):
+        raise RequestError(f"This model's vectors have {model.embedder.dimensions} dimensions.", param="dimensions")
+    if (characters := sum(map(len, body.input))) > _MOST_CHARACTERS:
+        raise RequestError(f"The texts may have {_MOST_CHARACTERS:,} characters in all.", param="input")
+
+    async def embed() -> Response:
+        vectors, tokens = list[np.ndarray](), 0
+        for texts in in_parts(body.input, _TEXTS_A_TURN):
+            windows = await asyncio.to_thread(lambda own: [model.embedder.windows(one, "text") for one in own], texts)
+            work, tokens = model.embedder.embed(windows), tokens + sum(len(one) for own in windows for one in own)
+            if characters <= _BRIEF:
+                vectors += await asyncio.to_thread(state.engine.run_now, work)
+            else:
+                vectors += await state.engine.run(work, awaited=True)
+        content = await asyncio.to_thread(_answer, model.name, vectors, tokens, body.encoding_format)
+        return Response(content, media_type="application/json")
+
+    with (state.worker.queries if characters <= _BRIEF else state.worker.writes).place(request.state.tenant):
+        return await while_connected(request, embed())
+
+
+def _answer(model: str, vectors: list[np.ndarray], tokens: int, form: str) -> str:
+    def entry(index: int, windows: np.ndarray) -> str:
+        vector = (total := windows.sum(0)) / max(np.linalg.norm(total), np.float32(1e-12))
+        spelled = base64.b64encode(vector.astype("<f4").tobytes()).decode() if form == "base64" else vector.tolist()
+        return json.dumps({"object": "embedding", "index": index, "embedding": spelled})
+
+    # An entry at a time, as one call for a million numbers would hold up every other thread.
+    head = json.dumps({"object": "list", "model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
+    return f'{head[:-1]}, "data": [{", ".join(map(entry, range(len(vectors)), vectors))}]}}'

@@ -1,0 +1,81 @@
+"""The route that takes files."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from service.errors import RequestError
+from service.http.body import guarded_router, while_connected
+from service.http.documents import StoredDocuments, store_documents
+from service.http.fields import Name, Salt
+from service.http.multipart import read_form
+from service.http.state import state_of
+from service.ingestion.readers.records import Fields
+from storage.catalog.jobs import Job
+from storage.errors import writing_to_disk
+from storage.keys import Scope
+
+router = guarded_router()
+
+_Option = Annotated[str, Field(max_length=1024)] | None
+
+
+class UploadOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    collection: Name = "default"
+    wait: bool = True
+    cache_salt: Salt = ""
+    text_field: _Option = None
+    id_field: _Option = None
+    title_field: _Option = None
+    encoding: _Option = None
+    delimiter: _Option = None
+
+
+class UploadedDocuments(StoredDocuments):
+    warnings: list[str]
+
+
+class UploadJob(BaseModel):
+    """A job's fields, and `warnings`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    warnings: list[str]
+
+
+def _form_schema() -> dict[str, Any]:
+    schema: dict[str, Any] = UploadOptions.model_json_schema() | {"required": ["file"]}
+    schema["properties"]["file"] = {"type": "array", "items": {"type": "string", "format": "binary"}, "minItems": 1}
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+
+
+@router.post("/v1/documents/upload", openapi_extra=_form_schema(), responses={202: {"model": UploadJob}})
+async def upload_documents(request: Request, response: Response) -> UploadedDocuments | UploadJob:
+    """Reads files as `kvblend precompute` does, and stores them as /v1/documents does. A file's name is its id."""
+    state, tenant = state_of(request), request.state.tenant
+    state.engine.check_loaded()
+    with writing_to_disk():
+        scratch = tempfile.TemporaryDirectory(prefix="kvblend-upload-")
+    with scratch as folder, state.worker.writes.place(tenant):
+        form = await read_form(request, Path(folder), state.settings.limits.max_precompute_documents)
+        try:
+            options = UploadOptions.model_validate(form.fields)
+        except ValidationError as error:
+            raise RequestValidationError(
+                [one | {"loc": ("body", *one["loc"][:1])} for one in error.errors()]
+            ) from error
+        if not form.file_names or not all(map(str.strip, form.file_names)):
+            raise RequestError("Send one or more parts that are named `file`, each with a file name.", param="file")
+        fields = Fields(options.text_field, options.id_field, options.title_field, options.encoding, options.delimiter)
+        documents, warnings = await while_connected(request, state.reader.read(Path(folder), form.file_names, fields))
+    scope = Scope(tenant, options.cache_salt)
+    stored = await store_documents(request, response, scope, options.collection, documents, wait=options.wait)
+    if isinstance(stored, Job):
+        return UploadJob(**vars(stored), warnings=warnings)
+    return UploadedDocuments(data=stored.data, warnings=warnings)

@@ -1,0 +1,58 @@
+"""Gives a server's passages their vectors: new ones as they are stored, and all others in the background."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
+
+from service.engine import EngineClient
+from service.search.embeddings import PASSAGES_A_TURN, TURNED_OFF, Embeddings, NoEmbeddings
+from storage.errors import StoreError
+from storage.kv.references import in_parts
+
+_POLL_SECONDS, _RETRY_SECONDS = 2, 30
+
+log = logging.getLogger(__name__)
+
+
+class Embedding:
+    """Use it on the event loop. `write` runs a function that may wait for the store."""
+
+    def __init__(self, engine: EngineClient, write: Callable[..., Awaitable[Any]]) -> None:
+        self._engine, self._write = engine, write
+        self.model: Embeddings | NoEmbeddings = TURNED_OFF
+        """It is set before the engine has loaded."""
+        self._filling = 0
+
+    async def fill(self, passages: Collection[int], *, awaited: bool) -> None:
+        """The passages are stored, so a failure only leaves them to the background."""
+        if isinstance(model := self.model, Embeddings):
+            self._filling += 1
+            try:
+                for some in in_parts(passages, PASSAGES_A_TURN):
+                    await self._embed(model, await self._write(model.vectors.lacking, some), awaited=awaited)
+            except Exception as error:
+                _report(error)
+            finally:
+                self._filling -= 1
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        await self._engine.until_loaded()
+        while isinstance(model := self.model, Embeddings):
+            try:
+                texts = {} if self._filling else await self._write(model.vectors.backlog, PASSAGES_A_TURN)
+                await (self._embed(model, texts, awaited=False) if texts else asyncio.sleep(_POLL_SECONDS))
+            except Exception as error:
+                _report(error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _embed(self, model: Embeddings, texts: Mapping[int, str], *, awaited: bool) -> None:
+        if texts:
+            work = await self._write(model.of_passages, texts)
+            await self._write(model.vectors.add, await self._engine.run(work, awaited=awaited))
+
+
+def _report(error: Exception) -> None:
+    expected = isinstance(error, StoreError)
+    log.warning("Embedding is held up. %s", error if expected else "", exc_info=None if expected else error)

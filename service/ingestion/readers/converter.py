@@ -1,0 +1,106 @@
+"""Has docling convert a file, and writes its document tree out. docling's own export flattens too much."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from typing import Any
+
+from docling.datamodel.base_models import InputFormat
+from docling.datamodel.document import InputDocument
+from docling_core.types import doc as tree
+
+from service.ingestion.readers import markdown
+from service.ingestion.readers.records import UnreadableError
+
+# It logs each flaw that it works around, without the file's name.
+for _name in ("docling", "docling_core"):
+    logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+
+def convert(content: bytes, kind: str, backend: Any, options: Any = None) -> tree.DoclingDocument:
+    """With default options, a backend fetches nothing that the file points to."""
+    given = InputDocument(BytesIO(content), InputFormat(kind), backend, options, f"file.{kind}")
+    if not given.valid:
+        raise UnreadableError(f"is damaged or is not a {kind.upper()} file")
+    converted: tree.DoclingDocument = given._backend.convert()
+    return converted
+
+
+class Writer:
+    def __init__(self, document: tree.DoclingDocument, *, with_notes: bool = False) -> None:
+        """Notes are a slide's. In other formats they are comments."""
+        self._document = document
+        self._layers = {tree.ContentLayer.BODY, *[tree.ContentLayer.NOTES] * with_notes}
+        self._top = 1 + any(isinstance(item, tree.TitleItem) for item in document.texts)
+
+    def text(self, node: tree.NodeItem) -> str:
+        return "\n\n".join(filter(str.strip, self._blocks(node)))
+
+    def _children(self, node: tree.NodeItem) -> list[Any]:
+        return [child.resolve(self._document) for child in node.children]
+
+    def _within(self, nodes: Iterable[tree.NodeItem]) -> Iterator[str]:
+        return (block for node in nodes for block in self._blocks(node))
+
+    def _blocks(self, node: Any) -> Iterator[str]:
+        if node.content_layer not in self._layers and node.label != tree.DocItemLabel.FOOTNOTE:
+            return
+        children = self._children(node)
+        match node:
+            case tree.InlineGroup():
+                yield "".join(map(self._inline, children))
+                children = []
+            case tree.ListGroup():
+                yield "\n".join(filter(None, (self._item(child, n) for n, child in enumerate(children, 1))))
+                children = []
+            case tree.GroupItem(label=tree.GroupLabel.SHEET):
+                if own := list(self._within(children)):
+                    yield from (markdown.heading(node.name.removeprefix("sheet: "), 1), *own)
+                children = []
+            case tree.TitleItem() | tree.SectionHeaderItem():
+                own_text = node.text or (
+                    self.text(children.pop(0)) if children and self._is_inline(children[0]) else ""
+                )
+                yield markdown.heading(own_text, node.level + self._top - 1 if hasattr(node, "level") else 1)
+            case tree.CodeItem():
+                yield markdown.fenced(node.text)
+            case tree.TextItem():
+                yield self._inline(node)
+            case tree.TableItem():
+                held = {cell.ref.cref for cell in node.data.table_cells if isinstance(cell, tree.RichTableCell)}
+                yield from self._within(child for child in children if child.self_ref not in held)
+                yield self._table(node.data)
+                children = []
+            case tree.PictureItem(meta=tree.PictureMeta(tabular_chart=chart)) if chart:
+                yield self._table(chart.chart_data)
+        yield from self._within(children)
+
+    @staticmethod
+    def _is_inline(node: tree.NodeItem) -> bool:
+        return isinstance(node, tree.InlineGroup)
+
+    def _inline(self, node: Any) -> str:
+        if isinstance(node, tree.FormulaItem):
+            return f"${node.text}$"
+        if not isinstance(node, tree.TextItem):
+            return self.text(node)
+        ticked = {tree.DocItemLabel.CHECKBOX_SELECTED: "[x] ", tree.DocItemLabel.CHECKBOX_UNSELECTED: "[ ] "}
+        shown = node.content_layer in self._layers or node.label == tree.DocItemLabel.FOOTNOTE
+        return ticked.get(node.label, "") + node.text if shown else ""
+
+    def _item(self, node: Any, number: int) -> str:
+        text = "\n".join(filter(str.strip, self._blocks(node))).replace("\n", "\n  ")
+        if not isinstance(node, tree.ListItem):
+            return text and f"  {text}"
+        return text and f"{node.marker.strip() or (f'{number}.' if node.enumerated else '-')} {text}"
+
+    def _table(self, data: tree.TableData) -> str:
+        """A merged cell's text stands in each row and column that it spans, unless it is alone in its row."""
+        rows = [[""] * data.num_cols for _ in range(data.num_rows)]
+        for cell in data.table_cells:
+            text = self.text(cell.ref.resolve(self._document)) if isinstance(cell, tree.RichTableCell) else cell.text
+            left, right = cell.start_col_offset_idx, min(cell.end_col_offset_idx, data.num_cols)
+            right = left + 1 if right - left == data.num_cols else right
+            for row in rows[cell.start_row_offset_idx : cell.end_row_offset_idx]:
+                row[left:right] = [text] * (right - left)
+        return markdown.table(rows)

@@ -1,0 +1,114 @@
+"""Word, PowerPoint and Excel files. What the converter would flatten is first written into their text."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from lxml import etree
+
+from service.ingestion.readers.converter import Writer, convert
+from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.packages import repack
+from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled, within
+
+_BACKENDS = {"docx": "MsWord", "pptx": "MsPowerpoint", "xlsx": "MsExcel"}
+_SCRIPTS = {"superscript": RAISED, "subscript": LOWERED}
+_OFF = ("0", "false", "off", "noStrike")
+_NOTES = {"footnote": "", "endnote": "e"}
+_WITH_TEXT = re.compile(
+    r"word/(document\d*|footnotes|endnotes)\.xml|ppt/(notesS|s)lides/[^/]+\.xml|xl/(sharedStrings|worksheets/[^/]+)\.xml"
+)
+_PARSER = etree.XMLParser(resolve_entities=False, huge_tree=True)
+
+
+def read_office(file: Path, kind: str) -> Converted:
+    name, styles = _BACKENDS[kind], _Styles()
+    repack(file, kind, styles.note)
+    backend = getattr(import_module(f"docling.backend.{name.lower()}_backend"), f"{name}DocumentBackend")
+    document = convert(repack(file, kind, styles.rewrite), kind, backend)
+    writer = Writer(document, with_notes=kind == "pptx")
+    if kind != "pptx":
+        return Converted(spelled(writer.text(document.body)))
+    groups = (child.resolve(document) for child in document.body.children)
+    return Converted.of_pages(writer.text(group) for group in groups if getattr(group, "name", "").startswith("slide"))
+
+
+def _value(element: Any, name: str = "val") -> str | None:
+    """Of an attribute, in whatever namespace."""
+    return next((value for key, value in element.items() if key.rpartition("}")[2] == name), None)
+
+
+def _marks(properties: Iterable[Any]) -> list[str]:
+    """For a run's properties or a font. Word and Excel give them as children, and PowerPoint as attributes."""
+    found: dict[str, str | None] = {}
+    for own in properties:
+        for child in own.iterchildren("{*}vertAlign"):
+            found["script"] = _SCRIPTS.get(_value(child) or "")
+        for child in own.iterchildren("{*}strike", "{*}dstrike"):
+            found[child.tag] = None if _value(child) in _OFF else STRUCK
+        if (baseline := own.get("baseline", "0").rstrip("%")).strip("-0."):
+            found["script"] = LOWERED if baseline.startswith("-") else RAISED
+        if own.get("strike", "0") not in _OFF:
+            found["strike"] = STRUCK
+    return sorted(set(filter(None, found.values())))
+
+
+class _Styles:
+    """The styles that raise, lower or strike text, and the notes' numbers as a reader sees them."""
+
+    def __init__(self) -> None:
+        self._character: dict[str | None, list[Any]] = {}
+        self._struck_cells: set[str] = set()
+        self._numbers: dict[str, dict[str | None, int]] = {kind: {} for kind in _NOTES}
+
+    def note(self, name: str, content: bytes, _: Collection[str]) -> bytes:
+        if name == "word/styles.xml":
+            styles = etree.fromstring(content, _PARSER).iterchildren("{*}style")
+            self._character = {_value(style, "styleId"): style.findall("{*}rPr") for style in styles}
+        elif name == "xl/styles.xml":
+            root = etree.fromstring(content, _PARSER)
+            fonts = {str(n) for n, font in enumerate(root.iterfind("{*}fonts/{*}font")) if STRUCK in _marks([font])}
+            formats = enumerate(root.iterfind("{*}cellXfs/{*}xf"))
+            self._struck_cells = {str(n) for n, own in formats if own.get("fontId") in fonts}
+        elif re.fullmatch(r"word/document\d*\.xml", name) and b"noteReference" in content:
+            root = etree.fromstring(content, _PARSER)
+            for kind in _NOTES:
+                ids = dict.fromkeys(_value(one, "id") for one in root.iter(f"{{*}}{kind}Reference"))
+                self._numbers[kind] = {own: number for number, own in enumerate(ids, 1)}
+        return b""
+
+    def rewrite(self, name: str, content: bytes, members: Collection[str]) -> bytes:
+        if not (name.endswith(".rels") or _WITH_TEXT.fullmatch(name)):
+            return content
+        root = etree.fromstring(content, _PARSER)
+        folder = posixpath.dirname(posixpath.dirname(name))
+        for link in list(root.iter("{*}Relationship")):
+            target = posixpath.normpath(posixpath.join("/", folder, link.get("Target", ""))).lstrip("/")
+            if link.get("TargetMode") != "External" and target not in members and unquote(target) not in members:
+                root.remove(link)
+        etree.strip_elements(root, "{*}pic", with_tail=False)
+        for cell in root.iter("{*}c") if name.startswith("xl/") else ():
+            if cell.get("s") in self._struck_cells:  # as text, a number or a date would lose its format
+                cell[:] = []
+        for run in root.iter("{*}r"):
+            self._mark(run)
+        for kind, prefix in _NOTES.items():
+            for one in list(root.iter(f"{{*}}{kind}Reference", f"{{*}}{kind}Ref")):
+                note = next(one.iterancestors(f"{{*}}{kind}"), None)
+                number = self._numbers[kind].get(_value(one if note is None else note, "id"), "")
+                one.tag, one.text = (
+                    f"{{{etree.QName(one).namespace}}}t",
+                    f"[^{prefix}{number}]{'' if note is None else ':'}",
+                )
+                one.attrib.clear()
+        return bytes(etree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+    def _mark(self, run: Any) -> None:
+        named = [own for style in run.iterfind("{*}rPr/{*}rStyle") for own in self._character.get(_value(style), ())]
+        for marks in _marks([*named, *run.iterchildren("{*}rPr")]):
+            for text in run.iterchildren("{*}t"):
+                text.text = within(text.text or "", marks)

@@ -1,0 +1,132 @@
+"""Puts a PDF page's characters together as lines, paragraphs and tables. Distances are in font sizes."""
+
+import bisect
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from service.ingestion.readers import markdown
+from service.ingestion.readers.page_tables import Cell, Line, tables_in
+from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, within
+
+_NEW_LINE, _NEW_CELL, _NEW_WORD, _NEW_PARAGRAPH = 0.7, 0.9, 0.2, 1.7
+_LIST_MARK = re.compile(r"[^\w$€£¥]|\(?(\d{1,2}|[a-z]|[ivx]+)[.)]")
+
+
+class Box(NamedTuple):
+    left: float
+    bottom: float
+    right: float
+    top: float
+
+
+class Glyph(NamedTuple):
+    text: str
+    left: float
+    right: float
+    baseline: float
+    size: float
+    after_space: bool
+
+
+@dataclass(frozen=True)
+class Block:
+    text: str
+    size: float
+    is_table: bool = False
+
+
+def blocks_of(glyphs: Iterable[Glyph], rules: Iterable[Box], values: Sequence[tuple[Box, str]]) -> list[Block]:
+    """`rules` may strike text through, and `values` were filled in or typed over the page."""
+    heights = sorted(((box.bottom + box.top) / 2, box.left, box.right) for box in rules)
+    lines = [_line(own, heights) for own in _by_line(glyphs)]
+    for box, value in values:
+        _fill_in(lines, box, value)
+    blocks: list[Block] = []
+    above = None
+    for found in tables_in(lines):
+        if not isinstance(found, Line):
+            blocks.append(Block(markdown.table(found.rows), found.size, is_table=True))
+            above = None
+            continue
+        text = " ".join(cell.text for cell in found.cells)
+        if above and abs(above.size - found.size) < 0.1 * found.size and _runs_on(above, found):
+            blocks[-1] = Block(f"{blocks[-1].text}\n{text}", blocks[-1].size)
+        else:
+            blocks.append(Block(text, found.size))
+        above = found
+    return blocks
+
+
+def _runs_on(above: Line, line: Line) -> bool:
+    return above.cells[-1].text.endswith("-") or 0 < above.baseline - line.baseline < _NEW_PARAGRAPH * line.size
+
+
+def _by_line(glyphs: Iterable[Glyph]) -> Iterator[list[Glyph]]:
+    line: list[Glyph] = []
+    for glyph in glyphs:
+        if not line:
+            largest = glyph
+        elif abs(glyph.baseline - largest.baseline) > _NEW_LINE * max(glyph.size, largest.size):
+            yield line
+            line, largest = [], glyph
+        largest = glyph if glyph.size > largest.size else largest
+        line.append(glyph)
+    if line:
+        yield line
+
+
+def _line(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Line:
+    groups = [[glyphs[0]]]
+    for before, glyph in pairwise(glyphs):
+        is_mark = len(groups) == 1 and len(groups[0]) < 6 and _LIST_MARK.fullmatch("".join(g.text for g in groups[0]))
+        if _gap(before, glyph) > _NEW_CELL * max(before.size, glyph.size) and not is_mark:
+            groups.append([])
+        groups[-1].append(glyph)
+    baseline, size = _usual(glyphs)
+    crossing = rules[bisect.bisect(rules, (baseline + 0.15 * size,)) : bisect.bisect(rules, (baseline + 0.55 * size,))]
+    return Line([_cell(group, crossing) for group in groups], baseline, size)
+
+
+def _gap(before: Glyph, glyph: Glyph) -> float:
+    """In either direction of writing."""
+    return max(glyph.left - before.right, before.left - glyph.right)
+
+
+def _usual(glyphs: list[Glyph]) -> tuple[float, float]:
+    """The baseline and the size of most of them, with the larger ones counting for more."""
+    weights = Counter[tuple[float, float]]()
+    for glyph in glyphs:
+        weights[round(glyph.baseline, 1), round(glyph.size, 1)] += round(glyph.size**3)
+    return weights.most_common(1)[0][0]
+
+
+def _cell(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Cell:
+    (baseline, size), pieces = _usual(glyphs), []
+    left, right = min(glyph.left for glyph in glyphs), max(glyph.right for glyph in glyphs)
+    strikes = [(start, end) for _, start, end in rules if left - size < start and end < right + size]
+    for before, glyph in zip([None, *glyphs], glyphs, strict=False):
+        text, rise = glyph.text, (glyph.baseline - baseline) / max(size, 0.1)
+        text = " " + text if before and (glyph.after_space or _gap(before, glyph) > _NEW_WORD * size) else text
+        if glyph.size <= size + 0.1 and abs(rise) > (0.1 if glyph.size < 0.9 * size else 0.25):
+            text = within(text, RAISED if rise > 0 else LOWERED)
+        if any(start < (glyph.left + glyph.right) / 2 < end for start, end in strikes):
+            text = within(text, STRUCK)
+        pieces.append(text)
+    # Where a character is 16 bits wide, PDFium gives the two halves of one that is wider.
+    return Cell("".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace"), left, right)
+
+
+def _fill_in(lines: list[Line], box: Box, value: str) -> None:
+    """It joins the line that it stands on, and otherwise follows the nearest one above it."""
+    cell = Cell(value, box.left, box.right)
+    if beside := [line for line in lines if box.bottom - 0.3 * line.size < line.baseline < box.top]:
+        line = min(beside, key=lambda one: min(max(c.left - box.right, box.left - c.right) for c in one.cells))
+        line.cells.insert(sum(other.left <= cell.left for other in line.cells), cell)
+        return
+    higher = [(line.baseline, index) for index, line in enumerate(lines) if line.baseline >= box.top]
+    index = min(higher)[1] if higher else -1
+    lines.insert(index + 1, Line([cell], box.bottom, lines[index].size if lines else 10))

@@ -1,0 +1,1 @@
+"""Finding passages for a question: the embedding model, follow-up questions, and the search itself."""

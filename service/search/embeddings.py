@@ -1,0 +1,67 @@
+"""The embedding model with its vectors in a catalog, or the reason why there is none."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from blender.kernels.choice import choose_device
+from blender.model.embedder import Embedder
+from blender.work import Work, finish
+from storage.catalog.catalog import Catalog
+from storage.errors import UserError
+from storage.kv.references import in_parts
+from storage.search.vectors import Vectors
+
+PASSAGES_A_TURN = 16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    name: str
+    embedder: Embedder
+    vectors: Vectors
+
+    def of_passages(self, texts: Mapping[int, str]) -> Work[dict[int, np.ndarray]]:
+        """It tokenises at once, and leaves the rest to whoever runs the work."""
+        windows = [self.embedder.windows(text, "passage") for text in texts.values()]
+
+        def work() -> Work[dict[int, np.ndarray]]:
+            return dict(zip(texts, (yield from self.embedder.embed(windows)), strict=True))
+
+        return work()
+
+    def fill(self, passages: Collection[int]) -> None:
+        """For a process that has no engine."""
+        for some in in_parts(passages, PASSAGES_A_TURN):
+            if texts := self.vectors.lacking(some):
+                self.vectors.add(finish(self.of_passages(texts)))
+
+
+@dataclass(frozen=True)
+class NoEmbeddings:
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+TURNED_OFF = NoEmbeddings("The server has no embedding model (--embedding-model).")
+
+
+def load_embeddings(name: str, device: str, catalog: Catalog) -> Embeddings | NoEmbeddings:
+    """A failure is no reason not to serve."""
+    if name == "none":
+        return TURNED_OFF
+    try:
+        embedder = Embedder(name, choose_device(device))
+        vectors = Vectors(catalog.database, embedder.fingerprint, embedder.dimensions)
+    except Exception as error:  # a model of another kind can fail in any way
+        cause = error if isinstance(error, UserError) else f"{name!r} does not embed texts: {error!r:.200}"
+        log.warning("Without an embedding model, search is by keyword alone. %s", cause)
+        return NoEmbeddings(f"The embedding model {name!r} could not be loaded. The server's log has the cause.")
+    log.info("Loaded %s: %s dimensions, searched through %s", name, embedder.dimensions, vectors.signs.name)
+    return Embeddings(name, embedder, vectors)

@@ -1,0 +1,108 @@
+"""Copies a store's catalog, which is all of it but the KV, and makes a new store from such a copy."""
+
+import os
+import shutil
+import sqlite3
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from storage.catalog.catalog import Catalog
+from storage.catalog.jobs import add_job, cancel_jobs
+from storage.db.schema import documents, files, garbage, totals
+from storage.db.sqlite import CATALOG
+from storage.durable import make_folder, sync_folder
+from storage.errors import NoStoreError, StoreError, UserError
+from storage.keys import Scope
+from storage.kv.references import in_parts
+
+_BACKUP_MARK = int.from_bytes(b"kvbk")  # SQLite's application id
+_MARK_AT = 68  # in the file's header
+_DOCUMENTS_A_JOB = 1000
+
+
+def back_up(store: Path, file: Path) -> dict[str, int]:
+    """It reads one snapshot, so writers go on meanwhile. An earlier backup stays until the new one is whole."""
+    if not (store / CATALOG).is_file():
+        raise NoStoreError(f"There is no store in {store}.")
+    if file.exists() and not _is_backup(file):
+        raise UserError(f"{file} exists, and is not an earlier backup. Choose another name.")
+    temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with _explained(f"The backup {file} cannot be written"):
+            temporary.touch(0o600)  # it holds every tenant's text
+            with closing(sqlite3.connect(f"{(store / CATALOG).absolute().as_uri()}?mode=rw", 30, uri=True)) as source:
+                source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(temporary.absolute())])
+            with closing(sqlite3.connect(temporary)) as copy:
+                copy.execute(f"PRAGMA application_id={_BACKUP_MARK}")
+                (count,) = copy.execute("SELECT count(*) FROM documents").fetchone()
+            _settle(temporary, file)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    return {"documents": count, "backup_bytes": file.stat().st_size}
+
+
+def restore(file: Path, store: Path) -> dict[str, int]:
+    """The store appears only once it is whole, with jobs that compute its KV when a server runs on it."""
+    if not _is_backup(file):
+        raise UserError(f"{file} is not a backup that `kvblend store backup` wrote.")
+    if any(store.glob(f"{CATALOG}*")) or any(store.glob("segments/*/*")):
+        raise UserError(f"There is a store in {store} already. Restore into a new folder.")
+    staging = store / ".restoring"
+    try:
+        with _explained(f"The backup {file} cannot be restored"):
+            shutil.rmtree(staging, ignore_errors=True)
+            make_folder(staging)
+            shutil.copyfile(file, staging / CATALOG)
+            with closing(sqlite3.connect(staging / CATALOG)) as copy:
+                if (verdict := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+                    raise StoreError(f"The backup {file} is damaged: {' '.join(verdict.split())}.")
+                copy.executescript("PRAGMA application_id=0; PRAGMA journal_mode=WAL")
+            with closing(Catalog(staging)) as catalog:
+                count = _plan_rebuild(catalog)
+                catalog.database.scrub()  # which moves the log into the catalog's file
+            _settle(staging / CATALOG, store / CATALOG)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return {"documents": count}
+
+
+def _plan_rebuild(catalog: Catalog) -> int:
+    groups = defaultdict(list)
+    with catalog.database.writing() as connection:
+        connection.execute(files.delete())
+        connection.execute(garbage.delete())
+        connection.execute(totals.update().values(file_bytes=0))
+        cancel_jobs(connection)
+        for row in connection.execute(sa.select(*documents.c["tenant", "salt", "collection", "id"])):
+            groups[Scope(row.tenant, row.salt), row.collection].append(row.id)
+        for (scope, collection), ids in groups.items():
+            for some in in_parts(ids, _DOCUMENTS_A_JOB):
+                add_job(connection, scope, collection, some)
+    return sum(map(len, groups.values()))
+
+
+def _is_backup(file: Path) -> bool:
+    with _explained(f"{file} cannot be read"), file.open("rb") as raw:
+        head = raw.read(_MARK_AT + 4)
+    return head.startswith(b"SQLite format 3") and int.from_bytes(head[_MARK_AT:]) == _BACKUP_MARK
+
+
+def _settle(temporary: Path, path: Path) -> None:
+    with temporary.open("rb") as raw:
+        os.fsync(raw.fileno())
+    temporary.replace(path)
+    sync_folder(path.parent)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise StoreError(f"{what}: {getattr(error, 'strerror', None) or error}.") from error

@@ -1,0 +1,148 @@
+"""Statements on documents, for a caller that has a transaction."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from storage.catalog.learned import forget, forget_copies
+from storage.db.numbers import inserted
+from storage.db.schema import attributes, documents, learned, passages, segments
+from storage.document import Document
+from storage.keys import Scope, place_of
+from storage.kv.references import in_parts, let_go
+from storage.outline import Location, locate, own_title
+from storage.search import indexing
+from storage.search.filters import index_metadata
+from storage.search.indexing import Indexed, PassageRow
+
+_SEARCHED_AT_ONCE = 1 << 16  # characters
+
+
+@dataclass(frozen=True)
+class SegmentRow:
+    text: str
+    tokens: int
+    key: str
+
+
+@dataclass
+class Change:
+    """What a change to documents leaves to be done once it is committed."""
+
+    hidden: list[int] = field(default_factory=list)
+    """Passages that are to be removed, if they are still hidden."""
+    keys: set[str] = field(default_factory=set)
+    """Those that were claimed or let go."""
+    drops_text: bool = False
+
+
+def document_of(row: sa.Row[*tuple[Any, ...]]) -> Document:
+    pages = tuple(row.page_starts or ())
+    return Document(row.text, row.id, row.title, row.metadata, row.collection, row.source, pages, row.cutting)
+
+
+def passage_rows(document: Document, rows: Sequence[SegmentRow]) -> list[PassageRow]:
+    places = locate(document, (row.text for row in rows))
+    return [PassageRow(row.text, row.tokens, place) for row, place in zip(rows, places, strict=True)]
+
+
+def number_if_same(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
+    row = connection.execute(
+        sa.select(documents).filter_by(tenant=tenant, collection=collection, id=document.id)
+    ).first()
+    return row.number if row and document_of(row) == replace(document, collection=collection) else None
+
+
+def number_of_text(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
+    """If the document is stored with this title and text, whatever its metadata."""
+    same = {"tenant": tenant, "collection": collection, "id": document.id, "title": document.title}
+    number: int | None = connection.scalar(sa.select(documents.c.number).filter_by(**same, text=document.text))
+    return number
+
+
+def put_text(connection: sa.Connection, scope: Scope, collection: str, document: Document, change: Change) -> int:
+    """Returns the document's number. A changed text loses its passages."""
+    address = {"tenant": scope.tenant, "collection": collection, "id": document.id}
+    content = {
+        **{name: getattr(document, name) for name in ("title", "text", "metadata", "source", "cutting")},
+        "page_starts": document.page_starts,
+        "own_title": None if document.source is None else own_title(document.text, paged=bool(document.page_starts)),
+        "salt": scope.salt,
+    }
+    if (old := connection.execute(sa.select(documents).filter_by(**address)).first()) is None:
+        number = inserted(connection, documents, address | content)
+    else:
+        if (old.title, old.text) != (document.title, document.text):
+            _drop_text(connection, old.number, scope.tenant, change)
+        change.drops_text |= old.metadata != document.metadata
+        content["cutting"] = old.cutting if old.text == document.text else document.cutting
+        connection.execute(documents.update().filter_by(number=(number := old.number)).values(**content))
+    index_metadata(connection, number, place_of(scope.tenant, collection), document.metadata)
+    return number
+
+
+def put_segments(
+    connection: sa.Connection,
+    number: int,
+    keys: Collection[str],
+    rows: Sequence[PassageRow],
+    indexed: Sequence[int],
+    place: tuple[str, str],
+    change: Change,
+) -> None:
+    """`indexed` has the rows' hidden passages, and `place` is the tenant and the collection."""
+    # Without passages the text is new, and any KV that the document has may be an earlier text's.
+    if not connection.scalar(sa.select(sa.exists().where(passages.c.document == number))):
+        drop_kv(connection, number, change, keep=keys)
+    claim(connection, number, keys, change)
+    if is_cut_so(connection, number, rows):
+        return
+    change.hidden += indexing.hide(connection, number)
+    if not (indexed and indexing.reveal(connection, indexed, number)):  # another process has come in between
+        indexing.hide(connection, number)
+        for row in rows:
+            Indexed.of(row, place_of(place[0]), place_of(*place)).add(connection, document=number)
+
+
+def is_cut_so(connection: sa.Connection, number: int, rows: Sequence[PassageRow]) -> bool:
+    cut = sa.select(*passages.c["text", "tokens", "start", "heading", "page"]).filter_by(document=number)
+    found = connection.execute(cut.order_by(passages.c.number))
+    return [PassageRow(text, tokens, Location(*place)) for text, tokens, *place in found] == list(rows)
+
+
+def keys_of(connection: sa.Connection, number: int) -> set[str]:
+    return set(connection.scalars(sa.select(segments.c.key).filter_by(document=number)))
+
+
+def claim(connection: sa.Connection, number: int, keys: Collection[str], change: Change) -> None:
+    change.keys.update(keys)
+    for some in in_parts(set(keys) - keys_of(connection, number)):
+        connection.execute(segments.insert(), [{"document": number, "key": key} for key in some])
+        forget(connection, learned.c.key.in_(some))  # the document takes the files over, and along when it is deleted
+
+
+def drop_kv(connection: sa.Connection, number: int, change: Change, keep: Collection[str] = ()) -> None:
+    change.keys |= (dropped := keys_of(connection, number) - set(keep))
+    for some in in_parts(dropped):
+        connection.execute(segments.delete().filter_by(document=number).where(segments.c.key.in_(some)))
+    let_go(connection, dropped)
+    forget(connection, learned.c.document == number)
+
+
+def delete(connection: sa.Connection, number: int, tenant: str, change: Change) -> None:
+    drop_kv(connection, number, change)
+    _drop_text(connection, number, tenant, change)
+    connection.execute(attributes.delete().filter_by(document=number))
+    connection.execute(documents.delete().filter_by(number=number))
+
+
+def _drop_text(connection: sa.Connection, number: int, tenant: str, change: Change) -> None:
+    """What was learned of a passage goes when the passage is removed. A text that waits for its job has none."""
+    change.hidden += (hidden := indexing.hide(connection, number))
+    change.drops_text = True
+    if not hidden:
+        body = document_of(connection.execute(sa.select(documents).filter_by(number=number)).one()).body
+        starts = range(0, len(body), _SEARCHED_AT_ONCE)
+        forget_copies(connection, place_of(tenant), (body[max(0, at - 256) : at + _SEARCHED_AT_ONCE] for at in starts))

@@ -1,0 +1,54 @@
+"""Room on a store's disk that KV and new documents may not take, so that a delete, a cancel or a start always can."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+JOURNAL = "journal"
+_LARGEST_MARGIN, _LARGEST_RESERVE = 256 << 20, 1 << 20
+
+
+class Headroom:
+    """The margin is left free. The reserve is a file, which is given up when something else has filled the disk."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._reserve = root, root / "reserve"
+        total = shutil.disk_usage(root).total
+        self.margin, self._reserve_bytes = min(total // 4, _LARGEST_MARGIN), min(total // 16, _LARGEST_RESERVE)
+
+    @property
+    def free(self) -> int:
+        with suppress(OSError):  # the write that follows will say what is wrong
+            return shutil.disk_usage(self._root).free
+        return self.margin
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.free < 2 * self._reserve_bytes
+
+    def lacking(self, size: int) -> int:
+        """The bytes to free before `size` more can be written."""
+        return max(0, self.margin + size - self.free)
+
+    def keep_reserve(self) -> None:
+        if not self._reserve.exists() and not self.lacking(self._reserve_bytes):
+            with suppress(OSError):
+                self._reserve.write_bytes(os.urandom(self._reserve_bytes))  # zeros may be compressed away
+
+    def release_reserve(self) -> None:
+        with suppress(OSError):
+            self._reserve.unlink()
+
+    def rescue(self) -> None:
+        """For a disk on which the catalog cannot even be opened: the oldest segment files go, without the ledger."""
+        self.release_reserve()
+        removed = []
+        with suppress(OSError):
+            paths = list(self._root.glob("segments/*/*.safetensors")) if self.is_exhausted else []
+            for path in sorted(paths, key=os.path.getmtime):
+                if self.lacking(0):
+                    path.unlink()
+                    removed.append(path.stem)
+        with suppress(OSError), (self._root / JOURNAL).open("a") as journal:
+            journal.write("".join(f"\n{key}" for key in removed))

@@ -1,0 +1,77 @@
+"""A text's headings, code blocks and tables, as Markdown, reStructuredText and AsciiDoc write them."""
+
+import bisect
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from storage.document import Document
+
+# Every repeat is bounded or possessive, so the time is linear. A fence that is never closed runs to the text's end.
+_MARKS = re.compile(
+    r"""
+    \A---\r?\n (?P<front>(?:[^\n]*+\n){1,100}?) ---\r?$
+    | ^[ \t]*+ (?P<fence>`{3,}+|~{3,}+) [^\n`]*+ \n (?s:.*?) (?:^[ \t]*+ (?P=fence) [`~]*+ [ \t\r]*+ $|\Z)
+    | ^(?:\#{1,6}+|={1,6}+) [ \t]++ (?P<opened>\S[^\n]{0,255}+) $
+    | ^(?:={3,}+\r?\n)? (?P<underlined>\w[^\n|]{0,255}+) \n (?:={3,}+|-{3,}+|~{3,}+|\^{3,}+) [ \t\r]*+ $
+    | ^[^\n|]*+ \| [^\n]*+ (?:\n [^\n|]*+ \| [^\n]*+)++
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+_FRONT_TITLE = re.compile(r"^title:[ \t]*+(\S.{0,255})", re.MULTILINE)
+_SPACE = re.compile(r"\s*+")
+_TITLE_WITHIN, _LONGEST_TITLE = 1 << 13, 120
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The run [start, end) of a text. Without a `heading` it is a code block, a table or front matter."""
+
+    start: int
+    end: int
+    heading: str | None
+
+
+@dataclass(frozen=True)
+class Location:
+    """Of a segment. `start` is in its document's body, and pages count from 1."""
+
+    start: int = 0
+    heading: str | None = None
+    page: int | None = None
+
+
+def marks_of(text: str) -> Iterator[Mark]:
+    for found in _MARKS.finditer(text):
+        words = (found["opened"] or found["underlined"] or "").split()
+        words = words[:-1] if len(words) > 1 and not words[-1].strip("#=") else words
+        yield Mark(*found.span(), " ".join(words) or None)
+
+
+def after_space(text: str, at: int) -> int:
+    return found.end() if (found := _SPACE.match(text, at)) else at
+
+
+def own_title(text: str, *, paged: bool = False) -> str | None:
+    """The one in the front matter, or else a heading near the start, or else if it is `paged` its first line."""
+    head = text[:_TITLE_WITHIN]
+    if (first := _MARKS.match(head)) and (named := _FRONT_TITLE.search(first["front"] or "")):
+        return named[1].strip().strip("\"'") or None
+    heading = next((mark for mark in marks_of(head) if mark.heading), None)
+    if heading and head.count("\n\n", 0, heading.start) <= 3:
+        return heading.heading
+    return head.strip().partition("\n")[0][:_LONGEST_TITLE] if paged else None
+
+
+def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
+    """The segments are the body's, in order. One that opens with headings lies under the last of them."""
+    body, at, heading = document.body, 0, None
+    headings, pages = (mark for mark in marks_of(body) if mark.heading), document.page_starts_in_body
+    coming = next(headings, None)
+    for text in segments:
+        start = max(at, body.find(text, at))
+        content, at = after_space(body, max(start, document.text_start)), start + len(text)
+        while coming and coming.start <= min(content, at - 1):
+            heading, content = coming.heading, max(content, after_space(body, coming.end))
+            coming = next(headings, None)
+        yield Location(start, heading, max(1, bisect.bisect_right(pages, min(content, at - 1))) if pages else None)

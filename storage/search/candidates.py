@@ -1,0 +1,46 @@
+"""The passages that a search may return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import sqlalchemy as sa
+
+from storage.db.numbers import among, numbers_of
+from storage.db.schema import passages
+from storage.keys import place_of
+from storage.search.filters import Filter, matching
+
+
+@dataclass(frozen=True)
+class Candidates:
+    shelves: list[int]
+    count: int
+    """Of the passages on the shelves, whatever the filter."""
+    mean_terms: float
+    without_document: np.ndarray
+    allowed: np.ndarray | None
+    """With a filter, the numbers of those that pass it."""
+
+    @classmethod
+    def of(cls, connection: sa.Connection, tenant: str, collections: Sequence[str], wanted: Filter | None) -> Self:
+        shelves, allowed = [place_of(tenant, name) for name in collections], None
+        sizes = sa.select(sa.func.count(), sa.func.avg(passages.c.terms)).where(passages.c.shelf.in_(shelves))
+        count, mean_terms = connection.execute(sizes).one()
+        if wanted:
+            documents = matching(connection, wanted, tenant, collections)
+            allowed = numbers_of(connection, passages.c.number, among(connection, passages.c.document, documents))
+        ownerless = numbers_of(connection, passages.c.number, passages.c.document.is_(None))
+        return cls(shelves, count, float(mean_terms or 1), ownerless, allowed)
+
+    def admit(self, numbers: np.ndarray) -> np.ndarray:
+        """A flag for each of these passages on the shelves."""
+        if self.allowed is None:
+            return np.isin(numbers, self.without_document, invert=True)
+        return np.isin(numbers, self.allowed)
+
+
+def best(numbers: np.ndarray, scores: np.ndarray, count: int) -> list[int]:
+    """The highest scores first, and among equals the older passage. A passage that recurs counts by its best."""
+    return list(dict.fromkeys(numbers[np.lexsort((numbers, -scores))].tolist()))[:count]

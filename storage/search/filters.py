@@ -1,0 +1,151 @@
+"""Filters on documents' metadata.
+
+Each value in the metadata is a row of `attributes`, spelled so that it sorts within its type. A filter's fields and
+values are only ever parameters of one fixed statement, and `$and`, `$or` and `$ne` are worked out on sets of numbers.
+The spelling is stored, so a change to it needs a migration.
+"""
+
+import hashlib
+import struct
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import count
+from typing import Any, Literal
+
+import numpy as np
+import sqlalchemy as sa
+
+from storage.db.numbers import numbers_of
+from storage.db.schema import attributes, documents
+from storage.errors import UserError
+from storage.keys import place_of
+from storage.kv.references import in_parts
+
+MAX_CONDITIONS, MAX_LISTED = 256, 10_000
+_SORTED_CHARACTERS = 128
+_ORDERINGS = ("$gt", "$gte", "$lt", "$lte")
+_EXACT_INTEGERS = 1 << 53
+
+
+class FilterError(UserError):
+    """A filter is not well formed."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    field: str
+    operator: str
+    values: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Filter:
+    operator: Literal["$and", "$or"]
+    parts: tuple["Filter | Comparison", ...]
+
+
+def spelled(value: str | float | bool | None) -> str:
+    """Its first letter is its type."""
+    if isinstance(value, str):
+        rest = hashlib.sha256(value.encode()).hexdigest() if len(value) > _SORTED_CHARACTERS else ""
+        return f"s{value[:_SORTED_CHARACTERS]}{rest}"
+    if value is None or isinstance(value, bool):
+        return f"b{value}"
+    (bits,) = struct.unpack(">Q", struct.pack(">d", max(-sys.float_info.max, min(value, sys.float_info.max)) + 0.0))
+    rest = f"{int(value) % (1 << 128):032x}" if abs(value) >= _EXACT_INTEGERS else ""
+    return f"n{bits ^ ((1 << 64) - 1 if bits >> 63 else 1 << 63):016x}{rest}"
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _leaves(inner, f"{path}.{name}")
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _leaves(inner, path)
+    else:
+        yield path, spelled(value)
+
+
+def index_metadata(connection: sa.Connection, document: int, shelf: int, metadata: Mapping[str, Any]) -> None:
+    found = {leaf for name, value in metadata.items() for leaf in _leaves(value, name)}
+    fields = {path: place_of(str(shelf), path) for path in {path for path, _ in found}}
+    connection.execute(attributes.delete().filter_by(document=document))
+    for some in in_parts(found):
+        rows = [{"field": fields[path], "value": value, "document": document} for path, value in some]
+        connection.execute(attributes.insert(), rows)
+
+
+def parse_filter(given: Any) -> Filter:
+    conditions, listed = count(1), count(1)
+
+    def scalar(value: Any, field: str) -> str:
+        if isinstance(value, dict | list):
+            raise FilterError(f"{field!r:.80} is compared with a list or an object. Use $in, or a field such as a.b")
+        if next(listed) > MAX_LISTED:
+            raise FilterError(f"a filter may have {MAX_LISTED:,} values at most")
+        return spelled(value)
+
+    def comparison(field: str, operator: str, value: Any) -> Comparison:
+        if operator not in ("$eq", "$ne", "$in", *_ORDERINGS):
+            raise FilterError(f"{operator!r:.80} is none of $eq, $ne, $in, {', '.join(_ORDERINGS)}")
+        if operator == "$in" and not isinstance(value, list):
+            raise FilterError("$in takes a list")
+        if operator in _ORDERINGS and type(value) not in (str, int, float):
+            raise FilterError(f"{operator} takes a number or a string")
+        return Comparison(field, operator, tuple(scalar(v, field) for v in (value if operator == "$in" else [value])))
+
+    def condition(name: str, value: Any) -> Filter:
+        if name in ("$and", "$or"):
+            if not value or not isinstance(value, list):
+                raise FilterError(f"{name} takes a list of filters")
+            return Filter("$or" if name == "$or" else "$and", tuple(map(group, value)))
+        if name.startswith("$"):
+            raise FilterError(f"{name!r:.80} is neither a field, $and nor $or")
+        operators = value if isinstance(value, dict) and value else {"$eq": value}
+        return Filter("$and", tuple(comparison(name, *pair) for pair in operators.items()))
+
+    def group(wanted: Any) -> Filter:
+        if not isinstance(wanted, dict):
+            raise FilterError("a filter is an object")
+        if any(next(conditions) > MAX_CONDITIONS for _ in wanted or [None]):
+            raise FilterError(f"a filter may have {MAX_CONDITIONS} conditions at most")
+        return Filter("$and", tuple(condition(*pair) for pair in wanted.items()))
+
+    return group(given)
+
+
+def matching(connection: sa.Connection, wanted: Filter, tenant: str, collections: Sequence[str]) -> np.ndarray:
+    """The numbers of the documents that pass."""
+    shelves, everything = [place_of(tenant, name) for name in collections], list[np.ndarray]()
+
+    def all_documents() -> np.ndarray:
+        own = (documents.c.tenant == tenant, documents.c.collection.in_(collections))
+        everything[:] = everything or [numbers_of(connection, documents.c.number, *own)]
+        return everything[0]
+
+    def evaluate(part: Filter | Comparison) -> np.ndarray:
+        if isinstance(part, Filter):
+            if not part.parts:
+                return all_documents()
+            sets = map(evaluate, part.parts)
+            return reduce(np.union1d if part.operator == "$or" else lambda a, b: a[np.isin(a, b)], sets)
+        field = attributes.c.field.in_([place_of(str(shelf), part.field) for shelf in shelves])
+        found = numbers_of(connection, attributes.c.document, field, _compared(part))
+        return np.setdiff1d(all_documents(), found) if part.operator == "$ne" else found
+
+    return np.unique(evaluate(wanted))
+
+
+def _compared(comparison: Comparison) -> sa.ColumnElement[bool]:
+    value = attributes.c.value
+    if comparison.operator not in _ORDERINGS:
+        return value.in_(comparison.values)
+    bound = comparison.values[0]
+    if comparison.operator.startswith("$gt"):
+        return sa.and_(
+            value > bound if comparison.operator == "$gt" else value >= bound, value < chr(ord(bound[0]) + 1)
+        )
+    return sa.and_(value < bound if comparison.operator == "$lt" else value <= bound, value >= bound[0])

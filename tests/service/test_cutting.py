@@ -1,0 +1,95 @@
+"""Segments follow a text's structure."""
+
+import random
+
+import pytest
+
+from blender.model.tokenizer import Tokenizer
+from service.prompts import cutting
+from service.prompts.cutting import cut
+from storage.document import Document
+from storage.outline import locate, own_title
+from tests.support.rig import DOCUMENTS
+
+WORDS = " ".join(document.text for document in DOCUMENTS).split()
+LIMIT = 128
+
+
+@pytest.fixture(scope="module")
+def tokenizer(llama):
+    return Tokenizer(llama)
+
+
+def parts(chance):
+    def words(most):
+        return " ".join(chance.choices(WORDS, k=chance.randint(1, most)))
+
+    makers = {
+        "heading": lambda: f"{'#' * chance.randint(1, 3)} {words(4)}",
+        "underlined": lambda: f"Part {words(3)}\n=====",
+        "prose": lambda: words(90),
+        "code": lambda: "```\n" + "\n\n".join(f"# {words(3)}" for _ in range(chance.randint(1, 16))) + "\n```",
+        "table": lambda: "\n".join(f"| {words(2)} | {words(2)} |" for _ in range(chance.randint(2, 14))),
+    }
+    return [(kind, makers[kind]()) for kind in [*chance.choices(list(makers), [2, 1, 4, 2, 2], k=30), "prose"]]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_segment_ends_on_a_heading_or_cuts_a_block_that_fits(tokenizer, seed):
+    made = parts(random.Random(seed))
+    text, at, heading = "\n\n".join(part for _, part in made), 0, None
+    segments = list(cut(text, tokenizer, LIMIT))
+    assert "".join("".join(text[s.start : s.end] for s in segments).split()) == "".join(text.split())
+    assert max(len(segment.tokens) for segment in segments) <= LIMIT + 4
+    places, lead = list(locate(Document(text), (text[s.start : s.end] for s in segments))), None
+    for kind, part in made:
+        within = [segment.end for segment in segments if at < segment.end <= at + len(part)]
+        if kind in ("heading", "underlined"):
+            heading, lead = part.partition("\n")[0].lstrip("# "), at if lead is None else lead
+            assert not within
+        else:
+            if (
+                kind != "prose"
+                and len(tokenizer.encode(text[at if lead is None else lead : at + len(part)]).ids) < LIMIT
+            ):
+                assert within in ([], [at + len(part)])
+            begun = (place for place in places if (at if lead is None else lead) <= place.start < at + len(part))
+            assert all(place.heading == heading for place in begun)
+            lead = None
+        at += len(part) + 2
+
+
+def test_text_without_structure_is_cut_as_by_the_first_rules(tokenizer):
+    text = "\n\n".join(document.text for document in DOCUMENTS)
+    assert list(cut(text, tokenizer, LIMIT)) == list(cut(text, tokenizer, LIMIT, rules=1))
+
+
+@pytest.mark.parametrize("unit", ["Some words. ", "x", " ", "# a\n", "| a |\n", "```\n", "語"])
+def test_a_long_text_is_tokenised_in_bounded_pieces(tokenizer, monkeypatch, unit):
+    monkeypatch.setattr(cutting, "_PART_CHARACTERS", 2000)
+    lengths, encode, text = [], tokenizer.encode, f"a{unit * 3000}z"
+    monkeypatch.setattr(tokenizer, "encode", lambda part: lengths.append(len(part)) or encode(part))
+    assert "".join("".join(text[s.start : s.end] for s in cut(text, tokenizer, LIMIT)).split()) == "".join(text.split())
+    assert max(lengths) <= 2000
+
+
+def test_a_page_starts_a_segment_and_takes_the_heading_before_it(tokenizer):
+    text = "One.\n\n# Two\n\nMore.\n\nThree."
+    document = Document(text, title="Title", page_starts=(0, text.index("More"), text.index("Three")))
+    texts = [document.body[s.start : s.end] for s in cut(document.body, tokenizer, LIMIT, document.page_starts_in_body)]
+    assert texts == ["Title\nOne.", "# Two\n\nMore.", "Three."]
+    assert [(place.page, place.heading) for place in locate(document, texts)] == [(1, None), (2, "Two"), (3, "Two")]
+
+
+@pytest.mark.parametrize(
+    ("text", "title"),
+    [
+        ("---\ntitle: 'Leave'\n---\n# Other", "Leave"),
+        ("---\ntags: a\n---\n\n# Leave #\r\nText", "Leave"),
+        ("=====\nLeave\n=====\nText", "Leave"),
+        ("```\n# comment\n```", None),
+        ("#hashtag", None),
+    ],
+)
+def test_a_texts_own_title(text, title):
+    assert own_title(text) == title

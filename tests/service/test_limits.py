@@ -1,0 +1,62 @@
+"""What is past a limit is refused before it is built."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from service.errors import RequestError
+from service.http import intake, parsing
+from service.settings import Limits, ServerSettings
+from storage.catalog import listing
+from storage.catalog.catalog import Catalog
+from storage.document import Document
+from storage.keys import Scope
+
+
+@pytest.mark.parametrize("unit", ["[],", "{},", "1,", '"\\\\",'])
+def test_json_of_very_many_values_is_refused_before_it_is_parsed(monkeypatch, unit):
+    monkeypatch.setattr(parsing, "from_json", None)
+    with pytest.raises(RequestError, match="1,100,000 values"):
+        parsing.read_json(f"[{unit * 1_200_000}0]".encode())
+
+
+def test_brackets_and_commas_within_strings_do_not_count():
+    chance = random.Random(0)
+    texts = ["".join(chance.choices('[{,:"\\', k=20_000)) for _ in range(150)]
+    assert parsing.read_json(json.dumps(texts).encode()) == texts
+
+
+def test_bodies_in_flight_are_bounded_and_leave_room_for_small_ones():
+    async def story():
+        done = asyncio.Event()
+
+        async def app(scope, receive, send):
+            await receive()
+            await done.wait()
+
+        async def receive():
+            return {"type": "http.request", "body": b"{", "more_body": True}
+
+        guarded = intake.bounded(app, ServerSettings(limits=Limits(max_body_size=32 << 20)))
+
+        def call(size):
+            scope = {"type": "http", "headers": [(b"content-length", str(size).encode())]}
+            return asyncio.ensure_future(guarded(scope, receive, None))
+
+        calls = [call(size) for size in (*[32 << 20] * 4, 1 << 20, 1000)]
+        await asyncio.sleep(0)
+        done.set()
+        return [*await asyncio.gather(*calls, return_exceptions=True), await call(32 << 20)]
+
+    assert [getattr(outcome, "status", None) for outcome in asyncio.run(story())] == [*[None] * 4, 429, None, None]
+
+
+def test_long_metadata_makes_for_shorter_pages_that_still_hold_every_document(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "PAGE_CHARACTERS", 2500)
+    catalog = Catalog(tmp_path)
+    catalog.put_texts(Scope(), "c", [Document("A.", str(n), metadata={"m": "x" * 1000}) for n in range(5)])
+    page, has_more = catalog.page("default", "c", "", 100)
+    assert (len(page), has_more, len(list(catalog.listings("default", "c")))) == (2, True, 5)
+    catalog.close()

@@ -1,0 +1,203 @@
+"""No reader changes a fact."""
+
+import zipfile
+from pathlib import Path
+
+import docx
+import openpyxl
+import pptx
+import pytest
+from docx.opc.constants import CONTENT_TYPE, RELATIONSHIP_TYPE
+from docx.opc.packuri import PackURI
+from docx.opc.part import Part
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
+from openpyxl.styles import Font
+
+from service.ingestion.readers import packages
+from storage.outline import own_title
+from tests.service.test_corpus import scan, write
+from tests.support.pdfs import at, save_pdf
+
+FILES = Path(__file__).parent / "files"
+FARES = "| Route | Adult | Child | Bicycle |\n| North | 12 | 6 | 3 |\n| South |  |  | 2 |"
+FARE_ROWS = [("Route", "Adult", "Child", "Bicycle"), ("North", "12", "6", "3"), ("South", "", "", "2")]
+
+
+def read(path):
+    (document,), problems = scan(path)
+    assert all("in doubt" in problem.message for problem in problems)
+    return document
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("superscript.html", "The limit is 10^5 cells per litre."),
+        ("struck.html", "The fee is ~~40~~ 25 pounds."),
+        ("hidden-text.html", "The ferry leaves at noon."),
+        ("empty-cells.html", FARES.replace("6", "")),
+        ("sparse-table.pdf", FARES),
+        ("footnote-mark.pdf", "Crates in stock: 480^1\n\n1 Counted in May."),
+        ("filled-form.pdf", "Mooring permit\n\nAssigned place: Berth 47"),
+        ("hyphenated.pdf", "Staff who travel may ask for reimbursement\nwithin thirty days."),
+        ("strict.docx", "The ferry leaves at noon."),
+        ("missing-picture.docx", "The ferry leaves at noon."),
+    ],
+)
+def test_a_file_gives_what_a_reader_sees(name, text):
+    assert read(FILES / name).text == text
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("equations.docx", ["\\frac{1}{2}", "\\sqrt{49}"]),
+        ("merged-cells.docx", ["| Route | Adult | Child | Bicycle |", "| 2 |"]),
+        ("numbered-clauses.docx", ["1. ", "\n2. ", "\n3. "]),
+        ("czech-1250.txt", ["činí"]),
+        ("units-1252.txt", ["5m³h"]),
+    ],
+)
+def test_a_file_keeps_its_facts(name, parts):
+    text = read(FILES / name).text
+    assert [part for part in parts if part not in text] == []
+    assert len({line.count("|") for line in text.splitlines() if "|" in line}) <= 1
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("H<sub>2</sub>O, 101<sub>2</sub>, x<sup>n+1</sup>, 1<sup>st</sup>", "H2O, 101_2, x^(n+1), 1st"),
+        ("<sup>1</sup>2020 had 10<sup>1</sup><sup>2</sup>", "^1 2020 had 10^12"),
+        ('<span style="text-decoration: line-through">40</span>25', "~~40~~ 25"),
+        ("<style>.up{vertical-align:super} @media print{.a{display:none}} #b,.c{display:none}</style>"
+         '<p class=a>10<span class=up>5</span><span class=c>9</span></p><p id=b>No</p>', "10^5"),
+        ("<del><p>One</p><p>Two</p></del>", "~~One~~\n\n~~Two~~"),
+        ("<math><mfrac><mn>1</mn><mn>2</mn></mfrac><mo>+</mo><msqrt><mn>49</mn></msqrt></math>", "(1)/(2)+√(49)"),
+        ("<ol start=4><li>a<li>b<ul><li>c</ul></ol>", "4. a\n5. b\n  - c"),
+        ("<table><tr><th colspan=2>x<th>y<tr><td rowspan=2>a<td>b<td><p>1<p>2<tr><td>c<td>3|4</table>",
+         "| x | x | y |\n| a | b | 1 2 |\n| a | c | 3\\|4 |"),
+        ("Place: <input value='Berth 47'><select><option>No<option selected>Yes</select>", "Place: Berth 47\n\nYes"),
+        ("<div>1</div><div>2</div><dl><dt>3<dd>4</dl><p>re&shy;fund</p></body>5", "1\n\n2\n\n3\n\n4\n\nrefund\n\n5"),
+        ("<font>" * 5000 + "deep", "deep"),
+    ],
+    ids=lambda value: value[:20],
+)  # fmt: skip
+def test_html_keeps_its_facts(tmp_path, page, text):
+    assert read(write(tmp_path / "a.html", page)).text == text
+
+
+def test_word_keeps_scripts_in_cells_and_ties_footnotes_to_their_marks(tmp_path):
+    word = docx.Document()
+    word.add_heading("Limits", 1)
+    for paragraph in (word.add_paragraph(), word.add_table(2, 2).cell(1, 1).paragraphs[0]):
+        paragraph.add_run("1")
+        paragraph.add_run("0").bold = True
+        paragraph.add_run("5").font.superscript = True
+        paragraph.add_run(" for ")
+        paragraph.add_run("40").font.strike = True
+        paragraph.add_run("25")
+        paragraph.add_run(" secret").font.hidden = True
+    word.add_paragraph("480").add_run()._r.append(parse_xml(f'<w:footnoteReference {nsdecls("w")} w:id="7"/>'))
+    note = "<w:p><w:r><w:footnoteRef/></w:r><w:r><w:t xml:space='preserve'> In May.</w:t></w:r></w:p>"
+    notes = f'<w:footnotes {nsdecls("w")}><w:footnote w:id="7">{note}</w:footnote></w:footnotes>'
+    part = Part(PackURI("/word/footnotes.xml"), CONTENT_TYPE.WML_FOOTNOTES, notes.encode(), word.part.package)
+    word.part.relate_to(part, RELATIONSHIP_TYPE.FOOTNOTES)
+    word.save(tmp_path / "a.docx")
+    fact = "10^5 for ~~40~~ 25"
+    assert read(tmp_path / "a.docx").text == f"# Limits\n\n{fact}\n\n|  | {fact} |\n\n480[^1]\n\n[^1]: In May."
+
+
+def test_slides_are_pages_with_their_tables_and_notes(tmp_path):
+    deck = pptx.Presentation()
+    first, second = (deck.slides.add_slide(deck.slide_layouts[5]) for _ in range(2))
+    first.shapes.title.text, second.shapes.title.text = "Limits", "Fares"
+    paragraph = first.shapes.add_textbox(0, 2_000_000, 100, 100).text_frame.paragraphs[0]
+    for text, properties in [("10", {}), ("5", {"baseline": "30000"}), (" at ", {}), ("40", {"strike": "sngStrike"})]:
+        (run := paragraph.add_run()).text = text
+        run._r.get_or_add_rPr().attrib.update(properties)
+    first.notes_slide.notes_text_frame.text = "Say it twice."
+    table = second.shapes.add_table(3, 4, 0, 2_000_000, 100, 100).table
+    for cell, text in zip(table.iter_cells(), sum(FARE_ROWS, ()), strict=True):
+        cell.text = text
+    deck.save(tmp_path / "a.pptx")
+    document = read(tmp_path / "a.pptx")
+    assert document.text == f"# Limits\n\n10^5 at ~~40~~\n\nSay it twice.\n\n# Fares\n\n{FARES}"
+    assert document.page_starts == (0, document.text.index("# Fares"))
+
+
+def test_sheets_keep_their_columns_and_show_values_as_excel_does(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.title = "Fares"
+    for row in FARE_ROWS:
+        book.active.append([int(cell) if cell.isdigit() else cell or None for cell in row])
+    other = book.create_sheet("Other")
+    other.append([CellRichText("10", TextBlock(InlineFont(vertAlign="superscript"), "5")), 0.25, 40, 25])
+    other.append(["a", "b", "c", "d"])
+    other["B1"].number_format, other["C1"].font = "0%", Font(strike=True)
+    book.create_sheet("Hidden").append(["secret"])
+    book["Hidden"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    assert (
+        read(tmp_path / "a.xlsx").text == f"# Fares\n\n{FARES}\n\n# Other\n\n| 10^5 | 25% |  | 25 |\n| a | b | c | d |"
+    )
+
+
+def test_a_book_is_read_in_its_spines_order(tmp_path):
+    page = '<html xmlns="http://www.w3.org/1999/xhtml"><head><title/></head><body><h1>{}</h1><p>{}</p></body></html>'
+    items = "".join(f'<item id="{n}" href="{n}.xhtml" media-type="application/xhtml+xml"/>' for n in "ab")
+    members = {
+        "mimetype": "application/epub+zip",
+        "META-INF/container.xml": '<container xmlns="urn:oasis:names:tc:opendocument:xmlns:container"><rootfiles>'
+        '<rootfile full-path="book.opf"/></rootfiles></container>',
+        "book.opf": '<package xmlns="http://www.idpf.org/2007/opf" xmlns:dc="http://purl.org/dc/elements/1.1/">'
+        f"<metadata><dc:title>Tides</dc:title></metadata><manifest>{items}</manifest>"
+        '<spine><itemref idref="b"/><itemref idref="a"/></spine></package>',
+        "style.css": ".up { vertical-align: super }",
+        "a.xhtml": page.format("Two", "Café"),
+        "b.xhtml": page.format("One", '10<span class="up">5</span>'),
+    }
+    with zipfile.ZipFile(tmp_path / "a.epub", "w") as book:
+        for member in members.items():
+            book.writestr(*member)
+    document = read(tmp_path / "a.epub")
+    assert (document.title, document.text) == ("Tides", "# One\n\n10^5\n\n# Two\n\nCafé")
+
+
+CELLS = [(72 + 100 * c, 700 - 18 * r, text) for r, row in enumerate(FARE_ROWS) for c, text in enumerate(row) if text]
+PROSE = [f"line {n} of a column that runs on for a while" for n in range(24)]
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("".join(at(*cell) for cell in sorted(CELLS)), FARES),
+        ("".join(at(x + 60 * t.isdigit(), y, t) for x, y, t in CELLS), FARES),
+        ("0 1 -1 0 842 0 cm " + "".join(at(x, y - 300 + 400, t) for x, y, t in CELLS), FARES),
+        ("".join(at(40 + 280 * (n // 12), 700 - 14 * (n % 12), line) for n, line in enumerate(PROSE)),
+         "\n".join(PROSE[:12]) + "\n\n" + "\n".join(PROSE[12:])),
+        (at(72, 700, "4025 pounds") + "72 704 m 85.3 704 l S", "~~40~~ 25 pounds"),
+        (at(72, 700, "1.") + at(110, 700, "Pay") + at(72, 686, "2.") + at(110, 686, "Go"), "1. Pay\n2. Go"),
+        (at(72, 700, "It is well known, a well-") + at(72, 686, "known fact"), "It is well known, a well-known\nfact"),
+    ],
+    ids=["by columns", "set right", "turned", "prose in columns", "struck", "list", "compound"],
+)  # fmt: skip
+def test_a_pdf_page_keeps_its_facts(tmp_path, content, text):
+    assert read(save_pdf(tmp_path / "a.pdf", [content])).text == text
+
+
+def test_a_pdf_has_a_title_headings_and_pages_and_a_page_without_text_is_reported(tmp_path):
+    pages = [at(72, 760, "Ferries", 24) + at(72, 700, "They leave at noon."), "", at(72, 700, "And come back.")]
+    (document,), (warning,) = scan(save_pdf(tmp_path / "a.pdf", pages, title="Microsoft Word - a.doc"))
+    assert document.text == "# Ferries\n\nThey leave at noon.\n\nAnd come back."
+    assert (document.title, own_title(document.text), document.page_starts) == (None, "Ferries", (0, 32, 32))
+    assert (warning.is_warning, "page 2;" in warning.message) == (True, True)
+    assert read(save_pdf(tmp_path / "b.pdf", pages[:1], title="Timetable")).title == "Timetable"
+
+
+def test_a_package_that_unpacks_to_too_much_is_refused(monkeypatch):
+    monkeypatch.setattr(packages, "MAX_UNPACKED", 10_000)
+    assert "unpacks to over" in scan(FILES / "strict.docx")[1][0].message

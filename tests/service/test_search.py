@@ -1,0 +1,186 @@
+"""From files to a cited answer, on a server with the real embedding model."""
+
+import base64
+import io
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from langchain_openai import OpenAIEmbeddings
+from openai import BadRequestError
+
+from service.search.follow_ups import search_texts
+from service.settings import DEFAULT_EMBEDDING_MODEL
+from tests.service.test_readers import FILES
+from tests.support.pdfs import at, save_pdf
+from tests.support.servers import api_of, chat, command_json, serving, sources, until
+
+FILLER = "The committee met on a Tuesday, and its minutes were filed in the usual way. "
+NOTES = {
+    "logging.md": ("Set LOG_LEVEL to debug to enable verbose logging.", {"year": 2023, "audience": "all"}),
+    "port.md": ("The server listens on port 8000. Pass --port to pick another.", {"year": 2024, "audience": "all"}),
+    "password.md": ("To change your password, open the account page.", {"year": 2025, "audience": "staff"}),
+    "pets.md": ("Dogs and cats may ride on the upper deck.", {"year": 2025, "audience": "all"}),
+}
+LIMITS = ["--max-body-size", "1MB", "--max-precompute-documents", "20"]
+
+
+def fill(client):
+    documents = [{"id": name, "text": text, "metadata": metadata} for name, (text, metadata) in NOTES.items()]
+    client.post("/v1/documents", json={"collection": "notes", "documents": documents}).raise_for_status()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="module")
+def client(llama, folder):
+    with serving(llama, folder, "--embedding-model", DEFAULT_EMBEDDING_MODEL, "--no-learn", *LIMITS) as client:
+        fill(client)
+        yield client
+
+
+def search(client, query, **fields):
+    answer = client.post("/v1/search", json={"query": query, "collection": "notes"} | fields)
+    assert answer.status_code == 200, answer.text
+    return answer.json()["data"]
+
+
+def ids(hits):
+    return [hit["document_id"] for hit in hits]
+
+
+def upload(client, *files, **fields):
+    return client.post("/v1/documents/upload", files=[("file", one) for one in files], data=fields)
+
+
+def test_search_goes_by_stems_and_by_meaning(client):
+    assert ids(search(client, "How do I turn on logs?", mode="keyword"))[0] == "logging.md"
+    assert search(client, "puppy aboard", mode="keyword") == []
+    for mode in ("vector", "hybrid"):
+        hits = search(client, "puppy aboard", mode=mode, top_k=3)
+        assert (ids(hits)[0], len(hits)) == ("pets.md", 3)
+        assert [hit["score"] for hit in hits] == sorted((hit["score"] for hit in hits), reverse=True)
+
+
+def test_a_filter_applies_before_top_k(client):
+    wanted = {"audience": "all", "year": {"$lte": 2023}}
+    (hit,) = search(client, "Dogs on deck", top_k=1, filter=wanted)
+    assert (hit["document_id"], hit["metadata"]) == ("logging.md", NOTES["logging.md"][1])
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [({"collection": ["notes", "typo"]}, 404), ({"filter": {"year": {"$like": 1}}}, 400), ({"mode": "x"}, 400),
+     ({"top_k": 10_000}, 400), ({"query": " "}, 400), ({"collection": []}, 400), ({"fliter": {}}, 400)],
+)  # fmt: skip
+def test_a_bad_search_is_refused(client, fields, status):
+    assert client.post("/v1/search", json={"query": "x", "collection": "notes"} | fields).status_code == status
+
+
+def test_retrieved_passages_are_numbered_hits_and_come_back_as_sources(client):
+    retrieve = {"top_k": 2, "cite": True, "collection": "notes", "query": "puppy aboard"}
+    answer = chat(client, "May I?", retrieve=retrieve, blend={"mode": "blend", "prefix_cache": False})
+    assert answer.json()["sources"] == (hits := search(client, "puppy aboard", top_k=2))
+    assert "miss" not in sources(answer)
+    body = {"messages": [{"role": "user", "content": "May I?"}], "retrieve": retrieve}
+    prompt = client.post("/detokenize", json={"tokens": client.post("/tokenize", json=body).json()["tokens"]}).json()
+    assert f"[1]\n{hits[0]['text']}\n\n[2]\n{hits[1]['text']}\n\n" in prompt["prompt"]
+    responded = client.post("/v1/responses", json={"input": "May I?", "retrieve": retrieve, "max_output_tokens": 1})
+    assert responded.json()["sources"] == hits
+
+
+@pytest.mark.parametrize(("asked", "found"), [("How do I change it?", "port.md"), ("Can dogs ride along?", "pets.md")])
+def test_a_follow_up_is_searched_with_the_turn_before_it_and_a_new_subject_without(client, asked, found):
+    turns = [("user", "Which port does the server listen on?"), ("assistant", "8000."), ("user", asked)]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    assert ids(chat(client, messages=messages, collection="notes", retrieve={"top_k": 1}).json()["sources"]) == [found]
+
+
+def test_a_chain_of_follow_ups_goes_back_to_its_subject():
+    questions = ["What is the leave policy?", "Which port does the server use?", "Why?", "How do I change it?"]
+    assert search_texts(questions)[0] == ("\n".join(questions[1:]), 1)
+
+
+def test_retrieval_that_finds_nothing_says_so(client):
+    answer = chat(client, collection="ntoes", retrieve={}).json()
+    assert (answer["sources"], len(answer["blend"]["warnings"])) == ([], 2)
+    assert all("'ntoes'" in warning for warning in answer["blend"]["warnings"])
+
+
+def test_embeddings_equal_those_of_stock_transformers(client):
+    texts = ["A ferry.", FILLER * 3]
+    tokenizer, model = (
+        auto.from_pretrained(DEFAULT_EMBEDDING_MODEL) for auto in (transformers.AutoTokenizer, transformers.AutoModel)
+    )
+    with torch.no_grad():
+        means = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0) for text in texts]
+    expected = torch.nn.functional.normalize(torch.stack(means)).numpy()
+    floats = client.post("/v1/embeddings", json={"input": texts}).json()
+    np.testing.assert_allclose([one["embedding"] for one in floats["data"]], expected, atol=1e-5)
+    packed = client.post("/v1/embeddings", json={"input": texts[0], "encoding_format": "base64"}).json()["data"][0]
+    np.testing.assert_allclose(np.frombuffer(base64.b64decode(packed["embedding"]), "<f4"), expected[0], atol=1e-5)
+    settings = {"base_url": str(client.base_url.join("/v1")), "api_key": "unused", "model": DEFAULT_EMBEDDING_MODEL}
+    chained = OpenAIEmbeddings(**settings, check_embedding_ctx_length=False).embed_documents([*texts, FILLER * 60])
+    np.testing.assert_allclose(chained[:2], expected, atol=1e-5)
+    with api_of(client) as api, pytest.raises(BadRequestError, match="check_embedding_ctx_length=False"):
+        api.embeddings.create(model="text-embedding-ada-002", input=[[32, 5]])
+
+
+def test_uploaded_files_are_found_with_their_titles_headings_pages_and_places(client, tmp_path):
+    guide = f"# Guide\n\n{FILLER * 4}\n\n## Lifeboats\n\n{FILLER * 4}Each lifeboat seats forty."
+    pdf = save_pdf(tmp_path / "a.pdf", [at(72, 700, "First."), "", at(72, 700, "Anchors weigh a tonne.")], title="Ship")
+    files = [("../ü/guide.md", guide), ("ship.pdf", pdf.read_bytes()), ("faq.csv", "id;text\nq;Tea is free.\n")]
+    answer = upload(client, *files, ("a.docx", (FILES / "strict.docx").read_bytes()), collection="files").json()
+    assert [one["id"] for one in answer["data"]] == ["../ü/guide.md", "ship.pdf", "q", "a.docx"]
+    assert ["ship.pdf: has no text on page 2" in warning for warning in answer["warnings"]] == [True]
+    boats, anchors = (search(client, text, collection=["files", "notes"])[0] for text in ("lifeboat seats", "anchor"))
+    assert (boats["title"], boats["heading"], boats["page"]) == ("Guide", "Lifeboats", None)
+    assert boats["text"] == guide[boats["start"] : boats["end"]] == guide[guide.index("## Life") :]
+    assert (anchors["title"], anchors["page"], anchors["text"]) == ("Ship", 3, "Anchors weigh a tonne.")
+    assert client.delete("/v1/collections/files").json() == {"id": "files", "documents": 4, "deleted": True}
+    assert client.delete("/v1/collections/files").status_code == 404
+    assert ids(search(client, "anchor", collection="notes")) != []
+
+
+def test_an_upload_can_be_a_job(client):
+    job = upload(client, ("a.txt", "Gulls follow the boat."), collection="later", wait="false")
+    assert job.status_code == 202
+    until(lambda: client.get(f"/v1/jobs/{job.json()['id']}").json()["status"] == "completed")
+    assert ids(search(client, "seabirds", collection="later", mode="vector")) == ["a.txt"]
+
+
+def test_a_bad_upload_names_its_cause_and_stores_nothing(client):
+    with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as package:
+        package.writestr("word/document.xml", b"")
+        package.infolist()[0].file_size = 1 << 30
+    good = ("good.txt", "Fine.")
+    for files, fields, status, cause in [
+        ([good, ("bad.pdf", "words")], {}, 400, "bad.pdf: is damaged"),
+        ([("a.exe", "words")], {}, 400, "not of a kind"),
+        ([("a.docx", bomb.getvalue())], {}, 400, "unpacks to over"),
+        ([("a.csv", "text\n" + "row\n" * 21)], {}, 400, "20 documents"),
+        ([good] * 21, {}, 400, "20 files"),
+        ([good, ("good.txt", "Other.")], {}, 400, "two different texts"),
+        ([("a.txt", "x" * 2_000_000)], {}, 413, "--max-body-size"),
+        ([good], {"wait": "perhaps"}, 400, "wait"),
+        ([good], {"colection": "x"}, 400, "colection"),
+    ]:
+        answer = upload(client, *files, collection="refused", **fields)
+        assert (answer.status_code, cause in answer.json()["error"]["message"]) == (status, True), answer.text
+    for content, kind in [(b"{}", "application/json"), (b"--b\r\nContent-Dis", "multipart/form-data; boundary=b")]:
+        assert client.post("/v1/documents/upload", content=content, headers={"Content-Type": kind}).status_code == 400
+    assert "refused" not in client.get("/v1/collections").text
+
+
+def test_what_was_stored_without_vectors_is_embedded_in_the_background(client, llama, folder, tmp_path):
+    (tmp_path / "a.txt").write_text(f"{FILLER * 12}Our puppies, hounds and terriers bark at the kennels all night.")
+    (tmp_path / "b.txt").write_text("Invoices are due in thirty days.")
+    command_json("precompute", tmp_path, "--store", folder, "--model", llama, "--collection", "old")
+    body = {"query": "dogs", "collection": "old", "mode": "vector"}
+    until(lambda: not client.post("/v1/search", json=body).json()["warnings"])
+    assert "terriers" in search(client, "dogs", collection="old", mode="vector")[0]["text"]

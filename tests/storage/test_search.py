@@ -1,0 +1,158 @@
+"""Filters, vectors and large collections, against plain Python."""
+
+import operator
+import random
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from storage.catalog.catalog import Catalog, SegmentRow
+from storage.document import Document
+from storage.keys import place_of
+from storage.search import keywords, retrieval, vectors
+from storage.search.filters import FilterError, parse_filter
+from tests.support.synthetic import search
+
+FIELDS = ["a", "b", "x') OR 1=1 --", '$"%']
+SCALARS = [
+    None,
+    True,
+    False,
+    0,
+    1,
+    1.0,
+    -2.5,
+    2024,
+    2**60,
+    2**60 + 1,
+    "",
+    "1",
+    "a",
+    "a\0b",
+    "é",
+    "z" * 5000,
+    "' OR ''='",
+]
+ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+_chance = random.Random(0)
+METADATA = [
+    {name: _chance.choice([*SCALARS, _chance.sample(SCALARS, 3)]) for name in _chance.sample(FIELDS, 3)}
+    for _ in range(40)
+]
+
+scalars = st.sampled_from(SCALARS)
+comparisons = st.one_of(
+    scalars,
+    st.fixed_dictionaries({"$ne": scalars}),
+    st.fixed_dictionaries({"$in": st.lists(scalars, max_size=3)}),
+    st.dictionaries(st.sampled_from(list(ORDERINGS)), st.sampled_from([-3, 0, 1.0, 2**60, "", "a"]), min_size=1),
+)
+filters = st.recursive(
+    st.dictionaries(st.sampled_from(FIELDS[:3]), comparisons, max_size=2),
+    lambda inner: st.dictionaries(st.sampled_from(["$and", "$or"]), st.lists(inner, min_size=1, max_size=3)),
+    max_leaves=4,
+)
+
+
+def passes(metadata, wanted):
+    def kind(value):
+        return float if type(value) is int else type(value)
+
+    def holds(values, name, other):
+        if name in ("$ne", "$in"):
+            return any(holds(values, "$eq", one) for one in (other if name == "$in" else [other])) == (name == "$in")
+        return any(kind(one) is kind(other) and ORDERINGS.get(name, operator.eq)(one, other) for one in values)
+
+    def condition(name, value):
+        if name in ("$and", "$or"):
+            return (all if name == "$and" else any)(passes(metadata, inner) for inner in value)
+        values = own if isinstance(own := metadata.get(name, []), list) else [own]
+        return all(holds(values, *pair) for pair in (value if isinstance(value, dict) else {"$eq": value}).items())
+
+    return all(condition(*pair) for pair in wanted.items())
+
+
+def put(catalog, texts, metadata, tenant="t"):
+    documents = [
+        Document(text, str(n), metadata=own) for n, (text, own) in enumerate(zip(texts, metadata, strict=True))
+    ]
+    return catalog.put(tenant, "c", [(one, [SegmentRow(one.text, 1, "k")]) for one in documents])
+
+
+@pytest.fixture(scope="module")
+def described(tmp_path_factory):
+    with closing(Catalog(tmp_path_factory.mktemp("store"))) as catalog:
+        for tenant in ("t", "other"):
+            put(catalog, ["word"] * len(METADATA), METADATA, tenant)
+        yield catalog
+
+
+@pytest.fixture
+def catalog(tmp_path):
+    with closing(Catalog(tmp_path)) as catalog:
+        yield catalog
+
+
+@given(filters)
+def test_a_filter_lets_through_what_python_does(described, wanted):
+    found = search(described, "word", 100, wanted=parse_filter(wanted))
+    assert [int(hit.document_id) for hit in found] == [n for n, own in enumerate(METADATA) if passes(own, wanted)]
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [{"a": [1]}, {"a": {"b": 1}}, {"a": {"$in": 1}}, {"a": {"$gt": None}}, {"$not": {}}, {"$or": []}, {"$or": [1]},
+     {"$or": [{"a": 1}] * 300}, {"a": {"$in": [1] * 10_001}}],
+)  # fmt: skip
+def test_a_malformed_filter_is_refused(wanted):
+    with pytest.raises(FilterError):
+        parse_filter(wanted)
+
+
+def test_a_filter_follows_new_metadata_and_reaches_into_objects(catalog):
+    for year, count in ((2023, 0), (2025, 1)):
+        put(catalog, ["word"], [{"issued": {"year": year}}])
+        assert len(search(catalog, "word", wanted=parse_filter({"issued.year": {"$gte": 2024}}))) == count
+
+
+def check_vectors(catalog, monkeypatch):
+    """With a shortlist that is a tenth of the vectors."""
+    monkeypatch.setattr(vectors, "_SHORTLIST", 8)
+    chance, index = np.random.default_rng(0), vectors.Vectors(catalog.database, 7, 60)
+    numbers = put(catalog, ["text"] * 600, [{"n": n} for n in range(600)])
+    assert index.is_behind([place_of("t", "c")])
+    centres = chance.normal(size=(20, 60))
+    own = (centres[np.arange(600) % 20, None] + 0.5 * chance.normal(size=(600, 3, 60))).astype("f4")
+    own /= np.linalg.norm(own, axis=-1, keepdims=True)
+    assert list(index.backlog(5)) == numbers[:5]
+    index.add(dict(zip(numbers, own, strict=True)))
+    assert not index.backlog(5)
+    for low, query in [(0, own[3, 1]), (300, own[3, 1]), (590, own[3, 1])]:
+        wanted, wordings = parse_filter({"n": {"$gte": low}}), [retrieval.Wording(None, query)]
+        found = retrieval.search(catalog.database, index, ("t", ["c"]), wordings, wanted if low else None, 5)
+        cosines = (own @ query).max(1)
+        assert cosines[[int(one.hit.document_id) for one in found]] == pytest.approx(
+            np.sort(cosines[low:])[::-1][:5], abs=0.005
+        )
+    assert not retrieval.search(catalog.database, index, ("other", ["c"]), wordings, None, 5)
+    return index
+
+
+def test_vector_search_finds_the_nearest_by_any_window_after_the_filter(catalog, monkeypatch):
+    assert check_vectors(catalog, monkeypatch).signs.name == "sqlite-vec"
+
+
+def test_common_terms_that_are_not_read_whole_still_order_the_best(catalog, monkeypatch):
+    chance, words = random.Random(0), [f"w{n}" for n in range(12)]
+    put(catalog, [" ".join(chance.choices(words, [40] * 8 + [1] * 4, k=30)) for _ in range(400)], [{}] * 400)
+    exact = search(catalog, " ".join(words))
+    monkeypatch.setattr(keywords, "_POSTINGS_READ", 300)
+    assert search(catalog, " ".join(words)) == exact
+
+
+def test_words_match_by_their_stems_and_across_a_hyphen_at_a_lines_end(catalog):
+    put(catalog, ["Logging is off.", "Ask for reim-\nbursement.", "Other."], [{}] * 3)
+    assert [[hit.document_id for hit in search(catalog, text)] for text in ("logs", "reimbursements")] == [["0"], ["1"]]
