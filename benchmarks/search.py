@@ -4,7 +4,7 @@ python -m benchmarks.search recall many-xquad.jsonl many-hotpotqa.jsonl
 python -m benchmarks.search speed
 python -m benchmarks.search cost
 
-`paraphrases.jsonl` has model-written, model-labelled questions on the sample documents.
+`paraphrases.jsonl` has model-written, model-labelled questions on the built-in documents.
 """
 
 import json
@@ -27,7 +27,7 @@ from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import SYSTEM, sample_documents, sample_questions
+from service.measure.evaluation.questions import SYSTEM, built_in_documents, sample_documents, sample_questions
 from service.prompts.builder import PromptBuilder
 from service.search.embeddings import Embeddings, load_embeddings
 from service.search.searcher import Search, Searcher, SearchMode
@@ -60,7 +60,7 @@ def labelled(file: Path) -> tuple[list[Document], list[tuple[str, set[str]]]]:
     """The documents, and each question with the ids of those that answer it."""
     lines = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
     if "document" in lines[0]:
-        return sample_documents(), [(line["question"], {line["document"]}) for line in lines]
+        return built_in_documents(), [(line["question"], {line["document"]}) for line in lines]
     documents, asked = dict[str, Document](), []
     for question in read_questions(file):
         own = [documents.setdefault(d.body, Document(d.text, str(len(documents)), d.title)) for d in question.documents]

@@ -51,7 +51,7 @@ services:
     healthcheck: {disable: true}
 
   postgres:
-    image: postgres:15.14
+    image: pgvector/pgvector:0.8.1-pg15-trixie
     restart: unless-stopped
     environment:
       POSTGRES_USER: kvblend
