@@ -16,8 +16,8 @@ _POSTINGS_READ = 30_000
 _RESCORED = 4  # times the passages that are wanted
 
 
-def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, count: int) -> list[int]:
-    """The best passages' numbers. Each shares a term with the text.
+def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, count: int) -> tuple[list[int], float]:
+    """The best passages' numbers, and the first one's share of the highest possible score. Each has one of the terms.
 
     The rarest terms' postings are read whole. In a large collection, the common ones only reorder the best of those.
     """
@@ -26,6 +26,7 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
     wanted = among(connection, postings.c.term, [key for own in keys.values() for key in own])
     counts: dict[int, int] = {row[0]: row[1] for row in connection.execute(counting.where(wanted))}
     having = {term: sum(counts.get(key, 0) for key in own) for term, own in keys.items()}
+    rarity = {term: math.log((max(candidates.count, own) + 1) / (own + 0.5)) for term, own in having.items()}
     scores: np.ndarray = np.zeros(0)
     numbers, read, narrowed = np.zeros(0, np.int64), 0, False
     for term in sorted(filter(having.get, having), key=lambda term: (having[term], term))[:_TERMS_SCORED]:
@@ -40,9 +41,8 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
             conditions.append(among(connection, postings.c.passage, candidates.allowed))
         columns = (postings.c.passage, postings.c.occurrences, postings.c.length)
         found, occurrences, lengths = columns_of(connection, columns, *conditions)
-        rarity = math.log((max(candidates.count, having[term]) + 1) / (having[term] + 0.5))
-        gains = rarity * occurrences / (occurrences + _K1 * (1 - _B + _B * lengths / candidates.mean_terms))
+        gains = rarity[term] * occurrences / (occurrences + _K1 * (1 - _B + _B * lengths / candidates.mean_terms))
         admitted = candidates.admit(found)
         numbers, places = np.unique(np.concatenate([numbers, found[admitted]]), return_inverse=True)
         scores = np.bincount(places, np.concatenate([scores, gains[admitted]]), len(numbers))
-    return best(numbers, scores, count)
+    return best(numbers, scores, count), float(scores.max() / sum(rarity.values())) if len(scores) else 0

@@ -19,6 +19,7 @@ from storage.search.vectors import Vectors
 
 _DEPTH = 50  # of each ranking, at least
 _RANK_OFFSET = 2
+_TRUSTED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,10 @@ def search(
             if one.vector is not None and vectors:
                 rankings.append((one.weight, vectors.nearest(connection, candidates, one.vector, depth)))
             if one.text is not None:
-                rankings.append((one.weight, by_keywords(connection, candidates, one.text, depth)))
+                numbers, share = by_keywords(connection, candidates, one.text, depth)
+                # A paraphrase shares only common words with any passage, and their ranking is noise.
+                trust = 1 if one.vector is None else min(1, share / _TRUSTED_SHARE) ** 2
+                rankings.append((one.weight * trust, numbers))
         scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
         for weight, numbers in rankings:
             for rank, number in enumerate(numbers):

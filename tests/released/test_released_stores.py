@@ -5,20 +5,28 @@ what users stored.
 """
 
 import shutil
+import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from blender.model.tokenizer import Tokenizer
+from service.ingestion.entries import CollectionWriter
+from service.prompts.builder import PromptBuilder
 from storage.catalog import upkeep
 from storage.catalog.catalog import Catalog
 from storage.db import migrations
 from storage.db.schema import tables
+from storage.document import Document
+from storage.keys import Scope
 from tests.support.servers import chat, serving, sources
 
 RELEASES = sorted(Path(__file__).parent.glob("format-*"))
+MODEL = str(RELEASES[0] / "model")
 LEARNED = "A notice that the server learned: the evening boat leaves from the north pier."
 
 
@@ -26,15 +34,25 @@ def texts(answer):
     return [segment["text"] for segment in answer.json()["blend"]["segments"]]
 
 
+def check_structure(client):
+    guide = chat(client, documents=[{"id": "guide"}], collection="files", blend={"mode": "blend"})
+    assert sources(guide) == ["disk"] * 3
+    search = {"query": "lifeboats", "collection": "files", "filter": {"year": {"$gt": 2024}, "tags": "safety"}}
+    (hit,) = client.post("/v1/search", json=search).json()["data"]
+    assert (hit["title"], hit["heading"], hit["page"]) == ("Guide", "Lifeboat", 2)
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_a_released_store_opens_whole(release, tmp_path):
     store = shutil.copytree(release / "store", tmp_path / "store")
-    with serving(str(RELEASES[0] / "model"), store) as client:
+    with serving(MODEL, store) as client:
         blend = {"mode": "blend", "explain": True}
         answer = chat(client, f"{LEARNED}\n\nWhen?", documents=[{"id": "long"}, {"id": "short"}], blend=blend)
         pasted = chat(client, client.get("/v1/documents/long").json()["text"], blend=blend)
         retrieved = chat(client, "cafe", retrieve={}, blend=blend)
-    assert sources(answer) == ["disk"] * len(list(store.glob("segments/*/*")))
+        if release.name >= "format-4":
+            check_structure(client)
+    assert sources(answer) == ["disk"] * 4
     assert texts(answer)[-2:] == ["Café\nThe soup is smoked haddock.", LEARNED]
     assert len(texts(pasted)) == len(texts(answer)) - 2
     assert texts(retrieved) == ["Café\nThe soup is smoked haddock."]
@@ -59,3 +77,16 @@ def test_a_migration_that_fails_midway_is_undone_and_the_next_sets_no_cap(tmp_pa
             Catalog(store)
     with closing(Catalog(store)) as catalog:
         assert catalog.settings().max_size is None
+
+
+def test_a_text_of_an_earlier_format_keeps_its_segments_until_it_changes(tmp_path):
+    text = "\n\n".join(f"# Part {number}\n\n{'The boat leaves at noon. ' * 8}" for number in range(3))
+    store, builder = shutil.copytree(RELEASES[2] / "store", tmp_path / "store"), PromptBuilder(Tokenizer(MODEL), 2048)
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as old, old:
+        old.execute("UPDATE documents SET text = ?, title = NULL, source = '/a.md' WHERE id = 'short'", [text])
+    with closing(Catalog(store)) as catalog:
+        writer = CollectionWriter(catalog, builder, Mock(key=lambda _, tokens: str(tokens)), Scope(), "default")
+        named = catalog.get("default", "default", ["short"])["short"]
+        sent_again, changed = (writer.cut(Document(own, "short")).rows for own in (text, f"{text}More."))
+        assert (len(list(builder.cut(named))), len(sent_again), len(changed)) == (1, 1, 3)
+        assert catalog.page("default", "default", "short", 1)[0][0].title == "Part 0"

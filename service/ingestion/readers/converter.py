@@ -86,7 +86,7 @@ class Writer:
             return self.text(node)
         ticked = {tree.DocItemLabel.CHECKBOX_SELECTED: "[x] ", tree.DocItemLabel.CHECKBOX_UNSELECTED: "[ ] "}
         shown = node.content_layer in self._layers or node.label == tree.DocItemLabel.FOOTNOTE
-        return ticked.get(node.label, "") + node.text if shown else ""
+        return ticked.get(node.label, "") + markdown.with_breaks(node.text) if shown else ""
 
     def _item(self, node: Any, number: int) -> str:
         text = "\n".join(filter(str.strip, self._blocks(node))).replace("\n", "\n  ")

@@ -1,11 +1,16 @@
 """What a file is read into: Markdown's headings, lists, fences and tables, with no markup within a line."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
 
 from service.ingestion.readers.scripts import spelled
+
+LINE_BREAK, PARAGRAPH_BREAK = "\ufdd6", "\ufdd7"
+"""Noncharacters that stand for them within a text. As elements, many of them take the converter very long."""
+_BREAKS = re.compile(f" ?[{LINE_BREAK}{PARAGRAPH_BREAK}][ {LINE_BREAK}{PARAGRAPH_BREAK}]*+")
 
 
 @dataclass(frozen=True)
@@ -22,16 +27,23 @@ class Converted:
         return cls(whole, title, starts)
 
 
+def with_breaks(text: str) -> str:
+    def spell(found: re.Match[str]) -> str:
+        return "\n\n" if PARAGRAPH_BREAK in found[0] or found[0].count(LINE_BREAK) > 1 else "\n"
+
+    return _BREAKS.sub(spell, text).strip("\n")
+
+
 def heading(text: str, level: int) -> str:
-    return f"{'#' * min(level, 6)} {' '.join(text.split())}" if text.strip() else ""
+    return " ".join(["#" * min(level, 6), *words]) if (words := with_breaks(text).split()) else ""
 
 
 def fenced(code: str) -> str:
     fence = "~~~~" if "```" in code else "```"
-    return "\n".join([fence, code.strip("\n"), fence])
+    return "\n".join([fence, re.sub(f"[{LINE_BREAK}{PARAGRAPH_BREAK}]", "\n", code).strip("\n"), fence])
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
     """Every row has a cell for every column, so that each value stays under its header."""
-    cells = ([" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in rows)
+    cells = ([" ".join(with_breaks(cell).split()).replace("|", "\\|") for cell in row] for row in rows)
     return "\n".join(f"| {' | '.join(row)} |" for row in cells if any(row))

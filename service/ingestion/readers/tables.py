@@ -64,31 +64,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(lines: list[Line], delimiters: str, fields: Fields) -> tuple[int, str]:
-    """The header is the first line that names a text column and is wider than the title lines above it.
-
-    Without the second condition, a data cell that reads "text" would pass for a header.
-    """
-    above = 0
-    for index, (number, line) in enumerate(lines):
-        if found := _as_header(line, delimiters, fields):
-            delimiter, cells = found
-            below = _as_header(lines[index + 1][1], delimiters, fields) if index + 1 < len(lines) else None
-            is_title = len(cells) == 1 and below is not None and len(below[1]) > 1  # such as "Contents"
-            named = names_for("id", cells, fields) or names_for("title", cells, fields)
-            if not is_title and (named or above < max(2, sum(map(bool, cells)))):
-                return number, delimiter
-        above = max(above, *(sum(map(bool, _cells(line, delimiter))) for delimiter in delimiters))
-    splits = [(number, _cells(line, delimiter)) for number, line in lines[:5] for delimiter in delimiters]
-    number, cells = next((split for split in splits if len(split[1]) > 1), splits[0])
+    """The line and the delimiter that name a text column. A data cell that reads "text" has wide lines above it."""
+    splits = [(number, own, _cells(line, own)) for number, line in lines for own in delimiters]
+    for number, delimiter, cells in sorted(splits, key=lambda split: (len(split[2]) < 2, split[0], -len(split[2]))):
+        above = max((sum(map(bool, other)) for earlier, _, other in splits if earlier < number), default=0)
+        named = names_for("id", cells, fields) or names_for("title", cells, fields)
+        if names_for("text", cells, fields) and (named or above < max(2, sum(map(bool, cells)))):
+            return number, delimiter
+    number, _, cells = next((split for split in splits if len(split[2]) > 1), splits[0])
     what = "text column" if fields.text is None else f"column {fields.text!r}"
     fix = "name it with --text-field" + (", or set --delimiter" if len(cells) < 2 else "")
     raise UnreadableError(f"has no {what} among {listed(cells)}; {fix}", number)
-
-
-def _as_header(line: str, delimiters: str, fields: Fields) -> tuple[str, list[str]] | None:
-    splits = [(delimiter, _cells(line, delimiter)) for delimiter in delimiters]
-    headers = [split for split in splits if names_for("text", split[1], fields)]
-    return max(headers, key=lambda split: len(split[1]), default=None)
 
 
 def _column_names(header: list[str], line: int, fields: Fields) -> list[str]:

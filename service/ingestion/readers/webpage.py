@@ -16,15 +16,15 @@ from lxml import etree
 
 from service.ingestion.readers.converter import Writer, convert
 from service.ingestion.readers.decoding import encoding_of, open_text
-from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.markdown import LINE_BREAK, PARAGRAPH_BREAK, Converted
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.records import UnreadableError
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled
 
 _UNSEEN = re.compile("script|style|template|noscript|title|svg|iframe|nav|datalist|rp|annotation(-xml)?")
-_KEPT = re.compile("p|h[1-6]|[uo]l|li|table|t[rhd]|pre")
+_KEPT = re.compile("h[1-6]|[uo]l|li|table|t[rhd]|pre")
 _BLOCKS = re.compile(
-    "div|blockquote|hr|section|article|aside|header|footer|main|figure|figcaption|address|form|fieldset|details"
+    "p|div|blockquote|hr|section|article|aside|header|footer|main|figure|figcaption|address|form|fieldset|details"
     "|summary|center|d[ltd]|caption|legend|option|textarea"
 )
 _KEPT_ATTRIBUTES = ("rowspan", "colspan", "start", "value", "type", "reversed")
@@ -159,9 +159,10 @@ def _walk(page: Element, styles: Mapping[str, str]) -> Iterator[str]:
             own = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _KEPT_ATTRIBUTES)
             opening, closing, depth = f"<{node.tag}{own}>{opening}", f"{closing}</{node.tag}>", depth + 1
         elif _KEPT.fullmatch(node.tag) or _BLOCKS.fullmatch(node.tag):
-            opening, closing = ("<br/>", "<br/>") if depth else ("<p></p>", "<p></p>")
+            edge = LINE_BREAK if depth else PARAGRAPH_BREAK
+            opening, closing = edge + opening, closing + edge
         elif node.tag in ("br", "input"):
-            opening = "<br/>" if node.tag == "br" else html.escape(_filled_in(node))
+            opening = LINE_BREAK if node.tag == "br" else html.escape(_filled_in(node))
         children = [one for one in node if "selected" in one.attrib] if node.tag == "select" else []
         parts: list[str | tuple[Element, int, str]] = [opening, _escaped(node.text, struck)]
         for index, child in enumerate(children or node):
