@@ -12,7 +12,8 @@ def among(connection: sa.Connection, column: sa.ColumnElement[Any], numbers: Col
     listed = numbers.tolist() if isinstance(numbers, np.ndarray) else list(numbers)
     if connection.dialect.name == "sqlite":
         return column.in_(sa.select(sa.func.json_each(json.dumps(listed)).table_valued("value").c.value))
-    return column == sa.any_(sa.cast(f"{{{','.join(map(str, listed))}}}", sa.ARRAY(sa.BigInteger)))
+    spelled = sa.literal(f"{{{','.join(map(str, listed))}}}", sa.Text)
+    return column == sa.any_(sa.cast(spelled, sa.ARRAY(sa.BigInteger)))
 
 
 def columns_of(

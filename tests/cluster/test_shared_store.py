@@ -205,7 +205,7 @@ def test_a_catalog_of_format_2_is_indexed_anew(address):
             connection.exec_driver_sql(_BACK_TO_FORMAT_2)
     with closing(SharedCatalog(address, None)) as catalog:
         found = catalog.passages.anchored([place_of("t")], [anchor for anchor, _ in anchors_of(document.text)])
-        (hit,) = search(catalog, "lakes", wanted=parse_filter(document.metadata))
+        (hit,) = search(catalog, document.text, wanted=parse_filter(document.metadata))
     assert {passage.document_id for _, passage, _ in found} == {hit.document_id} == {document.id}
 
 
@@ -248,4 +248,4 @@ def test_a_dump_of_the_schema_restores_the_catalog_with_its_objects(backends, ad
     subprocess.run([program("pg_dump"), *dump], check=True)
     subprocess.run([program("pg_restore"), f"--dbname={new.catalog}", tmp_path / "dump"], check=True)
     with closing(SharedCatalog(new, None)) as catalog:
-        assert (search(catalog, "lake")[0].document_id, catalog.disk.holds(rows[0].key)) == (document.id, True)
+        assert (search(catalog, document.text)[0].document_id, catalog.disk.holds(rows[0].key)) == (document.id, True)

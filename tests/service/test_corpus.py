@@ -303,14 +303,14 @@ def test_a_bad_path_or_option_is_refused_before_any_reading(tmp_path, name, flag
 
 @pytest.mark.parametrize(("name", "head", "row"), [("a.csv", "text\n", "%s\n"), ("a.json", "", '{"text": "%s"}\n')])
 def test_rows_are_streamed(tmp_path, name, head, row):
-    path = write(tmp_path / name, head + row % ("x" * 10_000) * 800)
+    path = write(tmp_path / name, head + row % ("x" * 10_000) * 1600)
     tracemalloc.start()
     try:
         count = sum(isinstance(item, Entry) for item in read_corpus([path], Fields()))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert count == 800
+    assert count == 1600
     assert peak < path.stat().st_size / 4
 
 
