@@ -65,6 +65,10 @@ def _cases(client: httpx.Client) -> dict[str, tuple[list[int], Callable[[int], C
             _stored(client, [{"id": str(n), "text": "A.", "metadata": {"m": "x" * 250_000}} for n in ids], f"m{count}")
         return f"m{count}"
 
+    def calling(count: int) -> dict[str, Any]:
+        function = {"name": "f", "arguments": f'{{"a":[{"[]," * count}0]}}'}
+        return {"role": "assistant", "tool_calls": [{"function": function}]}
+
     bodies, prompts = [300_000, 3_000_000, 30 * MIB], [2_000, 20_000, 30 * MIB]
     message, upload = {"role": "user", "content": "A"}, "/v1/documents/upload"
     return {
@@ -86,6 +90,7 @@ def _cases(client: httpx.Client) -> dict[str, tuple[list[int], Callable[[int], C
             lambda n: _chat(documents=[{"id": "d"}] * n, collection=one(16 * MIB)),
         ),
         "chat, [] in an ignored field": ([19_000, 190_000, 10 * MIB], lambda n: _chat(ignored=[[]] * n)),
+        "chat, [] in calls' arguments": ([100, 1000, 180_000], lambda n: _chat(messages=[calling(n)] * 50)),
         "chat, ignored fields": ([5_000, 50_000, 540_000], lambda n: _chat(**{f"f{k}": 1 for k in range(n)})),
         "chat, an ignored string": (bodies, lambda n: _chat(ignored=_text(n))),
         "responses": (prompts, lambda n: _post("/v1/responses", input=_text(n), max_output_tokens=1)),

@@ -20,7 +20,7 @@ Role = Literal["query", "passage", "text"]
 Windows = list[list[int]]
 
 _FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
-_POOLINGS = ("mean_tokens", "cls_token", "lasttoken")
+_POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"}  # newer and older configs' names
 _LONGEST_WINDOW, _OVERLAP = 512, 32
 _TOKENS_A_STEP = 1024
 
@@ -40,7 +40,8 @@ class Embedder:
             prompts = _settings(folder / "config_sentence_transformers.json").get("prompts") or {}
             trained_for = _settings(folder / "sentence_bert_config.json").get("max_seq_length") or _LONGEST_WINDOW
         modes = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on and "pooling_mode_" in key]
-        if len(modes) != 1 or modes[0] not in _POOLINGS or any(folder.glob("*_Dense")):
+        modes += [_POOLINGS.get(named, named)] if isinstance(named := pooling.get("pooling_mode"), str) else []
+        if len(modes) != 1 or modes[0] not in _POOLINGS.values() or any(folder.glob("*_Dense")):
             raise ModelError(f"The embedding model {name!r} does not end in mean, first-token or last-token pooling.")
         self._pooling, self._device = modes[0], device
         self._tokenizer = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
@@ -50,7 +51,9 @@ class Embedder:
         if "e5-" in Path(name).name.lower() and not any(prompts.values()):  # only its model card names them
             prompts = {"query": "query: ", "passage": "passage: "}
         self._prefixes = {"query": prompts.get("query"), "passage": prompts.get("passage") or prompts.get("document")}
-        self._window = min(trained_for, source.model_max_length, _LONGEST_WINDOW)
+        config = self._model.config  # RoBERTa and its like keep two positions for themselves
+        positions = getattr(config, "max_position_embeddings", _LONGEST_WINDOW) - 2 * (config.model_type != "bert")
+        self._window = min(trained_for, source.model_max_length, positions, _LONGEST_WINDOW)
         digest = xxhash.xxh3_64(json.dumps([self._pooling, self._prefixes, self._window]).encode())
         for part, weight in sorted(self._model.named_parameters()):
             if "pooler" not in part:  # it is unused, and random if the checkpoint lacks it

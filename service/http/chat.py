@@ -38,6 +38,10 @@ async def check_counts(request: Request) -> None:
         raise too_long(f"over {max_model_len}", max_model_len)
     if count > _MOST_MESSAGES:
         raise RequestError(f"A request may have {_MOST_MESSAGES:,} messages and tool calls at most.", param="messages")
+    calls = [call.get("function") for one in messages for call in list_at(one, "tool_calls") if isinstance(call, dict)]
+    arguments = (call.get("arguments") for call in (*calls, *messages) if isinstance(call, dict))
+    spelled = sum(len(text) for text in arguments if isinstance(text, str))  # JSON that is still to be parsed
+    state_of(request).engine.prompts.check_length(spelled, "messages")
     check_document_count(request, sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ _ASSUMED_RATE = 100e6
 def read_rate(folder: Path) -> float:
     """Bytes a second past the page cache. A disk that cannot take the trial file is assumed to be slow."""
     with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        file.write(os.urandom(_TRIAL_BYTES))
+        file.write(os.urandom(min(_TRIAL_BYTES, shutil.disk_usage(folder).free // 8)))  # others write meanwhile
         os.fsync(file.fileno())
         _uncache(file.fileno())
         started = time.perf_counter()

@@ -321,4 +321,7 @@ def test_a_prompt_of_token_ids_gets_hits_with_and_without_a_separator(client, ll
 def test_labels_and_metadata_have_limits(client):
     for fields in ({"title": "x" * 20_000}, {"source": "x" * 20_000}, {"page_starts": [3, 1]}):
         assert client.post("/v1/documents", json={"documents": [{"text": "Text.", **fields}]}).status_code == 400
+    call = {"function": {"name": "f", "arguments": f'{{"a": [{"0," * 35_000}'}}
+    refusal = chat(client, messages=[{"role": "assistant", "tool_calls": [call]}]).json()["error"]
+    assert refusal["code"] == "context_length_exceeded"  # and not that it is no JSON
     assert chat(client, cache_salt="x" * 20_000).json()["error"]["param"] == "cache_salt"
