@@ -1,6 +1,6 @@
 """Each route's memory and CPU time at a usual size, at ten times that and just under its limit. It needs Linux.
 
-python -m benchmarks.limits MODEL [--only NAME]
+python -m benchmarks.limits MODEL [--only PATTERN]
 
 A tiny model with a long window shows the server's own costs. `tests.support.tiny.save_model` makes one.
 """
@@ -8,6 +8,7 @@ A tiny model with a long window shows the server's own costs. `tests.support.tin
 import json
 import os
 import random
+import re
 import tempfile
 import threading
 import time
@@ -91,7 +92,7 @@ def _cases(client: httpx.Client) -> dict[str, tuple[list[int], Callable[[int], C
         ),
         "chat, [] in an ignored field": ([19_000, 190_000, 10 * MIB], lambda n: _chat(ignored=[[]] * n)),
         "chat, [] in calls' arguments": ([100, 1000, 180_000], lambda n: _chat(messages=[calling(n)] * 50)),
-        "chat, ignored fields": ([5_000, 50_000, 540_000], lambda n: _chat(**{f"f{k}": 1 for k in range(n)})),
+        "chat, ignored fields": ([10, 100, 540_000], lambda n: _chat(**{f"f{k}": 1 for k in range(n)})),
         "chat, an ignored string": (bodies, lambda n: _chat(ignored=_text(n))),
         "responses": (prompts, lambda n: _post("/v1/responses", input=_text(n), max_output_tokens=1)),
         "completions": (prompts, lambda n: _post("/v1/completions", prompt=_text(n), max_tokens=1)),
@@ -135,36 +136,39 @@ def _watching_health(url: str) -> Iterator[list[float]]:
         watcher.join()
 
 
-def main(model: str, only: str = "") -> None:
-    """The server keeps memory that it has freed, so each figure is the peak above what it held when it had started."""
+def _measure(model: str, name: str) -> None:
+    """On a server of its own, since one keeps the memory that it has freed."""
     with (
         tempfile.TemporaryDirectory(dir=".") as store,
         child_server(["--model", model, "--store", store, "--port", "0", "--no-learn"], log=len) as server,
         httpx.Client(base_url=server.url, trust_env=False, timeout=None) as client,
     ):
-        process = Path(f"/proc/{server.process.pid}")
-        method, path, options = _chat(_text(20_000))
+        process, (method, path, options) = Path(f"/proc/{server.process.pid}"), _chat()
         client.request(method, path, **options)
-        idle = _memory(process, "VmRSS")
-        for name, (sizes, make) in _cases(client).items():
-            for size in sizes if only in name else ():
-                method, path, options = make(size)
-                time.sleep(0.3)
-                process.joinpath("clear_refs").write_text("5")  # which resets the peak
-                cpu, held = _cpu_seconds(process), _memory(process, "VmRSS")
-                with _watching_health(server.url) as waits:
-                    answer = client.request(method, path, **options)
-                    if answer.status_code == 202:  # until it has cut its text and begun to compute
-                        before = len(list(Path(store).glob("segments/*/*")))
-                        while len(list(Path(store).glob("segments/*/*"))) == before:
-                            time.sleep(0.1)
-                        client.post(f"/v1/jobs/{answer.json()['id']}/cancel")
-                peak = _memory(process, "VmHWM")
-                figures = {"added MB": round((peak - held) / 1e6), "above idle MB": round((peak - idle) / 1e6)}
-                times = {"cpu s": round(_cpu_seconds(process) - cpu, 2), "health s": round(max(waits), 2)}
-                print(
-                    json.dumps({"case": name, "size": size, "status": answer.status_code} | figures | times), flush=True
-                )
+        idle, (sizes, make) = _memory(process, "VmRSS"), _cases(client)[name]
+        for size in sizes:
+            method, path, options = make(size)
+            time.sleep(0.3)
+            process.joinpath("clear_refs").write_text("5")  # which resets the peak
+            cpu = _cpu_seconds(process)
+            with _watching_health(server.url) as waits:
+                answer = client.request(method, path, **options)
+                if answer.status_code == 202:  # until it has cut its text and begun to compute
+                    before = len(list(Path(store).glob("segments/*/*")))
+                    while len(list(Path(store).glob("segments/*/*"))) <= before:
+                        time.sleep(0.1)
+                    client.post(f"/v1/jobs/{answer.json()['id']}/cancel")
+            figures = {"status": answer.status_code, "MB": round((_memory(process, "VmHWM") - idle) / 1e6)}
+            times = {"cpu s": round(_cpu_seconds(process) - cpu, 2), "health s": round(max(waits), 2)}
+            print(json.dumps({"case": name, "size": size} | figures | times), flush=True)
+
+
+def main(model: str, only: str = "") -> None:
+    """Memory is the server's peak above what it held when it had started."""
+    with httpx.Client() as unused:
+        names = [name for name in _cases(unused) if re.search(only, name)]
+    for name in names:
+        _measure(model, name)
 
 
 if __name__ == "__main__":

@@ -42,10 +42,9 @@ class Headroom:
 
     def rescue(self) -> None:
         """For a disk on which the catalog cannot even be opened: the oldest segment files go, without the ledger."""
-        self.release_reserve()
         removed = []
         with suppress(OSError):
-            paths = list(self._root.glob("segments/*/*.safetensors")) if self.is_exhausted else []
+            paths = list(self._root.glob("segments/*/*.safetensors"))
             for path in sorted(paths, key=os.path.getmtime):
                 if self.lacking(0):
                     path.unlink()

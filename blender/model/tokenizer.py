@@ -1,8 +1,9 @@
 """The model's tokenizer and chat template."""
 
+import bisect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from blender.gguf.file import GgufFile, is_gguf
 from blender.model.detokenizer import Detokenizer
 from blender.model.gguf_tokenizer import read_tokenizer
 from blender.model.template_habits import CALL_TAGS, THINK_TAGS, call_form
+
+_PART_CHARACTERS, _OVERLAP = 1 << 18, 1024
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,21 @@ class Tokenizer:
         backend = self._marked if controls else self._plain
         (encoding,) = backend.encode_batch([text], add_special_tokens=False)  # unlike `encode`, it releases the GIL
         return Encoding(encoding.ids, encoding.offsets)
+
+    def encode_in_parts(self, text: str, *, controls: bool = False) -> Iterator[Encoding]:
+        """For a long text, as tokenising takes hundreds of bytes for each token. Parts overlap, and join at a token."""
+        start = 0
+        while start < len(text):
+            end = start + _PART_CHARACTERS
+            for low in (max(0, start - _OVERLAP), start):
+                part = self.encode(text[low : end + _OVERLAP], controls=controls)
+                starts = [low + at for at, _ in part.ranges]
+                if low == start or start in starts:
+                    break
+            first = bisect.bisect_left(starts, start)
+            last = len(starts) if end + _OVERLAP >= len(text) else bisect.bisect_left(starts, end)
+            yield Encoding(part.ids[first:last], [(low + a, low + b) for a, b in part.ranges[first:last]])
+            start = starts[last] if last < len(starts) else end + _OVERLAP
 
     def decode(self, ids: Sequence[int], *, controls: bool = False) -> str:
         """Unless `controls` is set, it leaves out special tokens other than the tags of calls and thinking."""

@@ -93,7 +93,9 @@ def precompute(
                 spread = partial(
                     batch.spread, RaySettings(ray_workers, ray_address, ray_cpus), device, opener, here=here
                 )
-        filling = Filling(target, lambda problem: print(printable(str(problem)), file=sys.stderr), dry_run=dry_run)
+        filling = Filling(
+            target, lambda problem: print(printable(str(problem)), file=sys.stderr), id_prefix, dry_run=dry_run
+        )
         filling.fill(corpus, spread)
         if prune:
             filling.prune(paths)

@@ -1,6 +1,7 @@
 """Bounds request bodies as they arrive: each one's size, the wait for its bytes, and the bytes of all in flight."""
 
 import asyncio
+import time
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,11 +10,12 @@ from service.errors import RequestError
 from service.settings import ServerSettings
 
 _BODIES_IN_FLIGHT, _LEAST_IN_FLIGHT = 4, 128 << 20
+_SLOWEST_RATE = 16 << 10  # bytes a second, on average
 _SMALL = 256 << 10  # such bodies have a further quarter to themselves, so uploads turn no query away
 
 
 def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
-    """A body counts from when a route first asks for it until its answer has been sent."""
+    """Bytes count from when they arrive until their answer has been sent."""
     largest, in_flight = settings.limits.max_body_size, 0
     budget = max(_LEAST_IN_FLIGHT, _BODIES_IN_FLIGHT * largest)
 
@@ -21,11 +23,11 @@ def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
         nonlocal in_flight
         held, arrived, is_whole = 0, 0, scope["type"] != "http"
 
+        began = time.monotonic()
+
         def hold(size: int) -> None:
             nonlocal in_flight, held
-            if size > largest:
-                message = f"The request body is over the limit of {largest} bytes (--max-body-size)."
-                raise RequestError(message, status=413, code="request_too_large")
+            _check_size(size, largest)
             if size > held:
                 if in_flight + size - held > budget + (budget // 4 if size <= _SMALL else 0):
                     message = f"Request bodies of {budget} bytes in all are under way. Try again shortly."
@@ -37,12 +39,14 @@ def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
             if is_whole:
                 return await receive()
             if not arrived:
-                hold(int(Headers(scope=scope).get("content-length", 0)))
+                _check_size(int(Headers(scope=scope).get("content-length", 0)), largest)
+            patience = settings.send_timeout_seconds
+            left = began + patience + arrived / _SLOWEST_RATE - time.monotonic()
             try:
-                async with asyncio.timeout(settings.send_timeout_seconds):
+                async with asyncio.timeout(min(patience, left)):
                     message = await receive()
             except TimeoutError:
-                raise RequestError("The request body stopped coming.", status=408, code="request_timeout") from None
+                raise RequestError("The request body comes too slowly.", status=408, code="request_timeout") from None
             hold(arrived := arrived + len(message.get("body", b"")))
             is_whole = not message.get("more_body")
             return message
@@ -53,3 +57,9 @@ def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
             in_flight -= held
 
     return call
+
+
+def _check_size(size: int, largest: int) -> None:
+    if size > largest:
+        message = f"The request body is over the limit of {largest} bytes (--max-body-size)."
+        raise RequestError(message, status=413, code="request_too_large")

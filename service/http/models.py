@@ -99,7 +99,7 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
         elif chat.exchange.prompts.far_over([body.prompt], _MOST_TOKENS):
             raise RequestError(f"The prompt has over {_MOST_TOKENS:,} tokens.", param="prompt")
         else:
-            tokens = tokenizer.encode(body.prompt, controls=True).ids
+            tokens = [token for part in tokenizer.encode_in_parts(body.prompt, controls=True) for token in part.ids]
         if (body.prompt is not None) if body.add_special_tokens is None else body.add_special_tokens:
             tokens = tokenizer.start_tokens + tokens
         pieces = [*map(tokenizer.piece, tokens)] if body.return_token_strs else None

@@ -10,7 +10,7 @@ from service.errors import RequestError
 
 MAX_VALUES, MAX_CONTAINERS = 1_100_000, 200_000
 _ESCAPES = re.compile(rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})")
-_SCANNED_AT_ONCE = 1 << 20
+_SCANNED_AT_ONCE, _MOST_FIELDS = 1 << 20, 1000
 
 
 def read_json(raw: bytes | bytearray) -> Any:
@@ -55,6 +55,8 @@ def parse_body(raw: bytearray, max_depth: int) -> Any:
             too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON: {error}.")
         ) from error
     raw.clear()
+    if isinstance(parsed, dict) and len(parsed) > _MOST_FIELDS:
+        raise RequestError(f"The body has over {_MOST_FIELDS:,} fields.")
     level = [[parsed]]
     for _ in range(max_depth + 1):
         level = [

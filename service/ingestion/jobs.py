@@ -15,7 +15,7 @@ from storage.keys import Scope
 
 _RETRY_SECONDS = 5
 _POLL_SECONDS = 2
-_FATAL_ATTEMPTS = 3
+_MOST_ATTEMPTS, _WITHOUT_PROGRESS = 30, 10  # one that computes nothing new counts as so many
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +62,10 @@ class JobRunner:
                 await self._submitted.wait()
 
     async def _take(self, step: Step) -> None:
-        """An attempt is counted beforehand, and the count is cleared by any progress or orderly end."""
-        if step.attempts >= _FATAL_ATTEMPTS and self._outlived != (step.number, step.position):
+        """An attempt is counted beforehand, and the count is cleared by any orderly end."""
+        if step.attempts >= _MOST_ATTEMPTS and self._outlived != (step.number, step.position):
             log.error("A job's document has taken the server down", extra={"fields": {"job": step.job}})
-            message = (
-                f"The server died {step.attempts} times while it worked on this document. It may need more memory."
-            )
+            message = "The server kept dying while it worked on this document. It may need more memory."
             await self._write(self._catalog.jobs.finish_step, step, message)
             self.failed_documents += 1
             return
@@ -75,12 +73,12 @@ class JobRunner:
 
         async def progressed() -> None:
             nonlocal idle
-            if idle and step.attempts:
-                await self._write(count, step, 1)
+            if idle:
+                await self._write(count, step, step.attempts + 1)
             idle = False
 
         writer, self._outlived = self._ingestor.collection(step.scope, step.collection), (step.number, step.position)
-        await self._write(count, step, step.attempts + 1)
+        await self._write(count, step, step.attempts + _WITHOUT_PROGRESS)
         try:
             work = self._ingestor.complete(writer, step.document, progressed)
             task = await self._attempts.run((step.scope.tenant, step.job), work)

@@ -1,7 +1,7 @@
 // The collection and its documents, and what each control does.
 
 import { ANSWER_TOKENS, ask, clearAnswers } from "./answers.js";
-import { call, get } from "./api.js";
+import { Refusal, call, get } from "./api.js";
 import { $, alertOf, element, reporting } from "./page.js";
 
 const TOP_K = 8;
@@ -82,18 +82,20 @@ function forget() {
   showList([], false);
   unticked.clear();
   searchChosen = false;
+  $("#search").checked = true; // until the list shows that the collection fits
   $("#status").textContent = $("#scope").textContent = $("#warnings").textContent = "";
 }
 
 async function connect() {
   forget();
+  const own = listing;
   $("#collections").replaceChildren();
   const [model] = (await get("v1/models")).data;
   $("#model").textContent = model.id;
   if (model.max_model_len === null) {
     $("#status").textContent = "The model is loading …";
     await new Promise((resolve) => setTimeout(resolve, 2000));
-    return connect();
+    return own === listing && connect();
   }
   maxTokens = model.max_model_len;
   const names = (await get("v1/collections")).data.map((entry) => entry.id);
@@ -114,7 +116,7 @@ async function store(send) {
       await new Promise((resolve) => setTimeout(resolve, 300));
       job = await get(`v1/jobs/${job.id}`);
     }
-    if (job.errors.length) throw new Error(job.errors.map(({ id, message }) => `${id}: ${message}`).join(" "));
+    if (job.errors.length) throw new Refusal(job.errors.map(({ id, message }) => `${id}: ${message}`).join(" "), 400);
   } finally {
     storing--;
     $("#status").textContent = "";

@@ -11,6 +11,7 @@ earlier ones kept. Those of version 1 are today's for a text without headings, b
 import bisect
 import re
 import zlib
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -84,8 +85,10 @@ def cut(
 class _Cutter:
     def __init__(self, text: str, tokenizer: Tokenizer, limit: int, structure: _Structure) -> None:
         self._text, self._tokenizer, self._limit, self._structure = text, tokenizer, limit, structure
-        self._whole = tokenizer.encode(text)
-        self._starts = [start for start, _ in self._whole.ranges]
+        self._starts, self._whole = array("q"), None
+        for number, part in enumerate(tokenizer.encode_in_parts(text)):
+            self._starts.extend(start for start, _ in part.ranges)
+            self._whole = None if number else part
         self._fitting = [run for run in structure.blocks if self._tokens(run[0] - 1, run[1]) <= limit]
         self._edges = [at for start, end in self._fitting for at in (start - 1, end) if not structure.parts_heading(at)]
         leads = [(start + 1, end + 1) for start, end in structure.leads]
@@ -107,7 +110,7 @@ class _Cutter:
             if (middle := self._middle(start, end)) is not None and start < middle < end:
                 pending += [(middle, end), (start, middle)]
             elif start < end:
-                alone = self._whole if end - start == len(text) else self._tokenizer.encode(text[start:end])
+                alone = (end - start == len(text) and self._whole) or self._tokenizer.encode(text[start:end])
                 if alone.ids:
                     yield Segment(offset + start, offset + end, tuple(alone.ids), alone.ranges)
 

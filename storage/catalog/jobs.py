@@ -49,7 +49,7 @@ class Step:
     collection: str
     document: str
     attempts: int
-    """How many in a row a process has begun and not outlived."""
+    """A weighted count of those that a process has begun and not outlived."""
 
 
 class Jobs:

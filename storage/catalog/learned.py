@@ -13,11 +13,12 @@ from storage.document import Document, Passage
 from storage.keys import place_of
 from storage.kv.disk_tier import DiskTier
 from storage.kv.references import in_parts, let_go, unused
-from storage.search.anchors import anchors_of
+from storage.search.anchors import SURE_RUN, anchors_of
 from storage.search.folding import fold
 from storage.search.indexing import Indexed, PassageRow, remove_passage
 
-_SHORT = 256  # characters. Such a text may have no anchors.
+_SHORT = 96  # characters. Such a text may have no anchors.
+_TRIVIAL = 6
 _FOLDED_AT_ONCE = 1 << 18
 
 
@@ -88,13 +89,14 @@ def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -
     own = sa.select(passages).join(learned).where(sa.or_(learned.c.owner == owner, learned.c.owner.is_(None)))
     if not (spaces := connection.scalars(own.with_only_columns(passages.c.space).distinct()).all()):
         return
-    short, copies = connection.execute(own.where(sa.func.length(passages.c.text) < _SHORT)).all(), set[int]()
+    rows, copies = connection.execute(own.where(sa.func.length(passages.c.text) < _SHORT)), set[int]()
+    short = {row.number: "".join(row.text.split()) for row in rows}
     for text in texts:
         shared = (among(connection, anchors.c.space, spaces), among(connection, anchors.c.hash, dict(anchors_of(text))))
         copies.update(connection.scalars(sa.select(anchors.c.passage).where(*shared)))
-        folded = fold(text)
-        copies.update(row.number for row in short if folded.find(fold(row.text)) >= 0)
-        if len(text) < _SHORT:
+        bare = "".join(text.split())
+        copies.update(number for number, part in short.items() if part in bare)
+        if _TRIVIAL < len(bare) < SURE_RUN:
             holding = own.with_only_columns(passages.c.number).where(passages.c.text.contains(text, autoescape=True))
             copies.update(connection.scalars(holding))
     forget(connection, among(connection, learned.c.passage, copies))

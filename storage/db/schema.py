@@ -149,7 +149,7 @@ job_documents = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True),
     sa.Column("id", TEXT, nullable=False),
     sa.Column("error", TEXT),
-    sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),  # in a row, that the process did not outlive
+    sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),  # that a process did not outlive
 )
 # The ledger: a row for each file on disk, and their sum.
 files = sa.Table(

@@ -39,7 +39,7 @@ class SqliteDatabase(Database):
         except OSError as error:
             raise StoreError(f"The store {store} cannot be opened: {error.strerror}.") from error
         if self.headroom.is_exhausted:
-            self.headroom.rescue()
+            self.headroom.release_reserve()
         self._lock = filelock.FileLock(store.absolute() / "lock")
         url = sa.URL.create("sqlite", database=str(store / CATALOG))
         # Parameters are users' text, which must not reach a log through an error.
@@ -48,12 +48,19 @@ class SqliteDatabase(Database):
         )
         sa.event.listen(self._engine, "connect", self._configure)
         try:
-            if self._version(str(self.root)) != FORMAT:
-                self._migrate()
+            try:
+                self._open()
+            except StoreFullError:
+                self.headroom.rescue()
+                self._open()
             self._identity = os.stat(store / CATALOG)
         except BaseException:
             self.close()
             raise
+
+    def _open(self) -> None:
+        if self._version(str(self.root)) != FORMAT:
+            self._migrate()
 
     def _configure(self, connection: Any, _: object) -> None:
         pages = min(_CHECKPOINT_PAGES, self.headroom.margin // 8 // _PAGE_BYTES + 1)  # the log must fit a small disk

@@ -248,13 +248,15 @@ class DiskTier:
         with suppress(FileNotFoundError):
             names.update(self._journal.read_text(errors="replace").replace("\0", "").split())
         uses = {key: self._uses.pop(key) for key in list(self._uses)}
-        owners = {key: self._owners.pop(key) for key in list(self._owners)}
+        owners = dict(self._owners)
         if names or uses or owners:
             with self._database.transaction() as connection:
                 ledger.record(connection, {name: self._size(name) for name in names}, time.time())
                 ledger.touch(connection, uses)
                 ledger.assign(connection, owners)
             self._unsettled.clear()
+            for key in owners:
+                del self._owners[key]
             self._journal.unlink(missing_ok=True)
 
     def _size(self, name: str) -> int | None:

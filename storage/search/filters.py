@@ -6,6 +6,7 @@ The spelling is stored, so a change to it needs a migration.
 """
 
 import hashlib
+import math
 import struct
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ from storage.keys import place_of
 from storage.kv.references import in_parts
 
 MAX_CONDITIONS, MAX_LISTED = 256, 10_000
-_SORTED_CHARACTERS = 128
+_SORTED_CHARACTERS, _LONGEST_FIELD = 128, 512
 _ORDERINGS = ("$gt", "$gte", "$lt", "$lte")
 _EXACT_INTEGERS = 1 << 53
 
@@ -54,11 +55,13 @@ def spelled(value: str | float | bool | None) -> str:
     if value is None or isinstance(value, bool):
         return f"b{value}"
     (bits,) = struct.unpack(">Q", struct.pack(">d", max(-sys.float_info.max, min(value, sys.float_info.max)) + 0.0))
-    rest = f"{int(value) % (1 << 128):032x}" if abs(value) >= _EXACT_INTEGERS else ""
+    rest = f"{int(value) % (1 << 128):032x}" if _EXACT_INTEGERS <= abs(value) < math.inf else ""
     return f"n{bits ^ ((1 << 64) - 1 if bits >> 63 else 1 << 63):016x}{rest}"
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if len(path) > _LONGEST_FIELD:
+        return
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _leaves(inner, f"{path}.{name}")
@@ -104,6 +107,8 @@ def parse_filter(given: Any) -> Filter:
             return Filter("$or" if name == "$or" else "$and", tuple(map(group, value)))
         if name.startswith("$"):
             raise FilterError(f"{name!r:.80} is neither a field, $and nor $or")
+        if len(name) > _LONGEST_FIELD:
+            raise FilterError(f"a field's name may have {_LONGEST_FIELD} characters at most")
         operators = value if isinstance(value, dict) and value else {"$eq": value}
         return Filter("$and", tuple(comparison(name, *pair) for pair in operators.items()))
 

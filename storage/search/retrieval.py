@@ -79,17 +79,17 @@ def search(
         for weight, numbers in rankings:
             for rank, number in enumerate(numbers):
                 scores[number] += weight / total * _RANK_OFFSET / (_RANK_OFFSET + rank)
-        return _read(connection, dict(sorted(scores.items(), key=lambda pair: -pair[1])[:count]))
+        return _read(connection, place[0], dict(sorted(scores.items(), key=lambda pair: -pair[1])[:count]))
 
 
-def _read(connection: sa.Connection, scores: dict[int, float]) -> list[Found]:
-    """A passage whose document has gone meanwhile is left out."""
+def _read(connection: sa.Connection, tenant: str, scores: dict[int, float]) -> list[Found]:
+    """A passage whose document has gone meanwhile is left out, even if another tenant's has taken its number."""
     rows = connection.execute(sa.select(passages).where(among(connection, passages.c.number, scores))).all()
-    described = sa.select(*documents.c["number", "collection", "id", "title", "own_title", "metadata"])
+    described = sa.select(*documents.c["number", "collection", "id", "title", "own_title", "metadata", "tenant"])
     own = among(connection, documents.c.number, {row.document or 0 for row in rows})
     owners, found = {row.number: row for row in connection.execute(described.where(own))}, {}
     for row in rows:
-        if owner := owners.get(row.document):
+        if (owner := owners.get(row.document)) and owner.tenant == tenant:
             start = row.start - Document("", title=owner.title).text_start
             text, start, title = row.text[max(0, -start) :], max(0, start), owner.title or owner.own_title
             where = (start, start + len(text), row.heading, row.page)

@@ -68,7 +68,7 @@ def test_text_without_structure_is_cut_as_by_the_first_rules(tokenizer):
 def test_a_long_text_is_tokenised_in_bounded_pieces(tokenizer, monkeypatch, unit):
     monkeypatch.setattr(cutting, "_PART_CHARACTERS", 2000)
     lengths, encode, text = [], tokenizer.encode, f"a{unit * 3000}z"
-    monkeypatch.setattr(tokenizer, "encode", lambda part: lengths.append(len(part)) or encode(part))
+    monkeypatch.setattr(tokenizer, "encode", lambda part, **_: lengths.append(len(part)) or encode(part))
     assert "".join("".join(text[s.start : s.end] for s in cut(text, tokenizer, LIMIT)).split()) == "".join(text.split())
     assert max(lengths) <= 2000
 
@@ -93,3 +93,13 @@ def test_a_page_starts_a_segment_and_takes_the_heading_before_it(tokenizer):
 )
 def test_a_texts_own_title(text, title):
     assert own_title(text) == title
+
+
+@pytest.mark.parametrize("text", [" ".join(WORDS * 9), "語🚢 é\n\n" * 900, "x" * 5000 + " " * 5000], ids=len)
+def test_tokenising_in_parts_gives_the_tokens_of_the_whole(tokenizer, monkeypatch, text):
+    monkeypatch.setattr("blender.model.tokenizer._PART_CHARACTERS", 1500)
+    parts, whole = list(tokenizer.encode_in_parts(text)), tokenizer.encode(text)
+    assert len(parts) > 2
+    assert [pair for part in parts for pair in zip(part.ids, part.ranges, strict=True)] == list(
+        zip(whole.ids, whole.ranges, strict=True)
+    )

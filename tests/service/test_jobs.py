@@ -76,10 +76,10 @@ def test_a_restored_store_is_rebuilt_and_a_document_that_keeps_killing_the_serve
         assert command_json("store", "backup", backup, "--store", old)["documents"] == 2
     assert command_json("store", "restore", backup, "--store", new) == {"documents": 2}
     with closing(Catalog(new)) as catalog:
-        catalog.jobs.set_attempts(catalog.jobs.start_step(), 3)
+        catalog.jobs.set_attempts(catalog.jobs.start_step(), 30)
     with serving(llama, new, "--embedding-model", str(tmp_path / "absent")) as client:
         job = finished(client, client.get("/v1/jobs").json()["data"][0])
-        assert [(error["id"], "died 3 times" in error["message"]) for error in job["errors"]] == [("a", True)]
+        assert [(error["id"], "kept dying" in error["message"]) for error in job["errors"]] == [("a", True)]
         assert set(sources(chat(client, documents=[{"id": "b"}], blend=BLEND))) == {"disk"}
         assert (metric(client, "jobs_failed"), metric(client, "job_documents_failed_total")) == (1, 1)
         assert metric(client, "store_kv_bytes") == sum(path.stat().st_size for path in files(new))
@@ -102,5 +102,5 @@ def test_an_attempt_is_on_record_while_a_job_works_and_not_after_an_orderly_stop
     with serving(llama, tmp_path) as client:
         store(client, [Document("\n\n".join(one.text for one in MANY * 3), "long")], wait=False)
         until(lambda: files(tmp_path))
-        assert attempts() == 1
+        until(lambda: attempts() == 1)
     assert attempts() == 0

@@ -36,14 +36,13 @@ def test_bodies_in_flight_are_bounded_and_leave_room_for_small_ones():
             await receive()
             await done.wait()
 
-        async def receive():
-            return {"type": "http.request", "body": b"{", "more_body": True}
-
         guarded = intake.bounded(app, ServerSettings(limits=Limits(max_body_size=32 << 20)))
 
         def call(size):
-            scope = {"type": "http", "headers": [(b"content-length", str(size).encode())]}
-            return asyncio.ensure_future(guarded(scope, receive, None))
+            async def receive():
+                return {"type": "http.request", "body": range(size), "more_body": True}
+
+            return asyncio.ensure_future(guarded({"type": "http", "headers": []}, receive, None))
 
         calls = [call(size) for size in (*[32 << 20] * 4, 1 << 20, 1000)]
         await asyncio.sleep(0)

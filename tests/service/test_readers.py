@@ -82,6 +82,11 @@ def test_a_file_keeps_its_facts(name, parts):
          "| x | x | y |\n| a | b | 1 2 |\n| a | c | 3\\|4 |"),
         ("Place: <input value='Berth 47'><select><option>No<option selected>Yes</select>", "Place: Berth 47\n\nYes"),
         ("<div>1</div><div>2</div><dl><dt>3<dd>4</dl><p>re&shy;fund</p></body>5", "1\n\n2\n\n3\n\n4\n\nrefund\n\n5"),
+        ("<ol type=I reversed><li>a<li value=9>b<li><li>c</ol>", "IV. a\nIX. b\nVII. c"),
+        ("<style>.t,.h{display:none} .t.on{display:block}</style>"
+         "<p class='t on'>1<p class=h style=display:block>2", "1\n\n2"),
+        ("<table><caption>Fares</caption><tr><td>x<td style=visibility:hidden>h<td>2</table>", "Fares\n\n| x |  | 2 |"),
+        ("<button>10</button><button>20</button><b style=display:block>4</b>2", "10\n\n20\n\n4\n\n2"),
         ("<font>" * 5000 + "deep", "deep"),
     ],
     ids=lambda value: value[:20],
@@ -111,6 +116,22 @@ def test_word_keeps_scripts_in_cells_and_ties_footnotes_to_their_marks(tmp_path)
     assert read(tmp_path / "a.docx").text == f"# Limits\n\n{fact}\n\n|  | {fact} |\n\n480[^1]\n\n[^1]: In May."
 
 
+def test_word_keeps_moved_and_wrapped_text(tmp_path):
+    word, run = docx.Document(), "<w:r><w:t xml:space='preserve'>{}</w:t></w:r>".format
+    content = f"<w:moveFrom>{run('Old ')}</w:moveFrom><w:moveTo>{run('Pay ')}</w:moveTo><w:sdt><w:sdtContent>{run(40)}"
+    content += f"<w:r><w:tab/></w:r>{run(10)}</w:sdtContent></w:sdt>"
+    content += "<w:r><w:rPr><w:position w:val='8'/></w:rPr><w:t>5</w:t></w:r>"
+    word.element.body.insert(0, parse_xml(f"<w:customXml {nsdecls('w')}><w:p>{content}</w:p></w:customXml>"))
+    word.save(tmp_path / "a.docx")
+    assert read(tmp_path / "a.docx").text == "Pay 40\t10^5"
+
+
+def test_a_pdf_table_keeps_its_header_on_the_next_page(tmp_path):
+    pages = ["".join(at(*cell) for cell in cells) for cells in (CELLS[:-2], CELLS[-2:])]
+    header, north, south = FARES.splitlines()
+    assert read(save_pdf(tmp_path / "a.pdf", pages)).text == f"{header}\n{north}\n\n{header}\n{south}"
+
+
 def test_slides_are_pages_with_their_tables_and_notes(tmp_path):
     deck = pptx.Presentation()
     first, second = (deck.slides.add_slide(deck.slide_layouts[5]) for _ in range(2))
@@ -132,8 +153,9 @@ def test_slides_are_pages_with_their_tables_and_notes(tmp_path):
 def test_sheets_keep_their_columns_and_show_values_as_excel_does(tmp_path):
     book = openpyxl.Workbook()
     book.active.title = "Fares"
-    for row in FARE_ROWS:
-        book.active.append([int(cell) if cell.isdigit() else cell or None for cell in row])
+    for row in FARE_ROWS:  # with a blank column, and blank rows
+        book.active.append([int(cell) if cell.isdigit() else cell or None for cell in (*row[:3], "", row[3])])
+        book.active.append([])
     other = book.create_sheet("Other")
     other.append([CellRichText("10", TextBlock(InlineFont(vertAlign="superscript"), "5")), 0.25, 40, 25])
     other.append(["a", "b", "c", "d"])
@@ -179,11 +201,16 @@ PROSE = [f"line {n} of a column that runs on for a while" for n in range(24)]
         ("0 1 -1 0 842 0 cm " + "".join(at(x, y - 300 + 400, t) for x, y, t in CELLS), FARES),
         ("".join(at(40 + 280 * (n // 12), 700 - 14 * (n % 12), line) for n, line in enumerate(PROSE)),
          "\n".join(PROSE[:12]) + "\n\n" + "\n".join(PROSE[12:])),
+        ("".join(at(x, 3 * y - 1400, t) for x, y, t in CELLS), FARES),
+        ("".join(at(*cell) for cell in CELLS[1:]), FARES.replace("Route", "")),
+        ("".join(at(x, y, t.replace("North", "-")) for x, y, t in CELLS), FARES.replace("North", "-")),
+        (at(72, 686, "T", 36) + at(96, 700, "he ferry leaves") + at(96, 686, "at noon."), "The ferry leaves\nat noon."),
         (at(72, 700, "4025 pounds") + "72 704 m 85.3 704 l S", "~~40~~ 25 pounds"),
         (at(72, 700, "1.") + at(110, 700, "Pay") + at(72, 686, "2.") + at(110, 686, "Go"), "1. Pay\n2. Go"),
         (at(72, 700, "It is well known, a well-") + at(72, 686, "known fact"), "It is well known, a well-known\nfact"),
     ],
-    ids=["by columns", "set right", "turned", "prose in columns", "struck", "list", "compound"],
+    ids=["by columns", "set right", "turned", "prose in columns",
+         "far rows", "no corner", "dash", "drop cap", "struck", "list", "compound"],
 )  # fmt: skip
 def test_a_pdf_page_keeps_its_facts(tmp_path, content, text):
     assert read(save_pdf(tmp_path / "a.pdf", [content])).text == text

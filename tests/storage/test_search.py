@@ -48,7 +48,9 @@ comparisons = st.one_of(
     scalars,
     st.fixed_dictionaries({"$ne": scalars}),
     st.fixed_dictionaries({"$in": st.lists(scalars, max_size=3)}),
-    st.dictionaries(st.sampled_from(list(ORDERINGS)), st.sampled_from([-3, 0, 1.0, 2**60, "", "a"]), min_size=1),
+    st.dictionaries(
+        st.sampled_from(list(ORDERINGS)), st.sampled_from([-3, 0, 1.0, 2**60, float("inf"), "", "a"]), min_size=1
+    ),
 )
 filters = st.recursive(
     st.dictionaries(st.sampled_from(FIELDS[:3]), comparisons, max_size=2),
@@ -105,6 +107,7 @@ def test_a_filter_lets_through_what_python_does(described, wanted):
 @pytest.mark.parametrize(
     "wanted",
     [{"a": [1]}, {"a": {"b": 1}}, {"a": {"$in": 1}}, {"a": {"$gt": None}}, {"$not": {}}, {"$or": []}, {"$or": [1]},
+     {"a" * 600: 1},
      {"$or": [{"a": 1}] * 300}, {"a": {"$in": [1] * 10_001}}],
 )  # fmt: skip
 def test_a_malformed_filter_is_refused(wanted):

@@ -64,10 +64,12 @@ Spread = Callable[[Iterable[list[Item]], int], Iterable[GroupResult]]
 class Filling:
     """With `dry_run` it changes nothing, and counts as pruned what would be."""
 
-    def __init__(self, target: Target, report: Callable[[Problem], None], *, dry_run: bool) -> None:
+    def __init__(
+        self, target: Target, report: Callable[[Problem], None], id_prefix: str = "", *, dry_run: bool
+    ) -> None:
         self._target, self._report, self._dry_run = target, report, dry_run
         self.summary = Summary()
-        self._sources = Sources(target.sources())
+        self._sources = Sources(target.sources(), id_prefix)
 
     def fill(self, corpus: Iterable[Entry | Problem | Skipped], spread: Spread | None = None) -> None:
         """What is to be stored waits in a temporary file, so that no file is parsed twice and memory stays flat."""

@@ -8,9 +8,10 @@ from pathlib import Path
 
 
 class Sources:
-    def __init__(self, stored: Iterable[tuple[str, str | None]]) -> None:
+    def __init__(self, stored: Iterable[tuple[str, str | None]], id_prefix: str) -> None:
         """`stored` has each document's id and source, as they were before this run. An upload's source is no path."""
         self._stored = {name: source for name, source in stored if source and os.path.isabs(source)}
+        self._id_prefix = id_prefix
         self._ids: set[str] = set()
         self._read: set[str] = set()
         self.troubled: set[str] = set()
@@ -39,7 +40,7 @@ class Sources:
         if name in self._ids or not file_ids or str(source) in self.troubled:
             return False
         # A run over a part of a folder leaves the ids that a run over all of it gave.
-        stem = re.sub(r"#\d+$", "", name)
+        stem = re.sub(r"#\d+$", "", name.removeprefix(self._id_prefix))
         from_wider_root = str(source).endswith(f"/{stem}") and len(stem) > max(map(len, file_ids))
         return _is_gone(str(source)) or (str(source) in self._read and not from_wider_root)
 

@@ -1,6 +1,7 @@
 """Has docling convert a file, and writes its document tree out. docling's own export flattens too much."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from io import BytesIO
 from typing import Any
@@ -54,7 +55,7 @@ class Writer:
                 yield "\n".join(filter(None, (self._item(child, n) for n, child in enumerate(children, 1))))
                 children = []
             case tree.GroupItem(label=tree.GroupLabel.SHEET):
-                if own := list(self._within(children)):
+                if own := list(filter(None, self._sheet(children))):
                     yield from (markdown.heading(node.name.removeprefix("sheet: "), 1), *own)
                 children = []
             case tree.TitleItem() | tree.SectionHeaderItem():
@@ -69,10 +70,10 @@ class Writer:
             case tree.TableItem():
                 held = {cell.ref.cref for cell in node.data.table_cells if isinstance(cell, tree.RichTableCell)}
                 yield from self._within(child for child in children if child.self_ref not in held)
-                yield self._table(node.data)
+                yield markdown.table(self._rows(node.data))
                 children = []
             case tree.PictureItem(meta=tree.PictureMeta(tabular_chart=chart)) if chart:
-                yield self._table(chart.chart_data)
+                yield markdown.table(self._rows(chart.chart_data))
         yield from self._within(children)
 
     @staticmethod
@@ -94,7 +95,21 @@ class Writer:
             return text and f"  {text}"
         return text and f"{node.marker.strip() or (f'{number}.' if node.enumerated else '-')} {text}"
 
-    def _table(self, data: tree.TableData) -> str:
+    def _sheet(self, children: list[Any]) -> Iterator[str]:
+        """As one table. The converter starts another at each blank row or column, which parts values from headers."""
+        cells, others = defaultdict[int, dict[int, str]](dict), []
+        for node in children:
+            if isinstance(node, tree.TableItem | tree.TextItem) and node.prov and node.content_layer in self._layers:
+                box, rows = node.prov[0].bbox, self._rows(node.data) if hasattr(node, "data") else [[node.text]]
+                for number, row in enumerate(rows, round(box.t)):
+                    cells[number] |= {column: text for column, text in enumerate(row, round(box.l)) if text}
+            else:
+                others.append(node)
+        columns = sorted({column for row in cells.values() for column in row})
+        yield markdown.table([cells[number].get(column, "") for column in columns] for number in sorted(cells))
+        yield from self._within(others)
+
+    def _rows(self, data: tree.TableData) -> list[list[str]]:
         """A merged cell's text stands in each row and column that it spans, unless it is alone in its row."""
         rows = [[""] * data.num_cols for _ in range(data.num_rows)]
         for cell in data.table_cells:
@@ -103,4 +118,4 @@ class Writer:
             right = left + 1 if right - left == data.num_cols else right
             for row in rows[cell.start_row_offset_idx : cell.end_row_offset_idx]:
                 row[left:right] = [text] * (right - left)
-        return markdown.table(rows)
+        return rows

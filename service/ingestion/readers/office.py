@@ -18,6 +18,7 @@ from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled, 
 _BACKENDS = {"docx": "MsWord", "pptx": "MsPowerpoint", "xlsx": "MsExcel"}
 _SCRIPTS = {"superscript": RAISED, "subscript": LOWERED}
 _OFF = ("0", "false", "off", "noStrike")
+_SHIFTED_CHARACTERS = 4  # a longer run that is moved off the line is layout
 _NOTES = {"footnote": "", "endnote": "e"}
 _WITH_TEXT = re.compile(
     r"word/(document\d*|footnotes|endnotes)\.xml|ppt/(notesS|s)lides/[^/]+\.xml|xl/(sharedStrings|worksheets/[^/]+)\.xml"
@@ -90,7 +91,11 @@ class _Styles:
             target = posixpath.normpath(posixpath.join("/", folder, link.get("Target", ""))).lstrip("/")
             if link.get("TargetMode") != "External" and target not in members and unquote(target) not in members:
                 root.remove(link)
-        etree.strip_elements(root, "{*}pic", with_tail=False)
+        etree.strip_elements(root, "{*}pic", "{*}moveFrom", with_tail=False)
+        for control in root.iterfind(".//{*}p/{*}sdt"):
+            if control.find("{*}sdtPr/{*}checkbox") is None:
+                control[:], control.tag = control.findall("{*}sdtContent/*"), "unwrapped"
+        etree.strip_tags(root, "unwrapped", "{*}moveTo", "{*}customXml", "{*}dir", "{*}bdo")
         for cell in root.iter("{*}c") if name.startswith("xl/") else ():
             if cell.get("s") in self._struck_cells:  # as text, a number or a date would lose its format
                 cell[:] = []
@@ -109,6 +114,10 @@ class _Styles:
 
     def _mark(self, run: Any) -> None:
         named = [own for style in run.iterfind("{*}rPr/{*}rStyle") for own in self._character.get(_value(style), ())]
-        for marks in _marks([*named, *run.iterchildren("{*}rPr")]):
+        found = _marks([*named, *run.iterchildren("{*}rPr")])
+        if not found and len("".join(run.itertext())) <= _SHIFTED_CHARACTERS:
+            shifts = (_value(one) or "0" for one in run.iterfind("{*}rPr/{*}position"))
+            found = [LOWERED if shift.startswith("-") else RAISED for shift in shifts if shift.lstrip("-") not in "012"]
+        for marks in found:
             for text in run.iterchildren("{*}t"):
                 text.text = within(text.text or "", marks)

@@ -9,10 +9,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from service.ingestion.readers import markdown
-from service.ingestion.readers.page_tables import Cell, Line, tables_in
+from service.ingestion.readers.page_tables import Cell, Line, lines_up, tables_in
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, within
 
 _NEW_LINE, _NEW_CELL, _NEW_WORD, _NEW_PARAGRAPH = 0.7, 0.9, 0.2, 1.7
+_AFTER_LIST_MARK, _DROP_CAP = 2.5, 1.8
+_MARGIN_LINES = 3  # a page's header or footer, and one more
 _LIST_MARK = re.compile(r"[^\w$€£¥]|\(?(\d{1,2}|[a-z]|[ivx]+)[.)]")
 
 
@@ -36,20 +38,24 @@ class Glyph(NamedTuple):
 class Block:
     text: str
     size: float
-    is_table: bool = False
+    header: Sequence[Cell] = ()
+    """A table's."""
 
 
-def blocks_of(glyphs: Iterable[Glyph], rules: Iterable[Box], values: Sequence[tuple[Box, str]]) -> list[Block]:
-    """`rules` may strike text through, and `values` were filled in or typed over the page."""
+def blocks_of(
+    glyphs: Iterable[Glyph], rules: Iterable[Box], values: Sequence[tuple[Box, str]], before: Sequence[Block]
+) -> list[Block]:
+    """`rules` may strike text through, and `values` were filled in or typed over it. `before` is the last page."""
     heights = sorted(((box.bottom + box.top) / 2, box.left, box.right) for box in rules)
     lines = [_line(own, heights) for own in _by_line(glyphs)]
     for box, value in values:
         _fill_in(lines, box, value)
+    _continue_table(lines, next((block.header for block in reversed(before[-_MARGIN_LINES:]) if block.header), ()))
     blocks: list[Block] = []
     above = None
     for found in tables_in(lines):
         if not isinstance(found, Line):
-            blocks.append(Block(markdown.table(found.rows), found.size, is_table=True))
+            blocks.append(Block(markdown.table(found.rows), found.size, found.header))
             above = None
             continue
         text = " ".join(cell.text for cell in found.cells)
@@ -61,6 +67,15 @@ def blocks_of(glyphs: Iterable[Glyph], rules: Iterable[Box], values: Sequence[tu
     return blocks
 
 
+def _continue_table(lines: list[Line], header: Sequence[Cell]) -> None:
+    """Repeats the header above rows that go on from the last page. A whole row without numbers starts a new table."""
+    for index, line in enumerate(lines[:_MARGIN_LINES]):
+        if lines_up(line.cells, header):
+            if len(line.cells) < len(header) or any(re.match(r"\W*\d", cell.text) for cell in line.cells):
+                lines.insert(index, Line(list(header), line.baseline + 1.5 * line.size, line.size))
+            return
+
+
 def _runs_on(above: Line, line: Line) -> bool:
     return above.cells[-1].text.endswith("-") or 0 < above.baseline - line.baseline < _NEW_PARAGRAPH * line.size
 
@@ -68,6 +83,8 @@ def _runs_on(above: Line, line: Line) -> bool:
 def _by_line(glyphs: Iterable[Glyph]) -> Iterator[list[Glyph]]:
     line: list[Glyph] = []
     for glyph in glyphs:
+        if len(line) == 1 and (line[0].text + glyph.text).isalpha() and line[0].size > _DROP_CAP * glyph.size:
+            line[0] = largest = line[0]._replace(baseline=glyph.baseline, size=glyph.size, right=glyph.left)
         if not line:
             largest = glyph
         elif abs(glyph.baseline - largest.baseline) > _NEW_LINE * max(glyph.size, largest.size):
@@ -83,7 +100,7 @@ def _line(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Line:
     groups = [[glyphs[0]]]
     for before, glyph in pairwise(glyphs):
         is_mark = len(groups) == 1 and len(groups[0]) < 6 and _LIST_MARK.fullmatch("".join(g.text for g in groups[0]))
-        if _gap(before, glyph) > _NEW_CELL * max(before.size, glyph.size) and not is_mark:
+        if _gap(before, glyph) > (_AFTER_LIST_MARK if is_mark else _NEW_CELL) * max(before.size, glyph.size):
             groups.append([])
         groups[-1].append(glyph)
     baseline, size = _usual(glyphs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _SHORT_WORDS = 4
 _NEAR_LINES = 8
-_ROW_GAP = 4  # font sizes
+_ROW_GAP, _ALIGNED_ROW_GAP = 4, 10  # font sizes
 
 
 class Cell(NamedTuple):
@@ -28,6 +28,7 @@ class Line:
 class Table:
     rows: list[list[str]]
     size: float
+    header: list[Cell]
 
 
 Column = tuple[float, float]
@@ -40,10 +41,17 @@ def tables_in(lines: Sequence[Line]) -> Iterator[Line | Table]:
         if lines[index] not in taken:
             if band := _band(lines, index, rows):
                 taken.update(line for row in band for line in row)
-                yield Table(_grid(sorted(band, key=lambda row: -row[0].baseline)), lines[index].size)
+                band.sort(key=lambda row: -row[0].baseline)
+                yield Table(_grid(band), lines[index].size, _cells(band[0]))
             else:
                 yield lines[index]
         index += 1
+
+
+def lines_up(cells: Sequence[Cell], header: Sequence[Cell]) -> bool:
+    """Whether there are several, and each stands under a header cell of its own."""
+    under = [tuple(_overlapped([(one.left, one.right) for one in header], cell)) for cell in cells]
+    return len(set(under)) == len(cells) > 1 and all(len(own) == 1 for own in under)
 
 
 def _cells(row: Sequence[Line]) -> list[Cell]:
@@ -79,7 +87,8 @@ def _band(lines: Sequence[Line], start: int, rows: dict[Line, list[Line]]) -> li
     for row in (rows[lines[index]] for index in range(start + 1, len(lines)) if lines[index] in rows):
         cells, above = _cells(row), band[-1][0]
         bridges = len(cells) == 1 and any(cells[0].left + row[0].size < gap.left < cells[0].right for gap in gaps)
-        if bridges or abs(above.baseline - row[0].baseline) > _ROW_GAP * above.size or len(band) - sure > _NEAR_LINES:
+        widest = _ALIGNED_ROW_GAP if lines_up(cells, _cells(band[0])) else _ROW_GAP
+        if bridges or abs(above.baseline - row[0].baseline) > widest * above.size or len(band) - sure > _NEAR_LINES:
             break
         band.append(row)
         if len(cells) > 1:
@@ -107,7 +116,7 @@ def _grid(band: Sequence[Sequence[Line]]) -> list[list[str]]:
             for index in _overlapped(columns, cell) or [0]:  # one that spans several stands in each
                 texts[index] = f"{texts[index]} {cell.text}".strip()
     # Numbers that are set right need not touch a header that is set left. Such halves never share a row.
-    for index in reversed(range(len(columns))):
+    for index in reversed(range(1, len(columns))):
         others = [n for n in (index - 1, index + 1) if 0 <= n < len(grid[0]) and grid[0][n] and not grid[0][index]]
         if free := [n for n in others if not any(texts[n] and texts[index] for texts in grid)]:
             for texts in grid:

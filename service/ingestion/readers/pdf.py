@@ -19,12 +19,13 @@ from service.ingestion.readers.page_layout import Block, Box, Glyph, blocks_of
 from service.ingestion.readers.records import UnreadableError
 
 _HEADING_SIZE, _TITLE_SIZE, _LONGEST_HEADING = 1.15, 1.5, 200
-_THICKEST_RULE = 3  # points
+_THICKEST_RULE = 5  # points. PDFium counts a stroke's width on both sides.
 _SPELLED = {
     **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)},  # ligatures
     **{0: "\ufffd", 2: "-", 0xFFFE: "-", 0xAD: "-"},  # PDFium has codes of its own for a hyphen at a line's end
 }
 _NO_TITLE = re.compile(r"(?i)|untitled.*|\(anonymous\)|.*\.(docx?|pptx?|xlsx?|odt|rtf|pdf|dvi|tex|txt|html?|indd)")
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _BROKEN_WORD = re.compile(r"\b([^\W\d_]++)-\n([^\W\d_]++)(\S*+) ?")
 
 
@@ -34,7 +35,9 @@ def read_pdf(file: Path, warnings: list[str]) -> Converted:
             with closing(pdfium.PdfDocument(raw)) as document:
                 document.init_forms()
                 title = " ".join(document.get_metadata_value("Title").split())
-                pages = [_read_page(document, index) for index in range(len(document))]
+                pages: list[list[Block]] = []
+                for index in range(len(document)):
+                    pages.append(_read_page(document, index, pages[-1] if pages else []))
         except pdfium.PdfiumError as error:
             if error.err_code in (api.FPDF_ERR_PASSWORD, api.FPDF_ERR_SECURITY):
                 raise UnreadableError("is encrypted; save a copy without the password") from error
@@ -58,19 +61,21 @@ def _written(pages: list[list[Block]]) -> Iterator[str]:
     def mend(found: re.Match[str]) -> str:
         first, second = found[1].lower(), found[2].lower()
         is_compound = f"{first}-{second}" in words or (first + second not in words and {first, second} <= words)
-        hyphen = is_compound or found[2][0].isupper() > found[1].isupper()
+        if second in ("and", "or") and first + second not in words and not found[3]:
+            return found[0]  # as in "pre- and post-war"
+        hyphen = is_compound or first in _TENS or found[2][0].isupper() > found[1].isupper()
         return f"{found[1]}{'-' * hyphen}{found[2]}{found[3]}" + "\n" * found[0].endswith(" ")
 
     def write(block: Block) -> str:
         text = _BROKEN_WORD.sub(mend, block.text)
-        if block.size >= _HEADING_SIZE * usual and len(text) <= _LONGEST_HEADING and not block.is_table:
+        if block.size >= _HEADING_SIZE * usual and len(text) <= _LONGEST_HEADING and not block.header:
             return markdown.heading(text, 1 if block.size >= _TITLE_SIZE * usual else 2)
         return text
 
     return ("\n\n".join(map(write, page)) for page in pages)
 
 
-def _read_page(document: Any, index: int) -> list[Block]:
+def _read_page(document: Any, index: int, before: list[Block]) -> list[Block]:
     with closing(document[index]) as page, closing(page.get_textpage()) as text:
         paths = (Box(*one.get_bounds()) for one in page.get_objects([api.FPDF_PAGEOBJ_PATH], max_depth=1))
         rules, values = [box for box in paths if box.top - box.bottom < _THICKEST_RULE], []
@@ -79,7 +84,7 @@ def _read_page(document: Any, index: int) -> list[Block]:
                 rules.append(box)
             elif value.strip():
                 values.append((box, " ".join(value.split())))
-        return blocks_of(_glyphs(text), rules, values)
+        return blocks_of(_glyphs(text), rules, values, before)
 
 
 def _glyphs(text: Any) -> Iterator[Glyph]:

@@ -3,7 +3,7 @@
 import codecs
 import html
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -20,14 +20,16 @@ from service.ingestion.readers.markdown import LINE_BREAK, PARAGRAPH_BREAK, Conv
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.records import UnreadableError
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled
+from service.ingestion.readers.styles import StyleSheet, is_hidden, marks_of
 
 _UNSEEN = re.compile("script|style|template|noscript|title|svg|iframe|nav|datalist|rp|annotation(-xml)?")
 _KEPT = re.compile("h[1-6]|[uo]l|li|table|t[rhd]|pre")
 _BLOCKS = re.compile(
     "p|div|blockquote|hr|section|article|aside|header|footer|main|figure|figcaption|address|form|fieldset|details"
-    "|summary|center|d[ltd]|caption|legend|option|textarea"
+    "|summary|center|d[ltd]|caption|legend|option|textarea|button"
 )
-_KEPT_ATTRIBUTES = ("rowspan", "colspan", "start", "value", "type", "reversed")
+_KEPT_ATTRIBUTES = ("rowspan", "colspan")
+_MARKER = "its marker"  # an attribute that no page can have
 _DEEPEST = 40  # of the tags that are kept, as the converter recurses
 _AROUND = {
     **{"sup": RAISED, "sub": LOWERED, "s": STRUCK, "del": STRUCK, "strike": STRUCK},
@@ -36,13 +38,9 @@ _AROUND = {
 _AROUND_CHILDREN = {
     **{"mfrac": ("()", ("/(", ")")), "mroot": (("root(", ""), (", ", ")"))},
     **{"msup": ("  ", RAISED), "msub": ("  ", LOWERED), "msubsup": ("  ", LOWERED, RAISED)},
+    **{"mover": ("  ", RAISED), "munder": ("  ", LOWERED), "munderover": ("  ", LOWERED, RAISED)},
 }
-_STYLED = {
-    re.compile(r"display\s*:\s*none|visibility\s*:\s*(hidden|collapse)", re.IGNORECASE): "",
-    re.compile(r"vertical-align\s*:\s*super", re.IGNORECASE): RAISED,
-    re.compile(r"vertical-align\s*:\s*sub", re.IGNORECASE): LOWERED,
-    re.compile(r"line-through", re.IGNORECASE): STRUCK,
-}
+_NUMERALS = dict(m=1000, cm=900, d=500, cd=400, c=100, xc=90, l=50, xl=40, x=10, ix=9, v=5, iv=4, i=1)  # noqa: C408
 
 
 def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
@@ -114,27 +112,14 @@ def _parse(text: str) -> Element:
     return page
 
 
-def _styles(sheet: str) -> dict[str, str]:
-    """What the rules for one class or id declare, by their selector. Those inside @media and the like do not count."""
-    declared, depth, selectors = dict[str, str](), 0, ""
-    for text, brace in re.findall(r"([^{}]*+)([{}]|$)", re.sub(r"(?s)/\*.*?(\*/|$)", "", sheet)):
-        if brace == "{":
-            depth, selectors = depth + 1, "" if depth else text.rpartition(";")[2]
-        elif depth := max(0, depth - 1):
-            selectors = ""
-        elif any(pattern.search(text) for pattern in _STYLED):
-            declared |= dict.fromkeys(map(str.strip, selectors.split(",")), text)
-    return declared
-
-
 def _plain(page: Element, sheet: str) -> bytes:
-    styles = _styles("\n".join([sheet, *(one.text or "" for one in page.iter("style"))]))
+    styles = StyleSheet("\n".join([sheet, *(one.text or "" for one in page.iter("style"))]))
     return "".join(
         ["<html><head><meta charset='utf-8'/></head><body>", *_walk(page, styles), "</body></html>"]
     ).encode()
 
 
-def _walk(page: Element, styles: Mapping[str, str]) -> Iterator[str]:
+def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
     """With a stack, because unclosed tags nest deeper than Python recurses. Marks go around each piece of text."""
     stack: list[str | tuple[Element, int, str]] = [(page, 0, "")]
     while stack:
@@ -142,23 +127,27 @@ def _walk(page: Element, styles: Mapping[str, str]) -> Iterator[str]:
             yield top
             continue
         node, depth, struck = top
-        names = [f".{name}" for name in node.get("class", "").split()] + [f"#{node.get('id')}"]
-        style = "".join(
-            [node.get("style", ""), *(styles.get(tag + name, "") for name in names for tag in ("", node.tag))]
-        )
-        effects = [marks for pattern, marks in _STYLED.items() if pattern.search(style)] if style else []
+        style = styles.style_of(node)
         hidden = node.get("hidden", "until-found") != "until-found" or (
-            "" in effects and node.tag not in ("html", "body")
+            is_hidden(style) and node.tag not in ("html", "body")
         )
         if hidden or _UNSEEN.fullmatch(node.tag) or node.get("role") == "navigation":
+            yield "<td></td>" * (node.tag in ("td", "th") and style.get("visibility") == "hidden")  # it keeps its place
             continue
-        opening, closing = _AROUND.get(node.tag) or next(iter(effects), None) or ("", "")
+        if node.tag == "ol":
+            _number_items(node)
+        elif node.tag == "table" and (caption := node.find("caption")) is not None:
+            node.remove(caption)
+            stack += [top, (caption, depth, struck)]
+            continue
+        opening, closing = _AROUND.get(node.tag) or marks_of(style) or ("", "")
         if opening == STRUCK[0]:  # it may hold whole paragraphs
             opening, closing, struck = "", "", STRUCK
         if _KEPT.fullmatch(node.tag) and depth < _DEEPEST:
             own = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _KEPT_ATTRIBUTES)
+            own += f' style="list-style-type: &quot;{node.get(_MARKER)}. &quot;"' if _MARKER in node.attrib else ""
             opening, closing, depth = f"<{node.tag}{own}>{opening}", f"{closing}</{node.tag}>", depth + 1
-        elif _KEPT.fullmatch(node.tag) or _BLOCKS.fullmatch(node.tag):
+        elif _KEPT.fullmatch(node.tag) or _BLOCKS.fullmatch(node.tag) or style.get("display") in ("block", "flex"):
             edge = LINE_BREAK if depth else PARAGRAPH_BREAK
             opening, closing = edge + opening, closing + edge
         elif node.tag in ("br", "input"):
@@ -175,6 +164,20 @@ def _walk(page: Element, styles: Mapping[str, str]) -> Iterator[str]:
                 "" if around else _escaped(child.tail, struck),
             ]
         stack += reversed([*parts, closing])
+
+
+def _number_items(listed: Element) -> None:
+    def given(node: Element, name: str, default: int) -> int:
+        return int(found[0]) if (found := re.match(r"\s*-?[0-9]{1,9}", node.get(name, ""))) else default
+
+    items, step, kind = listed.findall("li"), -1 if "reversed" in listed.attrib else 1, listed.get("type", "1")
+    number = given(listed, "start", len(items) if step < 0 else 1) - step
+    for item in items:
+        left = number = given(item, "value", number + step)
+        marker = chr(ord("a") + number - 1) if kind in ("a", "A") and 0 < number <= 26 else ""
+        for numeral, value in _NUMERALS.items() if kind in ("i", "I") and 0 < number < 4000 else ():
+            marker, left = marker + numeral * (left // value), left % value
+        item.set(_MARKER, (marker.upper() if kind.isupper() else marker) or str(number))
 
 
 def _escaped(text: str | None, marks: str) -> str:
