@@ -27,7 +27,7 @@ from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import SYSTEM, built_in_documents, sample_documents, sample_questions
+from service.measure.evaluation.questions import SYSTEM, built_in_documents, sample_questions
 from service.prompts.builder import PromptBuilder
 from service.search.embeddings import Embeddings, load_embeddings
 from service.search.searcher import Search, Searcher, SearchMode
@@ -158,7 +158,7 @@ def speed(
 @app.command()
 def cost(each: int = 5, rounds: int = 6) -> None:
     """Precompute over HTTP on two servers that take turns, with and without the embedding model."""
-    documents, seconds = sample_documents(), {"without": 0.0, "with": 0.0}
+    documents, seconds = built_in_documents(), {"without": 0.0, "with": 0.0}
     with served(DEFAULT_MODEL, "--embedding-model", "none") as without, served(DEFAULT_MODEL) as default:
         for number in range(rounds + 1):
             for name, client in [("without", without), ("with", default)][:: (-1) ** number]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from storage.db.numbers import among, numbers_of
 from storage.db.schema import passages
 from storage.keys import place_of
+from storage.search.counts import counted
 from storage.search.filters import Filter, matching
 
 
@@ -27,7 +28,7 @@ class Candidates:
     def of(cls, connection: sa.Connection, tenant: str, collections: Sequence[str], wanted: Filter | None) -> Self:
         shelves, allowed = [place_of(tenant, name) for name in collections], None
         sizes = sa.select(sa.func.count(), sa.func.avg(passages.c.terms)).where(passages.c.shelf.in_(shelves))
-        count, mean_terms = connection.execute(sizes).one()
+        count, mean_terms = counted(connection, ("shelves", *shelves), sizes)
         if wanted:
             documents = matching(connection, wanted, tenant, collections)
             allowed = numbers_of(connection, passages.c.number, among(connection, passages.c.document, documents))

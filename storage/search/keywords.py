@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from storage.db.numbers import among, columns_of
 from storage.db.schema import postings
 from storage.search.candidates import Candidates, best
+from storage.search.counts import counted
 from storage.search.terms import term_key, terms_of
 
 _K1, _B = 1.2, 0.75
@@ -22,10 +23,10 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
     The rarest terms' postings are read whole. In a large collection, the common ones only reorder the best of those.
     """
     keys = {term: [term_key(shelf, term) for shelf in candidates.shelves] for term in set(terms_of(text))}
-    counting = sa.select(postings.c.term, sa.func.count()).group_by(postings.c.term)
-    wanted = among(connection, postings.c.term, [key for own in keys.values() for key in own])
-    counts: dict[int, int] = {row[0]: row[1] for row in connection.execute(counting.where(wanted))}
-    having = {term: sum(counts.get(key, 0) for key in own) for term, own in keys.items()}
+    counting = sa.select(sa.func.count()).select_from(postings)
+    having = {
+        t: counted(connection, tuple(own), counting.where(postings.c.term.in_(own)))[0] for t, own in keys.items()
+    }
     rarity = {term: math.log((max(candidates.count, own) + 1) / (own + 0.5)) for term, own in having.items()}
     scores: np.ndarray = np.zeros(0)
     numbers, read, narrowed = np.zeros(0, np.int64), 0, False

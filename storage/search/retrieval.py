@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,21 +65,33 @@ def search(
     count: int,
 ) -> list[Found]:
     """`place` is the tenant and the collections. Best first, by reciprocal rank fusion."""
-    depth, rankings = max(count, _DEPTH), []
+    depth = max(count, _DEPTH)
     with database.transaction() as connection:
         candidates = Candidates.of(connection, *place, wanted)
-        for one in wordings:
-            if one.vector is not None and vectors:
-                rankings.append((one.weight, vectors.nearest(connection, candidates, one.vector, depth)))
-            if one.text is not None:
-                numbers, share = by_keywords(connection, candidates, one.text, depth)
-                # A paraphrase shares only common words with any passage, and their ranking is noise.
-                trust = 1 if one.vector is None else min(1, share / _TRUSTED_SHARE) ** 2
-                rankings.append((one.weight * trust, numbers))
-        scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
-        for weight, numbers in rankings:
-            for rank, number in enumerate(numbers):
-                scores[number] += weight / total * _RANK_OFFSET / (_RANK_OFFSET + rank)
+
+    def by_vector(one: Wording) -> tuple[float, list[int]]:
+        if one.vector is None or vectors is None:
+            return 0, []
+        with database.transaction() as connection:
+            return one.weight, vectors.nearest(connection, candidates, one.vector, depth)
+
+    def by_words(one: Wording) -> tuple[float, list[int]]:
+        if one.text is None:
+            return 0, []
+        with database.transaction() as connection:
+            numbers, share = by_keywords(connection, candidates, one.text, depth)
+        # A paraphrase shares only common words with any passage, and their ranking is noise.
+        return one.weight * (1 if one.vector is None else min(1, share / _TRUSTED_SHARE) ** 2), numbers
+
+    with ThreadPoolExecutor(1, "kvblend-search") as beside:  # the database works on both at once
+        nearest = beside.map(by_vector, wordings)
+        worded = list(map(by_words, wordings))
+        rankings = [*nearest, *worded]
+    scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
+    for weight, numbers in rankings:
+        for rank, number in enumerate(numbers):
+            scores[number] += weight / total * _RANK_OFFSET / (_RANK_OFFSET + rank)
+    with database.transaction() as connection:
         return _read(connection, place[0], dict(sorted(scores.items(), key=lambda pair: -pair[1])[:count]))
 
 

@@ -13,7 +13,7 @@ from storage.db.numbers import among
 from storage.db.schema import passages, vectors
 from storage.search.candidates import Candidates, best
 
-_SHORTLIST = 1024  # windows
+_SHORTLIST = 512  # windows
 _LISTED_SHARE = 0.2  # a filter that lets fewer passages through is handed to the database
 
 
