@@ -1,14 +1,14 @@
 """Counts that searches need. Large ones are slow to take and change little, so they are kept for a minute."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import sqlalchemy as sa
 from cachetools import TTLCache
 
 _LARGE = 5000
-_kept = TTLCache[Hashable, tuple[Any, ...]](10_000, 60)
+_kept: MutableMapping[Hashable, tuple[Any, ...]] = TTLCache(10_000, 60)
 _lock = threading.Lock()
 
 
@@ -17,7 +17,9 @@ def counted(connection: sa.Connection, name: Hashable, query: sa.Executable) -> 
     key = (connection.engine.url, name)
     with _lock:
         row = _kept.get(key)
-    if row is None and (row := tuple(connection.execute(query).one()))[0] >= _LARGE:
-        with _lock:
-            _kept[key] = row
+    if row is None:
+        row = tuple(connection.execute(query).one())
+        if row[0] >= _LARGE:
+            with _lock:
+                _kept[key] = row
     return row
