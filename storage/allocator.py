@@ -1,10 +1,12 @@
 """Tunes glibc's allocator and Python's collector for a process that takes and frees much memory per request."""
 
+import atexit
 import ctypes
 import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_USUAL_THRESHOLDS, _WHILE_IMPORTING = gc.get_threshold(), 200_000
 
 
 def keep_freed_memory() -> None:
@@ -16,6 +18,17 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30)):
             ctypes.CDLL(None).mallopt(setting, value)
+
+
+def put_off_collection() -> None:
+    """Until `resume_collection`. Importing torch and transformers spends a quarter of its time in the collector."""
+    gc.set_threshold(_WHILE_IMPORTING)
+    atexit.register(gc.freeze)  # or leaving takes another second
+
+
+def resume_collection() -> None:
+    """Call it before there are large tensors, which cycles would keep."""
+    gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 def freeze_loaded_objects() -> None:

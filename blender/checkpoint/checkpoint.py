@@ -16,6 +16,7 @@ from blender.model.model import Model
 from blender.model.tokenizer import Tokenizer
 from blender.profile import Profile, find_profile
 from blender.settings import Quantization
+from storage.allocator import resume_collection
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Checkpoint:
 
     def build(self, device: str = "auto", dtype: str = "auto", *, int8: bool = False, compiled: bool = True) -> Model:
         """Raises ModelError if the result does not compute what transformers does."""
+        resume_collection()
         decoder, geometry, weights = self.source.get_decoder(), self.geometry, self.weights
         scoring = scoring_of(decoder.layers[0].self_attn)
         kernels = choose_kernels(device, dtype, geometry.specs[0], geometry.heads, scoring, compiled=compiled)

@@ -13,7 +13,7 @@ from service.cli import ask, measure, plan, precompute, serve, store
 from service.cli.options import ignore_service_links, spread_lists
 from service.measure.evaluation.settings import TaskName
 from service.runtime import logs
-from storage.allocator import keep_freed_memory
+from storage.allocator import keep_freed_memory, put_off_collection
 from storage.errors import UserError
 from storage.threads import limit_threads
 
@@ -39,6 +39,7 @@ def _is_number(word: str) -> bool:
 def main() -> None:
     ignore_service_links()
     keep_freed_memory()
+    put_off_collection()
     limit_threads()
     # By default SIGTERM skips `finally` blocks, which close the catalog and stop a benchmark's servers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
