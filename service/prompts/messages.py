@@ -11,8 +11,6 @@ from storage.document import Document, Passage
 Run = tuple[int, int]
 """The characters [start, end) of a text."""
 
-_CITING = "Cite the passages that you use by their numbers, in square brackets."
-
 
 @dataclass(frozen=True)
 class Message:
@@ -34,7 +32,7 @@ class Message:
         """What stands before the content."""
         bodies = [document.body for document in self.documents]
         bodies += [self.label(index) + passage.text for index, passage in enumerate(self.retrieved)]
-        return "".join(f"{body}\n\n" for body in bodies + [_CITING] * bool(self.cites and self.retrieved))
+        return "".join(f"{body}\n\n" for body in bodies)
 
     @property
     def text(self) -> str:
