@@ -74,6 +74,10 @@ def _cases(client: httpx.Client) -> dict[str, tuple[list[int], Callable[[int], C
     message, upload = {"role": "user", "content": "A"}, "/v1/documents/upload"
     return {
         "documents, as a job": (bodies, lambda n: _post("/v1/documents", documents=[_text(n)], wait=False)),
+        "documents, as a job, with an emoji": (
+            bodies,
+            lambda n: _post("/v1/documents", documents=[f"{_text(n)} \N{SHIP}"], wait=False),
+        ),
         "documents, waiting": ([2_000, 20_000, 30 * MIB], lambda n: _post("/v1/documents", documents=[_text(n)])),
         "estimates": (bodies, lambda n: _post("/v1/estimates", documents=[_text(n)])),
         "upload": (bodies, lambda n: ("POST", upload, {"files": {"file": ("a.txt", _text(n))}, "data": {"wait": "0"}})),

@@ -1,7 +1,7 @@
 """Statements on documents, for a caller that has a transaction."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -49,10 +49,14 @@ def passage_rows(document: Document, rows: Sequence[SegmentRow]) -> list[Passage
 
 
 def number_if_same(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
+    """The database compares the text, of which a second copy here could take four bytes a character."""
+    if (number := number_of_text(connection, tenant, collection, document)) is None:
+        return None
     row = connection.execute(
-        sa.select(documents).filter_by(tenant=tenant, collection=collection, id=document.id)
+        sa.select(*documents.c["metadata", "source", "page_starts"]).filter_by(number=number)
     ).first()
-    return row.number if row and document_of(row) == replace(document, collection=collection) else None
+    given = (document.metadata, document.source, document.page_starts)
+    return number if row and (row.metadata, row.source, tuple(row.page_starts or ())) == given else None
 
 
 def number_of_text(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
