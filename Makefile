@@ -8,7 +8,7 @@ run: .venv/serving
 	$(BIN)/python -m service.demo $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --max-worker-restart 0 $(ARGS)
 
 # The exactness and kernel tests on a GPU. It fails if there is none.
 test-gpu: install

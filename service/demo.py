@@ -62,7 +62,7 @@ def main() -> None:
         with suppress(KeyboardInterrupt), child_server(sys.argv[1:], log=_relay) as server:
             with closing(Client(server.url, key)) as client:
                 show(client)
-            sys.exit(server.process.wait())
+            sys.exit(server.wait())
     except UserError as error:
         sys.exit(f"kvblend: {error}")
 

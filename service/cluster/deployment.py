@@ -3,6 +3,7 @@
 import logging
 import re
 import signal
+import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -69,7 +70,7 @@ def serve(settings: ServerSettings, ray: RaySettings, routing: RoutingSettings) 
                 raise UserError(f"The replicas did not start: {cause}") from error
             announce(settings, host, port)
             while True:
-                signal.pause()
+                time.sleep(0.2)  # `signal.pause` would miss a signal that came just before it, or to another thread
         finally:
             serve.delete(_NAME)
             if not serve.status().applications:

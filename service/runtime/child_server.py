@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,13 @@ from storage.errors import UserError
 class ChildServer:
     url: str
     process: subprocess.Popen[str]
+    _relay: threading.Thread
+
+    def wait(self) -> int:
+        """For its exit status. A signal that comes just as an untimed wait begins is not handled until that ends."""
+        while self._relay.is_alive():
+            time.sleep(0.2)
+        return self.process.wait()
 
 
 @contextmanager
@@ -37,7 +45,7 @@ def child_server(
             else:
                 raise UserError("The server did not start.")
             relay.start()
-            yield ChildServer(ready[1], process)
+            yield ChildServer(ready[1], process, relay)
         finally:
             process.terminate()
             process.wait()

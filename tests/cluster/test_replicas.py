@@ -17,7 +17,7 @@ from tests.service import test_safety
 from tests.service.test_jobs import MANY, finished
 from tests.service.test_safety import endless_model  # noqa: F401
 from tests.support.clusters import cluster, flags, objects, stopped
-from tests.support.servers import by_id, chat, command_json, sources, store, text, until
+from tests.support.servers import by_id, chat, command_json, sources, store, terminate_unnoticed, text, until
 
 BLEND = {"mode": "blend", "ratio": 0.25}
 
@@ -186,7 +186,7 @@ def test_no_log_line_has_users_text_and_sigterm_lets_an_answer_finish(client, fo
     chat(client, "zebra", documents=[{"id": "zebra"}])
     body = test_safety.HI | {"max_tokens": 600, "stream": True}
     with client.stream("POST", "/v1/chat/completions", json=body) as answer:
-        client.process.terminate()
+        terminate_unnoticed(client.process)
         *_, last, _ = filter(None, answer.iter_lines())
     assert '"completion_tokens": 600' in last
     assert client.process.wait(120) == 0

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import tiny
-from tests.support.servers import command, serving
+from tests.support.servers import command, serving, terminate_unnoticed
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_sigterm_leaves_the_whole_catalog_in_its_one_file(llama, tmp_path):
     assert [path.name for path in tmp_path.glob("catalog*")] == ["catalog.sqlite"]
 
 
-def test_the_demo_shows_both_answers_and_keeps_serving(tmp_path):
+def test_the_demo_shows_both_answers_and_serves_until_it_is_told_to_stop(tmp_path):
     model = tiny.save_model(tmp_path / "model", max_position_embeddings=8192)
     line = [sys.executable, "-m", "service.demo", "--model", model, "--store", tmp_path / "store", "--port", "0"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as demo:
@@ -62,7 +62,11 @@ def test_the_demo_shows_both_answers_and_keeps_serving(tmp_path):
         while "Content-Type" not in shown and (more := demo.stdout.readline()):
             shown += more
         still_serving = demo.poll() is None
-        demo.terminate()
+        try:
+            terminate_unnoticed(demo)
+            demo.wait(60)
+        finally:
+            demo.terminate()
     assert "full: first token in" in shown
     assert "blend: first token in" in shown
     assert still_serving

@@ -1,10 +1,13 @@
 """Real server processes."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import openai
@@ -71,6 +74,21 @@ def until(condition):
             return
         time.sleep(0.05)
     raise TimeoutError
+
+
+def terminate_unnoticed(process):
+    """A SIGTERM that does not wake the main thread, like one that comes just before that thread begins to wait.
+
+    Linux hands a process's signal to the thread whose id it was sent to.
+    """
+    if sys.platform != "linux":
+        return process.terminate()
+    tasks = Path(f"/proc/{process.pid}/task")
+    until(lambda: "(sleeping)" in (tasks / str(process.pid) / "status").read_text())
+    others = (task for task in tasks.iterdir() if task.name != str(process.pid))
+    blocked = {int(task.name): (task / "status").read_text().partition("SigBlk:")[2].split()[0] for task in others}
+    willing = (thread for thread, mask in blocked.items() if not int(mask, 16) >> (signal.SIGTERM - 1) & 1)
+    return os.kill(min(willing), signal.SIGTERM)
 
 
 def learning_done(client):
