@@ -1,7 +1,7 @@
 """A user's document, and its segments' texts. Text is the source of truth, from which all KV can be rebuilt."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 MAX_LABEL, MAX_METADATA = 1 << 14, 1 << 18
 """Characters: of a title, a source or a salt, and of metadata as JSON."""
@@ -24,6 +24,11 @@ class Document:
     cutting: int = field(default=CUTTING, compare=False)
     """A stored text keeps the rules that it was cut by, and so its KV."""
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """From its `vars`, once they have been through JSON."""
+        return replace(cls(**fields), page_starts=tuple(fields["page_starts"]))
+
     @property
     def text_start(self) -> int:
         """Within `body`."""
@@ -37,6 +42,26 @@ class Document:
     def body(self) -> str:
         """What a prompt holds: the title line if there is one, and the text."""
         return f"{self.title}\n{self.text}" if self.title else self.text
+
+
+class BodyView:
+    """A document's body, read a part at a time. Joining the title to a long text would copy all of it."""
+
+    def __init__(self, document: Document) -> None:
+        self._head, self._text = f"{document.title}\n" if document.title else "", document.text
+
+    def __len__(self) -> int:
+        return len(self._head) + len(self._text)
+
+    def __getitem__(self, run: slice) -> str:
+        start, end, _ = run.indices(len(self))
+        return self._head[start:end] + self._text[max(0, start - len(self._head)) : max(0, end - len(self._head))]
+
+    def find(self, part: str, start: int) -> int:
+        if start < len(self._head) and (at := self[: len(self._head) + len(part)].find(part, start)) >= 0:
+            return at
+        at = self._text.find(part, max(0, start - len(self._head)))
+        return at if at < 0 else at + len(self._head)
 
 
 @dataclass(frozen=True)

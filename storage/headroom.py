@@ -36,9 +36,10 @@ class Headroom:
             with suppress(OSError):
                 self._reserve.write_bytes(os.urandom(self._reserve_bytes))  # zeros may be compressed away
 
-    def release_reserve(self) -> None:
-        with suppress(OSError):
-            self._reserve.unlink()
+    def release_reserve_if_exhausted(self) -> None:
+        if self.is_exhausted:
+            with suppress(OSError):
+                self._reserve.unlink()
 
     def rescue(self) -> None:
         """For a disk on which the catalog cannot even be opened: the oldest segment files go, without the ledger."""

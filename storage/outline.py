@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from storage.document import Document
+from storage.document import BodyView, Document
 
 # Every repeat is bounded or possessive, so the time is linear. A fence that is never closed runs to the text's end.
 _MARKS = re.compile(
@@ -65,13 +65,15 @@ def own_title(text: str, *, paged: bool = False) -> str | None:
 
 def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
     """The segments are the body's, in order. One that opens with headings lies under the last of them."""
-    body, at, heading = document.body, 0, None
-    headings, pages = (mark for mark in marks_of(body) if mark.heading), document.page_starts_in_body
+    body, at, heading = BodyView(document), 0, None
+    text, shift = document.text, document.text_start
+    headings, pages = (mark for mark in marks_of(text) if mark.heading), document.page_starts
     coming = next(headings, None)
-    for text in segments:
-        start = max(at, body.find(text, at))
-        content, at = after_space(body, max(start, document.text_start)), start + len(text)
-        while coming and coming.start <= min(content, at - 1):
-            heading, content = coming.heading, max(content, after_space(body, coming.end))
+    for segment in segments:
+        start = max(at, body.find(segment, at))
+        at = start + len(segment)
+        content, last = after_space(text, max(0, start - shift)), at - 1 - shift  # both within the text
+        while coming and coming.start <= min(content, last):
+            heading, content = coming.heading, max(content, after_space(text, coming.end))
             coming = next(headings, None)
-        yield Location(start, heading, max(1, bisect.bisect_right(pages, min(content, at - 1))) if pages else None)
+        yield Location(start, heading, max(1, bisect.bisect_right(pages, min(content, last))) if pages else None)

@@ -96,24 +96,23 @@ class Engine:
 
     def interject(self, work: Work[T]) -> Future[T]:
         """For short work that a query waits for. It runs whole, between two steps."""
+        return self._call(lambda: finish(work))
+
+    def forget(self, tenant: str) -> Future[None]:
+        """Drops the tenant's earlier turns."""
+        return self._call(lambda: self._loop.scheduler.forget(tenant))
+
+    def _call(self, function: Callable[[], T]) -> Future[T]:
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()
 
         def run() -> None:
             try:
-                done.set_result(finish(work))
+                done.set_result(function())
             except Exception as error:
                 done.set_exception(error)
 
         self._messages.put(run)
-        return done
-
-    def forget(self, tenant: str) -> Future[None]:
-        """Drops the tenant's earlier turns."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-        self._messages.put(lambda: self._loop.scheduler.forget(tenant))
-        self._messages.put(lambda: done.set_result(None))
         return done
 
     def stop(self) -> None:

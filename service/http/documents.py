@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends, Request, Response
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, computed_field, model_validator
+from pydantic_core import to_json
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from service.errors import RequestError, no_collection, no_document
@@ -13,6 +14,7 @@ from service.http.fields import Body, Name, PageSize, Salt, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
+from storage.allocator import returning_large_blocks
 from storage.catalog.jobs import Job
 from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
@@ -180,14 +182,16 @@ def list_documents(
     return ListedDocuments(data=[ListedDocument(**vars(entry)) for entry in page], has_more=has_more)
 
 
-@router.get("/v1/documents/{id:anytext}")
-def get_document(id: str, request: Request, collection: Name = "default") -> WholeDocument:
+@router.get("/v1/documents/{id:anytext}", response_model=WholeDocument)
+@returning_large_blocks()
+def get_document(id: str, request: Request, collection: Name = "default") -> Response:
     """One document, with its text."""
     catalog, tenant = state_of(request).catalog, request.state.tenant
     page, found = catalog.page(tenant, collection, id, 1)[0], catalog.get(tenant, collection, [id])
     if id not in found or not page or page[0].id != id:
         raise no_document(id, collection, "id")
-    return WholeDocument(**vars(page[0]), text=found[id].text, page_starts=list(found[id].page_starts))
+    whole = WholeDocument(**vars(page[0]), text=found[id].text, page_starts=list(found[id].page_starts))
+    return Response(to_json(whole), media_type="application/json")
 
 
 @router.delete("/v1/documents/{id:anytext}")

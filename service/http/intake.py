@@ -21,21 +21,18 @@ def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal in_flight
-        held, arrived, is_whole = 0, 0, scope["type"] != "http"
+        arrived, is_whole, began = 0, scope["type"] != "http", time.monotonic()
 
-        began = time.monotonic()
-
-        def hold(size: int) -> None:
-            nonlocal in_flight, held
-            _check_size(size, largest)
-            if size > held:
-                if in_flight + size - held > budget + (budget // 4 if size <= _SMALL else 0):
-                    message = f"Request bodies of {budget} bytes in all are under way. Try again shortly."
-                    raise RequestError(message, status=429, code="too_many_requests")
-                in_flight, held = in_flight + size - held, size
+        def hold(more: int) -> None:
+            nonlocal in_flight, arrived
+            _check_size(size := arrived + more, largest)
+            if more and in_flight + more > budget + (budget // 4 if size <= _SMALL else 0):
+                message = f"Request bodies of {budget} bytes in all are under way. Try again shortly."
+                raise RequestError(message, status=429, code="too_many_requests")
+            in_flight, arrived = in_flight + more, size
 
         async def counted() -> Message:
-            nonlocal arrived, is_whole
+            nonlocal is_whole
             if is_whole:
                 return await receive()
             if not arrived:
@@ -47,14 +44,14 @@ def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
                     message = await receive()
             except TimeoutError:
                 raise RequestError("The request body comes too slowly.", status=408, code="request_timeout") from None
-            hold(arrived := arrived + len(message.get("body", b"")))
+            hold(len(message.get("body", b"")))
             is_whole = not message.get("more_body")
             return message
 
         try:
             await app(scope, counted, send)
         finally:
-            in_flight -= held
+            in_flight -= arrived
 
     return call
 

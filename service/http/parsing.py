@@ -7,13 +7,14 @@ import numpy as np
 from pydantic_core import from_json
 
 from service.errors import RequestError
+from storage.allocator import make_way_for
 
 MAX_VALUES, MAX_CONTAINERS = 1_100_000, 200_000
 _ESCAPES = re.compile(rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})")
 _SCANNED_AT_ONCE, _MOST_FIELDS = 1 << 20, 1000
 
 
-def read_json(raw: bytes | bytearray) -> Any:
+def read_json(raw: bytes) -> Any:
     """Half of a surrogate pair, which JavaScript leaves where it cuts a string, becomes U+FFFD."""
     _check_counts(raw)
     try:
@@ -21,14 +22,19 @@ def read_json(raw: bytes | bytearray) -> Any:
     except ValueError as error:
         if "hex escape" not in str(error) and "surrogate" not in str(error):
             raise
+    raw = _mended(raw)  # which frees the first, for a caller that has let go of it
+    return from_json(raw, allow_inf_nan=False)
+
+
+def _mended(raw: bytes) -> bytes:
     mended = bytearray(raw)
     for found in _ESCAPES.finditer(raw):
         if found[1]:
             mended[found.start() : found.end()] = rb"\ufffd"
-    return from_json(mended, allow_inf_nan=False)
+    return bytes(mended)
 
 
-def _check_counts(raw: bytes | bytearray) -> None:
+def _check_counts(raw: bytes) -> None:
     if len(raw) <= MAX_CONTAINERS:
         return
     # Without these two escapes, each quote opens or closes a string.
@@ -43,18 +49,25 @@ def _check_counts(raw: bytes | bytearray) -> None:
             raise RequestError(message, status=413, code="request_too_large")
 
 
+def _taken(raw: bytearray) -> bytes:
+    """The parser would make a copy of a bytearray, and keep both."""
+    taken = bytes(raw)
+    raw.clear()
+    return taken
+
+
 def parse_body(raw: bytearray, max_depth: int) -> Any:
     """It empties `raw`, so that the bytes are not held for as long as the request lasts."""
     too_deep = RequestError(f"The JSON is nested deeper than the limit of {max_depth} (--max-json-depth).")
+    make_way_for(len(raw))
     if raw.startswith(b"\xef\xbb\xbf"):
         del raw[:3]
     try:
-        parsed = read_json(raw)
+        parsed = read_json(_taken(raw))
     except ValueError as error:
         raise (
             too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON: {error}.")
         ) from error
-    raw.clear()
     if isinstance(parsed, dict) and len(parsed) > _MOST_FIELDS:
         raise RequestError(f"The body has over {_MOST_FIELDS:,} fields.")
     level = [[parsed]]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from service.errors import RequestError
 from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.document import Document
+from storage.document import BodyView, Document
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
 from storage.kv.segment_writer import SegmentWriter
@@ -55,11 +55,13 @@ class CollectionWriter:
     def files(self) -> SegmentWriter:
         return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant)))
 
+    def rows(self, document: Document) -> Iterator[SegmentRow]:
+        body, key = BodyView(document), partial(self.segment_keys.key, self.scope)
+        return (SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens)) for s in self.prompts.cut(document))
+
     def cut(self, document: Document) -> CutDocument:
         document = replace(document, cutting=self.catalog.cutting_for(self.scope.tenant, self.collection, document))
-        body, key = document.body, partial(self.segment_keys.key, self.scope)
-        rows = [SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens)) for s in self.prompts.cut(document)]
-        return CutDocument(document, rows)
+        return CutDocument(document, list(self.rows(document)))
 
     def missing(self, entries: Sequence[CutDocument]) -> Segments:
         return {key: row for key, row in segments_of(entries).items() if not self.files.holds(key)}

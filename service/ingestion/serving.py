@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import islice
 from typing import ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,7 @@ from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.embedding import Embedding
 from service.ingestion.entries import CollectionWriter, CutDocument, distinct, segments_of
+from storage.allocator import returning_large_blocks
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.errors import NameTooLongError, StoreError, StoreFullError
@@ -22,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _WRITING_THREADS = 64
+_CUT_AT_ONCE = 256
 
 
 class Ingestor:
@@ -35,7 +38,7 @@ class Ingestor:
 
     async def write(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For all that may wait for the store's lock, which must not use up the threads that parse requests."""
-        call = partial(function, *args, **kwargs)
+        call = returning_large_blocks()(partial(function, *args, **kwargs))
         return await asyncio.wrap_future(self._threads.submit(copy_context().run, call))
 
     def collection(self, scope: Scope, name: str) -> CollectionWriter:
@@ -66,12 +69,19 @@ class Ingestor:
         catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
         if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
             raise RequestError("The document was deleted before its turn came.")
-        entry = await self.write(writer.cut, document)
+        entry = await self._cut(writer, document)
         await self.write(catalog.claim, *place, document, entry.segments)
         for row in entry.segments.values():
             if await self._precompute(writer, [row], awaited=False):
                 await progressed()
         await self.embedding.fill(await self.write(catalog.complete, *place, document, entry.rows), awaited=False)
+
+    async def _cut(self, writer: CollectionWriter, document: Document) -> CutDocument:
+        """A few segments at a time, so that cancelling the job stops it. A long text takes a minute."""
+        entry, rows = CutDocument(document, []), writer.rows(document)
+        while some := await self.write(lambda: list(islice(rows, _CUT_AT_ONCE))):
+            entry.rows.extend(some)
+        return entry
 
     async def _precompute(self, writer: CollectionWriter, rows: Iterable[SegmentRow], *, awaited: bool) -> int:
         """Returns how many were new."""

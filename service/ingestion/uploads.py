@@ -10,9 +10,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from pydantic_core import from_json
+
 from service.errors import RequestError
 from service.ingestion.readers.records import Fields
 from service.settings import Limits
+from storage.allocator import make_way_for, returning_large_blocks
 from storage.document import Document
 
 MEMORY_BYTES = 2 << 30
@@ -65,14 +68,16 @@ class UploadReader:
             raise RequestError(message, param="file", code="invalid_file")
 
 
+@returning_large_blocks()
 def _read_result(file: Path) -> tuple[list[Document], list[str]]:
     documents, warnings = [], []
-    with file.open(encoding="utf-8", newline="\n") as lines:
-        for kind, content in map(json.loads, lines):
-            if kind == "error":
-                raise RequestError(content, param="file", code="invalid_file")
-            if kind == "warning":
-                warnings.append(content)
-            else:
-                documents.append(Document(**content | {"page_starts": tuple(content["page_starts"])}))
+    make_way_for(file.stat().st_size)
+    # `json.loads` would first make a whole line a string, and reading by lines would leave the heap full of its parts.
+    for kind, content in map(from_json, file.read_bytes().splitlines()):
+        if kind == "error":
+            raise RequestError(content, param="file", code="invalid_file")
+        if kind == "warning":
+            warnings.append(content)
+        else:
+            documents.append(Document.from_json(content))
     return documents, warnings

@@ -18,7 +18,7 @@ from itertools import pairwise
 
 from blender.model.tokenizer import Tokenizer
 from service.prompts.messages import Run, covers, joined
-from storage.document import CUTTING
+from storage.document import CUTTING, BodyView
 from storage.outline import after_space, marks_of
 
 # Best first. A cut is made where a match starts.
@@ -60,14 +60,14 @@ class _Structure:
 
 
 def cut(
-    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), rules: int = CUTTING
+    text: str | BodyView, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), rules: int = CUTTING
 ) -> Iterator[Segment]:
     """Segments of about `limit` tokens at most, in order. They cover all but the white space between them.
 
     `pages` has the places where pages start.
     """
     if rules == 1:
-        yield from _Cutter(text, tokenizer, limit, _Structure("")).segments(0, ())
+        yield from _Cutter(text[:], tokenizer, limit, _Structure("")).segments(0, ())
         return
     start = 0
     while start < len(text):

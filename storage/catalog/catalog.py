@@ -14,8 +14,9 @@ from storage.catalog.documents import Change, SegmentRow
 from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs
 from storage.catalog.learned import Learned, forget_copies
 from storage.catalog.listing import Listing, page_of
+from storage.catalog.texts import has_text
 from storage.db.database import Database
-from storage.db.schema import documents, jobs, segments
+from storage.db.schema import bytes_of, documents, jobs, segments
 from storage.db.settings import StoreSettings, change_settings
 from storage.db.sqlite import SqliteDatabase
 from storage.document import CUTTING, Document
@@ -69,18 +70,17 @@ class Catalog:
     def sizes(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, int]:
         """Their texts' bytes."""
         with self.database.transaction() as connection:
-            text = documents.c.text
-            size = sa.func.length(sa.cast(text, sa.LargeBinary)) if self.remote is None else sa.func.octet_length(text)
+            size = bytes_of(connection, documents.c.text)
             query = sa.select(documents.c.id, size).filter_by(tenant=tenant, collection=collection)
             return {row[0]: row[1] for row in connection.execute(query.where(documents.c.id.in_(ids)))}
 
     def cutting_for(self, tenant: str, collection: str, document: Document) -> int:
         """The rules to cut it by, which are older ones if its text is stored and was cut by those."""
         address = {"tenant": tenant, "collection": collection, "id": document.id}
-        older = sa.select(documents.c.text, documents.c.cutting).filter_by(**address)
+        older = sa.select(documents.c.number, documents.c.cutting).filter_by(**address)
         with self.database.transaction() as connection:
             row = connection.execute(older.where(documents.c.cutting != CUTTING)).first()
-        return int(row.cutting) if row and row.text == document.text else CUTTING
+            return int(row.cutting) if row and has_text(connection, row.number, document.text) else CUTTING
 
     def has(self, tenant: str, collection: str, document: Document, rows: Sequence[SegmentRow]) -> bool:
         """Whether `put` would change nothing."""

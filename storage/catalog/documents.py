@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from storage.catalog.learned import forget, forget_copies
+from storage.catalog.texts import body_in_pieces, has_text
 from storage.db.numbers import inserted
 from storage.db.schema import attributes, documents, learned, passages, segments
 from storage.document import Document
@@ -17,7 +18,7 @@ from storage.search import indexing
 from storage.search.filters import index_metadata
 from storage.search.indexing import Indexed, PassageRow
 
-_SEARCHED_AT_ONCE = 1 << 16  # characters
+_OVERLAP = 256  # characters, for an anchor or a short learned text
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,6 @@ def passage_rows(document: Document, rows: Sequence[SegmentRow]) -> list[Passage
 
 
 def number_if_same(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
-    """The database compares the text, of which a second copy here could take four bytes a character."""
     if (number := number_of_text(connection, tenant, collection, document)) is None:
         return None
     row = connection.execute(
@@ -62,8 +62,8 @@ def number_if_same(connection: sa.Connection, tenant: str, collection: str, docu
 def number_of_text(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
     """If the document is stored with this title and text, whatever its metadata."""
     same = {"tenant": tenant, "collection": collection, "id": document.id, "title": document.title}
-    number: int | None = connection.scalar(sa.select(documents.c.number).filter_by(**same, text=document.text))
-    return number
+    number: int | None = connection.scalar(sa.select(documents.c.number).filter_by(**same))
+    return number if number is not None and has_text(connection, number, document.text) else None
 
 
 def put_text(connection: sa.Connection, scope: Scope, collection: str, document: Document, change: Change) -> int:
@@ -75,14 +75,17 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
         "own_title": None if document.source is None else own_title(document.text, paged=bool(document.page_starts)),
         "salt": scope.salt,
     }
-    if (old := connection.execute(sa.select(documents).filter_by(**address)).first()) is None:
+    earlier = sa.select(*documents.c["number", "title", "metadata"]).filter_by(**address)
+    if (old := connection.execute(earlier).first()) is None:
         number = inserted(connection, documents, address | content)
     else:
-        if (old.title, old.text) != (document.title, document.text):
+        if is_same := has_text(connection, old.number, document.text):
+            del content["text"], content["cutting"]
+        if not is_same or old.title != document.title:
             _drop_text(connection, old.number, scope.tenant, change)
         change.drops_text |= old.metadata != document.metadata
-        content["cutting"] = old.cutting if old.text == document.text else document.cutting
-        connection.execute(documents.update().filter_by(number=(number := old.number)).values(**content))
+        # Not through `values`: SQLAlchemy caches the statement, and would keep the text with it.
+        connection.execute(documents.update().filter_by(number=(number := old.number)), content)
     index_metadata(connection, number, place_of(scope.tenant, collection), document.metadata)
     return number
 
@@ -147,6 +150,4 @@ def _drop_text(connection: sa.Connection, number: int, tenant: str, change: Chan
     change.hidden += (hidden := indexing.hide(connection, number))
     change.drops_text = True
     if not hidden:
-        body = document_of(connection.execute(sa.select(documents).filter_by(number=number)).one()).body
-        starts = range(0, len(body), _SEARCHED_AT_ONCE)
-        forget_copies(connection, place_of(tenant), (body[max(0, at - 256) : at + _SEARCHED_AT_ONCE] for at in starts))
+        forget_copies(connection, place_of(tenant), body_in_pieces(connection, number, _OVERLAP))

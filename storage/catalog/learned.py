@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Collection, Iterable
+from functools import partial
 
 import sqlalchemy as sa
 
 from storage.catalog.deletions import deletions_of
+from storage.catalog.texts import body_in_pieces
 from storage.db.database import Database
 from storage.db.numbers import among
 from storage.db.schema import anchors, documents, learned, passages
-from storage.document import Document, Passage
+from storage.document import Passage
 from storage.keys import place_of
 from storage.kv.disk_tier import DiskTier
 from storage.kv.references import in_parts, let_go, unused
@@ -19,7 +21,6 @@ from storage.search.indexing import Indexed, PassageRow, remove_passage
 
 _SHORT = 96  # characters. Such a text may have no anchors.
 _TRIVIAL = 6
-_FOLDED_AT_ONCE = 1 << 18
 
 
 class Learned:
@@ -37,9 +38,9 @@ class Learned:
             holder: dict[str, int] = {}
             if passage.collection is not None:
                 address = {"tenant": tenant, "collection": passage.collection, "id": passage.document_id}
-                row = connection.execute(sa.select(documents).filter_by(**address)).first()
-                if row and _holds(Document(row.text, title=row.title).body, passage.text):
-                    holder["document"] = row.number
+                number = connection.scalar(sa.select(documents.c.number).filter_by(**address))
+                if number is not None and _holds(connection, number, passage.text):
+                    holder["document"] = number
             elif deletions_of(connection, tenant) == deletions:
                 indexed = Indexed.of(PassageRow(passage.text, tokens), space)
                 holder["passage"] = indexed.add(connection, opening=passage.opening)
@@ -102,7 +103,10 @@ def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -
     forget(connection, among(connection, learned.c.passage, copies))
 
 
-def _holds(body: str, text: str) -> bool:
-    """Whatever its white space and escapes. Folding takes some tens of bytes for a character."""
-    wanted, starts = fold(text), range(0, len(body), _FOLDED_AT_ONCE)
-    return text in body or any(fold(body[at : at + _FOLDED_AT_ONCE + 4 * len(text)]).find(wanted) >= 0 for at in starts)
+def _holds(connection: sa.Connection, document: int, text: str) -> bool:
+    """Whatever its white space and escapes. Folding is slow, so it comes second."""
+    pieces = partial(body_in_pieces, connection, document, 4 * len(text))
+    if any(text in piece for piece in pieces()):
+        return True
+    wanted = fold(text)
+    return any(fold(piece).find(wanted) >= 0 for piece in pieces())

@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from storage.catalog.catalog import Catalog
 from storage.db.schema import FORMAT, documents, files, learned, passages, segments
 from storage.db.sqlite import CATALOG
-from storage.errors import StoreFullError
 from storage.kv.disk_tier import ASIDE
 from storage.kv.references import in_parts, unused
 
@@ -97,8 +96,7 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
     """Removes files that nothing uses or that were set aside, and corrects the ledger."""
     disk, removed, freed = catalog.disk, 0, 0
     disk.clear_incoming()
-    with suppress(StoreFullError):
-        disk.make_free(0)
+    disk.regain_headroom()
     for stray in disk.root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
         stray.unlink(missing_ok=True)
     names = sorted(_names(catalog))

@@ -38,14 +38,13 @@ class SqliteDatabase(Database):
             self.headroom = Headroom(store)
         except OSError as error:
             raise StoreError(f"The store {store} cannot be opened: {error.strerror}.") from error
-        if self.headroom.is_exhausted:
-            self.headroom.release_reserve()
+        self.headroom.release_reserve_if_exhausted()
         self._lock = filelock.FileLock(store.absolute() / "lock")
         url = sa.URL.create("sqlite", database=str(store / CATALOG))
         # Parameters are users' text, which must not reach a log through an error.
-        self._engine = sa.create_engine(
-            url, connect_args={"timeout": _BUSY_SECONDS}, hide_parameters=True, max_overflow=-1
-        )
+        # A cached statement would keep its last ones, which may be a whole document on each connection.
+        options = {"timeout": _BUSY_SECONDS, "cached_statements": 0}
+        self._engine = sa.create_engine(url, connect_args=options, hide_parameters=True, max_overflow=-1)
         sa.event.listen(self._engine, "connect", self._configure)
         try:
             try:
@@ -120,8 +119,7 @@ class SqliteDatabase(Database):
         with self.lock():
             if self.headroom.free < self.headroom.margin // 2:
                 self.evict()
-            if self.headroom.is_exhausted:
-                self.headroom.release_reserve()
+            self.headroom.release_reserve_if_exhausted()
             with self.transaction() as connection:
                 yield connection
 

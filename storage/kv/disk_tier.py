@@ -40,7 +40,7 @@ class DiskTier:
         self._owners: dict[str, Owner] = {}
         self._unsettled: set[str] = set()
         self.headroom, self.evictions = database.headroom, 0
-        database.evict = self._evict_for_catalog
+        database.evict = self.regain_headroom
 
     def check(self) -> None:
         self._database.check()
@@ -169,8 +169,7 @@ class DiskTier:
     def trim(self, *, each_tenant: bool = False) -> None:
         """`each_tenant` is for when their cap may have been lowered."""
         with self._database.lock():
-            if self.headroom.is_exhausted:
-                self.headroom.release_reserve()
+            self.headroom.release_reserve_if_exhausted()
             with self._database.transaction() as connection:
                 cap = read_settings(connection).max_tenant_size if each_tenant else None
                 tenants = [] if cap is None else ledger.tenants_over(connection, cap)
@@ -202,7 +201,8 @@ class DiskTier:
         if self.headroom.lacking(size):
             self._evict(size, owner, lambda plan: plan.on_disk(self.headroom.lacking(size)))
 
-    def _evict_for_catalog(self) -> None:
+    def regain_headroom(self) -> None:
+        """As far as evicting can."""
         with suppress(StoreFullError):
             self.make_free(0)
 

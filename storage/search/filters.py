@@ -11,7 +11,7 @@ import struct
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from itertools import count
 from typing import Any, Literal
 
@@ -124,12 +124,12 @@ def parse_filter(given: Any) -> Filter:
 
 def matching(connection: sa.Connection, wanted: Filter, tenant: str, collections: Sequence[str]) -> np.ndarray:
     """The numbers of the documents that pass."""
-    shelves, everything = [place_of(tenant, name) for name in collections], list[np.ndarray]()
+    shelves = [place_of(tenant, name) for name in collections]
 
+    @cache
     def all_documents() -> np.ndarray:
         own = (documents.c.tenant == tenant, documents.c.collection.in_(collections))
-        everything[:] = everything or [numbers_of(connection, documents.c.number, *own)]
-        return everything[0]
+        return numbers_of(connection, documents.c.number, *own)
 
     def evaluate(part: Filter | Comparison) -> np.ndarray:
         if isinstance(part, Filter):

@@ -53,6 +53,7 @@ def test_it_answers_as_a_folders_catalog_does(address, tmp_path):
             [catalog.page("t\0", "c", f"{name}\0", 3) for name in sorted(odd)],
             list(catalog.listings("t\0", "c")),
             catalog.get("t\0", "c", sorted(odd)),
+            [catalog.has("t\0", "c", *entry(document)) for document in documents],
             catalog.collections("t\0"),
             [search(catalog, text, 4, ("t\0", ["c"])) for text in ("How many cars fit the Petrel?", "ferry", "?")],
             sorted(catalog.passages.anchored([place_of("t\0")], hashes), key=repr),

@@ -103,3 +103,9 @@ def test_tokenising_in_parts_gives_the_tokens_of_the_whole(tokenizer, monkeypatc
     assert [pair for part in parts for pair in zip(part.ids, part.ranges, strict=True)] == list(
         zip(whole.ids, whole.ranges, strict=True)
     )
+
+
+def test_a_title_is_not_taken_for_a_heading_when_front_matter_follows_it():
+    document = Document("---\ntitle: Fares\n---\nAll fares.\n\n# Cars\n\nA car is 20.", title="Fares")
+    places = list(locate(document, parts := document.body.split("\n\n", 1)))
+    assert [(place.start, place.heading) for place in places] == [(0, None), (len(parts[0]) + 2, "Cars")]

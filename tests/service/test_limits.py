@@ -3,11 +3,14 @@
 import asyncio
 import json
 import random
+import threading
+from unittest.mock import Mock
 
 import pytest
 
 from service.errors import RequestError
 from service.http import intake, parsing
+from service.ingestion.serving import Ingestor
 from service.settings import Limits, ServerSettings
 from storage.catalog import listing
 from storage.catalog.catalog import Catalog
@@ -59,3 +62,24 @@ def test_long_metadata_makes_for_shorter_pages_that_still_hold_every_document(tm
     page, has_more = catalog.page("default", "c", "", 100)
     assert (len(page), has_more, len(list(catalog.listings("default", "c")))) == (2, True, 5)
     catalog.close()
+
+
+def test_cancelling_a_job_stops_the_cutting_of_its_text():
+    begun, cancelled, left = threading.Event(), threading.Event(), iter(range(100_000))
+
+    def rows(_):
+        begun.set()
+        assert cancelled.wait(60)
+        yield from left
+
+    async def story():
+        ingestor = Ingestor(Mock(), Mock(get=lambda *_: {"d": Document("Long.")}))
+        job = asyncio.create_task(ingestor.complete(Mock(rows=rows), "d", Mock()))
+        assert await asyncio.to_thread(begun.wait, 60)
+        job.cancel()
+        await asyncio.wait([job])
+        cancelled.set()
+        ingestor._threads.shutdown()
+
+    asyncio.run(story())
+    assert 0 < next(left) < 1000

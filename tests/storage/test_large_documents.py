@@ -1,5 +1,8 @@
 """A large document is indexed and removed a few passages at a time, and nobody sees it half done."""
 
+import gc
+import random
+import sys
 from contextlib import closing, contextmanager
 from itertools import pairwise
 from unittest.mock import Mock
@@ -7,9 +10,10 @@ from unittest.mock import Mock
 import pytest
 import sqlalchemy as sa
 
+from storage.catalog import texts as stored_texts
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.db.schema import anchors, passages, postings
-from storage.document import Document
+from storage.db.schema import anchors, documents, passages, postings
+from storage.document import BodyView, Document
 from storage.errors import StoreFullError
 from storage.keys import Scope, place_of
 from storage.search import indexing
@@ -116,3 +120,44 @@ def test_tenants_jobs_take_turns(catalog):
         order.append(step.scope.tenant + step.document)
         catalog.jobs.finish_step(step, None)
     assert order == ["a0", "b0", "a1", "b1", "a2"]
+
+
+def odd_text(chance, least, most):
+    return "".join(chance.choices("ab \n\0\1é\u201d\N{SHIP}", k=chance.randint(least, most)))
+
+
+def test_a_view_of_a_body_reads_as_the_body_does():
+    chance = random.Random(0)
+    for _ in range(500):
+        document = Document(odd_text(chance, 1, 12), title=odd_text(chance, 0, 6))
+        view, body, part = BodyView(document), document.body, odd_text(chance, 1, 2)
+        start, end = chance.randint(0, 20), chance.randint(0, 20)
+        assert (len(view), view[start:end], view[:]) == (len(body), body[start:end], body)
+        assert view.find(part, start) == body.find(part, start)
+
+
+def test_a_stored_text_is_compared_and_searched_across_its_pieces(catalog, monkeypatch):
+    monkeypatch.setattr(stored_texts, "_PIECE", 7)
+    chance = random.Random(0)
+    for _ in range(40):
+        document = Document(text := odd_text(chance, 1, 40), "d", odd_text(chance, 0, 6) or None)
+        catalog.put_texts(Scope(), "c", [document])
+        with catalog.database.transaction() as connection:
+            number = connection.scalar(sa.select(documents.c.number))
+            others = (text, text[:-1], f"{text}a", f"{text[:-1]}z", f"z{text[1:]}")
+            assert [stored_texts.has_text(connection, number, other) for other in others] == [True, *[False] * 4]
+            pieces = list(stored_texts.body_in_pieces(connection, number, 5))
+        assert all(piece in document.body for piece in pieces)
+        assert all(any(document.body[at : at + 5] in piece for piece in pieces) for at in range(len(document.body)))
+
+
+def test_the_catalog_keeps_no_hold_on_a_text_that_it_has_been_given(catalog):
+    for word in ("ferry", "trawler"):  # it is added, and then replaced
+        document, segments = entry(word)
+        references = sys.getrefcount(document.text)
+        catalog.put_texts(Scope("t"), "c", [document])
+        catalog.complete("t", "c", document, segments)
+        catalog.put("t", "c", [(document, segments)])
+        gc.collect()
+        after = sys.getrefcount(document.text)
+        assert after == references

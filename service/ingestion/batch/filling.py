@@ -198,8 +198,7 @@ def _in_parts(group: Sequence[Item], send: Callable[[Sequence[Item]], None]) -> 
 
 def _unspool(line: str) -> Item:
     found = json.loads(line)
-    document = found.pop("document")
-    return Item(Document(**document | {"page_starts": tuple(document["page_starts"])}), **found)
+    return Item(Document.from_json(found.pop("document")), **found)
 
 
 def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
