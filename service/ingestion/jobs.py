@@ -77,11 +77,14 @@ class JobRunner:
                 await self._write(count, step, step.attempts + 1)
             idle = False
 
+        async def work() -> None:
+            if await self._write(self._catalog.jobs.is_wanted, step):  # an earlier cancel found no attempt to stop
+                await self._ingestor.complete(writer, step.document, progressed)
+
         writer, self._outlived = self._ingestor.collection(step.scope, step.collection), (step.number, step.position)
         await self._write(count, step, step.attempts + _WITHOUT_PROGRESS)
         try:
-            work = self._ingestor.complete(writer, step.document, progressed)
-            task = await self._attempts.run((step.scope.tenant, step.job), work)
+            task = await self._attempts.run((step.scope.tenant, step.job), work())
         except asyncio.CancelledError:
             with suppress(StoreError):
                 await self._write(count, step, 0)

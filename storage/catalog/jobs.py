@@ -107,6 +107,11 @@ class Jobs:
         scope = Scope(row.tenant, row.salt)
         return Step(row.id, row.number, row.position, scope, row.collection, row.document, row.attempts)
 
+    def is_wanted(self, step: Step) -> bool:
+        own = sa.select(job_documents).filter_by(job=step.number, position=step.position)
+        with self._database.transaction() as connection:
+            return bool(connection.scalar(sa.select(own.exists())))
+
     def set_attempts(self, step: Step, attempts: int) -> None:
         own = job_documents.update().filter_by(job=step.number, position=step.position)
         with self._database.writing() as connection:

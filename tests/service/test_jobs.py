@@ -1,8 +1,13 @@
 """Background precompute on a real server."""
 
+import asyncio
 import shutil
 from contextlib import closing
+from unittest.mock import AsyncMock, Mock
 
+import pytest
+
+from service.ingestion.jobs import JobRunner
 from service.measure.evaluation.questions import sample_documents
 from storage.catalog.catalog import Catalog
 from storage.document import Document
@@ -104,3 +109,25 @@ def test_an_attempt_is_on_record_while_a_job_works_and_not_after_an_orderly_stop
         until(lambda: files(tmp_path))
         until(lambda: attempts() == 1)
     assert attempts() == 0
+
+
+@pytest.mark.parametrize("after", ["start_step", "set_attempts"])
+def test_a_job_that_is_cancelled_just_as_it_is_taken_up_is_not_worked_on(tmp_path, after):
+    async def story(catalog):
+        first, _ = (catalog.put_texts(Scope(), "c", [Document("Text.", name)]) for name in ("cancelled", "next"))
+        begun = asyncio.Queue()
+
+        async def write(function, *arguments):
+            result = function(*arguments)
+            if function.__name__ == after:
+                await runner.cancel("default", first.id)
+            return result
+
+        ingestor = Mock(catalog=catalog, engine=AsyncMock(), write=write, complete=lambda _, name, __: begun.put(name))
+        running = asyncio.create_task((runner := JobRunner(ingestor, shared=False)).run())
+        name = await asyncio.wait_for(begun.get(), 60)
+        running.cancel()
+        return name
+
+    with closing(Catalog(tmp_path)) as catalog:
+        assert asyncio.run(story(catalog)) == "next"
