@@ -14,9 +14,9 @@ from storage.catalog.documents import Change, SegmentRow
 from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs
 from storage.catalog.learned import Learned, forget_copies
 from storage.catalog.listing import Listing, page_of
-from storage.catalog.texts import has_text
+from storage.catalog.texts import has_text, size_of_text
 from storage.db.database import Database
-from storage.db.schema import bytes_of, documents, jobs, segments
+from storage.db.schema import documents, jobs, segments
 from storage.db.settings import StoreSettings, change_settings
 from storage.db.sqlite import SqliteDatabase
 from storage.document import CUTTING, Document
@@ -70,8 +70,7 @@ class Catalog:
     def sizes(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, int]:
         """Their texts' bytes."""
         with self.database.transaction() as connection:
-            size = bytes_of(connection, documents.c.text)
-            query = sa.select(documents.c.id, size).filter_by(tenant=tenant, collection=collection)
+            query = sa.select(documents.c.id, size_of_text(connection)).filter_by(tenant=tenant, collection=collection)
             return {row[0]: row[1] for row in connection.execute(query.where(documents.c.id.in_(ids)))}
 
     def cutting_for(self, tenant: str, collection: str, document: Document) -> int:

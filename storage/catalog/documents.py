@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,7 +22,7 @@ from storage.search.indexing import Indexed, PassageRow
 _OVERLAP = 256  # characters, for an anchor or a short learned text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SegmentRow:
     text: str
     tokens: int
@@ -115,8 +116,9 @@ def put_segments(
 
 def is_cut_so(connection: sa.Connection, number: int, rows: Sequence[PassageRow]) -> bool:
     cut = sa.select(*passages.c["text", "tokens", "start", "heading", "page"]).filter_by(document=number)
-    found = connection.execute(cut.order_by(passages.c.number))
-    return [PassageRow(text, tokens, Location(*place)) for text, tokens, *place in found] == list(rows)
+    with connection.execute(cut.order_by(passages.c.number)) as found:
+        stored = (PassageRow(text, tokens, Location(*place)) for text, tokens, *place in found)
+        return all(one == other for one, other in zip_longest(stored, rows))
 
 
 def keys_of(connection: sa.Connection, number: int) -> set[str]:

@@ -21,24 +21,14 @@ class _WithoutNul(sa.TypeDecorator[str]):
         return value and re.sub("\1([\1\2])", lambda escape: chr(ord(escape[1]) - 1), value)
 
 
-class _Utf8WithoutNul(sa.TypeDecorator[bytes]):
+class Utf8WithoutNul(sa.TypeDecorator[bytes]):
+    """Such a text, read as bytes."""
+
     impl = sa.LargeBinary()
     cache_ok = True
 
     def process_result_value(self, value: bytes | None, dialect: sa.Dialect) -> bytes | None:
         return value and re.sub(b"\1([\1\2])", lambda escape: bytes([escape[1][0] - 1]), value)
-
-
-def utf8_of(connection: sa.Connection, text: sa.ColumnElement[str]) -> sa.ColumnElement[bytes]:
-    if connection.dialect.name == "sqlite":
-        return sa.cast(text, sa.LargeBinary)
-    return sa.func.convert_to(text, "UTF8", type_=_Utf8WithoutNul())
-
-
-def bytes_of(connection: sa.Connection, text: sa.ColumnElement[str]) -> sa.ColumnElement[int]:
-    """PostgreSQL knows it without reading the text."""
-    is_sqlite = connection.dialect.name == "sqlite"
-    return sa.func.length(utf8_of(connection, text)) if is_sqlite else sa.func.octet_length(text)
 
 
 class _Bits(sa.TypeDecorator[bytes]):

@@ -108,11 +108,11 @@ class SqliteDatabase(Database):
             with self._engine.begin() as connection:
                 yield connection
             self.check()
-        except DBAPIError as error:
-            name = getattr(error.orig, "sqlite_errorname", "")
+        except (DBAPIError, sqlite3.Error) as error:
+            name = getattr(cause := getattr(error, "orig", error), "sqlite_errorname", "")
             full = name == "SQLITE_FULL" or (name.startswith("SQLITE_IOERR") and self.headroom.is_exhausted)
             kind = StoreFullError if full else StoreError
-            raise kind(f"The catalog of the store {self.root} cannot be used: {error.orig}.") from error
+            raise kind(f"The catalog of the store {self.root} cannot be used: {cause}.") from error
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:

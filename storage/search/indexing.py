@@ -24,7 +24,7 @@ _PASSAGES_A_TURN = 16
 _BYTES_A_CHARACTER = 8  # in the catalog, with the indexes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PassageRow:
     text: str
     tokens: int

@@ -146,6 +146,7 @@ def test_a_stored_text_is_compared_and_searched_across_its_pieces(catalog, monke
             number = connection.scalar(sa.select(documents.c.number))
             others = (text, text[:-1], f"{text}a", f"{text[:-1]}z", f"z{text[1:]}")
             assert [stored_texts.has_text(connection, number, other) for other in others] == [True, *[False] * 4]
+            assert not stored_texts.has_text(connection, number + 1, text)
             pieces = list(stored_texts.body_in_pieces(connection, number, 5))
         assert all(piece in document.body for piece in pieces)
         assert all(any(document.body[at : at + 5] in piece for piece in pieces) for at in range(len(document.body)))
