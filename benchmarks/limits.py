@@ -12,7 +12,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -23,8 +25,11 @@ from benchmarks.limit_cases import Case, Cases, chat
 from service.runtime.child_server import child_server
 
 
-def _memory(process: Path, name: str) -> int:
-    return 1024 * int(process.joinpath("status").read_text().partition(f"{name}:")[2].split()[0])
+def _memory(process: Path) -> list[int]:
+    """Resident bytes: the peak since the last call, the present ones, and those of them that are mapped files."""
+    status = process.joinpath("status").read_text()
+    process.joinpath("clear_refs").write_text("5")
+    return [1024 * int(status.partition(f"{name}:")[2].split()[0]) for name in ("VmHWM", "VmRSS", "RssFile")]
 
 
 def _cpu_seconds(process: Path) -> float:
@@ -34,21 +39,37 @@ def _cpu_seconds(process: Path) -> float:
     )
 
 
+@dataclass
+class _Worst:
+    added_bytes: int = 0
+    health_seconds: float = 0
+
+
 @contextmanager
-def _watching_health(url: str) -> Iterator[list[float]]:
-    waits, done = [0.0], threading.Event()
+def _watching(process: Path, url: str, idle: list[int]) -> Iterator[_Worst]:
+    """The system may drop pages of libraries at any time. That does not count as memory saved."""
+    worst, done, (_, idle_bytes, idle_files), files = _Worst(), threading.Event(), idle, _memory(process)[2]
 
     def watch() -> None:
+        nonlocal files
         with httpx.Client(trust_env=False, timeout=None) as client:
-            while not done.wait(0.05):
-                waits.append(client.get(f"{url}/health").raise_for_status().elapsed.total_seconds())
+            while True:
+                is_last = done.wait(0.05)
+                waited = client.get(f"{url}/health").raise_for_status().elapsed.total_seconds()
+                before, (peak, _, files) = files, _memory(process)
+                dropped = max(0, idle_files - max(before, files))
+                worst.added_bytes = max(worst.added_bytes, peak + dropped - idle_bytes)
+                worst.health_seconds = max(worst.health_seconds, waited)
+                if is_last:
+                    return
 
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        yield waits
-    finally:
-        done.set()
-        watcher.join()
+    with ThreadPoolExecutor(1) as thread:
+        watcher = thread.submit(watch)
+        try:
+            yield worst
+        finally:
+            done.set()
+        watcher.result()
 
 
 def _files(store: str) -> int:
@@ -66,14 +87,13 @@ def _measure(model: str, names: list[str], *, wide: bool, largest: bool) -> None
     ):
         process, (method, path, sent) = Path(f"/proc/{server.process.pid}"), chat()
         client.request(method, path, **sent)
-        idle, cases = _memory(process, "VmRSS"), Cases(client, wide=wide)
+        idle, cases = _memory(process), Cases(client, wide=wide)
         every: dict[str, Case] = cases.apart() | cases.in_turn()
         for size, name in product(every[names[0]][0][-1 if largest else 0 :], names):
             method, path, sent = every[name][1](size)
             time.sleep(2)  # for a cancelled job to let go of its text
-            process.joinpath("clear_refs").write_text("5")  # which resets the peak
             cpu = _cpu_seconds(process)
-            with _watching_health(server.url) as waits:
+            with _watching(process, server.url, idle) as worst:
                 if (answer := client.request(method, path, **sent)).status_code == 202:
                     job, before = f"/v1/jobs/{answer.json()['id']}", _files(store)
                     if is_whole:
@@ -81,8 +101,8 @@ def _measure(model: str, names: list[str], *, wide: bool, largest: bool) -> None
                     while _files(store) <= before and client.get(job).json()["status"] in ("queued", "running"):
                         time.sleep(0.1)  # until it has cut its text and begun to compute
                     client.post(f"{job}/cancel")
-            figures = {"status": answer.status_code, "MB": round((_memory(process, "VmHWM") - idle) / 1e6)}
-            times = {"cpu s": round(_cpu_seconds(process) - cpu, 2), "health s": round(max(waits), 2)}
+            figures = {"status": answer.status_code, "MB": round(worst.added_bytes / 1e6)}
+            times = {"cpu s": round(_cpu_seconds(process) - cpu, 2), "health s": round(worst.health_seconds, 2)}
             print(json.dumps({"case": name, "size": size} | figures | times), flush=True)
 
 
