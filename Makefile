@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu lint install
+.PHONY: run serving test test-gpu lint install
 
 # Options for `kvblend serve` go in ARGS, as in: make run ARGS="--port 8080"
 run: .venv/serving
@@ -22,6 +22,8 @@ lint: install
 	$(BIN)/lint-imports
 
 install: .venv/installed
+
+serving: .venv/serving
 
 # Serving needs neither Ray nor the development tools.
 .venv/serving: pyproject.toml constraints.txt
