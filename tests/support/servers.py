@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -85,10 +85,12 @@ def terminate_unnoticed(process):
         return process.terminate()
     tasks = Path(f"/proc/{process.pid}/task")
     until(lambda: "(sleeping)" in (tasks / str(process.pid) / "status").read_text())
-    others = (task for task in tasks.iterdir() if task.name != str(process.pid))
-    blocked = {int(task.name): (task / "status").read_text().partition("SigBlk:")[2].split()[0] for task in others}
-    willing = (thread for thread, mask in blocked.items() if not int(mask, 16) >> (signal.SIGTERM - 1) & 1)
-    return os.kill(min(willing), signal.SIGTERM)
+    for thread in sorted({int(task.name) for task in tasks.iterdir()} - {process.pid}):
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+            blocked = int((tasks / str(thread) / "status").read_text().partition("SigBlk:")[2].split()[0], 16)
+            if not blocked >> (signal.SIGTERM - 1) & 1:
+                return os.kill(thread, signal.SIGTERM)
+    raise AssertionError("No other thread takes the signal.")
 
 
 def learning_done(client):
