@@ -168,6 +168,35 @@ def test_sheets_keep_their_columns_and_show_values_as_excel_does(tmp_path):
     )
 
 
+def test_a_sheets_numbers_keep_their_leading_zeros_and_their_units(tmp_path):
+    cases = [
+        ("00000", 2134, "02134"),
+        ("00000", 1234567, "1234567"),
+        ("00000\\-0000", 21340001, "02134-0001"),
+        ('"A0-"000', 7, "A0-007"),
+        ('0.0" kg"', 3.25, "3.25 kg"),
+        ('#,##0\\ "km";\\-#,##0\\ "km"', -1200, "-1200 km"),
+        ('0" up";0" down"', -5, "-5"),
+        ('#,##0,"k"', 1200, "1200"),
+        ("00000", "none", "none"),
+        ("0.00", 1.5, "1.5"),
+    ]
+    book = openpyxl.Workbook()
+    for row, (code, value, _) in enumerate(cases, 1):
+        book.active.append(["a", value])
+        book.active.cell(row, 2).number_format = code
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx").text.splitlines()[2:] == [f"| a | {text} |" for *_, text in cases]
+
+
+def test_a_formula_without_a_saved_result_is_reported(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Sum", "=1+1"])
+    book.save(tmp_path / "a.xlsx")
+    _, (problem,) = scan(tmp_path / "a.xlsx")
+    assert (problem.is_warning, "formulas without saved results" in problem.message) == (True, True)
+
+
 def test_a_book_is_read_in_its_spines_order(tmp_path):
     page = '<html xmlns="http://www.w3.org/1999/xhtml"><head><title/></head><body><h1>{}</h1><p>{}</p></body></html>'
     items = "".join(f'<item id="{n}" href="{n}.xhtml" media-type="application/xhtml+xml"/>' for n in "ab")

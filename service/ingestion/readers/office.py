@@ -12,6 +12,7 @@ from lxml import etree
 
 from service.ingestion.readers.converter import Writer, convert
 from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.number_formats import shown
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled, within
 
@@ -19,6 +20,7 @@ _BACKENDS = {"docx": "MsWord", "pptx": "MsPowerpoint", "xlsx": "MsExcel"}
 _SCRIPTS = {"superscript": RAISED, "subscript": LOWERED}
 _OFF = ("0", "false", "off", "noStrike")
 _SHIFTED_CHARACTERS = 4  # a longer run that is moved off the line is layout
+_LONGEST_FORMAT = 255  # as in Excel
 _NOTES = {"footnote": "", "endnote": "e"}
 _WITH_TEXT = re.compile(
     r"word/(document\d*|footnotes|endnotes)\.xml|ppt/(notesS|s)lides/[^/]+\.xml|xl/(sharedStrings|worksheets/[^/]+)\.xml"
@@ -26,11 +28,13 @@ _WITH_TEXT = re.compile(
 _PARSER = etree.XMLParser(resolve_entities=False, huge_tree=True)
 
 
-def read_office(file: Path, kind: str) -> Converted:
+def read_office(file: Path, kind: str, warnings: list[str]) -> Converted:
     name, styles = _BACKENDS[kind], _Styles()
     repack(file, kind, styles.note)
     backend = getattr(import_module(f"docling.backend.{name.lower()}_backend"), f"{name}DocumentBackend")
     document = convert(repack(file, kind, styles.rewrite), kind, backend)
+    if styles.unsaved_formulas:
+        warnings.append("has formulas without saved results, which are read as empty; open it and save it again")
     writer = Writer(document, with_notes=kind == "pptx")
     if kind != "pptx":
         return Converted(spelled(writer.text(document.body)))
@@ -59,11 +63,13 @@ def _marks(properties: Iterable[Any]) -> list[str]:
 
 
 class _Styles:
-    """The styles that raise, lower or strike text, and the notes' numbers as a reader sees them."""
+    """The styles that raise, lower or strike text, number formats, and the notes' numbers as a reader sees them."""
 
     def __init__(self) -> None:
         self._character: dict[str | None, list[Any]] = {}
         self._struck_cells: set[str] = set()
+        self._number_formats: dict[str, str] = {}
+        self.unsaved_formulas = False
         self._numbers: dict[str, dict[str | None, int]] = {kind: {} for kind in _NOTES}
 
     def note(self, name: str, content: bytes, _: Collection[str]) -> bytes:
@@ -73,7 +79,9 @@ class _Styles:
         elif name == "xl/styles.xml":
             root = etree.fromstring(content, _PARSER)
             fonts = {str(n) for n, font in enumerate(root.iterfind("{*}fonts/{*}font")) if STRUCK in _marks([font])}
-            formats = enumerate(root.iterfind("{*}cellXfs/{*}xf"))
+            formats = list(enumerate(root.iterfind("{*}cellXfs/{*}xf")))
+            codes = {one.get("numFmtId"): one.get("formatCode", "") for one in root.iterfind("{*}numFmts/{*}numFmt")}
+            self._number_formats = {str(n): codes.get(own.get("numFmtId"), "")[:_LONGEST_FORMAT] for n, own in formats}
             self._struck_cells = {str(n) for n, own in formats if own.get("fontId") in fonts}
         elif re.fullmatch(r"word/document\d*\.xml", name) and b"noteReference" in content:
             root = etree.fromstring(content, _PARSER)
@@ -97,8 +105,7 @@ class _Styles:
                 control[:], control.tag = control.findall("{*}sdtContent/*"), "unwrapped"
         etree.strip_tags(root, "unwrapped", "{*}moveTo", "{*}customXml", "{*}dir", "{*}bdo")
         for cell in root.iter("{*}c") if name.startswith("xl/") else ():
-            if cell.get("s") in self._struck_cells:  # as text, a number or a date would lose its format
-                cell[:] = []
+            self._rewrite_cell(cell)
         for run in root.iter("{*}r"):
             self._mark(run)
         for kind, prefix in _NOTES.items():
@@ -111,6 +118,16 @@ class _Styles:
                 )
                 one.attrib.clear()
         return bytes(etree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+    def _rewrite_cell(self, cell: Any) -> None:
+        value, style, is_number = cell.findtext("{*}v"), cell.get("s", "0"), cell.get("t", "n") == "n"
+        if style in self._struck_cells:  # as text, a number or a date would lose its format
+            cell[:] = []
+        elif is_number and not value:
+            self.unsaved_formulas |= cell.find("{*}f") is not None
+        elif is_number and (code := self._number_formats.get(style)) and (text := shown(value, code)):
+            cell.set("t", "str")
+            cell.find("{*}v").text = text
 
     def _mark(self, run: Any) -> None:
         named = [own for style in run.iterfind("{*}rPr/{*}rStyle") for own in self._character.get(_value(style), ())]

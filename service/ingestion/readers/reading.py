@@ -115,7 +115,7 @@ def _whole(file: Path, suffix: str, encoding: str | None, warnings: list[str]) -
     if suffix in _OFFICE:
         from service.ingestion.readers.office import read_office
 
-        return read_office(file, suffix[1:])
+        return read_office(file, suffix[1:], warnings)
     with open_text(file, encoding, warnings) as stream:
         return Converted(stream.read().rstrip().lstrip("\n"))
 
