@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 from storage.document import BodyView, Document
 
-# Every repeat is bounded or possessive, so the time is linear. A fence that is never closed runs to the text's end.
+# Every repeat is bounded or possessive, so the time is linear.
 _MARKS = re.compile(
     r"""
     \A---\r?\n (?P<front>(?:[^\n]*+\n){1,100}?) ---\r?$
-    | ^[ \t]*+ (?P<fence>`{3,}+|~{3,}+) [^\n`]*+ \n (?s:.*?) (?:^[ \t]*+ (?P=fence) [`~]*+ [ \t\r]*+ $|\Z)
+    | ^[ \t]*+ (?P<fence>`{3,}+|~{3,}+) [^\n`]*+ \n
     | ^(?:\#{1,6}+|={1,6}+) [ \t]++ (?P<opened>\S[^\n]{0,255}+) $
     | ^(?:={3,}+\r?\n)? (?P<underlined>\w[^\n|]{0,255}+) \n (?:={3,}+|-{3,}+|~{3,}+|\^{3,}+) [ \t\r]*+ $
     | ^[^\n|]*+ \| [^\n]*+ (?:\n [^\n|]*+ \| [^\n]*+)++
     """,
     re.MULTILINE | re.VERBOSE,
 )
+_CLOSING = re.compile(r"[ \t]*+([`~]++)[ \t\r]*+")
+_LINE = re.compile(r"[^\n]++")
 _FRONT_TITLE = re.compile(r"^title:[ \t]*+(\S.{0,255})", re.MULTILINE)
 _SPACE = re.compile(r"\s*+")
 _TITLE_WITHIN, _LONGEST_TITLE = 1 << 13, 120
@@ -42,10 +44,23 @@ class Location:
 
 
 def marks_of(text: str) -> Iterator[Mark]:
-    for found in _MARKS.finditer(text):
-        words = (found["opened"] or found["underlined"] or "").split()
-        words = words[:-1] if len(words) > 1 and not words[-1].strip("#=") else words
-        yield Mark(*found.span(), " ".join(words) or None)
+    """A line at a time: one search through a long text would hold the GIL for seconds."""
+    at = 0
+    while line := _LINE.search(text, at):
+        at = line.end()
+        if found := _MARKS.match(text, line.start()):
+            at = _end_of_code(text, found["fence"], found.end()) if found["fence"] else found.end()
+            words = (found["opened"] or found["underlined"] or "").split()
+            words = words[:-1] if len(words) > 1 and not words[-1].strip("#=") else words
+            yield Mark(found.start(), at, " ".join(words) or None)
+
+
+def _end_of_code(text: str, fence: str, start: int) -> int:
+    """A fence that is never closed runs to the text's end."""
+    for line in _LINE.finditer(text, start):
+        if (closing := _CLOSING.fullmatch(text, *line.span())) and closing[1].startswith(fence):
+            return line.end()
+    return len(text)
 
 
 def after_space(text: str, at: int) -> int:
