@@ -13,7 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _LARGE_BLOCK, _MOST_MAPPED = 1 << 20, 1 << 16
 _USUAL_THRESHOLDS, _WHILE_IMPORTING = gc.get_threshold(), 200_000
 
-_text_work, _counting = 0, threading.Lock()
+_text_work, _counting = 0, threading.RLock()  # the collector may end an abandoned request at any point
 
 
 def keep_freed_memory() -> None:

@@ -151,7 +151,9 @@ def test_calibrate_fits_on_a_store_says_how_long_it_takes_warns_and_resumes(llam
     assert first.stdout == again.stdout
     assert json.loads(first.stdout)["profile"] == json.loads((tmp_path / "p.json").read_text())
     kept = sorted((tmp_path / "kvblend-eval" / "cache" / "trials").iterdir())
-    assert int(re.search(r"(\d+) results came from earlier runs", again.stderr)[1]) >= len(kept) > 20
+    assert len(kept) > 20
+    resumed = [int(re.search(r"(\d+) results came from earlier runs", run.stderr)[1]) for run in (first, again)]
+    assert resumed == [0, len(kept)]
     assert "There is no store in" in command(*line, "--store", tmp_path / "typo", cwd=tmp_path).stderr
 
 

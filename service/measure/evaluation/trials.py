@@ -24,10 +24,19 @@ class Trials:
     """A result is reused only with the same code, machine, model, settings and prompt."""
 
     def __init__(self, study: Study, references: References) -> None:
-        self.resumed = 0
+        self._was_there: dict[Path, bool] = {}
         self._folder, self._references = study.cache / "trials", references
         machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS"))
         self._setup = (_code_hash(), machine, study.reference_dtype)
+
+    @property
+    def resumed(self) -> int:
+        """How many of the results that were asked for came from earlier runs."""
+        return sum(self._was_there.values())
+
+    def _has(self, path: Path) -> bool:
+        self._was_there.setdefault(path, found := path.exists())
+        return found
 
     def get(
         self,
@@ -46,8 +55,7 @@ class Trials:
         paths = {
             case: self._folder / f"{_hash((setup, _resolved(settings, runtime, case), case))}.json" for case in cases
         }
-        missing = [case for case, path in paths.items() if not path.exists()]
-        self.resumed += len(paths) - len(missing)
+        missing = [case for case, path in paths.items() if not self._has(path)]
         advance(len(cases) - len(missing))
         for case, trial in run_trials(
             runtime, self._ready(runtime, missing, settings), settings, with_answer=with_answer
@@ -60,9 +68,7 @@ class Trials:
         """For a measurement of the model and its stored KV, which the profile has no part in."""
         identity = (self._setup, runtime.model.fingerprint, describe(runtime.model), runtime.segment_keys.recipe)
         path = self._folder / f"{_hash((identity, runtime.segment_keys.kv_dtype, name))}.safetensors"
-        if path.exists():
-            self.resumed += 1
-        else:
+        if not self._has(path):
             write_atomically(path, regression.serialize(measure()))
         return regression.deserialize(path.read_bytes())
 
