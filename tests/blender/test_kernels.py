@@ -1,16 +1,11 @@
 """Each set of kernels against float64 arithmetic written out in full."""
 
-import functools
-import platform
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from blender.kernels.choice import choose_kernels
-from blender.kernels.cpu.compiler import load_library
-from blender.kernels.cpu.native import NativeKernels
 from blender.kernels.interface import (
     BlockSearch,
     DecodeMetadata,
@@ -21,23 +16,10 @@ from blender.kernels.interface import (
     Scoring,
     Shift,
 )
-from blender.kernels.plain import PlainKernels
 from blender.kvcache.layouts import lay_out
 from blender.specs import CacheSpec
 from storage.kv.quantization import decode, encode
-
-ON_X86_LINUX = platform.machine() == "x86_64" and platform.system() == "Linux"
-COMPILED = ["native-float32", "native-bfloat16", "haswell-float32"]
-library = functools.cache(load_library)
-
-
-def kernels_for(name):
-    if name == "torch":
-        return PlainKernels(torch.device("cpu"), torch.float32)
-    architecture, dtype = name.split("-")
-    if not ON_X86_LINUX or (dtype == "bfloat16" and not library(architecture).has_bfloat16()):
-        pytest.skip(f"this machine does not run {name}")
-    return NativeKernels(library(architecture), getattr(torch, dtype))
+from tests.support.kernel_sets import COMPILED, ON_X86_LINUX, kernels_for
 
 
 def error(found, expected):

@@ -22,23 +22,46 @@ from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
 from storage.kv.quantization import encode
 from tests.support import tiny
-from tests.support.rig import Rig, all_logits, built
+from tests.support.kernel_sets import kernels_for
+from tests.support.rig import Rig, all_logits
 
 TOKENS = random.Random(0).choices(range(700), k=80)
 FORMS = [Form(8), Form(5), Form(5, True), Form(4), Form(4, True, True), Form(5, True, True), Form(6, nested=True)]
 
 
+def largest_whole(name, bits, int8):
+    """What a block's largest activation is rounded to. Without VNNI, 16-bit sums leave a digit 7 bits."""
+    has_vnni = name.startswith("native") and torch.cpu.get_capabilities().get("avx512_vnni")
+    shift = 8 if has_vnni or bits == 4 else 7
+    return (2 ** (shift - 1) - 1) * (1 if int8 else 2**shift)
+
+
+def rounding_deviation(projection, x, largest):
+    """Each output's standard deviation, when each activation is off by up to half of its block's step."""
+    x = torch.nn.functional.rms_norm(x, x.shape[1:], projection.norm.weight, 1e-6)
+    weight, size = widen(projection.weight)[:, : x.shape[1]], 16 if projection.weight.form.bits == 6 else 32
+    steps = torch.cat([block.abs().amax(1, keepdim=True).expand_as(block) for block in x.split(size, 1)], 1) / largest
+    deviation = (steps.square() @ weight.square().T / 12).sqrt()
+    if not projection.gate:
+        return deviation
+    (gate, up), (of_gate, of_up) = (x @ weight.T + projection.bias).chunk(2, 1), deviation.chunk(2, 1)
+    return torch.hypot(1.1 * up * of_gate, torch.nn.functional.silu(gate) * of_up) + of_gate * of_up  # silu' < 1.1
+
+
+@pytest.mark.parametrize("name", ["native-float32", "haswell-float32"])
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("gate", [None, "silu"])
-def test_the_kernel_computes_on_the_levels_and_a_row_does_not_depend_on_its_batch(llama, form, gate):
+def test_the_kernel_computes_on_the_levels_and_a_row_does_not_depend_on_its_batch(name, form, gate):
     torch.manual_seed(0)
     inputs = 512 if form.nested else 200
     blocks, x = quantize(torch.randn(74, inputs) / 20, form), torch.randn(23, inputs)
     projection = Projection(blocks, torch.randn(74), Norm(torch.rand(inputs), 1e-6), gate)
-    linear = built(llama).kernels.linear(projection, int8=True)
+    linear = kernels_for(name).linear(projection, int8=True)
     expected = PlainLinear(projection, torch.device("cpu"), torch.float32)(x)
-    for int8, tolerance in ((False, 1e-3), (True, 0.1)):
-        torch.testing.assert_close(found := linear(x, int8=int8), expected, atol=tolerance, rtol=0)
+    for int8 in (False, True):
+        deviation = rounding_deviation(projection, x, largest_whole(name, form.bits, int8))
+        found = linear(x, int8=int8)
+        assert ((found - expected).abs() <= 5 * deviation + 2e-5).all()  # the last term is float32's own
         assert torch.equal(torch.cat([linear(row, int8=int8) for row in x.split(1)]), found)
 
 
