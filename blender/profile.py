@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from blender.errors import ModelError
-from blender.settings import SelectorName
+from blender.settings import KL_BUDGET, SelectorName, TokenSelectorName
 
 CAUTIOUS_RATIO = 0.5
 
@@ -106,12 +106,15 @@ class Profile(BaseModel):
     fingerprint: str
     norms: str | None = None
     """A fingerprint of the norms' weights alone, by which it also serves GGUF files of the model."""
-    selector: SelectorName = "full-view"
+    selector: TokenSelectorName = "full-view"
+    """What scores the tokens for `passages`."""
     scoring_layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
     probe_layers: PositiveInt | None = None
     """How many of the first layers the full-view probe runs through, if not all."""
     ratios: dict[SelectorName, Curve] = {}
     """Per selector, the ratio at some context lengths."""
+    alike_ratio: Share = 0
+    """Among look-alike passages, the least that `passages` recomputes outside those that the question names."""
     full_layers: NonNegativeInt = 0
     digest_share: Annotated[float, Field(gt=0, le=1)] = 0.1
     int8: bool = False
@@ -120,12 +123,15 @@ class Profile(BaseModel):
     shift: bool = True
     edges: Edges = Edges()
     sparse: SparseSettings | None = None
+    kl_budget: Share = KL_BUDGET
     calibration: str = ""
     """What it was measured on, for the reader."""
     correction: Correction | None = None
 
     def ratio(self, selector: SelectorName, tokens: int) -> float:
         """Interpolates over the logarithm of the context's length. A shorter context than any measured gets more."""
+        if selector == "passages" and selector not in self.ratios:
+            selector = self.selector
         if selector not in self.ratios:
             return max([CAUTIOUS_RATIO, *(self.ratio(other, tokens) for other in self.ratios)])
         lengths, ratios = zip(*sorted(self.ratios[selector].items()), strict=True)

@@ -8,6 +8,9 @@ from typing import Self
 from storage.keys import Scope
 from storage.kv.segment_store import Source
 
+LEAD_TOKENS = 48
+_QUESTION_END = 128
+
 
 @dataclass(frozen=True)
 class Span:
@@ -28,6 +31,20 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What a prompt's question needs recomputed whole."""
+
+    passages: tuple[range, ...] = ()
+    """Their positions, the most needed first."""
+    alike: bool = False
+    """Whether some of them resemble other passages."""
+
+    @property
+    def positions(self) -> list[int]:
+        return [at for passage in self.passages for at in passage]
+
+
+@dataclass(frozen=True)
 class Prompt:
     tokens: tuple[int, ...]
     spans: tuple[Span, ...] = ()
@@ -41,11 +58,23 @@ class Prompt:
     """The conversation's earlier turns. The question follows them."""
     header: int = 1
     """How many of the last tokens open the answer. The next turn's history may have others in their place."""
+    needs: Needs = Needs()
 
     @property
     def context(self) -> tuple[int, ...]:
         """The tokens up to the last segment's end, which other questions on the same documents share."""
         return self.tokens[: self.spans[-1].positions.stop if self.spans else 0]
+
+    @property
+    def tail_start(self) -> int:
+        """Where the text after the last segment and the history starts."""
+        return max(len(self.context), self.history.stop, self.prefix)
+
+    def question(self, lead_tokens: int = LEAD_TOKENS) -> list[int]:
+        """The positions of the lead's end and of the tail; of a long tail, its two ends."""
+        start, end = self.tail_start, len(self.tokens)
+        tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
+        return [*self.lead[max(0, len(self.lead) - lead_tokens) :], *tail]
 
     def after(self, known: int) -> Self:
         """What is left to do when the first `known` tokens have their KV."""

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Literal
 
 Mode = Literal["auto", "blend", "full"]
-SelectorName = Literal["full-view", "digest", "deviation", "leading"]
+TokenSelectorName = Literal["full-view", "digest", "deviation", "leading"]
+SelectorName = Literal["passages", TokenSelectorName]
 ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
 KVDtype = Literal["int8", "float16", "bfloat16", "float32"]
 Quantization = Literal["int8", "int4"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_KV_DTYPE: KVDtype = "int8"
-PROBES: tuple[SelectorName, ...] = ("full-view", "digest")
+DEFAULT_SELECTOR: SelectorName = "passages"
+KL_BUDGET = 0.012
+PROBES: tuple[TokenSelectorName, ...] = ("full-view", "digest")
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,29 @@ class BlendSettings:
     def is_exact(self) -> bool:
         return self.mode == "full" or self.ratio == 1
 
+    @property
+    def by_passage(self) -> bool:
+        return self.selector in (None, "passages")
+
+    @property
+    def follows_needs(self) -> bool:
+        """Whether the request's question sets how much is recomputed."""
+        return self.by_passage and self.ratio is None and self.mode != "full"
+
 
 @dataclass(frozen=True)
 class BlendPlan:
     """A request's blend settings with nothing left open."""
 
-    selector: SelectorName
+    selector: TokenSelectorName
+    """What scores the tokens."""
     ratio: float
+    by_passage: bool = False
+    """Whether whole passages go ahead of the best-scored tokens."""
+
+    @property
+    def name(self) -> SelectorName:
+        return "passages" if self.by_passage else self.selector
 
     def recomputed(self, stored: int) -> int:
         return round(self.ratio * stored)

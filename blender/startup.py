@@ -20,8 +20,6 @@ def build_model(checkpoint: Checkpoint, settings: ModelSettings, *, calibrating:
     profile = checkpoint.profile(settings.profile, own=not calibrating)
     int8 = (profile.int8 or calibrating) if settings.int8 is None else settings.int8
     model = checkpoint.build(settings.device, settings.dtype, int8=int8)
-    if calibrating:
-        profile = profile.model_copy(update={"fingerprint": checkpoint.origin, "norms": checkpoint.norms})
     if settings.int8 and not model.int8:
         raise ModelError("--int8 needs the compiled CPU kernels, which are not in use.")
     if profile.correction:  # a faulty one stops the start, and no request

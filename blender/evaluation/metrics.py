@@ -37,6 +37,10 @@ def f1(answer: str, label: str) -> float:
     return 2 * (given & wanted).total() / max(given.total() + wanted.total(), 1)
 
 
+def standard_error(values: Sequence[float]) -> float:
+    return float(np.std(values, ddof=1) / len(values) ** 0.5) if len(values) > 1 else 0
+
+
 def mean(values: Sequence[float], contexts: Sequence[Hashable] | None = None) -> Interval:
     """`contexts` names each value's context. Questions on one context are not independent, so it is resampled whole."""
     sums, counts = _resampled_sums([values, [1] * len(values)], contexts)

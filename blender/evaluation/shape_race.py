@@ -27,6 +27,10 @@ from storage.kv.segment_store import SegmentStore
 _SYSTEM_TOKENS, _QUESTION_TOKENS, _NEW_TOKENS = 24, 32, 16
 _ALL = 1 << 50
 
+INT8_BASELINE_NAME = "all recomputed in int8"
+INT8_BASELINE = BlendSettings("blend", 0.99, "leading")
+"""Shows how much of the gain is the arithmetic's. Ratio 1 would be exact prefill, and this selector runs no probe."""
+
 Time = tuple[float, float | None, int | None, float | None]
 """Seconds to the first token, tokens a second after it, cached tokens and the ratio."""
 
@@ -55,6 +59,7 @@ class ShapeRace:
             f"blend from {'pinned ' * on_gpu}memory": partial(self._time, runtime(_ALL, 0), blend),
             **({"blend from GPU memory": partial(self._time, runtime(0, _ALL), blend)} if on_gpu else {}),
             "full prefill": partial(self._time, self._cold, BlendSettings("full")),
+            **({INT8_BASELINE_NAME: partial(self._time, self._cold, INT8_BASELINE)} if profile.int8 else {}),
         }
         if stock:
             baseline = Stock(checkpoint.source)

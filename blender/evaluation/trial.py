@@ -77,11 +77,15 @@ def keep_prefix(runtime: Runtime, prompt: Prompt, prefill: Prefill) -> None:
 def run_trials(
     runtime: Runtime, cases: Iterable[tuple[Case, Reference]], settings: BlendSettings, *, with_answer: bool = True
 ) -> Iterator[tuple[Case, Trial]]:
-    """Gives each as it ends. Answers that leave the reference's wait, to be decoded in a batch."""
+    """Gives each as it ends. Answers that leave the reference's wait, to be decoded in a batch.
+
+    Under `auto`, as in a server, each prompt starts from what those before it left in the prefix cache.
+    """
     waiting: list[_Diverged] = []
+    follow_each_other = settings.mode == "auto"
     for case, reference in cases:
         needed = runtime.pool.config.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
-        if len(waiting) == _BATCH or runtime.pool.free < 2 * needed:
+        if len(waiting) == _BATCH or runtime.pool.free < 2 * needed or follow_each_other:
             yield from _finish(runtime, waiting)
             waiting = []
         found = _compare(runtime, case, settings, reference, with_answer)
@@ -90,6 +94,8 @@ def run_trials(
         else:
             waiting.append(found)
     yield from _finish(runtime, waiting)
+    if follow_each_other:
+        runtime.prefixes.forget(Scope().tenant)
 
 
 def follow(model: Model, cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
@@ -109,7 +115,9 @@ def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> tup
     started = time.perf_counter()
     prefill = finish(runtime.prefiller.prefill(case.prompt, settings))
     seconds = time.perf_counter() - started
-    if case.first_turn:  # no later trial may start from it
+    if settings.mode == "auto":
+        runtime.prefixes.keep_turn(case.prompt, settings, (), prefill.cache, prefill.provenance)
+    elif case.first_turn:  # no later trial may start from it
         runtime.prefixes.forget(case.prompt.scope.tenant)
     else:  # a server would have the system prompt, but each trial must do its own work on the segments
         keep_prefix(runtime, case.prompt, prefill)

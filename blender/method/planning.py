@@ -4,11 +4,23 @@ from dataclasses import dataclass
 
 from blender.method.costs import Rates
 from blender.profile import Profile
-from blender.settings import PROBES, BlendPlan, BlendSettings, SelectorName
+from blender.prompt import Prompt
+from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
 from blender.specs import BLOCK_TOKENS
 
 # A prediction must beat the safer choice by this much, which covers its error and the cost of placing KV.
 _MARGIN = 0.8
+_MOST_NEEDED = 0.5  # of the context. Past it, a blend among look-alikes saves too little for its risk.
+# Times the profile's ratio, what the best-scored tokens get beside the passages that are taken whole.
+_BESIDE_ORDINARY, _BESIDE_ALIKE = 0.5, 2
+
+
+@dataclass(frozen=True)
+class Needed:
+    """Of the tokens that are open to recomputing, those in passages that the question needs whole."""
+
+    tokens: int = 0
+    alike: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class PromptSize:
     layers: int
     edges: int = 0
     """The stored tokens that any ratio above 0 recomputes."""
+    needed: Needed = Needed()
 
 
 @dataclass(frozen=True)
@@ -34,35 +47,54 @@ class TopUp:
     tokens: int
 
 
-def choose_top_up(settings: BlendSettings, stale: int, profile: Profile) -> TopUp | None:
-    """`auto` spends a block at most, so that it costs little more than a plain prefix cache."""
-    plan = _plan(settings, settings.selector or profile.selector, stale, profile)
-    tokens = min(plan.recomputed(stale), BLOCK_TOKENS if settings.mode == "auto" else stale)
-    return TopUp(plan, tokens) if tokens and plan.selector in PROBES else None  # other selectors ignore the question
+def has_no_safe_blend(prompt: Prompt, settings: BlendSettings, profile: Profile) -> bool:
+    """Whether the passages look alike, and either the question needs most of them or no blend suits this model."""
+    if settings.mode != "auto" or not settings.follows_needs or not prompt.needs.alike:
+        return False
+    context = sum(len(span.positions) for span in prompt.spans)
+    return len(prompt.needs.positions) > _MOST_NEEDED * context or profile.alike_ratio == 1
 
 
-def _plan(settings: BlendSettings, selector: SelectorName, stored: int, profile: Profile) -> BlendPlan:
-    return BlendPlan(selector, profile.ratio(selector, stored) if settings.ratio is None else settings.ratio)
+def plan_of(
+    settings: BlendSettings, profile: Profile, stored: int, needed: Needed, scorer: TokenSelectorName | None = None
+) -> BlendPlan:
+    """Fills in what the request left open."""
+    named = settings.selector if settings.selector != "passages" else None
+    scorer = named or scorer or profile.selector
+    if settings.ratio is not None:
+        return BlendPlan(scorer, settings.ratio, settings.by_passage)
+    if named:
+        return BlendPlan(scorer, profile.ratio(scorer, stored))
+    least = profile.ratio("passages" if scorer == profile.selector else scorer, stored)
+    beside = max(_BESIDE_ALIKE * least, profile.alike_ratio) if needed.alike else _BESIDE_ORDINARY * least
+    return BlendPlan(scorer, min(1, max(least, round(needed.tokens / max(stored, 1) + beside, 3))), by_passage=True)
+
+
+def choose_top_up(settings: BlendSettings, stale: int, needed: Needed, profile: Profile) -> TopUp | None:
+    """Beyond the passages that the question needs, `auto` spends a block at most."""
+    plan = plan_of(settings, profile, stale, needed)
+    most = BLOCK_TOKENS + needed.tokens * plan.by_passage if settings.mode == "auto" else stale
+    tokens, heeds_question = min(plan.recomputed(stale), most), plan.by_passage or plan.selector in PROBES
+    return TopUp(plan, tokens) if tokens and heeds_question else None
 
 
 def choose_plan(settings: BlendSettings, work: PromptSize, profile: Profile, rates: Rates) -> BlendPlan | None:
     """None stands for exact prefill."""
 
-    def plan_for(selector: SelectorName) -> BlendPlan:
-        return _plan(settings, selector, work.stored, profile)
+    def plan_for(scorer: TokenSelectorName | None) -> BlendPlan:
+        return plan_of(settings, profile, work.stored, work.needed, scorer)
 
     def seconds(plan: BlendPlan) -> float:
         return _blend_seconds(plan, work, profile, rates)
 
     if settings.mode == "full":
         return None
-    plan = plan_for(settings.selector or profile.selector)
+    plan = plan_for(None)
     if settings.mode == "blend":
         return plan
     limit = _MARGIN * rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
-    if settings.selector is None:
-        quickest = min([plan, *map(plan_for, PROBES)], key=seconds)
-        plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) or seconds(plan) >= limit else plan
+    quickest = min([plan, *map(plan_for, PROBES)], key=seconds)
+    plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) or seconds(plan) >= limit else plan
     return plan if work.stored and seconds(plan) < limit else None
 
 

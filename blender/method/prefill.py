@@ -17,16 +17,16 @@ from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.blend import blend
 from blender.method.context import Context
 from blender.method.costs import measure_rates
-from blender.method.planning import PromptSize, choose_plan, choose_top_up
-from blender.method.probe import LEAD_TOKENS, question_of
+from blender.method.planning import Needed, PromptSize, choose_plan, choose_top_up, has_no_safe_blend
+from blender.method.probe import question_of
 from blender.method.remainder import Remainder
 from blender.method.report import Report, Timings, report_spans
 from blender.method.selectors import Selector, choose_tokens, edge_positions, make_selector
 from blender.model.model import Model
 from blender.profile import Profile
-from blender.prompt import Lookup, Prompt
+from blender.prompt import LEAD_TOKENS, Lookup, Needs, Prompt
 from blender.runner import extend
-from blender.settings import PROBES, BlendPlan, BlendSettings, SelectorName
+from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
 from blender.work import Stopwatch, Work
 from storage.errors import DamagedSegmentError
 from storage.kv.disk import read_rate
@@ -66,7 +66,7 @@ class Prefiller:
         """
         yield from self._loader.catch_up()
         settings = replace(settings, mode="full") if again and again.is_exact else settings
-        cache, damaged = self._prefixes.take(known := self._prefixes.match(prompt, settings)), set[str]()
+        cache, damaged = self._prefixes.take(known := self._match(prompt, settings)), set[str]()
         try:
             cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
             while True:
@@ -81,13 +81,13 @@ class Prefiller:
 
     def expected_rows(self, prompt: Prompt, settings: BlendSettings) -> int:
         """How many tokens its prefill would compute."""
-        return self._remainder(prompt, settings, self._prefixes.match(prompt, settings)).rows
+        return self._remainder(prompt, settings, self._match(prompt, settings)).rows
 
     def load_ahead(self, prompt: Prompt, settings: BlendSettings, begun: Iterable[Prompt]) -> None:
         """Starts to read the segments of the prompt that comes next, once those begun have taken theirs."""
         if not self._loader.is_ahead_for(prompt) and not any(map(self._loader.holds_for, begun)):
             self._loader.drop_ahead()
-            rest = self._remainder(prompt, settings, self._prefixes.match(prompt, settings))
+            rest = self._remainder(prompt, settings, self._match(prompt, settings))
             selector = self.selector(rest.plan.selector, prompt) if rest.plan and rest.reused else None
             self._loader.load_ahead(
                 prompt, rest.lookups if selector else [], selector.first_parts() if selector else []
@@ -96,8 +96,17 @@ class Prefiller:
     def drop_ahead(self) -> None:
         self._loader.drop_ahead()
 
-    def selector(self, name: SelectorName, prompt: Prompt) -> Selector:
+    def selector(self, name: TokenSelectorName, prompt: Prompt) -> Selector:
         return make_selector(name, self.profile, self.model.geometry, prompt)
+
+    def _match(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
+        known = self._prefixes.match(prompt, settings)
+        needed = _needed(prompt, known.provenance.stale)
+        # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
+        is_for_another = settings.follows_needs and needed.alike and needed.tokens
+        if is_for_another or has_no_safe_blend(prompt, settings, self.profile):
+            return self._prefixes.match(prompt, replace(settings, mode="full"))
+        return known
 
     def _remainder(
         self,
@@ -108,19 +117,22 @@ class Prefiller:
         again: Provenance | None = None,
     ) -> Remainder:
         lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
+        if has_no_safe_blend(whole, settings, self.profile):
+            return Remainder(whole, settings, known, prompt, lookups, Move(), None, None, too_alike=True)
         history = self._prefixes.moved_history(prompt, settings) if whole.spans else Move()
         size = self._size(prompt, lookups, history)
         plan = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
         # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
         is_open = known.tokens < len(whole.tokens) - 1 and GONE not in known.blocks
-        top_up = choose_top_up(settings, len(known.provenance.stale), self.profile) if is_open else None
+        stale = known.provenance.stale
+        top_up = choose_top_up(settings, len(stale), _needed(whole, stale), self.profile) if is_open else None
         return Remainder(whole, settings, known, prompt, lookups, history, plan, top_up)
 
     def _compute(self, rest: Remainder, cache: BlockTable) -> Work[Prefill]:
         if rest.plan and rest.reused:
             return (yield from self._blended(rest, rest.plan, cache))
         size = self._size(rest.prompt, rest.lookups, rest.history)
-        if rest.settings.mode == "auto" and size.disk_bytes:
+        if rest.settings.mode == "auto" and size.disk_bytes and not rest.too_alike:
             self._disk_passed_over = True
             if choose_plan(rest.settings, replace(size, disk_bytes=0), self.profile, self.rates):
                 if reserving := self._loader.reserve(rest.lookups):
@@ -140,14 +152,15 @@ class Prefiller:
         selector, probing, blending = self.selector(name, rest.whole), Stopwatch(), Stopwatch()
         edges = edge_positions(lookups, self.profile.edges) if plan.ratio else []
         count = (rest.reusable - rest.reused if rest.reused else 0) + (rest.top_up.tokens if rest.top_up else 0)
+        needs = prompt.needs if plan.by_passage else Needs()
         stale = np.union1d(earlier.stale, history.targets)
         with self.open_context(prompt, lookups, selector, cache, stale if rest.top_up else history.targets) as context:
             opening = time.perf_counter() - started
             yield from context.compute_prefix(rest.known.tokens)
-            scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges))
+            scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges, needs.passages))
             chosen = picked.index_fill(0, torch.tensor(edges, dtype=torch.long), True)
             # Edges and the other selectors' tokens are unusual ones, so their error says little about the rest.
-            samples = picked & context.stored & (self.profile.shift and plan.selector in PROBES)
+            samples = picked & context.stored & ((self.profile.shift or needs.alike) and plan.selector in PROBES)
             logits = yield from blending.timed(blend(context, chosen, samples, self.profile.full_layers))
         timings = Timings(opening + probing.waiting + blending.waiting, probing.running, blending.running)
         at = np.flatnonzero(chosen)
@@ -220,6 +233,7 @@ class Prefiller:
             disk_bytes=sum(self._keys.shape(tokens).file_bytes for tokens in on_disk.values()),
             layers=self.model.geometry.layers,
             edges=len(edge_positions(lookups, self.profile.edges)),
+            needed=_needed(prompt, _stored(lookups)),
         )
 
     def refresh_rates(self) -> None:
@@ -227,6 +241,10 @@ class Prefiller:
         if self._disk_passed_over:
             self.rates.disk_bytes_per_second = read_rate(self._store.disk.root)
             self._disk_passed_over = False
+
+
+def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:
+    return Needed(len(set(prompt.needs.positions).intersection(among)), prompt.needs.alike)
 
 
 def _stored(lookups: Sequence[Lookup]) -> Iterator[int]:

@@ -11,26 +11,20 @@ from torch.nn.functional import pad
 
 from blender.method.context import Context
 from blender.model.model import Geometry
-from blender.prompt import Prompt
+from blender.prompt import LEAD_TOKENS, Prompt
 from blender.runner import PrefillBatch
 from blender.work import Work
 from storage.kv.segment import DIGEST_PARTS, layer_parts
-
-_QUESTION_END = 128
-LEAD_TOKENS = 48
 
 
 def question_of(prompt: Prompt, max_model_len: int) -> tuple[Tensor, Tensor]:
     """Where the question's tokens are in the prompt, and the positions that they are probed at: [rows] each.
 
-    The question is the end of the lead, and the text after the last segment and the history; of a long one, its two
-    ends. The lead could not see the segments from where it stands, so for the probe it moves behind them.
+    The lead could not see the segments from where it stands, so for the probe it moves behind them.
     """
-    start, end = max(len(prompt.context), prompt.history.stop, prompt.prefix), len(prompt.tokens)
-    lead = prompt.lead[max(0, len(prompt.lead) - min(LEAD_TOKENS, max_model_len - end)) :]
-    tail = [at for at in range(start, end) if at < start + _QUESTION_END or at >= end - _QUESTION_END]
-    positions = [*range(start, start + len(lead)), *(at + len(lead) for at in tail)]
-    return torch.tensor([*lead, *tail]), torch.tensor(positions)
+    room, start = min(LEAD_TOKENS, max_model_len - len(prompt.tokens)), prompt.tail_start
+    taken, lead = prompt.question(room), min(room, len(prompt.lead))
+    return torch.tensor(taken), torch.tensor([*range(start, start + lead), *(at + lead for at in taken[lead:])])
 
 
 def _start(context: Context) -> tuple[PrefillBatch, Tensor]:

@@ -22,6 +22,8 @@ class Remainder:
     plan: BlendPlan | None
     """For the stored KV and the history. None computes them."""
     top_up: TopUp | None
+    too_alike: bool = False
+    """Whether no cheap blend is safe."""
 
     @property
     def reusable(self) -> int:
@@ -42,6 +44,7 @@ class Remainder:
         mode = self.settings.mode
         reasons = {
             "The request asked for full prefill.": self.settings.is_exact,
+            "The passages look alike, and no cheap blend is safe for this question.": self.too_alike and self.lookups,
             "The request asked for blending.": mode == "blend" and self.reused,
             "Blending was predicted to be quicker than full prefill.": self.reused,
             "The prefix cache had KV that was blended for an earlier request.": self.known.provenance.plan,

@@ -46,11 +46,15 @@ class Report:
 
     @property
     def ratio(self) -> float:
-        return self.plan.ratio if self.plan else 1.0
+        """The share of the stored tokens that it recomputed; the plan's own figure, if that comes to the same."""
+        if not self.plan:
+            return 1.0
+        stored, recomputed = self.context_tokens - self.missed_tokens, self.recomputed_tokens
+        return self.plan.ratio if self.plan.recomputed(stored) == recomputed else round(recomputed / stored, 3)
 
     @property
     def selector(self) -> SelectorName | None:
-        return self.plan.selector if self.plan else None
+        return self.plan.name if self.plan else None
 
     @property
     def context_tokens(self) -> int:

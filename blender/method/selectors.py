@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from blender.method.context import Context
-from blender.method.probe import LEAD_TOKENS, probe_digests, probe_full_view, seeing_layers
+from blender.method.probe import probe_digests, probe_full_view, seeing_layers
 from blender.model.model import Geometry
 from blender.profile import Edges, Profile
-from blender.prompt import Lookup, Prompt
-from blender.settings import SelectorName
+from blender.prompt import LEAD_TOKENS, Lookup, Prompt
+from blender.settings import TokenSelectorName
 from blender.work import Work
 from storage.kv.segment import DIGEST_PARTS, layer_parts
 
@@ -80,14 +80,14 @@ class Leading(Selector):
         return scores
 
 
-def make_selector(name: SelectorName, profile: Profile, geometry: Geometry, prompt: Prompt) -> Selector:
+def make_selector(name: TokenSelectorName, profile: Profile, geometry: Geometry, prompt: Prompt) -> Selector:
     """A scoring layer whose sliding window hides a passage gives way to the nearest layer that sees them all."""
     seeing = seeing_layers(geometry, len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS) - prompt.prefix)
     scoring = [layer for layer in profile.scoring_layers if layer in seeing]
     for blind in sorted(set(profile.scoring_layers) - set(seeing)):
         scoring += sorted(set(seeing) - set(scoring), key=lambda layer: (abs(layer - blind), layer))[:1]
     depth = profile.probe_layers or geometry.layers
-    selectors: dict[SelectorName, Selector] = {
+    selectors: dict[TokenSelectorName, Selector] = {
         "full-view": FullView(tuple(layer for layer in seeing if layer < depth) or seeing[:1]),
         "digest": Digest(tuple(scoring)),
         "deviation": Deviation(),
@@ -103,15 +103,19 @@ def edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
 
 
 def choose_tokens(
-    selector: Selector, context: Context, count: int, edges: Sequence[int]
+    selector: Selector, context: Context, count: int, edges: Sequence[int], passages: Sequence[range] = ()
 ) -> Work[tuple[Tensor, Tensor]]:
-    """The scores, and the best-scored tokens that with the edges make up `count`: [prompt tokens] each."""
+    """The scores, and the tokens that with the edges make up `count`: [prompt tokens] each."""
     count, candidates = max(0, count - len(edges)), context.stored | context.stale
     scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
-    return scores, best_tokens(scores, candidates.index_fill(0, torch.tensor(edges).long(), False), count)
+    return scores, best_tokens(scores, candidates.index_fill(0, torch.tensor(edges).long(), False), count, passages)
 
 
-def best_tokens(scores: Tensor, stored: Tensor, count: int) -> Tensor:
-    """scores, stored: [prompt tokens]. The result is true for the `count` best-scored stored tokens."""
-    order = scores.nan_to_num().masked_fill(~stored, -torch.inf).argsort(descending=True, stable=True)
+def best_tokens(scores: Tensor, stored: Tensor, count: int, passages: Sequence[range] = ()) -> Tensor:
+    """scores, stored: [prompt tokens]. True for `count` stored tokens: the passages' in turn, then the best-scored."""
+    turns = torch.full(scores.shape, len(passages))
+    for turn, passage in enumerate(passages):
+        turns[passage.start : passage.stop] = turn
+    order = scores.nan_to_num().argsort(descending=True, stable=True)
+    order = order[turns.masked_fill(~stored, len(passages) + 1)[order].argsort(stable=True)]
     return torch.zeros_like(stored).index_fill_(0, order[:count], True)

@@ -6,10 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
-from blender.settings import DEFAULT_MODEL, PROBES, ComputeDtype, ModelSettings, SelectorName
+from blender.settings import (
+    DEFAULT_MODEL,
+    DEFAULT_SELECTOR,
+    KL_BUDGET,
+    PROBES,
+    ComputeDtype,
+    ModelSettings,
+    SelectorName,
+)
 from service.cli import options
 from service.cli.options import choices, option, share
 from service.measure.evaluation.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
+from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP
 from storage.errors import UserError
 
 _RESULTS = Path("kvblend-eval")
@@ -24,6 +33,7 @@ Store = Annotated[Path | None, option("--store", "A store, for document ids and 
 Tenant = Annotated[str, options.name("--tenant", "Whose documents in the store.")]
 Collection = Annotated[str, options.name("--collection", "The store's collection.")]
 TopK = Annotated[int, option("--top-k", "Passages to retrieve for a question without documents.", min=1, max=256)]
+EmbeddingModel = Annotated[str, option("--embedding-model", EMBEDDING_HELP)]
 # The lists hold checked names; typer cannot take a list of a Literal.
 Selectors = Annotated[list[str] | None, choices("--selector", "Repeatable.", SelectorName)]
 
@@ -35,9 +45,10 @@ def _names(given: list[str] | None) -> tuple[Any, ...]:
 def _source(context: typer.Context) -> StoreSource | None:
     values = context.params
     if values["store"] is None:
-        options.refuse(context, ["tenant", "collection", "top_k"], "needs --store")
+        options.refuse(context, ["tenant", "collection", "top_k", "embedding_model"], "needs --store")
         return None
-    return StoreSource(Path(values["store"]), values["tenant"], values["collection"], values["top_k"])
+    fields = ("tenant", "collection", "top_k", "embedding_model", "device")
+    return StoreSource(Path(values["store"]), *(values[name] for name in fields))
 
 
 def evaluate(
@@ -54,12 +65,16 @@ def evaluate(
     ratio: Annotated[list[float] | None, share("--ratio", "Repeatable. The default is the profile's.")] = None,
     selector: Selectors = None,
     qcfuse: Annotated[bool, option("--qcfuse", "Also run QCFuse's recipe as a baseline.")] = False,
+    cached_prefix: Annotated[
+        bool, option("--cached-prefix", "Ask each context's questions in a row, under auto with the prefix cache.")
+    ] = False,
     timed: Annotated[int, option("--timed", "Time full prefill on this many questions of each set.", min=1)] = 5,
     system: System = None,
     store: Store = None,
     tenant: Tenant = "default",
     collection: Collection = "default",
     top_k: TopK = 8,
+    embedding_model: EmbeddingModel = DEFAULT_EMBEDDING_MODEL,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
     device: options.Device = "auto",
@@ -80,9 +95,8 @@ def evaluate(
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     ratios = tuple(dict.fromkeys(ratio or ()))
-    result = comparison.evaluate(
-        EvalSettings(study, _names(task), task_tokens, needles, _names(selector), ratios, qcfuse, timed, out)
-    )
+    arms = (_names(selector), ratios, qcfuse, cached_prefix)
+    result = comparison.evaluate(EvalSettings(study, _names(task), task_tokens, needles, *arms, timed, out))
     print(json.dumps(result) if as_json else options.printable(write_up.markdown(result)))
 
 
@@ -90,8 +104,11 @@ def calibrate(
     context: typer.Context,
     files: Files = None,
     *,
-    kl_budget: Annotated[float, share("--kl-budget", "The most that mean KL plus its standard error may be.")] = 0.012,
+    kl_budget: Annotated[float, share("--kl-budget", "The most for mean KL plus its standard error.")] = KL_BUDGET,
     selector: Selectors = None,
+    ratios_only: Annotated[
+        bool, option("--ratios-only", "Measure these selectors' ratios again, and keep the rest of the profile.")
+    ] = False,
     skip: Skip = 0,
     limit: Limit = 50,
     system: System = None,
@@ -99,6 +116,7 @@ def calibrate(
     tenant: Tenant = "default",
     collection: Collection = "default",
     top_k: TopK = 8,
+    embedding_model: EmbeddingModel = DEFAULT_EMBEDDING_MODEL,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
     device: options.Device = "auto",
@@ -116,7 +134,8 @@ def calibrate(
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
-    found, path = calibration.calibrate(study, kl_budget, _names(selector) or PROBES, out)
+    selectors = _names(selector) or (DEFAULT_SELECTOR, *PROBES)
+    found, path = calibration.calibrate(study, kl_budget, selectors, out, ratios_only=ratios_only)
     if as_json:
         print(json.dumps({"path": str(path), "profile": found.model_dump(mode="json")}))
     else:
@@ -130,7 +149,7 @@ def bench(
         list[int] | None, option("--tokens", "Prompt lengths.", min=64, show_default="1000 4000 8000")
     ] = None,
     ratio: Annotated[float | None, share("--ratio", "The default is the profile's.")] = None,
-    selector: Annotated[SelectorName | None, option("--selector", "The default is the profile's.")] = None,
+    selector: Annotated[SelectorName | None, option("--selector", "The default is passages.")] = None,
     repeats: Annotated[int, option("--repeats", "Timed prompts at each length.", min=1)] = 3,
     stock: Annotated[bool, option("--stock/--no-stock", "Time stock transformers too, unless on GGUF.")] = True,
     peer_url: Annotated[list[str] | None, option("--peer-url", "An OpenAI-compatible server. Repeatable.")] = None,

@@ -44,6 +44,7 @@ async def ready(request: Request) -> dict[str, str]:
     return {
         "status": "ready",
         **about,
+        "blend_dtype": "int8" if model.profile.int8 else model.dtype,
         "embedding_model": embeddings.name if isinstance(embeddings, Embeddings) else "none",
     }
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
+from blender.settings import DEFAULT_SELECTOR
 from service.http.state import state_of
 from service.measure.evaluation.questions import sample_documents
 
@@ -37,7 +38,7 @@ def script(name: Literal["script", "answers", "api", "page"]) -> FileResponse:
 async def ratio(request: Request, tokens: Annotated[int, Query(ge=1, le=1 << 40)]) -> dict[str, float]:
     """The profile's, for so many stored tokens."""
     profile = state_of(request).engine.info.profile
-    return {"ratio": profile.ratio(profile.selector, tokens)}
+    return {"ratio": profile.ratio(DEFAULT_SELECTOR, tokens)}
 
 
 @router.get("/playground/sample.json")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from blender.method.needs import find_needs
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.model.tokenizer import Encoding, Tokenizer
 from blender.prompt import Prompt, Span
@@ -104,7 +105,8 @@ class PromptBuilder:
         asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
         built = self._assemble(encoding, layouts, rendered.starts, asking, scope, finding)
         texts = {index: (at, at + len(layouts[index].text.rstrip())) for index, at in rendered.starts.items()}
-        return replace(built, prompt=with_turns(built.prompt, [one.role for one in messages], texts, encoding))
+        prompt = with_turns(built.prompt, [one.role for one in messages], texts, encoding)
+        return self._with_needs(replace(built, prompt=prompt))
 
     def raw(self, message: Message, scope: Scope, finding: Finding) -> TokenizedPrompt:
         """No chat template. Control tokens are read as such, except inside documents and marked segments."""
@@ -136,7 +138,10 @@ class PromptBuilder:
                     span = Span(segment, positions, positions, range(len(positions)))
                     located.append((span, _origin(Piece(low, high, Passage(text[low:high])), span, encoding)))
             at += len(part)
-        return _built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope)
+        return self._with_needs(_built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope))
+
+    def _with_needs(self, built: TokenizedPrompt) -> TokenizedPrompt:
+        return replace(built, prompt=replace(built.prompt, needs=find_needs(built.prompt, self._tokenizer.decode)))
 
     def _controls(self, text: str) -> list[Run]:
         return [found.span() for found in self._tokenizer.control_pattern.finditer(text)]
@@ -145,7 +150,7 @@ class PromptBuilder:
         """Control tokens are not learned: a passage spells them as text, so it would not match the prompt's tokens."""
         controls = self._controls(layout.text)
         layout = replace(layout, plain=[gap for run in layout.plain for gap in gaps(run, controls)])
-        return self._assemble(encoding, [layout], {0: 0}, 0, scope, finding)
+        return self._with_needs(self._assemble(encoding, [layout], {0: 0}, 0, scope, finding))
 
     def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
         given = [text for m in messages for one in m.documents for text in (one.title or "", one.text)]

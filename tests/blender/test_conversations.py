@@ -76,7 +76,7 @@ def next_messages(chance, earlier):
 @pytest.mark.parametrize("blocks", [14, 400])
 @pytest.mark.parametrize("mode", ["auto", "full"])
 @pytest.mark.parametrize(("variant", "seed"), [("llama", 0), ("llama", 1), ("llama", 2), ("gemma2", 3)])
-def test_no_turn_costs_more_than_with_a_plain_prefix_cache(
+def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix_cache(
     model_folder, variant, seed, mode, blocks, tmp_path, monkeypatch
 ):
     folder, chance, catalog = model_folder(variant), random.Random(seed), Catalog(tmp_path)
@@ -93,7 +93,7 @@ def test_no_turn_costs_more_than_with_a_plain_prefix_cache(
     for _ in range(30):
         rows.clear()
         turn = talk.chat(messages := next_messages(chance, earlier), BlendSettings(mode), chance.randint(1, 30))
-        assert turn.computed <= plain.computed(turn.prompt.tokens) + 64
+        assert turn.computed <= plain.computed(turn.prompt.tokens) + 64 + len(turn.prompt.needs.positions)
         assert turn.computed == len(rows)
         if turn.report.exact:
             expected = stock_pass(tiny.load_stock(folder), turn.prompt.tokens)[0].logits[0, -1]

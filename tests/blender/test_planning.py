@@ -22,10 +22,10 @@ def plan(work=WORK, disk=2e9, **settings):
 
 
 def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_slows():
-    assert plan(disk=2e9) == BlendPlan("full-view", 0.2)
-    assert plan(disk=70e6) == BlendPlan("digest", 0.3)
+    assert plan(disk=2e9) == BlendPlan("full-view", 0.2, by_passage=True)
+    assert plan(disk=70e6) == BlendPlan("digest", 0.3, by_passage=True)
     assert plan(disk=10e6) is None
-    assert plan(replace(WORK, disk_bytes=0), disk=10e6) == BlendPlan("full-view", 0.2)
+    assert plan(replace(WORK, disk_bytes=0), disk=10e6) == BlendPlan("full-view", 0.2, by_passage=True)
 
 
 def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
@@ -52,7 +52,7 @@ def test_auto_prefills_exactly_when_the_ratio_leaves_nothing_to_gain():
 
 def test_what_a_request_sets_is_kept():
     assert plan(mode="full", ratio=0.1) is None
-    assert plan(mode="blend", disk=1.0) == BlendPlan("full-view", 0.2)
+    assert plan(mode="blend", disk=1.0) == BlendPlan("full-view", 0.2, by_passage=True)
     assert plan(disk=70e6, selector="full-view", ratio=0.1) == BlendPlan("full-view", 0.1)
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from blender.settings import ModelSettings
-from service.measure.evaluation import fitting, tasks
+from service.measure.evaluation import fitting, records, tasks
+from service.measure.evaluation.budget import Tally, excess
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.search import first_that
+from service.measure.evaluation.ratios import first_that
 from service.measure.evaluation.settings import StoreSource, Study
 from storage.errors import UserError
 from tests.support.rig import DOCUMENTS
@@ -186,28 +187,77 @@ def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(ll
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     questions.write_text(JSONL.replace('"answers": ["the"], ', ""), encoding="utf-8")
     common = [questions, "--model", llama, "--dtype", "float32"]
-    profile = command_json("calibrate", *common, "--kl-budget", 0.05, cwd=tmp_path)["profile"]
-    (ratio,) = profile["ratios"]["full-view"].values()
+    profile = command_json("calibrate", *common, "--kl-budget", 0.05, "--limit", 4, cwd=tmp_path)["profile"]
+    assert set(profile["ratios"]) == {"passages", "full-view", "digest"}
+    assert "built-in look-alike text" in profile["calibration"]
+    (ratio,) = profile["ratios"]["passages"].values()
     assert 0.05 < ratio < 1
     assert len(profile["scoring_layers"]) == 3
     (arm,) = command_json("eval", *common, cwd=tmp_path)["sets"][0]["arms"]
     assert (arm["ratio"], arm["containment"]) == (pytest.approx(ratio, abs=0.01), None)
     assert arm["kl"]["value"] <= 0.05
+    assert arm["outside_budget"] is None
     with serving(llama, tmp_path / "store") as client:
         store(client, DOCUMENTS)
         served = chat(client, documents=by_id(DOCUMENTS), blend={"mode": "blend"}).json()["blend"]["ratio"]
     assert served == pytest.approx(ratio, abs=0.01)
 
+    line = ["calibrate", *common, "--ratios-only", "--selector", "passages", "--kl-budget", 0.5, "--limit", 4]
+    again = command_json(*line, cwd=tmp_path)["profile"]
+    assert max(again["ratios"].pop("passages").values()) < profile["ratios"].pop("passages").popitem()[1]
+    assert {name for name in profile if again[name] != profile[name]} <= {"alike_ratio", "kl_budget", "calibration"}
+
+
+def test_eval_asks_about_look_alike_records_on_one_prefix_and_says_what_is_outside_the_budget(llama, tmp_path):
+    line = ["eval", "--task", "look-alike", "two-records", "two-versions", "--task-tokens", 1000, "--limit", 6]
+    line += ["--model", llama, "--cached-prefix", "--ratio", 0.1, 1]
+    for found in command_json(*line, cwd=tmp_path)["sets"]:
+        low, exact = found["arms"]
+        assert "look-alike text, KL" in low["outside_budget"]
+        assert exact["outside_budget"] is None
+    assert all(answer["alike"] for answer in answers_in(tmp_path))
+    assert "is outside the profile's budget" in (tmp_path / "kvblend-eval" / "eval.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kl", "tally", "alike", "fault"),
+    [
+        (0.01, Tally(50, 5, 3), False, None),
+        (0.01, Tally(50, 12, 1), False, "39 right answers"),
+        (0.02, Tally(50, 0, 9), False, "KL 0.0200"),
+        (0.2, Tally(30, 2, 9), True, None),
+        (0.2, Tally(30, 5, 3), True, "28 right answers"),
+        (0.2, Tally(2, 0, 0), True, "KL 0.2000"),
+    ],
+)
+def test_the_budget_counts_right_answers_as_well_as_kl(kl, tally, alike, fault):
+    found = excess(kl, 0.012, tally, alike=alike)
+    assert found.startswith(fault) if fault else found is None
+
+
+@pytest.mark.parametrize("task", ["look-alike", "two-records", "two-versions"])
+@pytest.mark.parametrize("tokens", [1200, 4000])
+def test_a_generated_records_label_stands_in_the_record_that_its_question_names(task, tokens):
+    questions = records.generate(task, 20, tokens, lambda document: len(document.text) // 4)
+    assert len({(question.text, question.documents[0].text) for question in questions}) == 20
+    for question in questions:
+        names = re.findall(r"of the (?:boat |host )?([A-Z]\w+)", question.text)
+        year = "".join(re.findall(r"\(\d+ version\)", question.text))
+        for name, label in zip(names, question.answers, strict=True):
+            (named,) = (one.text for one in question.documents if name in one.text and year in one.text)
+            assert re.search(rf"\b{label}\b", named)
+        assert 0.7 < sum(len(one.text) // 4 for one in question.documents) / tokens < 1.1
+
 
 def test_bench_times_every_contender_on_prompts_of_the_lengths_asked_for(llama, tmp_path):
     with serving(llama, tmp_path / "peer") as peer:
-        line = ["bench", "--model", llama, "--tokens", 400, 900, "--repeats", 2, "--ratio", 0.2]
+        line = ["bench", "--model", llama, "--tokens", 400, 900, "--repeats", 2, "--ratio", 0.2, "--int8"]
         result = command_json(*line, "--peer-url", peer.base_url.join("/v1"), cwd=tmp_path)
     assert [length["tokens"] for length in result["lengths"]] == pytest.approx([400, 900], abs=25)
     rows = result["lengths"][1]["contenders"]
-    assert [row["name"].split()[0] for row in rows] == ["blend", "blend", "full", "stock", "peer"]
+    assert [row["name"].split()[0] for row in rows] == ["blend", "blend", "full", "all", "stock", "peer"]
     assert all(len(row["first_token_runs"]) == 2 for row in rows)
-    assert rows[0]["cached_tokens"] > 600 > 100 > rows[2]["cached_tokens"]
+    assert rows[0]["cached_tokens"] > 600 > 100 > max(rows[2]["cached_tokens"], rows[3]["cached_tokens"])
     assert [path.name for path in tmp_path.iterdir()] == ["peer"]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from blender.checkpoint.source import read_config
-from blender.evaluation.shape_race import ShapeRace
+from blender.evaluation.shape_race import INT8_BASELINE, INT8_BASELINE_NAME, ShapeRace
 from blender.gguf.file import is_gguf
 from blender.model.tokenizer import Tokenizer
 from blender.settings import BlendSettings
@@ -59,6 +59,9 @@ def benchmark(settings: BenchSettings) -> Json:
             contenders.own("blend from memory", warm, warm_pid, store, blend, "memory"),
             contenders.own("full prefill", cold, cold_pid, store, {"mode": "full"}, "disk"),
         ]
+        if hardware["blend_dtype"] == "int8":
+            baseline = {"mode": "blend", "ratio": INT8_BASELINE.ratio, "selector": INT8_BASELINE.selector}
+            field.append(contenders.own(INT8_BASELINE_NAME, cold, cold_pid, store, baseline, "disk"))
         if settings.stock and not is_gguf(name):
             field.append(contenders.stock(name, hardware["device"], builder, races[0][0].prompt(builder).tokens, stack))
         results = [_race(rounds, tokens, cold, field + others) for rounds, tokens in zip(races, sizes, strict=True)]

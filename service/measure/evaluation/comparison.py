@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,9 +13,9 @@ from blender.engine.runtime import Runtime
 from blender.evaluation.trial import Case, Trial
 from blender.kvcache.segment_keys import Recipe
 from blender.profile import Edges
-from blender.settings import BlendSettings
+from blender.settings import DEFAULT_SELECTOR, BlendSettings
 from blender.startup import describe
-from service.measure.evaluation import follow_ups, tasks
+from service.measure.evaluation import follow_ups, records, tasks
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.plot import draw
 from service.measure.evaluation.question_files import read_questions
@@ -52,11 +53,13 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
 
     runner = _Runner(laboratory, settings)
     outcomes = {name: runner.run(sets[name], cases[name], Path(name).name) for name in sets}
+    arms = [(arm.method, arm.settings.ratio) for arm in runner.arms]
     summary = {
         "model": study.model.model,
         "setup": describe(laboratory.model),
         "reference_dtype": study.reference_dtype,
-        "sets": summarize(outcomes, [(arm.method, arm.settings.ratio) for arm in runner.arms]),
+        "kl_budget": laboratory.profile.kl_budget,
+        "sets": summarize(outcomes, arms, laboratory.profile.kl_budget),
     }
     write_atomically(settings.out / "eval.json", json.dumps(summary, indent=1).encode())
     write_atomically(settings.out / "eval.md", markdown(summary).encode())
@@ -84,6 +87,8 @@ def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Q
             sets[str(task)] = follow_ups.open_ended(given or needles("multi-key"), count)
         elif task == "second-turn":
             sets[task] = follow_ups.second_turns(given or needles("multi-key"), count, full_answers)
+        elif task in ("look-alike", "two-records", "two-versions"):
+            sets[task] = records.generate(task, study.skip + count, settings.task_tokens, laboratory.size)[study.skip :]
         else:
             sets[task] = needles(task)
     return sets
@@ -91,13 +96,13 @@ def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Q
 
 class _Runner:
     def __init__(self, laboratory: Laboratory, settings: EvalSettings) -> None:
-        self._laboratory, self._timed = laboratory, settings.timed
+        self._laboratory, self._timed, self._cached_prefix = laboratory, settings.timed, settings.cached_prefix
         profile = laboratory.profile
         ours = laboratory.runtime(profile)
         self._full = Arm("full", BlendSettings("full"), ours)
         self.arms = [
-            Arm(selector, BlendSettings("blend", ratio, selector), ours)
-            for selector in settings.selectors or [profile.selector]
+            Arm(selector, BlendSettings("auto" if settings.cached_prefix else "blend", ratio, selector), ours)
+            for selector in settings.selectors or [DEFAULT_SELECTOR]
             for ratio in settings.ratios or [None]
         ]
         if settings.qcfuse:
@@ -108,24 +113,33 @@ class _Runner:
             )
 
     def run(self, questions: Sequence[Question], cases: Sequence[Case], label: str) -> list[Outcome]:
-        laboratory, by_arm = self._laboratory, [list[Trial]() for _ in self.arms]
+        laboratory, by_arm = self._laboratory, [dict[Case, Trial]() for _ in self.arms]
         timed = laboratory.trials.get(self._full.runtime, cases[: self._timed], self._full.settings, with_answer=False)
         with progress_bar(label, len(cases) * len(self.arms), "trials") as advance:
-            for first in range(0, len(cases), _QUESTIONS_A_TURN):
+            for turn in self._turns(cases):
                 for arm, trials in zip(self.arms, by_arm, strict=True):
-                    turn = cases[first : first + _QUESTIONS_A_TURN]
-                    trials += laboratory.trials.get(arm.runtime, turn, arm.settings, advance=advance)
+                    found = laboratory.trials.get(arm.runtime, turn, arm.settings, advance=advance)
+                    trials.update(zip(turn, found, strict=True))
         return [
             Outcome(
                 question=question.id,
                 text=question.follow_up[-1].content if question.follow_up else question.text,
                 context=hashlib.sha256(repr([span.segment for span in case.prompt.spans]).encode()).hexdigest()[:12],
                 tokens=len(case.prompt.tokens),
+                alike=case.prompt.needs.alike,
                 labels=list(question.answers),
                 needs_all=question.needs_all,
                 full_answer=laboratory.full_answer(case),
                 full_seconds=timed[number].seconds if number < len(timed) else None,
-                trials=[trials[number] for trials in by_arm],
+                trials=[trials[case] for trials in by_arm],
             )
             for number, (question, case) in enumerate(zip(questions, cases, strict=True))
         ]
+
+    def _turns(self, cases: Sequence[Case]) -> list[Sequence[Case]]:
+        if not self._cached_prefix:
+            return [cases[first : first + _QUESTIONS_A_TURN] for first in range(0, len(cases), _QUESTIONS_A_TURN)]
+        contexts = defaultdict(list)
+        for case in cases:
+            contexts[case.prompt.context].append(case)
+        return list(contexts.values())

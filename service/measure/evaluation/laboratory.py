@@ -29,6 +29,8 @@ class Laboratory:
         self._catalog.settings(max_size=None)
         self._study, checkpoint = study, Checkpoint.load(study.model.model, study.model.quantization)
         self.model, self.profile = build_model(checkpoint, study.model, calibrating=calibrating)
+        self.identity = {"model": study.model.model, "fingerprint": checkpoint.origin, "norms": checkpoint.norms}
+        """What a profile of this model is matched by."""
         self.builder = PromptBuilder(checkpoint.tokenizer, checkpoint.geometry.max_model_len)
         self.references = References(
             study.cache / "references",

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -12,6 +13,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from service.ingestion.stores import open_store
 from service.measure.evaluation.questions import Question
 from service.measure.evaluation.settings import StoreSource
+from service.search.embeddings import load_embeddings
 from service.search.searcher import Search, Searcher
 from storage.document import Document
 from storage.errors import UserError
@@ -90,12 +92,9 @@ def read_questions(
         number: _documents(lines[number].documents or (), source, f"{path}, line {number}")
         for number in dict.fromkeys(number for number, _ in chosen)
     }
-    return [
-        Question(str(one.id), one.question, documents[number], one.answers)
-        if documents[number]
-        else _with_retrieval(one, source, f"{path}, line {number}")
-        for number, one in chosen
-    ]
+    questions = [Question(str(one.id), one.question, documents[number], one.answers) for number, one in chosen]
+    bare = {at: f"{path}, line {number}" for at, (number, _) in enumerate(chosen) if not documents[number]}
+    return _with_retrieval(questions, bare, source) if bare else questions
 
 
 def _parse(line: str, where: str) -> _Line:
@@ -122,17 +121,23 @@ def _documents(given: Sequence[_Document], source: StoreSource | None, where: st
     return [stored[str(one.id)] if one.text is None else Document(one.text, title=one.title or None) for one in given]
 
 
-def _with_retrieval(asked: _Question, source: StoreSource | None, where: str) -> Question:
+def _with_retrieval(given: Sequence[Question], bare: Mapping[int, str], source: StoreSource | None) -> list[Question]:
+    """Searches as a request's `retrieve` does. `bare` says where each question without documents stands in its file."""
     if source is None:
-        raise UserError(f"{where}: documents are needed, or a store to retrieve them from with --store.")
+        raise UserError(f"{bare[min(bare)]}: documents are needed, or a store to retrieve them from with --store.")
+    questions, warnings = list(given), list[str]()
     with closing(open_store(source.folder, create=False)) as catalog:
-        search = Search(source.tenant, [source.collection], [asked.question], source.top_k, "keyword")
-        found = [one.passage for one in Searcher(catalog).search(search, [])]
-        if not found and not catalog.has_collection(source.tenant, source.collection):
+        if not catalog.has_collection(source.tenant, source.collection):
             raise UserError(f"The store in {source.folder} has no collection {source.collection!r}.")
-    if not found:
-        log.warning("%s: nothing was retrieved, so nothing is blended for this question.", where)
-    return Question(str(asked.id), asked.question, (), asked.answers, retrieved=found)
+        searcher = Searcher(catalog, load_embeddings(source.embedding_model, source.device, catalog))
+        for at, where in bare.items():
+            search = Search(source.tenant, [source.collection], [given[at].content], source.top_k)
+            questions[at] = replace(given[at], retrieved=[one.passage for one in searcher.search(search, warnings)])
+            if not questions[at].retrieved:
+                warnings.append(f"{where}: nothing was retrieved, so nothing is blended for this question.")
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+    return questions
 
 
 def _read_text(path: Path) -> str:

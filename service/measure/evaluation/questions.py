@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from blender.evaluation import metrics
 from blender.prompt import Prompt
 from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
@@ -46,6 +47,10 @@ class Question:
     @property
     def content(self) -> str:
         return self.text if self.open_ended else f"Question: {self.text}"
+
+    def is_met_by(self, answer: str) -> bool:
+        found = [metrics.contains(answer, label) for label in self.answers]
+        return any(found) and (all(found) or not self.needs_all)
 
     def prompt(self, builder: PromptBuilder, system: str | None = None) -> Prompt:
         try:
@@ -85,6 +90,11 @@ def built_in_questions(tokens: int, size: Callable[[Document], int]) -> list[Que
         given = [document for document, _ in taken]
         asked = [Question(f"{d.id}@{number}", one["question"], given, [one["answer"]]) for d, (one, *_) in taken]
         contexts.append(random.Random(number).sample(asked, len(asked)))
+    return in_turns(contexts)
+
+
+def in_turns(contexts: Sequence[Sequence[Question]]) -> list[Question]:
+    """Each context's first question, then each one's second, and so on."""
     return [question for turn in itertools.zip_longest(*contexts) for question in turn if question]
 
 

@@ -1,13 +1,12 @@
-"""Calibration's search: each step tries settings on the questions, and keeps the best in the profile."""
+"""Calibration's search for remedies: each step tries settings on the questions, and keeps the best in the profile."""
 
-import bisect
 import logging
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 
+from blender.evaluation import metrics
 from blender.evaluation.layers import layer_merits
 from blender.evaluation.reference import ANSWER_TOKENS
 from blender.evaluation.trial import Case, precompute_all
@@ -15,11 +14,10 @@ from blender.method.probe import seeing_layers
 from blender.profile import Correction, Edges, Profile
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, SelectorName
+from service.measure.evaluation.groups import SPOT_CHECKS, Group, ordinary, stored_tokens
 from service.measure.evaluation.laboratory import Laboratory
 from service.progress import progress, progress_bar
 
-SPOT_CHECKS = 8
-_RATIOS = (0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 _SCORING_LAYERS = 3
 _INT8_SHARE_OF_BUDGET = 1 / 3
 _REMEDY_QUESTIONS = 32
@@ -33,62 +31,25 @@ _USUAL_SHARE = 0.15  # of a full prefill, what a trial of the search costs on av
 log = logging.getLogger(__name__)
 
 
-def stored_tokens(case: Case) -> int:
-    return max(1, sum(len(span.matched) for span in case.prompt.spans))
-
-
-@dataclass(frozen=True)
-class Group:
-    """Prompts from one source, of like length. Each group must meet the budget by itself."""
-
-    name: str
-    length_class: int
-    cases: list[Case]
-
-    @property
-    def tokens(self) -> int:
-        return statistics.median_high(map(stored_tokens, self.cases))
-
-
 def _spread(cases: Sequence[Case], count: int) -> list[Case]:
     count = min(count, len(cases))
     return [cases[number * len(cases) // count] for number in range(count)]
 
 
-def _standard_error(values: Sequence[float]) -> float:
-    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
-
-
 def _is_clearly_lower(kls: Sequence[float], others: Sequence[float]) -> bool:
     """By more than a standard error, question by question. KL has a long tail, so its logarithms are compared."""
     gains = [math.log((abs(other) + _NOISE) / (abs(kl) + _NOISE)) for kl, other in zip(kls, others, strict=True)]
-    return statistics.fmean(gains) > _standard_error(gains)
-
-
-def first_that(meets: Callable[[float], bool], ratios: Sequence[float], guess: int) -> int:
-    """The index of the first ratio that meets the test. All later ones are taken to, and the last one always.
-
-    It steps outwards from the guess, since a bisection of the whole range would try high ratios, which are slow.
-    """
-    low, high, at, step = 0, len(ratios) - 1, min(guess, len(ratios) - 2), 1
-    while low < high:
-        at = at if low <= at < high else (low + high) // 2
-        if meets(ratios[at]):
-            high, at = at, at - step
-        else:
-            low, at = at + 1, at + step
-        step *= 2
-    return low
+    return statistics.fmean(gains) > metrics.standard_error(gains)
 
 
 class ProfileSearch:
     def __init__(self, laboratory: Laboratory, profile: Profile, groups: Sequence[Group], budget: float) -> None:
         self._laboratory, self._groups, self._budget = laboratory, groups, budget
-        self._shortest = min(groups, key=lambda group: group.tokens)
+        self._ordinary = ordinary(groups)
         self.runtime = laboratory.runtime(profile)
 
     def expected_seconds(self, fitted: Sequence[Prompt], selectors: int) -> float:
-        """For a first run, from the rates that were measured at the start."""
+        """For a first run, from the rates that were measured at the start. Without `fitted`, of the ratios alone."""
         rates, cases = self.runtime.prefiller.rates, [case for group in self._groups for case in group.cases]
 
         def prefill(tokens: float) -> float:
@@ -100,7 +61,7 @@ class ProfileSearch:
         answers = len(cases) * ANSWER_TOKENS * rates.pass_seconds / 2
         trials = _USUAL_RATIOS * selectors * sum(prefill(stored_tokens(case)) for case in cases)
         longest = max(group.tokens for group in self._groups)
-        trials += (4 + len(_EDGES)) * min(_REMEDY_QUESTIONS, len(cases)) * prefill(longest)
+        trials += bool(fitted) * (4 + len(_EDGES)) * min(_REMEDY_QUESTIONS, len(cases)) * prefill(longest)
         return once + answers + _USUAL_SHARE * trials
 
     def prepare(self) -> None:
@@ -115,9 +76,8 @@ class ProfileSearch:
         self.runtime.prefiller.profile = self.runtime.prefiller.profile.model_copy(update=fields)
 
     def decide_int8(self, *, forced: bool) -> None:
-        """Recomputing nearly everything leaves int8's own error."""
-        cases = _spread(self._shortest.cases, SPOT_CHECKS)
-        is_accurate = partial(self._meets, "int8", cases, "full-view", 0.95, self._budget * _INT8_SHARE_OF_BUDGET)
+        shortest = min(self._ordinary, key=lambda group: group.tokens)
+        is_accurate = partial(self._is_accurate, _spread(shortest.cases, SPOT_CHECKS))
         self._set(int8_attention=self.runtime.prefiller.profile.int8)
         if self.runtime.prefiller.profile.int8 and not is_accurate():
             self._set(int8_attention=False)
@@ -150,15 +110,15 @@ class ProfileSearch:
 
     def _spot_check(self, label: str, selector: SelectorName) -> list[float]:
         """KL at one low ratio, on some of the longest prompts."""
-        longest = max(group.length_class for group in self._groups)
-        cases = [case for group in self._groups if group.length_class == longest for case in group.cases]
+        longest = max(group.length_class for group in self._ordinary)
+        cases = [case for group in self._ordinary if group.length_class == longest for case in group.cases]
         kls = self._kls(label, _spread(cases, _REMEDY_QUESTIONS), BlendSettings("blend", _REMEDY_RATIO, selector))
         log.info("At ratio %s, %s: KL %.4f", _REMEDY_RATIO, label, statistics.fmean(kls))
         return kls
 
     def rank_layers(self) -> None:
         laboratory, geometry = self._laboratory, self.runtime.model.geometry
-        prompts = [case.prompt for group in self._groups for case in _spread(group.cases, SPOT_CHECKS)]
+        prompts = [case.prompt for group in self._ordinary for case in _spread(group.cases, SPOT_CHECKS)]
         merits = [
             layer_merits(self.runtime, p, laboratory.references.get(p)).tolist() for p in progress(prompts, "layers")
         ]
@@ -167,38 +127,13 @@ class ProfileSearch:
         log.info("Layers, best first: %s", ranking)
         self._set(scoring_layers=tuple(sorted(ranking[:_SCORING_LAYERS])))
 
-    def ratios(self, selector: SelectorName) -> dict[int, float]:
-        """The longest prompts go first, and their ratio is the first guess at the next ones'."""
-        curve: dict[int, float] = {}
-        for length_class in sorted({group.length_class for group in self._groups}, reverse=True):
-            alike, index = [group for group in self._groups if group.length_class == length_class], 0
-            length = statistics.median_high(stored_tokens(case) for group in alike for case in group.cases)
-            guess = curve[min(curve)] * math.sqrt(min(curve) / length) if curve else _REMEDY_RATIO
-            for number, group in enumerate(alike):
-                meets = partial(self._meets, group.name, group.cases, selector, budget=self._budget)
-                start = index if number else bisect.bisect_left(_RATIOS, min(guess, 1))
-                index += first_that(meets, _RATIOS[index:], start - index)
-            curve[length] = float(_RATIOS[index])
-        return dict(sorted(curve.items()))
+    def _is_accurate(self, cases: Sequence[Case]) -> bool:
+        """Recomputing nearly everything leaves int8's own error."""
+        kls = self._kls("int8", cases, BlendSettings("blend", 0.95, "full-view"))
+        log.info("In int8: KL %.4f", statistics.fmean(kls))
+        return statistics.fmean(kls) + metrics.standard_error(kls) <= self._budget * _INT8_SHARE_OF_BUDGET
 
-    def _meets(self, name: str, cases: Sequence[Case], selector: SelectorName, ratio: float, budget: float) -> bool:
-        """Whether the mean KL plus its standard error is within the budget. Ratio 1 is exact, and always is."""
-        if ratio == 1:
-            return True
-        label = f"{name}: {selector} at {ratio}"
-        kls = self._kls(label, cases, BlendSettings("blend", ratio, selector), budget * len(cases))
-        mean, error = statistics.fmean(kls), _standard_error(kls)
-        log.info("%s: KL %.4f, standard error %.4f, %s questions", label, mean, error, len(kls))
-        return mean + error <= budget
-
-    def _kls(self, label: str, cases: Sequence[Case], settings: BlendSettings, most: float = math.inf) -> list[float]:
-        """It stops once they add up to more than `most`."""
-        kls: list[float] = []
+    def _kls(self, label: str, cases: Sequence[Case], settings: BlendSettings) -> list[float]:
         with progress_bar(label, len(cases), "questions") as advance:
-            for first in range(0, len(cases), SPOT_CHECKS):
-                some = cases[first : first + SPOT_CHECKS]
-                trials = self._laboratory.trials.get(self.runtime, some, settings, with_answer=False, advance=advance)
-                kls += [trial.kl for trial in trials]
-                if sum(kls) > most:
-                    break
-        return kls
+            trials = self._laboratory.trials.get(self.runtime, cases, settings, with_answer=False, advance=advance)
+        return [trial.kl for trial in trials]

@@ -7,7 +7,8 @@ from typing import Literal
 from blender.settings import ComputeDtype, ModelSettings, SelectorName
 
 NeedleTask = Literal["multi-key", "multi-value", "variable-tracking"]
-TaskName = Literal[NeedleTask, "open-ended", "second-turn"]
+RecordTask = Literal["look-alike", "two-records", "two-versions"]
+TaskName = Literal[NeedleTask, RecordTask, "open-ended", "second-turn"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class StoreSource:
     tenant: str
     collection: str
     top_k: int
+    embedding_model: str = "none"
+    device: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class EvalSettings:
     selectors: tuple[SelectorName, ...]
     ratios: tuple[float, ...]
     qcfuse: bool
+    cached_prefix: bool
     timed: int
     out: Path
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from blender.evaluation import metrics
 from blender.evaluation.trial import Trial
+from service.measure.evaluation.budget import Tally, excess
 
 POOLED = "all sets"
 
@@ -22,6 +23,8 @@ class Outcome:
     context: str
     """The same for questions on the same passages."""
     tokens: int
+    alike: bool
+    """Whether it needs passages that look alike."""
     labels: list[str]
     needs_all: bool
     full_answer: str
@@ -32,11 +35,17 @@ class Outcome:
         found = [metrics.contains(answer, label) for label in self.labels]
         return statistics.mean(found) if self.needs_all else any(found)
 
+    def is_right(self, answer: str) -> bool:
+        """Whether it contains a label, or all of them where all are asked for."""
+        return bool(self.labels) and self.containment(answer) == 1
+
     def f1(self, answer: str) -> float:
         return max(metrics.f1(answer, label) for label in ([" ".join(self.labels)] if self.needs_all else self.labels))
 
 
-def summarize(sets: Mapping[str, Sequence[Outcome]], arms: Sequence[tuple[str, float | None]]) -> list[Json]:
+def summarize(
+    sets: Mapping[str, Sequence[Outcome]], arms: Sequence[tuple[str, float | None]], kl_budget: float
+) -> list[Json]:
     """Each arm is a method and its ratio, which is None for the profile's."""
     if len(sets) > 1:
         sets = {**sets, POOLED: [outcome for outcomes in sets.values() for outcome in outcomes]}
@@ -47,7 +56,10 @@ def summarize(sets: Mapping[str, Sequence[Outcome]], arms: Sequence[tuple[str, f
             "contexts": len({outcome.context for outcome in outcomes}),
             "tokens": round(statistics.mean(outcome.tokens for outcome in outcomes)),
             "full": _full(outcomes),
-            "arms": [_arm(outcomes, index, *arm) for index, arm in enumerate(arms)],
+            "arms": [
+                _arm(outcomes, index, *arm) | {"outside_budget": _outside_budget(outcomes, index, kl_budget)}
+                for index, arm in enumerate(arms)
+            ],
         }
         for name, outcomes in sets.items()
     ]
@@ -94,16 +106,27 @@ def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | No
     }
 
 
+def _outside_budget(outcomes: Sequence[Outcome], index: int, kl_budget: float) -> str | None:
+    """Look-alike and ordinary passages are judged apart, so that neither hides the other's loss."""
+    faults = []
+    for alike in (False, True):
+        if own := [one for one in outcomes if one.alike == alike]:
+            pairs = ((one.is_right(one.full_answer), one.is_right(one.trials[index].answer)) for one in own)
+            kl = statistics.fmean(one.trials[index].kl for one in own)
+            if fault := excess(kl, kl_budget, Tally.of(pairs), alike=alike):
+                faults.append(f"on {len(own)} questions about {'look-alike' if alike else 'ordinary'} text, {fault}")
+    return "; ".join(faults) or None
+
+
 def _right_answers(outcomes: Sequence[Outcome], index: int) -> Json | None:
-    """An answer is right if it contains a label, or all of them where all are asked for."""
     if not outcomes:
         return None
     lost, gained = list[Json](), list[Json]()
     for one in outcomes:
         answer = one.trials[index].answer
-        before, after = one.containment(one.full_answer) == 1, one.containment(answer) == 1
+        before, after = one.is_right(one.full_answer), one.is_right(answer)
         if before != after:
             asked = {"id": one.question, "question": one.text, "labels": one.labels}
             (lost if before else gained).append(asked | {"full_answer": one.full_answer, "answer": answer})
-    full = sum(one.containment(one.full_answer) == 1 for one in outcomes)
+    full = sum(one.is_right(one.full_answer) for one in outcomes)
     return {"full": full, "blend": full - len(lost) + len(gained), "lost": lost, "gained": gained}

@@ -5,7 +5,7 @@ import json
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from blender.engine.runtime import Runtime
 from blender.evaluation import regression
 from blender.evaluation.reference import Reference, References
 from blender.evaluation.trial import Case, Trial, precompute_all, run_trials
+from blender.method.planning import Needed, plan_of
 from blender.settings import BlendSettings
 from blender.startup import describe
 from service.measure.evaluation.settings import Study
@@ -47,15 +48,17 @@ class Trials:
         with_answer: bool = True,
         advance: Callable[[int], None] = lambda _: None,
     ) -> list[Trial]:
-        unused = {"model", "selector", "ratios", "calibration"}
+        unused = {"model", "selector", "ratios", "alike_ratio", "kl_budget", "calibration"}
         unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
         method = runtime.prefiller.profile.model_dump_json(exclude=unused)
         recipe = (runtime.segment_keys.recipe, runtime.segment_keys.kv_dtype)
-        setup = _hash((self._setup, describe(runtime.model), method, recipe, with_answer))
+        together = cases if settings.mode == "auto" else ()  # then each depends on those before it
+        setup = _hash((self._setup, describe(runtime.model), method, recipe, with_answer, together))
         paths = {
             case: self._folder / f"{_hash((setup, _resolved(settings, runtime, case), case))}.json" for case in cases
         }
         missing = [case for case, path in paths.items() if not self._has(path)]
+        missing = list(together) if missing and together else missing
         advance(len(cases) - len(missing))
         for case, trial in run_trials(
             runtime, self._ready(runtime, missing, settings), settings, with_answer=with_answer
@@ -86,11 +89,14 @@ class Trials:
             yield case, reference
 
 
-def _resolved(settings: BlendSettings, runtime: Runtime, case: Case) -> BlendSettings:
-    if settings.ratio is not None or not settings.selector:
+def _resolved(settings: BlendSettings, runtime: Runtime, case: Case) -> object:
+    """With what the profile fills in, so that a change to another of its ratios runs nothing again."""
+    if settings.mode == "full":
         return settings
+    profile, needs = runtime.prefiller.profile, case.prompt.needs
     stored = sum(len(span.matched) for span in case.prompt.spans)
-    return replace(settings, ratio=runtime.prefiller.profile.ratio(settings.selector, stored))
+    plan = plan_of(settings, profile, stored, Needed(len(needs.positions), needs.alike))
+    return settings, plan, (profile.ratios, profile.alike_ratio) if settings.mode == "auto" else None
 
 
 def _hash(identity: object) -> str:

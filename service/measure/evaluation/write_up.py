@@ -16,6 +16,11 @@ def markdown(summary: Json) -> str:
     for found in summary["sets"]:
         size = f"{found['questions']} questions of about {found['tokens']:,} tokens, on {found['contexts']} contexts"
         parts += [f"## {Path(found['name']).name}: {size}", _table(found)]
+        parts += [
+            f"**{arm['method']} at {arm['ratio']:.3g} is outside the profile's budget:** {arm['outside_budget']}."
+            for arm in found["arms"]
+            if arm["outside_budget"]
+        ]
     for found in summary["sets"]:
         for arm in found["arms"] if found["name"] != POOLED else ():
             parts += _changed_answers(Path(found["name"]).name, arm)

@@ -1,0 +1,44 @@
+"""What blending may cost in quality. `calibrate` searches within it, and `eval` says when a result is outside."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+KEPT_SHARE = 0.97  # of full prefill's right answers
+_ENOUGH_RIGHT = 8
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Full prefill's right answers, and how the blend changed them."""
+
+    full: int
+    lost: int
+    gained: int
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[bool, bool]]) -> Self:
+        """Each pair says whether full prefill's answer is right, and whether the blend's is."""
+        found = list(pairs)
+        return cls(sum(full for full, _ in found), found.count((True, False)), found.count((False, True)))
+
+    @property
+    def blend(self) -> int:
+        return self.full - self.lost + self.gained
+
+
+def excess(kl: float, kl_budget: float, tally: Tally, *, alike: bool) -> str | None:
+    """How a result is outside the budget, if it is.
+
+    Any rounding flips a few answers each way, so within the KL budget a loss counts only past its standard error.
+    Among look-alike passages KL says little: the blend attends to the named one more sharply than full prefill does.
+    There, enough right answers stand in for it.
+    """
+    shortfall, is_close = KEPT_SHARE * tally.full - tally.blend, kl <= kl_budget
+    if tally.full >= _ENOUGH_RIGHT:
+        if shortfall > (math.sqrt(tally.lost + tally.gained) if is_close else 0):
+            return f"{tally.blend} right answers are under {KEPT_SHARE:.0%} of full prefill's {tally.full}"
+        if alike:
+            return None
+    return None if is_close else f"KL {kl:.4f} is over {kl_budget:g}"

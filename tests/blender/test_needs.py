@@ -1,0 +1,158 @@
+"""Which passages a question needs whole, on records of many forms, and what a prefill then recomputes."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from blender.method.needs import find_needs
+from blender.prompt import Prompt, Span
+from blender.settings import BlendSettings
+from service.measure.evaluation.questions import sample_documents
+from service.prompts.messages import Message
+from storage.document import Document
+from tests.support import tiny
+from tests.support.conversations import Talk, always_blend
+from tests.support.rig import Rig, stock_pass
+
+TOWNS = ["Alder", "Birch", "Cedar", "Dogwood", "Elder", "Fir", "Gorse", "Hazel", "Ivy", "Juniper", "Larch", "Maple"]
+PEOPLE = [f"{first} {last}" for first in ("Anna", "Per", "Eva") for last in ("Berg", "Lund", "Holm", "Dahl")]
+CITIES = ["北京", "上海", "广州", "深圳", "杭州", "成都", "武汉", "西安", "重庆", "天津", "苏州", "长沙"]
+LEASE = "The tenant of {} House pays {} pounds a month, and gives {} days of notice before leaving."
+FORMS = {
+    "prose": (LEASE, TOWNS, "What is the rent of {} House?"),
+    "fields": ("Ticket: {}\nHours: {}\nQueue: {}\nOpen: yes", [f"TKT-{8360 + n}" for n in range(12)], "Status of {}?"),
+    "json": (json.dumps({"name": "%s", "stock": "%s", "price": "%s"}), TOWNS, "what does {} cost"),
+    "row": ("| {} | {} crowns | {} metres | all year |", [f"B{70 + n}" for n in range(12)], "The fee of berth {}?"),
+    "shared names": ("{} joined in spring, sits at desk {} and has extension {}.", PEOPLE, "Where does {} sit?"),
+    "letters": ("{} costs {} a year and covers {} trips.", [f"Plan {c}" for c in "ABCDEFGHIJKL"], "What is {} worth?"),
+    "versions": ("Firmware {} fixes {} faults in {} modules.", [f"2.{n // 4}.{n % 4 + 3}" for n in range(12)], "{}?"),
+    "German": ("Die Wohnung {} kostet {} Euro im Monat und hat {} Zimmer.", TOWNS, "Was kostet die Wohnung {}?"),
+    "Chinese": ("{}分店每月的租金是{}元。合同期限为{}个月。", CITIES, "{}分店的租金是多少"),
+}
+
+
+def records(form, names):
+    chance = random.Random(0)
+    values = [(name, chance.randint(100, 999), chance.randint(100, 999)) for name in names]
+    return [form % own if "%s" in form else form.format(*own) for own in values]
+
+
+def needed(texts, question):
+    """Which of the texts it needs, and whether they look alike. A token is a character."""
+    whole, spans = "", []
+    for text in texts:
+        at = range(len(whole), len(whole) + len(text))
+        whole, spans = f"{whole}{text}\n", [*spans, Span((), at, at, range(len(at)))]
+    prompt = Prompt(tuple(map(ord, f"{whole}{question}\n")), tuple(spans))
+    needs = find_needs(prompt, lambda tokens: "".join(map(chr, tokens)))
+    return [n for n, span in enumerate(spans) if set(span.positions) & set(needs.positions)], needs.alike
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_question_needs_the_record_that_it_names_and_few_others(form):
+    text, names, question = FORMS[form]
+    for number, name in enumerate(names):
+        found, alike = needed(records(text, names), question.format(name))
+        assert alike
+        assert number in found
+        assert len(found) <= 4, name
+
+
+def test_a_comparison_needs_both_records_and_a_figure_finds_its_own():
+    texts = records(LEASE, TOWNS)
+    assert needed(texts, "Is Birch House dearer than Larch House?") == ([1, 10], True)
+    assert 11 in needed(texts, f"Who pays {texts[11].split()[6]} pounds?")[0]
+
+
+@pytest.mark.parametrize("question", ["Summarise these.", "Which has the highest rent?", "And the notice?", ""])
+def test_a_question_that_names_no_record_needs_them_all(question):
+    assert needed(records(LEASE, TOWNS), question) == (list(range(12)), True)
+
+
+def test_both_versions_of_a_document_are_needed_among_unrelated_ones():
+    others = [document.text for document in sample_documents()[:8]]
+    texts = [*others[:4], LEASE.format("Gorse", 900, 30), *others[4:], LEASE.format("Gorse", 950, 60)]
+    assert needed(texts, "What does the tenant of Gorse House pay now?") == ([4, 9], True)
+
+
+def test_a_record_is_followed_into_its_next_passage():
+    second = "The deposit is {1} pounds, held by the agent, who returns it within {2} days."
+    texts = [text for pair in zip(records(LEASE, TOWNS), records(second, TOWNS), strict=True) for text in pair]
+    assert needed(texts, "How much did Cedar House put down?")[0] == [4, 5]
+    catalogue = " ".join(records(LEASE, TOWNS))
+    cuts = [catalogue[at : at + 130] for at in range(0, len(catalogue), 130)]
+    assert "Birch" in cuts[0][100:]
+    assert needed(cuts, "What notice does Birch House give?")[0] == [0, 1]
+
+
+def test_unrelated_passages_and_plain_copies_do_not_look_alike():
+    documents = sample_documents() * 2
+    assert needed([document.text for document in documents], "Summarise these.") == ([], False)
+
+
+LEASES = [Document(text) for text in records(LEASE, TOWNS)]
+
+
+@pytest.fixture
+def talk(llama, tmp_path):
+    rig = Rig(llama, tmp_path, ratios={"full-view": {1: 0.05}})
+    rig.store(LEASES)
+    always_blend(rig)
+    yield (found := Talk(rig))
+    found.close()
+
+
+def ask(talk, question, **settings):
+    return talk.chat([Message("user", question, LEASES)], BlendSettings(**settings))
+
+
+def is_whole(turn, number):
+    return set(turn.prompt.spans[number].matched) <= turn.recomputed
+
+
+def test_the_default_recomputes_the_named_record_whole_whatever_was_asked_before(talk):
+    alone = ask(talk, "What does Cedar House pay?", prefix_cache=False)
+    first, again = ask(talk, "What does Hazel House pay?"), ask(talk, "What notice does Hazel House give?")
+    assert (first.report.selector, is_whole(first, 7)) == ("passages", True)
+    assert first.report.ratio == pytest.approx(len(first.recomputed) / first.report.context_tokens, abs=0.02)
+    assert first.report.ratio < 0.25
+    assert set(again.sources) == {"prefix"}
+    other = ask(talk, "What does Cedar House pay?")
+    assert is_whole(other, 2)
+    assert other.recomputed == alone.recomputed
+    torch.testing.assert_close(other.logits, alone.logits, atol=2e-4, rtol=0)
+
+
+def test_a_new_question_on_a_blended_prefix_of_ordinary_text_gets_its_passage_whole(talk):
+    documents = sample_documents()[:5]
+    talk.rig.store(documents)
+    first, second = (
+        talk.chat([Message("user", f"Who said {documents[number].text[-90:]}?", documents)], BlendSettings())
+        for number in (1, 3)
+    )
+    span = next(span for span in second.prompt.spans if documents[3].text[-40:] in talk.decode(span.segment))
+    assert set(second.sources) == {"prefix"}
+    assert len(set(span.matched[-100:]) - first.recomputed) > 64
+    assert set(span.matched[-100:]) <= first.recomputed | second.recomputed
+
+
+def test_an_explicit_ratio_is_the_share_and_a_token_selector_takes_no_passage(talk):
+    given = ask(talk, "What does Hazel House pay?", mode="blend", ratio=0.12)
+    assert (given.report.ratio, is_whole(given, 7)) == (0.12, True)
+    scattered = ask(talk, "What does Hazel House pay?", mode="blend", ratio=0.12, selector="full-view")
+    assert len(scattered.recomputed) == len(given.recomputed)
+    assert (scattered.report.selector, is_whole(scattered, 7)) == ("full-view", False)
+
+
+@pytest.mark.parametrize(("question", "alike_ratio"), [("Which pays most?", 0), ("What does Fir House pay?", 1)])
+def test_auto_prefills_exactly_where_no_blend_is_safe_and_takes_no_blended_prefix(talk, llama, question, alike_ratio):
+    ask(talk, "What does Hazel House pay?")
+    prefiller = talk.rig.runtime.prefiller
+    prefiller.profile = prefiller.profile.model_copy(update={"alike_ratio": alike_ratio})
+    turn = ask(talk, question)
+    assert (turn.report.mode, turn.report.exact) == ("full", True)
+    assert "look alike" in turn.report.reason
+    expected = stock_pass(tiny.load_stock(llama), turn.prompt.tokens)[0].logits[0, -1]
+    torch.testing.assert_close(turn.logits, expected, atol=2e-4, rtol=0)
