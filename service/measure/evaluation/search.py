@@ -23,7 +23,7 @@ _INT8_SHARE_OF_BUDGET = 1 / 3
 _REMEDY_QUESTIONS = 32
 _REMEDY_RATIO = 0.06
 _EDGES = (Edges(end=2), Edges(start=4, end=2))
-_PROBE_DEPTH = 3 / 4
+_PROBE_DEPTHS = (3 / 4, 5 / 8)
 _NOISE = 1e-3  # KL below this is the arithmetic's
 _USUAL_RATIOS = 4  # how many the search tries for a group
 _USUAL_SHARE = 0.15  # of a full prefill, what a trial of the search costs on average
@@ -104,9 +104,12 @@ class ProfileSearch:
     def shorten_probe(self) -> None:
         """The probe leaves out its last layers, unless that clearly raises KL."""
         whole = self._spot_check("probing in every layer", "full-view")
-        self._set(probe_layers=math.ceil(self.runtime.model.geometry.layers * _PROBE_DEPTH))
-        if _is_clearly_lower(whole, self._spot_check("probing in fewer layers", "full-view")):
-            self._set(probe_layers=None)
+        for depth in _PROBE_DEPTHS:
+            before, layers = self.runtime.prefiller.profile, math.ceil(self.runtime.model.geometry.layers * depth)
+            self._set(probe_layers=layers)
+            if _is_clearly_lower(whole, self._spot_check(f"probing in {layers} layers", "full-view")):
+                self.runtime.prefiller.profile = before
+                return
 
     def _spot_check(self, label: str, selector: SelectorName) -> list[float]:
         """KL at one low ratio, on some of the longest prompts."""
