@@ -106,6 +106,11 @@ class BlockTable:
             added = self.pool.allocate(more * len(self.blocks)).reshape(len(self.blocks), more)
             self.blocks, self._tables = np.concatenate([self.blocks, added], axis=1), ()
 
+    def own(self, positions: np.ndarray) -> None:
+        """Copies the shared blocks that have these positions, or raises PoolFullError."""
+        for index in np.unique(positions // BLOCK_TOKENS).tolist():
+            self.reserve(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
+
     def _shared(self, start: int, end: int) -> np.ndarray:
         shared: np.ndarray = self.pool.references[self.blocks[:, start // BLOCK_TOKENS : blocks_for(end)]] > 1
         return shared

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from blender.errors import PoolFullError
 from blender.kvcache.block_table import GONE, BlockTable, continuable
 from blender.kvcache.moving import Move, no_positions
 from blender.kvcache.pool import Pool
@@ -94,6 +95,15 @@ class PrefixCache:
         """A new cache that shares the match's blocks."""
         self._tree.touch(match.path[: match.tokens // BLOCK_TOKENS])
         return BlockTable.sharing(self._pool, match.blocks)
+
+    def make_writable(self, cache: BlockTable, positions: np.ndarray) -> None:
+        """For a top-up, which must change no other request's KV. In a full pool, blocks that none has will do."""
+        try:
+            cache.own(positions)
+        except PoolFullError:
+            blocks = cache.blocks[:, positions // BLOCK_TOKENS]
+            if (self._pool.references[blocks] - self.references[blocks] > 1).any():
+                raise
 
     def moved_history(self, prompt: Prompt, settings: BlendSettings) -> Move:
         """The KV that earlier turns have for the prompt's history, outside its prefix and its spans."""

@@ -1,6 +1,6 @@
 """The tokens of finished turns, which show that a prompt continues a conversation, and where its history has moved."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -73,12 +73,21 @@ class Turns:
                 longest = end if np.array_equal(turn.tokens[:end], tokens[:end]) else longest
         return longest
 
-    def repeats(self, prompt: Prompt) -> Iterator[Repeat]:
+    def repeats(self, prompt: Prompt) -> list[Repeat]:
         """The newest first.
 
         Each holds a whole answer. KV carries something of all that stood before it, so a phrase that two conversations
-        share by chance must not take one's KV into the other.
+        share by chance must not take one's KV into the other. Nor must an answer that they both gave.
         """
+        found = list(self._repeats(prompt))
+        givers = defaultdict(set)
+        for repeat, is_own in found:
+            if is_own:
+                givers[repeat.end].add(repeat.tokens.tobytes())
+        return [repeat for repeat, _ in found if len(givers[repeat.end]) < 2]
+
+    def _repeats(self, prompt: Prompt) -> Iterator[tuple[Repeat, bool]]:
+        """Each with whether it ends in its turn's own answer, and not in that turn's history."""
         ends = {prompt.tokens[max(0, at + 1 - _GRAM) : at + 1]: at + 1 for at in prompt.history}
         tokens = np.array(prompt.tokens[: prompt.history.stop])
         for turn in self._turns:
@@ -87,7 +96,7 @@ class Turns:
                     most = min(end, answer.end)
                     differ = np.flatnonzero(tokens[end - most : end] != turn.tokens[answer.end - most : answer.end])
                     if (length := most - 1 - int(differ[-1]) if len(differ) else most) >= answer.length:
-                        yield Repeat(turn.tokens[: answer.end], end, length)
+                        yield Repeat(turn.tokens[: answer.end], end, length), answer.end >= turn.asked
 
     def forget(self, tenant: str) -> None:
         self._turns = deque(turn for turn in self._turns if turn.scope.tenant != tenant)

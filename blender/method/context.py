@@ -86,7 +86,7 @@ class Context:
     def rows_at(self, taken: Tensor, positions: Tensor) -> PrefillBatch:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand.
 
-        A stale token of the prefix is refreshed in the prefix cache's own block: whoever shares that can only gain.
+        The caller has made the blocks of any stale tokens of the prefix writable.
         """
         options = {"int8": self._int8, "int8_attention": self._int8_attention}
         return PrefillBatch(

@@ -159,6 +159,7 @@ class Prefiller:
             yield from context.compute_prefix(rest.known.tokens)
             scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges, needs.passages))
             chosen = picked.index_fill(0, torch.tensor(edges, dtype=torch.long), True)
+            self._prefixes.make_writable(cache, np.flatnonzero(chosen[: rest.known.tokens]))
             # Edges and the other selectors' tokens are unusual ones, so their error says little about the rest.
             samples = picked & context.stored & ((self.profile.shift or needs.alike) and plan.selector in PROBES)
             logits = yield from blending.timed(blend(context, chosen, samples, self.profile.full_layers))

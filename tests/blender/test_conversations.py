@@ -8,15 +8,17 @@ from functools import partial
 import pytest
 import torch
 
+from blender.kvcache.turns import Turns
 from blender.runner import PrefillBatch
 from blender.settings import BlendSettings, MemorySettings
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.keys import place_of
+from storage.keys import Scope, place_of
 from tests.support import tiny
 from tests.support.conversations import Talk, always_blend
+from tests.support.engines import BLEND, ask, blocks, run
 from tests.support.rig import DOCUMENTS, Rig, stock_pass
 
 WORDS = " ".join(document.text for document in DOCUMENTS).split()
@@ -106,3 +108,27 @@ def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix
                 talk.loop.spare_step()
     assert kinds == {True, mode == "full"}
     talk.close()
+
+
+@pytest.mark.parametrize("pool_blocks", [400, 14])
+def test_a_later_top_up_does_not_change_a_running_answer(llama, tmp_path, pool_blocks):
+    def logits(*later):
+        rig = Rig(llama, tmp_path, pool=blocks(Rig(llama, tmp_path), pool_blocks))
+        rig.store()
+        always_blend(rig)
+        questions = [ask(rig.prompt(question=text), BlendSettings(ratio=0.2), 12) for text in ("Why?", *later)]
+        run(rig, *questions)
+        assert all(one.listener.report.recomputed_tokens for one in questions)
+        return torch.stack(questions[0].listener.logits[0])
+
+    torch.testing.assert_close(logits("How many cars fit on the largest ferry?"), logits(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("users", [1, 2])
+def test_an_answer_that_two_conversations_gave_moves_into_neither(llama, tmp_path, users):
+    rig, question = Rig(llama, tmp_path), Message("user", "Is there a ferry on the morning of the first of May?")
+    answer, turns = rig.model.tokenizer.encode("There is none.").ids, Turns()
+    for document in DOCUMENTS[:users]:
+        turns.add(rig.builder.chat([Message("system", "", [document]), question], Scope()).prompt, BLEND, answer)
+    messages = [Message("system", "", DOCUMENTS[2:]), question, Message("assistant", "There is none."), question]
+    assert len(turns.repeats(rig.builder.chat(messages, Scope()).prompt)) == 2 - users
