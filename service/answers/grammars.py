@@ -8,6 +8,7 @@ from typing import Any
 from blender.engine.restrictions import Restrictor
 from blender.model.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, THINK_TAGS
 from service.answers.reasoning import Thinking
+from service.answers.schemas import Schema, SchemaRewriter
 from service.answers.tool_calls import Calling
 
 Format = Mapping[str, Any]
@@ -38,7 +39,8 @@ def quoted(text: str) -> str:
 class GrammarWriter:
     """For one answer."""
 
-    def __init__(self, restrictor: Restrictor) -> None:
+    def __init__(self, restrictor: Restrictor, warnings: list[str]) -> None:
+        self._warnings = warnings
         self._restrictor, self._rules, self._parts = restrictor, list[str](), list[Format]()
 
     def finish(self, body: str, thinking: Thinking | None) -> str:
@@ -50,6 +52,21 @@ class GrammarWriter:
         return json.dumps({"grammars": [main, *self._parts]})
 
     def format(self, part: Format) -> str:
+        if "json_schema" in part:
+            part = {"json_schema": self._enforceable(part["json_schema"], "the schema", lenient=False)}
+        return self._part(part)
+
+    def _enforceable(self, schema: Mapping[str, Any], name: str, *, lenient: bool) -> Schema:
+        rewriter = SchemaRewriter(schema, lambda one: self._is_valid(json_format(one)), lenient=lenient)
+        rewritten: Schema = rewriter.rewrite(schema)
+        if rewriter.dropped:
+            self._warnings.append(f"In {name}, these could not all be enforced: {', '.join(rewriter.dropped)}.")
+        return rewritten
+
+    def _is_valid(self, part: Format) -> bool:
+        return self._restrictor.is_valid(json.dumps({"grammars": [part]}))
+
+    def _part(self, part: Format) -> str:
         self._parts.append({"name": (name := f"part{len(self._parts)}"), **part})
         return f"@{name}"
 
@@ -90,9 +107,12 @@ class GrammarWriter:
         schema = {**function.parameters, "type": "object"}
         if not function.strict and "properties" in schema:
             schema.setdefault("additionalProperties", False)  # or a model may go on inventing them
-        part = json_format(schema, lenient=not function.strict, coerce_one_of=not function.strict)
-        is_usable = function.strict or self._restrictor.is_valid(json.dumps({"grammars": [part]}))
-        return self.format(part if is_usable else json_format({"type": "object"}))
+        name, lenient = f"the parameters of {function.name[:100]!r}", not function.strict
+        part = json_format(self._enforceable(schema, name, lenient=lenient), lenient=lenient, coerce_one_of=lenient)
+        if lenient and not self._is_valid(part):
+            self._warnings.append(f"Any object may come for {name}: they are no valid schema, or too complex.")
+            part = json_format({"type": "object"})
+        return self._part(part)
 
     def _tag(self, text: str) -> str:
         token = self._restrictor.special(text)

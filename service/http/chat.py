@@ -21,7 +21,7 @@ from service.http.state import state_of
 from service.http.tools import offer_of
 from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
-from service.prompts.tool_turns import as_plain_turns, with_short_ids, with_tools_described
+from service.prompts.tool_turns import as_plain_turns, with_calls_as_text, with_short_ids, with_tools_described
 
 _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
 _MOST_MESSAGES = 10_000
@@ -98,10 +98,12 @@ class Chat:
 
     def tokenize(self) -> TokenizedPrompt:
         exchange, messages, tools, form = self.exchange, self._messages(), self._offer.tools, self._tokenizer.call_form
-        if form is None and self._body.tools and self._body.tool_choice != "none":
+        if form is None:
             messages = as_plain_turns(messages)
             messages, tools = with_tools_described(messages, tools) if tools else messages, []
-        elif form and form.startswith("mistral"):
+        elif form == "hermes" and not self._tokenizer.shows_calls:
+            messages = [with_calls_as_text(message) for message in messages]
+        elif form.startswith("mistral"):
             messages = [with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
         return exchange.prompts.chat(messages, exchange.scope, exchange.finding(), tools, self._variables)
 
@@ -142,7 +144,8 @@ class Chat:
         return "begun" if tail.endswith(opening) else None if tail.endswith(closing) else "possible"
 
     def _grammar(self, thinking: Thinking | None) -> str | None:
-        body, offer, writer = self._body, self._offer, GrammarWriter(self.exchange.info.restrictor)
+        body, offer = self._body, self._offer
+        writer = GrammarWriter(self.exchange.info.restrictor, self.exchange.warnings)
         wanted, calling = format_of(body.response_format, body.structured_outputs), offer.calling
         if not (wanted or offer.is_forced or any(function.strict for function in offer.callable)):
             return None

@@ -1,5 +1,6 @@
 """The body of the chat completions route."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
@@ -21,8 +22,13 @@ def _join_parts(content: Any) -> Any:
 
 
 def _read_arguments(arguments: Any) -> Any:
-    """OpenAI's clients send JSON text, and chat templates take what it spells."""
-    return read_json((arguments or "{}").encode()) if isinstance(arguments, str) else arguments
+    """OpenAI's clients send JSON text, and chat templates take what it spells. A model may have left it broken."""
+    if not isinstance(arguments, str):
+        return arguments
+    with suppress(ValueError):
+        if isinstance(found := read_json((arguments or "{}").encode()), dict):
+            return found
+    return {"malformed": arguments}
 
 
 class CalledFunction(Body):

@@ -49,7 +49,7 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
 
     def prepare() -> Prepared:
         writer, wanted = (
-            GrammarWriter(exchange.info.restrictor),
+            GrammarWriter(exchange.info.restrictor, exchange.warnings),
             format_of(body.response_format, body.structured_outputs),
         )
         grammar = wanted and writer.finish(writer.format(wanted), None)

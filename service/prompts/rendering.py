@@ -2,8 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,14 @@ from blender.model.template_habits import THINK_TAGS
 from blender.model.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError
 from service.prompts.messages import Message, Run
+from service.prompts.roles import keeping_all
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
     starts: dict[int, int]
-    """Per message that the template kept, where its text starts."""
+    """Per message that has text, where its text starts."""
     literals: list[Run]
     """Where the user's text spells a control token."""
 
@@ -41,21 +41,23 @@ def render(
             return {guard(key): guard(item) for key, item in value.items()}
         return [guard(item) for item in value] if isinstance(value, list | tuple) else value
 
-    marked, indents = [], []
+    def lost_in(text: str) -> set[int]:
+        return spoken.difference(map(int, re.findall(rf"{secret}M(\d+);", text)))
+
+    marked, indents, spoken = [], [], set[int]()
     for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
         indents.append(indent := _lead(message.role, text))
-        mark = f"{secret}M{index};" if text[indent:] else ""
-        content = guard(text[:indent], THINK_TAGS) + mark + guard(text[indent:])
+        if text[indent:]:
+            spoken.add(index)
+        content = guard(text[:indent], THINK_TAGS) + f"{secret}M{index};" * (index in spoken) + guard(text[indent:])
         marked.append({**guard(message.extras), "role": message.role, "content": content})
     try:
-        pieces = re.split(
-            rf"{secret}(C|M\d+;)",
-            _with_system_text(lambda given: tokenizer.render(given, guard(tools), **variables), marked, f"{secret}M0;"),
-        )
+        whole = keeping_all(lambda given: tokenizer.render(given, guard(tools), **variables), marked, lost_in)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         reason = re.sub(rf"{secret}(C|M\d+;)", "", str(error))
         raise RequestError(f"The model's chat template refuses these messages: {reason}", param="messages") from error
 
+    pieces = re.split(rf"{secret}(C|M\d+;)", whole)
     text, at = "".join(pieces[::2]), len(pieces[0])
     starts, literals = {}, []
     for mark, following in zip(pieces[1::2], pieces[2::2], strict=True):
@@ -80,17 +82,6 @@ def _lead(role: str, text: str) -> int:
     elif role == "system" and (switch := re.match(r"\s*/(no_)?think(?!\S)", text)):
         start = switch.end()
     return len(text) - len(text[start:].lstrip())
-
-
-def _with_system_text(apply: Callable[[list[dict[str, Any]]], str], messages: list[dict[str, Any]], mark: str) -> str:
-    """If a template refuses or drops the system role, that text opens the first user message. `mark` is its own."""
-    if [message["role"] for message in messages[:2]] != ["system", "user"]:
-        return apply(messages)
-    system, user, *rest = messages
-    with suppress(jinja2.TemplateError):
-        if mark in (text := apply(messages)) or mark not in system["content"]:
-            return text
-    return apply([user | {"content": "\n\n".join(filter(None, [system["content"], user["content"]]))}, *rest])
 
 
 def encode(tokenizer: Tokenizer, rendered: Rendered) -> Encoding:

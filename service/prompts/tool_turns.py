@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from blender.model.template_habits import CALL_TAGS
 from service.prompts.messages import Message
 
 _INSTRUCTION = 'Answer with one call of a function below, as {"name": ..., "arguments": {...}}.'
@@ -25,6 +26,13 @@ def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
         else:
             plain.append(replace(message, role="user", extras={}))
     return plain
+
+
+def with_calls_as_text(message: Message) -> Message:
+    """In Hermes' form, for a template that asks for calls but leaves earlier ones out, as SmolLM3's does."""
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.extras.get("tool_calls", ()))
+    spelled = (f"{CALL_TAGS[0]}\n{call}\n{CALL_TAGS[1]}" for call in calls)
+    return replace(message, content="\n".join(filter(None, [message.content, *spelled])))
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:

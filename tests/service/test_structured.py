@@ -1,10 +1,15 @@
 """Formats, forced calls and the other rules for tokens, on a random model that would keep to none by itself."""
 
+import enum
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
 
 import jsonschema
+import pydantic
 import pytest
 import transformers
 
@@ -168,3 +173,54 @@ def test_what_has_no_effect_is_warned_of(client):
     idle = {"blend": {"mode": "full", "ratio": 0.1}, "length_penalty": 2, "reasoning_effort": "high", "retrieve": {}}
     warnings = " ".join(chat(client, **idle).json()["blend"]["warnings"])
     assert all(name in warnings for name in ("blend.ratio", "length_penalty", "reasoning_effort", "Nothing was"))
+
+
+class Deck(enum.Enum):
+    UPPER, LOWER = "upper", "lower"
+
+
+class Booking(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    key: pydantic.UUID4
+    file: Annotated[Path, pydantic.Field(json_schema_extra={"maxLength": 4})]
+    secret: Annotated[pydantic.SecretStr, pydantic.Field(max_length=4)]
+    price: Annotated[Decimal, pydantic.Field(ge=0, le=9, json_schema_extra={"multipleOf": 1})]
+    seats: dict[Deck, bool]
+    pattern: bool
+
+
+def test_an_ordinary_pydantic_model_is_followed_and_unknown_formats_are_named(client):
+    answer = chat(client, **formatted(Booking.model_json_schema()), max_tokens=200).json()
+    assert Booking.model_validate_json(answer["choices"][0]["message"]["content"]).key.version == 4
+    assert answer["blend"]["warnings"] == ["In the schema, these could not all be enforced: format."]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}},
+        {"type": "object", "propertyNames": {"pattern": "^a+$"}, "additionalProperties": {"type": "integer"}},
+        {"type": "string", "format": "email", "pattern": "^(?!\\.)[a-z.]+@[a-z]+$"},
+    ],
+)
+def test_zods_records_and_addresses_are_taken(client, schema):
+    assert chat(client, **formatted(schema)).status_code == 200
+
+
+def test_a_tool_loses_only_the_pattern_that_cannot_be_enforced_and_its_history_stays(client):
+    parameters = record(berth=WORD | {"pattern": "^(?!B0)B[0-9]{2}$"}, nights={"enum": [1, 2]})
+    tools = [{"type": "function", "function": {"name": "book", "parameters": parameters}}]
+    broken = {"id": "c", "function": {"name": "book", "arguments": '{"berth": "Pet'}}
+    messages = [
+        {"role": "user", "content": "Book it."},
+        {"role": "assistant", "tool_calls": [broken]},
+        {"role": "tool", "tool_call_id": "c", "content": "Those arguments could not be read."},
+    ]
+    answer = chat(client, messages=messages, tools=tools, tool_choice="required", max_tokens=99).json()
+    arguments = json.loads(answer["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])
+    jsonschema.validate(arguments, record(berth=WORD, nights={"enum": [1, 2]}))
+    assert answer["blend"]["warnings"] == ["In the parameters of 'book', these could not all be enforced: pattern."]
+    tokens = client.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    prompt = client.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert re.search("Pet.*could not be read", prompt, re.DOTALL)

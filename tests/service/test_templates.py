@@ -1,17 +1,22 @@
 """Chat templates that differ from the usual one."""
 
 import copy
+import functools
+import re
 import shutil
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers.utils import chat_template_utils
 
 from blender.kvcache.segment_keys import Recipe
 from blender.model.tokenizer import Tokenizer
 from blender.settings import BlendSettings
+from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.keys import Scope
@@ -104,3 +109,40 @@ def test_a_thinking_block_that_the_template_writes_anew_comes_out_as_the_templat
         given = [{"role": message.role, "content": message.text} for message in messages]
         prompt = PromptBuilder(Tokenizer(str(tmp_path)), 999).chat(messages, Scope()).prompt
         assert list(prompt.tokens) == source.apply_chat_template(given, add_generation_prompt=True)["input_ids"]
+
+
+ONLY_FIRST_SYSTEM = tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]")
+CHATTING = tiny.TEMPLATE.replace("in messages", "in messages if m.role in ('user', 'assistant')")
+CALLS_OR_TEXT = tiny.TEMPLATE.replace("m.content", "(m.tool_calls | tojson if m.tool_calls else m.content)")
+ALTERNATING = (
+    "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('Alternate') }}"
+    "{% endif %}{% endfor %}" + tiny.TEMPLATE
+)
+LAST_ONLY = tiny.TEMPLATE.replace("in messages", "in messages[-1:]")
+CALL = {"tool_calls": [{"id": "c", "function": {"name": "f", "arguments": {}}}]}
+
+
+@functools.cache
+def builder_with(template, folder):
+    tiny.make_tokenizer(template).save_pretrained(own := folder / str(hash(template)))
+    return PromptBuilder(tokenizer := Tokenizer(str(own)), 8192), tokenizer
+
+
+@pytest.mark.parametrize("template", [ONLY_FIRST_SYSTEM, CHATTING, CALLS_OR_TEXT, REFUSING, ALTERNATING, LAST_ONLY])
+@given(roles=st.lists(st.sampled_from(["system", "user", "assistant", "call", "tool"]), min_size=1, max_size=6))
+def test_each_messages_text_reaches_the_prompt_in_order_or_the_request_is_refused(tmp_path_factory, template, roles):
+    builder, tokenizer = builder_with(template, tmp_path_factory.getbasetemp())
+    messages = [
+        Message("assistant", f"Text {at}.", extras=CALL) if role == "call" else Message(role, f"Text {at}.")
+        for at, role in enumerate(roles)
+    ]
+    messages.append(Message("user", f"Text {len(roles)}.", DOCUMENTS[:1]))
+    try:
+        prompt = builder.chat(messages, Scope()).prompt
+    except RequestError:
+        assert template in (ALTERNATING, LAST_ONLY)
+    else:
+        found = re.findall(r"Text (\d)\.", tokenizer.decode(prompt.tokens))
+        assert sorted(found) == list(map(str, range(len(messages))))
+        assert found == sorted(found) or template in (REFUSING, ALTERNATING)
+        assert tokenizer.decode(prompt.tokens[prompt.prefix :]).startswith(DOCUMENTS[0].body)
