@@ -34,6 +34,7 @@ from blender.specs import CacheSpec
 
 GATES: dict[str, Gate] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 _ONE_WINDOW_FOR_ALL_LAYERS = ("mistral", "mixtral", "phi3")
+_POSITIONS_AT_ONCE = 1 << 15
 
 
 def activation_of(config: Any) -> str:
@@ -144,12 +145,16 @@ class Assembler:
         """The tables carry YaRN's scale. A stored key has never met them, so it is scaled once, where it is placed."""
         kind = (attention.layer_type,) if self._config.model_type == "gemma3_text" else ()
         if kind not in self._rotations:
-            positions = torch.arange(self._window, device=self._decoder.norm.weight.device)[None]
-            found = self._decoder.rotary_emb(positions.float(), positions, *kind)
-            tables = (found.real, found.imag) if isinstance(found, Tensor) else (one.chunk(2, -1)[0] for one in found)
-            cos, sin = (table[0].contiguous().to(self._kernels.device) for table in tables)
+            positions = torch.arange(self._window, device=self._decoder.norm.weight.device)
+            parts = (self._turns(some[None], kind) for some in positions.split(_POSITIONS_AT_ONCE))
+            cos, sin = map(torch.cat, zip(*parts, strict=True))
             self._rotations[kind] = Rotation(cos, sin, self._config.kv_lora_rank if _is_latent(attention) else 0)
         return self._rotations[kind]
+
+    def _turns(self, positions: Tensor, kind: tuple[str, ...]) -> list[Tensor]:
+        found = self._decoder.rotary_emb(positions.float(), positions, *kind)
+        tables = (found.real, found.imag) if isinstance(found, Tensor) else (one.chunk(2, -1)[0] for one in found)
+        return [table[0].contiguous().to(self._kernels.device) for table in tables]
 
     def _grouped(self, source: Any, norm: Norm | None, closing: Closing) -> Attention:
         if hasattr(source, "qkv_proj"):

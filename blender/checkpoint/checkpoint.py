@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -15,8 +16,11 @@ from blender.kernels.choice import choose_kernels
 from blender.model.model import Model
 from blender.model.tokenizer import Tokenizer
 from blender.profile import Profile, find_profile
+from blender.prompt import LEAD_TOKENS
 from blender.settings import Quantization
 from storage.allocator import resume_collection
+
+_SHORTEST_WINDOW = 8192  # any less would shorten the lead-in, and so change all stored KV
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +41,14 @@ class Checkpoint:
         tokenizer = Tokenizer(name)
         if is_gguf(name):
             in_file = GgufWeights(GgufFile(name), config, tokenizer.vocabulary(), quantization)
-            return cls(name, tokenizer, in_file, in_file.fingerprint())
+            return cls(name, tokenizer, in_file, in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start))
         weights = Weights(source.read_weights(name, config), quantization)
         return cls(name, tokenizer, weights, source.fingerprint(name, weights, tokenizer.vocabulary()))
+
+    def shorten(self, tokens: int) -> None:
+        """For a model that is to see no longer sequences, and so needs rotary tables only that long."""
+        window = min(self.geometry.max_model_len, max(tokens + LEAD_TOKENS, _SHORTEST_WINDOW))
+        self.geometry = replace(self.geometry, max_model_len=window)
 
     @property
     def norms(self) -> str:

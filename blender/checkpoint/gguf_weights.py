@@ -12,6 +12,7 @@ from torch import Tensor
 from blender.checkpoint.gguf_blocks import unpack
 from blender.checkpoint.mappings import Mappings
 from blender.checkpoint.weights import Weights, is_matrix
+from blender.gguf.config import has_unusual_attention
 from blender.gguf.file import QUANTIZED_TYPES, GgufFile
 from blender.kernels.blocks import Matrix, stack, widen
 from blender.settings import Quantization
@@ -22,7 +23,9 @@ _EXPERTS = {
     "mlp.gate.weight": ("ffn_gate_inp",),
 }
 _PAIRS_NEIGHBOURS = ("llama", "smollm3")  # their files have the rows of queries and keys reordered for that rotation
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "repetition_penalty": "penalty_repeat"}
+_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
+    name: name for name in ("top_p", "top_k", "min_p")
+}
 # A file names one end token, where the model's generation config may have had several.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
 
@@ -44,9 +47,12 @@ class GgufWeights(Weights):
         self._fill()
         source.generation_config = self._generation(vocabulary)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, has_unusual_start: bool) -> str:
         with self._file.path.open("rb") as content:
-            return hashlib.sha256(hashlib.file_digest(content, xxhash.xxh3_128).digest()).hexdigest()
+            digest = hashlib.file_digest(content, xxhash.xxh3_128).digest()
+        # KV that stores have for such a file, without this mark, was computed wrongly.
+        mark = b"unusual" * (has_unusual_start or has_unusual_attention(self._file))
+        return hashlib.sha256(digest + mark).hexdigest()
 
     def _match(self) -> dict[str, list[gguf.ReaderTensor]]:
         """A tensor that is left over would be a feature that the runner ignores."""

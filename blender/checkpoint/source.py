@@ -15,6 +15,7 @@ from blender.checkpoint.weights import Weights
 from blender.errors import ModelError, loading
 from blender.gguf.config import config_of
 from blender.gguf.file import GgufFile, is_gguf
+from blender.hub import go_offline_if_unreachable
 from blender.settings import Sampling
 
 ARCHITECTURES = (
@@ -33,6 +34,7 @@ def read_config(name: str) -> Any:
             return _supported(name, transformers.AutoConfig.for_model(**config_of(GgufFile(name))))
     if name.startswith(("/", ".", "~")) and not (Path(name, "config.json").is_file() or Path(name).is_file()):
         raise ModelError(f"The model {name!r} cannot be loaded: it is no .gguf file and no folder with a config.json.")
+    go_offline_if_unreachable(name)
     with loading(name):
         if (kind := (file := _config_file(name)).get("model_type")) not in ARCHITECTURES:
             if _RECURRENT.search(json.dumps(file)):
@@ -106,7 +108,7 @@ def sampling_defaults(generation: Any) -> Sampling:
     """What the generation config sets. For the rest OpenAI's defaults hold, not transformers'."""
     given = generation.to_diff_dict()
     found: dict[str, Any] = {
-        name: given[name] for name in ("temperature", "top_p", "top_k", "repetition_penalty") if name in given
+        name: given[name] for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty") if name in given
     }
     if given.get("do_sample") is False:
         found["temperature"] = 0

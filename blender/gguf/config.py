@@ -18,6 +18,8 @@ _FIELDS = {
 }
 _LONGEST_WINDOW = 1 << 24
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # the one size of each whose queries are not scaled by their width
+_OLLAMAS_BASE = "rope.global.freq_base"
+_SCALED_GEMMA3 = (34, 48, 62)  # the layers of the 4B, 12B and 27B, whose scaling Ollama's files leave out
 
 
 class _Metadata:
@@ -66,13 +68,27 @@ def config_of(file: GgufFile) -> dict[str, Any]:
         config["sliding_window"] = read("attention.sliding_window", 4096)
         config |= {name: read(name, 0) or None for name in ("attn_logit_softcapping", "final_logit_softcapping")}
     if read.architecture == "gemma3":
-        near = {"rope_type": "default", "rope_theta": read("rope.freq_base_swa", 1e4)}
-        config["rope_parameters"] = {"full_attention": rope, "sliding_attention": near}
+        config |= _gemma3_attention(read, rope, config["num_hidden_layers"])
     if read.architecture == "phi3":
         config["sliding_window"] = read("attention.sliding_window", 0) or None
         longest = read("rope.scaling.original_context_length", config["max_position_embeddings"])
         config["original_max_position_embeddings"] = longest
     return config
+
+
+def has_unusual_attention(file: GgufFile) -> bool:
+    """Whether it is a Gemma 3 without a sliding window, or with Ollama's names for the rotation."""
+    read = _Metadata(file)
+    return read.architecture == "gemma3" and bool(not read("attention.sliding_window", 0) or read(_OLLAMAS_BASE, 0))
+
+
+def _gemma3_attention(read: _Metadata, rope: dict[str, Any], layers: int) -> dict[str, Any]:
+    if base := read(_OLLAMAS_BASE, 0):
+        unstated = rope["rope_type"] == "default" and layers in _SCALED_GEMMA3
+        rope = rope | {"rope_theta": base} | ({"rope_type": "linear", "factor": 8.0} if unstated else {})
+    near = {"rope_type": "default", "rope_theta": read("rope.freq_base_swa", read("rope.local.freq_base", 1e4))}
+    kinds = {} if read("attention.sliding_window", 0) else {"layer_types": ["full_attention"] * layers}
+    return {"rope_parameters": {"full_attention": rope, "sliding_attention": near}, **kinds}
 
 
 def _rope(read: _Metadata, width: int) -> dict[str, Any]:

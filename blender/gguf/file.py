@@ -1,6 +1,7 @@
 """A GGUF file's metadata and the places of its tensors."""
 
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,17 @@ from blender.errors import ModelError
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+_MAGIC = b"GGUF"
 _LENGTH = struct.Struct("<Q")
 
 
 def is_gguf(name: str | Path) -> bool:
+    """By its first bytes, as Ollama's files have no extension. A missing or damaged one goes by its name."""
+    with suppress(OSError, RuntimeError):
+        if (path := Path(name).expanduser()).is_file():
+            with path.open("rb") as file:
+                if file.read(len(_MAGIC)) == _MAGIC:
+                    return True
     return str(name).lower().endswith(".gguf") and not Path(name).is_dir()
 
 

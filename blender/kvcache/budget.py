@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,10 +45,22 @@ def _free_bytes(device: torch.device) -> int:
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     with suppress(OSError):
         free = _figure(Path("/proc/meminfo"), "MemAvailable:") * 1024 or free
-    with suppress(OSError, ValueError):  # a container's limit, if it has one
-        group = Path("/sys/fs/cgroup")
-        free = min(free, int((group / "memory.max").read_text()) - _figure(group / "memory.stat", "anon"))
+    with suppress(OSError):
+        free = min([free, *room_in_cgroups(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))])
     return free
+
+
+def room_in_cgroups(membership: str, root: Path) -> Iterator[int]:
+    """The bytes left under each limit of a process's control groups and their parents, in version 2 or 1."""
+    for line in membership.splitlines():
+        _, controllers, own = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
+            folder = root / controllers / group
+            with suppress(OSError, ValueError):  # a container sees only some of them, and "max" is no limit
+                yield int((folder / limit).read_text()) - _figure(folder / "memory.stat", used)
 
 
 def _figure(path: Path, name: str) -> int:

@@ -14,6 +14,7 @@ import transformers
 import xxhash
 
 from blender.errors import ModelError, loading
+from blender.hub import go_offline_if_unreachable
 from blender.work import Work
 
 Role = Literal["query", "passage", "text"]
@@ -30,6 +31,7 @@ class Embedder:
 
     def __init__(self, name: str, device: torch.device) -> None:
         transformers.logging.disable_progress_bar()
+        go_offline_if_unreachable(name)
         with loading(name):
             folder = Path(
                 name if Path(name).is_dir() else huggingface_hub.snapshot_download(name, allow_patterns=_FILES)

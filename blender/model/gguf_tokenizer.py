@@ -1,9 +1,11 @@
 """The tokenizer and chat template in a GGUF file."""
 
 import json
+import re
 from typing import Any
 
 import transformers
+from gguf import TokenType
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -12,6 +14,7 @@ from blender.gguf.file import GgufFile
 
 _WITH_START_TOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")  # unless the file says not
 _WHOLE_WORDS_FIRST = (*_WITH_START_TOKEN, "smaug-bpe")
+_UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def read_tokenizer(file: GgufFile) -> Any:
@@ -22,6 +25,13 @@ def read_tokenizer(file: GgufFile) -> Any:
     definition = json.loads(convert_gguf_tokenizer(architecture, vocabulary)[0].to_str())
     # transformers adds its classes' usual special tokens, even those that the model has no embedding for.
     definition["added_tokens"] = [one for one in definition["added_tokens"] if one["id"] < len(vocabulary["tokens"])]
+    if vocabulary.get("tokenizer_type") == "gpt2":
+        _keep_whole(definition, vocabulary)
+    if (spacing := definition["pre_tokenizer"] or {}).get("prepend_scheme") == "first":
+        spacing["prepend_scheme"] = "always"  # llama.cpp puts a space after each control token too
+    if re.search("phi-?3", str(file.values.get("general.name")), re.IGNORECASE):  # as llama.cpp knows it
+        for token in definition["added_tokens"]:
+            token["rstrip"] = token["content"] not in _UNSTRIPPED_IN_PHI3
     backend = Tokenizer.from_str(json.dumps(definition))
     if splitting == "smollm":
         digits = pre_tokenizers.Digits(individual_digits=True)
@@ -29,3 +39,15 @@ def read_tokenizer(file: GgufFile) -> Any:
     backend.model.ignore_merges = splitting in _WHOLE_WORDS_FIRST
     config.setdefault("add_bos_token", splitting in _WITH_START_TOKEN)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **config)
+
+
+def _keep_whole(definition: dict[str, Any], vocabulary: dict[str, Any]) -> None:
+    """transformers leaves out the added tokens that have characters outside the byte alphabet, as DeepSeek's do."""
+    known, pieces = {token["id"] for token in definition["added_tokens"]}, definition["model"]["vocab"]
+    respelled = {number: piece for piece, number in pieces.items()}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    for number, (text, kind) in enumerate(zip(vocabulary["tokens"], vocabulary.get("token_type") or (), strict=False)):
+        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED) and number not in known and number in respelled:
+            pieces[text] = pieces.pop(respelled[number])
+            token = {"id": number, "content": text, "special": kind == TokenType.CONTROL}
+            definition["added_tokens"].append(token | flags)

@@ -13,6 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from blender.errors import ModelError, loading
 from blender.gguf.file import GgufFile, is_gguf
+from blender.hub import go_offline_if_unreachable
 from blender.model.detokenizer import Detokenizer
 from blender.model.gguf_tokenizer import read_tokenizer
 from blender.model.template_habits import CALL_TAGS, THINK_TAGS, call_form
@@ -35,6 +36,7 @@ class Tokenizer:
     """
 
     def __init__(self, name: str) -> None:
+        go_offline_if_unreachable(name)
         with loading(name):
             self._source = (
                 read_tokenizer(GgufFile(name)) if is_gguf(name) else transformers.AutoTokenizer.from_pretrained(name)
@@ -43,7 +45,7 @@ class Tokenizer:
         if not self._source.chat_template:
             raise ModelError(f"The model {name!r} has no chat template. Use its instruction-tuned version.")
         template = str(self._source.get_chat_template(tools=[]))
-        self.call_form = call_form(template)
+        self.call_form, self.shows_calls = call_form(template), "tool_calls" in template
         self.has_thinking_switch, self.takes_effort = ("enable_thinking" in template, "reasoning_effort" in template)
 
         added = definition["added_tokens"]
@@ -66,6 +68,11 @@ class Tokenizer:
         sample = self._marked.encode("a")
         self.start_tokens: list[int] = sample.ids[: sample.special_tokens_mask.index(0)] if sample.ids else []
         """What the tokenizer puts before a text that has no chat template."""
+        # llama.cpp adds it to a chat too, so a GGUF file's template may count on that.
+        self._opening = "".join(map(self.piece, self.start_tokens)) if is_gguf(name) else ""
+        is_added = self._opening not in template and "bos_token" not in template
+        self.has_unusual_start = is_gguf(name) and (is_added or not str(self._source.eos_token).isascii())
+        """Whether it is a GGUF file's whose template lacks the start token, or whose control tokens are not ASCII."""
         byte_level = "ByteLevel" in json.dumps(definition["decoder"])
         self._bytes = {character: byte for byte, character in bytes_to_unicode().items()} if byte_level else None
 
@@ -130,7 +137,8 @@ class Tokenizer:
         """The chat template's text, up to where the assistant's answer starts."""
         conversation = [dict(message) for message in messages]
         variables = {"add_generation_prompt": True, "tools": list(tools) or None} | variables
-        return str(self._source.apply_chat_template(conversation, tokenize=False, **variables))
+        text = str(self._source.apply_chat_template(conversation, tokenize=False, **variables))
+        return self._opening + text.removeprefix(self._opening)
 
     def render_undated(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The same on every day, even if the template asks for today's date."""

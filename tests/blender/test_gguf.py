@@ -131,3 +131,44 @@ def test_a_damaged_file_is_refused_or_loads(wide, tmp_path):
         except ModelError:
             refusals += 1
     assert refusals > 20
+
+
+def test_a_file_is_known_by_its_first_bytes_and_gives_min_p(wide, tmp_path):
+    stock = write_gguf(wide, path := tmp_path / "sha256-0a1b", change=lambda out: out.add_sampling_min_p(0.25))
+    assert check(path, stock).sampling.min_p == 0.25
+
+
+@pytest.mark.parametrize("ollamas", [False, True])
+def test_gemma_3_is_read_without_a_sliding_window_and_with_ollamas_names(tmp_path, ollamas):
+    def as_ollama_writes(out):
+        out.add_float32("gemma3.rope.global.freq_base", out.kv_data[0].pop("gemma3.rope.freq_base").value)
+        out.add_float32("gemma3.rope.local.freq_base", 500)
+
+    kind, overrides = tiny.VARIANTS["gemma3"]
+    shape = overrides | SMALL | FAMILIES["gemma3"]
+    shape["rope_parameters"] = shape["rope_parameters"] | {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500}
+    }
+    shape |= {} if ollamas else {"layer_types": ["full_attention"] * 7}
+    change = as_ollama_writes if ollamas else lambda out: out.kv_data[0].pop("gemma3.attention.sliding_window")
+    check(tmp_path / "m.gguf", write_gguf(tiny.save_model(tmp_path, kind, **shape), tmp_path / "m.gguf", change=change))
+
+
+def test_a_chat_gets_its_start_token_once_and_markers_stay_whole_and_strip_as_in_llama_cpp(wide, tmp_path):
+    marker = "<\uff5cUser\u2581turn\uff5c>"
+
+    def tokens(template, name):
+        def change(out):
+            out.kv_data[0]["tokenizer.ggml.tokens"].value[1] = marker
+            out.kv_data[0]["tokenizer.chat_template"].value = template
+            out.add_bos_token_id(0)
+            out.add_add_bos_token(True)
+            out.add_name(name)
+
+        write_gguf(wide, tmp_path / "m.gguf", change=change)
+        tokenizer = Tokenizer(str(tmp_path / "m.gguf"))
+        return tokenizer.encode(tokenizer.render([{"role": "user", "content": "a"}]), controls=True).ids
+
+    plain, turn = Tokenizer(wide).encode, marker + "{{ '\n' + messages[0].content }}"
+    assert tokens(turn, "tiny") == tokens("{{ bos_token }}" + turn, "tiny") == [0, 1, *plain("\na").ids]
+    assert tokens(turn, "Phi-3 mini") == [0, 1, *plain("a").ids]

@@ -6,16 +6,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import PoolFullError
 from blender.evaluation.trial import precompute
 from blender.kvcache.block_table import BlockTable
+from blender.kvcache.budget import room_in_cgroups
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.profile import SparseSettings
 from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
 from tests.support import tiny
-from tests.support.rig import DOCUMENTS, Rig, built
+from tests.support.rig import DOCUMENTS, Rig, all_logits, built
 from tests.support.synthetic import on_disk
 
 
@@ -76,3 +78,27 @@ def test_an_int8_pool_is_smaller_and_nearly_exact(llama, tmp_path):
     exact, near = (rig.prefill(rig.prompt(DOCUMENTS), BlendSettings("blend", 0.0)) for rig in rigs)
     assert near.cache.nbytes / exact.cache.nbytes == (16 + 4) / (16 * 4)
     assert 0 < (near.logits - exact.logits).abs().max() < 0.15
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "used"),
+    [
+        ("0::/system.slice/kvblend.service", "system.slice", "memory.max", "anon"),
+        ("5:cpu:/a\n4:memory:/docker/unseen", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_the_budget_sees_a_limit_on_any_control_group_above_the_process(tmp_path, membership, folder, limit, used):
+    (tmp_path / folder / "kvblend.service").mkdir(parents=True)
+    (tmp_path / folder / "kvblend.service" / "memory.max").write_text("max")
+    (tmp_path / folder / limit).write_text("1000")
+    (tmp_path / folder / "memory.stat").write_text(f"file 9\n{used} 300\n")
+    assert list(room_in_cgroups(membership, tmp_path)) == [700]
+
+
+def test_a_short_max_model_len_shortens_the_rotary_tables_and_changes_no_logit(tmp_path):
+    folder = tiny.save_model(tmp_path, max_position_embeddings=100_000)
+    whole, short = Checkpoint.load(folder), Checkpoint.load(folder)
+    short.shorten(2000)
+    whole, short = whole.build("cpu", "float32"), short.build("cpu", "float32")
+    assert [len(model.layers[0].rotation.cos) for model in (whole, short)] == [100_000, 8192]
+    assert torch.equal(all_logits(whole, range(99)), all_logits(short, range(99)))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from blender.checkpoint.checkpoint import Checkpoint
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
-from blender.method.precompute import Precomputer
+from blender.method.precompute import SEGMENT_TOKENS, Precomputer
 from blender.settings import ModelSettings
 from blender.startup import build_model
 from blender.work import finish
@@ -49,6 +49,7 @@ class LocalTarget:
 
     @cached_property
     def _precomputer(self) -> Precomputer:
+        self._checkpoint.shorten(SEGMENT_TOKENS)
         model, _ = build_model(self._checkpoint, replace(self._settings, int8=False))
         del self._checkpoint
         return Precomputer(model, self.writer.segment_keys)
