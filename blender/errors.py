@@ -28,3 +28,7 @@ class RulesError(UserError):
 
 class PoolFullError(Exception):
     """The pool has too few free blocks for now."""
+
+
+class EngineStoppedError(Exception):
+    """The engine's loop has died, and nothing more will be computed."""

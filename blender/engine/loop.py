@@ -211,6 +211,10 @@ class EngineLoop:
         self.scheduler.remove(sequence)
         sequence.request.listener.end(sequence.choice, sparse=sequence.sparse)
 
+    def fail_all(self, error: Exception) -> None:
+        for request in self.scheduler.queue.requests():
+            self._fail(request, error)
+
     def _fail(self, request: Request, error: Exception) -> None:
         self.scheduler.drop(request)
         request.listener.fail(error)

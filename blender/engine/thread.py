@@ -1,17 +1,20 @@
 """The one thread that owns the model. Other threads post messages to it, and it reads them between two steps."""
 
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakSet
 
 from blender.engine.loop import EngineLoop, Precompute
 from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo, Runtime
+from blender.errors import EngineStoppedError
 from blender.settings import SchedulerSettings
 from blender.work import Work, finish
 from storage.allocator import freeze_loaded_objects
@@ -20,6 +23,8 @@ from storage.kv.segment import SegmentKV
 T = TypeVar("T")
 
 _SPARE_AFTER_SECONDS = 0.5  # a client that sends one request after another leaves no spare time
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,10 @@ class Engine:
 
     def __init__(self, load: Callable[[], Runtime], settings: SchedulerSettings) -> None:
         self.startup: Future[ModelInfo] = Future()
+        self.death: Future[None] = Future()
+        """It gets the exception that has ended the loop, if one does."""
         self._load, self._settings = load, settings
+        self._requests: WeakSet[Request] = WeakSet()
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._stopping = False
         self._step_began: float | None = None
@@ -51,13 +59,34 @@ class Engine:
     def _run(self) -> None:
         try:
             self._runtime = self._load()
-            self._loop = loop = EngineLoop(self._runtime, self._settings, self.wake)
+            self._loop = EngineLoop(self._runtime, self._settings, self.wake)
             described = self._runtime.describe()
         except Exception as error:
             self.startup.set_exception(error)
             return
         freeze_loaded_objects()
         self.startup.set_result(described)
+        try:
+            self._serve(self._loop)
+        except BaseException as error:
+            log.critical("The engine has died", exc_info=error)
+            self.death.set_exception(error)
+            self._refuse_all()
+
+    def _refuse_all(self) -> None:
+        """What is under way and what still comes must fail, or its callers would wait for ever."""
+        while not self._stopping:
+            for request in self._requests:
+                request.listener.fail(EngineStoppedError())
+            for precompute in self._loop.precomputes:
+                with suppress(InvalidStateError):
+                    precompute.result.set_exception(EngineStoppedError())
+            self._requests.clear()
+            self._loop.precomputes.clear()
+            with suppress(Exception):
+                self._read_message(None)
+
+    def _serve(self, loop: EngineLoop) -> None:
         busy_until = time.monotonic()
         while not self._stopping:
             self._step_began = self._step_began or time.monotonic()
@@ -81,7 +110,14 @@ class Engine:
         self._messages.put(lambda: None)
 
     def submit(self, request: Request) -> None:
-        self._messages.put(lambda: self._loop.scheduler.add(request))
+        def add() -> None:
+            self._requests.add(request)
+            self._loop.scheduler.add(request)
+
+        self._messages.put(add)
+
+    def fail_requests(self, error: Exception) -> None:
+        self._messages.put(lambda: self._loop.fail_all(error))
 
     def precompute(self, tokens: Sequence[int], *, awaited: bool) -> Future[SegmentKV]:
         """The caller stores the result. `awaited` says that a client is waiting for it."""
@@ -123,7 +159,7 @@ class Engine:
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not self.death.done()
 
     @property
     def stalled_seconds(self) -> float | None:

@@ -11,7 +11,6 @@ from blender.kvcache.staging import LAYERS_A_RUN, CudaStaging, Staging
 from blender.model.model import Model
 from blender.prompt import Lookup, Prompt
 from blender.work import Work
-from storage.errors import DamagedSegmentError
 from storage.kv.loading import Loading
 from storage.kv.segment import DIGEST_PARTS, SegmentShape, kv_parts
 from storage.kv.segment_store import SegmentStore
@@ -61,10 +60,7 @@ class Loader:
         shapes = self._shapes(hits)
         idle = self._warming is None or self._warming.done()
         if idle and sum(shape.file_bytes for shape in shapes.values()) <= self._store.memory_bytes:
-            try:
-                self._warming = Loading(self._store, shapes, [*self._runs, DIGEST_PARTS]).finish()
-            except DamagedSegmentError as error:
-                self._store.discard(error)
+            self._warming = Loading(self._store, shapes, [*self._runs, DIGEST_PARTS]).finish()
 
     def stage(self, hits: Sequence[Lookup], loading: Loading) -> Staging:
         if self._stream and hits:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from blender.errors import RulesError
+from blender.errors import EngineStoppedError, RulesError
 from service.errors import RequestError
 from storage.errors import NameTooLongError, StoreError, StoreFullError, UserError
 
@@ -39,6 +39,8 @@ def as_refusal(error: Exception) -> RequestError:
             return _invalid(error.errors()[0])
         case HTTPException():
             return RequestError(f"{error.detail}.", status=error.status_code)
+        case EngineStoppedError():
+            return RequestError("The engine has stopped.", status=503, code="engine_stopped")
         case RulesError():
             return RequestError(str(error), code="invalid_value")
         case NameTooLongError():
@@ -75,5 +77,5 @@ def handle_failures(app: FastAPI) -> None:
         headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(refusal.status)
         return JSONResponse(error_body(refusal), refusal.status, headers)
 
-    for kind in (UserError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (UserError, EngineStoppedError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)

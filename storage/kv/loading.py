@@ -3,11 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from concurrent import futures
+from contextlib import ExitStack
 from typing import Self
 
 from storage.errors import DamagedSegmentError
 from storage.kv.segment import SegmentKV, SegmentShape
-from storage.kv.segment_file import SegmentReader
+from storage.kv.segment_file import SegmentReader, announce_header
+from storage.kv.segment_format import reading
 from storage.kv.segment_store import SegmentStore
 
 _RUNS_AHEAD = 2
@@ -26,17 +28,13 @@ class Loading:
         self._parts: dict[str, futures.Future[None]] = {}
         self._concluding: futures.Future[None] | None = None
         self._thread = futures.ThreadPoolExecutor(1, "kvblend-load")
-        try:
-            for key, shape in shapes.items():
-                found = self._store.open(key, shape)
-                if isinstance(found, SegmentReader):
-                    self._readers.append(found)
-                    found = found.segment
-                self.segments[key] = found
-        except BaseException:
-            self.close()
-            raise
-        for index, run in enumerate(self._runs if self._readers else ()):
+        self._blanks: list[str] = []
+        for key, shape in shapes.items():
+            self.segments[key], is_blank = store.take(key, shape)
+            self._blanks += [key] * is_blank
+        if self._blanks:
+            self._opened = self._thread.submit(self._open)
+        for index, run in enumerate(self._runs if self._blanks else ()):
             self._parts = dict.fromkeys(run, self._thread.submit(self._read, index)) | self._parts
 
     def __enter__(self) -> Self:
@@ -45,7 +43,21 @@ class Loading:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _open(self) -> None:
+        """All headers are asked for before the first is read, so that the disk fetches them together."""
+        with ExitStack() as stack:
+            files = {}
+            for key in self._blanks:
+                with reading(key):
+                    files[key] = stack.enter_context(self._store.disk.open(key))
+                    announce_header(files[key])
+            for key, file in files.items():
+                with reading(key):
+                    self._readers.append(SegmentReader(file, key, self.segments[key]))
+            stack.pop_all()
+
     def _read(self, index: int) -> None:
+        self._opened.result()
         started = time.perf_counter()
         for run in self._runs[index + _RUNS_AHEAD if index else 0 : index + _RUNS_AHEAD + 1]:
             for reader in self._readers:
@@ -62,16 +74,16 @@ class Loading:
 
     def wait(self, *names: str) -> None:
         """Raises DamagedSegmentError if one of these parts is damaged."""
-        for name in names if self._readers else ():
+        for name in names if self._blanks else ():
             self._parts[name].result()
 
     def pending(self, *names: str) -> futures.Future[None] | None:
         """A read that `wait` would block for, if there is one."""
-        reads = (self._parts[name] for name in names if self._readers)
+        reads = (self._parts[name] for name in names if self._blanks)
         return next((read for read in reads if not read.done()), None)
 
     def is_whole(self, key: str) -> bool:
-        return all(reader.complete for reader in self._readers if reader.key == key)
+        return key not in self._blanks or any(reader.complete for reader in self._readers if reader.key == key)
 
     def finish(self) -> futures.Future[None] | None:
         """Leaves the parts that nobody needed to be read in the background, so that whole segments enter memory.
@@ -98,7 +110,7 @@ class Loading:
         if not self._concluding:
             for read in self._parts.values():
                 read.cancel()
-            if self.pending(*self._parts):
+            if self.pending(*self._parts) or (self._blanks and not self._opened.done()):
                 self._concluding = self._thread.submit(self._release)
             else:
                 self._release()

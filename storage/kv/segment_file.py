@@ -18,6 +18,8 @@ from storage.errors import DamagedSegmentError
 from storage.kv.segment import DIGEST_PARTS, SegmentKV, kv_parts
 from storage.kv.segment_format import FORMAT, read_header, reading
 
+_USUAL_HEADER_BYTES = 16 << 10
+
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
     return tensor.view(torch.uint8).numpy()
@@ -50,6 +52,12 @@ def serialize(key: str, segment: SegmentKV) -> bytes:
     return safetensors.torch.save(parts, {"format": FORMAT, "key": key, **checksums})
 
 
+def announce_header(file: BinaryIO) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # the announcements do the read-ahead
+        os.posix_fadvise(file.fileno(), 0, _USUAL_HEADER_BYTES, os.POSIX_FADV_WILLNEED)
+
+
 class SegmentReader:
     """Takes over an open file, and fills the blank `segment` from it part by part."""
 
@@ -57,8 +65,6 @@ class SegmentReader:
         self.key, self.segment, self._file = key, segment, file
         self._unread = _buffers(segment)
         try:
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # `announce` does the read-ahead
             self._extents = read_header(file.fileno(), key)
             for name, part in self._unread.items():
                 found = self._extents.get(name)

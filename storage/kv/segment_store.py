@@ -12,8 +12,6 @@ from cachetools import LRUCache
 from storage.errors import DamagedSegmentError, StoreError
 from storage.kv.disk_tier import DiskTier
 from storage.kv.segment import SegmentKV, SegmentShape
-from storage.kv.segment_file import SegmentReader
-from storage.kv.segment_format import reading
 
 Source = Literal["memory", "disk", "miss"]
 
@@ -58,22 +56,20 @@ class SegmentStore:
             return "memory" if key in self._memory or key in self._gpu else "disk"
 
     def reserve(self, shapes: Sequence[SegmentShape]) -> Future[None] | None:
-        """Pinning memory is slow, so another thread does it and leaves it in torch's cache, where `open` finds it."""
+        """Pinning memory is slow, so another thread does it and leaves it in torch's cache, where `take` finds it."""
 
         def pin() -> None:
             _ = [SegmentKV.blank(shape, pinned=True) for shape in shapes]
 
         return self._pinning.submit(pin) if self._pinned and shapes else None
 
-    def open(self, key: str, shape: SegmentShape) -> SegmentKV | SegmentReader:
-        """Raises DamagedSegmentError if the segment is gone or unreadable."""
+    def take(self, key: str, shape: SegmentShape) -> tuple[SegmentKV, bool]:
+        """The segment, and whether it is a blank that is still to be read from the disk."""
         self.disk.note_use(key)
         with self._lock:
             if found := self._gpu.get(key) or self._memory.get(key):
-                return found
-        blank = SegmentKV.blank(shape, pinned=self._pinned)
-        with reading(key):
-            return SegmentReader(self.disk.open(key), key, blank)
+                return found, False
+        return SegmentKV.blank(shape, pinned=self._pinned), True
 
     def remember(self, key: str, segment: SegmentKV) -> None:
         tier = self._gpu if segment.kv.is_cuda else self._memory

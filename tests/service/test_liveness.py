@@ -1,7 +1,9 @@
 """A real server goes on answering while its store is locked, its clients stop reading, or a stream never ends."""
 
 import json
+import shutil
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -92,3 +94,62 @@ def test_background_work_is_done_while_a_stream_never_ends(llama, tmp_path, back
         finally:
             enough.set()
         assert cut_short.result()
+
+
+def last_event(lines):
+    return json.loads([line for line in lines if line.startswith("data: {")][-1].removeprefix("data: "))
+
+
+def test_a_stream_that_outlasts_the_drain_time_gets_an_error(llama, tmp_path):
+    with (
+        serving(llama, tmp_path, "--drain-seconds", "1", "--max-running", "1") as client,
+        client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response,
+    ):
+        client.process.terminate()
+        assert last_event(response.iter_lines())["error"]["code"] == "server_stopping"
+        assert client.process.wait(60) == 0
+
+
+DYING = """if True:
+    import runpy
+    from blender.engine.scheduler import Scheduler
+    schedule = Scheduler.schedule
+    Scheduler.schedule = lambda self: 1 / 0 if len(self.queue.requests()) > 1 else schedule(self)
+    runpy.run_module("service.cli", run_name="__main__")"""
+
+
+def test_when_the_engine_dies_its_requests_fail_and_the_server_exits(llama, tmp_path, monkeypatch):
+    start = subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda line, **options: start([line[0], "-c", DYING, *line[3:]], **options)
+    )
+    with (
+        serving(llama, tmp_path) as client,
+        client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response,
+    ):
+        assert chat(client).json()["error"]["code"] == "engine_stopped"
+        assert last_event(response.iter_lines())["error"]["code"] == "engine_stopped"
+        assert client.process.wait(60) == 1
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_cached_models_are_served_when_the_hub_does_not_answer(llama, tmp_path, monkeypatch, silent):
+    cached = tmp_path / "hub" / "models--someone--tiny"
+    shutil.copytree(llama, cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    with socket.socket() as hub:
+        hub.bind(("127.0.0.1", 0))
+        if silent:
+            hub.listen()
+        for name, value in (
+            ("HF_HUB_CACHE", cached.parent),
+            ("HF_ENDPOINT", f"http://127.0.0.1:{hub.getsockname()[1]}"),
+        ):
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        with serving("someone/tiny", tmp_path / "store") as client:
+            assert chat(client).status_code == 200
+            assert "hub does not answer" in "".join(client.log)
+            assert "Retrying" not in "".join(client.log)
