@@ -73,3 +73,5 @@ class Passage:
     collection: str | None = None
     opening: str | None = None
     """For text that was learned where prompts began alike, a hash of all that stood before it."""
+    salt: str | None = None
+    """For a document's that was found in a prompt, the salt that the document was stored with."""

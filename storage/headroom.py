@@ -6,16 +6,27 @@ from contextlib import suppress
 from pathlib import Path
 
 JOURNAL = "journal"
-_LARGEST_MARGIN, _LARGEST_RESERVE = 256 << 20, 1 << 20
+_LARGEST_MARGIN, _LARGEST_RESERVE, _RESERVE_STEP = 256 << 20, 64 << 20, 1 << 20
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
 
 
 class Headroom:
     """The margin is left free. The reserve is a file, which is given up when something else has filled the disk."""
 
-    def __init__(self, root: Path) -> None:
-        self._root, self._reserve = root, root / "reserve"
+    def __init__(self, catalog: Path) -> None:
+        self._catalog, self._root, self._reserve = catalog, (root := catalog.parent), root / "reserve"
         total = shutil.disk_usage(root).total
-        self.margin, self._reserve_bytes = min(total // 4, _LARGEST_MARGIN), min(total // 16, _LARGEST_RESERVE)
+        self.margin, self._most_reserve = min(total // 4, _LARGEST_MARGIN), min(total // 16, _LARGEST_RESERVE)
+
+    @property
+    def _reserve_bytes(self) -> int:
+        """A delete writes to the log all that it zeroes in the catalog."""
+        return min(self._most_reserve, (_size(self._catalog) // _RESERVE_STEP + 1) * _RESERVE_STEP)
 
     @property
     def free(self) -> int:
@@ -32,9 +43,9 @@ class Headroom:
         return max(0, self.margin + size - self.free)
 
     def keep_reserve(self) -> None:
-        if not self._reserve.exists() and not self.lacking(self._reserve_bytes):
-            with suppress(OSError):
-                self._reserve.write_bytes(os.urandom(self._reserve_bytes))  # zeros may be compressed away
+        if (more := self._reserve_bytes - _size(self._reserve)) > 0 and not self.lacking(more):
+            with suppress(OSError), self._reserve.open("ab") as reserve:
+                reserve.write(os.urandom(more))  # zeros may be compressed away
 
     def release_reserve_if_exhausted(self) -> None:
         if self.is_exhausted:

@@ -44,8 +44,9 @@ def account(
 
 
 def _segment(origin: Origin, span: SpanReport, explain: bool) -> dict[str, Any]:
+    passage = origin.piece.passage
     segment: dict[str, Any] = {
-        "document_id": origin.piece.passage.document_id,
+        "document_id": None if origin.piece.foreign and passage.collection is not None else passage.document_id,
         "tokens": span.tokens,
         "recomputed": len(span.recomputed),
         "source": span.source,

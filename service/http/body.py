@@ -19,12 +19,22 @@ from storage.allocator import returning_large_blocks
 T = TypeVar("T")
 
 
-def guarded_router() -> APIRouter:
-    """The dependency and the responses are there for the OpenAPI description."""
+def guarded_router(*, strict: bool = False) -> APIRouter:
+    """The bearer and the responses are there for the OpenAPI description. `strict` is for routes that write."""
     responses: dict[int | str, dict[str, Any]] = {"4XX": {"model": Failure}, "5XX": {"model": Failure}}
-    return APIRouter(
-        route_class=_GuardedRoute, dependencies=[Depends(HTTPBearer(auto_error=False))], responses=responses
-    )
+    dependencies = [Depends(HTTPBearer(auto_error=False)), *[Depends(_refuse_strays)] * strict]
+    return APIRouter(route_class=_GuardedRoute, dependencies=dependencies, responses=responses)
+
+
+async def _refuse_strays(request: Request) -> None:
+    """A misplaced `collection` would otherwise change the default one."""
+    if request.method == "GET":
+        return
+    known = {field.alias for field in request.scope["route"].dependant.query_params}
+    if stray := next((name[:100] for name in request.query_params if name not in known), None):
+        raise RequestError(f"This route takes no {stray!r} in its address.", param=stray)
+    if request.method == "DELETE" and (await request.body()).strip() not in (b"", b"{}", b"null"):
+        raise RequestError("A DELETE takes no body. Name a collection in the address, as ?collection=NAME.")
 
 
 class _GuardedRoute(APIRoute):

@@ -1,10 +1,12 @@
 """The documents routes."""
 
+import asyncio
 import json
+from collections.abc import Set
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends, Request, Response
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, computed_field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, computed_field, model_validator
 from pydantic_core import to_json
 from starlette.convertors import PathConvertor, register_url_convertor
 
@@ -20,6 +22,7 @@ from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
 
 _MOST_PAGES, _COLLECTIONS_A_PAGE = 100_000, 10_000
+_COUNTS = ("tokens", "segments", "status")
 
 
 class _AnyText(PathConvertor):
@@ -27,7 +30,7 @@ class _AnyText(PathConvertor):
 
 
 register_url_convertor("anytext", _AnyText())
-router = guarded_router()
+router = guarded_router(strict=True)
 
 
 def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +45,8 @@ def _if_text(source: Any) -> str | None:
 
 
 class NewDocument(Body):
+    model_config = ConfigDict(extra="forbid")
+
     text: Text
     id: Name | None = None
     title: Annotated[str, Field(max_length=MAX_LABEL)] | None = None
@@ -51,6 +56,12 @@ class NewDocument(Body):
     ] = None
     page_starts: Annotated[list[int], Field(max_length=_MOST_PAGES, fail_fast=True)] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_counts(cls, data: Any) -> Any:
+        """So that a document can be sent back as it was fetched."""
+        return {key: value for key, value in data.items() if key not in _COUNTS} if isinstance(data, dict) else data
+
     @model_validator(mode="after")
     def _pages_are_in_order(self) -> Self:
         if (edges := [0, *self.page_starts, len(self.text)]) != sorted(edges):
@@ -59,6 +70,8 @@ class NewDocument(Body):
 
 
 class PrecomputeRequest(Body):
+    model_config = ConfigDict(extra="forbid")
+
     documents: Annotated[list[Annotated[NewDocument, or_bare_text(NewDocument)]], Field(min_length=1)]
     collection: Name = "default"
     wait: bool = True
@@ -128,6 +141,11 @@ class DeletedCollection(Collection):
     deleted: Literal[True] = True
 
 
+class DeletedLearned(BaseModel):
+    segments: int
+    deleted: Literal[True] = True
+
+
 async def _check_count(request: Request) -> None:
     limit = state_of(request).settings.limits.max_precompute_documents
     if len(list_at(await request.json(), "documents")) > limit:
@@ -143,15 +161,32 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
 
 
 async def store_documents(
-    request: Request, response: Response, scope: Scope, collection: str, documents: list[Document], *, wait: bool
+    request: Request,
+    response: Response,
+    scope: Scope,
+    collection: str,
+    documents: list[Document],
+    *,
+    wait: bool,
+    tables: Set[str] = frozenset(),
 ) -> StoredDocuments | Job:
+    """`tables` names the files of which these are all the rows. Any other rows from those files are deleted."""
     state = state_of(request)
-    if not wait:
+    deletions = await asyncio.to_thread(state.catalog.deletions.number, scope.tenant)
+    result: StoredDocuments | Job
+    if wait:
+        stored = await while_connected(request, state.workers.ingest(scope, collection, documents))
+        result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
+    else:
         response.status_code = 202
         with state.worker.writes.place(scope.tenant):
-            return await state.worker.jobs.submit(scope, collection, documents)
-    stored = await while_connected(request, state.workers.ingest(scope, collection, documents))
-    return StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
+            result = await state.worker.jobs.submit(scope, collection, documents)
+    if tables:
+        ids = {str(one.id) for one in documents}
+        await state.worker.ingestor.write(state.catalog.delete_others, scope.tenant, collection, tables, ids)
+    if await asyncio.to_thread(state.catalog.deletions.number, scope.tenant) != deletions:
+        await state.workers.catch_up()
+    return result
 
 
 @router.post("/v1/estimates", dependencies=[Depends(_check_count)])
@@ -186,11 +221,10 @@ def list_documents(
 @returning_large_blocks()
 def get_document(id: str, request: Request, collection: Name = "default") -> Response:
     """One document, with its text."""
-    catalog, tenant = state_of(request).catalog, request.state.tenant
-    page, found = catalog.page(tenant, collection, id, 1)[0], catalog.get(tenant, collection, [id])
-    if id not in found or not page or page[0].id != id:
+    if (found := state_of(request).catalog.describe(request.state.tenant, collection, id)) is None:
         raise no_document(id, collection, "id")
-    whole = WholeDocument(**vars(page[0]), text=found[id].text, page_starts=list(found[id].page_starts))
+    listing, document = found
+    whole = WholeDocument(**vars(listing), text=document.text, page_starts=list(document.page_starts))
     return Response(to_json(whole), media_type="application/json")
 
 
@@ -224,3 +258,14 @@ async def delete_collection(id: str, request: Request) -> DeletedCollection:
             raise no_collection(id, "id")
         await state.workers.catch_up()
     return DeletedCollection(id=id, documents=count)
+
+
+@router.delete("/v1/learned")
+async def delete_learned(request: Request) -> DeletedLearned:
+    """Forgets the text and KV that were learned from the tenant's prompts, under any salt, and its cached turns."""
+    state, tenant = state_of(request), request.state.tenant
+    with state.worker.writes.place(tenant):
+        state.engine.check_loaded()
+        count = await state.worker.ingestor.write(state.catalog.delete_learned, tenant)
+        await state.workers.catch_up()
+    return DeletedLearned(segments=count)

@@ -63,7 +63,7 @@ class Exchange:
             raise RequestError(message, param="blend.separator")
         catalog, keys, limits = self._state.catalog, self.info.segment_keys, self._state.settings.limits
         return Finding(
-            matcher_for(catalog, keys, self.scope, self._body.collection),
+            matcher_for(catalog, keys, self.scope, self._body.named_collections),
             separator,
             limits.max_query_documents,
             lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),

@@ -1,9 +1,11 @@
 """What the bodies of all queries have in common, and that of the completions route."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from blender.settings import Mode, SelectorName
 from service.errors import RequestError
@@ -45,6 +47,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 # These ask nothing of the answer.
 _BOOKKEEPING = ("user", "metadata", "service_tier", "prompt_cache_key", "prompt_cache_retention", "safety_identifier")
+# Passing over a field with such a name could show a user the documents of others.
+_CONFINING = re.compile(r"filter|collection|salt|tenant|namespace|^where$", re.IGNORECASE)
 
 
 def unsupported(name: str, reason: str = "is not supported") -> RequestError:
@@ -54,9 +58,14 @@ def unsupported(name: str, reason: str = "is not supported") -> RequestError:
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1 << 20, fail_fast=True)]
 
 
+def _misplaced(_: object) -> None:
+    raise ValueError("belongs beside documents, and holds for all of them")
+
+
 class QueryDocument(Body):
     """A stored document's `id`, or inline `text`, which an `id` then only labels."""
 
+    collection: Annotated[None, BeforeValidator(_misplaced), SkipJsonSchema()] = None
     id: Name | None = None
     title: str | None = None
     text: Text | None = None
@@ -169,6 +178,12 @@ class QueryRequest(Body):
         return len(self.documents)
 
     @property
+    def named_collections(self) -> list[str]:
+        """Leaving `collection` out names none."""
+        own = [self.collection] if "collection" in self.model_fields_set else []
+        return [*own, *((self.retrieve and self.retrieve.collection) or ())]
+
+    @property
     def conversation(self) -> str:
         """See `Query`."""
         return ""
@@ -179,6 +194,9 @@ class QueryRequest(Body):
         for name, value in extra.items():
             if value not in _UNSUPPORTED.get(name, (value,)):
                 raise unsupported(name, "is not supported" + ". Use structured_outputs" * name.startswith("guided_"))
+            if _CONFINING.search(name):
+                hint = "Use collection, cache_salt, or retrieve's own filter and collection"
+                raise unsupported(name[:100], f"is not known, and would have kept no documents out. {hint}")
         if extra.get("store"):
             warnings.append("store has no effect: this server keeps no answers.")
         if unknown := [name for name in extra if name not in (*_UNSUPPORTED, *_BOOKKEEPING, "store")]:

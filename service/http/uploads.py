@@ -1,7 +1,6 @@
 """The route that takes files."""
 
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 from fastapi import Request, Response
@@ -15,11 +14,13 @@ from service.http.fields import Name, Salt
 from service.http.multipart import read_form
 from service.http.state import state_of
 from service.ingestion.readers.records import Fields
+from service.ingestion.uploads import SCRATCH
 from storage.catalog.jobs import Job
 from storage.errors import writing_to_disk
 from storage.keys import Scope
+from storage.scratch import scratch_folder
 
-router = guarded_router()
+router = guarded_router(strict=True)
 
 _Option = Annotated[str, Field(max_length=1024)] | None
 
@@ -60,10 +61,10 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
     """Reads files as `kvblend precompute` does, and stores them as /v1/documents does. A file's name is its id."""
     state, tenant = state_of(request), request.state.tenant
     state.engine.check_loaded()
-    with writing_to_disk():
-        scratch = tempfile.TemporaryDirectory(prefix="kvblend-upload-")
-    with scratch as folder, state.worker.writes.place(tenant):
-        form = await read_form(request, Path(folder), state.settings.limits.max_precompute_documents)
+    with state.worker.writes.place(tenant), ExitStack() as stack:
+        with writing_to_disk():
+            folder = stack.enter_context(scratch_folder(SCRATCH))
+        form = await read_form(request, folder, state.settings.limits.max_precompute_documents)
         try:
             options = UploadOptions.model_validate(form.fields)
         except ValidationError as error:
@@ -73,9 +74,12 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
         if not form.file_names or not all(map(str.strip, form.file_names)):
             raise RequestError("Send one or more parts that are named `file`, each with a file name.", param="file")
         fields = Fields(options.text_field, options.id_field, options.title_field, options.encoding, options.delimiter)
-        documents, warnings = await while_connected(request, state.reader.read(Path(folder), form.file_names, fields))
+        documents, warnings = await while_connected(request, state.reader.read(folder, form.file_names, fields))
+    tables = {str(one.source) for one in documents if one.source != str(one.id).lstrip("/")}
     scope = Scope(tenant, options.cache_salt)
-    stored = await store_documents(request, response, scope, options.collection, documents, wait=options.wait)
+    stored = await store_documents(
+        request, response, scope, options.collection, documents, wait=options.wait, tables=tables
+    )
     if isinstance(stored, Job):
         return UploadJob(**vars(stored), warnings=warnings)
     return UploadedDocuments(data=stored.data, warnings=warnings)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
+from blender.errors import EngineStoppedError
 from service.ingestion.attempts import Attempts
 from service.ingestion.entries import distinct
 from service.ingestion.serving import Ingestor
@@ -41,7 +42,7 @@ class JobRunner:
         return job
 
     async def cancel(self, tenant: str, name: str) -> None:
-        await self._write(self._catalog.jobs.cancel, tenant, name)
+        await self._write(self._catalog.cancel_job, tenant, name)
         self._attempts.cancel((tenant, name))
 
     async def run(self) -> None:
@@ -52,6 +53,8 @@ class JobRunner:
             try:
                 step = await self._write(self._catalog.jobs.start_step)
                 await (self._take(step) if step else self._wait())
+            except EngineStoppedError:  # the next server takes the step up
+                return
             except StoreError as error:
                 log.warning("Jobs are held up. %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -90,7 +93,7 @@ class JobRunner:
                 await self._write(count, step, 0)
             raise
         if not task.cancelled():
-            if isinstance(error := task.exception(), UnreachableError):
+            if isinstance(error := task.exception(), UnreachableError | EngineStoppedError):
                 await self._write(count, step, 0)
                 raise error
             if error and not isinstance(error, UserError):

@@ -69,7 +69,11 @@ class Ingestor:
         catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
         if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
             raise RequestError("The document was deleted before its turn came.")
-        entry = await self._cut(writer, document)
+        try:
+            entry = await self._cut(writer, document)
+        except BaseException:  # the KV of a text that it replaced must not stay
+            self._threads.submit(catalog.claim, *place, document, ())
+            raise
         await self.write(catalog.claim, *place, document, entry.segments)
         for row in entry.segments.values():
             if await self._precompute(writer, [row], awaited=False):

@@ -18,6 +18,7 @@ from service.settings import Limits
 from storage.allocator import make_way_for, returning_large_blocks
 from storage.document import Document
 
+SCRATCH = "kvblend-upload-"
 MEMORY_BYTES = 2 << 30
 _AT_ONCE = 2
 

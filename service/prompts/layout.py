@@ -1,5 +1,6 @@
 """Decides which runs of a request's texts are segments: documents, marked segments and pasted passages."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +48,11 @@ def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Lay
     else:
         inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, in_contents, strict=True)]
     layouts = [_with_context(*pair, in_inline, cut) for pair in zip(messages, inner, strict=True)]
-    return _without_preamble(messages, layouts)
+    layouts = _without_preamble(messages, layouts)
+    if matcher := finding.matcher:
+        has = functools.cache(lambda line: any(line in layout.text for layout in layouts))
+        return [replace(one, pieces=[matcher.confine(piece, has) for piece in one.pieces]) for one in layouts]
+    return layouts
 
 
 def _is_quote(piece: Piece) -> bool:
@@ -66,7 +71,9 @@ def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> It
     """An inline document borrows other passages' KV only if they hold all of it. An edited one gets its own."""
     body, source = document.body, Passage("", document.id, document.collection)
     if found and not any(body[start:end].strip() for start, end in gaps((0, len(body)), runs_of(found))):
-        return [replace(piece, passage=replace(source, text=piece.passage.text)) for piece in found]
+        return [
+            replace(piece, passage=replace(source, text=piece.passage.text, salt=piece.passage.salt)) for piece in found
+        ]
     return _own_pieces(document, 0, source, cut)
 
 

@@ -7,7 +7,7 @@ however many passages are known.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -29,8 +29,9 @@ _REACH = 16  # how many characters may agree by chance at the end of a run
 @dataclass(frozen=True)
 class Matcher:
     anchored: Anchored
-    collection: str | None = None
-    """Where two passages match alike, the one from this collection is named."""
+    collections: Collection[str] = ()
+    """Those that the request names."""
+    salt: str = ""
     sure_run: int = SURE_RUN
 
     def find(self, texts: Sequence[str]) -> list[list[Piece]]:
@@ -44,15 +45,34 @@ class Matcher:
             for index, position in places[anchor][:_PLACES_PER_ANCHOR]:
                 proposals[index][passage][position - offset] = None
         return [
-            self._choose(text, [one for pair in proposed.items() for one in _common_runs(text, own, *pair)])
+            self._choose(text, [one for pair in proposed.items() for one in self._pieces(text, own, *pair)])
             for text, own, proposed in zip(texts, folded, proposals, strict=True)
         ]
+
+    def _pieces(self, text: str, folded: Folded, passage: Passage, origins: Iterable[int]) -> Iterator[Piece]:
+        """Another salt's document matches only whole, since the place where a match ends tells of its text."""
+        foreign = passage.collection not in self.collections
+        only_whole = foreign and passage.salt not in (None, "", self.salt)
+        return (replace(piece, foreign=foreign) for piece in _common_runs(text, folded, passage, origins, only_whole))
+
+    def confine(self, piece: Piece, is_in_prompt: Callable[[str], bool]) -> Piece:
+        """A foreign passage's KV serves only if the prompt has every line that it was computed behind.
+
+        Any other piece becomes a passage of its own, which is learned. So does a part of a document under another
+        salt, or the rest of that document would be computed under this one.
+        """
+        if not piece.foreign:
+            return piece
+        passage = piece.passage
+        lacks_start = not all(is_in_prompt(line.strip()) for line in passage.text[: piece.offset].splitlines())
+        lacks_end = passage.salt not in (None, self.salt) and len(piece.text) < len(passage.text.strip())
+        return piece.as_sent() if lacks_start or lacks_end else piece
 
     def _choose(self, text: str, found: Iterable[Piece]) -> list[Piece]:
         def rank(piece: Piece) -> tuple[bool, int, bool, bool, int]:
             passage = piece.passage
-            foreign, loose = passage.collection != self.collection, piece.sent is not None
-            return passage.collection is None, piece.start - piece.end, loose, foreign, len(passage.text)
+            loose = piece.sent is not None
+            return passage.collection is None, piece.start - piece.end, loose, piece.foreign, len(passage.text)
 
         free, chosen = np.ones(len(text), dtype=bool), []
         for piece in sorted(found, key=rank):
@@ -64,12 +84,16 @@ class Matcher:
         return sorted(chosen, key=lambda piece: piece.start)
 
 
-def _common_runs(text: str, folded: Folded, passage: Passage, origins: Iterable[int]) -> Iterator[Piece]:
+def _common_runs(
+    text: str, folded: Folded, passage: Passage, origins: Iterable[int], only_whole: bool
+) -> Iterator[Piece]:
     """Where the folded text agrees with a folded passage that is laid over it from each of the origins on."""
     own = fold(passage.text)
     for origin in origins:
         low, high = max(0, origin), min(len(folded), origin + len(own))
         for start, end in _true_runs(folded.codes[low:high] == own.codes[low - origin : high - origin], SURE_RUN):
+            if only_whole and end - start < len(own):
+                continue
             here, there = slice(low + start, low + end), slice(low + start - origin, low + end - origin)
             runs = np.array([folded.starts[here], folded.ends[here], own.starts[there], own.ends[there]])
             yield _piece(text, passage, runs, cut_before=there.start > 0, cut_after=there.stop < len(own))

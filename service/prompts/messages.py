@@ -51,6 +51,8 @@ class Piece:
     """The passage's, if it is at hand."""
     sent: str | None = None
     """The characters themselves, if they differ from the passage's in white space or escapes."""
+    foreign: bool = False
+    """Whether the passage was found in the store, outside the collections that the request names."""
 
     @property
     def text(self) -> str:

@@ -24,6 +24,7 @@ from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
 from service.ingestion.serving import Ingestor
 from service.ingestion.stores import kv_dtype_for, take_up
+from service.ingestion.uploads import SCRATCH
 from service.prompts.builder import TokenizedPrompt
 from service.runtime.metrics import Metrics, StoreGauges
 from service.search.embeddings import load_embeddings
@@ -35,6 +36,7 @@ from storage.document import Document
 from storage.errors import StoreError
 from storage.keys import Scope
 from storage.kv.segment_store import SegmentStore
+from storage.scratch import clear_scratch
 
 _TIDY_SECONDS = 2
 _REFRESH_SECONDS = 30
@@ -78,6 +80,7 @@ class Worker:
     def start(cls, settings: ServerSettings, catalog: Catalog) -> Self:
         """The model loads in the background."""
         sys.setswitchinterval(_SWITCH_SECONDS)
+        clear_scratch(SCRATCH)
         made: Future[Self] = Future()
 
         def load() -> Runtime:
@@ -131,7 +134,7 @@ class Worker:
                 await self.ingestor.write(self.engine.thread.refresh_rates)
 
     async def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
-        fetched = Fetched()
+        fetched, deletions = Fetched(), self.catalog.deletions.known(query.prompts[0].scope.tenant)
         with ExitStack() as place:
             place.enter_context(self.queries.place(query.prompts[0].scope.tenant, checked=True))
             if self.catalog.remote:
@@ -142,16 +145,16 @@ class Worker:
                         yield piece
                     else:
                         ending = piece
-        yield self._settle(tokenized, query, ending, fetched)
+        ending = self._count(query, ending, fetched)
+        if query.blend.mode != "full":
+            for one, report in zip(tokenized, ending.reports, strict=True):
+                self._learner.notice(one, report, deletions)
+        yield ending
 
-    def _settle(self, tokenized: Sequence[TokenizedPrompt], query: Query, ending: Ending, fetched: Fetched) -> Ending:
-        """Counts a finished answer, and learns from it."""
+    def _count(self, query: Query, ending: Ending, fetched: Fetched) -> Ending:
         keys, pairs = self.engine.info.segment_keys, zip(query.prompts, ending.reports, strict=True)
         ending = replace(ending, reports=[fetched.credit(keys, *pair) for pair in pairs])
         self.metrics.count_answer([len(prompt.tokens) for prompt in query.prompts], ending)
-        if query.blend.mode != "full":
-            for one, report in zip(tokenized, ending.reports, strict=True):
-                self._learner.notice(one, report)
         return ending
 
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
@@ -171,7 +174,7 @@ class Worker:
                     await self.ingestor.write(self.catalog.remote.review)
             finally:
                 for tenant in tenants:
-                    self._learner.forget(tenant)
+                    await self._learner.forget(tenant)
                     await asyncio.wrap_future(self.engine.thread.forget(tenant))
                 if tenants:
                     await asyncio.to_thread(self.engine.thread.drop_removed_segments)
@@ -181,7 +184,11 @@ class Worker:
 
 
 def _load(settings: ServerSettings, catalog: Catalog) -> Runtime:
-    model, profile = build_model(Checkpoint.load(settings.model.model, settings.model.quantization), settings.model)
+    checkpoint = Checkpoint.load(settings.model.model, settings.model.quantization)
+    if settings.max_model_len:
+        checkpoint.shorten(settings.max_model_len)
+    model, profile = build_model(checkpoint, settings.model)
+    del checkpoint  # its weights must not count against the pool's budget
     kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
     if max_size is None and (last := catalog.settings().max_size) is not None:
         max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed

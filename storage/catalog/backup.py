@@ -3,10 +3,9 @@
 import os
 import shutil
 import sqlite3
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -19,6 +18,7 @@ from storage.durable import make_folder, sync_folder
 from storage.errors import NoStoreError, StoreError, UserError
 from storage.keys import Scope
 from storage.kv.references import in_parts
+from storage.scratch import removed_afterwards, taken
 
 _BACKUP_MARK = int.from_bytes(b"kvbk")  # SQLite's application id
 _MARK_AT = 68  # in the file's header
@@ -31,20 +31,24 @@ def back_up(store: Path, file: Path) -> dict[str, int]:
         raise NoStoreError(f"There is no store in {store}.")
     if file.exists() and not _is_backup(file):
         raise UserError(f"{file} exists, and is not an earlier backup. Choose another name.")
-    temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with _explained(f"The backup {file} cannot be written"):
-            temporary.touch(0o600)  # it holds every tenant's text
-            with closing(sqlite3.connect(f"{(store / CATALOG).absolute().as_uri()}?mode=rw", 30, uri=True)) as source:
-                source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(temporary.absolute())])
-            with closing(sqlite3.connect(temporary)) as copy:
+    partial = file.with_name(f"{file.name}.partial")
+    with _explained(f"The backup {file} cannot be written"):
+        partial.touch(0o600)  # it holds every tenant's text
+        with taken(partial), removed_afterwards(partial):
+            os.truncate(partial, 0)
+            with closing(sqlite3.connect(_read_only(store / CATALOG), 30, uri=True)) as source:
+                source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(partial.absolute())])
+            with closing(sqlite3.connect(partial)) as copy:
                 copy.execute(f"PRAGMA application_id={_BACKUP_MARK}")
                 (count,) = copy.execute("SELECT count(*) FROM documents").fetchone()
-            _settle(temporary, file)
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+            _settle(partial, file)
     return {"documents": count, "backup_bytes": file.stat().st_size}
+
+
+def _read_only(catalog: Path) -> str:
+    """Even a reader makes a log beside the catalog. Where it cannot, and there is none, nobody is writing."""
+    is_frozen = not os.access(catalog.parent, os.W_OK) and not catalog.with_name(f"{CATALOG}-wal").exists()
+    return f"{catalog.absolute().as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
 
 
 def restore(file: Path, store: Path) -> dict[str, int]:

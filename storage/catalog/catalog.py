@@ -9,10 +9,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from storage.catalog import documents as rows_of
-from storage.catalog.deletions import Deletions
+from storage.catalog.deletions import Deletions, count_deletion
 from storage.catalog.documents import Change, SegmentRow
-from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs
-from storage.catalog.learned import Learned, forget_copies
+from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, not_begun
+from storage.catalog.learned import Learned, forget, forget_copies, owned_by
 from storage.catalog.listing import Listing, page_of
 from storage.catalog.texts import has_text, size_of_text
 from storage.db.database import Database
@@ -66,6 +66,14 @@ class Catalog:
         query = sa.select(documents).filter_by(tenant=tenant, collection=collection).where(documents.c.id.in_(ids))
         with self.database.transaction() as connection:
             return {row.id: rows_of.document_of(row) for row in connection.execute(query)}
+
+    def describe(self, tenant: str, collection: str, name: str) -> tuple[Listing, Document] | None:
+        """Both are of one version."""
+        with self.database.snapshot() as connection:
+            own = sa.select(documents).filter_by(tenant=tenant, collection=collection, id=name)
+            if (row := connection.execute(own).first()) is None:
+                return None
+            return page_of(connection, tenant, collection, name, 1)[0][0], rows_of.document_of(row)
 
     def sizes(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, int]:
         """Their texts' bytes."""
@@ -182,6 +190,28 @@ class Catalog:
                 rows_of.put_text(connection, scope, collection, document, change)
             return add_job(connection, scope, collection, [str(document.id) for document in texts])
 
+    def cancel_job(self, tenant: str, name: str) -> None:
+        """A finished job stays as it is. The texts that it has not begun lose the KV of those that they replaced."""
+        own = (jobs.c.tenant == tenant, jobs.c.id == name)
+        with self._changing() as change, self.database.writing() as connection:
+            for number in not_begun(connection, *own):
+                rows_of.claim(connection, number, (), change)
+            cancel_jobs(connection, *own)
+
+    def delete_others(self, tenant: str, collection: str, sources: Collection[str], kept: Collection[str]) -> int:
+        """Of the documents that were read from these files, those whose ids are not to be `kept`."""
+        own = sa.select(*documents.c["number", "id"]).filter_by(tenant=tenant, collection=collection)
+        with self.database.transaction() as connection:
+            rows = connection.execute(own.where(documents.c.source.in_(sources))).all()
+        return self._delete_many(tenant, collection, [row.number for row in rows if row.id not in kept])
+
+    def delete_learned(self, tenant: str) -> int:
+        """Returns how many segments there were."""
+        with self._changing() as change, self.database.writing() as connection:
+            count_deletion(connection, tenant)
+            change.drops_text = True
+            return forget(connection, owned_by(place_of(tenant)))
+
     def delete(self, tenant: str, collection: str, name: str) -> bool:
         """Whether there was such a document."""
         return bool(self._delete(tenant, documents.c.collection == collection, documents.c.id == name))
@@ -192,16 +222,24 @@ class Catalog:
         with self.database.writing() as connection:
             cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.collection == collection)
             numbers = connection.scalars(sa.select(documents.c.number).where(*own)).all()
-        parts = self.database.in_turns(in_parts(numbers, _DELETED_AT_ONCE))
-        return sum(self._delete(tenant, own[1], documents.c.number.in_(some)) for some in parts)
+        return self._delete_many(tenant, collection, numbers)
+
+    def _delete_many(self, tenant: str, collection: str, numbers: Sequence[int]) -> int:
+        """On a full disk it takes one at a time, which needs the least room in the log."""
+        deleted, own = 0, documents.c.collection == collection
+        for some in self.database.in_turns(in_parts(numbers, _DELETED_AT_ONCE)):
+            try:
+                deleted += self._delete(tenant, own, documents.c.number.in_(some))
+            except StoreFullError:
+                self.database.scrub()
+                deleted += sum(self._delete(tenant, own, documents.c.number == number) for number in some)
+        return deleted
 
     def _delete(self, tenant: str, *conditions: sa.ColumnElement[bool]) -> int:
         with self._changing() as change, self.database.writing() as connection:
             own = sa.select(documents.c.number).filter_by(tenant=tenant).where(*conditions)
             for number in (numbers := connection.scalars(own).all()):
                 rows_of.delete(connection, number, tenant, change)
-            if numbers:
-                self.deletions.count(connection, tenant)
         return len(numbers)
 
     def is_claimed(self, key: str) -> bool:

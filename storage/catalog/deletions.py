@@ -15,11 +15,9 @@ class Deletions:
         with self._database.transaction() as connection:
             return {row.tenant: row.number for row in connection.execute(sa.select(deletions))}
 
-    def count(self, connection: sa.Connection, tenant: str) -> None:
-        if not connection.execute(
-            deletions.update().filter_by(tenant=tenant).values(number=deletions.c.number + 1)
-        ).rowcount:
-            connection.execute(deletions.insert(), {"tenant": tenant, "number": 1})
+    def number(self, tenant: str) -> int:
+        with self._database.transaction() as connection:
+            return deletions_of(connection, tenant)
 
     def known(self, tenant: str) -> int:
         """How many it had had at the last `news`."""
@@ -29,6 +27,13 @@ class Deletions:
         """The tenants that have had any since the last call. One thread at a time may ask."""
         known, self._known = self._known, self._read()
         return [tenant for tenant, number in self._known.items() if number != known.get(tenant)]
+
+
+def count_deletion(connection: sa.Connection, tenant: str) -> None:
+    """Replacing a text deletes the old one."""
+    raised = deletions.update().filter_by(tenant=tenant).values(number=deletions.c.number + 1)
+    if not connection.execute(raised).rowcount:
+        connection.execute(deletions.insert(), {"tenant": tenant, "number": 1})
 
 
 def deletions_of(connection: sa.Connection, tenant: str) -> int:

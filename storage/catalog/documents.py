@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from storage.catalog.deletions import count_deletion
 from storage.catalog.learned import forget, forget_copies
 from storage.catalog.texts import body_in_pieces, has_text
 from storage.db.numbers import inserted
@@ -101,9 +102,6 @@ def put_segments(
     change: Change,
 ) -> None:
     """`indexed` has the rows' hidden passages, and `place` is the tenant and the collection."""
-    # Without passages the text is new, and any KV that the document has may be an earlier text's.
-    if not connection.scalar(sa.select(sa.exists().where(passages.c.document == number))):
-        drop_kv(connection, number, change, keep=keys)
     claim(connection, number, keys, change)
     if is_cut_so(connection, number, rows):
         return
@@ -126,6 +124,9 @@ def keys_of(connection: sa.Connection, number: int) -> set[str]:
 
 
 def claim(connection: sa.Connection, number: int, keys: Collection[str], change: Change) -> None:
+    # Without passages the text is new, and any other KV that the document has may be an earlier text's.
+    if not connection.scalar(sa.select(sa.exists().where(passages.c.document == number))):
+        drop_kv(connection, number, change, keep=keys)
     change.keys.update(keys)
     for some in in_parts(set(keys) - keys_of(connection, number)):
         connection.execute(segments.insert(), [{"document": number, "key": key} for key in some])
@@ -151,5 +152,6 @@ def _drop_text(connection: sa.Connection, number: int, tenant: str, change: Chan
     """What was learned of a passage goes when the passage is removed. A text that waits for its job has none."""
     change.hidden += (hidden := indexing.hide(connection, number))
     change.drops_text = True
+    count_deletion(connection, tenant)
     if not hidden:
         forget_copies(connection, place_of(tenant), body_in_pieces(connection, number, _OVERLAP))

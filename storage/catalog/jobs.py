@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from storage.db.database import Database
 from storage.db.numbers import among, inserted
-from storage.db.schema import job_documents, jobs
+from storage.db.schema import documents, job_documents, jobs
 from storage.keys import Scope
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
@@ -87,11 +87,6 @@ class Jobs:
         with self._database.writing() as connection:
             _remove(connection, sa.select(jobs.c.number).where(old))
 
-    def cancel(self, tenant: str, name: str) -> None:
-        """A finished job stays as it is."""
-        with self._database.writing() as connection:
-            cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.id == name)
-
     def start_step(self) -> Step | None:
         """The next tenant's first document that no other replica has. It comes again until it is finished."""
         waiting = self._waiting()
@@ -145,6 +140,14 @@ class Jobs:
             if not connection.scalar(sa.select(left.where(job_documents.c.error.is_(None)))):
                 status = "failed" if connection.scalar(sa.select(left)) else "completed"
                 connection.execute(job.where(_UNFINISHED).values(status=status, finished=int(time.time())))
+
+
+def not_begun(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Sequence[int]:
+    """The numbers of those jobs' documents whose turn has not come."""
+    address = (documents.c.tenant == jobs.c.tenant, documents.c.collection == jobs.c.collection)
+    steps = sa.select(documents.c.number).select_from(jobs.join(job_documents)).where(_UNFINISHED, *conditions)
+    steps = steps.join(documents, sa.and_(*address, documents.c.id == job_documents.c.id))
+    return connection.scalars(steps.where(job_documents.c.attempts == 0)).all()
 
 
 def cancel_jobs(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:

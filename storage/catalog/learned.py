@@ -72,7 +72,13 @@ class Learned:
         self._disk.sweep()
 
 
-def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> None:
+def owned_by(owner: int) -> sa.ColumnElement[bool]:
+    """Text that older formats learned has no owner, and counts as every tenant's."""
+    return sa.or_(learned.c.owner == owner, learned.c.owner.is_(None))
+
+
+def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
+    """Returns how many segments went."""
     rows = connection.execute(sa.select(learned.c.key, learned.c.passage).where(condition)).all()
     for some in in_parts(rows):
         connection.execute(learned.delete().where(learned.c.key.in_([key for key, _ in some])))
@@ -80,14 +86,12 @@ def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> None
         if passage is not None:
             remove_passage(connection, passage)
     let_go(connection, [key for key, _ in rows])
+    return len(rows)
 
 
 def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -> None:
-    """Forgets the tenant's learned text, under any salt or model, that shares an anchor with these or lies in them.
-
-    Text that older formats learned has no owner, and counts as every tenant's.
-    """
-    own = sa.select(passages).join(learned).where(sa.or_(learned.c.owner == owner, learned.c.owner.is_(None)))
+    """Forgets the tenant's learned text, under any salt or model, that shares an anchor with these or lies in them."""
+    own = sa.select(passages).join(learned).where(owned_by(owner))
     if not (spaces := connection.scalars(own.with_only_columns(passages.c.space).distinct()).all()):
         return
     rows, copies = connection.execute(own.where(sa.func.length(passages.c.text) < _SHORT)), set[int]()

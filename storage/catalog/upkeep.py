@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from storage.catalog.catalog import Catalog
 from storage.db.schema import FORMAT, documents, files, learned, passages, segments
-from storage.db.sqlite import CATALOG
+from storage.db.sqlite import CATALOG, SqliteDatabase
 from storage.kv.disk_tier import ASIDE
 from storage.kv.references import in_parts, unused
 
@@ -113,6 +113,8 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
                     if (stat := disk.path(name).stat()).st_mtime < spared or name.endswith(ASIDE):
                         disk.path(name).unlink()
                         removed, freed = removed + 1, freed + stat.st_size
+    if isinstance(catalog.database, SqliteDatabase):
+        catalog.database.compact()
     catalog.tidy(after_crash=True)
     return {"removed_files": removed, "freed_bytes": freed}
 

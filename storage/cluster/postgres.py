@@ -95,6 +95,12 @@ class PostgresDatabase(Database):
             yield begun if isinstance(begun, sa.Connection) else begun.connection
 
     @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        with self.transaction() as connection:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield connection
+
+    @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield

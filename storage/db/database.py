@@ -31,6 +31,10 @@ class Database(ABC):
         """For reading, or for a caller that holds the lock."""
 
     @abstractmethod
+    def snapshot(self) -> AbstractContextManager[sa.Connection]:
+        """For reading with several statements, which all see the catalog as it was at the first."""
+
+    @abstractmethod
     def reserve(self, work: int | None) -> bool:
         """Whether this process is to do that piece of work. It gives up the one that it had."""
 

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 import sqlalchemy as sa
@@ -21,6 +21,7 @@ from storage.headroom import Headroom
 CATALOG = "catalog.sqlite"
 _BUSY_SECONDS = 30
 _PAGE_BYTES, _CHECKPOINT_PAGES = 4096, 1000
+_PAGES_A_TURN = 64
 _OLDEST_SQLITE = (3, 27)  # for VACUUM INTO
 
 
@@ -35,7 +36,7 @@ class SqliteDatabase(Database):
         self._identity: os.stat_result | None = None
         try:
             make_folder(store)
-            self.headroom = Headroom(store)
+            self.headroom = Headroom(store / CATALOG)
         except OSError as error:
             raise StoreError(f"The store {store} cannot be opened: {error.strerror}.") from error
         self.headroom.release_reserve_if_exhausted()
@@ -79,6 +80,7 @@ class SqliteDatabase(Database):
                 )
             if version != FORMAT:
                 with self.transaction() as connection:
+                    connection.exec_driver_sql("PRAGMA auto_vacuum=INCREMENTAL")  # it takes only in a new file
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would leave DDL outside a transaction
                     migrate(connection, self.root, version)
@@ -115,6 +117,12 @@ class SqliteDatabase(Database):
             raise kind(f"The catalog of the store {self.root} cannot be used: {cause}.") from error
 
     @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        with self.transaction() as connection:
+            connection.exec_driver_sql("BEGIN")  # the driver begins only before a write
+            yield connection
+
+    @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         with self.lock():
             if self.headroom.free < self.headroom.margin // 2:
@@ -138,7 +146,35 @@ class SqliteDatabase(Database):
         raise StoreError("The store's catalog has been removed or replaced. Put it back, or restart the server.")
 
     def scrub(self) -> None:
-        """Empties the write-ahead log, which still holds deleted text. A long read can put that off."""
+        """Gives free pages back, and empties the log, which still holds deleted text. A long read can put that off."""
+        self._empty_log()
+        for _ in self.in_turns(range(self._pragma("freelist_count") // _PAGES_A_TURN * self._is_shrinkable)):
+            if self.needs_scrub:
+                return
+            self._run(f"PRAGMA incremental_vacuum({_PAGES_A_TURN})")
+            self._empty_log()
+
+    def compact(self) -> None:
+        """Rewrites a catalog that an older version made, if much of it is free and the disk has room for a copy."""
+        pages = self._pragma("page_count")
+        is_sparse = self._pragma("freelist_count") > pages // 4
+        if is_sparse and not self._is_shrinkable and not self.headroom.lacking(2 * pages * _PAGE_BYTES):
+            self._run("PRAGMA auto_vacuum=INCREMENTAL; VACUUM")
+
+    @property
+    def _is_shrinkable(self) -> bool:
+        return bool(self._pragma("auto_vacuum"))
+
+    def _pragma(self, name: str) -> int:
+        with self.transaction() as connection:
+            return int(connection.exec_driver_sql(f"PRAGMA {name}").scalar_one())
+
+    def _run(self, script: str) -> None:
+        """As a script, since the driver would stop a vacuum after its first page."""
+        with self.writing() as connection:
+            cast(sqlite3.Connection, connection.connection.driver_connection).executescript(script)
+
+    def _empty_log(self) -> None:
         self.needs_scrub = True
         with self.writing() as connection:
             connection.exec_driver_sql("PRAGMA busy_timeout=500")

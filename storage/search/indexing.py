@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from storage.db.database import Database
 from storage.db.numbers import inserted
 from storage.db.schema import anchors, passages, postings, vectors
-from storage.errors import StoreError
+from storage.errors import StoreError, StoreFullError
 from storage.kv.references import in_parts
 from storage.outline import Location
 from storage.search.anchors import anchors_of
@@ -117,10 +117,18 @@ class HiddenPassages:
     def remove(self, numbers: Collection[int]) -> None:
         try:
             for some in self._database.in_turns(in_parts(numbers, _PASSAGES_A_TURN)):
-                self._remove(some)
+                self._remove_in_any_room(some)
         except StoreError:
             self._since |= dict.fromkeys(numbers, -math.inf)
             raise
+
+    def _remove_in_any_room(self, numbers: Collection[int]) -> None:
+        try:
+            self._remove(numbers)
+        except StoreFullError:
+            for number in numbers:
+                self._database.scrub()
+                self._remove([number])
 
     def _remove(self, numbers: Collection[int]) -> None:
         """Those of the passages that are still hidden."""

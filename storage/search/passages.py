@@ -75,7 +75,7 @@ def _likely(rows: Iterable[Sequence[int]]) -> tuple[set[int], set[int]]:
 
 def _read(connection: sa.Connection, numbers: Collection[int], *only: sa.ColumnElement[bool]) -> dict[int, Passage]:
     query = (
-        sa.select(passages.c.number, passages.c.text, documents.c.id, documents.c.collection, passages.c.opening)
+        sa.select(*passages.c["number", "text"], *documents.c["id", "collection"], passages.c.opening, documents.c.salt)
         .outerjoin(documents)
         .where(among(connection, passages.c.number, numbers), ~HIDDEN, *only)
     )

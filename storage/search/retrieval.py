@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,37 +65,30 @@ def search(
 ) -> list[Found]:
     """`place` is the tenant and the collections. Best first, by reciprocal rank fusion."""
     depth = max(count, _DEPTH)
-    with database.transaction() as connection:
-        candidates = Candidates.of(connection, *place, wanted)
 
     def by_vector(one: Wording) -> tuple[float, list[int]]:
         if one.vector is None or vectors is None:
             return 0, []
-        with database.transaction() as connection:
-            return one.weight, vectors.nearest(connection, candidates, one.vector, depth)
+        return one.weight, vectors.nearest(connection, candidates, one.vector, depth)
 
     def by_words(one: Wording) -> tuple[float, list[int]]:
         if one.text is None:
             return 0, []
-        with database.transaction() as connection:
-            numbers, share = by_keywords(connection, candidates, one.text, depth)
+        numbers, share = by_keywords(connection, candidates, one.text, depth)
         # A paraphrase shares only common words with any passage, and their ranking is noise.
         return one.weight * (1 if one.vector is None else min(1, share / _TRUSTED_SHARE) ** 2), numbers
 
-    with ThreadPoolExecutor(1, "kvblend-search") as beside:  # the database works on both at once
-        nearest = beside.map(by_vector, wordings)
-        worded = list(map(by_words, wordings))
-        rankings = [*nearest, *worded]
-    scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
-    for weight, numbers in rankings:
-        for rank, number in enumerate(numbers):
-            scores[number] += weight / total * _RANK_OFFSET / (_RANK_OFFSET + rank)
-    with database.transaction() as connection:
+    with database.snapshot() as connection:
+        candidates = Candidates.of(connection, *place, wanted)
+        rankings = [*map(by_vector, wordings), *map(by_words, wordings)]
+        scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
+        for weight, numbers in rankings:
+            for rank, number in enumerate(numbers):
+                scores[number] += weight / total * _RANK_OFFSET / (_RANK_OFFSET + rank)
         return _read(connection, place[0], dict(sorted(scores.items(), key=lambda pair: -pair[1])[:count]))
 
 
 def _read(connection: sa.Connection, tenant: str, scores: dict[int, float]) -> list[Found]:
-    """A passage whose document has gone meanwhile is left out, even if another tenant's has taken its number."""
     rows = connection.execute(sa.select(passages).where(among(connection, passages.c.number, scores))).all()
     described = sa.select(*documents.c["number", "collection", "id", "title", "own_title", "metadata", "tenant"])
     own = among(connection, documents.c.number, {row.document or 0 for row in rows})

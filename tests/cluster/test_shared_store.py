@@ -23,7 +23,7 @@ from storage.errors import NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
-from tests.storage.test_search import check_vectors
+from tests.storage.test_search import check_one_snapshot, check_vectors
 from tests.support.clusters import flags, objects
 from tests.support.servers import chat, command, command_json, serving, sources
 from tests.support.synthetic import search
@@ -31,6 +31,11 @@ from tests.support.synthetic import search
 
 def entry(document):
     return document, [SegmentRow(document.body, 5, f"{abs(hash(document.body)):064x}")]
+
+
+def test_a_search_sees_one_version_of_a_document_that_is_being_rewritten(address, monkeypatch):
+    with closing(SharedCatalog(address, None)) as catalog:
+        check_one_snapshot(catalog, monkeypatch)
 
 
 def test_it_answers_as_a_folders_catalog_does(address, tmp_path):

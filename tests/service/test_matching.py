@@ -51,7 +51,7 @@ def rig(request, tmp_path_factory):
         for document in [*STORED, Document(ATTACK, "attack"), Document(CHINESE, "chinese"), Document(LIST, "list")]:
             rows = [SegmentRow(document.body[s.start : s.end], len(s.tokens), "k") for s in builder.cut(document.body)]
             catalog.put("t", "c", [(document, rows)])
-        matcher = Matcher(partial(catalog.passages.anchored, [place_of("t")]))
+        matcher = Matcher(partial(catalog.passages.anchored, [place_of("t")]), ["c"])
         yield builder, matcher, transformers.AutoTokenizer.from_pretrained(folder)
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -159,3 +160,25 @@ def test_common_terms_that_are_not_read_whole_still_order_the_best(catalog, monk
 def test_words_match_by_their_stems_and_across_a_hyphen_at_a_lines_end(catalog):
     put(catalog, ["Logging is off.", "Ask for reim-\nbursement.", "Other."], [{}] * 3)
     assert [[hit.document_id for hit in search(catalog, text)] for text in ("logs", "reimbursements")] == [["0"], ["1"]]
+
+
+def check_one_snapshot(catalog, monkeypatch):
+    def put(text, owner):
+        catalog.put("t", "versions", [(Document(text, "note", metadata={"owner": owner}), [SegmentRow(text, 1, text)])])
+
+    def rewriting(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(put, "A ferry note.", "bob").result()
+            other.submit(put, "A ferry secret.", "bob").result()
+        return keywords.by_keywords(*arguments)
+
+    put("A ferry note.", "ann")
+    monkeypatch.setattr(retrieval, "by_keywords", rewriting)
+    wordings, wanted = [retrieval.Wording("ferry")], parse_filter({"owner": "ann"})
+    (found,) = retrieval.search(catalog.database, None, ("t", ["versions"]), wordings, wanted, 8)
+    assert (found.hit.text, found.hit.metadata) == ("A ferry note.", {"owner": "ann"})
+
+
+def test_a_search_sees_one_version_of_a_document_that_is_being_rewritten(tmp_path, monkeypatch):
+    with closing(Catalog(tmp_path)) as catalog:
+        check_one_snapshot(catalog, monkeypatch)

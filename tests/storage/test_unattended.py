@@ -4,6 +4,7 @@ import random
 import shutil
 import sqlite3
 import subprocess
+import sys
 import threading
 from contextlib import closing, suppress
 
@@ -19,6 +20,7 @@ from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
+from tests.support.servers import until
 from tests.support.synthetic import FILE_BYTES, key_of, kv_of, on_disk, put, texts
 
 SECRET = "The night watchman keeps the zebracode under the third flowerpot from the door of the harbour office."
@@ -163,7 +165,7 @@ def test_every_way_out_works_on_a_disk_that_something_else_has_filled(small_disk
         if not with_reserve:
             (folder / "reserve").unlink()
         fill_up(filler)
-        catalog.jobs.cancel("t", job.id)
+        catalog.cancel_job("t", job.id)
         assert catalog.delete("t", "c", "a")
     if not with_reserve:
         fill_up(filler)
@@ -236,7 +238,7 @@ def test_finished_jobs_are_pruned_by_count_and_by_age(catalog, monkeypatch):
     monkeypatch.setattr(jobs, "_KEPT_JOBS", 2)
     made = [catalog.put_texts(Scope("t"), "c", [Document("Text.", "a")]).id for _ in range(5)]
     for name in made[1:]:
-        catalog.jobs.cancel("t", name)
+        catalog.cancel_job("t", name)
     made.append(catalog.put_texts(Scope("t"), "c", [Document("Text.", "a")]).id)
     assert [job.id for job in catalog.jobs.page("t", 10)[0]] == [made[n] for n in (5, 4, 3, 0)]
     monkeypatch.setattr(jobs, "_KEPT_SECONDS", -1)
@@ -257,3 +259,58 @@ def test_no_statement_needs_a_newer_sqlite_than_rhel_9_has(catalog, folder, monk
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 26, 0))
     with pytest.raises(StoreError, match=r"needs 3\.27\. Use"):
         Catalog(folder)
+
+
+def fill_collection(catalog, count):
+    chance = random.Random(0)
+    for number in range(count):
+        keep(catalog, str(number), " ".join(chance.choices(SECRET.split(), k=1500)))
+
+
+def test_a_collection_is_deleted_on_a_full_disk_and_its_space_comes_back(small_disk):
+    with closing(Catalog(small_disk / "store")) as catalog:
+        fill_collection(catalog, 30)
+        catalog.tidy()
+        fill_up(small_disk / "filler")
+        assert catalog.delete_collection("t", "c") == 30
+        assert shutil.disk_usage(small_disk).free > 700_000
+    assert b"zebracode" not in (small_disk / "store" / "catalog.sqlite").read_bytes()
+
+
+def test_gc_shrinks_a_catalog_that_an_older_version_made(folder):
+    Catalog(folder).close()
+    with closing(sqlite3.connect(folder / "catalog.sqlite")) as raw:
+        raw.executescript("PRAGMA auto_vacuum=NONE; VACUUM")
+    with closing(Catalog(folder)) as catalog:
+        fill_collection(catalog, 50)
+        catalog.delete_collection("t", "c")
+        before = upkeep.catalog_bytes(catalog)
+        upkeep.collect_garbage(catalog)
+        assert upkeep.catalog_bytes(catalog) < before / 3
+
+
+def test_a_read_only_store_is_backed_up(small_disk, tmp_path_factory):
+    with closing(Catalog(small_disk / "store")) as catalog:
+        keep(catalog, "a", SECRET)
+    subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
+    assert back_up(small_disk / "store", tmp_path_factory.mktemp("backups") / "b")["documents"] == 1
+
+
+def test_a_killed_backup_leaves_nothing_beside_its_target(catalog, folder, tmp_path):
+    keep(catalog, "a", SECRET)
+    script = """if True:
+        import os, pathlib, sys
+        from storage.catalog import backup
+        backup._settle = lambda *_: os.kill(os.getpid(), 9)
+        backup.back_up(*map(pathlib.Path, sys.argv[1:]))"""
+    assert subprocess.run([sys.executable, "-c", script, folder, tmp_path / "b"], check=False).returncode == -9
+    until(lambda: list(tmp_path.iterdir()) == [folder])
+
+
+def test_a_cancelled_replacement_leaves_no_kv_of_the_old_text(catalog, folder):
+    write(catalog, SECRET)
+    keep(catalog, "a", SECRET)
+    job = catalog.put_texts(Scope("t"), "c", [Document(OTHER, "a")])
+    assert len(on_disk(folder)) == 1
+    catalog.cancel_job("t", job.id)
+    assert not on_disk(folder)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -38,9 +38,9 @@ def learned_space(keys: SegmentKeys, scope: Scope) -> int:
     return place_of("learned", keys.key(scope, ()), "")
 
 
-def matcher_for(catalog: Catalog, keys: SegmentKeys, scope: Scope, collection: str | None = None) -> Matcher:
+def matcher_for(catalog: Catalog, keys: SegmentKeys, scope: Scope, collections: Collection[str] = ()) -> Matcher:
     spaces = (place_of(scope.tenant), learned_space(keys, scope))
-    return Matcher(partial(catalog.passages.anchored, spaces), collection)
+    return Matcher(partial(catalog.passages.anchored, spaces), collections, scope.salt)
 
 
 @dataclass(frozen=True)
@@ -72,18 +72,26 @@ class Learner:
     def _keys(self) -> SegmentKeys:
         return self._engine.info.segment_keys
 
-    def notice(self, tokenized: TokenizedPrompt, report: Report) -> None:
+    def notice(self, tokenized: TokenizedPrompt, report: Report, deletions: int) -> None:
+        """`deletions` is how many its tenant had had when it arrived. A later one may have been of its text."""
+        if deletions != self._catalog.deletions.known(tokenized.prompt.scope.tenant):
+            return
         spans = zip(tokenized.origins, tokenized.prompt.spans, report.spans, strict=True)
         missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
         if self._enabled or missed:
-            self._visits.append(_Visit(tokenized, missed, self._catalog.deletions.known(tokenized.prompt.scope.tenant)))
+            self._visits.append(_Visit(tokenized, missed, deletions))
             self._arrived.set()
 
-    def forget(self, tenant: str) -> None:
+    async def forget(self, tenant: str) -> None:
         """For when a document goes: the prompts that had its text must not bring it back."""
         kept = (visit for visit in self._visits if visit.tokenized.prompt.scope.tenant != tenant)
         self._visits = deque(kept, maxlen=_WAITING_PROMPTS)
         self._attempts.cancel(tenant)
+        await asyncio.to_thread(self._forget_seen, tenant)
+
+    def _forget_seen(self, tenant: str) -> None:
+        with self._seeing:
+            self._recurrences.forget(tenant)
 
     async def run(self) -> None:
         """Until it is cancelled. Nobody waits for this work, so a failure is logged and passed over."""
@@ -140,7 +148,9 @@ class Learner:
             for gap in gaps(run, runs_of(known[index]))
         ]
         with self._seeing:
-            return self._recurrences.see(learned_space(self._keys, scope), texts, unknown, self._engine.prompts.cut)
+            return self._recurrences.see(
+                (scope.tenant, learned_space(self._keys, scope)), texts, unknown, self._engine.prompts.cut
+            )
 
     async def _rebuild(self, scope: Scope, tokens: tuple[int, ...]) -> None:
         """A stored document's KV that was evicted or damaged. That is not learning, so it is never turned off."""

@@ -16,16 +16,19 @@ _REMEMBERED_CHARACTERS = 8_000_000
 _QUESTION_CHARACTERS = 256
 _NEAR_THE_END = 48
 
+Space = tuple[str, int]
+"""A tenant, and the number of one of its salts."""
+
 
 class Recurrences:
     """Remembers lately seen text, in memory alone. Use it from one thread at a time."""
 
     def __init__(self) -> None:
-        self._seen: deque[tuple[int, Passage]] = deque()
-        self._anchors: dict[tuple[int, int], tuple[Passage, int]] = {}
+        self._seen: deque[tuple[Space, Passage]] = deque()
+        self._anchors: dict[tuple[Space, int], tuple[Passage, int]] = {}
         self._characters = 0
 
-    def see(self, space: int, texts: Sequence[str], unknown: Sequence[tuple[int, Run]], cut: Cut) -> list[Passage]:
+    def see(self, space: Space, texts: Sequence[str], unknown: Sequence[tuple[int, Run]], cut: Cut) -> list[Passage]:
         """The passages to learn among a prompt's unknown runs, each of which is given with its text's index."""
         runs = [(index, start, texts[index][start:end]) for index, (start, end) in unknown if end - start >= SHORTEST]
         found = Matcher(partial(self._anchored, space), sure_run=_SURE_RUN).find([text for _, _, text in runs])
@@ -45,10 +48,16 @@ class Recurrences:
             self._remember(space, Passage(text, opening=opening))
         return lessons
 
-    def _anchored(self, space: int, hashes: Collection[int]) -> Iterator[tuple[int, Passage, int]]:
+    def forget(self, tenant: str) -> None:
+        if any(space[0] == tenant for space, _ in self._seen):
+            self._seen = deque((space, passage) for space, passage in self._seen if space[0] != tenant)
+            self._anchors = {key: found for key, found in self._anchors.items() if key[0][0] != tenant}
+            self._characters = sum(len(passage.text) for _, passage in self._seen)
+
+    def _anchored(self, space: Space, hashes: Collection[int]) -> Iterator[tuple[int, Passage, int]]:
         return ((anchor, *self._anchors[space, anchor]) for anchor in hashes if (space, anchor) in self._anchors)
 
-    def _remember(self, space: int, passage: Passage) -> None:
+    def _remember(self, space: Space, passage: Passage) -> None:
         self._seen.append((space, passage))
         self._characters += len(passage.text)
         for anchor, position in reversed(anchors_of(passage.text, _SURE_RUN)):
