@@ -47,11 +47,12 @@ class RatioSearch:
 
     def find_ratios(self, selector: SelectorName) -> None:
         """The longest prompts go first, and their ratio is the first guess at the next ones'."""
-        curve, groups = dict[int, float](), ordinary(self._groups)
+        curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.prefiller.profile
         for length_class in sorted({group.length_class for group in groups}, reverse=True):
             own, index = [group for group in groups if group.length_class == length_class], 0
             length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
-            guess = curve[min(curve)] * math.sqrt(min(curve) / length) if curve else _FIRST_GUESS
+            guess = before.ratio(selector, length) if before.ratios else _FIRST_GUESS
+            guess = curve[min(curve)] * math.sqrt(min(curve) / length) if curve else guess
             for number, group in enumerate(own):
                 start = index if number else bisect.bisect_left(_RATIOS, min(guess, 1))
                 index += first_that(partial(self._meets_at, group, selector), _RATIOS[index:], start - index)
