@@ -66,7 +66,7 @@ class Prefiller:
         """
         yield from self._loader.catch_up()
         settings = replace(settings, mode="full") if again and again.is_exact else settings
-        cache, damaged = self._prefixes.take(known := self._match(prompt, settings)), set[str]()
+        cache, damaged = self._prefixes.take(known := self._match(prompt, settings, again)), set[str]()
         try:
             cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
             while True:
@@ -99,8 +99,11 @@ class Prefiller:
     def selector(self, name: TokenSelectorName, prompt: Prompt) -> Selector:
         return make_selector(name, self.profile, self.model.geometry, prompt)
 
-    def _match(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
+    def _match(self, prompt: Prompt, settings: BlendSettings, again: Provenance | None = None) -> PrefixMatch:
         known = self._prefixes.match(prompt, settings)
+        if again and not again.is_exact:  # what later requests have made of its prefix must not change its answer
+            is_same = np.array_equal(known.provenance.stale, again.stale[again.stale < len(prompt.tokens) - 1])
+            return known if is_same else self._prefixes.longest(prompt.scope, prompt.tokens[: again.exact_until], None)
         needed = _needed(prompt, known.provenance.stale)
         # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
         is_for_another = settings.follows_needs and needed.alike and needed.tokens

@@ -11,6 +11,7 @@ import torch
 from blender.kvcache.turns import Turns
 from blender.runner import PrefillBatch
 from blender.settings import BlendSettings, MemorySettings
+from blender.work import finish
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
@@ -132,3 +133,15 @@ def test_an_answer_that_two_conversations_gave_moves_into_neither(llama, tmp_pat
         turns.add(rig.builder.chat([Message("system", "", [document]), question], Scope()).prompt, BLEND, answer)
     messages = [Message("system", "", DOCUMENTS[2:]), question, Message("assistant", "There is none."), question]
     assert len(turns.repeats(rig.builder.chat(messages, Scope()).prompt)) == 2 - users
+
+
+@pytest.mark.parametrize("later", [BlendSettings(ratio=0.2), BlendSettings("full")])
+def test_a_pre_empted_answer_resumes_on_the_kv_that_it_had(llama, tmp_path, later):
+    rig, settings = Rig(llama, tmp_path), BlendSettings(ratio=0.2)
+    rig.store()
+    always_blend(rig)
+    first = finish(rig.runtime.prefiller.prefill(prompt := rig.prompt(question="Why?"), settings))
+    rig.runtime.prefixes.keep(prompt.scope, prompt.tokens, first.cache, first.provenance, settings)
+    Talk(rig).run(rig.prompt(), later)
+    again = finish(rig.runtime.prefiller.prefill(prompt, settings, again=first.provenance))
+    torch.testing.assert_close(again.logits, first.logits, atol=2e-4, rtol=0)
