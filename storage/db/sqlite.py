@@ -128,6 +128,9 @@ class SqliteDatabase(Database):
             if self.headroom.free < self.headroom.margin // 2:
                 self.evict()
             self.headroom.release_reserve_if_exhausted()
+            if self.headroom.is_exhausted:  # a write that fills the log would leave the catalog no room to take it in
+                with suppress(StoreFullError):
+                    self._checkpoint()
             with self.transaction() as connection:
                 yield connection
 
@@ -176,7 +179,11 @@ class SqliteDatabase(Database):
 
     def _empty_log(self) -> None:
         self.needs_scrub = True
-        with self.writing() as connection:
+        with self.writing():
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        with self.transaction() as connection:
             connection.exec_driver_sql("PRAGMA busy_timeout=500")
             try:
                 self.needs_scrub = bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar())

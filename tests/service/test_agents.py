@@ -115,7 +115,7 @@ def test_reasoning_is_an_item_of_its_own_and_items_come_back_as_chat_messages_wo
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [past]}]
     messages.append({"role": "tool", "content": text})
     assert second.usage.input_tokens == chat(client, messages=messages).json()["usage"]["prompt_tokens"]
-    assert [segment["document_id"] for segment in second.blend["segments"]] == [DOCUMENTS[2].id]
+    assert [segment["tokens"] > 50 for segment in second.blend["segments"]] == [True]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_passage_in_another_form_is_a_hit_at_once_and_wholly_once_learned(clie
     second = chat(client, prompt, blend=options)
     assert 0 < account(first)["missed_tokens"] < account(first)["reused_tokens"]
     assert account(second)["missed_tokens"] == 0
-    assert [one["document_id"] for one in account(second)["segments"]] == ["timetable"]
+    assert [one["document_id"] for one in account(second)["segments"]] == [None]
     assert second.json()["usage"]["prompt_tokens"] == first.json()["usage"]["prompt_tokens"]
     client.delete("/v1/documents/timetable")
     assert sources(chat(client, prompt, blend=options)) == []

@@ -294,7 +294,7 @@ def test_a_follow_up_reuses_its_turn_only_under_the_same_settings(client, blend)
 def test_a_separator_marks_segments_and_never_reaches_the_model(client):
     parts = ["Read: ", f"{DOCUMENTS[0].body}\n\n", "Not stored.\n\n", f"{DOCUMENTS[1].text}\n\n", "Why?"]
     marked, full = "<|blendsep|>".join(parts), {"mode": "full"}
-    answer = chat(client, marked, blend=BLEND | {"separator": "<|blendsep|>"})
+    answer = chat(client, marked, collection="default", blend=BLEND | {"separator": "<|blendsep|>"})
     assert [source == "miss" for source in sources(answer)] == [False, True, False]
     exact, plain = (
         chat(client, marked, blend=full | {"separator": "<|blendsep|>"}),

@@ -60,7 +60,8 @@ def test_tenants_share_no_document_kv_search_result_prefix_or_learned_text(keyed
     store(keyed, DOCUMENTS[:1])
     chat(keyed, documents=inline)
     learning_done(keyed)
-    assert [source in ("disk", "remote") for source in sources(chat(keyed, pasted, blend=BLEND))] == [True, True]
+    own = chat(keyed, pasted, blend=BLEND, collection="default")
+    assert [source in ("disk", "remote") for source in sources(own)] == [True, True]
     assert sources(chat(keyed, DOCUMENTS[0].title, retrieve={}))
 
     use(keyed, "two")

@@ -273,6 +273,7 @@ def test_a_collection_is_deleted_on_a_full_disk_and_its_space_comes_back(small_d
         catalog.tidy()
         fill_up(small_disk / "filler")
         assert catalog.delete_collection("t", "c") == 30
+        catalog.tidy()  # as a server does every few seconds
         assert shutil.disk_usage(small_disk).free > 700_000
     assert b"zebracode" not in (small_disk / "store" / "catalog.sqlite").read_bytes()
 
