@@ -226,6 +226,7 @@ def test_eval_asks_about_look_alike_records_on_one_prefix_and_says_what_is_outsi
         (0.01, Tally(50, 12, 1), False, "39 right answers"),
         (0.02, Tally(50, 0, 9), False, "KL 0.0200"),
         (0.2, Tally(30, 2, 9), True, None),
+        (0.4, Tally(7, 0, 8), True, None),
         (0.2, Tally(30, 5, 3), True, "28 right answers"),
         (0.2, Tally(2, 0, 0), True, "KL 0.2000"),
     ],

@@ -36,7 +36,7 @@ def excess(kl: float, kl_budget: float, tally: Tally, *, alike: bool) -> str | N
     There, enough right answers stand in for it.
     """
     shortfall, is_close = KEPT_SHARE * tally.full - tally.blend, kl <= kl_budget
-    if tally.full >= _ENOUGH_RIGHT:
+    if max(tally.full, tally.blend) >= _ENOUGH_RIGHT:
         if shortfall > (math.sqrt(tally.lost + tally.gained) if is_close else 0):
             return f"{tally.blend} right answers are under {KEPT_SHARE:.0%} of full prefill's {tally.full}"
         if alike:
