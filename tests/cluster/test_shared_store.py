@@ -186,7 +186,7 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
     assert command_json("store", "verify", *flags(address))["ok"]
 
     with serving(llama, tmp_path / "store", *flags(address)) as client:
-        request = {"documents": [{"id": "row0"}, {"id": "row69"}], "blend": {"mode": "blend"}}
+        request = {"documents": [{"id": "row0"}, {"id": "row69"}], "blend": {"mode": "blend", "ratio": 0.5}}
         assert [sources(chat(client, f"{n}?", **request)) for n in range(2)] == [["remote"] * 2, ["memory"] * 2]
         for path in tmp_path.glob("store/**/segments/*/*"):
             path.unlink()

@@ -19,7 +19,7 @@ from storage.catalog.catalog import Catalog
 from storage.errors import DamagedSegmentError, StoreError, StoreFullError
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
-from tests.support.synthetic import FILE_BYTES, SHAPE, is_right, key_of, kv_of, on_disk, put, read, texts
+from tests.support.synthetic import FILE_BYTES, is_right, key_of, kv_of, on_disk, put, read, texts
 
 NAMES, WORDS = st.sampled_from("abc"), st.sampled_from("uvwxyz")
 
@@ -118,7 +118,7 @@ def test_eviction_passes_over_a_file_that_is_being_read(catalog, tmp_path):
     store = SegmentStore(catalog.disk, 0)
     catalog.settings(max_size=2 * FILE_BYTES)
     put(catalog, store, "a", "old new")
-    with closing(Catalog(tmp_path)) as other, closing(SegmentStore(other.disk, 0).open(key_of("old"), SHAPE)):
+    with closing(Catalog(tmp_path)) as other, other.disk.open(key_of("old")):
         put(catalog, store, "b", "newest")
         assert on_disk(tmp_path).keys() == {key_of("old"), key_of("newest")}
         catalog.settings(max_size=FILE_BYTES)
