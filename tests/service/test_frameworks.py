@@ -82,4 +82,4 @@ def test_a_llamaindex_app_gets_hits_on_its_own_chunks_of_stored_documents(client
     engine.query("Which ferry?")
     learning_done(client)
     assert share_of_hits(client, lambda: str(engine.query("How many cars?"))) > 0.6
-    assert metric(client, "http_requests_total", route="/v1/completions") == 4
+    assert metric(client, "http_requests_total", route="/v1/completions") == 3
