@@ -65,7 +65,9 @@ def test_a_langchain_conversation_reuses_its_passages_and_the_history_behind_the
         store(client, stored)
         first, *later = recipe("LangChain with history", client, retriever=retriever)["history"][1::2]
         passages, prefixes = metric(client, "reused_tokens_total"), metric(client, "prefix_cache_hits_total")
-        assert passages > 0.5 * metric(client, "looked_up_tokens_total")
+        assert metric(client, "missed_tokens_total") == 0
+        # Each turn has three passages, and the one that its question names is recomputed whole.
+        assert passages > metric(client, "looked_up_tokens_total") / 3
     assert "22" in first.text
     cached = sum(answer.usage_metadata["input_token_details"]["cache_read"] for answer in (first, *later))
     assert cached > passages + prefixes
