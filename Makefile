@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --max-worker-restart 0
 
-.PHONY: run serving test test-gpu lint install
+.PHONY: run serving test test-all test-gpu lint install
 
 # Options for `kvblend serve` go in ARGS, as in: make run ARGS="--port 8080"
 run: .venv/serving
 	$(BIN)/python -m service.demo $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --max-worker-restart 0 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Also the cluster, the browser, crashes and Triton. .ci/run installs the programs that they need.
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 # The exactness and kernel tests on a GPU. It fails if there is none.
 test-gpu: install

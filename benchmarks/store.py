@@ -31,7 +31,7 @@ from service.ingestion.batch.local import LocalTarget
 from service.ingestion.stores import take_up
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import sample_documents
-from service.runtime.child_server import child_server
+from service.runtime.child_server import KVBLEND, child_server
 from storage.allocator import keep_freed_memory
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
@@ -117,7 +117,7 @@ def memory(model: str = DEFAULT_MODEL) -> None:
             rows = (json.dumps({"text": " ".join(chance.choices(words, k=20))}) for _ in range(count))
             (corpus := Path(folder, "corpus.jsonl")).write_text("\n".join(rows))
             arguments = ["precompute", str(corpus), "--store", f"{folder}/store", "--model", model]
-            process = subprocess.Popen([sys.executable, "-m", "service.cli", *arguments], stdout=sys.stderr)
+            process = subprocess.Popen([*KVBLEND, *arguments], stdout=sys.stderr)
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 raise SystemExit("The batch failed.")

@@ -47,7 +47,16 @@ def serve(
         options.refuse(context, unused, "needs --replicas")
     ray = RaySettings(replicas, ray_address, ray_cpus) if replicas else None
     routing = RoutingSettings(**values_for(RoutingSettings, declared))
-    (context.obj or _run)(settings, ray, routing)  # a RayService takes the settings itself
+    (context.obj or _run)(settings, ray, routing)
+
+
+def parse(words: list[str]) -> tuple[ServerSettings, RaySettings | None, RoutingSettings]:
+    """The settings that these options stand for, for a caller that runs the server itself."""
+    command = typer.Typer(add_completion=False)
+    parsed: list[tuple[ServerSettings, RaySettings | None, RoutingSettings]] = []
+    command.command()(serve)
+    command(words, standalone_mode=False, obj=lambda *found: parsed.append(found))
+    return parsed[0]
 
 
 def _run(settings: ServerSettings, ray: RaySettings | None, routing: RoutingSettings) -> None:

@@ -30,6 +30,7 @@ def build(settings: ServerSettings, routing: RoutingSettings, **options: Any) ->
     from ray.serve.config import RequestRouterConfig
 
     from service.cluster.replica import Replica
+    from service.runtime.worker import LAST_WORD_SECONDS
 
     if settings.cluster is None:
         raise UserError("Replicas need --catalog and --object-store, to share their documents.")
@@ -37,7 +38,7 @@ def build(settings: ServerSettings, routing: RoutingSettings, **options: Any) ->
         name="replicas",
         max_ongoing_requests=_NO_LIMIT,
         request_router_config=RequestRouterConfig(**_ROUTER),
-        graceful_shutdown_timeout_s=settings.drain_seconds,
+        graceful_shutdown_timeout_s=settings.drain_seconds + LAST_WORD_SECONDS,
         logging_config=_QUIET,
         **options,
     )(serve.ingress()(Replica))
@@ -64,13 +65,18 @@ def serve(settings: ServerSettings, ray: RaySettings, routing: RoutingSettings) 
         serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
         try:
             try:
-                serve.run(application, name=_NAME)
+                replicas = serve.run(application, name=_NAME)
             except RuntimeError as error:
                 cause = re.sub(r"^[\w.]+Error: ", "", str(error).strip().splitlines()[-1])
                 raise UserError(f"The replicas did not start: {cause}") from error
             announce(settings, host, port)
-            while True:
-                time.sleep(0.2)  # `signal.pause` would miss a signal that came just before it, or to another thread
+            with suppress(KeyboardInterrupt):
+                while True:
+                    time.sleep(0.2)  # `signal.pause` would miss a signal that came just before, or to another thread
+            with suppress(
+                Exception
+            ):  # Ray does not tell a replica that it is draining. One that is down need not know.
+                replicas.broadcast("drain").results(timeout_s=1)
         finally:
             serve.delete(_NAME)
             if not serve.status().applications:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import typer
 from ray.serve import Application
 
 from service.cli import options, serve
@@ -15,12 +14,8 @@ from service.settings import ServerSettings
 def application(args: Mapping[str, Any]) -> Application:
     """`args["options"]` is a list of `kvblend serve`'s options. KVBLEND_* variables count as they do there."""
     options.ignore_service_links()
-    command = typer.Typer(add_completion=False)
-    command.command()(serve.serve)
-    parsed: list[Any] = []
     words = [*map(str, args.get("options", ())), "--host", "0.0.0.0"]  # where KubeRay's proxies listen
-    command(words, standalone_mode=False, obj=lambda *found: parsed.extend(found))
-    settings, ray, routing = parsed
+    settings, ray, routing = serve.parse(words)
     if ray is not None:
         raise ValueError("A RayService sets the replicas and their resources in `deployments`, not in `options`.")
     if settings.port != ServerSettings.port:

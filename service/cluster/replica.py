@@ -65,6 +65,9 @@ class Replica:
     async def catch_up(self) -> None:
         await self._worker.catch_up()
 
+    async def drain(self) -> None:
+        self._worker.drain()
+
     async def measure(self) -> tuple[str, list[Metric]]:
         return self._name, await self._worker.measure()
 

@@ -1,5 +1,6 @@
 """Runs `kvblend serve` as a child process."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from storage.errors import UserError
+
+KVBLEND = (sys.executable, "-P", "-m", "service.cli")
+"""Without -P, a package named `service` in the working folder would be run in place of this one."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,8 @@ def child_server(
     arguments: Sequence[str], environment: Mapping[str, str] | None = None, log: Callable[[str], object] | None = None
 ) -> Iterator[ChildServer]:
     """Yields once it is ready. Its log lines go to `log`, or else to standard error."""
-    command, write = (
-        [sys.executable, "-m", "service.cli", "serve", "--log-format", "text", *arguments],
-        log or sys.stderr.write,
-    )
+    command, write = [*KVBLEND, "serve", "--log-format", "text", *arguments], log or sys.stderr.write
+    environment = {**(environment or os.environ), "PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         lines = process.stderr or iter(())
         relay = threading.Thread(target=lambda: [write(line) for line in lines], daemon=True)

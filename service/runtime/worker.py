@@ -19,6 +19,7 @@ from service.admission import Admission
 from service.answers.answering import Delta, Ending, Query, answer
 from service.answers.fetching import Fetched, fetch
 from service.engine import EngineClient
+from service.errors import RequestError
 from service.ingestion.entries import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
@@ -38,6 +39,8 @@ from storage.keys import Scope
 from storage.kv.segment_store import SegmentStore
 from storage.scratch import clear_scratch
 
+LAST_WORD_SECONDS = 2
+"""After the drain time, for sending the errors."""
 _TIDY_SECONDS = 2
 _REFRESH_SECONDS = 30
 # The engine gives up the GIL in every kernel. At Python's 5 ms, one thread that indexes text would all but stop it.
@@ -96,6 +99,12 @@ class Worker:
     def searcher(self) -> Searcher:
         self.engine.check_loaded()
         return Searcher(self.catalog, self.ingestor.embedding.model, self.engine.run_now)
+
+    def drain(self) -> None:
+        """Answers that outlast the drain time end with an error, and not with a connection that is just cut."""
+        message = "The server stopped before this answer had ended (--drain-seconds)."
+        error = RequestError(message, status=503, code="server_stopping")
+        asyncio.get_running_loop().call_later(self.settings.drain_seconds, self.engine.thread.fail_requests, error)
 
     def stop(self) -> None:
         self.engine.thread.stop()

@@ -113,6 +113,8 @@ def test_a_missing_triton_falls_back_with_one_warning():
 import sys, torch
 sys.modules["triton"] = None
 from blender.kernels.gpu.checking import CacheSpec, Scoring, checked_kernels
+
+pytestmark = pytest.mark.slow
 print(checked_kernels(torch.device("cpu"), torch.float32, CacheSpec(2, 1, 16), 1, Scoring(1.0, 16)).name)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -15,9 +15,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from storage.document import Document
 from tests.service import test_safety
 from tests.service.test_jobs import MANY, finished
+from tests.service.test_liveness import last_event
 from tests.service.test_safety import endless_model  # noqa: F401
 from tests.support.clusters import cluster, flags, objects, stopped
-from tests.support.servers import by_id, chat, command_json, sources, store, terminate_unnoticed, text, until
+from tests.support.commands import command_json
+from tests.support.servers import by_id, chat, sources, store, terminate_unnoticed, text, until
+
+pytestmark = pytest.mark.slow
 
 BLEND = {"mode": "blend", "ratio": 0.25}
 
@@ -181,13 +185,19 @@ def test_a_replica_killed_under_load_loses_nothing_and_is_replaced(client, folde
     assert command_json("store", "verify", *flags(client.address))["ok"]
 
 
-def test_no_log_line_has_users_text_and_sigterm_lets_an_answer_finish(client, folder):
+def test_no_log_line_has_users_text_and_sigterm_lets_an_answer_finish_or_gives_it_an_error(client, folder):
     client.get("/v1/documents/zebra?collection=zebra")
     chat(client, "zebra", documents=[{"id": "zebra"}])
     body = test_safety.HI | {"max_tokens": 600, "stream": True}
-    with client.stream("POST", "/v1/chat/completions", json=body) as answer:
+    with (
+        client.stream("POST", "/v1/chat/completions", json=body | {"max_tokens": 999_000}) as endless,
+        client.stream("POST", "/v1/chat/completions", json=body) as answer,
+        ThreadPoolExecutor() as pool,
+    ):
+        ended = pool.submit(last_event, endless.iter_lines())
         terminate_unnoticed(client.process)
         *_, last, _ = filter(None, answer.iter_lines())
+        assert ended.result()["error"]["code"] == "server_stopping"
     assert '"completion_tokens": 600' in last
     assert client.process.wait(120) == 0
     assert "zebra" not in "".join(client.log)

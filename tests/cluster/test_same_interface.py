@@ -9,6 +9,8 @@ from tests.support.clusters import cluster
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import api_of, store
 
+pytestmark = pytest.mark.slow
+
 for module in (test_http, test_openai):
     globals().update({name: test for name, test in vars(module).items() if name.startswith("test_")})
 test_meaning = test_search.test_search_goes_by_stems_and_by_meaning

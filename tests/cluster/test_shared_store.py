@@ -25,8 +25,11 @@ from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
 from tests.storage.test_search import check_one_snapshot, check_vectors
 from tests.support.clusters import flags, objects
-from tests.support.servers import chat, command, command_json, serving, sources
+from tests.support.commands import command, command_json, fresh_command
+from tests.support.servers import chat, serving, sources
 from tests.support.synthetic import search
+
+pytestmark = pytest.mark.slow
 
 
 def entry(document):
@@ -171,7 +174,7 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
     rows = [json.dumps({"id": f"row{n}", "text": f"Crossing {n} left on time."}) for n in range(70)]
     (corpus := tmp_path / "log.jsonl").write_text("\n".join([*rows, "{"]))
     where = [*flags(address), "--model", llama]
-    done = command("precompute", corpus, *where, "--ray", "--ray-workers", 2, "--json")
+    done = fresh_command("precompute", corpus, *where, "--ray", "--ray-workers", 2, "--json")
     summary = json.loads(done.stdout)
     assert (done.returncode, summary["stored"], [one["line"] for one in summary["errors"]]) == (1, 70, [71])
     found = objects(backends, address)

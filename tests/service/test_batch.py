@@ -12,8 +12,9 @@ import pytest
 from service.measure.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.support import tiny
+from tests.support.commands import command, command_json
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, command, command_json, metric, serving, sources, store, text, until
+from tests.support.servers import by_id, chat, metric, server_process, serving, sources, store, text, until
 from tests.support.synthetic import on_disk
 
 BLEND = {"mode": "blend"}
@@ -24,7 +25,7 @@ LONG = "\n\n".join(document.text for document in sample_documents()[6:])
 def server(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     limits = ["--max-precompute-tokens", "600", "--max-precompute-documents", "2"]
-    with serving(llama, folder, "--no-learn", "--memory-cache-size", "0", *limits) as client:
+    with server_process(llama, folder, "--no-learn", "--memory-cache-size", "0", *limits) as client:
         client.store = folder
         yield client
 
@@ -65,6 +66,7 @@ def test_a_corpus_goes_through_a_server_and_is_updated_and_pruned(server, tmp_pa
     assert ids(server, "sent") == ["other", "rows.jsonl#1", "sub/long?.MD"]
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_killed_resumes_and_a_running_server_uses_what_it_wrote(server, llama, tmp_path):
     rows = [json.dumps({"id": n, "content": f"{n} {LONG[n : n + 900]}"}) for n in range(60)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))

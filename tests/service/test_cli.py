@@ -6,14 +6,15 @@ import sys
 import pytest
 
 from tests.support import tiny
-from tests.support.servers import command, serving, terminate_unnoticed
+from tests.support.commands import command, fresh_command
+from tests.support.servers import server_process, terminate_unnoticed
 
 
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["serve", "--help"], ["eval", "--help"], ["ask", "--help"], ["--version"]]
 )
 def test_help_needs_no_torch(arguments):
-    done = command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    done = fresh_command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "typer" in imported
@@ -49,7 +50,7 @@ def test_a_taken_port_is_named(llama, tmp_path):
 
 
 def test_sigterm_leaves_the_whole_catalog_in_its_one_file(llama, tmp_path):
-    with serving(llama, tmp_path) as client:
+    with server_process(llama, tmp_path) as client:
         client.post("/v1/documents", json={"documents": ["Kept."]}).raise_for_status()
     assert [path.name for path in tmp_path.glob("catalog*")] == ["catalog.sqlite"]
 

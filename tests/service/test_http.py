@@ -10,8 +10,9 @@ import transformers
 from service.measure.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.support import tiny
+from tests.support.commands import command, command_json
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, command, command_json, serving, sources, store, text
+from tests.support.servers import by_id, chat, serving, sources, store, text
 
 BLEND = {"mode": "blend", "ratio": 0.25}
 LIMITS = ["--max-body-size", "200KB", "--max-precompute-tokens", "9000", "--max-query-documents", "20"]

@@ -7,7 +7,7 @@ import pytest
 
 from service.measure.evaluation.questions import sample_documents
 from storage.document import Document
-from tests.support.servers import chat, learning_done, serving, sources, store, until
+from tests.support.servers import chat, learning_done, server_process, serving, sources, store, until
 
 SAMPLE = [document.text for document in sample_documents()]
 BLEND = {"mode": "blend", "prefix_cache": False}
@@ -123,11 +123,12 @@ def test_a_shortened_table_loses_its_removed_rows(client, wait):
     assert [one["id"] for one in client.get(f"/v1/documents?collection=rows-{wait}").json()["data"]] == ["1", "3"]
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_no_upload_behind(llama, tmp_path, monkeypatch):
     (left := tmp_path / "tmp" / "kvblend-upload-of-a-lost-container").mkdir(parents=True)
     monkeypatch.setenv("TMPDIR", str(left.parent))
     with (
-        serving(llama, tmp_path / "store") as client,
+        server_process(llama, tmp_path / "store") as client,
         socket.create_connection((client.base_url.host, client.base_url.port)) as connection,
     ):
         assert not left.exists()

@@ -12,7 +12,8 @@ from service.measure.evaluation.questions import sample_documents
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
-from tests.support.servers import chat, command_json, metric, serving, sources, store, until
+from tests.support.commands import command_json
+from tests.support.servers import chat, metric, server_process, serving, sources, store, until
 
 LONG = "\n\n".join(document.text for document in sample_documents()[6:])
 MANY = [Document(f"{number} {LONG[number : number + 1200]}", f"doc{number}") for number in range(150)]
@@ -34,7 +35,7 @@ def files(folder):
 
 def test_jobs_outlive_a_kill_belong_to_a_tenant_and_can_be_cancelled(llama, tmp_path):
     arguments = ["--no-learn", "--api-key", "red:one", "--api-key", "blue:two", "--max-precompute-tokens", "100"]
-    with serving(llama, tmp_path, *arguments) as client:
+    with server_process(llama, tmp_path, *arguments) as client:
         client.headers["Authorization"] = "Bearer one"
         assert '"wait": false' in store(client, MANY).json()["error"]["message"]
         accepted = store(client, [*MANY, MANY[0]], wait=False)

@@ -12,7 +12,7 @@ import pytest
 
 from storage.catalog.catalog import Catalog
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, metric, serving, sources, store, until
+from tests.support.servers import by_id, chat, metric, server_process, serving, sources, store, until
 
 LONG = {"messages": [{"role": "user", "content": "Go"}], "stream": True, "ignore_eos": True, "max_tokens": 2000}
 
@@ -102,7 +102,7 @@ def last_event(lines):
 
 def test_a_stream_that_outlasts_the_drain_time_gets_an_error(llama, tmp_path):
     with (
-        serving(llama, tmp_path, "--drain-seconds", "1", "--max-running", "1") as client,
+        server_process(llama, tmp_path, "--drain-seconds", "1", "--max-running", "1") as client,
         client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response,
     ):
         client.process.terminate()
@@ -118,13 +118,14 @@ DYING = """if True:
     runpy.run_module("service.cli", run_name="__main__")"""
 
 
+@pytest.mark.slow
 def test_when_the_engine_dies_its_requests_fail_and_the_server_exits(llama, tmp_path, monkeypatch):
     start = subprocess.Popen
     monkeypatch.setattr(
-        subprocess, "Popen", lambda line, **options: start([line[0], "-c", DYING, *line[3:]], **options)
+        subprocess, "Popen", lambda line, **options: start([line[0], "-c", DYING, *line[4:]], **options)
     )
     with (
-        serving(llama, tmp_path) as client,
+        server_process(llama, tmp_path) as client,
         client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response,
     ):
         assert chat(client).json()["error"]["code"] == "engine_stopped"
@@ -132,7 +133,7 @@ def test_when_the_engine_dies_its_requests_fail_and_the_server_exits(llama, tmp_
         assert client.process.wait(60) == 1
 
 
-@pytest.mark.parametrize("silent", [False, True])
+@pytest.mark.parametrize("silent", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_cached_models_are_served_when_the_hub_does_not_answer(llama, tmp_path, monkeypatch, silent):
     cached = tmp_path / "hub" / "models--someone--tiny"
     shutil.copytree(llama, cached / "snapshots" / ("0" * 40))
@@ -149,7 +150,7 @@ def test_cached_models_are_served_when_the_hub_does_not_answer(llama, tmp_path, 
             monkeypatch.setenv(name, str(value))
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        with serving("someone/tiny", tmp_path / "store") as client:
+        with server_process("someone/tiny", tmp_path / "store") as client:
             assert chat(client).status_code == 200
             assert "hub does not answer" in "".join(client.log)
             assert "Retrying" not in "".join(client.log)

@@ -16,8 +16,9 @@ from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.ratios import first_that
 from service.measure.evaluation.settings import StoreSource, Study
 from storage.errors import UserError
+from tests.support.commands import command, command_json
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, command, command_json, serving, store
+from tests.support.servers import by_id, chat, serving, store
 
 ROWS = [
     {

@@ -6,14 +6,14 @@ from blender.settings import BlendSettings
 from service.measure.evaluation.questions import sample_documents
 from tests.support import tiny
 from tests.support.rig import Rig, stock_pass
-from tests.support.servers import by_id, chat, serving, sources, store, text
+from tests.support.servers import by_id, chat, server_process, serving, sources, store, text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_kv_outlives_a_killed_server_and_answers_in_a_new_order(tmp_path):
     documents, question = sample_documents()[:6], "What is the Kittiwake built of?"
-    with serving(MODEL, tmp_path) as client:
+    with server_process(MODEL, tmp_path) as client:
         store(client, documents).raise_for_status()
         client.process.kill()
     with serving(MODEL, tmp_path) as client:

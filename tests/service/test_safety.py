@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, learning_done, metric, serving, sources, store, until
+from tests.support.servers import by_id, chat, learning_done, metric, server_process, serving, sources, store, until
 
 BLEND = {"mode": "blend", "ratio": 0.25}
 HI = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "ignore_eos": True}
@@ -32,7 +32,7 @@ def keyless(endless_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def keyed(llama, tmp_path_factory):
     arguments = ["--api-key", "red:one", "--api-key", "blue:two", "--log-format", "json", "--max-body-size", "100KB"]
-    with serving(llama, tmp_path_factory.mktemp("store"), *arguments) as client:
+    with server_process(llama, tmp_path_factory.mktemp("store"), *arguments) as client:
         yield client
 
 
@@ -110,6 +110,7 @@ def test_metrics_count_what_the_answer_reports(keyed):
     )
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(keyed, tmp_path):
     line = [Path(sys.executable).with_name("schemathesis"), "run", str(keyed.base_url.join("/openapi.json"))]
     line += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
@@ -154,7 +155,7 @@ def test_a_client_that_leaves_frees_the_engine(keyless, path, stream):
 
 
 def test_sigterm_lets_the_running_answer_finish(endless_model, tmp_path):
-    with serving(endless_model, tmp_path, "--drain-seconds", "300") as client:
+    with server_process(endless_model, tmp_path, "--drain-seconds", "300") as client:
         with client.stream("POST", "/v1/chat/completions", json=HI | {"max_tokens": 1500, "stream": True}) as answer:
             client.process.terminate()
             *_, last, done = filter(None, answer.iter_lines())

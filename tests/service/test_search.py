@@ -14,8 +14,9 @@ from openai import BadRequestError
 from service.search.follow_ups import search_texts
 from service.settings import DEFAULT_EMBEDDING_MODEL
 from tests.service.test_readers import FILES
+from tests.support.commands import command_json
 from tests.support.pdfs import at, save_pdf
-from tests.support.servers import api_of, chat, command_json, serving, sources, until
+from tests.support.servers import api_of, chat, serving, sources, until
 
 FILLER = "The committee met on a Tuesday, and its minutes were filed in the usual way. "
 NOTES = {

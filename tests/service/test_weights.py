@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support import tiny
+from tests.support.commands import command, command_json
 from tests.support.gguf_files import write_gguf
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import chat, command, command_json, serving, sources
+from tests.support.servers import chat, serving, sources
 
 
 @pytest.mark.parametrize("form", ["int4", "Q8_0"])

@@ -24,6 +24,7 @@ from tests.support.synthetic import FILE_BYTES, is_right, key_of, kv_of, on_disk
 NAMES, WORDS = st.sampled_from("abc"), st.sampled_from("uvwxyz")
 
 
+@pytest.mark.slow
 def test_no_kill_loses_a_document_or_leaves_wrong_kv():
     command = [sys.executable, "-m", "tests.storage.crashes", "24"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)

@@ -1,11 +1,10 @@
-"""Real server processes."""
+"""Real servers, on a thread of the test's process or in one of their own, and calls to them."""
 
-import json
 import os
 import signal
-import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +12,9 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from service.cli import serve
+from service.http.listening import listen
+from service.http.server import Server
 from service.runtime.child_server import child_server
 
 
@@ -27,6 +29,22 @@ def _printing(log):
 
 @contextmanager
 def serving(model, store, *arguments):
+    """Yields an HTTP client. A server on a thread spares the seconds that a process takes to import torch."""
+    settings, *_ = serve.parse(["--model", str(model), "--store", str(store), "--port", "0", *arguments])
+    with listen(settings) as listener, ThreadPoolExecutor(1) as thread:
+        url, server = f"http://127.0.0.1:{listener.getsockname()[1]}", Server(settings, listener)
+        running = thread.submit(server.run_until_stopped)
+        try:
+            server.worker.engine.thread.startup.result()
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            running.result()
+
+
+@contextmanager
+def server_process(model, store, *arguments):
     """Yields an HTTP client, with the server's `process` and the lines of its `log`."""
     log = []
 
@@ -99,14 +117,3 @@ def learning_done(client):
 
 def api_of(client, key="unused"):
     return openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key=key, max_retries=0)
-
-
-def command(*arguments, **options):
-    line = [sys.executable, "-m", "service.cli", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, timeout=300, check=False, **options)
-
-
-def command_json(*arguments, **options):
-    done = command(*arguments, "--json", **options)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
