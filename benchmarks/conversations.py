@@ -21,16 +21,16 @@ from typing import Any
 import torch
 import typer
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
 from blender.evaluation.metrics import contains
 from blender.evaluation.reference import ANSWER_TOKENS, Reference, References
 from blender.evaluation.trial import follow, precompute_all
-from blender.model.tokenizer import Tokenizer
+from blender.loading.checkpoint import Checkpoint
 from blender.prompt import Prompt
 from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
+from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
 from service.client import Client, TimedAnswer
 from service.measure.evaluation.question_files import read_questions

@@ -17,8 +17,8 @@ from typing import Annotated, Any
 
 import typer
 
-from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
+from blender.tokenizer.tokenizer import Tokenizer
 from service.client import Client
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions

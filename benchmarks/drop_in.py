@@ -22,9 +22,9 @@ from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
-from blender.checkpoint.source import read_config
-from blender.model.tokenizer import Tokenizer
+from blender.loading.source import read_config
 from blender.settings import DEFAULT_MODEL
+from blender.tokenizer.tokenizer import Tokenizer
 from service.client import Client
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions

@@ -11,8 +11,8 @@ from pathlib import Path
 import typer
 
 from blender.method.precompute import SEGMENT_TOKENS
-from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
+from blender.tokenizer.tokenizer import Tokenizer
 from service.prompts.cutting import cut
 
 _PHRASE_WORDS = 6

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
+from blender.tokenizer.tokenizer import Tokenizer
 
 Row = dict[str, Any]
 

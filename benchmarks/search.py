@@ -23,8 +23,8 @@ import numpy as np
 import typer
 
 from benchmarks.decoding import served
-from blender.model.tokenizer import Tokenizer
 from blender.settings import DEFAULT_MODEL
+from blender.tokenizer.tokenizer import Tokenizer
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import SYSTEM, built_in_documents, sample_questions

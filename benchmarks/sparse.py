@@ -20,8 +20,6 @@ import torch
 import typer
 from torch import Tensor
 
-from blender.checkpoint.checkpoint import Checkpoint
-from blender.checkpoint.random_weights import random_checkpoint
 from blender.engine.decode import Input, step
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
@@ -31,7 +29,9 @@ from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
-from blender.model.model import Model
+from blender.loading.checkpoint import Checkpoint
+from blender.loading.random_weights import random_checkpoint
+from blender.models.model import Model
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
 from blender.runner import extend

@@ -21,9 +21,9 @@ from pathlib import Path
 import torch
 import typer
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.evaluation.stock import load_stock
 from blender.kvcache.block_table import BlockTable
+from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.client import Client

@@ -13,11 +13,11 @@ import torch
 import typer
 from torch import Tensor
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.kvcache.block_table import BlockTable
-from blender.model.tokenizer import Tokenizer
+from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, Quantization
+from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
 from service.measure.evaluation.question_files import read_questions
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from blender.kernels.interface import PrefillMetadata
 from blender.kvcache.block_table import BlockTable, SlotMapping, store_kv
 from blender.kvcache.pool import Pool
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.work import Work
 
 

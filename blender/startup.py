@@ -2,10 +2,10 @@
 
 import logging
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
+from blender.loading.checkpoint import Checkpoint
 from blender.method.correction import unpack
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.profile import Profile
 from blender.settings import ModelSettings
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from blender.engine.sparse import Sparsity
 from blender.kernels.interface import DecodeMetadata
 from blender.kvcache.block_table import BlockTable, SlotMapping
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.runner import ForwardBatch
 from blender.specs import BLOCK_TOKENS, blocks_for
 

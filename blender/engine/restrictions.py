@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
 from blender.errors import RulesError
-from blender.model.tokenizer import Tokenizer
 from blender.settings import Rules
+from blender.tokenizer.tokenizer import Tokenizer
 
 # Its limits on work hold a step's mask to milliseconds. A verbose error would repeat the whole grammar.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)

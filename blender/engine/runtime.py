@@ -15,10 +15,10 @@ from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.method.precompute import Precomputer
 from blender.method.prefill import Prefiller
 from blender.method.warm_up import warm_up
-from blender.model.model import Model
-from blender.model.tokenizer import Tokenizer
+from blender.models.model import Model
 from blender.profile import Profile
 from blender.settings import BlendSettings, KVDtype, MemorySettings, Sampling
+from blender.tokenizer.tokenizer import Tokenizer
 from storage.kv.segment_store import SegmentStore
 
 

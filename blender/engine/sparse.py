@@ -11,7 +11,7 @@ from blender.errors import ModelError
 from blender.kernels.interface import KERNEL_BLOCK, BlockSearch
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import Codes
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.profile import SparseSettings
 
 

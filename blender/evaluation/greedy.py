@@ -9,7 +9,7 @@ from torch import Tensor
 from blender.engine.decode import Input, step
 from blender.engine.sparse import Sparsity
 from blender.kvcache.block_table import BlockTable
-from blender.model.model import Model
+from blender.models.model import Model
 
 
 @dataclass(frozen=True)

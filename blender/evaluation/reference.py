@@ -14,7 +14,7 @@ from torch import Tensor
 from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.prompt import Prompt
 from blender.runner import extend
 from blender.work import finish

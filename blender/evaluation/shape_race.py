@@ -8,12 +8,12 @@ from functools import partial
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from blender.checkpoint.random_weights import random_checkpoint
 from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
 from blender.evaluation.stock import Stock
 from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.pool import KVCacheConfig
+from blender.loading.random_weights import random_checkpoint
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
 from blender.settings import DEFAULT_KV_DTYPE, BlendSettings, MemorySettings, ModelSettings

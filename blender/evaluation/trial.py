@@ -15,7 +15,7 @@ from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.evaluation.reference import ANSWER_TOKENS, Reference
 from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Prefill
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.prompt import Prompt
 from blender.runner import extend
 from blender.settings import BlendSettings

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blender.kernels.interface import Shift
 from blender.kvcache.pool import KVCacheConfig, Pool
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.specs import BLOCK_TOKENS, blocks_for
 from storage.kv.quantization import decode
 

@@ -8,7 +8,7 @@ import torch
 
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.staging import LAYERS_A_RUN, CudaStaging, Staging
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.prompt import Lookup, Prompt
 from blender.work import Work
 from storage.kv.loading import Loading

@@ -16,7 +16,7 @@ import torch
 from blender.errors import PoolFullError
 from blender.kernels.interface import Layout
 from blender.kvcache.layouts import dtype_name, lay_out
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.specs import BLOCK_TOKENS, CacheSpec
 
 _SPARE_BLOCKS = 3  # per group: the probe's own tokens, and a shared block with its copy

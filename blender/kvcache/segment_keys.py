@@ -8,7 +8,7 @@ from importlib import resources
 
 import torch
 
-from blender.model.model import Geometry
+from blender.models.model import Geometry
 from blender.settings import KVDtype
 from storage.keys import Scope, segment_key
 from storage.kv.segment import SegmentShape

@@ -7,7 +7,7 @@ int8 keys are stored without it. A negative scale marks such a row; one with a p
 import torch
 from torch import Tensor
 
-from blender.model.model import Model
+from blender.models.model import Model
 from storage.kv.quantization import decode, encode, scales_of, stored_width
 
 

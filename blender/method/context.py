@@ -13,7 +13,7 @@ from blender.kvcache.staging import Staging
 from blender.kvcache.stored_form import from_stored
 from blender.method.correction import interpolation, unpack
 from blender.method.digests import Digest, gather_digests
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.runner import PrefillBatch, extend

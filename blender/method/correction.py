@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from blender.errors import ModelError
-from blender.model.model import Geometry
+from blender.models.model import Geometry
 from blender.profile import Correction, Knots
 from blender.prompt import Span
 from storage.kv.quantization import decode, encode, stored_width

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from blender.kvcache.block_table import BlockTable
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.runner import extend
 from blender.work import finish
 

@@ -9,10 +9,10 @@ from blender.errors import ModelError
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.stored_form import from_stored, to_stored
-from blender.model.model import Geometry, Model
-from blender.model.tokenizer import Tokenizer
+from blender.models.model import Geometry, Model
 from blender.runner import PrefillBatch, extend
 from blender.specs import BLOCK_TOKENS
+from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import Work
 from storage.kv.quantization import decode
 from storage.kv.segment import SegmentKV

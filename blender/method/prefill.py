@@ -22,7 +22,7 @@ from blender.method.probe import question_of
 from blender.method.remainder import Remainder
 from blender.method.report import Report, Timings, report_spans
 from blender.method.selectors import Selector, choose_tokens, edge_positions, make_selector
-from blender.model.model import Model
+from blender.models.model import Model
 from blender.profile import Profile
 from blender.prompt import LEAD_TOKENS, Lookup, Needs, Prompt
 from blender.runner import extend

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blender.method.context import Context
-from blender.model.model import Geometry
+from blender.models.model import Geometry
 from blender.prompt import LEAD_TOKENS, Prompt
 from blender.runner import PrefillBatch
 from blender.work import Work

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blender.method.context import Context
 from blender.method.probe import probe_digests, probe_full_view, seeing_layers
-from blender.model.model import Geometry
+from blender.models.model import Geometry
 from blender.profile import Edges, Profile
 from blender.prompt import LEAD_TOKENS, Lookup, Prompt
 from blender.settings import TokenSelectorName

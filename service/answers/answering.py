@@ -10,9 +10,9 @@ from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo
 from blender.engine.sampling import Logits, log_probs
 from blender.method.report import Report
-from blender.model.template_habits import TAGS_OF
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
+from blender.tokenizer.template_habits import TAGS_OF
 from service.answers.channel import Channel
 from service.answers.reasoning import ReasoningParser, Thinking
 from service.answers.text_stream import TextStream

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from blender.engine.restrictions import Restrictor
-from blender.model.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, THINK_TAGS
+from blender.tokenizer.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, THINK_TAGS
 from service.answers.reasoning import Thinking
 from service.answers.schemas import Schema, SchemaRewriter
 from service.answers.tool_calls import Calling

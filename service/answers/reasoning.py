@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from blender.model.template_habits import THINK_TAGS
+from blender.tokenizer.template_habits import THINK_TAGS
 
 _OPEN, _CLOSE = THINK_TAGS
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from blender.model.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Tokenizer
 
 
 class TextStream:

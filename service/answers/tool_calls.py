@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from blender.model.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
+from blender.tokenizer.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
 from service.answers.reasoning import unfinished_tag
 
 MISTRAL_ID_LENGTH = 9

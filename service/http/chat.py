@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import Depends, Request, Response
 
-from blender.model.template_habits import THINK_TAGS
+from blender.tokenizer.template_habits import THINK_TAGS
 from service.answers.answering import Parsing
 from service.answers.grammars import GrammarWriter
 from service.answers.reasoning import Thinking

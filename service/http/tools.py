@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from blender.model.template_habits import CallForm
+from blender.tokenizer.template_habits import CallForm
 from service.answers.grammars import Function
 from service.answers.tool_calls import Calling
 from service.errors import RequestError

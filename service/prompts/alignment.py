@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blender.model.tokenizer import Encoding, Tokenizer
 from blender.prompt import Span
+from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.prompts.messages import Piece, Run
 from storage.search.folding import fold
 

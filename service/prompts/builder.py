@@ -8,8 +8,8 @@ from typing import Any
 
 from blender.method.needs import find_needs
 from blender.method.precompute import SEGMENT_TOKENS
-from blender.model.tokenizer import Encoding, Tokenizer
 from blender.prompt import Prompt, Span
+from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError
 from service.prompts.alignment import align, spell_out, tokens_in
 from service.prompts.cutting import Segment, cut

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from blender.model.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Tokenizer
 from service.prompts.messages import Run, covers, joined
 from storage.document import CUTTING, BodyView
 from storage.outline import after_space, marks_of

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from blender.model.tokenizer import Encoding
+from blender.tokenizer.tokenizer import Encoding
 from service.errors import RequestError
 from service.prompts.cutting import Segment
 from service.prompts.matching import Matcher, preamble_hash

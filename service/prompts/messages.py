@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from blender.model.tokenizer import Encoding
+from blender.tokenizer.tokenizer import Encoding
 from storage.document import Document, Passage
 
 Run = tuple[int, int]

@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
-from blender.model.template_habits import THINK_TAGS
-from blender.model.tokenizer import Encoding, Tokenizer
+from blender.tokenizer.template_habits import THINK_TAGS
+from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError
 from service.prompts.messages import Message, Run
 from service.prompts.roles import keeping_all

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from blender.model.template_habits import CALL_TAGS
+from blender.tokenizer.template_habits import CALL_TAGS
 from service.prompts.messages import Message
 
 _INSTRUCTION = 'Answer with one call of a function below, as {"name": ..., "arguments": {...}}.'

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from blender.model.tokenizer import Encoding
 from blender.prompt import Prompt
+from blender.tokenizer.tokenizer import Encoding
 from service.prompts.alignment import tokens_in
 from service.prompts.messages import Run
 

@@ -11,9 +11,9 @@ from typing import Protocol, Self
 
 from prometheus_client.core import Metric
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.engine.runtime import Runtime
 from blender.engine.thread import Engine
+from blender.loading.checkpoint import Checkpoint
 from blender.startup import build_model
 from service.admission import Admission
 from service.answers.answering import Delta, Ending, Query, answer

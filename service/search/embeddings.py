@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blender.kernels.choice import choose_device
-from blender.model.embedder import Embedder
+from blender.models.embedder import Embedder
 from blender.work import Work, finish
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError

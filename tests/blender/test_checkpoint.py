@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
 from blender.kernels.interface import Rotation
 from blender.kvcache.block_table import BlockTable
+from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
 from blender.settings import Sampling
 from blender.work import finish
@@ -79,7 +79,7 @@ def test_the_fingerprint_follows_weights_and_config_but_not_the_folder(llama, co
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "deepseek-v3"])
 def test_the_self_check_stops_a_model_whose_keys_do_not_move_as_we_think(model_folder, variant, monkeypatch):
-    monkeypatch.setattr("blender.checkpoint.assembly.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
+    monkeypatch.setattr("blender.loading.assembly.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
     with pytest.raises(ModelError, match="self-check"):
         Checkpoint.load(model_folder(variant)).build("cpu")
 

@@ -6,10 +6,10 @@ import json
 import pytest
 import torch
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
 from blender.evaluation import regression
 from blender.kvcache.segment_keys import Recipe
+from blender.loading.checkpoint import Checkpoint
 from blender.method.correction import as_matrix, interpolation, pack, unpack
 from blender.profile import Knots, Profile
 from blender.prompt import Span

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import ModelError
 from blender.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
-from blender.model.tokenizer import Tokenizer
+from blender.loading.checkpoint import Checkpoint
 from blender.profile import cautious_profile
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
+from blender.tokenizer.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.rig import TARGETS, all_logits

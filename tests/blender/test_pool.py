@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.errors import PoolFullError
 from blender.evaluation.trial import precompute
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.budget import room_in_cgroups
 from blender.kvcache.pool import KVCacheConfig, Pool
+from blender.loading.checkpoint import Checkpoint
 from blender.profile import SparseSettings
 from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan

@@ -8,14 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 
-from blender.checkpoint.checkpoint import Checkpoint
-from blender.checkpoint.quantizer import quantize
-from blender.checkpoint.weights import is_matrix
 from blender.errors import ModelError
 from blender.forms import Form
 from blender.kernels.blocks import widen
 from blender.kernels.interface import Norm, Projection
 from blender.kernels.plain import PlainLinear
+from blender.loading.checkpoint import Checkpoint
+from blender.loading.quantizer import quantize
+from blender.loading.weights import is_matrix
 from blender.method import precompute
 from blender.settings import BlendSettings
 from blender.sizing.plan import make_plan

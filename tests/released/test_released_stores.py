@@ -14,7 +14,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from blender.model.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Tokenizer
 from service.ingestion.entries import CollectionWriter
 from service.prompts.builder import PromptBuilder
 from storage.catalog import upkeep

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blender.engine.restrictions import Restrictor
-from blender.model.template_habits import TAGS_OF, THINK_TAGS
-from blender.model.tokenizer import Tokenizer
 from blender.settings import Rules
+from blender.tokenizer.template_habits import TAGS_OF, THINK_TAGS
+from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.grammars import Function, GrammarWriter, json_format
 from service.answers.reasoning import ReasoningParser
 from service.answers.tool_calls import Calling, parser_for

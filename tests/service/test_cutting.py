@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from blender.model.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Tokenizer
 from service.prompts import cutting
 from service.prompts.cutting import cut
 from storage.document import Document
@@ -97,7 +97,7 @@ def test_a_texts_own_title(text, title):
 
 @pytest.mark.parametrize("text", [" ".join(WORDS * 9), "語🚢 é\n\n" * 900, "x" * 5000 + " " * 5000], ids=len)
 def test_tokenising_in_parts_gives_the_tokens_of_the_whole(tokenizer, monkeypatch, text):
-    monkeypatch.setattr("blender.model.tokenizer._PART_CHARACTERS", 1500)
+    monkeypatch.setattr("blender.tokenizer.tokenizer._PART_CHARACTERS", 1500)
     parts, whole = list(tokenizer.encode_in_parts(text)), tokenizer.encode(text)
     assert len(parts) > 2
     assert [pair for part in parts for pair in zip(part.ids, part.ranges, strict=True)] == list(

@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blender.model.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Tokenizer
 from service.measure.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding

@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blender.model.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.text_stream import TextStream
 from service.errors import RequestError
 from service.measure.evaluation.questions import sample_documents

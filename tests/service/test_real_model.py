@@ -1,6 +1,6 @@
 """SmolLM2-135M from end to end. The first run downloads it."""
 
-from blender.checkpoint.checkpoint import Checkpoint
+from blender.loading.checkpoint import Checkpoint
 from blender.profile import find_profile
 from blender.settings import BlendSettings
 from service.measure.evaluation.questions import sample_documents

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from transformers.utils import chat_template_utils
 
 from blender.kvcache.segment_keys import Recipe
-from blender.model.tokenizer import Tokenizer
 from blender.settings import BlendSettings
+from blender.tokenizer.tokenizer import Tokenizer
 from service.errors import RequestError
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message

@@ -5,11 +5,11 @@ import functools
 import torch
 import transformers
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.engine.runtime import Runtime
 from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
+from blender.loading.checkpoint import Checkpoint
 from blender.method.precompute import Precomputer
 from blender.profile import cautious_profile
 from blender.runner import extend

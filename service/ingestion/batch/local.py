@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
+from blender.loading.checkpoint import Checkpoint
 from blender.method.precompute import SEGMENT_TOKENS, Precomputer
 from blender.settings import ModelSettings
 from blender.startup import build_model

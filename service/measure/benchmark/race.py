@@ -11,11 +11,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from blender.checkpoint.source import read_config
 from blender.evaluation.shape_race import INT8_BASELINE, INT8_BASELINE_NAME, ShapeRace
 from blender.gguf.file import is_gguf
-from blender.model.tokenizer import Tokenizer
+from blender.loading.source import read_config
 from blender.settings import BlendSettings
+from blender.tokenizer.tokenizer import Tokenizer
 from service.client import Client
 from service.measure.benchmark import contenders
 from service.measure.benchmark.contenders import Contender, Timing

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from blender.checkpoint.checkpoint import Checkpoint
 from blender.engine.runtime import Runtime
 from blender.evaluation.reference import References
 from blender.evaluation.trial import Case
 from blender.kvcache.segment_keys import Recipe
+from blender.loading.checkpoint import Checkpoint
 from blender.profile import Profile
 from blender.prompt import Prompt
 from blender.settings import DEFAULT_KV_DTYPE

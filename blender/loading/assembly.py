@@ -6,7 +6,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from blender.checkpoint.weights import Weights
 from blender.kernels.blocks import are_alike, stack
 from blender.kernels.interface import (
     Embedding,
@@ -19,8 +18,9 @@ from blender.kernels.interface import (
     Rotation,
     Scoring,
 )
-from blender.model.model import Geometry, Layer
-from blender.model.sublayers import (
+from blender.loading.weights import Weights
+from blender.models.model import Geometry, Layer
+from blender.models.sublayers import (
     Attention,
     Closing,
     Dense,

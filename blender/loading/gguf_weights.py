@@ -9,12 +9,12 @@ import transformers
 import xxhash
 from torch import Tensor
 
-from blender.checkpoint.gguf_blocks import unpack
-from blender.checkpoint.mappings import Mappings
-from blender.checkpoint.weights import Weights, is_matrix
 from blender.gguf.config import has_unusual_attention
 from blender.gguf.file import QUANTIZED_TYPES, GgufFile
 from blender.kernels.blocks import Matrix, stack, widen
+from blender.loading.gguf_blocks import unpack
+from blender.loading.mappings import Mappings
+from blender.loading.weights import Weights, is_matrix
 from blender.settings import Quantization
 
 _EXPERTS = {

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from blender.checkpoint import source
-from blender.checkpoint.assembly import Assembler, geometry_of, scoring_of
-from blender.checkpoint.gguf_weights import GgufWeights
-from blender.checkpoint.self_check import check_against_source, source_kv
-from blender.checkpoint.weights import Weights
 from blender.gguf.file import GgufFile, is_gguf
 from blender.kernels.choice import choose_kernels
-from blender.model.model import Model
-from blender.model.tokenizer import Tokenizer
+from blender.loading import source
+from blender.loading.assembly import Assembler, geometry_of, scoring_of
+from blender.loading.gguf_weights import GgufWeights
+from blender.loading.self_check import check_against_source, source_kv
+from blender.loading.weights import Weights
+from blender.models.model import Model
 from blender.profile import Profile, find_profile
 from blender.prompt import LEAD_TOKENS
 from blender.settings import Quantization
+from blender.tokenizer.tokenizer import Tokenizer
 from storage.allocator import resume_collection
 
 _SHORTEST_WINDOW = 8192  # any less would shorten the lead-in, and so change all stored KV

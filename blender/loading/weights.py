@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blender.checkpoint.mappings import Mappings
-from blender.checkpoint.quantizer import quantize
 from blender.forms import Role, form_for
 from blender.kernels.blocks import Matrix, widen
+from blender.loading.mappings import Mappings
+from blender.loading.quantizer import quantize
 from blender.settings import Quantization
 from storage.allocator import release_freed_memory
 

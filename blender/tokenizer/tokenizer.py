@@ -14,9 +14,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from blender.errors import ModelError, loading
 from blender.gguf.file import GgufFile, is_gguf
 from blender.hub import go_offline_if_unreachable
-from blender.model.detokenizer import Detokenizer
-from blender.model.gguf_tokenizer import read_tokenizer
-from blender.model.template_habits import CALL_TAGS, THINK_TAGS, call_form
+from blender.tokenizer.detokenizer import Detokenizer
+from blender.tokenizer.gguf_tokenizer import read_tokenizer
+from blender.tokenizer.template_habits import CALL_TAGS, THINK_TAGS, call_form
 
 _PART_CHARACTERS, _OVERLAP = 1 << 18, 1024
 

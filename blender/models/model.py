@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from blender.kernels.interface import Embedding, Kernels, Linear, Rotation, Scoring
-from blender.model.sublayers import Attention, FeedForward
-from blender.model.tokenizer import Tokenizer
+from blender.models.sublayers import Attention, FeedForward
 from blender.settings import Sampling
 from blender.specs import CacheSpec
+from blender.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

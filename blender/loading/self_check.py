@@ -6,15 +6,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from blender.checkpoint.assembly import rotary_order
-from blender.checkpoint.weights import Weights
 from blender.errors import ModelError
 from blender.kernels.blocks import widen
 from blender.kvcache.block_table import BlockTable
+from blender.loading.assembly import rotary_order
+from blender.loading.weights import Weights
 from blender.method.precompute import trial_tokens
-from blender.model.model import Geometry, Model
-from blender.model.tokenizer import Tokenizer
+from blender.models.model import Geometry, Model
 from blender.runner import PrefillBatch
+from blender.tokenizer.tokenizer import Tokenizer
 
 _LAYERS = 8  # every family has shown all its kinds of layer by then
 _TOLERANCE = 0.15  # rounding to 16 bits stays under a third of this, and a wrong rotation gives several times as much

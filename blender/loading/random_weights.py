@@ -7,12 +7,12 @@ import tokenizers
 import torch
 import transformers
 
-from blender.checkpoint.checkpoint import Checkpoint
-from blender.checkpoint.source import read_config
-from blender.checkpoint.weights import Weights
 from blender.kernels.choice import choose_device
-from blender.model.tokenizer import Tokenizer
+from blender.loading.checkpoint import Checkpoint
+from blender.loading.source import read_config
+from blender.loading.weights import Weights
 from blender.settings import Quantization
+from blender.tokenizer.tokenizer import Tokenizer
 
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 

@@ -10,12 +10,12 @@ import torch
 import transformers
 import xxhash
 
-from blender.checkpoint.assembly import GATES, activation_of
-from blender.checkpoint.weights import Weights
 from blender.errors import ModelError, loading
 from blender.gguf.config import config_of
 from blender.gguf.file import GgufFile, is_gguf
 from blender.hub import go_offline_if_unreachable
+from blender.loading.assembly import GATES, activation_of
+from blender.loading.weights import Weights
 from blender.settings import Sampling
 
 ARCHITECTURES = (
