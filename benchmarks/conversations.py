@@ -24,7 +24,7 @@ import typer
 from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
 from blender.evaluation.metrics import contains
-from blender.evaluation.reference import ANSWER_TOKENS, Reference, References
+from blender.evaluation.reference import ANSWER_TOKENS, Reference, References, divergences
 from blender.evaluation.trial import follow, precompute_all
 from blender.loading.checkpoint import Checkpoint
 from blender.prompt import Prompt
@@ -139,10 +139,11 @@ def _blend_turn(runtime: Runtime, prompt: Prompt, reference: Reference) -> tuple
     with prefill.cache as cache:
         with cache.fork(start) as own:
             answer, _ = greedy(model, own, start, prefill.logits, ANSWER_TOKENS)
-        logits = torch.cat([prefill.logits, *([follow(model, cache, start, forced, None)] if forced else [])])
+        logits = torch.cat([prefill.logits, *([follow(cache, start, forced, None)] if forced else [])])
         runtime.prefixes.keep_turn(prompt, settings, forced, cache, prefill.provenance)
-    gap = reference.log_probs - logits[: len(reference.log_probs)].log_softmax(-1)
-    return float((reference.log_probs.exp() * gap).sum(-1).mean()), model.tokenizer.decode(answer)
+    return float(divergences(reference.log_probs, logits[: len(reference.log_probs)]).mean()), model.tokenizer.decode(
+        answer
+    )
 
 
 @app.command()

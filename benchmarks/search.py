@@ -25,16 +25,18 @@ import typer
 from benchmarks.decoding import served
 from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
+from blender.work import finish
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import SYSTEM, built_in_documents, sample_questions
 from service.prompts.builder import PromptBuilder
-from service.search.embeddings import Embeddings, load_embeddings
+from service.search.embeddings import PASSAGES_A_TURN, Embeddings, load_embeddings
 from service.search.searcher import Search, Searcher, SearchMode
 from service.settings import DEFAULT_EMBEDDING_MODEL
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.kv.disk import drop_page_cache
+from storage.kv.references import in_parts
 
 _PARAPHRASES = Path(__file__).with_name("paraphrases.jsonl")
 _SEGMENTS_A_DOCUMENT, _WORDS_A_SEGMENT = 5, 120
@@ -79,7 +81,8 @@ def recall(
         for file in files or [_PARAPHRASES]:
             documents, asked = labelled(file)
             cut = [(d, [SegmentRow(d.body[s.start : s.end], 1, "") for s in builder.cut(d)]) for d in documents]
-            embeddings.fill(catalog.put("", file.name, cut))
+            for some in in_parts(catalog.put("", file.name, cut), PASSAGES_A_TURN):
+                embeddings.vectors.add(finish(embeddings.of_passages(embeddings.vectors.lacking(some))))
             figures: dict[str, Any] = {"file": file.name, "documents": len(documents), "questions": len(asked)}
             for mode in get_args(SearchMode):
                 searcher = Searcher(catalog, embeddings)

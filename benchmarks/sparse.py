@@ -20,11 +20,11 @@ import torch
 import typer
 from torch import Tensor
 
-from blender.engine.decode import Input, step
+from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import greedy
-from blender.evaluation.reference import KL_TOKENS
+from blender.evaluation.reference import KL_TOKENS, divergences
 from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
 from blender.kvcache.block_table import BlockTable
@@ -111,12 +111,10 @@ def quality(
             prefill, start = finish(runtime.prefiller.prefill(prompt, BlendSettings("blend"))), len(prompt.tokens)
             with prefill.cache:
                 answer, dense = greedy(built, prefill.cache, start, prefill.logits, KL_TOKENS)
-                sparse = follow(built, prefill.cache, start, answer[:-1], runtime.sparsity)
+                sparse = follow(prefill.cache, start, answer[:-1], runtime.sparsity)
                 with _watching(built, "step", partial(_note_mass, masses)):
-                    follow(built, prefill.cache, start, answer[:-1][:4], runtime.sparsity)
-            kls.append(
-                float((dense[1:].softmax(-1) * (dense[1:].log_softmax(-1) - sparse.log_softmax(-1))).sum(-1).mean())
-            )
+                    follow(prefill.cache, start, answer[:-1][:4], runtime.sparsity)
+            kls.append(float(divergences(dense[1:], sparse).mean()))
             agreed += (sparse.argmax(-1) == dense[1:].argmax(-1)).tolist()
     figures = {"kl": kls, "top_1": agreed, "attention_mass": masses}
     print(
@@ -130,8 +128,13 @@ def quality(
 def _filled(config: KVCacheConfig, tokens: int) -> BlockTable:
     cache = BlockTable(Pool(config, config.blocks_to_hold(tokens)))
     cache.reserve(0, tokens)
-    cache.pool.kv.copy_(torch.randn(cache.pool.kv.shape[1:]))
+    for pages in cache.pool.pages:
+        pages.copy_(torch.randn(pages.shape))
     return cache
+
+
+def _pass(cache: BlockTable, tokens: int) -> Tensor:
+    return finish(extend(cache, [5] * 32, tokens - 32))
 
 
 def _in_turns(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
@@ -169,7 +172,7 @@ def speed(tokens: list[int], model: str = DEFAULT_MODEL, repeats: int = 25) -> N
         cache = _filled(KVCacheConfig(built, codes=sparsity.codes), length)
         hashing = _in_turns({"hashing the prompt": partial(sparsity.catch_up, cache, length - 1)}, 1)
         steps = {
-            name: partial(step, built, [Input(cache, 5, length - 1, name == "sparse")], sparsity)
+            name: partial(Decoder(cache.pool, 1, sparsity).step, [Input(cache, 5, length - 1, name == "sparse")])
             for name in ("dense", "sparse")
         }
         attention = {f"{name} attention": partial(_attention_seconds, built, work) for name, work in steps.items()}
@@ -185,10 +188,10 @@ def layouts(model: str = DEFAULT_MODEL, tokens: int = 4000, repeats: int = 9) ->
         for layout in get_args(Layout):
             cache = _filled(KVCacheConfig(built, layout=layout), tokens)
             contenders[f"step, {layout}"] = partial(
-                _attention_seconds, built, partial(step, built, [Input(cache, 5, tokens - 1)])
+                _attention_seconds, built, partial(Decoder(cache.pool, 1).step, [Input(cache, 5, tokens - 1)])
             )
-            contenders[f"pass, {layout}"] = partial(extend, built, cache, [5] * 32, tokens - 32)
-            contenders[f"copy, {layout}"] = partial(cache.pool.copy, 1, 2)
+            contenders[f"pass, {layout}"] = partial(_pass, cache, tokens)
+            contenders[f"copy, {layout}"] = partial(cache.pool.copy, 0, 1, 2)
         print(json.dumps({"kernels": built.kernels.name, "ms": dict(sorted(_in_turns(contenders, repeats).items()))}))
 
 

@@ -26,6 +26,7 @@ from blender.kvcache.block_table import BlockTable
 from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, ModelSettings
+from blender.work import finish
 from service.client import Client
 from service.ingestion.batch.local import LocalTarget
 from service.ingestion.stores import take_up
@@ -38,7 +39,7 @@ from storage.document import Document
 from storage.keys import Scope, segment_key
 from storage.kv.disk import drop_page_cache
 from storage.kv.loading import Loading
-from storage.kv.segment import SegmentKV, SegmentShape
+from storage.kv.segment import LayerShape, SegmentKV, SegmentShape
 from storage.kv.segment_file import serialize
 from storage.kv.segment_store import SegmentStore
 
@@ -69,7 +70,7 @@ def rate(file: Path | None = None, model: str = DEFAULT_MODEL, rounds: int = 4, 
             seconds["precompute"] += _seconds(partial(target.store, group, lambda _: None))
             for segment in (found.tokens for document in group for found in target.writer.prompts.cut(document)):
                 seconds["bare prefill"] += _seconds(
-                    partial(extend, bare, BlockTable.alone(bare, len(segment)), segment, 0)
+                    partial(finish, extend(BlockTable.alone(bare, len(segment)), segment, 0))
                 )
                 seconds["stock transformers"] += stock.time(segment, 1)[0]
                 tokens += len(segment)
@@ -125,7 +126,7 @@ def memory(model: str = DEFAULT_MODEL) -> None:
     print(json.dumps({"peak_bytes": peaks}))
 
 
-_TINY = SegmentShape(layers=2, planes=2, kv_heads=1, tokens=8, digest_tokens=1, width=16, dtype=torch.int8)
+_TINY = SegmentShape((LayerShape(planes=2, heads=1, width=16),) * 2, tokens=8, digest_tokens=1, dtype=torch.int8)
 
 
 def _key(number: int) -> str:

@@ -13,6 +13,7 @@ import torch
 import typer
 from torch import Tensor
 
+from blender.evaluation.reference import divergences
 from blender.kvcache.block_table import BlockTable
 from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
@@ -22,10 +23,10 @@ from blender.work import finish
 from service.measure.evaluation.question_files import read_questions
 
 
-def _log_probs(checkpoint: Checkpoint, texts: list[list[int]]) -> list[Tensor]:
+def _logits(checkpoint: Checkpoint, texts: list[list[int]]) -> list[Tensor]:
     model = checkpoint.build("cpu", "float32")
-    passes = (extend(model, BlockTable.alone(model, len(ids)), ids, 0, outputs=len(ids)) for ids in texts)
-    return [finish(work).log_softmax(-1) for work in passes]
+    passes = (extend(BlockTable.alone(model, len(ids)), ids, 0, outputs=len(ids)) for ids in texts)
+    return list(map(finish, passes))
 
 
 def main(file: Path, forms: list[str], model: str = DEFAULT_MODEL, documents: int = 16) -> None:
@@ -33,11 +34,11 @@ def main(file: Path, forms: list[str], model: str = DEFAULT_MODEL, documents: in
     tokenizer, questions = Tokenizer(model), read_questions(file)
     bodies = list(dict.fromkeys(document.body for question in questions for document in question.documents))
     texts = [tokenizer.start_tokens + tokenizer.encode(body).ids for body in bodies[:documents]]
-    expected = _log_probs(Checkpoint.load(model), texts)
+    expected = _logits(Checkpoint.load(model), texts)
     for form in forms:
         own = (model, cast(Quantization, form)) if form in get_args(Quantization) else (form, None)
-        pairs = list(zip(expected, _log_probs(Checkpoint.load(*own), texts), strict=True))
-        kls = [float((true.exp() * (true - found)).sum(-1).mean()) for true, found in pairs]
+        pairs = list(zip(expected, _logits(Checkpoint.load(*own), texts), strict=True))
+        kls = [float(divergences(true, found).mean()) for true, found in pairs]
         same = torch.cat([true.argmax(-1) == found.argmax(-1) for true, found in pairs])
         figures = {"kl": statistics.fmean(kls), "standard_error": statistics.stdev(kls) / math.sqrt(len(kls))}
         print(

@@ -86,7 +86,7 @@ class Correction(BaseModel):
 
     knots: Knots
     table: bytes = Field(repr=False)
-    """[layers, planes, kv_heads, vectors] rows of int8, each ending in its scale."""
+    """For each layer with KV of its own, [planes, kv_heads, vectors] rows of int8, each ending in its scale."""
 
 
 class Edges(BaseModel):

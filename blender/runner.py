@@ -1,9 +1,12 @@
-"""The one runner: chosen rows go through the layers at their true positions, reading and writing the pool.
+"""The one way through the model: chosen rows go through the layers at their true positions, over the pool.
 
-Precompute, probe, blend and decode are each a loop of `write` and `advance` over rows.
+Precompute, probe, blend, exact prefill and decode are each a kind of `Rows`, which says what happens at attention.
 """
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,62 +15,57 @@ from blender.kernels.interface import PrefillMetadata
 from blender.kvcache.block_table import BlockTable, SlotMapping, store_kv
 from blender.kvcache.pool import Pool
 from blender.models.model import Model
-from blender.work import Work
+from blender.work import Work, finish
 
 
-class ForwardBatch:
-    """What rows do in a layer whichever sequences they belong to."""
+class Rows(ABC):
+    """Tokens on their way through the layers. `layer` is the next that they meet."""
 
-    def __init__(
-        self, model: Model, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, *, int8: bool = False
-    ) -> None:
-        self._model, self._pool, self.slot_mapping, self._int8 = model, pool, slot_mapping, int8
-        self._state = model.embed(tokens)
-        self._order = torch.arange(len(tokens), device=model.kernels.device)
+    def __init__(self, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, *, int8: bool = False) -> None:
+        self.model, self.pool, self.slot_mapping, self.int8 = pool.config.model, pool, slot_mapping, int8
+        self.tokens, self.layer = tokens.to(pool.device), 0
+        self.state = self.model.embed(self.tokens)
+        self.error: Exception | None = None
+        self._order = torch.arange(len(tokens), device=pool.device)
 
-    def project(self, layer: int) -> Tensor:
-        """The rows' KV for a layer, free of position: [planes, kv_heads, rows, width]."""
-        return self._model.layers[layer].attention.kv(self._state, self._int8)
+    @abstractmethod
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        """As `Batch.attend`."""
 
-    def write(self, layer: int) -> Tensor:
-        """Puts what `project` gives in the pool, and returns it."""
-        kv = self.project(layer)
-        store_kv(self._pool, layer, kv, self.slot_mapping)
-        return kv
+    def pending(self) -> Future[Any] | None:
+        """What the next layer has to wait for, if anything."""
+        return None
 
-    def queries(self, layer: int) -> Tensor:
-        """[heads, rows, width], rotated."""
-        weights = self._model.layers[layer]
-        free = weights.attention.queries(self._state, self._int8)
-        if weights.rotation is None:
-            return free.contiguous()
-        queries = free.new_empty(free.shape)
-        self._model.kernels.store_kv(
-            free[None], queries[None, None], self._order, (weights.rotation, self.slot_mapping.positions)
-        )
-        return queries
+    @property
+    def is_done(self) -> bool:
+        return self.layer == len(self.model.layers) or not self.state.shape[0]
 
-    def absorb(self, layer: int, attended: Tensor) -> None:
-        """Ends a layer with the attention's output, [rows, heads * value width], and the feed-forward half."""
-        weights = self._model.layers[layer]
-        weights.attention.absorb(attended, self._state, self._int8)
-        weights.feed_forward(self._state, self._int8)
+    def stop(self) -> Tensor:
+        """Drops all rows. Returns what `attend` then does."""
+        self.tokens, self.state = self.tokens[:0], self.state[:0]
+        return self.state.new_empty(0)
 
-    def logits(self) -> Tensor:
-        """[rows, vocabulary], in float32."""
-        logits, cap = self._model.head(self._state).float(), self._model.logit_cap
-        return cap * (logits / cap).tanh() if cap else logits
+    def write(self, layer: int, kv: Tensor | None) -> None:
+        if kv is not None:
+            store_kv(self.pool, layer, kv, self.slot_mapping)
+
+    def rotated(self, layer: int, queries: Tensor) -> Tensor:
+        if (rotation := self.model.layers[layer].rotation) is None:
+            return queries.contiguous()
+        turned, order = queries.new_empty(queries.shape), self._order[: queries.shape[1]]
+        self.model.kernels.store_kv(queries[None], turned[None, None], order, (rotation, self.slot_mapping.positions))
+        return turned
 
 
-class PrefillBatch(ForwardBatch):
-    """Rows of one sequence."""
+class PrefillRows(Rows):
+    """Rows of one sequence. Past the last layer that keeps KV, only the last `outputs` of them go on."""
 
     def __init__(
         self,
-        model: Model,
         cache: BlockTable,
         tokens: Tensor,
         positions: Tensor,
+        outputs: int = 0,
         *,
         int8: bool = False,
         int8_attention: bool = False,
@@ -77,64 +75,133 @@ class PrefillBatch(ForwardBatch):
 
         Rows before the position `in_place` write to the cache's blocks even if others share them.
         """
-        self._cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
+        self.cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
         cache.reserve(max(int(positions[0]), in_place), self._end)
-        super().__init__(model, cache.pool, tokens, cache.slot_mapping(positions), int8=int8)
+        super().__init__(cache.pool, tokens, cache.slot_mapping(positions), int8=int8)
+        self._outputs, self._int8_attention = outputs, int8_attention
         self._firsts: dict[int | None, Tensor] = {}
-        self._int8_attention = int8_attention
 
-    def keep(self, rows: Tensor | slice) -> None:
-        """Drops all other rows from here on. The last one must stay."""
-        self._state, self.positions, self._firsts = self._state[rows], self.positions[rows], {}
-        self.slot_mapping = SlotMapping(
-            self.slot_mapping.positions[rows], tuple(slots[rows] for slots in self.slot_mapping.slots)
-        )
-        self._order = self._order[: len(self.positions)]
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        self.write(layer, kv)
+        if layer == self.model.geometry.cached_layers - 1:
+            if not self._outputs:
+                return self.stop()
+            queries = self.keep(slice(-self._outputs, None), queries)
+        return self.attention(layer, self.rotated(layer, queries))
 
-    def advance(self, layer: int, key_mask: Tensor | None = None) -> None:
-        """Takes the rows through the rest of a layer. key_mask: [positions], true for those that they must not see."""
-        self.absorb(layer, self.attend(layer, self.queries(layer), key_mask))
+    def keep(self, rows: Tensor | slice, queries: Tensor) -> Tensor:
+        """Drops all other rows from here on, and returns these rows' queries. The last one must stay."""
+        self.tokens, self.state, self.positions = self.tokens[rows], self.state[rows], self.positions[rows]
+        self.slot_mapping, self._firsts = self.slot_mapping.of(rows), {}
+        return queries[:, rows]
 
-    def attend(
+    def attention(
         self, layer: int, queries: Tensor, key_mask: Tensor | None = None, peaks: Tensor | None = None
     ) -> Tensor:
-        """queries: [heads, rows, width], of the last so many rows."""
-        kernels, window = self._model.kernels, self._model.geometry.specs[layer].sliding_window
-        if window not in self._firsts:
-            self._firsts[window] = (self.slot_mapping.positions - (window or self._end) + 1).clamp_(min=0)
-        first, last = self._firsts[window], self.slot_mapping.positions
+        """queries: [heads, rows, width], rotated, of the last so many rows. key_mask: [positions], true to hide one."""
+        own, last = self.model.layers[layer], self.slot_mapping.positions
+        if (window := own.spec.sliding_window) not in self._firsts:
+            self._firsts[window] = (last - (window or self._end) + 1).clamp_(min=0)
+        first = self._firsts[window]
         if (rows := queries.shape[1]) < last.shape[0]:
             first, last = first[-rows:], last[-rows:]
-        key_mask = None if key_mask is None else key_mask.to(kernels.device)
-        metadata = PrefillMetadata(
-            self._cache.table(layer), first, last, self._end, key_mask, self._int8_attention and rows > 1
-        )
-        return kernels.attend(queries, self._pool.pages[layer], metadata, self._model.layers[layer].scoring, peaks)
+        int8 = self._int8_attention and rows > 1
+        metadata = PrefillMetadata(self.cache.table(layer), first, last, self._end, key_mask, int8)
+        return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, own.scoring, peaks)
 
-    def attend_and_score(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def scored_attention(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The attention's output, and each position's highest attention weight over heads and rows: [positions]."""
-        peaks = torch.zeros(self._model.geometry.specs[layer].kv_heads, self._end, device=self._model.kernels.device)
-        return self.attend(layer, queries, key_mask, peaks), peaks.amax(0)
+        peaks = torch.zeros(self.model.layers[layer].spec.kv_heads, self._end, device=self.pool.device)
+        return self.attention(layer, queries, key_mask, peaks), peaks.amax(0)
 
-    def finish(self, outputs: int) -> Tensor:
-        """After the last layer's `write`: the logits of the last `outputs` rows, on the CPU. No others go on."""
-        if not outputs:
-            return torch.empty(0)
-        self.keep(slice(-outputs, None))
-        self.advance(len(self._model.layers) - 1)
-        return self.logits().cpu()
+    def logits(self) -> Tensor:
+        """[outputs, vocabulary], on the CPU."""
+        return self.model.logits(self.state).cpu() if self._outputs else torch.empty(0)
 
 
-def extend(model: Model, cache: BlockTable, tokens: Sequence[int], start: int, *, outputs: int = 1) -> Work[Tensor]:
+class _Together:
+    """Several `Rows` as one batch, for one layer. A fault in one's attention is that one's alone."""
+
+    def __init__(self, members: Sequence[Rows]) -> None:
+        self._members, self.int8 = members, members[0].int8
+        self._join()
+
+    def _join(self) -> None:
+        self._counts = [rows.state.shape[0] for rows in self._members]
+        self.tokens = torch.cat([rows.tokens for rows in self._members])
+        self.state = torch.cat([rows.state for rows in self._members])
+        for rows, own in zip(self._members, self.state.split(self._counts), strict=True):
+            rows.state = own
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        parts, kvs = [], [None] * len(self._counts) if kv is None else kv.split(self._counts, 2)
+        for rows, own_queries, own_kv in zip(self._members, queries.split(self._counts, 1), kvs, strict=True):
+            try:
+                parts.append(rows.attend(layer, own_queries, own_kv))
+            except Exception as error:
+                rows.error = error
+                parts.append(rows.stop())
+        if (attended := torch.cat(parts)).shape[0] < self.state.shape[0]:
+            self._join()
+        return attended
+
+
+class Runner:
+    """Use it from one thread. Rows that wait at the same layer share it, as long as they are within the `budget`."""
+
+    def __init__(self, budget: int = 0) -> None:
+        self.budget = budget
+        self._under_way: list[Rows] = []
+
+    def run(self, *own: Rows) -> Work[None]:
+        """It pauses before each layer."""
+        self._under_way += own
+        try:
+            for rows in own:
+                while not rows.is_done:
+                    yield rows.pending()
+                    if not (rows.is_done or rows.pending()):  # another's turn may have taken it along
+                        self._advance(rows)
+                if rows.error:
+                    raise rows.error
+        finally:
+            self._under_way = [rows for rows in self._under_way if rows not in own]
+
+    def _advance(self, first: Rows) -> None:
+        members, room = [first], self.budget - first.state.shape[0]
+        for rows in self._under_way:
+            is_beside = rows is not first and (rows.layer, rows.int8) == (first.layer, first.int8)
+            if is_beside and 0 < rows.state.shape[0] <= room and not rows.pending():
+                members.append(rows)
+                room -= rows.state.shape[0]
+        try:
+            first.model.layers[first.layer](_Together(members) if len(members) > 1 else first)
+        except Exception as error:
+            for rows in members:
+                rows.error = error
+                rows.stop()
+        for rows in members:
+            rows.layer += 1
+
+
+def extend(
+    cache: BlockTable, tokens: Sequence[int], start: int, *, outputs: int = 1, runner: Runner | None = None
+) -> Work[Tensor]:
     """Runs consecutive tokens from position `start` in exact arithmetic. Returns logits: [outputs, vocabulary]."""
-    end = start + len(tokens)
-    if end > model.geometry.max_model_len:
+    if (end := start + len(tokens)) > cache.pool.config.model.geometry.max_model_len:
         raise ValueError(f"position {end} is past the model's window")
-    rows = PrefillBatch(model, cache, torch.tensor(tokens), torch.arange(start, end))
-    last = len(model.layers) - 1
-    for layer in range(last):
-        rows.write(layer)
-        rows.advance(layer)
-        yield None
-    rows.write(last)
-    return rows.finish(outputs)
+    rows = PrefillRows(cache, torch.tensor(tokens), torch.arange(start, end), outputs)
+    yield from (runner or Runner()).run(rows)
+    return rows.logits()
+
+
+def observe_kv(model: Model, tokens: Tensor, observe: Callable[[int, Tensor], object]) -> None:
+    """Runs tokens from the start, and shows each layer's KV, free of position: [planes, kv_heads, tokens, width]."""
+
+    class Observed(PrefillRows):
+        def write(self, layer: int, kv: Tensor | None) -> None:
+            super().write(layer, kv)
+            if kv is not None:
+                observe(layer, kv)
+
+    finish(Runner().run(Observed(BlockTable.alone(model, len(tokens)), tokens, torch.arange(len(tokens)))))

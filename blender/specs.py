@@ -1,6 +1,7 @@
 """The geometry of a layer's cache, which the pool, the store and `plan` share. Nothing here imports torch."""
 
 from dataclasses import dataclass
+from typing import Self
 
 BLOCK_TOKENS = 64
 PAGE_ALIGNMENT = 512
@@ -24,6 +25,20 @@ class CacheSpec:
     width: int
     sliding_window: int | None = None
     """With a sliding window, how many positions a token sees, its own included."""
+    source: int | None = None
+    """The earlier layer whose KV this one reads, if it keeps none of its own."""
+    state_rows: int = 0
+    """A recurrent layer keeps so many rows in float32 for a whole sequence, in place of one for each token."""
+
+    @classmethod
+    def recurrent(cls, heads: int, rows: int, width: int) -> Self:
+        """The state lies in the block of the last token that has gone into it, and the next token sees only that."""
+        return cls(1, heads, width, sliding_window=2, state_rows=rows)
+
+    @property
+    def has_kv(self) -> bool:
+        """Of its own, for each token."""
+        return self.source is None and not self.state_rows
 
     def row_bytes(self, dtype: str) -> int:
         """An int8 row ends in its float32 scale."""
@@ -34,7 +49,8 @@ class CacheSpec:
 
     def page_bytes(self, dtype: str) -> int:
         """A block's tokens in this layer, with the padding that aligns the next page."""
-        return -(-BLOCK_TOKENS * self.token_bytes(dtype) // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
+        size = self.state_rows * self.token_bytes("float32") or BLOCK_TOKENS * self.token_bytes(dtype)
+        return -(-size // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
 
     def first_block(self, tokens: int) -> int:
         """The first block that a sequence of this length still needs."""

@@ -4,16 +4,24 @@ import asyncio
 from collections.abc import Sequence
 from concurrent import futures
 from functools import cached_property
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from blender.engine.runtime import ModelInfo
 from blender.engine.thread import Engine
 from blender.work import Work
-from service.errors import RequestError
+from service.errors import RequestError, engine_stopped
 from service.prompts.builder import PromptBuilder
 from storage.kv.segment import SegmentKV
 
 T = TypeVar("T")
+
+
+class Computer(Protocol):
+    """`awaited` says that a client is waiting. If the caller is cancelled, the work stops at its next layer."""
+
+    async def precompute(self, segments: Sequence[Sequence[int]], *, awaited: bool) -> list[SegmentKV]: ...
+
+    async def run(self, work: Work[T], *, awaited: bool) -> T: ...
 
 
 class EngineClient:
@@ -33,7 +41,7 @@ class EngineClient:
 
     def check_loaded(self) -> None:
         if not self.thread.alive:
-            raise RequestError("The engine has stopped.", status=503, code="engine_stopped")
+            raise engine_stopped()
         if not self.loaded:
             raise RequestError("The model is still loading.", status=503, code="model_loading")
 
@@ -51,12 +59,10 @@ class EngineClient:
     def prompts(self) -> PromptBuilder:
         return PromptBuilder(self.info.tokenizer, self.info.max_model_len, self.info.longest)
 
-    async def precompute(self, tokens: Sequence[int], *, awaited: bool) -> SegmentKV:
-        """If the caller is cancelled, the work stops at its next layer."""
-        return await asyncio.wrap_future(self.thread.precompute(tokens, awaited=awaited))
+    async def precompute(self, segments: Sequence[Sequence[int]], *, awaited: bool) -> list[SegmentKV]:
+        return await asyncio.wrap_future(self.thread.precompute(segments, awaited=awaited))
 
     async def run(self, work: Work[T], *, awaited: bool) -> T:
-        """The same for other work."""
         return await asyncio.wrap_future(self.thread.enqueue(work, awaited=awaited))
 
     def run_now(self, work: Work[T]) -> T:

@@ -21,3 +21,11 @@ def no_collection(name: str, param: str) -> RequestError:
 def no_document(name: str, collection: str, param: str) -> RequestError:
     message = f"There is no document {name!r} in the collection {collection!r}."
     return RequestError(message, status=404, param=param, code="document_not_found")
+
+
+def no_token(token: int, param: str) -> RequestError:
+    return RequestError(f"The token id {token} is not in the model's vocabulary.", param=param)
+
+
+def engine_stopped() -> RequestError:
+    return RequestError("The engine has stopped.", status=503, code="engine_stopped")

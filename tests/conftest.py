@@ -20,6 +20,7 @@ def no_user_settings(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("KVBLEND_")]:
             patch.delenv(name)
         patch.setenv("KVBLEND_EMBEDDING_MODEL", "none")  # the tests of search ask for one
+        patch.setattr("storage.kv.disk._TRIAL_BYTES", 1 << 18)  # each of a thousand runtimes times the disk
         yield
 
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from blender.engine.sparse import Sparsity
-from blender.kernels.interface import DecodeMetadata
+from blender.kernels.interface import BlockSearch, DecodeMetadata
 from blender.kvcache.block_table import BlockTable, SlotMapping
-from blender.models.model import Model
-from blender.runner import ForwardBatch
+from blender.kvcache.pool import Pool
+from blender.runner import Rows, Runner
 from blender.specs import BLOCK_TOKENS, blocks_for
+from blender.work import finish
 
 
 @dataclass(frozen=True)
@@ -23,51 +24,75 @@ class Input:
     sparse: bool = False
 
 
-def step(model: Model, inputs: Sequence[Input], sparsity: Sparsity | None = None) -> Tensor:
-    """Returns logits: [inputs, vocabulary], on the device. The caches share a pool. A step can be run again.
+class Decoder:
+    """For steps of up to `rows` inputs over one pool.
 
-    A sequence that is not sparse may have several inputs, at consecutive positions.
+    `load` fills fixed buffers, and a dense `run` reads nothing else and never waits for the device. So a `run` of some
+    number of rows can be captured as a CUDA graph, and replayed after any later `load`.
     """
-    for one in inputs:
-        one.cache.reserve(one.position, one.position + 1)
-    kernels, pool = model.kernels, inputs[0].cache.pool
-    slot_mapping, metadata = _address(inputs)
-    searches = {}
-    if sparsity and any(one.sparse for one in inputs):
-        searches = sparsity.searches([one.position + 1 for one in inputs], [one.sparse for one in inputs])
+
+    def __init__(self, pool: Pool, rows: int, sparsity: Sparsity | None = None) -> None:
+        self._pool, self._sparsity, groups = pool, sparsity, len(pool.config.groups)
+        width = min(pool.blocks, blocks_for(pool.config.model.geometry.max_model_len))
+        # Tokens, positions, and for each group the slots and the first positions that are seen.
+        self._on_host = torch.zeros(2 + 2 * groups, rows).long(), torch.zeros(groups, rows, width).long()
+        self._columns, self._tables = (buffer.to(pool.device) for buffer in self._on_host)
+        self._windows = np.array([[spec.sliding_window or width * BLOCK_TOKENS] for spec in pool.config.groups])
+
+    def step(self, inputs: Sequence[Input]) -> Tensor:
+        """Returns logits: [inputs, vocabulary], on the device. A step can be run again.
+
+        A sequence that is not sparse may have several inputs, at consecutive positions.
+        """
+        self.load(inputs)
+        if not (self._sparsity and (sparse := [one for one in inputs if one.sparse])):
+            return self.run(len(inputs))
+        for one in sparse:
+            self._sparsity.catch_up(one.cache, one.position)
+        lengths = [one.position + 1 for one in inputs]
+        logits = self.run(len(inputs), self._sparsity.searches(lengths, [one.sparse for one in inputs]), max(lengths))
+        for one in sparse:
+            one.cache.coded += 1
+        return logits
+
+    def load(self, inputs: Sequence[Input]) -> None:
+        (columns, tables), rows = (buffer.numpy() for buffer in self._on_host), len(inputs)
         for one in inputs:
-            if one.sparse:
-                sparsity.catch_up(one.cache, one.position)
+            one.cache.reserve(one.position, one.position + 1)
+        for row, one in enumerate(inputs):
+            count = blocks_for(one.position + 1)
+            tables[:, row, :count] = one.cache.blocks[:, :count].clip(min=0)
+        positions = np.array([one.position for one in inputs])
+        slots = tables[:, np.arange(rows), positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        firsts = (positions + 1 - self._windows).clip(min=0)
+        columns[:, :rows] = np.vstack([[one.token for one in inputs], positions, slots, firsts])
+        if self._pool.device.type != "cpu":
+            self._columns.copy_(self._on_host[0])
+            self._tables[:, :rows].copy_(self._on_host[1][:, :rows])
 
-    rows, chosen = ForwardBatch(model, pool, torch.tensor([one.token for one in inputs]), slot_mapping), None
-    for layer, weights in enumerate(model.layers):
-        rows.write(layer)
-        group, queries, pages = pool.config.layer_to_group[layer][0], rows.queries(layer), pool.pages[layer]
-        if sparsity and layer in searches:
-            kernels.hash_keys(pages, slot_mapping.slots[group], sparsity.matrix, pool.codes[layer])
-            chosen = kernels.choose(queries, sparsity.matrix, pool.codes[layer], metadata[group], searches[layer])
-        selective = layer in searches or (sparsity and layer in sparsity.reusing)
-        rows.absorb(
-            layer, kernels.step(queries, pages, metadata[group], weights.scoring, chosen if selective else None)
-        )
-    for one in inputs:
-        one.cache.coded += bool(searches) and one.sparse
-    return rows.logits()
+    def run(self, count: int, searches: dict[int, BlockSearch] | None = None, end: int | None = None) -> Tensor:
+        (tokens, positions, *rest), tables = self._columns[:, :count], self._tables[:, :count]
+        slots, firsts, end = rest[: len(tables)], rest[len(tables) :], end or tables.shape[2] * BLOCK_TOKENS
+        metadata = [DecodeMetadata(table, first, positions, end) for table, first in zip(tables, firsts, strict=True)]
+        rows = _DecodeRows(self._pool, tokens, SlotMapping(positions, tuple(slots)))
+        rows.metadata, rows.sparsity, rows.searches = metadata, self._sparsity, searches or {}
+        finish(Runner().run(rows))
+        return rows.model.logits(rows.state)
 
 
-def _address(inputs: Sequence[Input]) -> tuple[SlotMapping, list[DecodeMetadata]]:
-    """The slot mapping, and each group's block tables."""
-    pool, positions = inputs[0].cache.pool, np.array([one.position for one in inputs])
-    groups, end = pool.config.groups, int(positions.max()) + 1
-    tables = np.zeros((len(groups), len(inputs), blocks_for(end)), dtype=np.int64)
-    for row, one in enumerate(inputs):
-        count = blocks_for(one.position + 1)
-        tables[:, row, :count] = one.cache.blocks[:, :count].clip(min=0)
-    slots = tables[:, np.arange(len(inputs)), positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-    firsts = np.array([(positions + 1 - (spec.sliding_window or end)).clip(min=0) for spec in groups])
-    last, *parts = (
-        torch.from_numpy(part).contiguous().to(pool.kv.device) for part in (positions, slots, tables, firsts)
-    )
-    return SlotMapping(last, parts[0].unbind()), [
-        DecodeMetadata(table, first, last, end) for table, first in zip(*parts[1:], strict=True)
-    ]
+class _DecodeRows(Rows):
+    metadata: Sequence[DecodeMetadata]
+    """For each group."""
+    sparsity: Sparsity | None
+    searches: dict[int, BlockSearch]
+    _chosen: Tensor | None = None
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        self.write(layer, kv)
+        pool, kernels, sparsity = self.pool, self.model.kernels, self.sparsity
+        group, queries, pages = pool.config.layer_to_group[layer][0], self.rotated(layer, queries), pool.pages[layer]
+        if sparsity and (search := self.searches.get(layer)):
+            kernels.hash_keys(pages, self.slot_mapping.slots[group], sparsity.matrix, pool.codes[layer])
+            self._chosen = kernels.choose(queries, sparsity.matrix, pool.codes[layer], self.metadata[group], search)
+        chosen = self._chosen if layer in self.searches or (sparsity and layer in sparsity.reusing) else None
+        return kernels.step(queries, pages, self.metadata[group], self.model.layers[layer].scoring, chosen)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from blender.engine import decode
+from blender.engine.decode import Decoder, Input
 from blender.engine.fairness import TimeShare
 from blender.engine.request import Request, Sequence
 from blender.engine.runtime import Runtime
@@ -45,6 +45,7 @@ class EngineLoop:
     def __init__(self, runtime: Runtime, settings: SchedulerSettings, wake: Callable[[], None] = lambda: None) -> None:
         self._runtime, self._settings, self._wake = runtime, settings, wake
         self.scheduler = Scheduler(runtime, settings.max_running)
+        self.decoder = Decoder(runtime.pool, settings.max_running * (1 + settings.speculative_tokens), runtime.sparsity)
         self.precomputes: deque[Precompute] = deque()
         self._between_kinds = TimeShare[Literal["requests", "precompute"]]()
         self._among_requests = TimeShare[int]()
@@ -53,8 +54,15 @@ class EngineLoop:
 
     def step(self) -> bool:
         """False if nothing could be advanced."""
+        for request in self.scheduler.queue.requests():
+            for sequence in self.scheduler.queue.of(request) if request.listener.stops else ():
+                self._end_if_finished(sequence)
         batch, prefills = self.scheduler.schedule(), self.scheduler.prefills
-        lanes = {lane: _PREFILL_WEIGHT for lane, prefill in enumerate(prefills) if prefill.ready}
+        ready = [lane for lane, prefill in enumerate(prefills) if prefill.ready]
+        ready = [lane for lane in ready if not prefills[lane].steps][
+            :1
+        ] or ready  # so that they meet at the first layer
+        lanes = {lane: _PREFILL_WEIGHT / len(ready) for lane in ready}
         lanes |= {_DECODE: 1} if batch else {}
         if not (kinds := self._shares(has_requests=bool(lanes))):
             return False
@@ -66,7 +74,7 @@ class EngineLoop:
             self._decode(batch)
         else:
             prefills[lane].request.context.run(self._advance_prefill, prefills[lane])
-        if self._runtime.pool.kv.is_cuda and lane != _DECODE:
+        if self._runtime.pool.device.type == "cuda" and lane != _DECODE:
             self._keep_pace(alone=len(lanes) + len(kinds) <= 2)
         seconds = time.perf_counter() - started
         self._between_kinds.charge(kind, kinds[kind], seconds)
@@ -81,12 +89,12 @@ class EngineLoop:
 
     def spare_step(self) -> None:
         self.scheduler.refiner.step()
-        if self._runtime.pool.kv.is_cuda:
+        if self._runtime.pool.device.type == "cuda":
             self._keep_pace(alone=False)
 
     def _keep_pace(self, *, alone: bool) -> None:
         """Layers queued on a GPU cannot be overtaken or cancelled. Work that is alone stays one ahead, others none."""
-        previous, self._queued = self._queued, torch.cuda.current_stream(self._runtime.pool.kv.device).record_event()
+        previous, self._queued = self._queued, torch.cuda.current_stream(self._runtime.pool.device).record_event()
         (previous if alone and previous else self._queued).synchronize()
 
     def _shares(self, *, has_requests: bool) -> dict[Literal["requests", "precompute"], float]:
@@ -112,6 +120,7 @@ class EngineLoop:
 
     def _advance_prefill(self, prefill: Prefilling) -> None:
         try:
+            prefill.steps += 1
             prefill.awaited = next(prefill.work)
             if prefill.awaited:
                 prefill.awaited.add_done_callback(lambda _: self._wake())
@@ -135,17 +144,17 @@ class EngineLoop:
 
     def _decode(self, batch: list[Sequence]) -> None:
         """If the step fails, each sequence runs alone, so that only those at fault fail."""
-        runtime, batches = self._runtime, [batch]
+        batches = [batch]
         for some in batches:
-            rows, inputs, starts = self.scheduler.make_room(some), list[decode.Input](), {}
+            rows, inputs, starts = self.scheduler.make_room(some), list[Input](), {}
             for one, cache in rows:
                 one.sparse, starts[one] = self._is_sparse(one, one.position + 1), len(inputs)
                 tokens = [one.answer[-1], *self._draft(one, cache, len(rows))]
-                inputs += [decode.Input(cache, token, at, one.sparse) for at, token in enumerate(tokens, one.position)]
+                inputs += [Input(cache, token, at, one.sparse) for at, token in enumerate(tokens, one.position)]
             if not (sequences := list(starts)):
                 continue
             try:
-                logits = decode.step(runtime.model, inputs, runtime.sparsity)
+                logits = self.decoder.step(inputs)
                 first = logits if len(inputs) == len(starts) else logits[list(starts.values())]
                 sampled = sample([sequence.sampler for sequence in sequences], first)
             except Exception as error:
@@ -168,14 +177,14 @@ class EngineLoop:
         most = min(self._settings.speculative_tokens, left - 1, self._runtime.longest - at - 3)
         if most <= 0 or self._is_sparse(sequence, at + 1 + most):
             return []
-        draft = sequence.lookup.draft(most, self._runtime.prefiller.rates.draft_cost(batch, at))
+        draft = sequence.lookup.draft(most, self._runtime.planner.rates.draft_cost(batch, at))
         try:
             cache.reserve(at, at + 1 + len(draft))
         except PoolFullError:
             return []
         return draft
 
-    def _accept(self, rows: dict[Sequence, int], inputs: list[decode.Input], logits: Tensor) -> None:
+    def _accept(self, rows: dict[Sequence, int], inputs: list[Input], logits: Tensor) -> None:
         """A drafted row's logits count for as long as what has been sampled is the draft. `rows` are the last used."""
 
         def goes_on(one: Sequence, row: int) -> bool:
@@ -199,17 +208,16 @@ class EngineLoop:
                 if token is None:
                     raise FloatingPointError("the model's logits are not numbers")
                 sequence.answer.append(token)
-                wanted = request.listener.token(sequence.choice, token, own)
-                full = sequence.position + 1 >= self._runtime.longest
-                if full or not wanted or len(sequence.answer) >= request.sampling.max_tokens:
-                    self._end(sequence)
+                request.listener.token(sequence.choice, token, own)
+                self._end_if_finished(sequence)
             except Exception as error:
                 self._fail(request, error)
 
-    def _end(self, sequence: Sequence) -> None:
-        self.scheduler.keep(sequence)
-        self.scheduler.remove(sequence)
-        sequence.request.listener.end(sequence.choice, sparse=sequence.sparse)
+    def _end_if_finished(self, sequence: Sequence) -> None:
+        if sequence.answer and (reason := sequence.finish_reason(self._runtime.longest)):
+            self.scheduler.keep(sequence)
+            self.scheduler.remove(sequence)
+            sequence.request.listener.end(sequence.choice, reason, sparse=sequence.sparse)
 
     def fail_all(self, error: Exception) -> None:
         for request in self.scheduler.queue.requests():

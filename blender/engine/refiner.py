@@ -52,7 +52,7 @@ class Refiner:
                 return
             done, end = exact.tokens, min(held.tokens, (exact.tokens // BLOCK_TOKENS + _CHUNK_BLOCKS) * BLOCK_TOKENS)
             with BlockTable.sharing(self._runtime.pool, exact.blocks) as cache:
-                yield from extend(self._runtime.model, cache, tokens[done:end], done, outputs=0)
+                yield from extend(cache, tokens[done:end], done, outputs=0)
                 prefixes.make_exact(scope, tokens[:end], cache)
 
     def interrupt(self) -> None:

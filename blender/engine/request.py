@@ -1,9 +1,10 @@
 """What the engine is asked for, and the sequences that it makes of that."""
 
+from collections.abc import Mapping
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -12,15 +13,18 @@ from blender.engine.restrictions import Restriction
 from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import Provenance
+from blender.method.planner import Plan
 from blender.method.report import Report
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling
+
+FinishReason = Literal["stop", "length"]
 
 
 class Listener(Protocol):
     """Hears of a request's progress on the engine's thread. Nothing follows `fail`, or the last choice's end.
 
-    Choices are numbered through all of the prompts. After a change of `cancelled` or `paused`, wake the engine.
+    Choices are numbered through all of the prompts. After a change of any of its properties, wake the engine.
     """
 
     @property
@@ -30,15 +34,19 @@ class Listener(Protocol):
     def paused(self) -> bool:
         """Whether it has as many tokens as it can hold for now."""
 
+    @property
+    def stops(self) -> Mapping[int, int]:
+        """The choices whose text has told it to stop them, each with its number of tokens up to there."""
+
     def begin(self) -> None:
         """A prompt's prefill starts."""
 
     def prefilled(self, prompt: int, report: Report) -> None: ...
 
-    def token(self, choice: int, token: int, logits: Tensor) -> bool:
-        """Whether the choice is to go on. logits: [vocabulary], on the model's device."""
+    def token(self, choice: int, token: int, logits: Tensor) -> None:
+        """logits: [vocabulary], on the model's device."""
 
-    def end(self, choice: int, *, sparse: bool) -> None:
+    def end(self, choice: int, reason: FinishReason, *, sparse: bool) -> None:
         """`sparse` says whether any of its tokens was decoded sparsely."""
 
     def fail(self, error: Exception) -> None: ...
@@ -54,12 +62,13 @@ class Request:
     """For each prompt."""
     listener: Listener
     restriction: Restriction | None = None
+    stop_tokens: frozenset[int] = frozenset()
     context: Context = field(default_factory=copy_context)
     """The caller's, so that a log line has its request's id."""
     provenances: dict[int, Provenance] = field(default_factory=dict)
     """Of each prompt's first prefill, which a pre-empted sequence repeats."""
-    costs: dict[int, int] = field(default_factory=dict)
-    """How many rows each prompt's prefill is expected to compute."""
+    forecasts: dict[int, Plan | None] = field(default_factory=dict)
+    """For the prompts that have had to wait, the plan that they would have had then."""
     keep: bool = True
     """Whether its KV may stay in the prefix cache."""
 
@@ -91,6 +100,13 @@ class Sequence:
     def position(self) -> int:
         """Of its last token, which has no KV yet."""
         return len(self.prompt.tokens) + len(self.answer) - 1
+
+    def finish_reason(self, longest: int) -> FinishReason | None:
+        """The one place that decides that an answer has ended. A sequence may have `longest` tokens."""
+        request = self.request
+        if self.choice in request.listener.stops or self.answer[-1] in request.stop_tokens:
+            return "stop"
+        return "length" if len(self.answer) >= request.sampling.max_tokens or self.position + 1 >= longest else None
 
     def release(self) -> None:
         if self.cache:

@@ -9,9 +9,11 @@ from blender.engine.restrictions import Restrictor
 from blender.engine.sparse import Sparsity
 from blender.errors import ModelError
 from blender.kvcache.budget import make_pool
+from blender.kvcache.loader import Loader
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
+from blender.method.planner import Planner
 from blender.method.precompute import Precomputer
 from blender.method.prefill import Prefiller
 from blender.method.warm_up import warm_up
@@ -53,6 +55,7 @@ class Runtime:
     pool: Pool
     prefixes: PrefixCache
     precomputer: Precomputer
+    planner: Planner
     prefiller: Prefiller
     sparsity: Sparsity | None
     max_model_len: int
@@ -77,8 +80,9 @@ class Runtime:
         pool = make_pool(config, memory.pool_size, max_model_len, store.room_beside_pool)
         warm_up(pool, profile, getattr(torch, kv_dtype))
         prefixes = PrefixCache(pool, memory.prefix_cache_size)
-        prefiller = Prefiller(model, profile, store, keys, prefixes)
-        return cls(model, store, keys, pool, prefixes, Precomputer(model, keys), prefiller, sparsity, max_model_len)
+        precomputer, planner = Precomputer(model, keys), Planner(model, profile, store, keys, prefixes)
+        prefiller = Prefiller(planner, Loader(store, keys, model), store, prefixes)
+        return cls(model, store, keys, pool, prefixes, precomputer, planner, prefiller, sparsity, max_model_len)
 
     @property
     def longest(self) -> int:
@@ -98,7 +102,7 @@ class Runtime:
             dtype=str(model.kernels.dtype).removeprefix("torch."),
             weights=model.weights,
             restrictor=Restrictor(model.tokenizer, len(model.embedding), model.stop_tokens),
-            profile=self.prefiller.profile,
+            profile=self.planner.profile,
         )
 
     def decodes_sparsely(self, settings: BlendSettings, provenance: Provenance, tokens: int) -> bool:

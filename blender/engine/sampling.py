@@ -25,7 +25,6 @@ class Sampler:
         self.sampling, self._prompt, self.tokens = sampling, prompt, list[int]()
         self._restriction = restriction
         self._in_prompt: Tensor | None = None
-        self._in_answer, self._counted = set[int](), 0
         self.random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         self.greedy = sampling.temperature < 1e-5 or sampling.top_p < 1e-30
         self.changes_logits = bool(
@@ -38,9 +37,7 @@ class Sampler:
         if (penalty := sampling.repetition_penalty) != 1:
             if self._in_prompt is None:
                 self._in_prompt = torch.from_numpy(np.unique(self._prompt)).to(logits.device)
-            self._in_answer.update(self.tokens[self._counted :])
-            self._counted, own = len(self.tokens), np.fromiter(self._in_answer, np.int64, len(self._in_answer))
-            seen = torch.cat([self._in_prompt, torch.from_numpy(own).to(logits.device)])
+            seen = torch.cat([self._in_prompt, self._in_prompt.new_tensor(list(set(self.tokens)))])
             logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if self.tokens and (sampling.frequency_penalty or sampling.presence_penalty):
             counts = Counter(self.tokens)

@@ -14,12 +14,13 @@ from blender.engine.request import Request, Sequence
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
+from blender.method.planner import Plan
 from blender.method.prefill import Prefill
 from blender.runner import extend
 from blender.specs import BLOCK_TOKENS
 from blender.work import Work
 
-# A prefill starts beside others only if it is this much cheaper. Prompts of like cost finish sooner one by one, and
+# A prefill overtakes others only if it is this much cheaper. Long prompts of like cost finish sooner one by one, and
 # the later ones find what the first left in the prefix cache.
 _OVERTAKING = 4
 
@@ -31,6 +32,7 @@ class Prefilling:
     sequences: list[Sequence]
     work: Work[Prefill]
     awaited: Future[Any] | None = None
+    steps: int = 0
 
     @property
     def request(self) -> Request:
@@ -63,7 +65,7 @@ class Scheduler:
         self._blocked = False
 
     def schedule(self) -> list[Sequence]:
-        """Drops what was cancelled, starts a prefill if one may start, and returns the sequences that can decode."""
+        """Drops what was cancelled, starts the prefills that may start, and returns the sequences that can decode."""
         for request in self.queue.requests():
             if request.listener.cancelled:
                 for sequence in self.queue.of(request):  # a conversation goes on from an answer that was cut short
@@ -75,12 +77,13 @@ class Scheduler:
         placed = list(islice(self.queue.in_order(), self._max_running))
         begun = {sequence for prefill in self.prefills for sequence in prefill.sequences}
         waiting = [] if self._blocked else [one for one in placed if one.cache is None and one not in begun]
-        if (first := next(filter(self._may_start, waiting), None)) is not None:
-            self._start(first)
-        elif self.prefills and waiting:
+        for sequence in waiting:
+            if sequence not in begun and self._may_start(sequence):
+                begun.update(self._start(sequence).sequences)
+        if following := next((one for one in waiting if one not in begun), None):
             with suppress(Exception):  # its own prefill will meet the same fault, and fail that request alone
-                following, others = waiting[0], (one.prompt for one in begun)
-                self._runtime.prefiller.load_ahead(following.prompt, following.request.blend, others)
+                if plan := self._forecast(following):
+                    self._runtime.prefiller.load_ahead(plan, (one.prompt for one in begun))
         elif not self.prefills:
             self._runtime.prefiller.drop_ahead()
         served = paused | {one.request for one in placed if one.cache} | {one.request for one in self.prefills}
@@ -89,22 +92,38 @@ class Scheduler:
         return [sequence for sequence in placed if sequence.cache]
 
     def _may_start(self, sequence: Sequence) -> bool:
-        return all(_OVERTAKING * self._cost(sequence) <= self._cost(other.sequences[0]) for other in self.prefills)
+        """Alone, or in one pass with those that have only just started, or ahead of much longer ones."""
+        if not (others := [prefill.sequences[0] for prefill in self.prefills]):
+            return True
+        own, costs = self._cost(sequence), list(map(self._cost, others))
+        if (
+            not any(prefill.steps for prefill in self.prefills)
+            and own + sum(costs) <= self._runtime.prefiller.runner.budget
+        ):
+            plan = self._forecast(sequence)
+            opening = sequence.prompt.tokens[: BLOCK_TOKENS + (plan.known.tokens if plan else 0)]
+            return all(other.prompt.tokens[: len(opening)] != opening for other in others)
+        return _OVERTAKING * own <= min(costs)
+
+    def _forecast(self, sequence: Sequence) -> Plan | None:
+        request, index = sequence.request, sequence.prompt_index
+        if index not in request.forecasts:
+            request.forecasts[index] = None
+            with suppress(Exception):  # as for loading ahead
+                request.forecasts[index] = self._runtime.planner.plan(sequence.prompt, request.blend)
+        return request.forecasts[index]
 
     def _cost(self, sequence: Sequence) -> int:
-        request, index = sequence.request, sequence.prompt_index
-        if index not in request.costs:
-            request.costs[index] = len(sequence.prompt.tokens)
-            with suppress(Exception):  # as for loading ahead
-                request.costs[index] = self._runtime.prefiller.expected_rows(sequence.prompt, request.blend)
-        return request.costs[index] + len(sequence.answer)
+        plan = self._forecast(sequence)
+        return (plan.rows if plan else len(sequence.prompt.tokens)) + len(sequence.answer)
 
-    def _start(self, first: Sequence) -> None:
+    def _start(self, first: Sequence) -> Prefilling:
         request, sequences = first.request, [first]
         if not first.answer:
             sequences = [other for other in self.queue.of(request) if other.prompt_index == first.prompt_index]
             request.listener.begin()
-        self.prefills.append(Prefilling(sequences, self._prefill(sequences)))
+        self.prefills.append(prefill := Prefilling(sequences, self._prefill(sequences)))
+        return prefill
 
     def _prefill(self, sequences: list[Sequence]) -> Work[Prefill]:
         """Leaves each of the sequences with its cache."""
@@ -116,7 +135,7 @@ class Scheduler:
         prefill = yield from runtime.prefiller.prefill(prompt, request.blend, again=again, room=room)
         with prefill.cache as cache:
             if earlier:
-                yield from extend(runtime.model, cache, earlier, len(prompt.tokens), outputs=0)
+                yield from extend(cache, earlier, len(prompt.tokens), outputs=0)
             elif request.keep:  # others need not wait for its answer's end, and a sliding window has dropped nothing
                 runtime.prefixes.keep(prompt.scope, prompt.tokens, cache, prefill.provenance, request.blend)
             cache.trim(length := len(prompt.tokens) + len(earlier))
@@ -136,7 +155,8 @@ class Scheduler:
         It takes blocks from those behind it in the fair order, if that can be enough. If not, no prefill starts until
         blocks come back, or a stream of short prompts would keep a long one out for ever.
         """
-        self.end_prefill(prefill)
+        for one in [prefill, *(other for other in self.prefills if not other.steps)]:  # they stand behind it
+            self.end_prefill(one)
         first, pool, order = prefill.sequences[0], self._runtime.pool, self._everyone()
         ahead, behind = (
             [one for one in part if one.cache] for part in (order[: order.index(first)], order[order.index(first) :])
@@ -173,7 +193,7 @@ class Scheduler:
 
     def _preempt(self, candidates: list[Sequence]) -> None:
         """The last that has blocks of its own, or else the last. It resumes by computing its tokens again."""
-        users = self._runtime.pool.references - self._runtime.prefixes.references
+        users = self._runtime.pool.in_sequences
         owners = (one for one in reversed(candidates) if one.cache and np.any(users[one.cache.held] == 1))
         victim = next(owners, candidates[-1])
         victim.release()
@@ -186,19 +206,20 @@ class Scheduler:
             return
         if sequence.sparse:
             provenance = replace(provenance, exact_until=provenance.approximate_from(len(prompt.tokens)))
-        self._runtime.prefixes.keep_turn(prompt, settings, answer := sequence.answer[:-1], sequence.cache, provenance)
+        answer = sequence.answer[: sequence.request.listener.stops.get(sequence.choice)][:-1]
+        self._runtime.prefixes.keep_turn(prompt, settings, answer, sequence.cache, provenance)
         if (length := sequence.blended_prefix) and settings.mode == "auto" and not sequence.number:
             end = None if length >= len(prompt.context) else length - length % BLOCK_TOKENS
             self.refiner.waiting.append(Prefix(prompt.scope, (*prompt.tokens, *answer)[:end], settings))
 
     def remove(self, sequence: Sequence) -> None:
+        for prefill in [prefill for prefill in self.prefills if sequence in prefill.sequences]:
+            self.end_prefill(prefill)
         sequence.release()
         self.queue.remove(sequence)
         self._blocked = False
 
     def drop(self, request: Request) -> None:
-        for prefill in [prefill for prefill in self.prefills if prefill.request is request]:
-            self.end_prefill(prefill)
         for sequence in self.queue.of(request):
             self.remove(sequence)
 

@@ -64,7 +64,8 @@ class Sparsity:
 
 def _matrix(model: Model, settings: SparseSettings) -> Tensor:
     """[width, bits]. Under MLA the latent and the rotary key each get that many bits of their own."""
-    spec, latent = model.geometry.specs[0], model.layers[0].scoring.value_width
+    layer = min(model.layers, key=lambda layer: bool(layer.spec.sliding_window))
+    spec, latent = layer.spec, layer.scoring.value_width
     widths = [latent, spec.width - latent] if spec.planes == 1 else [spec.width]
     if settings.matrix is None:
         chance = torch.Generator().manual_seed(settings.seed)

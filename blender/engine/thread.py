@@ -119,9 +119,9 @@ class Engine:
     def fail_requests(self, error: Exception) -> None:
         self._messages.put(lambda: self._loop.fail_all(error))
 
-    def precompute(self, tokens: Sequence[int], *, awaited: bool) -> Future[SegmentKV]:
+    def precompute(self, segments: Sequence[Sequence[int]], *, awaited: bool) -> Future[list[SegmentKV]]:
         """The caller stores the result. `awaited` says that a client is waiting for it."""
-        return self.enqueue(self._runtime.precomputer.compute(tokens), awaited=awaited)
+        return self.enqueue(self._runtime.precomputer.compute(*segments), awaited=awaited)
 
     def enqueue(self, work: Work[T], *, awaited: bool) -> Future[T]:
         """It takes its turn among the precomputes."""
@@ -182,11 +182,11 @@ class Engine:
 
     def pool_usage(self) -> PoolUsage:
         pool = self._runtime.pool
-        held = int((pool.references > self._runtime.prefixes.references).sum())
+        held = int((pool.in_sequences > 0).sum())
         return PoolUsage(pool.blocks, pool.free, held, self._loop.scheduler.preemptions)
 
     def compute_seconds(self, rows: float, mean_position: float) -> float:
-        return self._runtime.prefiller.rates.compute_seconds(rows, mean_position)
+        return self._runtime.planner.rates.compute_seconds(rows, mean_position)
 
     def drop_removed_segments(self) -> None:
         """It asks the disk, on the caller's thread."""
@@ -194,4 +194,4 @@ class Engine:
 
     def refresh_rates(self) -> None:
         """It may write to the disk, on the caller's thread."""
-        self._runtime.prefiller.refresh_rates()
+        self._runtime.planner.refresh_rates()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from blender.engine.decode import Input, step
+from blender.engine.decode import Decoder, Input
 from blender.engine.sparse import Sparsity
 from blender.kvcache.block_table import BlockTable
 from blender.models.model import Model
@@ -33,12 +33,13 @@ def greedy_batch(
         room = min(batch[row].limit, model.geometry.max_model_len - batch[row].position)
         return tokens[row][-1] not in model.stop_tokens and len(tokens[row]) < room
 
+    decoder = Decoder(batch[0].cache.pool, len(batch), sparsity)
     while rows := list(filter(unfinished, range(len(batch)))):
         inputs = [
             Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1, batch[row].sparse)
             for row in rows
         ]
-        for row, found in zip(rows, step(model, inputs, sparsity).cpu(), strict=True):
+        for row, found in zip(rows, decoder.step(inputs).cpu(), strict=True):
             tokens[row].append(int(found.argmax()))
             logits[row].append(found)
     return [(answer, torch.stack(steps)) for answer, steps in zip(tokens, logits, strict=True)]

@@ -8,7 +8,7 @@ from torch import Tensor
 from blender.engine.runtime import Runtime
 from blender.evaluation.reference import Reference
 from blender.kvcache.block_table import BlockTable
-from blender.method.probe import probe_digests
+from blender.method.probe import DigestProbe
 from blender.method.selectors import Digest, best_tokens
 from blender.prompt import Prompt
 from blender.work import finish
@@ -20,15 +20,16 @@ def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Tens
     The answer is the model's own, so no labels are needed.
     """
     layers = tuple(range(runtime.model.geometry.layers))
-    lookups = runtime.prefiller.look_up(prompt)
+    digest = Digest(layers, runtime.model.geometry)
+    lookups = runtime.planner.look_up(prompt)
     answered = replace(prompt, tokens=(*prompt.tokens, *reference.answer[:-1]))
     with BlockTable(runtime.pool) as cache:
         cache.reserve(0, len(answered.tokens))
-        with runtime.prefiller.open_context(answered, lookups, Digest(layers), cache) as context:
+        with runtime.prefiller.open_context(answered, lookups, digest, cache) as context:
             finish(context.compute_prefix())
-            scores = finish(runtime.prefiller.selector("full-view", answered).score(context))
+            scores = finish(runtime.planner.selector("full-view", answered).score(context))
             wanted = (scores * context.stored)[: len(prompt.tokens)]
-        with runtime.prefiller.open_context(prompt, lookups, Digest(layers), cache) as context:
-            tenth, by_layer = math.ceil(int(context.stored.sum()) / 10), finish(probe_digests(context, layers))
+        with runtime.prefiller.open_context(prompt, lookups, digest, cache) as context:
+            tenth, by_layer = math.ceil(int(context.stored.sum()) / 10), finish(DigestProbe(context, layers).run())
             found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in by_layer]
     return wanted.new_tensor(found) / wanted.sum()

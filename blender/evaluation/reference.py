@@ -33,6 +33,12 @@ class Reference:
     """[at most KL_TOKENS, vocabulary]: the distributions that the answer's first tokens were taken from."""
 
 
+def divergences(reference: Tensor, logits: Tensor) -> Tensor:
+    """Each row's KL from the reference's distribution. Both are logits or log probabilities: [rows, vocabulary]."""
+    log_probs = reference.log_softmax(-1)
+    return (log_probs.exp() * (log_probs - logits.log_softmax(-1))).sum(-1)
+
+
 class References:
     def __init__(self, folder: Path, fingerprint: str, dtype: str, build: Callable[[], Model]) -> None:
         """`build` makes the reference model, and is called only if an answer is missing."""
@@ -62,7 +68,7 @@ class References:
             answering = min(_BATCH, len(alike)) * config.blocks_to_hold(rest + ANSWER_TOKENS)
             shared = BlockTable(Pool(config, config.blocks_to_hold(len(context)) + answering))
             if context:
-                finish(extend(model, shared, context, 0, outputs=0))
+                finish(extend(shared, context, 0, outputs=0))
             for first in range(0, len(alike), _BATCH):
                 self._answer(model, shared, len(context), batch := alike[first : first + _BATCH])
                 advance(len(batch))
@@ -72,7 +78,7 @@ class References:
             batch = []
             for prompt in prompts:
                 cache = stack.enter_context(shared.fork(known))
-                logits = finish(extend(model, cache, prompt.tokens[known:], known))
+                logits = finish(extend(cache, prompt.tokens[known:], known))
                 batch.append(Continuation(cache, len(prompt.tokens), logits, ANSWER_TOKENS))
             for prompt, (answer, logits) in zip(prompts, greedy_batch(model, batch), strict=True):
                 tensors = {"answer": torch.tensor(answer), "log_probs": logits[:KL_TOKENS].log_softmax(-1)}

@@ -12,8 +12,7 @@ from blender.method.correction import as_matrix, interpolation, pack
 from blender.method.selectors import Leading
 from blender.profile import Correction, Knots
 from blender.prompt import Prompt
-from blender.runner import PrefillBatch
-from blender.work import finish
+from blender.runner import observe_kv
 from storage.kv.quantization import decode
 
 _FIRST_POSITIONS = (25, 100, 250, 500)
@@ -25,7 +24,7 @@ _SMOOTHING = 2.0
 _RIDGE = 0.01  # the three functions could otherwise trade any constant among them
 
 Sums = dict[str, Tensor]
-"""A prompt's part of the normal equations. gram: [vectors, vectors]. errors: as the table."""
+"""A prompt's part of the normal equations. gram: [vectors, vectors]. By a layer's number: as its table."""
 
 
 def serialize(sums: Sums) -> bytes:
@@ -45,25 +44,22 @@ def knots_up_to(tokens: int) -> Knots:
 
 def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Sums:
     """Runs an exact prefill beside the prompt's stored KV."""
-    model, positions = runtime.model, torch.arange(prompt.prefix, len(prompt.tokens))
-    cache, errors = BlockTable.alone(model, len(prompt.tokens)), []
-    with runtime.prefiller.open_context(prompt, runtime.prefiller.look_up(prompt), Leading(), cache) as context:
-        finish(context.compute_prefix())
+    cache, sums = BlockTable.alone(runtime.model, len(prompt.tokens)), Sums()
+    with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), Leading(), cache) as context:
         features = as_matrix(*interpolation(knots, prompt.spans, len(prompt.tokens)), knots.vectors)[context.stored]
-        features, among_rows = features.to(model.kernels.device), context.stored[positions].nonzero()[:, 0]
-        rows = PrefillBatch(model, cache, torch.tensor(prompt.tokens)[positions], positions)
-        for layer in range(model.geometry.layers):
-            true = rows.write(layer)[:, :, among_rows].float()
-            errors.append(features.T @ (true - decode(context.stored_kv(layer))))
-            if layer < model.geometry.layers - 1:
-                rows.advance(layer)
-    return {"gram": (features.T @ features).cpu(), "errors": torch.stack(errors).cpu()}
+        features, stored = features.to(cache.pool.device), context.stored.nonzero()[:, 0]
+
+        def add(layer: int, true: Tensor) -> None:
+            sums[str(layer)] = (features.T @ (true[:, :, stored].float() - decode(context.stored_kv(layer)))).cpu()
+
+        observe_kv(runtime.model, torch.tensor(prompt.tokens), add)
+    return sums | {"gram": (features.T @ features).cpu()}
 
 
 def solve(knots: Knots, measured: Iterable[Sums]) -> Correction:
-    identity, errors = torch.eye(knots.vectors, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    identity, totals = torch.eye(knots.vectors, dtype=torch.float64), Sums()
     steps = torch.cat([axis.diff(dim=0) for axis in identity.split_with_sizes(list(map(len, knots.axes)))])
-    gram = _SMOOTHING * steps.T @ steps + _RIDGE * identity
     for sums in measured:
-        gram, errors = gram + sums["gram"], errors + sums["errors"].double()
-    return pack(knots, (gram.inverse() @ errors).float())
+        totals = {name: totals.get(name, 0) + part.double() for name, part in sums.items()}
+    inverse = (totals.pop("gram") + _SMOOTHING * steps.T @ steps + _RIDGE * identity).inverse()
+    return pack(knots, ((inverse @ totals[layer]).float() for layer in sorted(totals, key=int)))

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from blender.engine.decode import Input, step
+from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import Continuation, greedy_batch
-from blender.evaluation.reference import ANSWER_TOKENS, Reference
+from blender.evaluation.reference import ANSWER_TOKENS, Reference, divergences
 from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Prefill
-from blender.models.model import Model
 from blender.prompt import Prompt
 from blender.runner import extend
 from blender.settings import BlendSettings
@@ -59,7 +58,7 @@ def precompute(runtime: Runtime, scope: Scope, tokens: Sequence[int]) -> str:
     """Stores a segment unless its file is there, and returns its key."""
     key, stored = runtime.segment_keys.key(scope, tokens), SegmentWriter(runtime.store.disk)
     if not stored.holds(key):
-        stored.write(key, finish(runtime.precomputer.compute(tokens)))
+        stored.write(key, *finish(runtime.precomputer.compute(tokens)))
     return key
 
 
@@ -98,13 +97,12 @@ def run_trials(
         runtime.prefixes.forget(Scope().tenant)
 
 
-def follow(model: Model, cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
+def follow(cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
     """The logits after each of the tokens, as decoding would give them."""
     if sparsity is None:
-        return finish(extend(model, cache, tokens, start, outputs=len(tokens)))
-    return torch.cat(
-        [step(model, [Input(cache, token, at, True)], sparsity) for at, token in enumerate(tokens, start)]
-    ).cpu()
+        return finish(extend(cache, tokens, start, outputs=len(tokens)))
+    decoder = Decoder(cache.pool, 1, sparsity)
+    return torch.cat([decoder.step([Input(cache, token, at, True)]) for at, token in enumerate(tokens, start)]).cpu()
 
 
 def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> tuple[Prefill, float]:
@@ -131,9 +129,8 @@ def _compare(
     model, logits, compared = runtime.model, prefill.logits, len(reference.log_probs)
     sparse = runtime.decodes_sparsely(settings, prefill.provenance, start + 1)
     if forced := reference.answer[: None if with_answer else compared][:-1]:
-        logits = torch.cat([logits, follow(model, prefill.cache, start, forced, runtime.sparsity if sparse else None)])
-    gap = reference.log_probs - logits[:compared].log_softmax(-1)
-    kl = float((reference.log_probs.exp() * gap).sum(-1).mean())
+        logits = torch.cat([logits, follow(prefill.cache, start, forced, runtime.sparsity if sparse else None)])
+    kl = float(divergences(reference.log_probs, logits[:compared]).mean())
     agrees = (logits.argmax(-1) == torch.tensor(reference.answer[: len(logits)])).tolist()
     answer = model.tokenizer.decode(reference.answer) if with_answer else ""
     trial = Trial(kl, sum(agrees[:compared]) / compared, answer, seconds, prefill.report.ratio)
@@ -146,6 +143,8 @@ def _compare(
 
 
 def _finish(runtime: Runtime, waiting: Sequence[_Diverged]) -> Iterator[tuple[Case, Trial]]:
+    if not waiting:
+        return
     with ExitStack() as stack:
         for one in waiting:
             stack.enter_context(one.rest.cache)

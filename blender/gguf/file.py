@@ -81,3 +81,8 @@ class GgufFile:
         return max(
             self.types, key=lambda kind: sum(t.n_bytes for t in self.tensors.values() if t.tensor_type.name == kind)
         )
+
+
+def open_gguf(name: str | Path) -> GgufFile | None:
+    """None for a model of any other kind."""
+    return GgufFile(name) if is_gguf(name) else None

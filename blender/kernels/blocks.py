@@ -61,13 +61,13 @@ def widen(matrix: Matrix) -> Tensor:
     return matrix.levels.float().mul_(scales).sub_(minimums).flatten(1)[:, : matrix.inputs]
 
 
-def are_alike(matrices: Sequence[Matrix]) -> bool:
-    return len({one.form if isinstance(one, Blocks) else one.dtype for one in matrices}) == 1
+def form_of(matrix: Matrix) -> Form | torch.dtype:
+    return matrix.form if isinstance(matrix, Blocks) else matrix.dtype
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
     """A copy of their rows, one matrix after another. They are widened unless they are alike."""
-    if not (are_alike(matrices) and isinstance(first := matrices[0], Blocks)):
+    if not (len(set(map(form_of, matrices))) == 1 and isinstance(first := matrices[0], Blocks)):
         return torch.cat([widen(one) for one in matrices])
     parts = cast(Sequence[Blocks], matrices)
     factors = [one.factors for one in parts if one.factors is not None]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 
 import torch
 
@@ -16,9 +17,17 @@ log = logging.getLogger(__name__)
 
 
 def choose_kernels(
-    device_name: str, dtype_name: str, spec: CacheSpec, heads: int, scoring: Scoring, *, compiled: bool = True
+    device_name: str,
+    dtype_name: str,
+    heads: int,
+    kinds: Collection[tuple[CacheSpec, Scoring]],
+    *,
+    compiled: bool = True,
 ) -> Kernels:
-    """Either name may be "auto". Without hardware for it, bfloat16 is several times slower than float32 on a CPU."""
+    """Either name may be "auto". `kinds` has the model's kinds of attention.
+
+    Without hardware for it, bfloat16 is several times slower than float32 on a CPU.
+    """
     device = choose_device(device_name)
     dtype: torch.dtype | None = None if dtype_name == "auto" else getattr(torch, dtype_name)
     if device.type != "cpu":
@@ -29,11 +38,11 @@ def choose_kernels(
 
             if device.index is not None:
                 torch.cuda.set_device(device)  # Triton launches on the calling thread's device
-            return checked_kernels(device, dtype, spec, heads, scoring)
+            return checked_kernels(device, dtype, heads, kinds)
         return PlainKernels(device, dtype)
     if compiled:
         try:
-            return _compiled(dtype, math.gcd(spec.width, scoring.value_width))
+            return _compiled(dtype, math.gcd(*(math.gcd(spec.width, own.value_width) for spec, own in kinds)))
         except CompilerError as error:
             log.warning("Using plain torch, which is several times slower than the compiled CPU kernels: %s", error)
     return PlainKernels(device, dtype or torch.float32)

@@ -98,8 +98,8 @@ class PrefillMetadata:
 class DecodeMetadata:
     """The positions that one row each of several sequences attends to.
 
-    tables: [rows, blocks]. first, last: [rows], both ends included. `end` is the highest `last` + 1.
-    A table's entries outside of that range are 0.
+    tables: [rows, blocks]. first, last: [rows], both ends included. `end` is above the highest `last`.
+    A table's entries outside of that range name any block of the pool.
     """
 
     tables: Tensor

@@ -24,6 +24,9 @@ class SlotMapping:
     positions: Tensor
     slots: tuple[Tensor, ...]
 
+    def of(self, tokens: Tensor | slice) -> "SlotMapping":
+        return SlotMapping(self.positions[tokens], tuple(slots[tokens] for slots in self.slots))
+
 
 def store_kv(pool: Pool, layer: int, kv: Tensor, slot_mapping: SlotMapping, shift: Shift | None = None) -> None:
     """kv: [planes, kv_heads, tokens, width], free of position. It may have the keys' plane alone."""
@@ -112,13 +115,12 @@ class BlockTable:
             self.reserve(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
 
     def _shared(self, start: int, end: int) -> np.ndarray:
-        shared: np.ndarray = self.pool.references[self.blocks[:, start // BLOCK_TOKENS : blocks_for(end)]] > 1
-        return shared
+        return self.pool.references(self.blocks[:, start // BLOCK_TOKENS : blocks_for(end)]) > 1
 
     def _own(self, group: int, index: int) -> None:
         shared = self.blocks[group, index, None].copy()
         (own,) = self.pool.allocate(1).tolist()
-        self.pool.copy(int(shared[0]), own)
+        self.pool.copy(group, int(shared[0]), own)
         self.pool.release(shared)
         self.blocks[group, index], self._tables = own, ()
 
@@ -133,18 +135,22 @@ class BlockTable:
 
     def table(self, layer: int) -> Tensor:
         if not self._tables:
-            self._tables = torch.from_numpy(self.blocks.clip(min=0)).contiguous().to(self.pool.kv.device).unbind()
+            self._tables = torch.from_numpy(self.blocks.clip(min=0)).contiguous().to(self.pool.device).unbind()
         return self._tables[self.pool.config.layer_to_group[layer][0]]
 
     def slot_mapping(self, positions: Tensor) -> SlotMapping:
         """positions: [tokens], on the CPU."""
         at = positions.numpy()
         found = np.vstack([at, self.blocks[:, at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS])
-        on_device, *slots = torch.from_numpy(found).contiguous().to(self.pool.kv.device).unbind()
+        on_device, *slots = torch.from_numpy(found).contiguous().to(self.pool.device).unbind()
         return SlotMapping(on_device, tuple(slots))
 
     def store_kv(self, layer: int, kv: Tensor, slot_mapping: SlotMapping, shift: Shift | None = None) -> None:
         store_kv(self.pool, layer, kv, slot_mapping, shift)
+
+    def state(self, layer: int, position: int) -> Tensor:
+        """A view of a recurrent layer's state, if this is the last position that has gone into it."""
+        return self.pool.pages[layer][self.blocks[self.pool.config.layer_to_group[layer][0], position // BLOCK_TOKENS]]
 
     def read(self, layer: int, tokens: int) -> Tensor:
         """A copy of the first tokens' KV: [planes, kv_heads, tokens, width]."""

@@ -11,19 +11,18 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def lay_out(
-    layout: Layout, spec: CacheSpec, layers: int, blocks: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """A view [layers, blocks, planes, kv_heads, BLOCK_TOKENS, width] of a new buffer, which is not cleared.
+def lay_out(layout: Layout, spec: CacheSpec, layers: int, buffer: Tensor, dtype: torch.dtype) -> Tensor:
+    """A view [layers, blocks, planes, kv_heads, BLOCK_TOKENS, width] of buffer: [blocks, bytes].
 
     Pages stride by their padded size and are compact inside. Head-major splits a page up, so it pads the layer's end.
+    A recurrent layer's page has its state's rows in place of the tokens.
     """
+    dtype, rows = (torch.float32, spec.state_rows) if spec.state_rows else (dtype, BLOCK_TOKENS)
     row, page = (size(dtype_name(dtype)) // dtype.itemsize for size in (spec.row_bytes, spec.page_bytes))
-    head = BLOCK_TOKENS * row
+    (blocks, block), head = buffer.view(dtype).shape, rows * row
     strides = {
         "layer-major": (blocks * page, page, spec.kv_heads * head, head),
-        "block-major": (page, layers * page, spec.kv_heads * head, head),
+        "block-major": (page, block, spec.kv_heads * head, head),
         "head-major": (blocks * page, head, spec.kv_heads * blocks * head, blocks * head),
     }[layout]
-    buffer = torch.empty(layers * blocks * page, dtype=dtype, device=device)
-    return buffer.as_strided((layers, blocks, spec.planes, spec.kv_heads, BLOCK_TOKENS, row), (*strides, row, 1))
+    return buffer.view(dtype).as_strided((layers, blocks, spec.planes, spec.kv_heads, rows, row), (*strides, row, 1))

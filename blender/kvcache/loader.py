@@ -7,21 +7,19 @@ from contextlib import suppress
 import torch
 
 from blender.kvcache.segment_keys import SegmentKeys
-from blender.kvcache.staging import LAYERS_A_RUN, CudaStaging, Staging
+from blender.kvcache.staging import CudaStaging, Staging, runs_of
 from blender.models.model import Model
 from blender.prompt import Lookup, Prompt
 from blender.work import Work
 from storage.kv.loading import Loading
-from storage.kv.segment import DIGEST_PARTS, SegmentShape, kv_parts
+from storage.kv.segment import DIGEST_PARTS, SegmentShape
 from storage.kv.segment_store import SegmentStore
 
 
 class Loader:
     def __init__(self, store: SegmentStore, segment_keys: SegmentKeys, model: Model) -> None:
         self._store, self._segment_keys, self._device = store, segment_keys, model.kernels.device
-        planes = model.geometry.specs[0].planes
-        parts, step = kv_parts(model.geometry.layers, planes), LAYERS_A_RUN * planes
-        self._runs = [parts[first : first + step] for first in range(0, len(parts), step)]
+        self._runs = runs_of(segment_keys.shape(1))
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._ahead_for: Prompt | None = None
         self._ahead: Loading | None = None

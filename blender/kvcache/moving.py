@@ -32,9 +32,11 @@ class Move:
     def copy_to(self, cache: BlockTable) -> None:
         pool, model = cache.pool, cache.pool.config.model
         mapping = cache.slot_mapping(torch.from_numpy(self.targets))
-        sources, blocks = (torch.from_numpy(part).to(pool.kv.device) for part in (self.sources, self.blocks))
-        order = torch.arange(len(self), device=pool.kv.device)
+        sources, blocks = (torch.from_numpy(part).to(pool.device) for part in (self.sources, self.blocks))
+        order = torch.arange(len(self), device=pool.device)
         for pages, (group, _), layer in zip(pool.pages, pool.config.layer_to_group, model.layers, strict=True):
+            if not layer.spec.has_kv:
+                continue
             kv = pages[blocks[group], :, :, sources % BLOCK_TOKENS].permute(1, 2, 0, 3).contiguous()
             rope = (_between(layer.rotation, sources, mapping.positions), order) if layer.rotation else None
             model.kernels.store_kv(kv, pages, mapping.slots[group], rope)

@@ -1,14 +1,13 @@
 """The blocks that all sequences' KV lives in.
 
-Layers with the same sliding window form groups of one size, and a block holds a page for each layer of a group. So
-all blocks are alike, and a sliding group can give its early ones back while a full group keeps its own.
+Layers with the same cache spec form groups, and a block holds a page for each layer of a group. All blocks have one
+size, so a sliding group can give its early ones back to any other while a full group keeps its own.
 """
 
 import heapq
-import math
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from blender.models.model import Model
 from blender.specs import BLOCK_TOKENS, CacheSpec
 
 _SPARE_BLOCKS = 3  # per group: the probe's own tokens, and a shared block with its copy
+_PADDING = 1.05  # so much is spent on having fewer groups
 
 
 @dataclass(frozen=True)
@@ -30,41 +30,61 @@ class Codes:
     bytes: int = 0
 
 
+def _block_size(counts: Mapping[CacheSpec, int], dtype: str) -> int:
+    """The largest with which the groups of so many layers leave next to no room unused."""
+    pages = [(spec.page_bytes(dtype), count) for spec, count in counts.items()]
+    sizes = {page * depth for page, count in pages for depth in range(1, count + 1) if page * depth >= max(pages)[0]}
+    totals = {size: size * sum(-(-count // (size // page)) for page, count in pages) for size in sizes}
+    padding = _PADDING if len({page for page, _ in pages}) > 1 else 1
+    return max(size for size, total in totals.items() if total <= padding * min(totals.values()))
+
+
 class KVCacheConfig:
     def __init__(
         self, model: Model, dtype: torch.dtype | None = None, codes: Codes = Codes(), layout: Layout | None = None
     ) -> None:
-        self.model, self.codes = model, codes
-        self.dtype, self.layout = dtype or model.kernels.dtype, layout or model.kernels.layout
-        specs = model.geometry.specs
-        self.depth = math.gcd(*Counter(specs).values())
-        order = sorted(range(len(specs)), key=lambda layer: specs[layer].sliding_window or 0)
-        self.groups: list[CacheSpec] = [specs[layer] for layer in order[:: self.depth]]
-        self.layer_to_group = [divmod(order.index(layer), self.depth) for layer in range(len(specs))]
+        self.model, self.codes, self.dtype = model, codes, dtype or model.kernels.dtype
+        specs, name = model.geometry.specs, dtype_name(self.dtype)
+        counts = Counter(sorted((spec for spec in specs if spec.source is None), key=lambda s: s.sliding_window or 0))
+        # In any other layout, pages of two shapes would put a block's bytes in different places.
+        is_uniform = len({replace(spec, sliding_window=None) for spec in counts}) == 1
+        self.layout: Layout = (layout or model.kernels.layout) if is_uniform else "block-major"
+        self.kv_bytes = _block_size(counts, name)
+        self.depths = {spec: self.kv_bytes // spec.page_bytes(name) for spec in counts}
+        self.groups: list[CacheSpec] = []
+        places = {}
+        for spec, depth in self.depths.items():
+            for number, layer in enumerate(layer for layer, own in enumerate(specs) if own == spec):
+                self.groups += [] if number % depth else [spec]
+                places[layer] = (len(self.groups) - 1, number % depth)
+        self.layer_to_group = [places[model.geometry.owner(layer)] for layer in range(len(specs))]
         """Each layer's group, and its page in that group's blocks."""
         self.coded_pages = sorted({self.layer_to_group[layer][1] for layer in codes.layers})
-        code_bytes = len(self.coded_pages) * specs[0].kv_heads * BLOCK_TOKENS * codes.bytes
-        self.block_bytes = self.depth * specs[0].page_bytes(dtype_name(self.dtype)) + code_bytes
+        self.coded_heads = max((specs[layer].kv_heads for layer in codes.layers), default=0)
+        self.block_bytes = self.kv_bytes + len(self.coded_pages) * self.coded_heads * BLOCK_TOKENS * codes.bytes
 
     def blocks_to_hold(self, tokens: int) -> int:
         return len(self.groups) * (-(-tokens // BLOCK_TOKENS) + _SPARE_BLOCKS)
 
 
 class Pool:
-    """Use it from one thread. On a CPU a block takes memory only once it has been used, and the lowest go first."""
+    """Use it from one thread. On a CPU a block takes memory only once it has been used, and the lowest go first.
+
+    It counts the references to each block, those of sequences and those of the prefix cache apart.
+    """
 
     def __init__(self, config: KVCacheConfig, blocks: int) -> None:
-        self.config, self.blocks = config, blocks
-        spec, device = config.groups[0], config.model.kernels.device
-        self.kv = lay_out(config.layout, spec, config.depth, blocks, config.dtype, device)
-        shape = (len(config.coded_pages), spec.kv_heads, blocks, BLOCK_TOKENS, config.codes.bytes)
-        self._codes = torch.empty(shape, dtype=torch.uint8, device=device)
-        self.pages = [self.kv[page] for _, page in config.layer_to_group]
+        self.config, self.blocks, self.device = config, blocks, config.model.kernels.device
+        buffer = torch.empty(blocks, config.kv_bytes, dtype=torch.uint8, device=self.device)
+        self._kv = [lay_out(config.layout, spec, config.depths[spec], buffer, config.dtype) for spec in config.groups]
+        shape = (len(config.coded_pages), config.coded_heads, blocks, BLOCK_TOKENS, config.codes.bytes)
+        self._codes = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        self.pages = [self._kv[group][page] for group, page in config.layer_to_group]
         self.codes = {
             layer: self._codes[config.coded_pages.index(config.layer_to_group[layer][1])].flatten(1, 2)
             for layer in config.codes.layers
         }
-        self.references = np.zeros(blocks, dtype=np.int64)
+        self.in_sequences, self.in_cache = np.zeros((2, blocks), dtype=np.int64)
         self._free = list(range(blocks))
         self.reclaim: Callable[[int], None] = lambda _: None
         """Asked to free as many blocks as are lacking."""
@@ -75,30 +95,33 @@ class Pool:
 
     @property
     def nbytes(self) -> int:
-        return self.kv.untyped_storage().nbytes() + self._codes.nbytes
+        return self._kv[0].untyped_storage().nbytes() + self._codes.nbytes
 
     @property
     def longest(self) -> int:
         """The most tokens that a sequence can have, if it is the only one."""
         return (self.blocks // len(self.config.groups) - _SPARE_BLOCKS) * BLOCK_TOKENS
 
+    def references(self, blocks: np.ndarray) -> np.ndarray:
+        counts: np.ndarray = self.in_sequences[blocks] + self.in_cache[blocks]
+        return counts
+
     def allocate(self, count: int) -> np.ndarray:
         if self.free < count:
             self.reclaim(count - self.free)
         if self.free < count:
             raise PoolFullError
-        blocks = np.array([heapq.heappop(self._free) for _ in range(count)], dtype=np.int64)
-        self.references[blocks] = 1
+        self.share(blocks := np.array([heapq.heappop(self._free) for _ in range(count)], dtype=np.int64))
         return blocks
 
-    def share(self, blocks: np.ndarray) -> None:
-        self.references[blocks] += 1
+    def share(self, blocks: np.ndarray, *, cached: bool = False) -> None:
+        (self.in_cache if cached else self.in_sequences)[blocks] += 1
 
-    def release(self, blocks: np.ndarray) -> None:
-        self.references[blocks] -= 1
-        for block in blocks[self.references[blocks] == 0].tolist():
+    def release(self, blocks: np.ndarray, *, cached: bool = False) -> None:
+        (self.in_cache if cached else self.in_sequences)[blocks] -= 1
+        for block in blocks[self.references(blocks) == 0].tolist():
             heapq.heappush(self._free, block)
 
-    def copy(self, source: int, target: int) -> None:
-        self.kv[:, target] = self.kv[:, source]
+    def copy(self, group: int, source: int, target: int) -> None:
+        self._kv[group][:, target] = self._kv[group][:, source]
         self._codes[:, :, target] = self._codes[:, :, source]

@@ -56,8 +56,6 @@ class PrefixCache:
     def __init__(self, pool: Pool, size_bytes: int | None) -> None:
         self._pool, self._tree, self._turns = pool, RadixTree(pool), Turns()
         self._most_blocks = pool.blocks if size_bytes is None else size_bytes // pool.config.block_bytes
-        self.references = self._tree.references
-        """Its own part of the pool's."""
         pool.reclaim = self._tree.reclaim
 
     def match(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
@@ -102,7 +100,7 @@ class PrefixCache:
             cache.own(positions)
         except PoolFullError:
             blocks = cache.blocks[:, positions // BLOCK_TOKENS]
-            if (self._pool.references[blocks] - self.references[blocks] > 1).any():
+            if (self._pool.in_sequences[blocks] > 1).any():
                 raise
 
     def moved_history(self, prompt: Prompt, settings: BlendSettings) -> Move:

@@ -65,8 +65,6 @@ class RadixTree:
         self._pool = pool
         self._roots: dict[Scope, _Node] = {}
         self._by_use: OrderedDict[Entry, tuple[_Node, Lineage]] = OrderedDict()
-        self.references = np.zeros_like(pool.references)
-        """Its own part of the pool's."""
 
     def match(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> tuple[list[Entry], int]:
         """The entries along the longest start of the tokens that it has, and that start's length."""
@@ -131,18 +129,18 @@ class RadixTree:
             self._by_use.move_to_end(entry)
 
     def shrink(self, blocks: int) -> None:
-        while np.count_nonzero(self.references) > blocks:
+        while np.count_nonzero(self._pool.in_cache) > blocks:
             self._drop(next(iter(self._by_use)))
 
     def reclaim(self, count: int) -> None:
         """Frees so many blocks, or if it has too few to itself, none."""
-        wanted, everyones = self._pool.free + count, self._pool.references
-        if np.count_nonzero((self.references > 0) & (self.references == everyones)) < count:
+        wanted, in_sequences = self._pool.free + count, self._pool.in_sequences
+        if np.count_nonzero((self._pool.in_cache > 0) & (in_sequences == 0)) < count:
             return
         while self._pool.free < wanted:
             oldest = next(iter(self._by_use))
             blocks = _present(oldest.blocks)
-            if len(blocks) and (self.references[blocks] < everyones[blocks]).all():  # a request is using it
+            if len(blocks) and in_sequences[blocks].all():
                 self._by_use.move_to_end(oldest)
             else:
                 self._drop(oldest)
@@ -175,12 +173,10 @@ class RadixTree:
             self._remove(parent)
 
     def _hold(self, blocks: Sequence[int]) -> None:
-        self._pool.share(present := _present(blocks))
-        self.references[present] += 1
+        self._pool.share(_present(blocks), cached=True)
 
     def _release(self, blocks: Sequence[int]) -> None:
-        self._pool.release(present := _present(blocks))
-        self.references[present] -= 1
+        self._pool.release(_present(blocks), cached=True)
 
 
 def _present(blocks: Sequence[int]) -> np.ndarray:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
+from functools import lru_cache
 from importlib import resources
 
 import torch
@@ -11,7 +12,9 @@ import torch
 from blender.models.model import Geometry
 from blender.settings import KVDtype
 from storage.keys import Scope, segment_key
-from storage.kv.segment import SegmentShape
+from storage.kv.segment import LayerShape, SegmentShape
+
+_shape = lru_cache(1024)(SegmentShape)  # a shape works out where its layers lie once
 
 
 def _default_lead_in() -> str:
@@ -33,13 +36,16 @@ class SegmentKeys:
     """The key and the shape of a segment under one model, recipe and dtype. Any thread may ask."""
 
     def __init__(self, fingerprint: str, geometry: Geometry, recipe: Recipe, kv_dtype: KVDtype) -> None:
-        self._fingerprint, self._geometry, self.recipe, self.kv_dtype = fingerprint, geometry, recipe, kv_dtype
+        self._fingerprint, self.recipe, self.kv_dtype = fingerprint, recipe, kv_dtype
+        self._layers = tuple(
+            LayerShape(spec.planes if spec.source is None else 0, spec.kv_heads, spec.width, spec.state_rows)
+            for spec in geometry.specs[: geometry.cached_layers]
+        )
         self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
 
     def key(self, scope: Scope, tokens: Sequence[int]) -> str:
         return segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
 
     def shape(self, tokens: int) -> SegmentShape:
-        geometry, spec, dtype = self._geometry, self._geometry.specs[0], getattr(torch, self.kv_dtype)
         digest = math.ceil(round(self.recipe.digest_share * tokens, 6))
-        return SegmentShape(geometry.layers, spec.planes, spec.kv_heads, tokens, digest, spec.width, dtype)
+        return _shape(self._layers, tokens, digest, getattr(torch, self.kv_dtype))

@@ -11,50 +11,57 @@ from torch import Tensor
 
 from blender.prompt import Lookup
 from storage.kv.loading import Loading
-from storage.kv.segment import SegmentKV, layer_parts
+from storage.kv.segment import SegmentKV, SegmentShape, layer_parts
 
 LAYERS_A_RUN = 4
 """So many layers are read, and copied to a GPU, at a time."""
+
+
+def runs_of(shape: SegmentShape) -> list[list[str]]:
+    parts = [layer_parts(layer, own.planes) for layer, own in enumerate(shape.layers)]
+    return [
+        [name for own in parts[at : at + LAYERS_A_RUN] for name in own] for at in range(0, len(parts), LAYERS_A_RUN)
+    ]
 
 
 class Staging:
     """For a device that computes where the segments are."""
 
     def __init__(self, hits: Sequence[Lookup], loading: Loading, device: torch.device) -> None:
-        self._hits, self._loading, self._device = hits, loading, device
-        self._matched = self._match({key: segment.kv for key, segment in loading.segments.items()})
+        self._loading, self._device = loading, device
+        self._segments = [loading.segments[hit.key] for hit in hits]
+        # From each segment's first matched token to its last. Any others are left out after the joining.
+        self._matched = [slice(hit.span.indices[0], hit.span.indices[-1] + 1) for hit in hits]
         self._kept: Tensor | None = None
-        lengths = [kv.shape[3] for kv in self._matched]
+        lengths = [own.stop - own.start for own in self._matched]
         if sum(lengths) > sum(len(hit.stored) for hit in hits):
             starts = accumulate(lengths, initial=0)
             kept = [np.add(hit.span.indices, at - hit.span.indices[0]) for hit, at in zip(hits, starts, strict=False)]
             self._kept = torch.from_numpy(np.concatenate(kept)).to(device)
 
-    @cached_property
-    def _bytes(self) -> list[np.ndarray]:
-        return [kv.view(torch.uint8).numpy() for kv in self._matched]
+    def kv(self, layer: int, planes: int | None = None) -> Tensor:
+        """[planes, kv_heads, stored tokens, width], as stored. It waits only for so many planes.
 
-    def _match(self, kv: dict[str, Tensor]) -> list[Tensor]:
-        """Views from each segment's first matched token to its last. Any others are left out after the joining."""
-        return [kv[hit.key][:, :, :, hit.span.indices[0] : hit.span.indices[-1] + 1] for hit in self._hits]
-
-    def _keep(self, joined: Tensor) -> Tensor:
+        A recurrent layer has each segment's end state in turn, in place of the tokens.
+        """
+        shape = self._segments[0].shape.layers[layer]
+        self._loading.wait(*layer_parts(layer, planes := planes or shape.planes))
+        if shape.state_rows:
+            return self._join(layer, planes, [slice(None)] * len(self._segments))
+        joined = self._join(layer, planes, self._matched)
         return joined if self._kept is None else joined.index_select(2, self._kept)
 
-    def kv(self, layer: int) -> Tensor:
-        """[planes, kv_heads, stored tokens, width], as stored."""
-        return self._keep(self._join(layer))
+    @cached_property
+    def _bytes(self) -> list[np.ndarray]:
+        return [segment.kv.numpy() for segment in self._segments]
 
-    def _join(self, layer: int) -> Tensor:
-        self._loading.wait(*layer_parts(layer, self._matched[0].shape[1]))
+    def _join(self, layer: int, planes: int, rows: Sequence[slice]) -> Tensor:
         # numpy slices and joins in less time than torch, and on one thread, which leaves a core to the loading.
-        joined = np.concatenate([kv[layer] for kv in self._bytes], axis=2)
-        return torch.from_numpy(joined).view(self._matched[0].dtype).to(self._device)
-
-    def keys(self, layer: int) -> Tensor:
-        """Plane 0 of that, which is all that it waits for."""
-        self._loading.wait(*layer_parts(layer, 1))
-        return self._keep(torch.cat([kv[layer, :1].to(self._device) for kv in self._matched], dim=2))
+        parts = []
+        for segment, buffer, own in zip(self._segments, self._bytes, rows, strict=True):
+            start, end, size, dtype = segment.shape.kv[layer]
+            parts.append(buffer[start:end].reshape(*size[:3], -1)[:planes, :, own])
+        return torch.from_numpy(np.concatenate(parts, axis=2)).view(dtype).to(self._device)
 
     def copies(self) -> dict[str, SegmentKV]:
         """The segments of which a whole copy is now on the device."""
@@ -68,46 +75,39 @@ class CudaStaging(Staging):
         self, hits: Sequence[Lookup], loading: Loading, device: torch.device, stream: torch.cuda.Stream
     ) -> None:
         super().__init__(hits, loading, device)
-        self._stream, self._layers = stream, len(self._matched[0])
-        self._on_host = {key: segment.kv for key, segment in loading.segments.items() if not segment.kv.is_cuda}
-        self._copies = {key: torch.empty_like(kv, device=device) for key, kv in self._on_host.items()}
+        self._stream, self._runs = stream, runs_of(self._segments[0].shape)
+        on_host = {key: segment for key, segment in loading.segments.items() if not segment.kv.is_cuda}
+        self._copies = {key: replace(one, kv=torch.empty_like(one.kv, device=device)) for key, one in on_host.items()}
         for copy in self._copies.values():
-            copy.record_stream(stream)
+            copy.kv.record_stream(stream)
         stream.wait_stream(torch.cuda.current_stream(device))  # that memory may still have been in use
-        self._arriving = self._match({key: segment.kv for key, segment in loading.segments.items()} | self._copies)
+        self._arriving = [(loading.segments | self._copies)[hit.key] for hit in hits]
         self._arrivals: list[torch.cuda.Event] = []
-        self._joined: dict[int, tuple[Tensor, ...]] = {}
-
-    def _parts(self, run: int) -> list[str]:
-        layers = range(self._layers)[run * LAYERS_A_RUN : (run + 1) * LAYERS_A_RUN]
-        return [part for layer in layers for part in layer_parts(layer, self._matched[0].shape[1])]
 
     def _send(self, needed: int) -> None:
         """Starts the copies up to that of the `needed` run of layers, and a few more if they have been read."""
-        while (run := len(self._arrivals)) * LAYERS_A_RUN < self._layers and run <= needed + 2:
-            if run > needed and self._loading.pending(*self._parts(run)):
+        while (run := len(self._arrivals)) < len(self._runs) and run <= needed + 2:
+            if run > needed and self._loading.pending(*self._runs[run]):
                 return
-            self._loading.wait(*self._parts(run))
-            layers = slice(run * LAYERS_A_RUN, (run + 1) * LAYERS_A_RUN)
+            self._loading.wait(*self._runs[run])
             with torch.cuda.stream(self._stream):
-                for key, kv in self._on_host.items():
-                    self._copies[key][layers].copy_(kv[layers], non_blocking=True)
+                for key, copy in self._copies.items():
+                    layers = copy.shape.kv[run * LAYERS_A_RUN : (run + 1) * LAYERS_A_RUN]
+                    own = slice(layers[0].start, layers[-1].end)
+                    copy.kv[own].copy_(self._loading.segments[key].kv[own], non_blocking=True)
             self._arrivals.append(self._stream.record_event())
 
-    def _join(self, layer: int) -> Tensor:
-        run, index = divmod(layer, LAYERS_A_RUN)
-        self._send(run)
-        if run not in self._joined:
+    def _join(self, layer: int, planes: int, rows: Sequence[slice]) -> Tensor:
+        segments = self._segments  # the digest probe's keys come ahead of their run
+        if planes == segments[0].shape.layers[layer].planes:
+            self._send(run := layer // LAYERS_A_RUN)
             torch.cuda.current_stream(self._device).wait_event(self._arrivals[run])
-            parts = [kv[layer - index : layer - index + LAYERS_A_RUN] for kv in self._arriving]
-            # In three dimensions and as words, the parts are joined by one quick kernel.
-            words = torch.cat([part.flatten(0, 2).view(torch.int32) for part in parts], dim=1)
-            self._joined = {run: words.view(parts[0].dtype).unflatten(0, parts[0].shape[:3]).unbind()}
-        return self._joined[run][index]
+            segments = self._arriving
+        parts = [one.layer(layer)[:planes, :, own].to(self._device) for one, own in zip(segments, rows, strict=True)]
+        return torch.cat(parts, dim=2)
 
     def copies(self) -> dict[str, SegmentKV]:
-        if len(self._arrivals) * LAYERS_A_RUN < self._layers:
+        if len(self._arrivals) < len(self._runs):
             return {}
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        whole = (key for key in self._copies if self._loading.is_whole(key))
-        return {key: replace(self._loading.segments[key], kv=self._copies[key]) for key in whole}
+        return {key: copy for key, copy in self._copies.items() if self._loading.is_whole(key)}

@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from blender.gguf.file import GgufFile, is_gguf
+from blender.gguf.file import is_gguf, open_gguf
 from blender.kernels.choice import choose_kernels
 from blender.loading import source
-from blender.loading.assembly import Assembler, geometry_of, scoring_of
 from blender.loading.gguf_weights import GgufWeights
 from blender.loading.self_check import check_against_source, source_kv
 from blender.loading.weights import Weights
@@ -33,14 +32,14 @@ class Checkpoint:
         self.origin = self.fingerprint = origin
         if weights.quantization:
             self.fingerprint = hashlib.sha256(f"{origin} {weights.quantization}".encode()).hexdigest()
-        self.geometry = geometry_of(self.source.get_decoder())
+        self.geometry = weights.family.geometry(self.source.get_decoder())
 
     @classmethod
     def load(cls, name: str, quantization: Quantization | None = None) -> Self:
-        source.refuse_quantized(name, config := source.read_config(name))
-        tokenizer = Tokenizer(name)
-        if is_gguf(name):
-            in_file = GgufWeights(GgufFile(name), config, tokenizer.vocabulary(), quantization)
+        source.refuse_quantized(name, config := source.read_config(name, file := open_gguf(name)))
+        tokenizer = Tokenizer(name, file)
+        if file:
+            in_file = GgufWeights(file, config, tokenizer.vocabulary(), quantization)
             return cls(name, tokenizer, in_file, in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start))
         weights = Weights(source.read_weights(name, config), quantization)
         return cls(name, tokenizer, weights, source.fingerprint(name, weights, tokenizer.vocabulary()))
@@ -62,8 +61,9 @@ class Checkpoint:
         """Raises ModelError if the result does not compute what transformers does."""
         resume_collection()
         decoder, geometry, weights = self.source.get_decoder(), self.geometry, self.weights
-        scoring = scoring_of(decoder.layers[0].self_attn)
-        kernels = choose_kernels(device, dtype, geometry.specs[0], geometry.heads, scoring, compiled=compiled)
+        sources = list(zip(decoder.layers, geometry.specs, strict=True))
+        kinds = {(replace(spec, source=None), weights.family.scoring(layer.self_attn)) for layer, spec in sources}
+        kernels = choose_kernels(device, dtype, geometry.heads, kinds, compiled=compiled)
         if weights.is_quantized and not kernels.has_int8:
             log.warning(
                 "The %s weights are widened to %s: only the compiled CPU kernels keep them small.",
@@ -71,8 +71,11 @@ class Checkpoint:
             )
         # What needs the most room for a moment comes first, while the layers do not take any yet.
         expected = source_kv(weights, self.tokenizer, geometry)
-        assembler = Assembler(weights, kernels, geometry.max_model_len, int8=(int8 := int8 and kernels.has_int8))
-        embedding, head = assembler.ends()
+        family = weights.family(weights, kernels, geometry.max_model_len, int8=(int8 := int8 and kernels.has_int8))
+        layers = []
+        for layer, spec in sources:
+            weights.release()
+            layers.append(family.layer(layer, spec))
         ends = self.source.generation_config.eos_token_id
         stop_tokens = {self.tokenizer.end_token, *(ends if isinstance(ends, list) else [ends])}
         model = Model(
@@ -82,11 +85,11 @@ class Checkpoint:
             tokenizer=self.tokenizer,
             kernels=kernels,
             geometry=geometry,
-            embedding=embedding,
+            embedding=family.embedding,
             embedding_scale=getattr(decoder.embed_tokens, "scalar_embed_scale", 1.0),
-            layers=tuple(map(assembler.layer, decoder.layers)),
-            head=head,
-            logit_cap=getattr(self.source.config, "final_logit_softcapping", None),
+            layers=tuple(layers),
+            head=family.head,
+            logit_cap=family.logit_cap,
             stop_tokens=frozenset(token for token in stop_tokens if token is not None),
             sampling=source.sampling_defaults(self.source.generation_config),
             int8=int8,

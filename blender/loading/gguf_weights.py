@@ -14,7 +14,7 @@ from blender.gguf.file import QUANTIZED_TYPES, GgufFile
 from blender.kernels.blocks import Matrix, stack, widen
 from blender.loading.gguf_blocks import unpack
 from blender.loading.mappings import Mappings
-from blender.loading.weights import Weights, is_matrix
+from blender.loading.weights import Weights
 from blender.settings import Quantization
 
 _EXPERTS = {
@@ -78,7 +78,7 @@ class GgufWeights(Weights):
         """All that is no matrix goes into the source."""
         decoder, small = self.source.get_decoder(), {}
         for name, weight in self.source.named_parameters():
-            if not is_matrix(name, weight):
+            if not self.is_matrix(name, weight):
                 small[name] = widen(self._read(name, weight, None)).float()
                 if self._architecture.startswith("gemma") and "norm" in name:
                     small[name] -= 1  # transformers adds this itself

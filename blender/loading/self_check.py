@@ -1,6 +1,7 @@
 """Stops a model that would be silently wrong: KV that is computed at one place and moved must be transformers' own."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import transformers
@@ -9,11 +10,10 @@ from torch import Tensor
 from blender.errors import ModelError
 from blender.kernels.blocks import widen
 from blender.kvcache.block_table import BlockTable
-from blender.loading.assembly import rotary_order
 from blender.loading.weights import Weights
 from blender.method.precompute import trial_tokens
 from blender.models.model import Geometry, Model
-from blender.runner import PrefillBatch
+from blender.runner import observe_kv
 from blender.tokenizer.tokenizer import Tokenizer
 
 _LAYERS = 8  # every family has shown all its kinds of layer by then
@@ -29,15 +29,10 @@ def _trial(tokenizer: Tokenizer, geometry: Geometry) -> tuple[Tensor, Tensor]:
 def check_against_source(model: Model, source: list[Tensor]) -> None:
     """`source` is from `source_kv`."""
     tokens, far = _trial(model.tokenizer, model.geometry)
-    near = torch.arange(len(tokens))
     moved = BlockTable.alone(model, len(tokens))
-    rows, slot_mapping = (
-        PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, near),
-        moved.slot_mapping(near),
-    )
+    slot_mapping = replace(moved.slot_mapping(torch.arange(len(tokens))), positions=far.to(model.kernels.device))
+    observe_kv(model, tokens, lambda layer, kv: moved.store_kv(layer, kv, slot_mapping))
     for layer, expected in enumerate(source):
-        moved.store_kv(layer, rows.write(layer), replace(slot_mapping, positions=far.to(slot_mapping.positions.device)))
-        rows.advance(layer)
         found = moved.read(layer, len(tokens)).float().cpu()
         # The median leaves out a token whose choice of experts was tipped by rounding.
         errors = ((found - expected).norm(dim=(1, 3)) / expected.norm(dim=(1, 3)).clamp(min=1e-9)).median(dim=1).values
@@ -54,15 +49,12 @@ def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> lis
     cache, whole, table = transformers.DynamicCache(), decoder.layers, decoder.embed_tokens
     state = widen(weights.ahead(table.weight)[tokens]).to(device := decoder.norm.weight.device, table.weight.dtype)
     state *= getattr(table, "scalar_embed_scale", 1.0)
+    inputs = {"inputs_embeds": state[None], **weights.family.stock_inputs(decoder, tokens[None].to(device))}
     decoder.layers = whole[:_LAYERS]
     try:
         with weights.in_source(decoder.layers):
-            decoder(inputs_embeds=state[None], position_ids=positions[None].to(device), cache=cache, use_cache=True)
+            decoder(**inputs, position_ids=positions[None].to(device), cache=cache, use_cache=True)
     finally:
         decoder.layers = whole
-    pairs = [(layer.keys.float().cpu(), layer.values.float().cpu()) for layer in cache.layers]
-    if not hasattr(decoder.config, "kv_lora_rank"):
-        return [torch.cat(pair) for pair in pairs]
-    # DeepSeek-V3 reorders its rotary channels as we do, and V2 does not.
-    order = rotary_order(decoder.config) if decoder.config.model_type == "deepseek_v2" else slice(None)
-    return [torch.cat([latent, rotary[..., order]], dim=3) for latent, rotary in pairs]
+    stock_kv = partial(weights.family.stock_kv, decoder.config)
+    return [stock_kv(layer.keys.float().cpu(), layer.values.float().cpu()) for layer in cache.layers]

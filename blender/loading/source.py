@@ -14,51 +14,36 @@ from blender.errors import ModelError, loading
 from blender.gguf.config import config_of
 from blender.gguf.file import GgufFile, is_gguf
 from blender.hub import go_offline_if_unreachable
-from blender.loading.assembly import GATES, activation_of
 from blender.loading.weights import Weights
+from blender.models.families import FAMILIES
 from blender.settings import Sampling
 
-ARCHITECTURES = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3", "gemma3_text"),
-    *("phi3", "smollm3", "deepseek_v2", "deepseek_v3"),
-)
-# "dynamic" and "longrope" change their frequencies past some length. The model's window ends there.
-_ROTATIONS = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 _METHODS = {name: name.upper() for name in ("awq", "gptq", "fp8")}
 _RECURRENT = re.compile(r"mamba|rwkv|recurrent|linear_attention|linear_attn|linear_conv|ssm_|xlstm|conv_L_cache")
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, file: GgufFile | None = None) -> Any:
+    """`file` is for a GGUF file that is open already."""
     if is_gguf(name):
         with loading(name):
-            return _supported(name, transformers.AutoConfig.for_model(**config_of(GgufFile(name))))
+            return _supported(name, transformers.AutoConfig.for_model(**config_of(file or GgufFile(name))))
     if name.startswith(("/", ".", "~")) and not (Path(name, "config.json").is_file() or Path(name).is_file()):
         raise ModelError(f"The model {name!r} cannot be loaded: it is no .gguf file and no folder with a config.json.")
     go_offline_if_unreachable(name)
     with loading(name):
-        if (kind := (file := _config_file(name)).get("model_type")) not in ARCHITECTURES:
-            if _RECURRENT.search(json.dumps(file)):
+        if (kind := str((fields := _config_file(name)).get("model_type"))) not in FAMILIES:
+            if _RECURRENT.search(json.dumps(fields)):
                 raise ModelError(
                     f"The model {name!r} cannot be blended: it has recurrent layers, whose state sums up all earlier "
                     "tokens, so a passage has no KV of its own that could be moved to another place."
                 )
-            raise ModelError(
-                f"The model {name!r} has the architecture {kind!r}. Supported: {', '.join(ARCHITECTURES)}."
-            )
+            raise ModelError(f"The model {name!r} has the architecture {kind!r}. Supported: {', '.join(FAMILIES)}.")
         return _supported(name, transformers.AutoConfig.from_pretrained(name))
 
 
 def _supported(name: str, config: Any) -> Any:
-    text = config.get_text_config()
-    ropes = [text.rope_parameters] if "rope_type" in text.rope_parameters else text.rope_parameters.values()
-    refused = {
-        **{f"{rope['rope_type']!r} rotary scaling": rope["rope_type"] not in _ROTATIONS for rope in ropes if rope},
-        f"the activation {activation_of(text)!r}": activation_of(text) not in GATES,
-        "bidirectional attention": getattr(text, "use_bidirectional_attention", None),
-    }
-    for feature, used in refused.items():
-        if used:
-            raise ModelError(f"The model {name!r} uses {feature}, which is not supported.")
+    for feature in FAMILIES[config.model_type].unsupported(config.get_text_config()):
+        raise ModelError(f"The model {name!r} uses {feature}, which is not supported.")
     return config
 
 

@@ -12,15 +12,11 @@ from blender.forms import Role, form_for
 from blender.kernels.blocks import Matrix, widen
 from blender.loading.mappings import Mappings
 from blender.loading.quantizer import quantize
+from blender.models.families import FAMILIES
 from blender.settings import Quantization
 from storage.allocator import release_freed_memory
 
 _ROLES: dict[str, Role] = {"v_proj": "values", "qkv_proj": "values", "down_proj": "down"}
-_USED_AS_THEY_ARE = ("mlp.gate.weight", "kv_b_proj.weight")  # a router, and MLA's maps
-
-
-def is_matrix(name: str, weight: Tensor) -> bool:
-    return weight.ndim > 1 and not name.endswith(_USED_AS_THEY_ARE)
 
 
 class Weights:
@@ -29,9 +25,13 @@ class Weights:
     def __init__(self, source: Any, quantization: Quantization | None = None) -> None:
         self.source, self.quantization, self.is_quantized = source, quantization, quantization is not None
         self.form: str = quantization or str(source.dtype).removeprefix("torch.")
-        self._names = {id(weight): name for name, weight in source.named_parameters() if is_matrix(name, weight)}
+        self.family = FAMILIES[source.config.model_type]
+        self._names = {id(weight): name for name, weight in source.named_parameters() if self.is_matrix(name, weight)}
         self._mappings = Mappings(weight.data_ptr() for weight in source.parameters())
         self._ahead: dict[tuple[int, int | None], Matrix] = {}
+
+    def is_matrix(self, name: str, weight: Tensor) -> bool:
+        return weight.ndim > 1 and not name.endswith(self.family.unquantized)
 
     def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
         return weight if expert is None else weight[expert]

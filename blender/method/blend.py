@@ -1,10 +1,12 @@
 """DO_BLEND: sends the chosen tokens, those without KV and the question through the layers, over the stored KV."""
 
+from concurrent.futures import Future
+
 import torch
 from torch import Tensor
 
 from blender.kernels.interface import Shift
-from blender.method.context import Context
+from blender.method.context import Context, ContextRows
 from blender.method.correction import as_matrix
 from blender.work import Work
 from storage.kv.quantization import decode
@@ -14,31 +16,39 @@ from storage.kv.quantization import decode
 _PRIOR_TOKENS = 8
 
 
-def blend(context: Context, chosen: Tensor, samples: Tensor, full_layers: int) -> Work[Tensor]:
+def blend(context: Context, chosen: Tensor, samples: Tensor) -> Work[Tensor]:
     """Returns logits: [1, vocabulary].
 
     chosen, samples: [prompt tokens], true for the tokens to recompute, and for the stored ones among them whose error
     the other stored tokens are shifted by.
     """
-    wanted, last = chosen | context.fresh, context.model.geometry.layers - 1
-    shifter = _Shifter(context, samples, wanted) if samples.any() else None
-    rows = context.rows(wanted | context.stored if full_layers else wanted)
-    exact_layers = max(context.exact_layers, full_layers + 1 if full_layers else 0)
-    for layer in range(last + 1):
-        fresh = rows.project(layer)
-        if layer >= exact_layers:
-            yield from context.layer_arrival(layer)
-            if shifter and layer:  # layer 0's KV does not depend on the context
-                shifter.place(layer, fresh)
+    yield from context.runner.run(rows := _BlendRows(context, chosen, samples))
+    return rows.logits()
+
+
+class _BlendRows(ContextRows):
+    """In the profile's `full_layers`, all stored tokens are among the rows."""
+
+    def __init__(self, context: Context, chosen: Tensor, samples: Tensor) -> None:
+        self._wanted, self._full_layers = chosen | context.fresh, context.profile.full_layers
+        taken = self._wanted | context.stored if self._full_layers else self._wanted
+        super().__init__(context, taken.nonzero()[:, 0], outputs=1)
+        self._shifter = _Shifter(context, samples, self._wanted) if samples.any() else None
+        self._exact_layers = max(context.exact_layers, self._full_layers + 1 if self._full_layers else 0)
+
+    def pending(self) -> Future[None] | None:
+        return super().pending() if self.layer >= self._exact_layers else None
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        if kv is not None and layer >= self._exact_layers:
+            if self._shifter and layer:  # layer 0's KV does not depend on the context
+                self._shifter.place(layer, kv)
             else:
-                context.place(layer)
-        context.cache.store_kv(layer, fresh, rows.slot_mapping)
-        if full_layers and layer == full_layers:
-            rows.keep(wanted[rows.positions])
-        if layer < last:
-            rows.advance(layer)
-            yield None
-    return rows.finish(1)
+                self.context.place(layer)
+        if layer and layer == self._full_layers:
+            self.write(layer, kv)
+            queries, kv = self.keep(self._wanted[self.positions], queries), None
+        return super().attend(layer, queries, kv)
 
 
 class _Shifter:
@@ -57,7 +67,9 @@ class _Shifter:
         self._averaging = weights / (members.sum(1, keepdim=True) + _PRIOR_TOKENS)  # [segments, samples]
         self._indices = context.segment_numbers[:, None]
         self._weights = torch.ones(self._indices.shape, device=device)
-        if correction := context.correction(context.model.geometry.layers - 1):  # its terms are those of every layer
+        if correction := context.correction(
+            context.model.geometry.cached_layers - 1
+        ):  # its terms are those of every layer
             sampled = (correction.indices[self._among_stored], correction.weights[self._among_stored])
             self._mean_terms = self._averaging @ as_matrix(*sampled, correction.table.shape[2])
             self._indices = torch.cat([self._indices, correction.indices + context.segments], dim=1)

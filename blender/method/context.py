@@ -1,6 +1,7 @@
 """One request's stored KV on its way into the request's cache."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import cached_property
 
 import numpy as np
@@ -8,22 +9,21 @@ import torch
 from torch import Tensor
 
 from blender.kernels.interface import Shift
-from blender.kvcache.block_table import BlockTable, SlotMapping
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.staging import Staging
 from blender.kvcache.stored_form import from_stored
 from blender.method.correction import interpolation, unpack
 from blender.method.digests import Digest, gather_digests
-from blender.models.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
-from blender.runner import PrefillBatch, extend
+from blender.runner import PrefillRows, Runner, extend
 from blender.work import Work
 from storage.kv.loading import Loading
 from storage.kv.segment import DIGEST_PARTS, layer_parts
 
 
 class Context:
-    """A `place` method would block until the parts that it needs have been read, so `arrival` comes before it.
+    """A `place` method would block until the parts that it needs have been read, so `pending` comes before it.
 
     stored, stale, fresh: [prompt tokens], true where a token has stored KV, where the cache already has KV for it that
     is open to recomputing, and where it has no KV at all.
@@ -33,7 +33,7 @@ class Context:
 
     def __init__(
         self,
-        model: Model,
+        runner: Runner,
         prompt: Prompt,
         cache: BlockTable,
         hits: Sequence[Lookup],
@@ -42,10 +42,10 @@ class Context:
         profile: Profile,
         stale: np.ndarray,
     ) -> None:
-        self.model, self.prompt, self.cache = model, prompt, cache
+        self.runner, self.prompt, self.cache, self.profile = runner, prompt, cache, profile
+        self.model = model = cache.pool.config.model
         self._loading, self._staging = loading, staging
-        self._int8, self._int8_attention = profile.int8, profile.int8 and profile.int8_attention
-        self._tokens = torch.from_numpy(np.array(prompt.tokens))
+        self.tokens = torch.from_numpy(np.array(prompt.tokens))
         self.exact_layers = 0
         self._placed = set() if hits else set(range(model.geometry.layers))
         self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
@@ -58,40 +58,25 @@ class Context:
         self.stale = torch.zeros_like(self.stored).index_fill_(0, torch.from_numpy(stale), True)
         self.fresh = ~(self.stored | self.stale)
         self.fresh[: prompt.prefix] = False
-        self._table: Tensor | None = None
+        self._tables: dict[int, Tensor] = {}
         if profile.correction and hits:
             device, spans = model.kernels.device, [hit.span for hit in hits]
-            self._table = unpack(profile.correction, model.geometry, device)
+            self._tables = unpack(profile.correction, model.geometry, device)
             terms = interpolation(profile.correction.knots, spans, len(prompt.tokens))
             self._terms = [part[self.stored].to(device) for part in terms]
 
     def compute_prefix(self, known: int = 0) -> Work[None]:
         """Comes first. It computes what stands between the `known` tokens and the first segment, exactly."""
         if rest := self.prompt.tokens[known : self.prompt.prefix]:
-            yield from extend(self.model, self.cache, rest, known, outputs=0)
+            yield from extend(self.cache, rest, known, outputs=0, runner=self.runner)
 
-    def arrival(self, *parts: str) -> Work[None]:
-        """Ends when these parts of the segments have been read."""
-        while reading := self._loading.pending(*parts):
-            yield reading
+    def pending(self, *parts: str) -> Future[None] | None:
+        """A read that these parts of the segments still wait for."""
+        return self._loading.pending(*parts)
 
-    def layer_arrival(self, layer: int) -> Work[None]:
-        return self.arrival(*layer_parts(layer, self.model.geometry.specs[layer].planes))
-
-    def rows(self, wanted: Tensor) -> PrefillBatch:
-        """wanted: [prompt tokens], true for the tokens to send through the layers."""
-        positions = wanted.nonzero()[:, 0]
-        return self.rows_at(positions, positions)
-
-    def rows_at(self, taken: Tensor, positions: Tensor) -> PrefillBatch:
-        """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand.
-
-        The caller has made the blocks of any stale tokens of the prefix writable.
-        """
-        options = {"int8": self._int8, "int8_attention": self._int8_attention}
-        return PrefillBatch(
-            self.model, self.cache, self._tokens[taken], positions, in_place=self.prompt.prefix, **options
-        )
+    def pending_layer(self, layer: int, planes: int | None = None) -> Future[None] | None:
+        owner = self.model.geometry.owner(layer)
+        return self.pending(*layer_parts(owner, planes or self.model.geometry.specs[owner].planes))
 
     def stored_kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], free of position. It may be int8."""
@@ -99,11 +84,11 @@ class Context:
 
     def correction(self, layer: int) -> Shift | None:
         """What the profile adds to the stored tokens. Layer 0's KV does not depend on the context."""
-        return Shift(self._table[layer], *self._terms) if layer and self._table is not None else None
+        return Shift(self._tables[layer], *self._terms) if layer and layer in self._tables else None
 
     def place(self, layer: int) -> None:
-        """Puts a layer's stored KV in the cache with its correction, unless it has been put there."""
-        if layer not in self._placed:
+        """Puts the stored KV that a layer reads in the cache with its correction, unless it has been put there."""
+        if (layer := self.model.geometry.owner(layer)) not in self._placed:
             self.place_shifted(layer, self.stored_kv(layer), self.correction(layer))
 
     def place_shifted(self, layer: int, stored: Tensor, shift: Shift | None) -> None:
@@ -112,21 +97,36 @@ class Context:
         self._placed.add(layer)
 
     def place_keys(self, layer: int) -> None:
-        if shift := self.correction(layer):
+        if shift := self.correction(layer := self.model.geometry.owner(layer)):
             shift = Shift(shift.table[:1], shift.indices, shift.weights)
-        self.cache.store_kv(layer, from_stored(self.model, layer, self._staging.keys(layer)), self._slot_mapping, shift)
+        self.cache.store_kv(
+            layer, from_stored(self.model, layer, self._staging.kv(layer, 1)), self._slot_mapping, shift
+        )
 
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens] on the device, true where a stored token is not in this layer's digests."""
-        digest = self._digests[layer]
+        digest = self._digests[layer := self.model.geometry.owner(layer)]
         if shift := self.correction(layer):
             shift = Shift(shift.table, shift.indices[digest.among_stored], shift.weights[digest.among_stored])
-        own, among = self._slot_mapping, digest.among_stored
-        slot_mapping = SlotMapping(own.positions[among], tuple(slots[among] for slots in own.slots))
+        slot_mapping = self._slot_mapping.of(digest.among_stored)
         self.cache.store_kv(layer, from_stored(self.model, layer, digest.kv), slot_mapping, shift)
         return digest.left_out
 
     @cached_property
-    def _digests(self) -> list[Digest]:
+    def _digests(self) -> dict[int, Digest]:
         self._loading.wait(*DIGEST_PARTS)
         return gather_digests(self._hits, self.stored, self.model.kernels.device)
+
+
+class ContextRows(PrefillRows):
+    """Rows over a context's stored KV. The caller has made the blocks of any stale tokens of the prefix writable."""
+
+    def __init__(self, context: Context, taken: Tensor, positions: Tensor | None = None, outputs: int = 0) -> None:
+        """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand if elsewhere."""
+        self.context, profile = context, context.profile
+        options = {"int8": profile.int8, "int8_attention": profile.int8 and profile.int8_attention}
+        at = taken if positions is None else positions
+        super().__init__(context.cache, context.tokens[taken], at, outputs, in_place=context.prompt.prefix, **options)
+
+    def pending(self) -> Future[None] | None:
+        return self.context.pending_layer(self.layer)

@@ -4,7 +4,8 @@ It is a sum of three piecewise linear functions, of the token's position in the 
 of its segment. Each has a vector at every knot, and is constant outside of its knots.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -38,25 +39,23 @@ def as_matrix(indices: Tensor, weights: Tensor, vectors: int) -> Tensor:
     return weights.new_zeros(len(weights), vectors).scatter_add_(1, indices, weights)
 
 
-def pack(knots: Knots, table: Tensor) -> Correction:
-    """table: [layers, planes, kv_heads, vectors, width]."""
-    return Correction(knots=knots, table=encode(table.cpu(), torch.int8).numpy().tobytes())
+def pack(knots: Knots, tables: Iterable[Tensor]) -> Correction:
+    """tables: [planes, kv_heads, vectors, width], for each layer that has KV of its own."""
+    return Correction(knots=knots, table=b"".join(encode(one.cpu(), torch.int8).numpy().tobytes() for one in tables))
 
 
 @lru_cache(maxsize=2)
-def unpack(correction: Correction, geometry: Geometry, device: torch.device) -> Tensor:
-    """[layers, planes, kv_heads, vectors, width], in float32. Keys are free of position."""
-    spec = geometry.specs[0]
-    shape = (
-        geometry.layers,
-        spec.planes,
-        spec.kv_heads,
-        correction.knots.vectors,
-        stored_width(spec.width, torch.int8),
-    )
-    if len(correction.table) != np.prod(shape):
+def unpack(correction: Correction, geometry: Geometry, device: torch.device) -> dict[int, Tensor]:
+    """Those tables by layer, in float32. Keys are free of position."""
+    shapes = {
+        layer: (spec.planes, spec.kv_heads, correction.knots.vectors, stored_width(spec.width, torch.int8))
+        for layer, spec in enumerate(geometry.specs)
+        if spec.has_kv
+    }
+    if len(correction.table) != sum(sizes := list(map(math.prod, shapes.values()))):
         raise ModelError("The profile's correction does not fit its knots and the model. Calibrate again.")
-    table = decode(torch.frombuffer(bytearray(correction.table), dtype=torch.int8).view(shape))
-    if not table.isfinite().all():
+    parts = torch.frombuffer(bytearray(correction.table), dtype=torch.int8).split(sizes)
+    tables = {layer: decode(part.view(shape)) for (layer, shape), part in zip(shapes.items(), parts, strict=True)}
+    if not all(table.isfinite().all() for table in tables.values()):
         raise ModelError("The profile's correction is damaged. Calibrate again.")
-    return table.to(device)
+    return {layer: table.to(device) for layer, table in tables.items()}

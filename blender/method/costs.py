@@ -1,6 +1,7 @@
 """Measured load and compute rates, from which `mode: auto` predicts how long each way to the first token takes."""
 
 import random
+import statistics
 import time
 from dataclasses import dataclass
 
@@ -28,6 +29,11 @@ class Rates:
         """At the exact arithmetic's rate. Taking no credit for int8 errs towards exact prefill."""
         return self.pass_seconds + self.row_seconds * rows * (1 + self.key_share * mean_position)
 
+    @property
+    def shared_rows(self) -> int:
+        """Prompts share a pass up to so many rows. With more, each would wait longer than it does for its own turn."""
+        return round(2 * self.pass_seconds / self.row_seconds)
+
     def draft_cost(self, batch: int, position: int) -> float:
         """What a drafted row adds to a decode step of so many sequences, over what each of their tokens costs."""
         row = self.row_seconds * (1 + _DECODE_KEY_COST * self.key_share * position)
@@ -50,11 +56,11 @@ def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
 
     def seconds(rows: int) -> float:
         cache, started = BlockTable.alone(model, rows), time.perf_counter()
-        finish(extend(model, cache, random.Random(0).choices(range(len(model.embedding)), k=rows), 0))
+        finish(extend(cache, random.Random(0).choices(range(len(model.embedding)), k=rows), 0))
         return time.perf_counter() - started
 
     geometry = model.geometry
     rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.max_model_len)
     one, many = min(seconds(1) for _ in range(3)), min(seconds(rows) for _ in range(2))
-    key_share = 2 * geometry.heads * geometry.specs[0].width / geometry.layer_weights
+    key_share = 2 * geometry.heads * statistics.fmean(spec.width for spec in geometry.specs) / geometry.layer_weights
     return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)

@@ -1,23 +1,29 @@
 """KVCOMPUTE: a segment's KV and digests, computed behind the lead-in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from blender.errors import ModelError
 from blender.kvcache.block_table import BlockTable
+from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.stored_form import from_stored, to_stored
 from blender.models.model import Geometry, Model
-from blender.runner import PrefillBatch, extend
+from blender.runner import PrefillRows, Runner, extend, observe_kv
 from blender.specs import BLOCK_TOKENS
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import Work
 from storage.kv.quantization import decode
-from storage.kv.segment import SegmentKV
+from storage.kv.segment import SegmentKV, SegmentShape
+
+T = TypeVar("T")
 
 SEGMENT_TOKENS = 512
+_MOST_SEGMENTS = 8  # in a pass
 _TRIAL_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _ALWAYS_IN_DIGEST = 4
 _MOST_LOST = 0.25  # int8 loses a few hundredths
@@ -28,8 +34,46 @@ def trial_tokens(tokenizer: Tokenizer, geometry: Geometry) -> Tensor:
     return torch.tensor(tokenizer.encode(_TRIAL_TEXT).ids[: geometry.max_model_len // 2])
 
 
+def in_passes(segments: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+    """Consecutive ones that can share a pass, which then takes no longer than that of one full segment."""
+    group: list[T] = []
+    for segment in segments:
+        if group and (len(group) == _MOST_SEGMENTS or sum(map(length, [*group, segment])) > SEGMENT_TOKENS):
+            yield group
+            group = []
+        group.append(segment)
+    if group:
+        yield group
+
+
+class _SegmentRows(PrefillRows):
+    """A segment, and the instruction whose attention picks its digests."""
+
+    def __init__(self, cache: BlockTable, start: int, tokens: Sequence[int], shape: SegmentShape) -> None:
+        super().__init__(cache, torch.tensor(tokens), torch.arange(start, start + len(tokens)))
+        self._start, self._shape = start, shape
+        self._kv: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        self.write(layer, kv)
+        queries, count = self.rotated(layer, queries), self._shape.tokens
+        if kv is not None:
+            peaks = self.scored_attention(layer, queries[:, count:].contiguous())[1][self._start : self._start + count]
+            self._kv[layer] = to_stored(self.model, layer, kv[:, :, :count], self._shape.dtype), peaks
+        return self.attention(layer, queries) if layer < len(self._shape.layers) - 1 else self.stop()
+
+    def segment(self) -> SegmentKV:
+        segment, scores = SegmentKV.blank(self._shape), torch.stack([peaks for _, peaks in self._kv.values()]).cpu()
+        scores[:, :_ALWAYS_IN_DIGEST] = torch.inf
+        chosen = scores.argsort(descending=True, stable=True)[:, : self._shape.digest_tokens].sort().values
+        segment.digest_tokens[list(self._kv)] = chosen.int()
+        for (layer, (kv, _)), own in zip(self._kv.items(), chosen, strict=True):
+            torch.index_select(segment.layer(layer).copy_(kv), 2, own, out=segment.digest(layer))
+        return segment
+
+
 class Precomputer:
-    """It needs no pool, and computes one segment at a time."""
+    """It has a small pool of its own, and computes one pass at a time."""
 
     def __init__(self, model: Model, segment_keys: SegmentKeys) -> None:
         self._model, self._segment_keys, self._recipe = model, segment_keys, segment_keys.recipe
@@ -38,7 +82,7 @@ class Precomputer:
         self._check_dtype()
 
     def _run_lead_in(self, room: int = SEGMENT_TOKENS) -> Work[tuple[BlockTable, int]]:
-        """A cache that holds the lead-in, and its length. Each segment overwrites the slots after it."""
+        """A cache that holds the lead-in, in a pool with room for segments of so many tokens; and its length."""
         tokens: list[int] = []
         if lead_in := self._recipe.lead_in.strip():
             tokenizer = self._model.tokenizer
@@ -46,18 +90,17 @@ class Precomputer:
             # A word after the blank line makes it come out as the tokens that it has inside a prompt.
             tokens = tokenizer.encode(f"{header}{lead_in}\n\nA", controls=True).ids[:-1]
             tokens = tokens[: self._model.geometry.max_model_len // 4]
-        cache = BlockTable.alone(self._model, len(tokens) + room + BLOCK_TOKENS)
+        config, beside = KVCacheConfig(self._model), _MOST_SEGMENTS * (len(self._instruction) + 2 * BLOCK_TOKENS)
+        cache = BlockTable(Pool(config, config.blocks_to_hold(len(tokens) + room + beside)))
         if tokens:
-            yield from extend(self._model, cache, tokens, 0, outputs=0)
+            yield from extend(cache, tokens, 0, outputs=0)
         return cache, len(tokens)
 
     def _check_dtype(self) -> None:
         """The self-check's part for the store. What all tokens have in common is no signal."""
         model, dtype = self._model, self._segment_keys.kv_dtype
-        tokens = trial_tokens(model.tokenizer, model.geometry)
-        rows = PrefillBatch(model, BlockTable.alone(model, len(tokens)), tokens, torch.arange(len(tokens)))
-        for layer in range(model.geometry.layers):
-            kv = rows.write(layer)
+
+        def check(layer: int, kv: Tensor) -> None:
             kept = decode(from_stored(model, layer, to_stored(model, layer, kv, getattr(torch, dtype)))).float()
             signal = (kv.float() - kv.float().mean(2, keepdim=True)).norm(dim=(1, 3)).clamp(min=1e-9)
             if (lost := float(((kept - kv).norm(dim=(1, 3)) / signal).median(dim=1).values.max())) > _MOST_LOST:
@@ -65,25 +108,19 @@ class Precomputer:
                     f"The model {model.name!r} fails its self-check: stored as {dtype}, its KV in layer {layer} loses "
                     f"{lost:.0%} of its signal. Use --kv-dtype {'float16' if dtype == 'int8' else 'float32'}."
                 )
-            rows.advance(layer)
 
-    def compute(self, tokens: Sequence[int]) -> Work[SegmentKV]:
-        model, shape = self._model, self._segment_keys.shape(len(tokens))
-        cache, start = self._behind_lead_in = self._behind_lead_in or (yield from self._run_lead_in())
-        end = start + len(tokens) + len(self._instruction)
-        if end > cache.pool.longest:  # a run that could not be cut
-            cache, start = yield from self._run_lead_in(end - start)
-        rows = PrefillBatch(model, cache, torch.tensor([*tokens, *self._instruction]), torch.arange(start, end))
-        kv, peaks = [], []
-        for layer in range(shape.layers):
-            kv.append(to_stored(model, layer, rows.write(layer)[:, :, : shape.tokens], shape.dtype))
-            queries = rows.queries(layer)
-            peaks.append(rows.attend_and_score(layer, queries[:, shape.tokens :].contiguous())[1])
-            if layer < shape.layers - 1:
-                rows.absorb(layer, rows.attend(layer, queries))
-                yield None
-        whole, scores = torch.stack(kv).cpu(), torch.stack(peaks)[:, start : start + shape.tokens].cpu()
-        scores[:, :_ALWAYS_IN_DIGEST] = torch.inf
-        chosen = scores.argsort(descending=True, stable=True)[:, : shape.digest_tokens].sort().values
-        digests = torch.stack([layer.index_select(2, own) for layer, own in zip(whole, chosen, strict=True)])
-        return SegmentKV(whole, chosen.int(), digests)
+        observe_kv(model, trial_tokens(model.tokenizer, model.geometry), check)
+
+    def compute(self, *segments: Sequence[int]) -> Work[list[SegmentKV]]:
+        """They are one of the groups that `in_passes` makes."""
+        lead_in, start = self._behind_lead_in = self._behind_lead_in or (yield from self._run_lead_in())
+        if (total := sum(map(len, segments))) > 2 * SEGMENT_TOKENS:  # a run that could not be cut
+            lead_in, start = yield from self._run_lead_in(total)
+        with ExitStack() as stack:
+            caches = [stack.enter_context(lead_in.fork(start)) for _ in segments]
+            batch = [
+                _SegmentRows(cache, start, [*tokens, *self._instruction], self._segment_keys.shape(len(tokens)))
+                for cache, tokens in zip(caches, segments, strict=True)
+            ]
+            yield from Runner(total + len(batch) * len(self._instruction)).run(*batch)
+        return [rows.segment() for rows in batch]

@@ -1,7 +1,7 @@
-"""Takes a prompt to its first token: from the prefix cache on, by blending stored segments or by exact prefill."""
+"""Runs a prompt's plan to its first token, by blending stored segments or by exact prefill."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -9,27 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blender.kvcache.block_table import GONE, BlockTable
+from blender.kvcache.block_table import BlockTable
 from blender.kvcache.loader import Loader
 from blender.kvcache.moving import Move, no_positions
-from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch, Provenance
-from blender.kvcache.segment_keys import SegmentKeys
+from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.method.blend import blend
 from blender.method.context import Context
-from blender.method.costs import measure_rates
-from blender.method.planning import Needed, PromptSize, choose_plan, choose_top_up, has_no_safe_blend
-from blender.method.probe import question_of
-from blender.method.remainder import Remainder
+from blender.method.planner import Plan, Planner
 from blender.method.report import Report, Timings, report_spans
-from blender.method.selectors import Selector, choose_tokens, edge_positions, make_selector
-from blender.models.model import Model
-from blender.profile import Profile
+from blender.method.selectors import Selector, choose_tokens, edge_positions
 from blender.prompt import LEAD_TOKENS, Lookup, Needs, Prompt
-from blender.runner import extend
-from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
+from blender.runner import Runner, extend
+from blender.settings import PROBES, BlendPlan, BlendSettings
 from blender.work import Stopwatch, Work
 from storage.errors import DamagedSegmentError
-from storage.kv.disk import read_rate
 from storage.kv.segment_store import SegmentStore
 
 
@@ -48,165 +41,112 @@ class Prefill:
 class Prefiller:
     """Use it from one thread. Several of its prefills may be under way."""
 
-    def __init__(
-        self, model: Model, profile: Profile, store: SegmentStore, segment_keys: SegmentKeys, prefixes: PrefixCache
-    ) -> None:
-        self.model, self.profile, self.rates = model, profile, measure_rates(model, read_rate(store.disk.root))
-        self._store, self._keys, self._prefixes = store, segment_keys, prefixes
-        self._loader = Loader(store, segment_keys, model)
-        self._disk_passed_over = False
+    def __init__(self, planner: Planner, loader: Loader, store: SegmentStore, prefixes: PrefixCache) -> None:
+        self._planner, self._loader, self._store, self._prefixes = planner, loader, store, prefixes
+        self.runner = Runner(planner.rates.shared_rows)
 
     def prefill(
         self, prompt: Prompt, settings: BlendSettings, *, again: Provenance | None = None, room: int = 0
     ) -> Work[Prefill]:
-        """Starts from as much of the prompt as the prefix cache knows. `again` is of an earlier prefill to do alike.
+        """Plans the prompt, and runs the plan. `again` is of an earlier prefill to do alike.
 
         If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
         A segment that proves damaged is discarded, and the prefill starts again with it as a miss.
         """
         yield from self._loader.catch_up()
-        settings = replace(settings, mode="full") if again and again.is_exact else settings
-        cache, damaged = self._prefixes.take(known := self._match(prompt, settings, again)), set[str]()
-        try:
-            cache.reserve(known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
-            while True:
-                try:
-                    return (yield from self._compute(self._remainder(prompt, settings, known, damaged, again), cache))
-                except DamagedSegmentError as error:
-                    self._store.discard(error)
-                    damaged.add(error.key)
-        except BaseException:
-            cache.release()
-            raise
+        damaged = set[str]()
+        while True:
+            plan = self._planner.plan(prompt, settings, again, damaged)
+            try:
+                return (yield from self._run(plan, room))
+            except DamagedSegmentError as error:
+                self._store.discard(error)
+                damaged.add(error.key)
 
-    def expected_rows(self, prompt: Prompt, settings: BlendSettings) -> int:
-        """How many tokens its prefill would compute."""
-        return self._remainder(prompt, settings, self._match(prompt, settings)).rows
-
-    def load_ahead(self, prompt: Prompt, settings: BlendSettings, begun: Iterable[Prompt]) -> None:
+    def load_ahead(self, plan: Plan, begun: Iterable[Prompt]) -> None:
         """Starts to read the segments of the prompt that comes next, once those begun have taken theirs."""
-        if not self._loader.is_ahead_for(prompt) and not any(map(self._loader.holds_for, begun)):
+        if not self._loader.is_ahead_for(plan.whole) and not any(map(self._loader.holds_for, begun)):
             self._loader.drop_ahead()
-            rest = self._remainder(prompt, settings, self._match(prompt, settings))
-            selector = self.selector(rest.plan.selector, prompt) if rest.plan and rest.reused else None
-            self._loader.load_ahead(
-                prompt, rest.lookups if selector else [], selector.first_parts() if selector else []
-            )
+            selector = self._planner.selector(plan.blend.selector, plan.whole) if plan.blend and plan.reused else None
+            lookups, first = (plan.lookups, selector.first_parts()) if selector else ([], [])
+            self._loader.load_ahead(plan.whole, lookups, first)
 
     def drop_ahead(self) -> None:
         self._loader.drop_ahead()
 
-    def selector(self, name: TokenSelectorName, prompt: Prompt) -> Selector:
-        return make_selector(name, self.profile, self.model.geometry, prompt)
-
-    def _match(self, prompt: Prompt, settings: BlendSettings, again: Provenance | None = None) -> PrefixMatch:
-        known = self._prefixes.match(prompt, settings)
-        if again and not again.is_exact:  # what later requests have made of its prefix must not change its answer
-            is_same = np.array_equal(known.provenance.stale, again.stale[again.stale < len(prompt.tokens) - 1])
-            return known if is_same else self._prefixes.longest(prompt.scope, prompt.tokens[: again.exact_until], None)
-        needed = _needed(prompt, known.provenance.stale)
-        # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
-        is_for_another = settings.follows_needs and needed.alike and needed.tokens
-        if is_for_another or has_no_safe_blend(prompt, settings, self.profile):
-            return self._prefixes.match(prompt, replace(settings, mode="full"))
-        return known
-
-    def _remainder(
-        self,
-        whole: Prompt,
-        settings: BlendSettings,
-        known: PrefixMatch,
-        damaged: Collection[str] = (),
-        again: Provenance | None = None,
-    ) -> Remainder:
-        lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
-        if has_no_safe_blend(whole, settings, self.profile):
-            return Remainder(whole, settings, known, prompt, lookups, Move(), None, None, too_alike=True)
-        history = self._prefixes.moved_history(prompt, settings) if whole.spans else Move()
-        size = self._size(prompt, lookups, history)
-        plan = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
-        # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
-        is_open = known.tokens < len(whole.tokens) - 1 and GONE not in known.blocks
-        stale = known.provenance.stale
-        top_up = choose_top_up(settings, len(stale), _needed(whole, stale), self.profile) if is_open else None
-        return Remainder(whole, settings, known, prompt, lookups, history, plan, top_up)
-
-    def _compute(self, rest: Remainder, cache: BlockTable) -> Work[Prefill]:
-        if rest.plan and rest.reused:
-            return (yield from self._blended(rest, rest.plan, cache))
-        size = self._size(rest.prompt, rest.lookups, rest.history)
-        if rest.settings.mode == "auto" and size.disk_bytes and not rest.too_alike:
-            self._disk_passed_over = True
-            if choose_plan(rest.settings, replace(size, disk_bytes=0), self.profile, self.rates):
-                if reserving := self._loader.reserve(rest.lookups):
+    def _run(self, plan: Plan, room: int) -> Work[Prefill]:
+        cache = self._prefixes.take(plan.known)
+        try:
+            cache.reserve(plan.known.tokens, len(plan.whole.tokens) + max(room, LEAD_TOKENS))
+            if not cache.pool.in_cache[plan.history.blocks].all():  # that has just evicted some of it
+                plan = replace(plan, history=Move())
+            if plan.slow_disk:
+                if reserving := self._loader.reserve(plan.lookups):
                     yield reserving
-                self._loader.warm_up([lookup for lookup in rest.lookups if lookup.source == "disk"])
-        return (yield from self._blended(rest, rest.top_up.plan, cache) if rest.top_up else self._exact(rest, cache))
+                self._loader.warm_up([lookup for lookup in plan.lookups if lookup.source == "disk"])
+            return (yield from self._blended(plan, plan.blending, cache) if plan.blending else self._exact(plan, cache))
+        except BaseException:
+            cache.release()
+            raise
 
-    def _blended(self, rest: Remainder, plan: BlendPlan, cache: BlockTable) -> Work[Prefill]:
-        prompt, earlier, started = rest.prompt, rest.known.provenance, time.perf_counter()
-        lookups, history = (rest.lookups, rest.history) if rest.reused else ([], Move())
+    def _blended(self, plan: Plan, how: BlendPlan, cache: BlockTable) -> Work[Prefill]:
+        prompt, earlier, started = plan.prompt, plan.known.provenance, time.perf_counter()
+        lookups, history = (plan.lookups, plan.history) if plan.reused else ([], Move())
         if history:
             history.copy_to(cache)
         if reserving := self._loader.reserve(lookups):
             yield reserving
         # The digest probe saves reading, and the others score stored KV. Without any, there is only the cache to see.
-        name = plan.selector if any(lookup.stored for lookup in lookups) else "full-view"
-        selector, probing, blending = self.selector(name, rest.whole), Stopwatch(), Stopwatch()
-        edges = edge_positions(lookups, self.profile.edges) if plan.ratio else []
-        count = (rest.reusable - rest.reused if rest.reused else 0) + (rest.top_up.tokens if rest.top_up else 0)
-        needs = prompt.needs if plan.by_passage else Needs()
+        name = how.selector if any(lookup.stored for lookup in lookups) else "full-view"
+        selector, probing, computing = self._planner.selector(name, plan.whole), Stopwatch(), Stopwatch()
+        profile = self._planner.profile
+        edges = edge_positions(lookups, profile.edges) if how.ratio else []
+        count = (plan.reusable - plan.reused if plan.reused else 0) + (plan.top_up.tokens if plan.top_up else 0)
+        needs = prompt.needs if how.by_passage else Needs()
         stale = np.union1d(earlier.stale, history.targets)
-        with self.open_context(prompt, lookups, selector, cache, stale if rest.top_up else history.targets) as context:
+        with self.open_context(prompt, lookups, selector, cache, stale if plan.top_up else history.targets) as context:
             opening = time.perf_counter() - started
-            yield from context.compute_prefix(rest.known.tokens)
+            yield from context.compute_prefix(plan.known.tokens)
             scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges, needs.passages))
             chosen = picked.index_fill(0, torch.tensor(edges, dtype=torch.long), True)
-            self._prefixes.make_writable(cache, np.flatnonzero(chosen[: rest.known.tokens]))
+            self._prefixes.make_writable(cache, np.flatnonzero(chosen[: plan.known.tokens]))
             # Edges and the other selectors' tokens are unusual ones, so their error says little about the rest.
-            samples = picked & context.stored & ((self.profile.shift or needs.alike) and plan.selector in PROBES)
-            logits = yield from blending.timed(blend(context, chosen, samples, self.profile.full_layers))
-        timings = Timings(opening + probing.waiting + blending.waiting, probing.running, blending.running)
+            samples = picked & context.stored & ((profile.shift or needs.alike) and how.selector in PROBES)
+            logits = yield from computing.timed(blend(context, chosen, samples))
+        timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
         at = np.flatnonzero(chosen)
-        recomputed: dict[int, float | None] = dict.fromkeys(() if rest.reused else _stored(rest.lookups))
+        recomputed: dict[int, float | None] = dict.fromkeys(() if plan.reused else _stored(plan.lookups))
         recomputed.update(zip(at.tolist(), scores[at].nan_to_num().tolist(), strict=True))
         stale = np.setdiff1d(np.union1d(stale, np.flatnonzero(context.stored)), at)
-        provenance = Provenance(earlier.approximate_from(prompt.prefix), plan, stale)
-        rows = prompt.prefix - rest.known.tokens + int((chosen | context.fresh).sum())
-        return self._done(rest, cache, logits, provenance, plan, recomputed, rows, timings)
+        provenance = Provenance(earlier.approximate_from(prompt.prefix), how, stale)
+        rows = prompt.prefix - plan.known.tokens + int((chosen | context.fresh).sum())
+        return self._done(plan, cache, logits, provenance, how, recomputed, rows, timings)
 
-    def _exact(self, rest: Remainder, cache: BlockTable) -> Work[Prefill]:
-        watch, start, end = Stopwatch(), rest.known.tokens, len(rest.prompt.tokens)
-        logits = yield from watch.timed(extend(self.model, cache, rest.prompt.tokens[start:], start))
+    def _exact(self, plan: Plan, cache: BlockTable) -> Work[Prefill]:
+        watch, start, end = Stopwatch(), plan.known.tokens, len(plan.prompt.tokens)
+        logits = yield from watch.timed(extend(cache, plan.prompt.tokens[start:], start, runner=self.runner))
         if watch.paused < watch.running / 20:  # on a GPU, this work goes on during a pause
-            self.rates.observe_compute(end - start, (end + start) / 2, watch.running)
-        provenance, timings = rest.known.provenance, Timings(blend=watch.running)
-        plan = provenance.plan or rest.plan
-        recomputed = dict.fromkeys(_stored(rest.lookups) if plan else range(start, end))
-        return self._done(rest, cache, logits, provenance, plan, recomputed, end - start, timings)
+            self._planner.rates.observe_compute(end - start, (end + start) / 2, watch.running)
+        provenance, timings = plan.known.provenance, Timings(blend=watch.running)
+        how = provenance.plan or plan.blend
+        recomputed = dict.fromkeys(_stored(plan.lookups) if how else range(start, end))
+        return self._done(plan, cache, logits, provenance, how, recomputed, end - start, timings)
 
     def _done(
         self,
-        rest: Remainder,
+        plan: Plan,
         cache: BlockTable,
         logits: Tensor,
         provenance: Provenance,
-        plan: BlendPlan | None,
+        how: BlendPlan | None,
         recomputed: Mapping[int, float | None],
         rows: int,
         timings: Timings,
     ) -> Prefill:
-        known, exact = rest.known, provenance.is_exact and cache.pool.config.dtype != torch.int8
-        spans = report_spans(rest.whole, rest.lookups, recomputed, blending=plan is not None)
-        report = Report(plan, rest.reason, exact, known.tokens, len(rest.whole.tokens) - rows, spans, timings)
+        known, exact = plan.known, provenance.is_exact and cache.pool.config.dtype != torch.int8
+        spans = report_spans(plan.whole, plan.lookups, recomputed, blending=how is not None)
+        report = Report(how, plan.reason, exact, known.tokens, len(plan.whole.tokens) - rows, spans, timings)
         return Prefill(cache, logits, report, provenance, known.tokens if known.provenance.plan else 0)
-
-    def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self._keys.key(prompt.scope, span.segment) for span in prompt.spans]
-        return [
-            Lookup(span, key, "miss" if key in damaged or not span.matched else self._store.locate(key))
-            for span, key in zip(prompt.spans, keys, strict=True)
-        ]
 
     @contextmanager
     def open_context(
@@ -221,34 +161,11 @@ class Prefiller:
         hits, stale = [lookup for lookup in lookups if lookup.stored], no_positions() if stale is None else stale
         with self._loader.load(hits, selector.first_parts()) as loading:
             staging = self._loader.stage(hits, loading)
-            yield Context(self.model, prompt, cache, hits, loading, staging, self.profile, stale)
+            yield Context(self.runner, prompt, cache, hits, loading, staging, self._planner.profile, stale)
             self._loader.finish(loading)
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)
-        self.rates.observe_load(loading.bytes_read, loading.seconds_reading)
-
-    def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
-        on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}
-        return PromptSize(
-            prompt=len(prompt.tokens),
-            prefix=prompt.prefix,
-            stored=sum(len(lookup.stored) for lookup in lookups) + len(history),
-            question=len(question_of(prompt, self.model.geometry.max_model_len)[0]),
-            disk_bytes=sum(self._keys.shape(tokens).file_bytes for tokens in on_disk.values()),
-            layers=self.model.geometry.layers,
-            edges=len(edge_positions(lookups, self.profile.edges)),
-            needed=_needed(prompt, _stored(lookups)),
-        )
-
-    def refresh_rates(self) -> None:
-        """For idle time, on any thread. `auto` reads nothing from a disk that seems slow, so it never learns better."""
-        if self._disk_passed_over:
-            self.rates.disk_bytes_per_second = read_rate(self._store.disk.root)
-            self._disk_passed_over = False
-
-
-def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:
-    return Needed(len(set(prompt.needs.positions).intersection(among)), prompt.needs.alike)
+        self._planner.rates.observe_load(loading.bytes_read, loading.seconds_reading)
 
 
 def _stored(lookups: Sequence[Lookup]) -> Iterator[int]:

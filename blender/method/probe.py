@@ -4,17 +4,17 @@ The question never sees a token that has no KV yet.
 """
 
 from collections.abc import Collection
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blender.method.context import Context
+from blender.method.context import Context, ContextRows
 from blender.models.model import Geometry
 from blender.prompt import LEAD_TOKENS, Prompt
-from blender.runner import PrefillBatch
 from blender.work import Work
-from storage.kv.segment import DIGEST_PARTS, layer_parts
+from storage.kv.segment import DIGEST_PARTS
 
 
 def question_of(prompt: Prompt, max_model_len: int) -> tuple[Tensor, Tensor]:
@@ -27,13 +27,6 @@ def question_of(prompt: Prompt, max_model_len: int) -> tuple[Tensor, Tensor]:
     return torch.tensor(taken), torch.tensor([*range(start, start + lead), *(at + lead for at in taken[lead:])])
 
 
-def _start(context: Context) -> tuple[PrefillBatch, Tensor]:
-    """The question's rows, and which positions they must not see: [positions]."""
-    taken, positions = question_of(context.prompt, context.model.geometry.max_model_len)
-    absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
-    return context.rows_at(taken, positions), absent.index_fill(0, positions, False).to(context.model.kernels.device)
-
-
 def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
     """The layers that see so many tokens back, or if none does, those that see the furthest.
 
@@ -43,38 +36,43 @@ def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
     return tuple(layer for layer, sight in enumerate(sights) if sight == max(sights))
 
 
-def probe_full_view(context: Context, scoring_layers: Collection[int]) -> Work[Tensor]:
-    """[scoring layers, prompt tokens], in layer order."""
-    (rows, absent), scores = _start(context), []
-    last = max(scoring_layers)
-    for layer in range(last + 1):
-        yield None
-        rows.write(layer)
-        yield from context.layer_arrival(layer)
-        context.place(layer)
-        if layer not in scoring_layers:
-            rows.advance(layer, absent)
-            continue
-        attended, peaks = rows.attend_and_score(layer, rows.queries(layer), absent)
-        scores.append(peaks)
-        if layer < last:
-            rows.absorb(layer, attended)
-    return torch.stack(scores)[:, : len(context.stored)].cpu()
+class FullViewProbe(ContextRows):
+    def __init__(self, context: Context, scoring_layers: Collection[int]) -> None:
+        taken, positions = question_of(context.prompt, context.model.geometry.max_model_len)
+        super().__init__(context, taken, positions)
+        absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
+        self._absent = absent.index_fill(0, positions, False).to(self.pool.device)
+        self._scoring, self._last, self._scores = scoring_layers, max(scoring_layers), list[Tensor]()
+
+    def run(self) -> Work[Tensor]:
+        """[scoring layers, prompt tokens], in layer order."""
+        yield from self.context.runner.run(self)
+        return torch.stack(self._scores)[:, : len(self.context.stored)].cpu()
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        self.write(layer, kv)
+        self.context.place(layer)
+        if layer not in self._scoring:
+            return self.attention(layer, self.rotated(layer, queries), self._absent)
+        attended, peaks = self.scored_attention(layer, self.rotated(layer, queries), self._absent)
+        self._scores.append(peaks)
+        return attended if layer < self._last else self.stop()
 
 
-def probe_digests(context: Context, scoring_layers: Collection[int]) -> Work[Tensor]:
-    """[scoring layers, prompt tokens], in layer order. It reads the digests and the scoring layers' keys, no more."""
-    (rows, absent), scores = _start(context), []
-    last = max(scoring_layers)
-    for layer in range(last + 1):
-        yield None
-        rows.write(layer)
-        if layer in scoring_layers:
-            yield from context.arrival(*layer_parts(layer, 1))
-            context.place_keys(layer)
-            scores.append(rows.attend_and_score(layer, rows.queries(layer), absent)[1])
-        if layer < last:
-            yield from context.arrival(*DIGEST_PARTS)
-            left_out = context.place_digests(layer)
-            rows.advance(layer, absent | pad(left_out, (0, len(absent) - len(left_out))))
-    return torch.stack(scores)[:, : len(context.stored)].cpu()
+class DigestProbe(FullViewProbe):
+    """It reads the digests and the scoring layers' keys, no more."""
+
+    def pending(self) -> Future[None] | None:
+        keys = self.context.pending_layer(self.layer, 1) if self.layer in self._scoring else None
+        return keys or self.context.pending(*DIGEST_PARTS)
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        self.write(layer, kv)
+        queries = self.rotated(layer, queries)
+        if layer in self._scoring:
+            self.context.place_keys(layer)
+            self._scores.append(self.scored_attention(layer, queries, self._absent)[1])
+        if layer == self._last:
+            return self.stop()
+        left_out = self.context.place_digests(layer)
+        return self.attention(layer, queries, self._absent | pad(left_out, (0, len(self._absent) - len(left_out))))

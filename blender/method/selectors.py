@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from blender.method.context import Context
-from blender.method.probe import probe_digests, probe_full_view, seeing_layers
+from blender.method.context import Context, ContextRows
+from blender.method.probe import DigestProbe, FullViewProbe, seeing_layers
 from blender.models.model import Geometry
 from blender.profile import Edges, Profile
 from blender.prompt import LEAD_TOKENS, Lookup, Prompt
@@ -33,7 +33,7 @@ class FullView(Selector):
     layers: tuple[int, ...]
 
     def score(self, context: Context) -> Work[Tensor]:
-        return (yield from probe_full_view(context, self.layers)).mean(0)
+        return (yield from FullViewProbe(context, self.layers).run()).mean(0)
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Digest(Selector):
     """After QCFuse: the question's attention in the scoring layers, having seen only digests on the way there."""
 
     scoring_layers: tuple[int, ...]
+    geometry: Geometry
 
     def first_parts(self) -> list[str]:
-        return [*DIGEST_PARTS, *(layer_parts(layer, 1)[0] for layer in sorted(self.scoring_layers))]
+        owners = sorted(set(map(self.geometry.owner, self.scoring_layers)))
+        return [*DIGEST_PARTS, *(layer_parts(layer, 1)[0] for layer in owners)]
 
     def score(self, context: Context) -> Work[Tensor]:
-        return (yield from probe_digests(context, self.scoring_layers)).mean(0)
+        return (yield from DigestProbe(context, self.scoring_layers).run()).mean(0)
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,23 @@ class Deviation(Selector):
     """After CacheBlend: how far fresh values are from stored ones in the first layer that depends on the context."""
 
     def score(self, context: Context) -> Work[Tensor]:
-        layer, length = min(1, context.model.geometry.layers - 1), len(context.stored)
-        rows = context.rows(context.stored | context.fresh)
-        for earlier in range(layer):
-            rows.write(earlier)
-            rows.advance(earlier)
-            yield None
-        yield from context.layer_arrival(layer)
+        yield from context.runner.run(rows := _DeviationRows(context, (context.stored | context.fresh).nonzero()[:, 0]))
+        return rows.scores
+
+
+class _DeviationRows(ContextRows):
+    scores: Tensor
+
+    def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
+        if layer < min(1, self.model.geometry.cached_layers - 1):
+            return super().attend(layer, queries, kv)
+        context, length = self.context, len(self.context.stored)
         context.place(layer)
         stored = context.cache.read(layer, length)[-1].float()
-        rows.write(layer)
+        self.write(layer, kv)
         context.exact_layers = layer + 1
-        return (context.cache.read(layer, length)[-1] - stored).square().sum((0, 2)).cpu()
+        self.scores = (context.cache.read(layer, length)[-1] - stored).square().sum((0, 2)).cpu()
+        return self.stop()
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ def make_selector(name: TokenSelectorName, profile: Profile, geometry: Geometry,
     depth = profile.probe_layers or geometry.layers
     selectors: dict[TokenSelectorName, Selector] = {
         "full-view": FullView(tuple(layer for layer in seeing if layer < depth) or seeing[:1]),
-        "digest": Digest(tuple(scoring)),
+        "digest": Digest(tuple(scoring), geometry),
         "deviation": Deviation(),
         "leading": Leading(),
     }

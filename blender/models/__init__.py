@@ -1,1 +1,1 @@
-"""A loaded model: its weights, its layers and its tokenizer."""
+"""A model as the kernels run it: a file for each family, and the layers that they share."""

@@ -1,11 +1,12 @@
 """A model's weights, arranged for a set of kernels."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
-from blender.kernels.interface import Embedding, Kernels, Linear, Rotation, Scoring
-from blender.models.sublayers import Attention, FeedForward
+from blender.kernels.interface import Embedding, Kernels, Linear
+from blender.models.layers import DecoderLayer
 from blender.settings import Sampling
 from blender.specs import CacheSpec
 from blender.tokenizer.tokenizer import Tokenizer
@@ -13,27 +14,29 @@ from blender.tokenizer.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Geometry:
+    """What is known of a model before it is built."""
+
     specs: tuple[CacheSpec, ...]
-    """One for each layer. They differ in nothing but their sliding windows."""
+    """One for each layer."""
     heads: int
     max_model_len: int
     """The most tokens that a sequence may have."""
     layer_weights: int
     """How many a token meets in a layer."""
+    has_key_bias: bool = False
 
     @property
     def layers(self) -> int:
         return len(self.specs)
 
+    @cached_property
+    def cached_layers(self) -> int:
+        """How many a token must go through to leave all its KV. Any later ones share that of earlier ones."""
+        return 1 + max(layer for layer, spec in enumerate(self.specs) if spec.source is None)
 
-@dataclass(frozen=True)
-class Layer:
-    attention: Attention
-    rotation: Rotation | None
-    scoring: Scoring
-    feed_forward: FeedForward
-    key_bias: Tensor | None
-    """[kv_heads, 1, width] in float32, if one is added to the keys just before their rotation."""
+    def owner(self, layer: int) -> int:
+        """The layer whose cache this one reads, which as a rule is itself."""
+        return layer if (source := self.specs[layer].source) is None else source
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Model:
     geometry: Geometry
     embedding: Embedding
     embedding_scale: float
-    layers: tuple[Layer, ...]
+    layers: tuple[DecoderLayer, ...]
     head: Linear
     logit_cap: float | None
     stop_tokens: frozenset[int]
@@ -58,6 +61,11 @@ class Model:
     """Whether the layers can compute in int8. Unless their weights are quantised, they hold a second copy for it."""
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """[tokens] -> [tokens, features]."""
-        state = self.embedding[tokens.to(self.kernels.device)].to(self.kernels.activations)
+        """[tokens] on the device -> [tokens, features]."""
+        state = self.embedding[tokens].to(self.kernels.activations)
         return state if self.embedding_scale == 1 else state.mul_(self.embedding_scale)
+
+    def logits(self, state: Tensor) -> Tensor:
+        """[rows, features] -> [rows, vocabulary], in float32."""
+        logits, cap = self.head(state).float(), self.logit_cap
+        return cap * (logits / cap).tanh() if cap else logits

@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from blender.gguf.config import config_of
-from blender.gguf.file import FLOAT_TYPES, GgufFile, is_gguf
+from blender.gguf.file import FLOAT_TYPES, GgufFile, open_gguf
 from blender.sizing import families
 from blender.sizing.caches import AttentionCache, Cache, RecurrentState
 from blender.sizing.config import Config, read_config
@@ -66,7 +66,7 @@ class MemoryPlan:
 
 def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     """`model` is a config file, a folder, a GGUF file or a hub name."""
-    file = GgufFile(model) if is_gguf(model) else None
+    file = open_gguf(model)
     whole = Config(config_of(file)) if file else read_config(model)
     config, family = families.decoder_of(whole)
     kinds = families.layer_kinds(config, family)

@@ -12,7 +12,7 @@ import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from blender.errors import ModelError, loading
-from blender.gguf.file import GgufFile, is_gguf
+from blender.gguf.file import GgufFile, open_gguf
 from blender.hub import go_offline_if_unreachable
 from blender.tokenizer.detokenizer import Detokenizer
 from blender.tokenizer.gguf_tokenizer import read_tokenizer
@@ -35,12 +35,12 @@ class Tokenizer:
     A control token is a special one, or an added one that the chat template writes, such as Qwen's <tool_call>.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, file: GgufFile | None = None) -> None:
+        """`file` is for a GGUF file that is open already."""
         go_offline_if_unreachable(name)
         with loading(name):
-            self._source = (
-                read_tokenizer(GgufFile(name)) if is_gguf(name) else transformers.AutoTokenizer.from_pretrained(name)
-            )
+            file = file or open_gguf(name)
+            self._source = read_tokenizer(file) if file else transformers.AutoTokenizer.from_pretrained(name)
             definition = json.loads(self._source.backend_tokenizer.to_str())
         if not self._source.chat_template:
             raise ModelError(f"The model {name!r} has no chat template. Use its instruction-tuned version.")
@@ -69,9 +69,9 @@ class Tokenizer:
         self.start_tokens: list[int] = sample.ids[: sample.special_tokens_mask.index(0)] if sample.ids else []
         """What the tokenizer puts before a text that has no chat template."""
         # llama.cpp adds it to a chat too, so a GGUF file's template may count on that.
-        self._opening = "".join(map(self.piece, self.start_tokens)) if is_gguf(name) else ""
+        self._opening = "".join(map(self.piece, self.start_tokens)) if file else ""
         is_added = self._opening not in template and "bos_token" not in template
-        self.has_unusual_start = is_gguf(name) and (is_added or not str(self._source.eos_token).isascii())
+        self.has_unusual_start = file is not None and (is_added or not str(self._source.eos_token).isascii())
         """Whether it is a GGUF file's whose template lacks the start token, or whose control tokens are not ASCII."""
         byte_level = "ByteLevel" in json.dumps(definition["decoder"])
         self._bytes = {character: byte for byte, character in bytes_to_unicode().items()} if byte_level else None

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from blender.engine.request import Request
-from blender.engine.runtime import ModelInfo
-from blender.engine.sampling import Logits, log_probs
 from blender.method.report import Report
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
 from blender.tokenizer.template_habits import TAGS_OF
-from service.answers.channel import Channel
+from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.reasoning import ReasoningParser, Thinking
+from service.answers.relay import End, Event, Relay
 from service.answers.text_stream import TextStream
-from service.answers.tool_calls import Calling, Parser, ToolCall, parser_for
+from service.answers.tool_calls import Calling, ToolCall, parser_for
 from service.engine import EngineClient
 from service.errors import RequestError
 
@@ -88,116 +87,80 @@ async def answer(
     So does a delta that the caller holds for `send_timeout` seconds. `done` is called, perhaps more than once, when the
     engine has no more to do for it, which may be long before the last delta is read.
     """
-    channel = Channel[Delta](engine.thread.wake)
-    relay, finishes = _Relay(engine.info, query, channel, done), list[Finish]()
+    relay = Relay(engine.thread.wake, len(query.prompts), query.choices, query.top_log_probs, done)
+    info, readers, finishes = engine.info, dict[int, _Reader](), list[Finish]()
 
     def drop() -> None:
         message = f"The stream was not read for {send_timeout:g} s (--send-timeout-seconds)."
-        channel.close(RequestError(message, status=408, code="stream_not_read"))
+        relay.close(RequestError(message, status=408, code="stream_not_read"))
         done()
 
-    restriction = (
-        await asyncio.to_thread(engine.info.restrictor.restrict, query.rules) if query.rules.restrict else None
-    )
+    restriction = await asyncio.to_thread(info.restrictor.restrict, query.rules) if query.rules.restrict else None
     submitted, loop = time.perf_counter(), asyncio.get_running_loop()
-    engine.thread.submit(Request(list(query.prompts), query.blend, query.sampling, query.choices, relay, restriction))
+    engine.thread.submit(
+        Request(list(query.prompts), query.blend, query.sampling, query.choices, relay, restriction, query.rules.ends)
+    )
     try:
         while len(finishes) < len(query.prompts) * query.choices:
-            delta = await channel.receive()
-            finishes += [delta.finish] if delta.finish else []
-            timer = loop.call_later(send_timeout, drop)
-            try:
-                yield delta
-            finally:
-                timer.cancel()
+            event = await relay.receive()
+            if event.choice not in readers:
+                readers[event.choice] = _Reader(info.tokenizer, query, event.choice)
+            deltas = (reader := readers[event.choice]).read(event)
+            if reader.is_cut:
+                relay.stop(event.choice, reader.tokens)
+            for delta in deltas:
+                finishes += [delta.finish] if delta.finish else []
+                timer = loop.call_later(send_timeout, drop)
+                try:
+                    yield delta
+                finally:
+                    timer.cancel()
     finally:
-        channel.close()
+        relay.close()
     reports = [report for _, report in sorted(relay.reports.items())]
     times = (relay.begun - submitted, relay.first_sent - query.arrived, relay.last_sent - query.arrived)
-    yield Ending(reports, finishes, relay.tokens, *times, relay.reasoning_tokens)
+    tokens, thought = sum(one.tokens for one in readers.values()), sum(one.reasoning_tokens for one in readers.values())
+    yield Ending(reports, finishes, tokens, *times, thought)
 
 
-@dataclass
-class _Text:
-    stream: TextStream
-    thoughts: ReasoningParser
-    parser: Parser | None
-    stopped: bool = False
+class _Reader:
+    """Turns a choice's tokens into deltas. The engine may have sent some more before it hears that they are cut."""
 
-    @property
-    def calls(self) -> int:
-        return self.parser.count if self.parser else 0
-
-
-class _Relay:
-    """Turns a request's tokens into deltas, on the engine's thread."""
-
-    def __init__(self, model: ModelInfo, query: Query, channel: Channel[Delta], done: Callable[[], object]) -> None:
-        self._model, self._query, self._channel, self._done = model, query, channel, done
-        self._texts: dict[int, _Text] = {}
-        self._unfinished = len(query.prompts) * query.choices
-        self.reports: dict[int, Report] = {}
-        self.tokens = self.reasoning_tokens = 0
-        self.begun = self.first_sent = self.last_sent = 0.0
-
-    @property
-    def cancelled(self) -> bool:
-        return self._channel.closed
-
-    @property
-    def paused(self) -> bool:
-        return self._channel.is_full
-
-    def begin(self) -> None:
-        self.begun = self.begun or time.perf_counter()
-
-    def prefilled(self, prompt: int, report: Report) -> None:
-        query, self.reports[prompt] = self._query, report
-        before, calling = query.prompts[prompt].tokens[-4:] if query.parsing.continues else (), query.parsing.calling
+    def __init__(self, tokenizer: Tokenizer, query: Query, choice: int) -> None:
+        self._tokenizer, self._ends, self._choice = tokenizer, query.rules.ends, choice
+        before = query.prompts[choice // query.choices].tokens[-4:] if query.parsing.continues else ()
+        calling = query.parsing.calling
         tags = TAGS_OF[calling.form] if calling and calling.form != "bare" else ()
-        for choice in range(prompt * query.choices, (prompt + 1) * query.choices):
-            stream = TextStream(self._model.tokenizer, query.stops, before, tags, query.rules.min_tokens)
-            self._texts[choice] = _Text(
-                stream, ReasoningParser(query.parsing.thinking), parser_for(calling) if calling else None
-            )
+        self._stream = TextStream(tokenizer, query.stops, before, tags, query.rules.min_tokens)
+        self._thoughts, self._parser = ReasoningParser(query.parsing.thinking), parser_for(calling) if calling else None
+        self._one_call = bool(calling and not calling.parallel)
+        self.tokens = self.reasoning_tokens = 0
 
-    def token(self, choice: int, token: int, logits: Logits) -> bool:
-        text, query, calling = self._texts[choice], self._query, self._query.parsing.calling
+    @property
+    def _calls(self) -> int:
+        return self._parser.count if self._parser else 0
+
+    @property
+    def is_cut(self) -> bool:
+        """By a stop string, or by the one call that is allowed."""
+        return self._stream.stopped or (self._one_call and self._calls > 0)
+
+    def read(self, event: Event) -> list[Delta]:
+        if isinstance(event, End):
+            last = self._delta(self._stream.finish(), final=True)
+            reason = "stop" if self.is_cut else event.reason
+            finish = Delta(self._choice, finish="tool_calls" if reason == "stop" and self._calls else reason)
+            return [finish] if last.is_empty else [last, finish]
+        if self.is_cut:
+            return []
         self.tokens += 1
-        if token in query.rules.ends:
-            text.stopped = True
-        else:
-            ranked = [] if query.top_log_probs is None else log_probs(logits, token, query.top_log_probs)
-            spelled = [(self._model.tokenizer.spelling(found), value) for found, value in ranked]
-            was_thinking = text.thoughts.is_inside
-            self._emit(replace(self._delta(choice, text.stream.add(token)), log_probs=spelled))
-            self.reasoning_tokens += was_thinking or text.thoughts.is_inside
-            text.stopped = text.stream.stopped or bool(text.calls and calling and not calling.parallel)
-        return not text.stopped
+        if event.token in self._ends:
+            return []
+        was_thinking, delta = self._thoughts.is_inside, self._delta(self._stream.add(event.token))
+        self.reasoning_tokens += was_thinking or self._thoughts.is_inside
+        return [replace(delta, log_probs=[(self._tokenizer.spelling(token), own) for token, own in event.log_probs])]
 
-    def end(self, choice: int, *, sparse: bool) -> None:
-        text, prompt = self._texts[choice], choice // self._query.choices
-        if sparse:
-            self.reports[prompt] = replace(self.reports[prompt], exact=False)
-        if not (last := self._delta(choice, text.stream.finish(), final=True)).is_empty:
-            self._emit(last)
-        stopped = text.stopped or text.stream.stopped
-        self._emit(Delta(last.choice, finish="length" if not stopped else "tool_calls" if text.calls else "stop"))
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._channel.call(self._done)
-
-    def fail(self, error: Exception) -> None:
-        self._channel.send(error)
-        self._channel.call(self._done)
-
-    def _delta(self, choice: int, text: str, *, final: bool = False) -> Delta:
-        own = self._texts[choice]
-        reasoning, text = own.thoughts.add(text, final=final)
-        text, calls = own.parser.add(text, final=final) if own.parser else (text, [])
-        return Delta(choice, text, calls, reasoning=reasoning)
-
-    def _emit(self, delta: Delta) -> None:
-        self.last_sent = time.perf_counter()
-        self.first_sent = self.first_sent or self.last_sent
-        self._channel.send(delta)
+    def _delta(self, text: str, *, final: bool = False) -> Delta:
+        reasoning, text = self._thoughts.add(text, final=final)
+        text, calls = self._parser.add(text, final=final) if self._parser else (text, [])
+        return Delta(self._choice, text, calls, reasoning=reasoning)

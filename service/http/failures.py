@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from blender.errors import EngineStoppedError, RulesError
-from service.errors import RequestError
+from service.errors import RequestError, engine_stopped
 from storage.errors import NameTooLongError, StoreError, StoreFullError, UserError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -40,7 +40,7 @@ def as_refusal(error: Exception) -> RequestError:
         case HTTPException():
             return RequestError(f"{error.detail}.", status=error.status_code)
         case EngineStoppedError():
-            return RequestError("The engine has stopped.", status=503, code="engine_stopped")
+            return engine_stopped()
         case RulesError():
             return RequestError(str(error), code="invalid_value")
         case NameTooLongError():

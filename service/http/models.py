@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from fastapi import Depends, Request
 from pydantic import BaseModel, Field, model_validator
 
-from service.errors import RequestError, no_model
+from service.errors import RequestError, no_model, no_token
 from service.http.body import guarded_router
 from service.http.chat import Chat, check_counts
 from service.http.chat_request import ChatMessage, ChatRequest
@@ -117,6 +117,6 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
         _served(state, body.model)
     tokenizer = state.engine.info.tokenizer
     if (highest := max(body.tokens, default=0)) >= tokenizer.size:
-        raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param="tokens")
+        raise no_token(highest, "tokens")
     with state.worker.queries.place(request.state.tenant):
         return Detokenized(prompt=await asyncio.to_thread(tokenizer.decode, body.tokens, controls=True))

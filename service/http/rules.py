@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from blender.engine.runtime import ModelInfo
 from blender.settings import Rules
-from service.errors import RequestError
+from service.errors import no_token
 from service.http.requests import QueryRequest, unsupported
 
 
 def check_token_ids(ids: Iterable[int], model: ModelInfo, param: str) -> None:
     """A tokenizer may know tokens that the model has no row for. On a GPU, one would fail all later requests."""
     if (highest := max(ids, default=0)) >= model.vocabulary:
-        raise RequestError(f"The token id {highest} is not in the model's vocabulary.", param=param)
+        raise no_token(highest, param)
 
 
 def rules_of(body: QueryRequest, model: ModelInfo, grammar: str | None) -> Rules:

@@ -74,7 +74,7 @@ class JobRunner:
             return
         count, idle = self._catalog.jobs.set_attempts, True
 
-        async def progressed() -> None:
+        async def progressed(_: int) -> None:
             nonlocal idle
             if idle:
                 await self._write(count, step, step.attempts + 1)
@@ -82,7 +82,8 @@ class JobRunner:
 
         async def work() -> None:
             if await self._write(self._catalog.jobs.is_wanted, step):  # an earlier cancel found no attempt to stop
-                await self._ingestor.complete(writer, step.document, progressed)
+                following = () if self._poll_seconds else step.following  # other replicas take those
+                await self._ingestor.take_step(writer, step.document, following, progressed)
 
         writer, self._outlived = self._ingestor.collection(step.scope, step.collection), (step.number, step.position)
         await self._write(count, step, step.attempts + _WITHOUT_PROGRESS)

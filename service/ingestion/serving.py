@@ -1,45 +1,25 @@
 """A server's ways to precompute documents and enter them in the catalog."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import copy_context
-from functools import partial
+from collections.abc import Sequence
 from itertools import islice
-from typing import ParamSpec, TypeVar
-from weakref import WeakValueDictionary
 
+from blender.method.precompute import in_passes
 from service.engine import EngineClient
 from service.errors import RequestError
-from service.ingestion.embedding import Embedding
-from service.ingestion.entries import CollectionWriter, CutDocument, distinct, segments_of
-from storage.allocator import returning_large_blocks
-from storage.catalog.catalog import Catalog, SegmentRow
+from service.ingestion.committing import Committer, Progress
+from service.ingestion.entries import CollectionWriter, CutDocument, distinct
+from storage.catalog.catalog import Catalog
 from storage.document import Document
-from storage.errors import NameTooLongError, StoreError, StoreFullError
 from storage.keys import Scope
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_WRITING_THREADS = 64
 _CUT_AT_ONCE = 256
+_SHORT_BYTES = 1024  # of a job's documents that may share a pass
 
 
-class Ingestor:
-    """Use it on the event loop. The engine computes, and threads of the ingestor's own store the results."""
-
+class Ingestor(Committer):
     def __init__(self, engine: EngineClient, catalog: Catalog) -> None:
-        self.engine, self.catalog = engine, catalog
-        self.embedding = Embedding(engine, self.write)
-        self._threads = ThreadPoolExecutor(_WRITING_THREADS, "kvblend-write")
-        self._computing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
-
-    async def write(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """For all that may wait for the store's lock, which must not use up the threads that parse requests."""
-        call = returning_large_blocks()(partial(function, *args, **kwargs))
-        return await asyncio.wrap_future(self._threads.submit(copy_context().run, call))
+        super().__init__(engine, catalog)
+        self.engine = engine
 
     def collection(self, scope: Scope, name: str) -> CollectionWriter:
         return CollectionWriter(self.catalog, self.engine.prompts, self.engine.info.segment_keys, scope, name)
@@ -47,57 +27,34 @@ class Ingestor:
     async def ingest(
         self, writer: CollectionWriter, documents: Sequence[Document], max_tokens: int
     ) -> list[CutDocument]:
-        """Returns an entry for each of `documents` once all are durable. Until then, queries see none of them."""
+        """Returns an entry for each of `documents` once all are durable."""
         ids, named = await self.write(distinct, documents)
-        entries = await self.write(_cut_all, writer, named, max_tokens)
-        segments = segments_of(entries)
-        try:
-            with self.catalog.disk.filling():
-                await self._precompute(writer, segments.values(), awaited=True)
-                passages = await self.write(writer.put, entries)
-        except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
-            await self.write(self.catalog.disk.abandon, segments)
-            raise
-        with suppress(StoreError):
-            await self._precompute(writer, (await self.write(writer.lost, entries)).values(), awaited=True)
-        await self.embedding.fill(passages, awaited=True)
+        await self.put(writer, entries := await self.write(_cut_all, writer, named, max_tokens))
         by_id = {entry.document.id: entry for entry in entries}
         return [by_id[name] for name in ids]
 
-    async def complete(self, writer: CollectionWriter, name: str, progressed: Callable[[], Awaitable[None]]) -> None:
-        """Precomputes a document whose text is stored. `progressed` is called after each new segment."""
+    async def take_step(self, writer: CollectionWriter, name: str, following: Sequence[str], told: Progress) -> None:
+        """Completes a job's document. If it is short, it shares its pass with the short ones that follow."""
         catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
         if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
             raise RequestError("The document was deleted before its turn came.")
+        entry, rows = CutDocument(document, []), writer.rows(document)
         try:
-            entry = await self._cut(writer, document)
+            # A few segments at a time, so that cancelling the job stops it. A long text takes a minute.
+            while some := await self.write(lambda: list(islice(rows, _CUT_AT_ONCE))):
+                entry.rows.extend(some)
         except BaseException:  # the KV of a text that it replaced must not stay
             self._threads.submit(catalog.claim, *place, document, ())
             raise
-        await self.write(catalog.claim, *place, document, entry.segments)
-        for row in entry.segments.values():
-            if await self._precompute(writer, [row], awaited=False):
-                await progressed()
-        await self.embedding.fill(await self.write(catalog.complete, *place, document, entry.rows), awaited=False)
 
-    async def _cut(self, writer: CollectionWriter, document: Document) -> CutDocument:
-        """A few segments at a time, so that cancelling the job stops it. A long text takes a minute."""
-        entry, rows = CutDocument(document, []), writer.rows(document)
-        while some := await self.write(lambda: list(islice(rows, _CUT_AT_ONCE))):
-            entry.rows.extend(some)
-        return entry
+        def ahead() -> list[CutDocument]:
+            if len(document.text) > _SHORT_BYTES or not writer.missing([entry]):
+                return []
+            short = [own for own, size in catalog.sizes(*place, following).items() if size <= _SHORT_BYTES]
+            entries = [entry, *map(writer.cut, catalog.get(*place, short).values())]
+            return next(in_passes(entries, lambda one: one.tokens))[1:]
 
-    async def _precompute(self, writer: CollectionWriter, rows: Iterable[SegmentRow], *, awaited: bool) -> int:
-        """Returns how many were new."""
-        files, new = writer.files, 0
-        for row in rows:
-            # Two calls with one text compute it once. A client does not wait for a job, whose share may be nothing.
-            async with self._computing.setdefault((row.key, awaited), asyncio.Lock()):
-                if not await self.write(files.reuse, row.key):
-                    tokens = await self.write(writer.prompts.encode, row.text)
-                    await self.write(files.write, row.key, await self.engine.precompute(tokens, awaited=awaited))
-                    new += 1
-        return new
+        await self.complete(writer, entry, told, await self.write(ahead))
 
 
 def _cut_all(writer: CollectionWriter, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:

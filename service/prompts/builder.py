@@ -10,7 +10,7 @@ from blender.method.needs import find_needs
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
-from service.errors import RequestError
+from service.errors import RequestError, no_token
 from service.prompts.alignment import align, spell_out, tokens_in
 from service.prompts.cutting import Segment, cut
 from service.prompts.layout import Finding, lay_out, stored_runs
@@ -125,7 +125,7 @@ class PromptBuilder:
         parts = _split_ids(ids, finding.separator, finding) if isinstance(finding.separator, list) else [ids]
         ids = self._fitting(Encoding([token for part in parts for token in part], []), "prompt").ids
         if unknown := [token for token in ids if not 0 <= token < self._tokenizer.size]:
-            raise RequestError(f"The token id {unknown[0]} is not in the model's vocabulary.", param="prompt")
+            raise no_token(unknown[0], "prompt")
         text, encoding = spell_out(self._tokenizer, ids)
         if len(parts) == 1:
             return self._assemble_raw(encoding, lay_out([Message("user", text)], finding, self.cut)[0], scope, finding)

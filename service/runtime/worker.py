@@ -89,7 +89,7 @@ class Worker:
         def load() -> Runtime:
             runtime = _load(settings, catalog)
             embeddings = load_embeddings(settings.embedding_model, settings.model.device, catalog)
-            made.result().ingestor.embedding.model = embeddings
+            made.result().ingestor.vectorizer.model = embeddings
             return runtime
 
         made.set_result(cls(settings, Engine(load, settings.scheduler), catalog))
@@ -98,7 +98,7 @@ class Worker:
     @property
     def searcher(self) -> Searcher:
         self.engine.check_loaded()
-        return Searcher(self.catalog, self.ingestor.embedding.model, self.engine.run_now)
+        return Searcher(self.catalog, self.ingestor.vectorizer.model, self.engine.run_now)
 
     def drain(self) -> None:
         """Answers that outlast the drain time end with an error, and not with a connection that is just cut."""
@@ -119,7 +119,11 @@ class Worker:
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
         work = (self.jobs.run(), self._learner.run(), self._keep_tidy(), self._keep_rates_fresh())
-        return [asyncio.create_task(one) for one in (*work, self.ingestor.embedding.run())]
+        return [asyncio.create_task(one) for one in (*work, self._keep_vectors())]
+
+    async def _keep_vectors(self) -> None:
+        await self.engine.until_loaded()
+        await self.ingestor.vectorizer.run()
 
     async def _keep_tidy(self) -> None:
         """Other processes see which segments this one reads, and it sees whose documents they delete."""

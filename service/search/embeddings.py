@@ -1,17 +1,16 @@
 """The embedding model with its vectors in a catalog, or the reason why there is none."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from blender.kernels.choice import choose_device
 from blender.models.embedder import Embedder
-from blender.work import Work, finish
+from blender.work import Work
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError
-from storage.kv.references import in_parts
 from storage.search.vectors import Vectors
 
 PASSAGES_A_TURN = 16
@@ -33,12 +32,6 @@ class Embeddings:
             return dict(zip(texts, (yield from self.embedder.embed(windows)), strict=True))
 
         return work()
-
-    def fill(self, passages: Collection[int]) -> None:
-        """For a process that has no engine."""
-        for some in in_parts(passages, PASSAGES_A_TURN):
-            if texts := self.vectors.lacking(some):
-                self.vectors.add(finish(self.of_passages(texts)))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, get_args
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from storage.keys import Scope
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 
+_FOLLOWING = 7
 _LOOK_AHEAD = 256  # steps, of which other replicas have reserved one each
 _KEPT_SECONDS, _KEPT_JOBS = 7 * 24 * 3600, 10_000  # finished ones, for each tenant
 _ERRORS_A_PAGE = 10_000
@@ -50,6 +52,8 @@ class Step:
     document: str
     attempts: int
     """A weighted count of those that a process has begun and not outlived."""
+    following: Sequence[str]
+    """The job's next few documents."""
 
 
 class Jobs:
@@ -100,7 +104,8 @@ class Jobs:
             with self._database.writing() as connection:
                 connection.execute(jobs.update().filter_by(number=row.number, status="queued").values(status="running"))
         scope = Scope(row.tenant, row.salt)
-        return Step(row.id, row.number, row.position, scope, row.collection, row.document, row.attempts)
+        following = [one.document for one in islice(waiting, _FOLLOWING) if one.number == row.number]
+        return Step(row.id, row.number, row.position, scope, row.collection, row.document, row.attempts, following)
 
     def is_wanted(self, step: Step) -> bool:
         own = sa.select(job_documents).filter_by(job=step.number, position=step.position)

@@ -4,7 +4,6 @@ import threading
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,6 +11,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, SQLAlche
 
 from storage.cluster import schema
 from storage.cluster.signs import PostgresSigns
+from storage.db import migrations
 from storage.db.database import LOCK_SECONDS, Database
 from storage.db.schema import FORMAT
 from storage.db.settings import StoreSettings, write_settings
@@ -56,15 +56,13 @@ class PostgresDatabase(Database):
             raise
 
     def _migrate(self) -> None:
-        from storage.db.migrations import migrate  # Alembic takes a while to import
-
         with self.lock():
             if (version := self._version(self._name)) == FORMAT:
                 return
             with self.transaction() as connection:
                 if connection.scalar(sa.text("SELECT to_regnamespace('kvblend') IS NULL")):
                     connection.execute(sa.text("CREATE SCHEMA kvblend"))
-                migrate(connection, Path(), version)
+                migrations.migrate(connection, None, version)
                 if version is None:
                     schema.tables.create_all(connection)
                     connection.execute(schema.cluster.insert(), {"id": uuid.uuid4().hex})

@@ -11,6 +11,7 @@ import filelock
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
+from storage.db import migrations
 from storage.db.database import LOCK_SECONDS, POLL_SECONDS, Database
 from storage.db.schema import FORMAT
 from storage.db.signs import SignIndex, SqliteVec
@@ -71,8 +72,6 @@ class SqliteDatabase(Database):
         connection.execute(f"PRAGMA journal_size_limit={2 * pages * _PAGE_BYTES}")
 
     def _migrate(self) -> None:
-        from storage.db.migrations import migrate  # Alembic takes a while to import
-
         with self.lock():
             if (version := self._version(str(self.root))) is None and self._was_catalogued():
                 raise StoreError(
@@ -83,7 +82,7 @@ class SqliteDatabase(Database):
                     connection.exec_driver_sql("PRAGMA auto_vacuum=INCREMENTAL")  # it takes only in a new file
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would leave DDL outside a transaction
-                    migrate(connection, self.root, version)
+                    migrations.migrate(connection, self.root, version)
 
     def _was_catalogued(self) -> bool:
         """Only a store that has had a catalog has this folder. Taken for a new one, it would lose its KV to `gc`."""

@@ -32,9 +32,8 @@ class Loading:
         for key, shape in shapes.items():
             self.segments[key], is_blank = store.take(key, shape)
             self._blanks += [key] * is_blank
-        if self._blanks:
-            self._opened = self._thread.submit(self._open)
-        for index, run in enumerate(self._runs if self._blanks else ()):
+        self._opened = self._thread.submit(self._open) if self._blanks else None
+        for index, run in enumerate(self._runs if self._opened else ()):
             self._parts = dict.fromkeys(run, self._thread.submit(self._read, index)) | self._parts
 
     def __enter__(self) -> Self:
@@ -57,7 +56,8 @@ class Loading:
             stack.pop_all()
 
     def _read(self, index: int) -> None:
-        self._opened.result()
+        if self._opened:
+            self._opened.result()
         started = time.perf_counter()
         for run in self._runs[index + _RUNS_AHEAD if index else 0 : index + _RUNS_AHEAD + 1]:
             for reader in self._readers:
@@ -74,13 +74,15 @@ class Loading:
 
     def wait(self, *names: str) -> None:
         """Raises DamagedSegmentError if one of these parts is damaged."""
-        for name in names if self._blanks else ():
-            self._parts[name].result()
+        for read in self._reads(names):
+            read.result()
 
     def pending(self, *names: str) -> futures.Future[None] | None:
         """A read that `wait` would block for, if there is one."""
-        reads = (self._parts[name] for name in names if self._blanks)
-        return next((read for read in reads if not read.done()), None)
+        return next((read for read in self._reads(names) if not read.done()), None)
+
+    def _reads(self, names: Sequence[str]) -> list[futures.Future[None]]:
+        return [self._parts[name] for name in names] if self._opened else []
 
     def is_whole(self, key: str) -> bool:
         return key not in self._blanks or any(reader.complete for reader in self._readers if reader.key == key)
@@ -110,7 +112,7 @@ class Loading:
         if not self._concluding:
             for read in self._parts.values():
                 read.cancel()
-            if self.pending(*self._parts) or (self._blanks and not self._opened.done()):
+            if self.pending(*self._parts) or (self._opened and not self._opened.done()):
                 self._concluding = self._thread.submit(self._release)
             else:
                 self._release()

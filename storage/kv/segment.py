@@ -1,9 +1,10 @@
 """A segment's KV in memory, and the parts that it is read in."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Self
+from functools import cache, cached_property
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,62 +15,98 @@ DIGEST_PARTS = ("digest.tokens", "digest.kv")
 _HEADER_BYTES_PER_PART = 130
 
 
+@cache
 def layer_parts(layer: int, planes: int) -> tuple[str, ...]:
     """The names of a layer's keys and values. With one plane, as under MLA, the keys hold the values."""
     return (f"layer.{layer:03}.keys", f"layer.{layer:03}.values")[:planes]
 
 
-@cache
-def kv_parts(layers: int, planes: int) -> tuple[str, ...]:
-    return tuple(name for layer in range(layers) for name in layer_parts(layer, planes))
+class LayerShape(NamedTuple):
+    """A layer that stores nothing has no planes."""
+
+    planes: int
+    heads: int
+    width: int
+    state_rows: int = 0
+    """A recurrent layer has so many rows in float32, in place of one for each token, and no digest."""
+
+
+class Slice(NamedTuple):
+    """A layer's bytes in a buffer. size: [planes, heads, rows, width]."""
+
+    start: int
+    end: int
+    size: tuple[int, int, int, int]
+    dtype: torch.dtype
+
+    def of(self, buffer: Tensor) -> Tensor:
+        return buffer[self.start : self.end].view(self.dtype).view(self.size)
 
 
 @dataclass(frozen=True)
 class SegmentShape:
-    layers: int
-    planes: int
-    kv_heads: int
+    layers: tuple[LayerShape, ...]
     tokens: int
     digest_tokens: int
-    width: int
     dtype: torch.dtype
 
-    def of(self, tokens: int) -> tuple[int, ...]:
-        return (self.layers, self.planes, self.kv_heads, tokens, stored_width(self.width, self.dtype))
+    @cached_property
+    def kv(self) -> list[Slice]:
+        return self._lay_out([layer.state_rows or self.tokens for layer in self.layers])
 
-    @property
+    @cached_property
+    def digests(self) -> list[Slice]:
+        return self._lay_out([0 if layer.state_rows else self.digest_tokens for layer in self.layers])
+
+    def _lay_out(self, rows: Sequence[int]) -> list[Slice]:
+        slices, start = [], 0
+        for layer, count in zip(self.layers, rows, strict=True):
+            dtype = torch.float32 if layer.state_rows else self.dtype
+            size = (layer.planes, layer.heads, count, stored_width(layer.width, dtype))
+            slices.append(Slice(start, start := start + math.prod(size) * dtype.itemsize, size, dtype))
+        return slices
+
+    @cached_property
     def file_bytes(self) -> int:
         """The header's share is an estimate."""
-        rows = math.prod(self.of(self.tokens + self.digest_tokens)) * self.dtype.itemsize
-        return rows + self.layers * self.digest_tokens * 4 + (self.layers * self.planes + 3) * _HEADER_BYTES_PER_PART
+        header = (sum(layer.planes for layer in self.layers) + 3) * _HEADER_BYTES_PER_PART
+        return header + self.kv[-1].end + self.digests[-1].end + len(self.layers) * self.digest_tokens * 4
 
 
 @dataclass(frozen=True)
 class SegmentKV:
     """Keys are free of position: they are taken before the rotation. Rows are as `quantization.encode` gives them.
 
-    kv: [layers, planes, kv_heads, tokens, width], keys then values.
+    kv, digest_kv: bytes, one layer after another. A digest is a copy of some tokens' KV.
     digest_tokens: [layers, digest], int32 indices into the segment's tokens.
-    digest_kv: [layers, planes, kv_heads, digest, width], a copy of those tokens' KV.
     """
 
+    shape: SegmentShape
     kv: Tensor
     digest_tokens: Tensor
     digest_kv: Tensor
 
     @classmethod
     def blank(cls, shape: SegmentShape, *, pinned: bool = False) -> Self:
-        return cls(
-            torch.empty(shape.of(shape.tokens), dtype=shape.dtype, pin_memory=pinned),
-            torch.empty(shape.layers, shape.digest_tokens, dtype=torch.int32),
-            torch.empty(shape.of(shape.digest_tokens), dtype=shape.dtype, pin_memory=pinned),
+        kv, digests = (
+            torch.empty(own[-1].end, dtype=torch.uint8, pin_memory=pinned) for own in (shape.kv, shape.digests)
         )
+        return cls(shape, kv, torch.zeros(len(shape.layers), shape.digest_tokens, dtype=torch.int32), digests)
+
+    def layer(self, layer: int) -> Tensor:
+        """A view: [planes, heads, tokens, width], keys then values."""
+        return self.shape.kv[layer].of(self.kv)
+
+    def digest(self, layer: int) -> Tensor:
+        """A view: [planes, heads, digest, width]."""
+        return self.shape.digests[layer].of(self.digest_kv)
 
     @property
     def nbytes(self) -> int:
         return self.kv.nbytes + self.digest_tokens.nbytes + self.digest_kv.nbytes
 
     def parts(self) -> dict[str, Tensor]:
-        parts = dict(zip(DIGEST_PARTS, (self.digest_tokens, self.digest_kv), strict=True))
-        parts.update(zip(kv_parts(*self.kv.shape[:2]), self.kv.flatten(0, 1).unbind(), strict=True))
+        parts = dict(zip(DIGEST_PARTS, (self.digest_tokens, self.digest_kv.view(self.shape.dtype)), strict=True))
+        for layer, own in enumerate(self.shape.layers):
+            parts.update(zip(layer_parts(layer, own.planes), self.layer(layer), strict=True))
         return parts

@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from storage.errors import DamagedSegmentError
-from storage.kv.segment import DIGEST_PARTS, SegmentKV, kv_parts
+from storage.kv.segment import DIGEST_PARTS, SegmentKV, layer_parts
 from storage.kv.segment_format import FORMAT, read_header, reading
 
 _USUAL_HEADER_BYTES = 16 << 10
@@ -27,22 +27,21 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 
 class _Buffer(NamedTuple):
     memory: memoryview
-    shape: tuple[int, ...]
-    dtype: str
+    dtype: torch.dtype
 
 
 def _buffers(segment: SegmentKV) -> dict[str, _Buffer]:
     """As `segment.parts()`. A query opens thousands of parts, and a tensor for each would take longer than its read."""
-    buffers: dict[str, _Buffer] = {}
-    layers, planes = segment.kv.shape[:2]
-    for names, tensor, shape in (
-        (DIGEST_PARTS[:1], segment.digest_tokens, tuple(segment.digest_tokens.shape)),
-        (DIGEST_PARTS[1:], segment.digest_kv, tuple(segment.digest_kv.shape)),
-        (kv_parts(layers, planes), segment.kv, tuple(segment.kv.shape[2:])),
-    ):
-        memory, size = _bytes_of(tensor).reshape(-1).data, tensor.nbytes // len(names)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        buffers |= {name: _Buffer(memory[n * size : (n + 1) * size], shape, dtype) for n, name in enumerate(names)}
+    kv, tokens, digests = (
+        _bytes_of(one.flatten()).data for one in (segment.kv, segment.digest_tokens, segment.digest_kv)
+    )
+    buffers = dict(
+        zip(DIGEST_PARTS, (_Buffer(tokens, torch.int32), _Buffer(digests, segment.shape.dtype)), strict=True)
+    )
+    for layer, (start, end, (planes, *_), dtype) in enumerate(segment.shape.kv):
+        for plane, name in enumerate(layer_parts(layer, planes)):
+            size = (end - start) // planes
+            buffers[name] = _Buffer(kv[start + plane * size : start + (plane + 1) * size], dtype)
     return buffers
 
 
@@ -68,7 +67,7 @@ class SegmentReader:
             self._extents = read_header(file.fileno(), key)
             for name, part in self._unread.items():
                 found = self._extents.get(name)
-                if not found or (found.shape, found.dtype) != (part.shape, part.dtype):
+                if not found or (found.size, f"torch.{found.dtype}") != (part.memory.nbytes, str(part.dtype)):
                     raise DamagedSegmentError(key, f"is misshapen at {name}")
         except BaseException:
             self.close()

@@ -26,7 +26,6 @@ class Extent(NamedTuple):
 
     offset: int
     size: int
-    shape: tuple[int, ...]
     dtype: str
     checksum: str
 
@@ -67,7 +66,7 @@ def _extent(entry: Any, start: int, checksum: Any) -> Extent:
     sound = len(shape) <= 5 and set(map(type, (low, high, *shape))) == {int} and min(low, high, *shape) >= 0
     if not sound or high - low != math.prod(shape) * item_bytes:
         raise ValueError("a part's shape does not fit its bytes")
-    return Extent(start + low, high - low, shape, dtype, checksum)
+    return Extent(start + low, high - low, dtype, checksum)
 
 
 def check_file(path: Path, key: str) -> None:

@@ -79,7 +79,7 @@ def test_the_fingerprint_follows_weights_and_config_but_not_the_folder(llama, co
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "deepseek-v3"])
 def test_the_self_check_stops_a_model_whose_keys_do_not_move_as_we_think(model_folder, variant, monkeypatch):
-    monkeypatch.setattr("blender.loading.assembly.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
+    monkeypatch.setattr("blender.models.assembler.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
     with pytest.raises(ModelError, match="self-check"):
         Checkpoint.load(model_folder(variant)).build("cpu")
 
@@ -98,7 +98,7 @@ def test_the_text_half_of_a_multimodal_gemma_is_served(model_folder, tmp_path):
     stock.save_pretrained(tmp_path)
     tiny.make_tokenizer().save_pretrained(tmp_path)
     model, tokens = Checkpoint.load(str(tmp_path)).build("cpu", "float32"), list(range(5, 120))
-    found = finish(extend(model, BlockTable.alone(model, len(tokens)), tokens, 0))
+    found = finish(extend(BlockTable.alone(model, len(tokens)), tokens, 0))
     torch.testing.assert_close(found[0], stock(torch.tensor([tokens])).logits[0, -1], atol=1e-4, rtol=0)
 
 

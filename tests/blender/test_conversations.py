@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from blender.kvcache.turns import Turns
-from blender.runner import PrefillBatch
+from blender.runner import PrefillRows
 from blender.settings import BlendSettings, MemorySettings
 from blender.work import finish
 from service.prompts.layout import Finding
@@ -90,8 +90,12 @@ def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix
         catalog.put("default", "c", [(document, [SegmentRow(document.body, 1, key)])])
     always_blend(rig)
     talk = Talk(rig, Finding(Matcher(partial(catalog.passages.anchored, [place_of("default")]))))
-    rows, finish = [], PrefillBatch.finish  # the probe's rows never get that far
-    monkeypatch.setattr(PrefillBatch, "finish", lambda own, count: rows.extend(own.positions) or finish(own, count))
+    rows, attend = [], PrefillRows.attend  # which a probe does not call
+    monkeypatch.setattr(
+        PrefillRows,
+        "attend",
+        lambda own, layer, *rest: rows.extend(() if layer else own.positions) or attend(own, layer, *rest),
+    )
     plain, earlier, kinds = PlainCache(blocks), [], set()
     for _ in range(30):
         rows.clear()

@@ -22,14 +22,14 @@ KNOTS = Knots(position=(15, 63, 255), from_start=(0, 3), from_end=(0, 1))
 
 
 def random_correction(rig):
-    spec = rig.model.geometry.specs[0]
-    shape = (rig.model.geometry.layers, spec.planes, spec.kv_heads, KNOTS.vectors, spec.width)
-    correction = pack(KNOTS, torch.randn(shape, generator=torch.Generator().manual_seed(0)) / 2)
+    chance, specs = torch.Generator().manual_seed(0), [spec for spec in rig.model.geometry.specs if spec.has_kv]
+    shapes = ((spec.planes, spec.kv_heads, KNOTS.vectors, spec.width) for spec in specs)
+    correction = pack(KNOTS, (torch.randn(shape, generator=chance) / 2 for shape in shapes))
     return correction, unpack(correction, rig.model.geometry, torch.device("cpu"))
 
 
 def use(rig, **fields):
-    rig.runtime.prefiller.profile = rig.runtime.prefiller.profile.model_copy(update=fields)
+    rig.runtime.planner.profile = rig.runtime.planner.profile.model_copy(update=fields)
 
 
 def test_weights_run_between_knots_by_the_logarithm_and_stay_constant_outside_them():
@@ -47,14 +47,15 @@ def test_it_removes_an_error_of_its_own_form_in_the_probe_and_the_blend(llama, t
     recipe = Recipe(lead_in=DOCUMENTS[3].body, digest_share=1.0)
     rig = Rig(llama, tmp_path, target, recipe=recipe, shift=shift)
     prompt, settings = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None), BlendSettings("blend", 0.1, selector)
-    key, span = rig.runtime.prefiller.look_up(prompt)[1].key, prompt.spans[1]
+    key, span = rig.runtime.planner.look_up(prompt)[1].key, prompt.spans[1]
     segment = rig.compute(span.segment, recipe)
     rig.writer.write(key, segment)
     sound = rig.prefill(prompt, settings).report.spans[1].recomputed
 
     correction, table = random_correction(rig)
     features = as_matrix(*interpolation(KNOTS, prompt.spans, len(prompt.tokens)), KNOTS.vectors)[span.matched]
-    segment.kv[1:] -= features @ table[1:]
+    for layer in range(1, 4):
+        segment.layer(layer).sub_(features @ table[layer])
     segment.digest_kv[:] = segment.kv
     rig.writer.write(key, segment)
     expected = stock_pass(tiny.load_stock(llama), prompt.tokens)[0].logits[0, -1]
@@ -107,12 +108,12 @@ def test_it_changes_no_key_and_no_exact_prefill(llama, tmp_path):
 def test_a_profiles_file_holds_it_whole_and_a_faulty_one_stops_the_start(llama, tmp_path, change, cause):
     rig = Rig(llama, tmp_path)
     use(rig, correction=random_correction(rig)[0], version=2)
-    content = json.loads(rig.runtime.prefiller.profile.model_dump_json())
+    content = json.loads(rig.runtime.planner.profile.model_dump_json())
     content["correction"] |= change
     (tmp_path / "p.json").write_text(json.dumps(content))
     settings = ModelSettings(llama, profile=tmp_path / "p.json")
     if cause is None:
-        assert build_model(Checkpoint.load(llama), settings)[1] == rig.runtime.prefiller.profile
+        assert build_model(Checkpoint.load(llama), settings)[1] == rig.runtime.planner.profile
     else:
         with pytest.raises(ModelError, match=cause):
             build_model(Checkpoint.load(llama), settings)

@@ -23,7 +23,7 @@ def test_kl_agreement_and_the_answer_match_a_step_by_step_run_against_stock(llam
     answer, start = tiny.stock_greedy(stock, prompt.tokens, 20), len(prompt.tokens)
     full = stock(torch.tensor([[*prompt.tokens, *answer[:-1]]])).logits[0, start - 1 :]
     prefill = rig.prefill(prompt, settings)
-    steps = [finish(extend(rig.model, prefill.cache, [token], start + n)) for n, token in enumerate(answer[:-1])]
+    steps = [finish(extend(prefill.cache, [token], start + n)) for n, token in enumerate(answer[:-1])]
     blended = torch.cat([prefill.logits, *steps])
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (full, blended)))
     assert trial.kl == pytest.approx(float(kl.mean()), rel=1e-3)
@@ -42,7 +42,7 @@ def test_one_prefill_serves_all_of_a_contexts_references_and_they_are_stocks(
     rig, lengths = Rig(model_folder(variant), tmp_path), []
     monkeypatch.setattr(
         "blender.evaluation.reference.extend",
-        lambda *given, **named: lengths.append(len(given[2])) or extend(*given, **named),
+        lambda *given, **named: lengths.append(len(given[1])) or extend(*given, **named),
     )
     prompts, references = many_questions(rig, 18), References(tmp_path, "f", "float32", lambda: rig.model)
     references.prepare(prompts)

@@ -6,8 +6,9 @@ import torch
 from blender.evaluation.greedy import greedy
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import Recipe
-from blender.runner import PrefillBatch
+from blender.runner import PrefillRows, Runner
 from blender.settings import BlendSettings
+from blender.work import finish
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
@@ -40,10 +41,9 @@ def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, ta
     segment = rig.compute(tokens, Recipe(lead_in=""))
     cache = BlockTable.alone(rig.model, 2048)
     for start in (0, 1, 333, 2048 - len(tokens)):
-        for layer, kv in enumerate(segment.kv):
-            cache.store_kv(
-                layer, kv.to(rig.model.kernels.device), cache.slot_mapping(torch.arange(start, start + len(tokens)))
-            )
+        slot_mapping = cache.slot_mapping(torch.arange(start, start + len(tokens)))
+        for layer in range(rig.model.geometry.cached_layers):
+            cache.store_kv(layer, segment.layer(layer).to(cache.pool.device), slot_mapping)
         placed, expected = snapshot(cache, start + len(tokens))[:, :, :, start:], stock_pass(stock, tokens, start)[1]
         close(placed[0], expected[0], 1e-5)
         close(placed, expected, 1e-3)  # stock's float32 angles lose digits at late positions, and layers pass that on
@@ -58,14 +58,11 @@ def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, 
         positions = wanted.index_fill(0, torch.tensor(len(tokens) - 1), True).nonzero()[:, 0]
         cache = BlockTable.alone(rig.model, len(tokens))
         for layer, kv in enumerate(exact.index_fill(3, positions, 9.0).to(rig.model.kernels.device)):
+            spec = rig.model.geometry.specs[layer]
             slots = cache.slot_mapping(torch.arange(len(tokens))).slots[cache.pool.config.layer_to_group[layer][0]]
-            rig.model.kernels.store_kv(kv, cache.pool.pages[layer], slots)
-        rows = PrefillBatch(rig.model, cache, torch.tensor(tokens)[positions], positions)
-        for layer in range(3):
-            rows.write(layer)
-            rows.advance(layer)
-        rows.write(3)
-        close(rows.finish(len(positions)), output.logits[0, positions])
+            rig.model.kernels.store_kv(kv[:, : spec.kv_heads, :, : spec.width], cache.pool.pages[layer], slots)
+        finish(Runner().run(rows := PrefillRows(cache, torch.tensor(tokens)[positions], positions, len(positions))))
+        close(rows.logits(), output.logits[0, positions])
         close(snapshot(cache, len(tokens)), exact)
 
 

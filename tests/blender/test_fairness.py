@@ -130,9 +130,12 @@ def test_a_choice_that_is_under_way_does_not_go_behind_those_that_came_later(rig
 
 
 def test_a_fault_in_foreseeing_a_prefill_does_not_stop_the_loop(rig, monkeypatch):
-    for name in ("expected_rows", "load_ahead"):
-        monkeypatch.setattr(rig.runtime.prefiller, name, Mock(side_effect=OSError))
-    requests = [ask(prompt(5 + n), tokens=2) for n in range(3)]
+    plan = rig.runtime.planner.plan  # a prefill's own call has more arguments than a forecast
+    monkeypatch.setattr(
+        rig.runtime.planner, "plan", lambda *given: plan(*given) if given[2:] or given[0].tokens[0] == 7 else 1 / 0
+    )
+    monkeypatch.setattr(rig.runtime.prefiller, "load_ahead", Mock(side_effect=OSError))
+    requests = [ask(prompt(5 + n, 99), tokens=2) for n in range(3)]
     Loop(rig, *requests).drain()
     assert [request.listener.ended for request in requests] == [[0]] * 3
 
@@ -165,4 +168,4 @@ def test_a_failed_precompute_leaves_the_next_untouched(rig):
     loop, compute = Loop(rig), rig.runtime.precomputer.compute
     loop.precomputes += (bad := Precompute(compute([10**6]), True), good := Precompute(compute([5, 6]), True))
     loop.until(good.result.done)
-    assert (type(bad.result.exception()), good.result.result().kv.shape[3]) == (IndexError, 2)
+    assert (type(bad.result.exception()), good.result.result()[0].shape.tokens) == (IndexError, 2)

@@ -16,7 +16,7 @@ from blender.kernels.interface import (
     Scoring,
     Shift,
 )
-from blender.kvcache.layouts import lay_out
+from blender.kvcache.layouts import dtype_name, lay_out
 from blender.specs import CacheSpec
 from storage.kv.quantization import decode, encode
 from tests.support.kernel_sets import COMPILED, ON_X86_LINUX, kernels_for
@@ -87,7 +87,9 @@ class Paged:
 
     def __init__(self, kernels, tokens, dim, latent, layout, int8, absent=None):
         spec, count = CacheSpec(1, 1, dim + 16) if latent else CacheSpec(2, 2, dim), -(-tokens // 64)
-        self.pages = lay_out(layout, spec, 2, 2 * count, torch.int8 if int8 else kernels.dtype, torch.device("cpu"))[1]
+        dtype = torch.int8 if int8 else kernels.dtype
+        buffer = torch.empty(2 * count, 2 * spec.page_bytes(dtype_name(dtype)), dtype=torch.uint8)
+        self.pages = lay_out(layout, spec, 2, buffer, dtype)[1]
         self.pages.fill_(-1 if int8 else torch.nan)
         self.tables, self.spec, self.dim, self.kv = torch.randperm(2 * count).view(2, count), spec, dim, []
         at = torch.arange(tokens) if absent is None else (~absent).nonzero()[:, 0]
@@ -235,7 +237,7 @@ def test_a_sparse_step_attends_to_the_blocks_nearest_by_hamming_distance(
 
 
 def choose(dtype, width):
-    return choose_kernels("cpu", dtype, CacheSpec(2, 1, width), 1, Scoring(1, width))
+    return choose_kernels("cpu", dtype, 1, [(CacheSpec(2, 1, width), Scoring(1, width))])
 
 
 def test_without_a_compiler_plain_torch_is_used_and_the_log_says_why(monkeypatch, caplog):

@@ -29,9 +29,9 @@ def make_rig(request, llama, tmp_path):
 
 
 def scores_of(rig, prompt, name):
-    prefiller, cache = rig.runtime.prefiller, BlockTable.alone(rig.model, 2 * len(prompt.tokens))
-    selector = prefiller.selector(name, prompt)
-    with prefiller.open_context(prompt, prefiller.look_up(prompt), selector, cache) as context:
+    planner, cache = rig.runtime.planner, BlockTable.alone(rig.model, 2 * len(prompt.tokens))
+    selector = planner.selector(name, prompt)
+    with rig.runtime.prefiller.open_context(prompt, planner.look_up(prompt), selector, cache) as context:
         finish(context.compute_prefix())
         return finish(selector.score(context))[context.stored]
 
@@ -56,7 +56,7 @@ def test_a_digest_is_the_first_tokens_and_those_that_the_instruction_attends_to_
         scores = attention[0, :, len(tokens) :, 4 : len(tokens)].amax((0, 1))
         expected = sorted([0, 1, 2, 3, *(scores.topk(math.ceil(len(tokens) / 10) - 4).indices + 4).tolist()])
         assert segment.digest_tokens[layer].tolist() == expected
-        assert torch.equal(segment.digest_kv[layer], segment.kv[layer, :, :, expected])
+        assert torch.equal(segment.digest(layer), segment.layer(layer)[:, :, expected])
 
 
 def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
@@ -75,7 +75,7 @@ def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
     torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected.mean(0), atol=1e-5, rtol=0)
     torch.testing.assert_close(scores_of(rig, prompt, "digest"), expected[[1, 3]].mean(0), atol=1e-5, rtol=0)
     for depth in (1, 3, 99):
-        rig.runtime.prefiller.profile = rig.runtime.prefiller.profile.model_copy(update={"probe_layers": depth})
+        rig.runtime.planner.profile = rig.runtime.planner.profile.model_copy(update={"probe_layers": depth})
         torch.testing.assert_close(scores_of(rig, prompt, "full-view"), expected[:depth].mean(0), atol=1e-5, rtol=0)
     report = rig.prefill(prompt, BlendSettings("blend", 0.1, "full-view")).report
     chosen = [s.positions[n] for s, found in zip(prompt.spans, report.spans, strict=True) for n in found.recomputed]
@@ -126,8 +126,9 @@ def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock
     rig = make_rig(recipe=recipe, shift=shift)
     prompt = rig.prompt([DOCUMENTS[3], DOCUMENTS[0]], system=None)
     segment = rig.compute(prompt.spans[1].segment, recipe)
-    segment.kv[1:] += torch.randn(3, 2, 2, 1, 16, generator=torch.Generator().manual_seed(0))
-    rig.writer.write(rig.runtime.prefiller.look_up(prompt)[1].key, segment)
+    for layer, error in enumerate(torch.randn(3, 2, 2, 1, 16, generator=torch.Generator().manual_seed(0)), 1):
+        segment.layer(layer).add_(error)
+    rig.writer.write(rig.runtime.planner.look_up(prompt)[1].key, segment)
     logits = rig.prefill(prompt, BlendSettings("blend", 0.1)).logits[0]
     error = (logits - stock_pass(stock, prompt.tokens)[0].logits[0, -1]).abs().max()
     assert error < 1e-4 if shift else error > 1e-2

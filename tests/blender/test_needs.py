@@ -149,8 +149,8 @@ def test_an_explicit_ratio_is_the_share_and_a_token_selector_takes_no_passage(ta
 @pytest.mark.parametrize(("question", "alike_ratio"), [("Which pays most?", 0), ("What does Fir House pay?", 1)])
 def test_auto_prefills_exactly_where_no_blend_is_safe_and_takes_no_blended_prefix(talk, llama, question, alike_ratio):
     ask(talk, "What does Hazel House pay?")
-    prefiller = talk.rig.runtime.prefiller
-    prefiller.profile = prefiller.profile.model_copy(update={"alike_ratio": alike_ratio})
+    planner = talk.rig.runtime.planner
+    planner.profile = planner.profile.model_copy(update={"alike_ratio": alike_ratio})
     turn = ask(talk, question)
     assert (turn.report.mode, turn.report.exact) == ("full", True)
     assert "look alike" in turn.report.reason

@@ -52,7 +52,7 @@ def test_forks_writes_and_releases_leave_each_sequence_its_own_kv(model_folder, 
                 assert ((cache.read(layer, len(marks)) - torch.tensor(marks)[:, None] - layer / 4).abs() < 1e-3).all()
     for cache in sequences:
         cache.release()
-    assert (pool.free, pool.references.any()) == (14, False)
+    assert (pool.free, pool.in_sequences.any()) == (14, False)
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "int8"])

@@ -15,7 +15,6 @@ from blender.kernels.interface import Norm, Projection
 from blender.kernels.plain import PlainLinear
 from blender.loading.checkpoint import Checkpoint
 from blender.loading.quantizer import quantize
-from blender.loading.weights import is_matrix
 from blender.method import precompute
 from blender.settings import BlendSettings
 from blender.sizing.plan import make_plan
@@ -88,10 +87,10 @@ def test_full_prefill_is_exact_for_the_quantised_weights_and_plan_counts_them(va
     kept = sum(
         weight.nbytes // 2
         for name, weight in stock.named_parameters()
-        if weight.ndim > 1 and not is_matrix(name, weight)
+        if weight.ndim > 1 and not checkpoint.weights.is_matrix(name, weight)
     )
     for (name, weight), own in zip(stock.named_parameters(), checkpoint.source.parameters(), strict=True):
-        for expert, rows in _parts(name, weight):
+        for expert, rows in _parts(weight) if checkpoint.weights.is_matrix(name, weight) else ():
             rows.copy_(widen(blocks := checkpoint.weights.matrix(own, expert)))
             kept += blocks.levels.numel() * blocks.form.bits // 8 + blocks.units.nbytes
             kept += 0 if blocks.factors is None else blocks.factors.nbytes
@@ -100,9 +99,7 @@ def test_full_prefill_is_exact_for_the_quantised_weights_and_plan_counts_them(va
     assert make_plan(folder, Workload((9,), quantization="int4")).weight_bytes == kept
 
 
-def _parts(name, weight):
-    if not is_matrix(name, weight):
-        return []
+def _parts(weight):
     return enumerate(weight) if weight.ndim == 3 else [(None, weight)]
 
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from blender.engine import decode
+from blender.engine.decode import Decoder
 from blender.errors import ModelError
 from blender.profile import SparseSettings
 from blender.prompt import Prompt
@@ -93,12 +93,12 @@ def test_a_failure_or_a_cancellation_leaves_the_others_untouched(llama, tmp_path
 
 
 def test_a_step_that_fails_for_one_row_fails_that_request_only(llama, tmp_path, monkeypatch):
-    rig, step = Rig(llama, tmp_path), decode.step
+    rig, step = Rig(llama, tmp_path), Decoder.step
     good, alone, bad = ask(rig.prompt()), ask(rig.prompt()), ask(Prompt((5, 6, 7)))
     monkeypatch.setattr(
-        decode,
+        Decoder,
         "step",
-        lambda model, inputs, *rest: [[1 / (one.position - 6) for one in inputs], step(model, inputs, *rest)][1],
+        lambda own, inputs: [[1 / (one.position - 6) for one in inputs], step(own, inputs)][1],
     )
     run(rig, good, bad)
     run(rig, alone)

@@ -81,7 +81,8 @@ def check(shape, dtype, fault=None):
         patch.setattr(logging.getLogger("blender.kernels.gpu.checking"), "handlers", [handler])
         if fault:
             patch.setattr("blender.kernels.gpu.linear.launch", fault)
-        return checked_kernels(DEVICE, getattr(torch, dtype), *(SMALL | REAL)[shape]).name, warnings
+        spec, heads, scoring = (SMALL | REAL)[shape]
+        return checked_kernels(DEVICE, getattr(torch, dtype), heads, [(spec, scoring)]).name, warnings
 
 
 @needs_triton
@@ -115,7 +116,7 @@ sys.modules["triton"] = None
 from blender.kernels.gpu.checking import CacheSpec, Scoring, checked_kernels
 
 pytestmark = pytest.mark.slow
-print(checked_kernels(torch.device("cpu"), torch.float32, CacheSpec(2, 1, 16), 1, Scoring(1.0, 16)).name)
+print(checked_kernels(torch.device("cpu"), torch.float32, 1, [(CacheSpec(2, 1, 16), Scoring(1.0, 16))]).name)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout == "torch\n"

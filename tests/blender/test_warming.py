@@ -18,12 +18,12 @@ AUTO = BlendSettings("auto", 0.1)
 def on_a_slow_disk(llama, folder, memory):
     rig = Rig(llama, folder, memory=memory)
     rig.store()
-    rig.runtime.prefiller.rates = Rates(0.001, 0.001, 0.0002, disk_bytes_per_second=1e3)
+    rig.runtime.planner.rates = Rates(0.001, 0.001, 0.0002, disk_bytes_per_second=1e3)
     return rig
 
 
 def sources(rig):
-    return {lookup.source for lookup in rig.runtime.prefiller.look_up(rig.prompt())}
+    return {lookup.source for lookup in rig.runtime.planner.look_up(rig.prompt())}
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_nothing_is_read_that_memory_cannot_hold_or_the_mode_does_not_use(llama,
 @pytest.mark.parametrize("damage", [lambda content: content[:-1] + bytes([content[-1] ^ 1]), lambda _: b"junk"])
 def test_warming_sets_a_damaged_segment_aside(llama, tmp_path, damage):
     rig = on_a_slow_disk(llama, tmp_path, 1 << 24)
-    path = rig.runtime.store.disk.path(rig.runtime.prefiller.look_up(rig.prompt())[0].key)
+    path = rig.runtime.store.disk.path(rig.runtime.planner.look_up(rig.prompt())[0].key)
     path.write_bytes(damage(path.read_bytes()))
     until(lambda: rig.prefill(rig.prompt(), AUTO).cache.release() or sources(rig) == {"miss", "memory"})
     until(lambda: not path.exists())

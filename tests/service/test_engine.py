@@ -12,7 +12,7 @@ from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
 from service.admission import Admission
 from service.answers.answering import Parsing, Query
-from service.answers.channel import Channel
+from service.answers.relay import Relay
 from service.errors import RequestError
 from service.http.app import create_app
 from service.http.state import AppState
@@ -73,7 +73,7 @@ async def test_health_and_readiness_follow_loading_stalling_and_death(service):
     release = await hold(worker, loadable)
     assert await statuses(client) == [503, 503, 200]
     release.set()
-    await worker.engine.precompute([5], awaited=True)
+    await worker.engine.precompute([[5]], awaited=True)
     await asyncio.sleep(0.2)
     assert await statuses(client) == [200, 200, 200]
     worker.engine.thread.stop()
@@ -110,9 +110,9 @@ async def test_an_unread_stream_is_paused_and_then_dropped_with_its_place_and_bl
     worker, loadable, _ = service
     loadable.set()
     await worker.engine.until_loaded()
-    sent, send = [], Channel.send
-    monkeypatch.setattr(Channel, "send", lambda own, item: sent.append(item) or send(own, item))
-    monkeypatch.setattr("service.answers.channel._MOST_UNREAD", 8)
+    sent, send = [], Relay._send
+    monkeypatch.setattr(Relay, "_send", lambda own, item: sent.append(item) or send(own, item))
+    monkeypatch.setattr("service.answers.relay._MOST_UNREAD", 8)
     await anext(pieces := stream(worker, 1000, 4))
     await until(lambda: not worker.admitted and not worker.engine.thread.pool_usage().held_by_requests)
     assert len(sent) <= 1 + 8 + 4
@@ -124,7 +124,7 @@ async def test_a_slow_reader_gets_every_token(service, monkeypatch):
     worker, loadable, _ = service
     loadable.set()
     await worker.engine.until_loaded()
-    monkeypatch.setattr("service.answers.channel._MOST_UNREAD", 2)
+    monkeypatch.setattr("service.answers.relay._MOST_UNREAD", 2)
     async with asyncio.timeout(60):
         *_, ending = [await asyncio.sleep(0.02, piece) async for piece in stream(worker, 40)]
     assert ending.tokens == 40

@@ -124,7 +124,9 @@ def test_a_job_that_is_cancelled_just_as_it_is_taken_up_is_not_worked_on(tmp_pat
                 await runner.cancel("default", first.id)
             return result
 
-        ingestor = Mock(catalog=catalog, engine=AsyncMock(), write=write, complete=lambda _, name, __: begun.put(name))
+        ingestor = Mock(
+            catalog=catalog, engine=AsyncMock(), write=write, take_step=lambda _, name, *__: begun.put(name)
+        )
         running = asyncio.create_task((runner := JobRunner(ingestor, shared=False)).run())
         name = await asyncio.wait_for(begun.get(), 60)
         running.cancel()

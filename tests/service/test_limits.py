@@ -74,7 +74,7 @@ def test_cancelling_a_job_stops_the_cutting_of_its_text():
 
     async def story():
         ingestor = Ingestor(Mock(), Mock(get=lambda *_: {"d": Document("Long.")}))
-        job = asyncio.create_task(ingestor.complete(Mock(rows=rows), "d", Mock()))
+        job = asyncio.create_task(ingestor.take_step(Mock(rows=rows), "d", (), Mock()))
         assert await asyncio.to_thread(begun.wait, 60)
         job.cancel()
         await asyncio.wait([job])

@@ -13,7 +13,7 @@ from tests.support.engines import Loop, ask
 
 def always_blend(rig):
     """A tiny model is so quick that `auto` would seldom think it worth while."""
-    rates = rig.runtime.prefiller.rates
+    rates = rig.runtime.planner.rates
     rates.pass_seconds, rates.row_seconds, rates.disk_bytes_per_second = 0, 1, 1e12
     rates.observe_compute = rates.observe_load = lambda *_: None
 

@@ -14,6 +14,7 @@ class Heard:
     def __init__(self, on_token=lambda heard: None):
         self.tokens, self.logits, self.ended = defaultdict(list), defaultdict(list), []
         self.report, self.error, self.on_token = None, None, on_token
+        self.stops = {}
         self.cancelled = self.paused = self.sparse = False
 
     def begin(self):
@@ -26,9 +27,8 @@ class Heard:
         self.tokens[choice].append(token)
         self.logits[choice].append(logits.cpu())
         self.on_token(self)
-        return True
 
-    def end(self, choice, *, sparse):
+    def end(self, choice, reason, *, sparse):
         self.ended.append(choice)
         self.sparse |= sparse
 

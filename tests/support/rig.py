@@ -4,6 +4,7 @@ import functools
 
 import torch
 import transformers
+from torch.nn.functional import pad
 
 from blender.engine.runtime import Runtime
 from blender.evaluation.trial import keep_prefix, precompute
@@ -58,6 +59,7 @@ class Rig:
         settings = cautious_profile(folder, model.fingerprint, model.geometry.layers).model_copy(update=profile)
         segments = SegmentStore(Catalog(store).disk, memory, memory if "cuda" in target else None)
         self.runtime = Runtime.assemble(model, settings, segments, kv_dtype, pool or MemorySettings(32 << 20), recipe)
+        self.runtime.prefiller.runner.budget = 64  # in place of one that depends on this machine's speed
         self.writer = SegmentWriter(segments.disk)
 
     def prefill(self, prompt, settings):
@@ -71,7 +73,7 @@ class Rig:
 
     def compute(self, tokens, recipe):
         segment_keys = SegmentKeys(self.model.fingerprint, self.model.geometry, recipe, "float32")
-        return finish(Precomputer(self.model, segment_keys).compute(tokens))
+        return finish(Precomputer(self.model, segment_keys).compute(tokens))[0]
 
     def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None, question="How many cars fit?"):
         messages = [Message("system", system)] if system else []
@@ -80,8 +82,14 @@ class Rig:
 
 
 def snapshot(cache, tokens):
-    """[layers, planes, kv_heads, tokens, width]."""
-    return torch.stack([cache.read(layer, tokens) for layer in range(len(cache.pool.pages))]).cpu()
+    """[layers with KV of their own, planes, kv_heads, tokens, width]."""
+    return stacked([cache.read(layer, tokens) for layer in range(cache.pool.config.model.geometry.cached_layers)]).cpu()
+
+
+def stacked(layers):
+    """Those with fewer or narrower heads are padded with zeros."""
+    heads, width = (max(layer.shape[axis] for layer in layers) for axis in (1, 3))
+    return torch.stack([pad(one, (0, width - one.shape[3], 0, 0, 0, heads - one.shape[1])) for one in layers])
 
 
 def stock_pass(stock, tokens, start=0, **options):
@@ -92,10 +100,8 @@ def stock_pass(stock, tokens, start=0, **options):
     pairs = [[layer.keys, layer.values] for layer in cache.layers]
     if stock.config.model_type == "deepseek_v2":
         pairs = [[latent, rotary[..., 0::2], rotary[..., 1::2]] for latent, rotary in pairs]
-    return output, torch.stack(
-        [torch.cat(pair, dim=3 if "deepseek" in stock.config.model_type else 0) for pair in pairs]
-    )
+    return output, stacked([torch.cat(pair, dim=3 if "deepseek" in stock.config.model_type else 0) for pair in pairs])
 
 
 def all_logits(model, tokens):
-    return finish(extend(model, BlockTable.alone(model, len(tokens)), tokens, 0, outputs=len(tokens)))
+    return finish(extend(BlockTable.alone(model, len(tokens)), tokens, 0, outputs=len(tokens)))

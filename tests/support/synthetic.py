@@ -8,11 +8,11 @@ from service.search.searcher import Search, Searcher
 from storage.catalog.catalog import SegmentRow
 from storage.document import Document
 from storage.kv.loading import Loading
-from storage.kv.segment import SegmentKV, SegmentShape
+from storage.kv.segment import LayerShape, SegmentKV, SegmentShape
 from storage.kv.segment_file import serialize
 from storage.kv.segment_writer import SegmentWriter
 
-SHAPE = SegmentShape(layers=3, planes=2, kv_heads=2, tokens=11, digest_tokens=2, width=16, dtype=torch.bfloat16)
+SHAPE = SegmentShape((LayerShape(planes=2, heads=2, width=16),) * 3, tokens=11, digest_tokens=2, dtype=torch.bfloat16)
 PARTS = list(SegmentKV.blank(SHAPE).parts())
 
 
@@ -22,8 +22,8 @@ def key_of(word):
 
 def kv_of(key):
     chance = torch.Generator().manual_seed(int(key[:8], 16))
-    kv = torch.randn(SHAPE.of(SHAPE.tokens), generator=chance).bfloat16()
-    return SegmentKV(kv, torch.arange(6, dtype=torch.int32).view(3, 2), kv[:, :, :, :2].clone())
+    kv = torch.randn(3, 2, 2, SHAPE.tokens, 16, generator=chance).bfloat16().view(torch.uint8)
+    return SegmentKV(SHAPE, kv.flatten(), torch.arange(6, dtype=torch.int32).view(3, 2), kv[:, :, :, :2].flatten())
 
 
 FILE_BYTES = len(serialize(key_of(""), kv_of(key_of(""))))

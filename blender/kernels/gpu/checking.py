@@ -1,6 +1,7 @@
 """Chooses the Triton kernels only if they run here and agree with the reference. Importing this needs no triton."""
 
 import logging
+from collections.abc import Iterable
 
 import torch
 
@@ -21,12 +22,15 @@ class MismatchError(Exception):
     """A kernel's result is not the reference's."""
 
 
-def checked_kernels(device: torch.device, dtype: torch.dtype, spec: CacheSpec, heads: int, scoring: Scoring) -> Kernels:
+def checked_kernels(
+    device: torch.device, dtype: torch.dtype, heads: int, kinds: Iterable[tuple[CacheSpec, Scoring]]
+) -> Kernels:
     try:
         from blender.kernels.gpu.kernels import TritonKernels
 
         kernels = TritonKernels(device, dtype)
-        compare(kernels, KernelTrials(device, dtype, spec, heads, scoring))
+        for spec, scoring in kinds:
+            compare(kernels, KernelTrials(device, dtype, spec, heads, scoring))
     except Exception as error:  # Triton's compiler, its assembler and the driver share no narrower class.
         cause = str(error).strip().rpartition("\n")[2]
         log.warning("Using plain torch, which is slower than the Triton kernels: %s: %s", type(error).__name__, cause)

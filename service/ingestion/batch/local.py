@@ -1,18 +1,21 @@
 """Precomputes straight into a store, which a server may be using too."""
 
+import asyncio
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.loading.checkpoint import Checkpoint
 from blender.method.precompute import SEGMENT_TOKENS, Precomputer
 from blender.settings import ModelSettings
 from blender.startup import build_model
-from blender.work import finish
+from blender.work import Work, finish
 from service.ingestion.batch.target import Advance, RejectedError
-from service.ingestion.entries import CollectionWriter, Segments, segments_of
+from service.ingestion.committing import Committer
+from service.ingestion.entries import CollectionWriter
 from service.ingestion.estimate import Estimate
 from service.ingestion.stores import kv_dtype_for
 from service.prompts.builder import PromptBuilder
@@ -20,13 +23,16 @@ from service.search.embeddings import Embeddings, NoEmbeddings, load_embeddings
 from storage.catalog.catalog import Catalog
 from storage.db.sqlite import SqliteDatabase
 from storage.document import Document
-from storage.errors import NameTooLongError, StoreFullError
+from storage.errors import NameTooLongError
 from storage.keys import Scope
 from storage.kv.ledger import bytes_used
+from storage.kv.segment import SegmentKV
+
+T = TypeVar("T")
 
 
 class LocalTarget:
-    """The model is made ready to run only when there is something to compute."""
+    """It computes on the caller's thread. The model is made ready only when there is something to compute."""
 
     def __init__(
         self,
@@ -38,7 +44,7 @@ class LocalTarget:
         embedding_model: str = "none",
     ) -> None:
         self._cap, self._embedding_model = cap, embedding_model
-        self._catalog, self._settings = catalog, settings
+        self._catalog, self._settings, self.committer = catalog, settings, Committer(self, catalog)
         self._checkpoint = Checkpoint.load(settings.model, settings.quantization)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
         recipe = Recipe(digest_share=self._checkpoint.profile(settings.profile).digest_share)
@@ -73,26 +79,20 @@ class LocalTarget:
         return [self.writer.estimate(document) for document in documents]
 
     def store(self, documents: Sequence[Document], advance: Advance) -> None:
-        entries = [self.writer.cut(document) for document in documents]
+        async def told(tokens: int) -> None:
+            advance(tokens)
+
+        self.committer.vectorizer.model = self._embeddings
         try:
-            with self._catalog.disk.filling():
-                self.compute(self.writer, segments_of(entries), advance)
-                passages = self.writer.put(entries)
-        except StoreFullError:
-            self._catalog.disk.abandon(segments_of(entries))
-            raise
+            asyncio.run(self.committer.put(self.writer, [self.writer.cut(document) for document in documents], told))
         except NameTooLongError as error:
             raise RejectedError(str(error)) from error
-        self.compute(self.writer, self.writer.lost(entries), lambda _: None)
-        if passages and isinstance(self._embeddings, Embeddings):
-            self._embeddings.fill(passages)
 
-    def compute(self, writer: CollectionWriter, segments: Segments, advance: Advance) -> None:
-        """Computes those whose files are missing or damaged."""
-        for key, row in segments.items():
-            if not writer.files.reuse(key):
-                writer.files.write(key, finish(self._precomputer.compute(writer.prompts.encode(row.text))))
-                advance(row.tokens)
+    async def precompute(self, segments: Sequence[Sequence[int]], *, awaited: bool) -> list[SegmentKV]:
+        return finish(self._precomputer.compute(*segments))
+
+    async def run(self, work: Work[T], *, awaited: bool) -> T:
+        return finish(work)
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         return (

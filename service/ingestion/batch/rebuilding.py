@@ -1,5 +1,6 @@
 """Computes the KV that a store's documents lack, from their texts."""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,13 +21,14 @@ def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, 
                     for document in catalog.get(owner, name, [listing.id]).values():
                         yield writer, writer.cut(document)
 
+    async def told(tokens: int) -> None:
+        nonlocal computed
+        computed += tokens
+        advance(tokens)
+
     missing = sum(row.tokens for writer, entry in entries() for row in writer.missing([entry]).values())
-    with progress_bar("Rebuilding", missing, "tokens") as advance:
+    with progress_bar("Rebuilding", missing, "tokens") as advance, asyncio.Runner() as loop:
         for writer, entry in entries():
-            place, done = (writer.scope.tenant, writer.collection, entry.document), list[int]()
-            catalog.claim(*place, entry.segments)
-            target.compute(writer, entry.segments, done.append)
-            catalog.complete(*place, entry.rows, alone=alone)
-            advance(sum(done))
-            documents, computed = documents + 1, computed + sum(done)
+            loop.run(target.committer.complete(writer, entry, told, alone=alone))
+            documents += 1
     return {"documents": documents, "computed_tokens": computed}

@@ -178,14 +178,14 @@ class Learner:
         for fetch in (await self._write(remote.fetch, [key])).values() if remote else ():
             if await asyncio.shield(asyncio.wrap_future(fetch)):
                 return
-        segment = None if await self._write(local.reuse, key) else await self._engine.precompute(tokens, awaited=False)
+        new = [] if await self._write(local.reuse, key) else await self._engine.precompute([tokens], awaited=False)
 
         def store() -> None:
             """In one call, so that cancelling cannot leave a file that no delete would find."""
             with self._catalog.disk.filling():
-                if segment:
+                for segment in new:
                     local.write(key, segment)
-                enter(segment is not None)
+                enter(bool(new))
             if remote:
                 remote.offer(key)
 

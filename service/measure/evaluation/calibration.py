@@ -61,7 +61,7 @@ def calibrate(
 
     sources = ", ".join(f"{len(group.cases)} questions of {group.name}" for group in groups)
     about = {"version": 2, "kl_budget": budget, "calibration": f"KL budget {budget} on {sources}"}
-    profile = search.runtime.prefiller.profile.model_copy(update=laboratory.identity | about)
+    profile = search.runtime.planner.profile.model_copy(update=laboratory.identity | about)
     path = out or user_profile_path(profile.fingerprint)
     write_atomically(path, f"{profile.model_dump_json(indent=1)}\n".encode())
     log.info("%s results came from earlier runs.", laboratory.trials.resumed)

@@ -47,7 +47,7 @@ class RatioSearch:
 
     def find_ratios(self, selector: SelectorName) -> None:
         """The longest prompts go first, and their ratio is the first guess at the next ones'."""
-        curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.prefiller.profile
+        curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.planner.profile
         for length_class in sorted({group.length_class for group in groups}, reverse=True):
             own, index = [group for group in groups if group.length_class == length_class], 0
             length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
@@ -61,15 +61,15 @@ class RatioSearch:
 
     def find_alike_ratio(self) -> None:
         """Comes after the ratios. If no blend keeps the answers on look-alike passages, it ends at 1: exact prefill."""
-        prefiller, groups = self._runtime.prefiller, [group for group in self._groups if group.alike]
+        planner, groups = self._runtime.planner, [group for group in self._groups if group.alike]
         for ratio in _ALIKE_RATIOS:
-            prefiller.profile = prefiller.profile.model_copy(update={"alike_ratio": float(ratio)})
+            planner.profile = planner.profile.model_copy(update={"alike_ratio": float(ratio)})
             if ratio == 1 or all(self._meets(group, "passages", f"alike ratio {ratio}") for group in groups):
                 return
 
     def _set_curve(self, selector: SelectorName, curve: dict[int, float]) -> None:
-        profile = self._runtime.prefiller.profile
-        self._runtime.prefiller.profile = profile.model_copy(update={"ratios": profile.ratios | {selector: curve}})
+        profile = self._runtime.planner.profile
+        self._runtime.planner.profile = profile.model_copy(update={"ratios": profile.ratios | {selector: curve}})
 
     def _meets_at(self, group: Group, selector: SelectorName, ratio: float) -> bool:
         self._set_curve(selector, {1: ratio})

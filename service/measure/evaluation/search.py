@@ -50,7 +50,7 @@ class ProfileSearch:
 
     def expected_seconds(self, fitted: Sequence[Prompt], selectors: int) -> float:
         """For a first run, from the rates that were measured at the start. Without `fitted`, of the ratios alone."""
-        rates, cases = self.runtime.prefiller.rates, [case for group in self._groups for case in group.cases]
+        rates, cases = self.runtime.planner.rates, [case for group in self._groups for case in group.cases]
 
         def prefill(tokens: float) -> float:
             return rates.compute_seconds(tokens, tokens / 2)
@@ -73,13 +73,13 @@ class ProfileSearch:
                 precompute_all(self.runtime, case.prompt)
 
     def _set(self, **fields: object) -> None:
-        self.runtime.prefiller.profile = self.runtime.prefiller.profile.model_copy(update=fields)
+        self.runtime.planner.profile = self.runtime.planner.profile.model_copy(update=fields)
 
     def decide_int8(self, *, forced: bool) -> None:
         shortest = min(self._ordinary, key=lambda group: group.tokens)
         is_accurate = partial(self._is_accurate, _spread(shortest.cases, SPOT_CHECKS))
-        self._set(int8_attention=self.runtime.prefiller.profile.int8)
-        if self.runtime.prefiller.profile.int8 and not is_accurate():
+        self._set(int8_attention=self.runtime.planner.profile.int8)
+        if self.runtime.planner.profile.int8 and not is_accurate():
             self._set(int8_attention=False)
             self._set(int8=forced or is_accurate())
 
@@ -93,22 +93,22 @@ class ProfileSearch:
             "the shift": {"shift": True},
         }
         for name, fields in remedies.items():
-            before = self.runtime.prefiller.profile
+            before = self.runtime.planner.profile
             self._set(**fields)
             if _is_clearly_lower(found := self._spot_check(f"with {name}", selector), best):
                 log.info("Keeping %s.", name)
                 best = found
             else:
-                self.runtime.prefiller.profile = before
+                self.runtime.planner.profile = before
 
     def shorten_probe(self) -> None:
         """The probe leaves out its last layers, unless that clearly raises KL."""
         whole = self._spot_check("probing in every layer", "full-view")
         for depth in _PROBE_DEPTHS:
-            before, layers = self.runtime.prefiller.profile, math.ceil(self.runtime.model.geometry.layers * depth)
+            before, layers = self.runtime.planner.profile, math.ceil(self.runtime.model.geometry.layers * depth)
             self._set(probe_layers=layers)
             if _is_clearly_lower(whole, self._spot_check(f"probing in {layers} layers", "full-view")):
-                self.runtime.prefiller.profile = before
+                self.runtime.planner.profile = before
                 return
 
     def _spot_check(self, label: str, selector: SelectorName) -> list[float]:

@@ -13,7 +13,7 @@ from blender.engine.runtime import Runtime
 from blender.evaluation import regression
 from blender.evaluation.reference import Reference, References
 from blender.evaluation.trial import Case, Trial, precompute_all, run_trials
-from blender.method.planning import Needed, plan_of
+from blender.method.policy import Needed, plan_of
 from blender.settings import BlendSettings
 from blender.startup import describe
 from service.measure.evaluation.settings import Study
@@ -50,7 +50,7 @@ class Trials:
     ) -> list[Trial]:
         unused = {"model", "selector", "ratios", "alike_ratio", "kl_budget", "calibration"}
         unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
-        method = runtime.prefiller.profile.model_dump_json(exclude=unused)
+        method = runtime.planner.profile.model_dump_json(exclude=unused)
         recipe = (runtime.segment_keys.recipe, runtime.segment_keys.kv_dtype)
         together = cases if settings.mode == "auto" else ()  # then each depends on those before it
         setup = _hash((self._setup, describe(runtime.model), method, recipe, with_answer, together))
@@ -83,9 +83,7 @@ class Trials:
             reference = self._references.get(case.prompt)
             if settings.mode != "full":
                 precompute_all(runtime, case.prompt)
-                drop_page_cache(
-                    runtime.store.disk.path(lookup.key) for lookup in runtime.prefiller.look_up(case.prompt)
-                )
+                drop_page_cache(runtime.store.disk.path(lookup.key) for lookup in runtime.planner.look_up(case.prompt))
             yield case, reference
 
 
@@ -93,7 +91,7 @@ def _resolved(settings: BlendSettings, runtime: Runtime, case: Case) -> object:
     """With what the profile fills in, so that a change to another of its ratios runs nothing again."""
     if settings.mode == "full":
         return settings
-    profile, needs = runtime.prefiller.profile, case.prompt.needs
+    profile, needs = runtime.planner.profile, case.prompt.needs
     stored = sum(len(span.matched) for span in case.prompt.spans)
     plan = plan_of(settings, profile, stored, Needed(len(needs.positions), needs.alike))
     return settings, plan, (profile.ratios, profile.alike_ratio) if settings.mode == "auto" else None

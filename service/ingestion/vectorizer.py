@@ -1,11 +1,11 @@
-"""Gives a server's passages their vectors: new ones as they are stored, and all others in the background."""
+"""Gives passages their vectors: new ones as they are stored, and all others in the background."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
-from service.engine import EngineClient
+from service.engine import Computer
 from service.search.embeddings import PASSAGES_A_TURN, TURNED_OFF, Embeddings, NoEmbeddings
 from storage.errors import StoreError
 from storage.kv.references import in_parts
@@ -15,13 +15,13 @@ _POLL_SECONDS, _RETRY_SECONDS = 2, 30
 log = logging.getLogger(__name__)
 
 
-class Embedding:
+class Vectorizer:
     """Use it on the event loop. `write` runs a function that may wait for the store."""
 
-    def __init__(self, engine: EngineClient, write: Callable[..., Awaitable[Any]]) -> None:
-        self._engine, self._write = engine, write
+    def __init__(self, computer: Computer, write: Callable[..., Awaitable[Any]]) -> None:
+        self._computer, self._write = computer, write
         self.model: Embeddings | NoEmbeddings = TURNED_OFF
-        """It is set before the engine has loaded."""
+        """A server sets it before its engine has loaded."""
         self._filling = 0
 
     async def fill(self, passages: Collection[int], *, awaited: bool) -> None:
@@ -37,8 +37,7 @@ class Embedding:
                 self._filling -= 1
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        await self._engine.until_loaded()
+        """Until it is cancelled, once the model is set."""
         while isinstance(model := self.model, Embeddings):
             try:
                 texts = {} if self._filling else await self._write(model.vectors.backlog, PASSAGES_A_TURN)
@@ -50,7 +49,7 @@ class Embedding:
     async def _embed(self, model: Embeddings, texts: Mapping[int, str], *, awaited: bool) -> None:
         if texts:
             work = await self._write(model.of_passages, texts)
-            await self._write(model.vectors.add, await self._engine.run(work, awaited=awaited))
+            await self._write(model.vectors.add, await self._computer.run(work, awaited=awaited))
 
 
 def _report(error: Exception) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from blender.errors import ModelError
 from blender.method.costs import Rates
-from blender.method.planning import PromptSize, choose_plan
+from blender.method.policy import PromptSize, choose_plan
 from blender.profile import Profile, find_profile, user_profile_path
 from blender.settings import BlendPlan, BlendSettings
 

@@ -1,0 +1,152 @@
+"""A prompt's plan: what is left of it behind its cached prefix, and how that is to be computed."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from blender.kvcache.block_table import GONE
+from blender.kvcache.moving import Move
+from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch, Provenance
+from blender.kvcache.segment_keys import SegmentKeys
+from blender.method.costs import measure_rates
+from blender.method.policy import Needed, PromptSize, TopUp, choose_plan, choose_top_up, has_no_safe_blend
+from blender.method.probe import question_of
+from blender.method.selectors import Selector, edge_positions, make_selector
+from blender.models.model import Model
+from blender.profile import Profile
+from blender.prompt import Lookup, Prompt
+from blender.settings import BlendPlan, BlendSettings, TokenSelectorName
+from storage.kv.disk import read_rate
+from storage.kv.segment_store import SegmentStore
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It holds no block, so it can be run only until the pool next gives one out."""
+
+    whole: Prompt
+    settings: BlendSettings
+    known: PrefixMatch
+    prompt: Prompt
+    """Without what is known."""
+    lookups: Sequence[Lookup]
+    history: Move
+    blend: BlendPlan | None
+    """For the stored KV and the history. None computes them."""
+    top_up: TopUp | None
+    too_alike: bool = False
+    """Whether no cheap blend is safe."""
+    slow_disk: bool = False
+    """Whether it would be blended if its segments were in memory."""
+
+    @property
+    def reusable(self) -> int:
+        return sum(len(lookup.stored) for lookup in self.lookups) + len(self.history)
+
+    @property
+    def reused(self) -> int:
+        return self.reusable - self.blend.recomputed(self.reusable) if self.blend else 0
+
+    @property
+    def blending(self) -> BlendPlan | None:
+        """What is run, for the segments or else for the top-up. None is exact prefill."""
+        return self.blend if self.reused else self.top_up.plan if self.top_up else None
+
+    @property
+    def rows(self) -> int:
+        """How many tokens go through the model."""
+        return len(self.prompt.tokens) - self.known.tokens - self.reused + (self.top_up.tokens if self.top_up else 0)
+
+    @property
+    def reason(self) -> str:
+        """Why it goes this way, for the user."""
+        mode = self.settings.mode
+        reasons = {
+            "The request asked for full prefill.": self.settings.is_exact,
+            "The passages look alike, and no cheap blend is safe for this question.": self.too_alike and self.lookups,
+            "The request asked for blending.": mode == "blend" and self.reused,
+            "Blending was predicted to be quicker than full prefill.": self.reused,
+            "The prefix cache had KV that was blended for an earlier request.": self.known.provenance.plan,
+            "The prompt has no known segment.": not self.whole.spans,
+            "The prefix cache had the KV of all segments.": not self.lookups,
+            "The segments have no stored KV yet.": not self.reusable,
+            "The ratio left no token to reuse.": self.blend,
+        }
+        return next(filter(reasons.get, reasons), "Full prefill was predicted to be as quick as blending.")
+
+
+class Planner:
+    def __init__(
+        self, model: Model, profile: Profile, store: SegmentStore, segment_keys: SegmentKeys, prefixes: PrefixCache
+    ) -> None:
+        self.profile, self.rates = profile, measure_rates(model, read_rate(store.disk.root))
+        self._geometry, self._store, self._keys, self._prefixes = model.geometry, store, segment_keys, prefixes
+        self._disk_passed_over = False
+
+    def plan(
+        self, whole: Prompt, settings: BlendSettings, again: Provenance | None = None, damaged: Collection[str] = ()
+    ) -> Plan:
+        """`again` is of an earlier prefill to do alike. The `damaged` segments count as misses."""
+        settings = replace(settings, mode="full") if again and again.is_exact else settings
+        too_alike = has_no_safe_blend(whole, settings, self.profile)
+        known = self._match(whole, settings, again, too_alike)
+        lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
+        if too_alike:
+            return Plan(whole, settings, known, prompt, lookups, Move(), None, None, too_alike=True)
+        history = self._prefixes.moved_history(prompt, settings) if whole.spans else Move()
+        size = self._size(prompt, lookups, history)
+        blend = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
+        # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
+        is_open, stale = known.tokens < len(whole.tokens) - 1 and GONE not in known.blocks, known.provenance.stale
+        top_up = choose_top_up(settings, len(stale), _needed(whole, stale), self.profile) if is_open else None
+        plan = Plan(whole, settings, known, prompt, lookups, history, blend, top_up)
+        if plan.reused or settings.mode != "auto" or not size.disk_bytes:
+            return plan
+        self._disk_passed_over = True
+        return replace(
+            plan, slow_disk=bool(choose_plan(settings, replace(size, disk_bytes=0), self.profile, self.rates))
+        )
+
+    def selector(self, name: TokenSelectorName, prompt: Prompt) -> Selector:
+        return make_selector(name, self.profile, self._geometry, prompt)
+
+    def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
+        keys = [self._keys.key(prompt.scope, span.segment) for span in prompt.spans]
+        return [
+            Lookup(span, key, "miss" if key in damaged or not span.matched else self._store.locate(key))
+            for span, key in zip(prompt.spans, keys, strict=True)
+        ]
+
+    def _match(self, prompt: Prompt, settings: BlendSettings, again: Provenance | None, too_alike: bool) -> PrefixMatch:
+        known = self._prefixes.match(prompt, settings)
+        if again and not again.is_exact:  # what later requests have made of its prefix must not change its answer
+            is_same = np.array_equal(known.provenance.stale, again.stale[again.stale < len(prompt.tokens) - 1])
+            return known if is_same else self._prefixes.longest(prompt.scope, prompt.tokens[: again.exact_until], None)
+        needed = _needed(prompt, known.provenance.stale)
+        # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
+        is_for_another = settings.follows_needs and needed.alike and needed.tokens
+        return self._prefixes.match(prompt, replace(settings, mode="full")) if is_for_another or too_alike else known
+
+    def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
+        on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}
+        return PromptSize(
+            prompt=len(prompt.tokens),
+            prefix=prompt.prefix,
+            stored=sum(len(lookup.stored) for lookup in lookups) + len(history),
+            question=len(question_of(prompt, self._geometry.max_model_len)[0]),
+            disk_bytes=sum(self._keys.shape(tokens).file_bytes for tokens in on_disk.values()),
+            layers=self._geometry.layers,
+            edges=len(edge_positions(lookups, self.profile.edges)),
+            needed=_needed(prompt, (at for lookup in lookups for at in lookup.stored)),
+        )
+
+    def refresh_rates(self) -> None:
+        """For idle time, on any thread. `auto` reads nothing from a disk that seems slow, so it never learns better."""
+        if self._disk_passed_over:
+            self.rates.disk_bytes_per_second = read_rate(self._store.disk.root)
+            self._disk_passed_over = False
+
+
+def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:
+    return Needed(len(set(prompt.needs.positions).intersection(among)), prompt.needs.alike)

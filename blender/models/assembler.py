@@ -1,0 +1,96 @@
+"""Turns transformers' modules into the kernels' linear layers, norms and rotary tables."""
+
+import copy
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from blender.kernels.blocks import Matrix, form_of, stack, widen
+from blender.kernels.interface import Embedding, Gate, GroupedLinear, Kernels, Linear, Norm, Projection, Rotation
+from blender.models.layers import Experts, SideBySide
+
+GATES: dict[str, Gate] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+_POSITIONS_AT_ONCE = 1 << 15
+
+
+def activation_of(config: Any) -> str:
+    return str(getattr(config, "hidden_activation", None) or config.hidden_act)
+
+
+class Matrices(Protocol):
+    source: Any
+    """transformers' model."""
+
+    def matrix(self, weight: Tensor, expert: int | None = None) -> Matrix:
+        """One of its parameters, in the form that is to be kept. Whoever keeps it copies it."""
+
+    def release(self) -> None:
+        """Gives back the memory that reading has taken."""
+
+
+class Assembler:
+    def __init__(self, weights: Matrices, kernels: Kernels, window: int, *, int8: bool) -> None:
+        self.weights, self.decoder, self.kernels = weights, weights.source.get_decoder(), kernels
+        self.config, self._window, self._int8 = self.decoder.config, window, int8
+        self._gate = GATES[activation_of(self.config)]
+        self._rotations: dict[tuple[str, ...], Rotation] = {}
+        self.embedding, self.head = self._ends()
+
+    def _ends(self) -> tuple[Embedding, Linear]:
+        """If the embedding and the head are tied, a quantised head serves as both."""
+        source, table = self.weights.source.lm_head, self.decoder.embed_tokens.weight
+        matrix = self.weights.matrix(source.weight)
+        head = self.kernels.linear(Projection(stack([matrix]), source.bias, self.norm(self.decoder.norm)))
+        self.weights.release()
+        if table is not source.weight:
+            return self.kernels.embedding(self.weights.matrix(table)), head
+        return head if isinstance(head, Embedding) else self.kernels.embedding(matrix), head
+
+    def floats(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.kernels.device, torch.float32, copy=True)
+
+    def norm(self, module: Any) -> Norm:
+        return Norm(self.floats(module.weight), module.variance_epsilon)
+
+    def linear(
+        self, *linears: Any, norm: Norm | None = None, gated: bool = False, rows: Tensor | None = None
+    ) -> Linear:
+        """Stacks the layers' outputs, and takes `rows` of them."""
+        matrices, gate = [self.weights.matrix(linear.weight) for linear in linears], self._gate if gated else None
+        pairs = zip(matrices if self.kernels.has_int8 else map(widen, matrices), linears, strict=True)
+        runs = [list(run) for _, run in groupby(pairs, lambda pair: form_of(pair[0]))]
+
+        def joined(run: Sequence[tuple[Matrix, Any]], gate: Gate | None) -> Linear:
+            matrix, biases = stack([matrix for matrix, _ in run]), [linear.bias for _, linear in run]
+            bias = None if biases[0] is None else torch.cat(biases)
+            if rows is not None:
+                matrix, bias = matrix[rows], None if bias is None else bias[rows]
+            return self.kernels.linear(Projection(matrix, bias, norm, gate), int8=self._int8)
+
+        return joined(runs[0], gate) if len(runs) == 1 else SideBySide(tuple(joined(run, None) for run in runs), gate)
+
+    def experts(self, router: Any, source: Any) -> Experts:
+        def grouped(weight: Tensor, gate: Gate | None) -> GroupedLinear:
+            each = [Projection(self.weights.matrix(weight, expert), gate=gate) for expert in range(len(weight))]
+            return self.kernels.grouped_linear(each, int8=self._int8)
+
+        own = copy.deepcopy(router).to(self.kernels.device, torch.float32)
+        gate_up, down = grouped(source.gate_up_proj, self._gate), grouped(source.down_proj, None)
+        return Experts(own, len(source.down_proj), gate_up, down)
+
+    def rotary_tables(self, *kind: str, start: int = 0) -> Rotation:
+        """They carry YaRN's scale. A stored key has never met them, so it is scaled once, where it is placed."""
+        if kind not in self._rotations:
+            positions = torch.arange(self._window, device=self.decoder.norm.weight.device)
+            parts = (self._turns(some[None], kind) for some in positions.split(_POSITIONS_AT_ONCE))
+            cos, sin = map(torch.cat, zip(*parts, strict=True))
+            self._rotations[kind] = Rotation(cos, sin, start)
+        return self._rotations[kind]
+
+    def _turns(self, positions: Tensor, kind: tuple[str, ...]) -> list[Tensor]:
+        found = self.decoder.rotary_emb(positions.float(), positions, *kind)
+        tables = (found.real, found.imag) if isinstance(found, Tensor) else (one.chunk(2, -1)[0] for one in found)
+        return [table[0].contiguous().to(self.kernels.device) for table in tables]
