@@ -57,6 +57,12 @@ _HEADS, _WINDOW, _EITHER = "num_key_value_heads", "sliding_window", (FULL, SLIDI
 _QWEN = {_HEADS: 32, _WINDOW: 4096, "max_window_layers": 28}
 _GEMMA = {_HEADS: 4, _WINDOW: 4096, "head_dim": 256, "sliding_window_pattern": 6}
 _MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+_GEMMA4 = Family(
+    _full_every("sliding_window_pattern", SLIDING),
+    (30, 2304, 8),
+    {**_GEMMA, _WINDOW: 512, "global_head_dim": 512},
+    _EITHER,
+)
 _MISTRAL = Family(_all_slide, (32, 4096, 32), {_HEADS: 8, _WINDOW: 4096}, _EITHER)
 _QWEN_VL = Family(_late_slide, (80, 8192, 64), {**_QWEN, _HEADS: 8, "max_window_layers": 80}, _EITHER, switched=True)
 _HYBRID = Family(_full_every("full_attention_interval", LINEAR), None, {"full_attention_interval": 4}, (FULL, LINEAR))
@@ -78,6 +84,8 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3_5_moe": replace(_HYBRID, defaults={**_HYBRID.defaults, _HEADS: 2, "head_dim": 256}),
     "gemma2": Family(_even_slide, (26, 2304, 8), _GEMMA, _EITHER),
     "gemma3": Family(_full_every("sliding_window_pattern", SLIDING), (26, 2304, 8), _GEMMA, _EITHER),
+    "gemma4": _GEMMA4,
+    "gemma4_unified": replace(_GEMMA4, shape=None),
     "phi3": Family(_all_slide, (32, 3072, 32)),
     "smollm3": Family(_unrotated_slide, (36, 2048, 16), {_HEADS: 4, "no_rope_layer_interval": 4}, _EITHER),
     "deepseek_v2": Family(_always(LATENT), (32, 4096, 32), _MLA),
@@ -106,7 +114,7 @@ def decoder_of(whole: Config) -> tuple[Config, Family]:
         raise config.bad("model_type", "the name of a model family")
     if (family := FAMILIES.get(name.removesuffix("_text"))) is None:
         raise UserError(f"The layers of the model type {name!r} are unknown. Known: {', '.join(sorted(FAMILIES))}.")
-    if config.flag("use_bidirectional_attention"):
+    if config.values.get("use_bidirectional_attention") in (True, "all"):
         raise UserError("The config sets use_bidirectional_attention, and such a model keeps no KV cache.")
     defaults = dict(family.defaults)
     # Only a nested config is saved without the fields that equal their defaults. Elsewhere their absence is damage.
@@ -120,6 +128,17 @@ def decoder_of(whole: Config) -> tuple[Config, Family]:
 
 def layer_count(config: Config) -> int:
     return config.number("num_hidden_layers", most=_MOST_LAYERS)
+
+
+def layer_config(config: Config, kind: str, index: int) -> Config:
+    """With a layer's own heads, which Gemma 4 lists by layer, or gives once for all full-attention layers."""
+    if listed := config.section("per_layer_config"):
+        own = next((listed.section(name) for name in listed.values if name.lstrip("0") == str(index).lstrip("0")), None)
+        return replace(config, values={**config.values, **(own.values if own else {})})
+    if kind != FULL or not (width := config.optional("global_head_dim")):
+        return config
+    heads = config.optional("num_global_key_value_heads") if config.flag("attention_k_eq_v") else None
+    return replace(config, values={**config.values, "head_dim": width, _HEADS: heads or config.number(_HEADS)})
 
 
 def layer_kinds(config: Config, family: Family) -> list[str]:

@@ -28,7 +28,8 @@ class Rank:
     def _layer(self, kind: str, index: int) -> list[Cache]:
         match kind:
             case families.FULL | families.SLIDING:
-                return [self._attention(kind)]
+                own = families.layer_count(self.config) - (self.config.optional("num_kv_shared_layers", 0) or 0)
+                return [] if own <= index < families.layer_count(self.config) else [self._attention(kind, index)]
             case families.LATENT:
                 return [self._latent()]
             case families.INDEXED:
@@ -47,8 +48,8 @@ class Rank:
     def _check_query_heads(self) -> None:
         self._split(self.config.number("num_attention_heads"), "attention heads")
 
-    def _attention(self, kind: str) -> AttentionCache:
-        config = self.config
+    def _attention(self, kind: str, index: int) -> AttentionCache:
+        config = families.layer_config(self.config, kind, index)
         heads = config.number("num_attention_heads")
         kv_heads = config.optional("num_key_value_heads") or heads
         if heads % kv_heads:

@@ -15,7 +15,7 @@ Shape = tuple[Role | None, int, int]
 
 
 def weight_bytes(config: Config, item_bytes: int, quantization: Quantization | None) -> int | None:
-    """None for a family that is not served. Raises UserError if the config lacks a size."""
+    """None for a family whose matrices are not counted. Raises UserError if the config lacks a size."""
     if (family := config.values["model_type"].removesuffix("_text")) not in (*_COUNTED, *_LATENT):
         return None
     layers, table = families.layer_count(config), (config.number("vocab_size"), config.number("hidden_size"))

@@ -77,7 +77,7 @@ def test_the_fingerprint_follows_weights_and_config_but_not_the_folder(llama, co
     assert Checkpoint.load(tiny.save_model(tmp_path / "other", seed=1)).fingerprint != original
 
 
-@pytest.mark.parametrize("variant", ["llama", "gemma3", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "gemma4", "deepseek-v3"])
 def test_the_self_check_stops_a_model_whose_keys_do_not_move_as_we_think(model_folder, variant, monkeypatch):
     monkeypatch.setattr("blender.models.assembler.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
     with pytest.raises(ModelError, match="self-check"):
@@ -94,6 +94,17 @@ def test_the_text_half_of_a_multimodal_gemma_is_served(model_folder, tmp_path):
         "image_size": 32,
     }
     config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    check_text_half(config, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4_unified"])
+def test_so_is_that_of_gemma_4(model_folder, tmp_path, kind):
+    text = transformers.AutoConfig.from_pretrained(model_folder("gemma4")).to_dict()
+    text |= {"model_type": f"{kind}_text", "use_bidirectional_attention": "vision", "pad_token_id": 0}
+    check_text_half(transformers.AutoConfig.for_model(kind, text_config=text), tmp_path)
+
+
+def check_text_half(config, tmp_path):
     stock = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     stock.save_pretrained(tmp_path)
     tiny.make_tokenizer().save_pretrained(tmp_path)

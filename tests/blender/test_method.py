@@ -155,7 +155,7 @@ def test_edges_longer_than_the_segments_give_stock_logits(make_rig, stock):
 
 
 @pytest.mark.parametrize("selector", ["full-view", "digest"])
-@pytest.mark.parametrize("variant", ["gemma2", "gemma3", "qwen2"])
+@pytest.mark.parametrize("variant", ["gemma2", "gemma3", "gemma4", "qwen2"])
 def test_layers_that_cannot_see_the_early_passages_do_not_score(model_folder, tmp_path, variant, selector):
     """The profile names sliding layers alone. A random model has no reason to favour a passage."""
     specs = Rig(model_folder(variant), tmp_path).model.geometry.specs

@@ -137,7 +137,7 @@ def conversation(talk, settings, orders, **options):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("variant", ["llama", "yarn", "smollm3", "phi3", "deepseek-v3", "gemma3"])
+@pytest.mark.parametrize("variant", ["llama", "yarn", "smollm3", "phi3", "deepseek-v3", "gemma3", "gemma4"])
 def test_history_that_has_moved_is_reused_with_its_keys_turned(model_folder, variant, target, tmp_path):
     talk, settings = talk_on(model_folder(variant), tmp_path, target), BlendSettings("auto", 0)
     *_, last = conversation(talk, settings, [DOCUMENTS[:1], DOCUMENTS[1:3], DOCUMENTS[3:]])

@@ -23,6 +23,8 @@ FAMILIES = [
     "qwen3",
     "gemma2",
     "gemma3",
+    "gemma4",
+    "gemma4-moe",
     "phi3",
     "smollm3",
     "mixtral",
@@ -136,7 +138,7 @@ def test_an_answer_ends_where_the_pool_does_and_a_deleted_tenants_turn_is_not_ke
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("variant", ["llama", "gemma2", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["llama", "gemma2", "gemma4", "deepseek-v3"])
 def test_sparse_decoding_is_the_same_in_any_batch_and_never_serves_full(model_folder, variant, target, tmp_path):
     sparse = SparseSettings(min_tokens=200, layers={0: "dense", 2: "reuse", 3: 0.5}, last_blocks=1)
     rig, dense = (Rig(model_folder(variant), tmp_path, target, sparse=one) for one in (sparse, None))

@@ -22,7 +22,24 @@ LATENT = {
     **{"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1},
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
 }
+GEMMA4 = {
+    **{"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 70},
+    **{"global_head_dim": 32, "final_logit_softcapping": 3.0, "pad_token_id": None},
+}
 VARIANTS = {
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 704},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+        | {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"][:4]},
+    ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": (
         "gemma3_text",
@@ -116,10 +133,14 @@ def save_model(folder, kind="llama", seed=0, dtype=torch.float32, **overrides):
     )
     with torch.no_grad():
         for name, weight in model.state_dict().items():
-            if weight.ndim == 1:  # Gemma adds 1 to a norm's weight
+            if weight.ndim == 1 and "gemma4" in kind:  # it does not scale its scores, so its queries must be small
+                weight.normal_(1, 0.2).mul_(0.25 if "q_norm" in name else 1)
+            elif weight.ndim == 1:  # the other Gemmas add 1 to a norm's weight
                 weight.normal_(float("norm" in name and "gemma" not in kind), 0.2)
             elif name.endswith("mlp.gate.weight"):
                 weight.normal_(0, 0.2)
+            elif name.endswith("router.proj.weight"):  # so that a choice which rounding can tip has little weight
+                weight.normal_(0, 6)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -2,11 +2,14 @@
 
 from blender.models.families.deepseek import DeepSeek
 from blender.models.families.gemma import Gemma2, Gemma3
+from blender.models.families.gemma4 import Gemma4
 from blender.models.families.llama import Llama
 from blender.models.families.mistral import Mistral
 from blender.models.families.phi3 import Phi3
 from blender.models.families.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Llama]] = {
-    name: family for family in (Llama, Mistral, Gemma2, Gemma3, Phi3, SmolLM3, DeepSeek) for name in family.model_types
+    name: family
+    for family in (Llama, Mistral, Gemma2, Gemma3, Gemma4, Phi3, SmolLM3, DeepSeek)
+    for name in family.model_types
 }
