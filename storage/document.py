@@ -44,26 +44,6 @@ class Document:
         return f"{self.title}\n{self.text}" if self.title else self.text
 
 
-class BodyView:
-    """A document's body, read a part at a time. Joining the title to a long text would copy all of it."""
-
-    def __init__(self, document: Document) -> None:
-        self._head, self._text = f"{document.title}\n" if document.title else "", document.text
-
-    def __len__(self) -> int:
-        return len(self._head) + len(self._text)
-
-    def __getitem__(self, run: slice) -> str:
-        start, end, _ = run.indices(len(self))
-        return self._head[start:end] + self._text[max(0, start - len(self._head)) : max(0, end - len(self._head))]
-
-    def find(self, part: str, start: int) -> int:
-        if start < len(self._head) and (at := self[: len(self._head) + len(part)].find(part, start)) >= 0:
-            return at
-        at = self._text.find(part, max(0, start - len(self._head)))
-        return at if at < 0 else at + len(self._head)
-
-
 @dataclass(frozen=True)
 class Passage:
     """A segment's text. It has a collection if its document is in the catalog."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from storage.document import BodyView, Document
+from storage.document import Document
 
 # Every repeat is bounded or possessive, so the time is linear.
 _MARKS = re.compile(
@@ -80,7 +80,7 @@ def own_title(text: str, *, paged: bool = False) -> str | None:
 
 def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
     """The segments are the body's, in order. One that opens with headings lies under the last of them."""
-    body, at, heading = BodyView(document), 0, None
+    body, at, heading = document.body, 0, None
     text, shift = document.text, document.text_start
     headings, pages = (mark for mark in marks_of(text) if mark.heading), document.page_starts
     coming = next(headings, None)

@@ -14,7 +14,6 @@ from service.http.access import tenant_of
 from service.http.failures import Failure
 from service.http.parsing import parse_body
 from service.http.state import state_of
-from storage.allocator import returning_large_blocks
 
 T = TypeVar("T")
 
@@ -47,9 +46,8 @@ class _GuardedRoute(APIRoute):
             state = state_of(request)
             request.state.tenant = request.state.logged["tenant"] = tenant_of(request, state.keys, state.settings)
             if self.body_field:
-                with returning_large_blocks():
-                    raw, depth = await _read(request), state.settings.limits.max_json_depth
-                    request = _ReadRequest(request, await asyncio.to_thread(parse_body, raw, depth))
+                raw, depth = await _read(request), state.settings.limits.max_json_depth
+                request = _ReadRequest(request, await asyncio.to_thread(parse_body, raw, depth))
             return await handle(request)
 
         return guarded

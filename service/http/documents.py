@@ -16,7 +16,6 @@ from service.http.fields import Body, Name, PageSize, Salt, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
-from storage.allocator import returning_large_blocks
 from storage.catalog.jobs import Job
 from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
@@ -218,7 +217,6 @@ def list_documents(
 
 
 @router.get("/v1/documents/{id:anytext}", response_model=WholeDocument)
-@returning_large_blocks()
 def get_document(id: str, request: Request, collection: Name = "default") -> Response:
     """One document, with its text."""
     if (found := state_of(request).catalog.describe(request.state.tenant, collection, id)) is None:

@@ -7,7 +7,6 @@ import numpy as np
 from pydantic_core import from_json
 
 from service.errors import RequestError
-from storage.allocator import make_way_for
 
 MAX_VALUES, MAX_CONTAINERS = 1_100_000, 200_000
 _ESCAPES = re.compile(rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})")
@@ -59,7 +58,6 @@ def _taken(raw: bytearray) -> bytes:
 def parse_body(raw: bytearray, max_depth: int) -> Any:
     """It empties `raw`, so that the bytes are not held for as long as the request lasts."""
     too_deep = RequestError(f"The JSON is nested deeper than the limit of {max_depth} (--max-json-depth).")
-    make_way_for(len(raw))
     if raw.startswith(b"\xef\xbb\xbf"):
         del raw[:3]
     try:

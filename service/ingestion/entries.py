@@ -11,7 +11,7 @@ from service.errors import RequestError
 from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.document import BodyView, Document
+from storage.document import Document
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
 from storage.kv.segment_writer import SegmentWriter
@@ -56,7 +56,7 @@ class CollectionWriter:
         return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant)))
 
     def rows(self, document: Document) -> Iterator[SegmentRow]:
-        body, key = BodyView(document), partial(self.segment_keys.key, self.scope)
+        body, key = document.body, partial(self.segment_keys.key, self.scope)
         return (SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens)) for s in self.prompts.cut(document))
 
     def cut(self, document: Document) -> CutDocument:

@@ -15,7 +15,6 @@ from pydantic_core import from_json
 from service.errors import RequestError
 from service.ingestion.readers.records import Fields
 from service.settings import Limits
-from storage.allocator import make_way_for, returning_large_blocks
 from storage.document import Document
 
 SCRATCH = "kvblend-upload-"
@@ -69,10 +68,8 @@ class UploadReader:
             raise RequestError(message, param="file", code="invalid_file")
 
 
-@returning_large_blocks()
 def _read_result(file: Path) -> tuple[list[Document], list[str]]:
     documents, warnings = [], []
-    make_way_for(file.stat().st_size)
     # `json.loads` would first make a whole line a string, and reading by lines would leave the heap full of its parts.
     for kind, content in map(from_json, file.read_bytes().splitlines()):
         if kind == "error":

@@ -17,7 +17,7 @@ from service.prompts.layout import Finding, lay_out, stored_runs
 from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, joined
 from service.prompts.rendering import Rendered, encode, render
 from service.prompts.turns import with_turns
-from storage.document import BodyView, Document, Passage
+from storage.document import Document, Passage
 from storage.keys import Scope
 
 _CHUNK = 1 << 16
@@ -64,7 +64,7 @@ class PromptBuilder:
     def cut(self, text: str | Document) -> Iterator[Segment]:
         """The segments' places are in a document's body."""
         whole = Document(text) if isinstance(text, str) else text
-        return cut(BodyView(whole), self._tokenizer, self._segment_tokens, whole.page_starts_in_body, whole.cutting)
+        return cut(whole.body, self._tokenizer, self._segment_tokens, whole.page_starts_in_body, whole.cutting)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """A segment's tokens."""

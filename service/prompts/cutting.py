@@ -18,7 +18,7 @@ from itertools import pairwise
 
 from blender.tokenizer.tokenizer import Tokenizer
 from service.prompts.messages import Run, covers, joined
-from storage.document import CUTTING, BodyView
+from storage.document import CUTTING
 from storage.outline import after_space, marks_of
 
 # Best first. A cut is made where a match starts.
@@ -60,7 +60,7 @@ class _Structure:
 
 
 def cut(
-    text: str | BodyView, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), rules: int = CUTTING
+    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), rules: int = CUTTING
 ) -> Iterator[Segment]:
     """Segments of about `limit` tokens at most, in order. They cover all but the white space between them.
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Iterable
-from functools import partial
 
 import sqlalchemy as sa
 
@@ -109,8 +108,8 @@ def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -
 
 def _holds(connection: sa.Connection, document: int, text: str) -> bool:
     """Whatever its white space and escapes. Folding is slow, so it comes second."""
-    pieces = partial(body_in_pieces, connection, document, 4 * len(text))
-    if any(text in piece for piece in pieces()):
+    pieces = body_in_pieces(connection, document, 4 * len(text))
+    if any(text in piece for piece in pieces):
         return True
     wanted = fold(text)
-    return any(fold(piece).find(wanted) >= 0 for piece in pieces())
+    return any(fold(piece).find(wanted) >= 0 for piece in pieces)

@@ -1,12 +1,9 @@
-"""Reads stored texts as UTF-8, and uses them in pieces. One emoji makes a Python string take four bytes a character."""
-
-import sqlite3
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+"""Statements on documents' texts, which may be very long."""
 
 import sqlalchemy as sa
 
-from storage.db.schema import Utf8WithoutNul, documents
+from storage.db.schema import documents
+from storage.document import Document
 
 _PIECE = 1 << 16
 
@@ -19,34 +16,11 @@ def size_of_text(connection: sa.Connection) -> sa.ColumnElement[int]:
 
 
 def has_text(connection: sa.Connection, number: int, text: str) -> bool:
-    with _utf8(connection, number) as stored:
-        at = 0
-        for start in range(0, len(text), _PIECE):
-            piece = text[start : start + _PIECE].encode()
-            if stored[at : at + len(piece)] != piece:
-                return False
-            at += len(piece)
-        return at == len(stored)
+    return bool(connection.scalar(sa.select(documents.c.text).filter_by(number=number)) == text)
 
 
-def body_in_pieces(connection: sa.Connection, number: int, overlap: int) -> Iterator[str]:
-    """Any run of up to `overlap` characters lies whole in one of them."""
-    title = connection.scalar(sa.select(documents.c.title).filter_by(number=number))
-    with _utf8(connection, number) as stored:
-        for start in range(0, len(stored), _PIECE):
-            run = bytes(stored[start : start + _PIECE + 4 * overlap])
-            piece = run.decode(errors="ignore")  # an end may cut a character
-            yield f"{title}\n{piece}" if title and not start else piece
-
-
-def _utf8(connection: sa.Connection, number: int) -> AbstractContextManager["sqlite3.Blob | bytes"]:
-    """Empty if the document has just been deleted. SQLite reads only the slices that are asked for."""
-    if not isinstance(driver := connection.connection.driver_connection, sqlite3.Connection):
-        whole = sa.func.convert_to(documents.c.text, "UTF8", type_=Utf8WithoutNul())
-        return nullcontext(connection.scalar(sa.select(whole).where(documents.c.number == number)) or b"")
-    try:
-        return driver.blobopen(documents.name, documents.c.text.name, number, readonly=True)
-    except sqlite3.OperationalError as error:
-        if "no such rowid" not in str(error):
-            raise
-        return nullcontext(b"")
+def body_in_pieces(connection: sa.Connection, number: int, overlap: int) -> list[str]:
+    """Any run of up to `overlap` characters lies whole in one of them. There are none if it has just been deleted."""
+    row = connection.execute(sa.select(*documents.c["text", "title"]).filter_by(number=number)).first()
+    body = Document(row.text, title=row.title).body if row else ""
+    return [body[start : start + _PIECE + overlap] for start in range(0, len(body), _PIECE)]

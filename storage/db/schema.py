@@ -21,16 +21,6 @@ class _WithoutNul(sa.TypeDecorator[str]):
         return value and re.sub("\1([\1\2])", lambda escape: chr(ord(escape[1]) - 1), value)
 
 
-class Utf8WithoutNul(sa.TypeDecorator[bytes]):
-    """Such a text, read as bytes."""
-
-    impl = sa.LargeBinary()
-    cache_ok = True
-
-    def process_result_value(self, value: bytes | None, dialect: sa.Dialect) -> bytes | None:
-        return value and re.sub(b"\1([\1\2])", lambda escape: bytes([escape[1][0] - 1]), value)
-
-
 class _Bits(sa.TypeDecorator[bytes]):
     """Bytes as a bit string, which is the type that PostgreSQL and pgvector count bits of."""
 

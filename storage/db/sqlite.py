@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from storage.db import migrations
 from storage.db.database import LOCK_SECONDS, POLL_SECONDS, Database
 from storage.db.schema import FORMAT
-from storage.db.signs import SignIndex, SqliteVec
+from storage.db.signs import SignIndex, SqliteSigns
 from storage.durable import make_folder
 from storage.errors import StoreError, StoreFullError, writing_to_disk
 from storage.headroom import Headroom
@@ -134,7 +134,7 @@ class SqliteDatabase(Database):
                 yield connection
 
     def sign_index(self, model: int, dimensions: int) -> SignIndex:
-        return SqliteVec(self._engine)
+        return SqliteSigns()
 
     def reserve(self, work: int | None) -> bool:
         """A folder has one server as a rule, and work that two do twice comes to no harm."""

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from storage.catalog import texts as stored_texts
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.db.schema import anchors, documents, passages, postings
-from storage.document import BodyView, Document
+from storage.document import Document
 from storage.errors import StoreFullError
 from storage.keys import Scope, place_of
 from storage.search import indexing
@@ -124,16 +124,6 @@ def test_tenants_jobs_take_turns(catalog):
 
 def odd_text(chance, least, most):
     return "".join(chance.choices("ab \n\0\1é\u201d\N{SHIP}", k=chance.randint(least, most)))
-
-
-def test_a_view_of_a_body_reads_as_the_body_does():
-    chance = random.Random(0)
-    for _ in range(500):
-        document = Document(odd_text(chance, 1, 12), title=odd_text(chance, 0, 6))
-        view, body, part = BodyView(document), document.body, odd_text(chance, 1, 2)
-        start, end = chance.randint(0, 20), chance.randint(0, 20)
-        assert (len(view), view[start:end], view[:]) == (len(body), body[start:end], body)
-        assert view.find(part, start) == body.find(part, start)
 
 
 def test_a_stored_text_is_compared_and_searched_across_its_pieces(catalog, monkeypatch):

@@ -146,7 +146,7 @@ def check_vectors(catalog, monkeypatch):
 
 
 def test_vector_search_finds_the_nearest_by_any_window_after_the_filter(catalog, monkeypatch):
-    assert check_vectors(catalog, monkeypatch).signs.name == "sqlite-vec"
+    assert check_vectors(catalog, monkeypatch).signs.name == "a scan"
 
 
 def test_common_terms_that_are_not_read_whole_still_order_the_best(catalog, monkeypatch):
