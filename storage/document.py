@@ -1,12 +1,14 @@
 """A user's document, and its segments' texts. Text is the source of truth, from which all KV can be rebuilt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 MAX_LABEL, MAX_METADATA = 1 << 14, 1 << 18
 """Characters: of a title, a source or a salt, and of metadata as JSON."""
-CUTTING = 2
-"""The version of the rules by which a new text is cut into segments. The first knew nothing of its structure."""
+
+Cuts = Sequence[Sequence[int]]
+"""Each segment's start and end in a document's body."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Document:
     """The file that it was read from, by which `precompute --prune` knows it."""
     page_starts: tuple[int, ...] = ()
     """Where each page or slide starts in `text`."""
-    cutting: int = field(default=CUTTING, compare=False)
-    """A stored text keeps the rules that it was cut by, and so its KV."""
+    cuts: Cuts = field(default=(), compare=False)
+    """Those of a stored text that today's rules would cut elsewhere, so that it keeps its KV."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -37,6 +37,7 @@ class SegmentKeys:
 
     def __init__(self, fingerprint: str, geometry: Geometry, recipe: Recipe, kv_dtype: KVDtype) -> None:
         self._fingerprint, self.recipe, self.kv_dtype = fingerprint, recipe, kv_dtype
+        self._is_without_bias = geometry.has_key_bias and kv_dtype == "int8"
         self._layers = tuple(
             LayerShape(spec.planes if spec.source is None else 0, spec.kv_heads, spec.width, spec.state_rows)
             for spec in geometry.specs[: geometry.cached_layers]
@@ -44,7 +45,8 @@ class SegmentKeys:
         self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
 
     def key(self, scope: Scope, tokens: Sequence[int]) -> str:
-        return segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
+        key = segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
+        return hashlib.sha256(f"{key} without bias".encode()).hexdigest() if self._is_without_bias else key
 
     def shape(self, tokens: int) -> SegmentShape:
         digest = math.ceil(round(self.recipe.digest_share * tokens, 6))

@@ -60,7 +60,7 @@ class CollectionWriter:
         return (SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens)) for s in self.prompts.cut(document))
 
     def cut(self, document: Document) -> CutDocument:
-        document = replace(document, cutting=self.catalog.cutting_for(self.scope.tenant, self.collection, document))
+        document = replace(document, cuts=self.catalog.cuts_for(self.scope.tenant, self.collection, document))
         return CutDocument(document, list(self.rows(document)))
 
     def missing(self, entries: Sequence[CutDocument]) -> Segments:

@@ -12,7 +12,7 @@ from blender.prompt import Prompt, Span
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError, no_token
 from service.prompts.alignment import align, spell_out, tokens_in
-from service.prompts.cutting import Segment, cut
+from service.prompts.cutting import Segment, cut, cut_at
 from service.prompts.layout import Finding, lay_out, stored_runs
 from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, joined
 from service.prompts.rendering import Rendered, encode, render
@@ -64,7 +64,9 @@ class PromptBuilder:
     def cut(self, text: str | Document) -> Iterator[Segment]:
         """The segments' places are in a document's body."""
         whole = Document(text) if isinstance(text, str) else text
-        return cut(whole.body, self._tokenizer, self._segment_tokens, whole.page_starts_in_body, whole.cutting)
+        if whole.cuts:
+            return cut_at(whole.body, self._tokenizer, whole.cuts)
+        return cut(whole.body, self._tokenizer, self._segment_tokens, whole.page_starts_in_body)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """A segment's tokens."""

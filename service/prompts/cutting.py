@@ -4,8 +4,8 @@ A run that is too long is cut at its best boundary, and so on down. Among bounda
 whose following text hashes lowest. That depends on nearby text alone, so an edit leaves the other segments as they
 were, where filling segments from the front would shift every later one.
 
-Stored KV is found by a segment's tokens, so a change to these rules needs a new `storage.document.CUTTING`, with the
-earlier ones kept. Those of version 1 are today's for a text without headings, blocks or pages, however long it is.
+Stored KV is found by a segment's tokens, so a change to these rules needs a migration that stores the
+documents' cuts.
 """
 
 import bisect
@@ -18,7 +18,7 @@ from itertools import pairwise
 
 from blender.tokenizer.tokenizer import Tokenizer
 from service.prompts.messages import Run, covers, joined
-from storage.document import CUTTING
+from storage.document import Cuts
 from storage.outline import after_space, marks_of
 
 # Best first. A cut is made where a match starts.
@@ -59,16 +59,11 @@ class _Structure:
         return covers(self.leads, (at - 1, at))
 
 
-def cut(
-    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), rules: int = CUTTING
-) -> Iterator[Segment]:
+def cut(text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = ()) -> Iterator[Segment]:
     """Segments of about `limit` tokens at most, in order. They cover all but the white space between them.
 
     `pages` has the places where pages start.
     """
-    if rules == 1:
-        yield from _Cutter(text[:], tokenizer, limit, _Structure("")).segments(0, ())
-        return
     start = 0
     while start < len(text):
         part = text[start : start + _PART_CHARACTERS]
@@ -80,6 +75,12 @@ def cut(
         own = pages[bisect.bisect_right(pages, start) : bisect.bisect_left(pages, start + len(part))]
         yield from _Cutter(part, tokenizer, limit, structure).segments(start, [at - start for at in own])
         start += len(part)
+
+
+def cut_at(text: str, tokenizer: Tokenizer, cuts: Cuts) -> Iterator[Segment]:
+    for start, end in cuts:
+        alone = tokenizer.encode(text[start:end])
+        yield Segment(start, end, tuple(alone.ids), alone.ranges)
 
 
 class _Cutter:

@@ -31,10 +31,11 @@ def back_up(store: Path, file: Path) -> dict[str, int]:
         raise NoStoreError(f"There is no store in {store}.")
     if file.exists() and not _is_backup(file):
         raise UserError(f"{file} exists, and is not an earlier backup. Choose another name.")
-    partial = file.with_name(f"{file.name}.partial")
+    partial = file.with_name(f"{file.name}.kvblend-partial")
     with _explained(f"The backup {file} cannot be written"):
         partial.touch(0o600)  # it holds every tenant's text
         with taken(partial), removed_afterwards(partial):
+            partial.chmod(0o600)
             os.truncate(partial, 0)
             with closing(sqlite3.connect(_read_only(store / CATALOG), 30, uri=True)) as source:
                 source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(partial.absolute())])

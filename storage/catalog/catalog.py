@@ -12,14 +12,15 @@ from storage.catalog import documents as rows_of
 from storage.catalog.deletions import Deletions, count_deletion
 from storage.catalog.documents import Change, SegmentRow
 from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, not_begun
-from storage.catalog.learned import Learned, forget, forget_copies, owned_by
+from storage.catalog.learned import Learned, forget, forget_copies
 from storage.catalog.listing import Listing, page_of
-from storage.catalog.texts import has_text, size_of_text
+from storage.catalog.reindexing import reindex
+from storage.catalog.texts import size_of_text
 from storage.db.database import Database
-from storage.db.schema import documents, jobs, segments
+from storage.db.schema import documents, jobs, learned, segments
 from storage.db.settings import StoreSettings, change_settings
 from storage.db.sqlite import SqliteDatabase
-from storage.document import CUTTING, Document
+from storage.document import Cuts, Document
 from storage.errors import StoreError, StoreFullError
 from storage.keys import Scope, place_of
 from storage.kv.disk_tier import DiskTier
@@ -42,7 +43,7 @@ class Catalog:
     """Any thread of any process may use it. A write also removes the files that nothing uses any more."""
 
     def __init__(self, store: Path) -> None:
-        database = SqliteDatabase(store)
+        database = SqliteDatabase(store, reindex)
         self._attach(database, DiskTier(database))
 
     def _attach(self, database: Database, disk: DiskTier, remote: RemoteTier | None = None) -> None:
@@ -81,13 +82,11 @@ class Catalog:
             query = sa.select(documents.c.id, size_of_text(connection)).filter_by(tenant=tenant, collection=collection)
             return {row[0]: row[1] for row in connection.execute(query.where(documents.c.id.in_(ids)))}
 
-    def cutting_for(self, tenant: str, collection: str, document: Document) -> int:
-        """The rules to cut it by, which are older ones if its text is stored and was cut by those."""
-        address = {"tenant": tenant, "collection": collection, "id": document.id}
-        older = sa.select(documents.c.number, documents.c.cutting).filter_by(**address)
+    def cuts_for(self, tenant: str, collection: str, document: Document) -> Cuts:
+        """Those that are stored with this title and text, if any."""
         with self.database.transaction() as connection:
-            row = connection.execute(older.where(documents.c.cutting != CUTTING)).first()
-            return int(row.cutting) if row and has_text(connection, row.number, document.text) else CUTTING
+            number = rows_of.number_of_text(connection, tenant, collection, document)
+            return connection.scalar(sa.select(documents.c.cuts).filter_by(number=number)) or ()
 
     def has(self, tenant: str, collection: str, document: Document, rows: Sequence[SegmentRow]) -> bool:
         """Whether `put` would change nothing."""
@@ -210,7 +209,7 @@ class Catalog:
         with self._changing() as change, self.database.writing() as connection:
             count_deletion(connection, tenant)
             change.drops_text = True
-            return forget(connection, owned_by(place_of(tenant)))
+            return forget(connection, learned.c.owner == place_of(tenant))
 
     def delete(self, tenant: str, collection: str, name: str) -> bool:
         """Whether there was such a document."""

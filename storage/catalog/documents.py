@@ -43,7 +43,7 @@ class Change:
 
 def document_of(row: sa.Row[*tuple[Any, ...]]) -> Document:
     pages = tuple(row.page_starts or ())
-    return Document(row.text, row.id, row.title, row.metadata, row.collection, row.source, pages, row.cutting)
+    return Document(row.text, row.id, row.title, row.metadata, row.collection, row.source, pages, row.cuts or ())
 
 
 def passage_rows(document: Document, rows: Sequence[SegmentRow]) -> list[PassageRow]:
@@ -72,7 +72,7 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
     """Returns the document's number. A changed text loses its passages."""
     address = {"tenant": scope.tenant, "collection": collection, "id": document.id}
     content = {
-        **{name: getattr(document, name) for name in ("title", "text", "metadata", "source", "cutting")},
+        **{name: getattr(document, name) for name in ("title", "text", "metadata", "source")},
         "page_starts": document.page_starts,
         "own_title": None if document.source is None else own_title(document.text, paged=bool(document.page_starts)),
         "salt": scope.salt,
@@ -82,8 +82,9 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
         number = inserted(connection, documents, address | content)
     else:
         if is_same := has_text(connection, old.number, document.text):
-            del content["text"], content["cutting"]
+            del content["text"]
         if not is_same or old.title != document.title:
+            content["cuts"] = None
             _drop_text(connection, old.number, scope.tenant, change)
         change.drops_text |= old.metadata != document.metadata
         # Not through `values`: SQLAlchemy caches the statement, and would keep the text with it.

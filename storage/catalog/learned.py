@@ -71,11 +71,6 @@ class Learned:
         self._disk.sweep()
 
 
-def owned_by(owner: int) -> sa.ColumnElement[bool]:
-    """Text that older formats learned has no owner, and counts as every tenant's."""
-    return sa.or_(learned.c.owner == owner, learned.c.owner.is_(None))
-
-
 def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
     """Returns how many segments went."""
     rows = connection.execute(sa.select(learned.c.key, learned.c.passage).where(condition)).all()
@@ -90,7 +85,7 @@ def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
 
 def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -> None:
     """Forgets the tenant's learned text, under any salt or model, that shares an anchor with these or lies in them."""
-    own = sa.select(passages).join(learned).where(owned_by(owner))
+    own = sa.select(passages).join(learned).where(learned.c.owner == owner)
     if not (spaces := connection.scalars(own.with_only_columns(passages.c.space).distinct()).all()):
         return
     rows, copies = connection.execute(own.where(sa.func.length(passages.c.text) < _SHORT)), set[int]()

@@ -97,8 +97,6 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
     disk, removed, freed = catalog.disk, 0, 0
     disk.clear_incoming()
     disk.regain_headroom()
-    for stray in disk.root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
-        stray.unlink(missing_ok=True)
     names = sorted(_names(catalog))
     if tenant is not None:
         own = keys_of(catalog, tenant)

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from storage.catalog.catalog import Catalog
+from storage.catalog.reindexing import reindex
 from storage.cluster.address import ClusterAddress
 from storage.cluster.copies import Copies
 from storage.cluster.disk_tier import ReplicaDisk
@@ -29,7 +30,7 @@ class SharedCatalog(Catalog):
     def __init__(self, address: ClusterAddress, store: Path | None, replica: str = "", *, create: bool = True) -> None:
         """A replica keeps its files under `store`. Without one, they pass through a temporary folder."""
         with ExitStack() as stack:
-            shared = PostgresDatabase(address.catalog, create=create)
+            shared = PostgresDatabase(address.catalog, reindex, create=create)
             stack.callback(shared.close)
             self.objects, copies = Objects(address.object_store, shared.id), None
             if store is None:

@@ -30,7 +30,7 @@ _SESSION = f"""
 
 
 class PostgresDatabase(Database):
-    def __init__(self, address: str, *, create: bool = True) -> None:
+    def __init__(self, address: str, reindex: migrations.Reindex, *, create: bool = True) -> None:
         url = _parse(address)
         self._name = url.set(query={}).render_as_string(hide_password=True)
         # Parameters are users' text, which must not reach a log through an error.
@@ -48,21 +48,21 @@ class PostgresDatabase(Database):
             if (version := self._version(self._name)) is None and not create:
                 raise NoStoreError(f"There is no store in {self._name}.")
             if version != FORMAT:
-                self._migrate()
+                self._migrate(reindex)
             with self.transaction() as connection:
                 self.id: str = connection.execute(sa.select(schema.cluster.c.id)).scalar_one()
         except BaseException:
             self.close()
             raise
 
-    def _migrate(self) -> None:
+    def _migrate(self, reindex: migrations.Reindex) -> None:
         with self.lock():
             if (version := self._version(self._name)) == FORMAT:
                 return
             with self.transaction() as connection:
                 if connection.scalar(sa.text("SELECT to_regnamespace('kvblend') IS NULL")):
                     connection.execute(sa.text("CREATE SCHEMA kvblend"))
-                migrations.migrate(connection, None, version)
+                migrations.migrate(connection, None, version, reindex)
                 if version is None:
                     schema.tables.create_all(connection)
                     connection.execute(schema.cluster.insert(), {"id": uuid.uuid4().hex})

@@ -5,7 +5,7 @@ import re
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import BIT
 
-FORMAT = 4
+FORMAT = 5
 
 
 class _WithoutNul(sa.TypeDecorator[str]):
@@ -50,7 +50,7 @@ documents = sa.Table(
     sa.Column("source", TEXT),
     sa.Column("own_title", TEXT),  # the one in a file's text, which is shown if it has no other
     sa.Column("page_starts", sa.JSON),
-    sa.Column("cutting", sa.Integer, nullable=False, server_default="1"),
+    sa.Column("cuts", sa.JSON),
     sa.Column("salt", TEXT, nullable=False, server_default=""),  # the last that it was sent with, for a restore
     sa.UniqueConstraint("tenant", "collection", "id", name="documents_by_id"),
 )
@@ -125,7 +125,7 @@ learned = sa.Table(
     sa.Column("document", sa.ForeignKey("documents.number"), index=True),
     sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("used", sa.Float, nullable=False, index=True),
-    sa.Column("owner", sa.BigInteger),  # a hash of the tenant, which formats before 4 did not record
+    sa.Column("owner", sa.BigInteger),  # a hash of the tenant
 )
 jobs = sa.Table(
     "jobs",

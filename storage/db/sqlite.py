@@ -27,11 +27,11 @@ _OLDEST_SQLITE = (3, 27)  # for VACUUM INTO
 
 
 class SqliteDatabase(Database):
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, reindex: migrations.Reindex | None = None) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             found = f"This Python has SQLite {sqlite3.sqlite_version}, and a store needs 3.27"
             raise StoreError(f"{found}. Use a Python from conda-forge or python.org, or the Docker image.")
-        self.root, self.needs_scrub = store, False
+        self.root, self.needs_scrub, self._reindex = store, False, reindex
         self.evict: Callable[[], None] = lambda: None
         """Called under the lock before a write, when the disk is nearly full."""
         self._identity: os.stat_result | None = None
@@ -82,7 +82,7 @@ class SqliteDatabase(Database):
                     connection.exec_driver_sql("PRAGMA auto_vacuum=INCREMENTAL")  # it takes only in a new file
                     connection.exec_driver_sql("PRAGMA journal_mode=WAL")
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would leave DDL outside a transaction
-                    migrations.migrate(connection, self.root, version)
+                    migrations.migrate(connection, self.root, version, self._reindex)
 
     def _was_catalogued(self) -> bool:
         """Only a store that has had a catalog has this folder. Taken for a new one, it would lose its KV to `gc`."""

@@ -44,7 +44,7 @@ class Indexed:
 
     @classmethod
     def of(cls, row: PassageRow, space: int, shelf: int | None = None) -> Self:
-        terms = Counter[str]() if shelf is None else count_terms(row.text, row.location.heading)
+        terms = Counter[str]() if shelf is None else Counter(terms_of(with_heading(row.location.heading, row.text)))
         return cls(row, space, shelf, dict(reversed(anchors_of(row.text))), terms)
 
     @classmethod
@@ -55,25 +55,19 @@ class Indexed:
         """Returns its number."""
         columns |= {"space": self.space, "shelf": self.shelf, "terms": self.terms.total()}
         columns |= {"text": self.row.text, "tokens": self.row.tokens, **vars(self.row.location)}
-        number = inserted(connection, passages, columns)
-        _insert(connection, anchors, [(self.space, anchor, number, at) for anchor, at in self.anchors.items()])
-        add_postings(connection, self.shelf or 0, number, self.terms)
+        self.index(connection, number := inserted(connection, passages, columns))
         return number
+
+    def index(self, connection: sa.Connection, number: int) -> None:
+        shelf, length = self.shelf or 0, self.terms.total()
+        _insert(connection, anchors, [(self.space, anchor, number, at) for anchor, at in self.anchors.items()])
+        _insert(connection, postings, [(term_key(shelf, term), number, n, length) for term, n in self.terms.items()])
 
     def remove(self, connection: sa.Connection, number: int) -> None:
         connection.execute(passages.delete().filter_by(number=number))
         connection.execute(vectors.delete().filter_by(passage=number))
         _delete(connection, anchors, [(self.space, anchor, number) for anchor in self.anchors])
         _delete(connection, postings, [(term_key(self.shelf or 0, term), number) for term in self.terms])
-
-
-def count_terms(text: str, heading: str | None) -> Counter[str]:
-    return Counter(terms_of(with_heading(heading, text)))
-
-
-def add_postings(connection: sa.Connection, shelf: int, passage: int, terms: Counter[str]) -> None:
-    length = terms.total()
-    _insert(connection, postings, [(term_key(shelf, term), passage, count, length) for term, count in terms.items()])
 
 
 def add_hidden(

@@ -138,14 +138,3 @@ def test_the_self_check_sees_what_keeping_the_bias_would_lose(biased, tmp_path, 
     monkeypatch.setattr(precompute, "to_stored", lambda model, layer, kv, dtype: encode(kv, dtype))
     with pytest.raises(ModelError, match=r"stored as int8.*--kv-dtype float16"):
         Rig(biased, tmp_path, kv_dtype="int8")
-
-
-def test_keys_that_were_stored_with_their_bias_are_still_read_right(model_folder, tmp_path, monkeypatch):
-    folder = model_folder("qwen2")
-    with monkeypatch.context() as patch:
-        patch.setattr(precompute, "to_stored", lambda model, layer, kv, dtype: encode(kv, dtype))
-        Rig(folder, tmp_path, kv_dtype="int8").store()
-    rig = Rig(folder, tmp_path, kv_dtype="int8", shift=False)
-    found = rig.prefill(rig.prompt(), BlendSettings("blend", 0.01, "leading"))
-    assert found.report.cached_tokens > 200
-    assert (found.logits - blended(folder, tmp_path, "float32", "leading").logits).abs().max() < 0.1

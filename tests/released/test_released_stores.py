@@ -52,6 +52,8 @@ def test_a_released_store_opens_whole(release, tmp_path):
         retrieved = chat(client, "cafe", retrieve={}, blend=blend)
         if release.name >= "format-4":
             check_structure(client)
+        if release.name >= "format-5":
+            assert sources(chat(client, documents=[{"id": "fifth"}], collection="files", blend=blend)) == ["disk"]
     assert sources(answer) == ["disk"] * 4
     assert texts(answer)[-2:] == ["Café\nThe soup is smoked haddock.", LEARNED]
     assert len(texts(pasted)) == len(texts(answer)) - 2
@@ -84,9 +86,48 @@ def test_a_text_of_an_earlier_format_keeps_its_segments_until_it_changes(tmp_pat
     store, builder = shutil.copytree(RELEASES[2] / "store", tmp_path / "store"), PromptBuilder(Tokenizer(MODEL), 2048)
     with closing(sqlite3.connect(store / "catalog.sqlite")) as old, old:
         old.execute("UPDATE documents SET text = ?, title = NULL, source = '/a.md' WHERE id = 'short'", [text])
+        old.execute(
+            "UPDATE passages SET text = ? WHERE document = (SELECT number FROM documents WHERE id = 'short')", [text]
+        )
     with closing(Catalog(store)) as catalog:
         writer = CollectionWriter(catalog, builder, Mock(key=lambda _, tokens: str(tokens)), Scope(), "default")
         named = catalog.get("default", "default", ["short"])["short"]
         sent_again, changed = (writer.cut(Document(own, "short")).rows for own in (text, f"{text}More."))
         assert (len(list(builder.cut(named))), len(sent_again), len(changed)) == (1, 1, 3)
         assert catalog.page("default", "default", "short", 1)[0][0].title == "Part 0"
+
+
+@pytest.mark.parametrize("tenants", [1, 2])
+def test_learned_text_without_an_owner_goes_to_the_only_tenant_or_is_forgotten(tmp_path, tenants):
+    store = shutil.copytree(RELEASES[2] / "store", tmp_path / "store")
+    (stray := next(store.glob("segments/*")) / ".half.tmp").write_text("KV")
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as old, old:
+        old.executemany("INSERT INTO deletions VALUES (?, 1)", [["other"]] * (tenants - 1))
+    with closing(Catalog(store)) as catalog:
+        assert (catalog.delete_learned("other"), catalog.delete_learned("default")) == (0, 2 - tenants)
+        assert not list(upkeep.verify(catalog, None, iter))
+    assert (len(list(store.glob("segments/*/*"))), stray.exists()) == (3, False)
+    assert b"evening boat" not in (store / "catalog.sqlite").read_bytes()
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_qwen2s_int8_kv_stays_a_hit_unless_its_keys_were_stored_with_their_bias(tmp_path, monkeypatch, interrupted):
+    """Format 4 wrote the first document, and format 2 the second."""
+    released = Path(__file__).with_name("qwen2")
+    store = shutil.copytree(released / "store", tmp_path / "store")
+    if interrupted:
+        with monkeypatch.context() as patch:
+            patch.setattr("storage.catalog.catalog.reindex", Mock(side_effect=KeyboardInterrupt))
+            with pytest.raises(KeyboardInterrupt):
+                Catalog(store)
+    blend = {"mode": "blend", "ratio": 0}
+    with serving(released / "model", store, "--no-learn", "--dtype", "float32") as client:
+        assert sources(chat(client, documents=[{"id": "sound"}, {"id": "lossy"}], blend=blend)) == ["disk", "miss"]
+        text, options = client.get("/v1/documents/sound").json()["text"], {"blend": blend, "logprobs": True}
+        client.post("/v1/documents", json={"documents": [text], "cache_salt": "anew"}).raise_for_status()
+        old, new = (chat(client, documents=[text], cache_salt=salt, **options) for salt in ("", "anew"))
+    assert sources(old) == sources(new) == ["disk"]
+    first, second = ([one["logprob"] for one in own.json()["choices"][0]["logprobs"]["content"]] for own in (old, new))
+    assert first == pytest.approx(second, abs=1e-3)
+    with closing(Catalog(store)) as catalog:
+        assert not list(upkeep.verify(catalog, None, iter))

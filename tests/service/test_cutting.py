@@ -59,18 +59,9 @@ def test_no_segment_ends_on_a_heading_or_cuts_a_block_that_fits(tokenizer, seed)
         at += len(part) + 2
 
 
-def test_text_without_structure_is_cut_as_by_the_first_rules(tokenizer):
-    text = "\n\n".join(document.text for document in DOCUMENTS)
-    assert list(cut(text, tokenizer, LIMIT)) == list(cut(text, tokenizer, LIMIT, rules=1))
-
-
-@pytest.mark.parametrize("unit", ["Some words. ", "x", " ", "# a\n", "| a |\n", "```\n", "語"])
-def test_a_long_text_is_tokenised_in_bounded_pieces(tokenizer, monkeypatch, unit):
-    monkeypatch.setattr(cutting, "_PART_CHARACTERS", 2000)
-    lengths, encode, text = [], tokenizer.encode, f"a{unit * 3000}z"
-    monkeypatch.setattr(tokenizer, "encode", lambda part, **_: lengths.append(len(part)) or encode(part))
-    assert "".join("".join(text[s.start : s.end] for s in cut(text, tokenizer, LIMIT)).split()) == "".join(text.split())
-    assert max(lengths) <= 2000
+def test_stored_cuts_give_the_segments_that_were_cut_there(tokenizer):
+    segments = list(cut(text := "\n\n".join(document.text for document in DOCUMENTS), tokenizer, LIMIT))
+    assert list(cutting.cut_at(text, tokenizer, [(one.start, one.end) for one in segments])) == segments
 
 
 def test_a_page_starts_a_segment_and_takes_the_heading_before_it(tokenizer):

@@ -45,6 +45,7 @@ def test_a_call_that_fails_midway_changes_nothing(tmp_path):
 def test_a_store_from_a_newer_version_is_refused_untouched(tmp_path, change):
     Catalog(tmp_path).close()
     with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as connection, connection:
+        connection.execute("CREATE TABLE alembic_version AS SELECT 5 AS version_num")  # as a migration leaves it
         connection.execute(f"UPDATE {change}")
     before = (tmp_path / "catalog.sqlite").read_bytes()
     with pytest.raises(StoreError, match="format 99"):

@@ -1,6 +1,7 @@
 """The catalog's Alembic migrations. A revision is named after the store format that it leads to."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -8,10 +9,13 @@ import sqlalchemy as sa
 from storage.db.schema import FORMAT, store_format, tables, totals
 from storage.db.settings import StoreSettings, write_settings
 
+Reindex = Callable[[sa.Connection, int], None]
+"""It runs on today's tables, and is told the format that they had."""
+
 _ONE_AT_A_TIME = threading.Lock()  # Alembic keeps its context in module globals
 
 
-def migrate(connection: sa.Connection, root: Path | None, version: int | None) -> None:
+def migrate(connection: sa.Connection, root: Path | None, version: int | None, reindex: Reindex | None) -> None:
     """Brings a catalog to today's format. Without a version it is a new one. `root` is its folder, if it has one."""
     if version is None:
         tables.create_all(connection)
@@ -25,5 +29,7 @@ def migrate(connection: sa.Connection, root: Path | None, version: int | None) -
         with _ONE_AT_A_TIME:
             command.stamp(settings, str(version))
             command.upgrade(settings, "head")
+        if reindex:
+            reindex(connection, version)
     connection.execute(store_format.delete())
     connection.execute(store_format.insert(), {"version": FORMAT})

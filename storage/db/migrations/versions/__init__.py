@@ -1,1 +1,1 @@
-"""One file for each store format. A released one is never changed."""
+"""One file for each store format. They change tables and files, and leave indexing to `catalog.reindexing`."""

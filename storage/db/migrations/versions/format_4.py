@@ -6,37 +6,19 @@ import sqlalchemy as sa
 from alembic import op
 
 from storage.db.schema import NUMBER, SIGNS, TEXT
-from storage.document import Document
 from storage.keys import place_of
-from storage.outline import locate, own_title
-from storage.search.filters import index_metadata
-from storage.search.indexing import add_postings, count_terms
 
 revision = "4"
 down_revision = "3"
-
-_LONGEST_OLD_CUT = 1 << 18
-_documents = sa.table(
-    "documents",
-    *(sa.column(name, TEXT) for name in ("tenant", "collection", "title", "text", "source", "own_title")),
-    *(sa.column("number"), sa.column("metadata", sa.JSON), sa.column("cutting")),
-)
-_passages = sa.table(
-    "passages",
-    *map(sa.column, ("number", "document", "start", "terms")),
-    *(sa.column(name, TEXT) for name in ("text", "heading")),
-)
 
 
 def upgrade() -> None:
     _add_columns()
     _add_tables()
     connection = op.get_bind()
-    for number in connection.scalars(sa.select(_documents.c.number)).all():
-        _index(connection, connection.execute(sa.select(_documents).filter_by(number=number)).one())
     op.execute("UPDATE files SET priority = 0 WHERE name IN (SELECT key FROM learned) OR name LIKE '%.damaged'")
     op.execute(f"UPDATE jobs SET finished = {int(time.time())} WHERE status NOT IN ('queued', 'running')")
-    for tenant in connection.scalars(sa.select(_documents.c.tenant).distinct()).all():
+    for tenant in connection.scalars(sa.text("SELECT DISTINCT tenant FROM documents").columns(tenant=TEXT)).all():
         own = "SELECT number FROM documents WHERE tenant = :tenant"
         used = " UNION ".join(f"SELECT key FROM {one} WHERE document IN ({own})" for one in ("segments", "learned"))
         update = sa.text(f"UPDATE files SET owner = :owner WHERE name IN ({used})")
@@ -104,21 +86,3 @@ def _add_tables() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index("ix_attributes_document", "attributes", ["document"])
-
-
-def _index(connection: sa.Connection, row: sa.Row[*tuple[object, ...]]) -> None:
-    shelf = place_of(row.tenant, row.collection)
-    index_metadata(connection, row.number, shelf, row.metadata)
-    cut = sa.select(_passages.c.number, _passages.c.text).filter_by(document=row.number).order_by(_passages.c.number)
-    own = connection.execute(cut).all()
-    # The first rules cut a text whole, which for a long one that still waits for its job may take too much memory.
-    changes: dict[str, object] = {"cutting": 2} if not own and len(row.text) > _LONGEST_OLD_CUT else {}
-    if row.source is not None and (title := own_title(row.text)):
-        changes["own_title"] = title
-    if changes:
-        connection.execute(_documents.update().filter_by(number=row.number).values(changes))
-    for (number, text), at in zip(own, locate(Document(row.text, title=row.title), (t for _, t in own)), strict=True):
-        terms = count_terms(text, at.heading)
-        placed = {"start": at.start, "heading": at.heading, "terms": terms.total()}
-        connection.execute(_passages.update().filter_by(number=number).values(placed))
-        add_postings(connection, shelf, number, terms)
