@@ -29,7 +29,7 @@ from blender.settings import DEFAULT_MODEL, ModelSettings
 from blender.work import finish
 from service.client import Client
 from service.ingestion.batch.local import LocalTarget
-from service.ingestion.stores import take_up
+from service.ingestion.stores import apply_settings
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import sample_documents
 from service.runtime.child_server import KVBLEND, child_server
@@ -151,7 +151,7 @@ def _fill(folder: Path, count: int) -> None:
 def _start_and_look_up(folder: Path, count: int, number: int) -> tuple[float, float]:
     started = time.perf_counter()
     with closing(Catalog(folder)) as catalog:
-        take_up(catalog, "int8", None)
+        apply_settings(catalog, "int8", None)
         catalog.learned.trim(1 << 30)
         catalog.jobs.start_step()
         start_up, store = time.perf_counter() - started, SegmentStore(catalog.disk, 0)

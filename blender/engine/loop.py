@@ -29,7 +29,7 @@ _DECODE = -1  # the prefills' lanes are their indices
 
 
 @dataclass(frozen=True)
-class Precompute:
+class BackgroundWork:
     """Of a segment's KV, or of passages' vectors."""
 
     work: Work[Any]
@@ -46,7 +46,7 @@ class EngineLoop:
         self._runtime, self._settings, self._wake = runtime, settings, wake
         self.scheduler = Scheduler(runtime, settings.max_running)
         self.decoder = Decoder(runtime.pool, settings.max_running * (1 + settings.speculative_tokens), runtime.sparsity)
-        self.precomputes: deque[Precompute] = deque()
+        self.precomputes: deque[BackgroundWork] = deque()
         self._between_kinds = TimeShare[Literal["requests", "precompute"]]()
         self._among_requests = TimeShare[int]()
         self._queued: torch.Event | None = None
@@ -109,7 +109,7 @@ class EngineLoop:
         share = max(self._settings.background_share, _AWAITED_SHARE * any(one.awaited for one in self.precomputes))
         return {"requests": 1 - share, "precompute": share} if share else {"requests": 1}
 
-    def _advance_precompute(self, precompute: Precompute) -> None:
+    def _advance_precompute(self, precompute: BackgroundWork) -> None:
         with suppress(InvalidStateError):  # it has just been cancelled
             try:
                 next(precompute.work)

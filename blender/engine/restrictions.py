@@ -82,7 +82,7 @@ class Restriction:
         return torch.from_numpy(np.unpackbits(~bits, bitorder="little").view(bool))
 
 
-class Restrictor:
+class RulesCompiler:
     """For one model. Any thread may use it, and compiling a grammar does not hold the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int]) -> None:

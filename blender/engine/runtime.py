@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from blender.engine.restrictions import Restrictor
+from blender.engine.restrictions import RulesCompiler
 from blender.engine.sparse import Sparsity
 from blender.errors import ModelError
 from blender.kvcache.budget import make_pool
@@ -41,7 +41,7 @@ class ModelInfo:
     dtype: str
     weights: str
     """Their form."""
-    restrictor: Restrictor
+    rules_compiler: RulesCompiler
     profile: Profile
 
 
@@ -101,7 +101,7 @@ class Runtime:
             device=str(model.kernels.device),
             dtype=str(model.kernels.dtype).removeprefix("torch."),
             weights=model.weights,
-            restrictor=Restrictor(model.tokenizer, len(model.embedding), model.stop_tokens),
+            rules_compiler=RulesCompiler(model.tokenizer, len(model.embedding), model.stop_tokens),
             profile=self.planner.profile,
         )
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 from weakref import WeakSet
 
-from blender.engine.loop import EngineLoop, Precompute
+from blender.engine.loop import BackgroundWork, EngineLoop
 from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo, Runtime
 from blender.errors import EngineStoppedError
@@ -125,7 +125,7 @@ class Engine:
 
     def enqueue(self, work: Work[T], *, awaited: bool) -> Future[T]:
         """It takes its turn among the precomputes."""
-        precompute = Precompute(work, awaited)
+        precompute = BackgroundWork(work, awaited)
         precompute.result.add_done_callback(lambda _: self.wake())
         self._messages.put(lambda: self._loop.precomputes.append(precompute))
         return precompute.result

@@ -95,7 +95,7 @@ async def answer(
         relay.close(RequestError(message, status=408, code="stream_not_read"))
         done()
 
-    restriction = await asyncio.to_thread(info.restrictor.restrict, query.rules) if query.rules.restrict else None
+    restriction = await asyncio.to_thread(info.rules_compiler.restrict, query.rules) if query.rules.restrict else None
     submitted, loop = time.perf_counter(), asyncio.get_running_loop()
     engine.thread.submit(
         Request(list(query.prompts), query.blend, query.sampling, query.choices, relay, restriction, query.rules.ends)

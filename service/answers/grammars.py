@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from blender.engine.restrictions import Restrictor
+from blender.engine.restrictions import RulesCompiler
 from blender.tokenizer.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, THINK_TAGS
 from service.answers.reasoning import Thinking
 from service.answers.schemas import Schema, SchemaRewriter
@@ -39,9 +39,9 @@ def quoted(text: str) -> str:
 class GrammarWriter:
     """For one answer."""
 
-    def __init__(self, restrictor: Restrictor, warnings: list[str]) -> None:
+    def __init__(self, rules_compiler: RulesCompiler, warnings: list[str]) -> None:
         self._warnings = warnings
-        self._restrictor, self._rules, self._parts = restrictor, list[str](), list[Format]()
+        self._restrictor, self._rules, self._parts = rules_compiler, list[str](), list[Format]()
 
     def finish(self, body: str, thinking: Thinking | None) -> str:
         """`body` is an expression from the other methods."""

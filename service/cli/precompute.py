@@ -132,7 +132,7 @@ def _local(
     dry_run: bool = False,
 ) -> Target:
     from service.ingestion.batch.local import LocalTarget
-    from service.ingestion.stores import open_store, take_up
+    from service.ingestion.stores import apply_settings, open_store
 
     try:
         catalog = open_store(store, create=not dry_run)
@@ -141,7 +141,7 @@ def _local(
     stack.callback(catalog.close)
     target = LocalTarget(catalog, settings, scope, collection, cap, embedding_model)
     if not dry_run:
-        take_up(catalog, target.writer.segment_keys.kv_dtype, cap)
+        apply_settings(catalog, target.writer.segment_keys.kv_dtype, cap)
     return target
 
 

@@ -138,7 +138,7 @@ def rebuild(
     as_json: options.Json = False,
 ) -> None:
     """Compute the KV that is missing or damaged, or that another model or KV dtype needs, from the stored texts."""
-    from service.ingestion.stores import take_up
+    from service.ingestion.stores import apply_settings
 
     with _opened(context) as (opened, upkeep, shared):
         tenants = opened.tenants() if tenant is None else [tenant]
@@ -155,7 +155,7 @@ def rebuild(
             Scope(salt=cache_salt),
             "",
         )
-        take_up(opened, target.writer.segment_keys.kv_dtype, None if shared else max_store_size)
+        apply_settings(opened, target.writer.segment_keys.kv_dtype, None if shared else max_store_size)
         if shared:
             upkeep.remove_damaged(opened, tenant, _verifying)
         done = rebuilding.rebuild(target, tenant, collection, alone=drop_others)

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from service.cluster.connection import connected, share_out
-from service.http.access import check_exposure
 from service.http.listening import announce, listen
+from service.http.middleware.access import check_exposure
 from service.settings import RaySettings, RoutingSettings, ServerSettings
 from storage.cluster.catalog import SharedCatalog
 from storage.errors import UserError

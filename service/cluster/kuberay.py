@@ -7,7 +7,7 @@ from ray.serve import Application
 
 from service.cli import options, serve
 from service.cluster.deployment import build
-from service.http.access import check_exposure
+from service.http.middleware.access import check_exposure
 from service.settings import ServerSettings
 
 

@@ -14,7 +14,7 @@ from service.cluster.replicas import Answering, Declined, Ingesting, Replicas
 from service.cluster.routing import Route
 from service.errors import RequestError
 from service.http.app import create_app
-from service.http.failures import as_refusal
+from service.http.middleware.failures import as_refusal
 from service.http.state import AppState
 from service.ingestion.entries import Stored
 from service.runtime import logs
@@ -54,9 +54,8 @@ class Replica:
                 for stored in await worker.ingest(work.scope, work.collection, work.documents):
                     yield stored
                 return
-            worker.queries.check_room(work.query.prompts[0].scope.tenant)
             query = replace(work.query, arrived=time.perf_counter() - work.age)
-            async with aclosing(worker.answer(work.tokenized, query)) as pieces:
+            async with aclosing(worker.answer(work.tokenized, query, admitted=False)) as pieces:
                 async for piece in pieces:
                     yield piece
         except Exception as error:

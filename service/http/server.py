@@ -7,9 +7,9 @@ from concurrent.futures import Future
 import uvicorn
 
 from blender.engine.runtime import ModelInfo
-from service.http.access import check_exposure
 from service.http.app import create_app
 from service.http.listening import announce, listen
+from service.http.middleware.access import check_exposure
 from service.http.state import AppState
 from service.runtime.worker import LAST_WORD_SECONDS, Worker
 from service.settings import ServerSettings

@@ -4,7 +4,7 @@ import time
 
 from fastapi import Request
 
-from service.http.access import parse_keys
+from service.http.middleware.access import parse_keys
 from service.ingestion.uploads import UploadReader
 from service.runtime.worker import Worker, Workers
 

@@ -28,7 +28,7 @@ def kv_dtype_for(catalog: Catalog, given: KVDtype | None) -> KVDtype:
     return given or cast(KVDtype | None, catalog.settings().kv_dtype) or DEFAULT_KV_DTYPE
 
 
-def take_up(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
+def apply_settings(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
     """For a process that is about to write. A store keeps the first KV dtype that it is used with, and the last cap."""
     if (own := catalog.settings().kv_dtype) is None:
         catalog.settings(kv_dtype=kv_dtype)

@@ -18,9 +18,8 @@ def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
     plain: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):
         if message.role != "tool":
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.extras.get("tool_calls", ()))
             extras = {name: value for name, value in message.extras.items() if name != "tool_calls"}
-            plain.append(replace(message, content="\n".join(filter(None, [message.content, *calls])), extras=extras))
+            plain.append(replace(with_calls_as_text(message, "{}"), extras=extras))
         elif before and before.role == "tool":
             plain[-1] = replace(plain[-1], content=f"{plain[-1].content}\n\n{message.text}")
         else:
@@ -28,11 +27,10 @@ def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
     return plain
 
 
-def with_calls_as_text(message: Message) -> Message:
-    """In Hermes' form, for a template that asks for calls but leaves earlier ones out, as SmolLM3's does."""
+def with_calls_as_text(message: Message, form: str = "\n{}\n".join(CALL_TAGS)) -> Message:
+    """By default in Hermes' form, for a template that asks for calls but leaves earlier ones out, as SmolLM3's does."""
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.extras.get("tool_calls", ()))
-    spelled = (f"{CALL_TAGS[0]}\n{call}\n{CALL_TAGS[1]}" for call in calls)
-    return replace(message, content="\n".join(filter(None, [message.content, *spelled])))
+    return replace(message, content="\n".join(filter(None, [message.content, *map(form.format, calls)])))
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import sys
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import AbstractContextManager, ExitStack, aclosing, suppress
 from dataclasses import replace
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 from prometheus_client.core import Metric
 
@@ -24,7 +24,7 @@ from service.ingestion.entries import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
 from service.ingestion.serving import Ingestor
-from service.ingestion.stores import kv_dtype_for, take_up
+from service.ingestion.stores import apply_settings, kv_dtype_for
 from service.ingestion.uploads import SCRATCH
 from service.prompts.builder import TokenizedPrompt
 from service.runtime.metrics import Metrics, StoreGauges
@@ -38,6 +38,8 @@ from storage.errors import StoreError
 from storage.keys import Scope
 from storage.kv.segment_store import SegmentStore
 from storage.scratch import clear_scratch
+
+T = TypeVar("T")
 
 LAST_WORD_SECONDS = 2
 """After the drain time, for sending the errors."""
@@ -70,11 +72,11 @@ class Worker:
     def __init__(self, settings: ServerSettings, engine: Engine, catalog: Catalog) -> None:
         self.settings, self.engine, self.catalog = settings, EngineClient(engine, settings.stall_seconds), catalog
         limits = (settings.limits.max_waiting, settings.tenants)
-        self.queries = Admission(*limits, lambda: engine.running + engine.has_room if self.engine.loaded else 1)
-        self.writes = Admission(*limits, lambda: 1)
+        self._queries = Admission(*limits, lambda: engine.running + engine.has_room if self.engine.loaded else 1)
+        self._writes = Admission(*limits, lambda: 1)
         self.ingestor = Ingestor(self.engine, catalog)
         self.jobs = JobRunner(self.ingestor, shared=settings.cluster is not None)
-        self._learner = Learner(self.ingestor, self.queries, settings.max_learned_size, enabled=settings.learn)
+        self._learner = Learner(self.ingestor, self._queries, settings.max_learned_size, enabled=settings.learn)
         store = StoreGauges(catalog, self.jobs)
         self.metrics = Metrics(settings.model.model, self.engine, lambda: self.admitted, self._learner, store)
         self._catching_up = asyncio.Lock()
@@ -114,7 +116,7 @@ class Worker:
 
     @property
     def admitted(self) -> int:
-        return self.queries.admitted + self.writes.admitted
+        return self._queries.admitted + self._writes.admitted
 
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
@@ -146,10 +148,28 @@ class Worker:
             if not self.admitted:
                 await self.ingestor.write(self.engine.thread.refresh_rates)
 
-    async def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
+    def admit(self, tenant: str, *, writing: bool = False) -> AbstractContextManager[None]:
+        """A request's place, for as long as it works or waits. Raises RequestError if too many are waiting."""
+        return (self._writes if writing else self._queries).place(tenant)
+
+    async def read(self, tenant: str, work: Callable[[], T]) -> T:
+        """Admits a query, and does this part of it off the event loop."""
+        with self.admit(tenant):
+            return await asyncio.to_thread(work)
+
+    async def write(self, tenant: str, work: Callable[[], T]) -> T:
+        """The same for work that may wait for the store's lock."""
+        with self.admit(tenant, writing=True):
+            self.engine.check_loaded()
+            return await self.ingestor.write(work)
+
+    async def answer(
+        self, tokenized: Sequence[TokenizedPrompt], query: Query, *, admitted: bool = True
+    ) -> AsyncGenerator[Delta | Ending]:
+        """A query that was `admitted` for the building of its prompts is not refused now."""
         fetched, deletions = Fetched(), self.catalog.deletions.known(query.prompts[0].scope.tenant)
         with ExitStack() as place:
-            place.enter_context(self.queries.place(query.prompts[0].scope.tenant, checked=True))
+            place.enter_context(self._queries.place(query.prompts[0].scope.tenant, checked=admitted))
             if self.catalog.remote:
                 fetched = await fetch(self.engine, self.catalog.remote, query.prompts, query.blend)
             async with aclosing(answer(self.engine, query, self.settings.send_timeout_seconds, place.close)) as pieces:
@@ -171,7 +191,7 @@ class Worker:
         return ending
 
     async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
-        with self.writes.place(scope.tenant):
+        with self.admit(scope.tenant, writing=True):
             writer = self.ingestor.collection(scope, collection)
             entries = await self.ingestor.ingest(writer, documents, self.settings.limits.max_precompute_tokens)
         return [Stored(str(entry.document.id), entry.tokens, len(entry.rows)) for entry in entries]
@@ -206,7 +226,7 @@ def _load(settings: ServerSettings, catalog: Catalog) -> Runtime:
     if max_size is None and (last := catalog.settings().max_size) is not None:
         max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
     catalog.settings(max_tenant_size=settings.max_tenant_size)
-    take_up(catalog, kv_dtype, max_size)
+    apply_settings(catalog, kv_dtype, max_size)
     on_gpu = settings.gpu_cache_size if model.kernels.device.type == "cuda" else None
     store = SegmentStore(catalog.disk, settings.memory_cache_size, on_gpu)
     runtime = Runtime.assemble(model, profile, store, kv_dtype, settings.memory)

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from blender.engine.loop import Precompute
+from blender.engine.loop import BackgroundWork
 from blender.prompt import Prompt
 from storage.keys import Scope
 from tests.support.engines import Heard, Loop, ask, blocks, run
@@ -29,7 +29,7 @@ def endless_precompute(awaited):
             yield
 
     layers = []
-    return Precompute(work(), awaited), layers
+    return BackgroundWork(work(), awaited), layers
 
 
 def test_a_small_request_does_not_wait_for_another_requests_many_choices(rig):
@@ -166,6 +166,6 @@ def test_cancelling_closes_the_work_and_frees_its_blocks(rig):
 
 def test_a_failed_precompute_leaves_the_next_untouched(rig):
     loop, compute = Loop(rig), rig.runtime.precomputer.compute
-    loop.precomputes += (bad := Precompute(compute([10**6]), True), good := Precompute(compute([5, 6]), True))
+    loop.precomputes += (bad := BackgroundWork(compute([10**6]), True), good := BackgroundWork(compute([5, 6]), True))
     loop.until(good.result.done)
     assert (type(bad.result.exception()), good.result.result()[0].shape.tokens) == (IndexError, 2)

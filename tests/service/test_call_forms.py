@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blender.engine.restrictions import Restrictor
+from blender.engine.restrictions import RulesCompiler
 from blender.settings import Rules
 from blender.tokenizer.template_habits import TAGS_OF, THINK_TAGS
 from blender.tokenizer.tokenizer import Tokenizer
@@ -109,12 +109,12 @@ def walk(tokenizer, restriction, chance):
 )
 @pytest.mark.parametrize("thinking", [None, "possible", "begun"])
 def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_as_the_answer(tokenizer, form, choice, thinking):
-    writer = GrammarWriter(restrictor := Restrictor(tokenizer, tokenizer.size, {1}), [])
+    writer = GrammarWriter(rules_compiler := RulesCompiler(tokenizer, tokenizer.size, {1}), [])
     expression = (writer.text_or_calls if choice == "auto" else writer.calls)(calling(form), FUNCTIONS)
     if choice == "or a format":
         expression += f" | {writer.format(json_format(FORMAT))}"
     restriction, chance, kinds = (
-        restrictor.restrict(Rules(writer.finish(expression, thinking))),
+        rules_compiler.restrict(Rules(writer.finish(expression, thinking))),
         random.Random(0),
         set(),
     )
@@ -133,7 +133,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_as_the_answer(token
 
 @pytest.mark.parametrize("text", [CALL, '{"name": "get"}', '{"name": "gets"}'])
 def test_a_bare_call_and_a_format_that_start_alike_can_both_be_written(tokenizer, text):
-    writer = GrammarWriter(restrictor := Restrictor(tokenizer, tokenizer.size, {1}), [])
+    writer = GrammarWriter(rules_compiler := RulesCompiler(tokenizer, tokenizer.size, {1}), [])
     grammar = writer.finish(f"{writer.calls(calling('llama'), FUNCTIONS)} | {writer.format(json_format(FORMAT))}", None)
-    restrictor.restrict(Rules(grammar)).apply(logits := torch.zeros(tokenizer.size), tokenizer.encode(text).ids)
+    rules_compiler.restrict(Rules(grammar)).apply(logits := torch.zeros(tokenizer.size), tokenizer.encode(text).ids)
     assert (logits == 0).nonzero().tolist() == [[1]]

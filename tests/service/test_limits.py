@@ -9,7 +9,8 @@ from unittest.mock import Mock
 import pytest
 
 from service.errors import RequestError
-from service.http import intake, parsing
+from service.http.middleware import intake
+from service.http.schemas import parsing
 from service.ingestion.serving import Ingestor
 from service.settings import Limits, ServerSettings
 from storage.catalog import listing

@@ -22,7 +22,7 @@ import sqlalchemy as sa
 import torch
 
 import storage
-from service.ingestion.stores import take_up
+from service.ingestion.stores import apply_settings
 from storage.catalog import upkeep
 from storage.catalog.backup import back_up, restore
 from storage.catalog.catalog import Catalog, SegmentRow
@@ -129,7 +129,7 @@ def check_copies(folder, states):
 def check(folder, known, unsure):
     """Returns the texts, which are the acknowledged ones but for the change that was under way."""
     with closing(Catalog(folder)) as catalog:
-        take_up(catalog, "bfloat16", CAP)
+        apply_settings(catalog, "bfloat16", CAP)
         found, store, files = texts(catalog), SegmentStore(catalog.disk, 0), on_disk(folder)
         assert found in [present(known), present(known | unsure)]
         assert all(is_right(read(store, key), key) for key in files)

@@ -7,14 +7,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Protocol
 
 from service.answers.answering import Delta
-from service.http.chat_request import ChatRequest
-from service.http.requests import CompletionRequest, QueryRequest
-
-Json = dict[str, Any]
-
+from service.http.schemas.chat_request import ChatRequest
+from service.http.schemas.fields import Json
+from service.http.schemas.requests import CompletionRequest, QueryRequest
 
 _DONE = "data: [DONE]\n\n"
 

@@ -5,12 +5,12 @@ from fastapi import Depends, Request, Response
 from service.answers.answering import Parsing
 from service.answers.grammars import GrammarWriter
 from service.errors import RequestError
-from service.http.body import guarded_router, list_at
-from service.http.exchange import Exchange, Prepared, check_document_count
-from service.http.formats import format_of
-from service.http.replies import TextReply
-from service.http.requests import MAX_CHOICES, CompletionRequest
-from service.http.shapes import Completion, answered_with
+from service.http.middleware.body import guarded_router, list_at
+from service.http.queries.exchange import Exchange, Prepared, check_document_count
+from service.http.queries.replies import TextReply
+from service.http.schemas.formats import format_of
+from service.http.schemas.requests import MAX_CHOICES, CompletionRequest
+from service.http.schemas.shapes import Completion, answered_with
 from service.http.state import state_of
 from service.prompts.builder import TokenizedPrompt, too_long
 from service.prompts.messages import Message
@@ -49,7 +49,7 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
 
     def prepare() -> Prepared:
         writer, wanted = (
-            GrammarWriter(exchange.info.restrictor, exchange.warnings),
+            GrammarWriter(exchange.info.rules_compiler, exchange.warnings),
             format_of(body.response_format, body.structured_outputs),
         )
         grammar = wanted and writer.finish(writer.format(wanted), None)

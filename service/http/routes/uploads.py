@@ -8,10 +8,10 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from service.errors import RequestError
-from service.http.body import guarded_router, while_connected
-from service.http.documents import StoredDocuments, store_documents
-from service.http.fields import Name, Salt
-from service.http.multipart import read_form
+from service.http.middleware.body import guarded_router, while_connected
+from service.http.middleware.multipart import read_form
+from service.http.routes.documents import StoredDocuments, store_documents
+from service.http.schemas.fields import Name, Salt
 from service.http.state import state_of
 from service.ingestion.readers.records import Fields
 from service.ingestion.uploads import SCRATCH
@@ -61,7 +61,7 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
     """Reads files as `kvblend precompute` does, and stores them as /v1/documents does. A file's name is its id."""
     state, tenant = state_of(request), request.state.tenant
     state.engine.check_loaded()
-    with state.worker.writes.place(tenant), ExitStack() as stack:
+    with state.worker.admit(tenant, writing=True), ExitStack() as stack:
         with writing_to_disk():
             folder = stack.enter_context(scratch_folder(SCRATCH))
         form = await read_form(request, folder, state.settings.limits.max_precompute_documents)

@@ -10,9 +10,9 @@ from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from service.errors import RequestError
-from service.http.access import tenant_of
-from service.http.failures import Failure
-from service.http.parsing import parse_body
+from service.http.middleware.access import tenant_of
+from service.http.middleware.failures import Failure
+from service.http.schemas.parsing import parse_body
 from service.http.state import state_of
 
 T = TypeVar("T")

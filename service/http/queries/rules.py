@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from blender.engine.runtime import ModelInfo
 from blender.settings import Rules
 from service.errors import no_token
-from service.http.requests import QueryRequest, unsupported
+from service.http.schemas.requests import QueryRequest, unsupported
 
 
 def check_token_ids(ids: Iterable[int], model: ModelInfo, param: str) -> None:

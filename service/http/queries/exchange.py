@@ -1,6 +1,5 @@
 """What the routes for queries do alike: checks, the context's texts, running the query and sending the answer."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
@@ -13,12 +12,13 @@ from starlette.background import BackgroundTask
 from blender.settings import BlendSettings, Sampling
 from service.answers.answering import Delta, Ending, Parsing, Query
 from service.errors import RequestError, no_collection, no_document, no_model
-from service.http.account import account
-from service.http.body import while_connected
-from service.http.failures import as_refusal, error_body
-from service.http.replies import Json, Reply
-from service.http.requests import QueryDocument, QueryRequest
-from service.http.rules import check_token_ids, rules_of
+from service.http.middleware.body import while_connected
+from service.http.middleware.failures import as_refusal, error_body
+from service.http.queries.account import account
+from service.http.queries.replies import Reply
+from service.http.queries.rules import check_token_ids, rules_of
+from service.http.schemas.fields import Json
+from service.http.schemas.requests import QueryDocument, QueryRequest
 from service.http.state import state_of
 from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
@@ -100,10 +100,9 @@ class Exchange:
         self, build: Callable[[], Prepared], reply: Reply, max_tokens: int, top_log_probs: int | None
     ) -> Response:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
-        with self._state.worker.queries.place(self.scope.tenant):
-            prepared, query = await asyncio.to_thread(
-                lambda: (one := build(), self._query(one, max_tokens, top_log_probs))
-            )
+        prepared, query = await self._state.worker.read(
+            self.scope.tenant, lambda: (one := build(), self._query(one, max_tokens, top_log_probs))
+        )
         tokenized, pieces = prepared.prompts, self._state.workers.answer(prepared.prompts, query)
         if not self._body.stream:
             return JSONResponse(await while_connected(self._request, self._whole(tokenized, reply, pieces)))

@@ -7,8 +7,8 @@ from blender.tokenizer.template_habits import CallForm
 from service.answers.grammars import Function
 from service.answers.tool_calls import Calling
 from service.errors import RequestError
-from service.http.chat_request import ChatRequest
-from service.http.requests import unsupported
+from service.http.schemas.chat_request import ChatRequest
+from service.http.schemas.requests import unsupported
 
 
 @dataclass(frozen=True)

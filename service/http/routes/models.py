@@ -1,17 +1,16 @@
 """The routes that describe the model, and lend its tokenizer."""
 
-import asyncio
 from typing import Annotated, Literal, Self
 
 from fastapi import Depends, Request
 from pydantic import BaseModel, Field, model_validator
 
 from service.errors import RequestError, no_model, no_token
-from service.http.body import guarded_router
-from service.http.chat import Chat, check_counts
-from service.http.chat_request import ChatMessage, ChatRequest
-from service.http.fields import Body
-from service.http.requests import TokenIds
+from service.http.middleware.body import guarded_router
+from service.http.routes.chat import Chat, check_counts
+from service.http.schemas.chat_request import ChatMessage, ChatRequest
+from service.http.schemas.fields import Body
+from service.http.schemas.requests import TokenIds
 from service.http.state import AppState, state_of
 from service.prompts.builder import PromptBuilder
 
@@ -91,12 +90,12 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
     """The tokens of a text, or those that the chat route would run for these messages."""
     chat = Chat(request, body)
     model = chat.exchange.info
-    tokenizer, chat.exchange.prompts = model.tokenizer, PromptBuilder(model.tokenizer, _MOST_TOKENS)
+    tokenizer, prompts = model.tokenizer, PromptBuilder(model.tokenizer, _MOST_TOKENS)
 
     def run() -> Tokenized:
         if body.prompt is None:
-            tokens = list(chat.tokenize().prompt.tokens)
-        elif chat.exchange.prompts.far_over([body.prompt], _MOST_TOKENS):
+            tokens = list(chat.tokenize(prompts).prompt.tokens)
+        elif prompts.far_over([body.prompt], _MOST_TOKENS):
             raise RequestError(f"The prompt has over {_MOST_TOKENS:,} tokens.", param="prompt")
         else:
             tokens = [token for part in tokenizer.encode_in_parts(body.prompt, controls=True) for token in part.ids]
@@ -105,8 +104,7 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
         pieces = [*map(tokenizer.piece, tokens)] if body.return_token_strs else None
         return Tokenized(count=len(tokens), max_model_len=model.longest, tokens=tokens, token_strs=pieces)
 
-    with state_of(request).worker.queries.place(request.state.tenant):
-        return await asyncio.to_thread(run)
+    return await state_of(request).worker.read(request.state.tenant, run)
 
 
 @router.post("/detokenize")
@@ -118,5 +116,5 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
     tokenizer = state.engine.info.tokenizer
     if (highest := max(body.tokens, default=0)) >= tokenizer.size:
         raise no_token(highest, "tokens")
-    with state.worker.queries.place(request.state.tenant):
-        return Detokenized(prompt=await asyncio.to_thread(tokenizer.decode, body.tokens, controls=True))
+    text = await state.worker.read(request.state.tenant, lambda: tokenizer.decode(body.tokens, controls=True))
+    return Detokenized(prompt=text)

@@ -12,11 +12,12 @@ from fastapi import Depends, Request, Response
 
 from service.answers.answering import Delta
 from service.answers.tool_calls import ToolCall
-from service.http.body import guarded_router
-from service.http.chat import Chat, check_counts
-from service.http.replies import Json, event, ranked_tokens
-from service.http.responses_request import ResponsesRequest
-from service.http.shapes import ModelResponse, answered_with
+from service.http.middleware.body import guarded_router
+from service.http.queries.replies import event, ranked_tokens
+from service.http.routes.chat import Chat, check_counts
+from service.http.schemas.fields import Json
+from service.http.schemas.responses_request import ResponsesRequest
+from service.http.schemas.shapes import ModelResponse, answered_with
 
 router = guarded_router()
 

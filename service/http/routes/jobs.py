@@ -6,8 +6,8 @@ from fastapi import Request
 from pydantic import BaseModel
 
 from service.errors import RequestError
-from service.http.body import guarded_router
-from service.http.fields import PageSize
+from service.http.middleware.body import guarded_router
+from service.http.schemas.fields import PageSize
 from service.http.state import state_of
 from storage.catalog.jobs import Job
 

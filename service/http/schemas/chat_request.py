@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
-from service.http.fields import Body
-from service.http.parsing import read_json
-from service.http.requests import MAX_CHOICES, QueryDocuments, QueryRequest
+from service.http.schemas.fields import Body
+from service.http.schemas.parsing import read_json
+from service.http.schemas.requests import MAX_CHOICES, QueryDocuments, QueryRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

@@ -10,10 +10,10 @@ from fastapi import Request, Response
 from pydantic import BaseModel, BeforeValidator, Field
 
 from service.errors import RequestError, no_collection, no_model
-from service.http.body import guarded_router, while_connected
-from service.http.exchange import check_document_count
-from service.http.fields import Body, Text
-from service.http.requests import Retrieval
+from service.http.middleware.body import guarded_router, while_connected
+from service.http.queries.exchange import check_document_count
+from service.http.schemas.fields import Body, Text
+from service.http.schemas.requests import Retrieval
 from service.http.state import state_of
 from service.search.embeddings import Embeddings
 from storage.kv.references import in_parts
@@ -49,8 +49,7 @@ async def search(body: SearchRequest, request: Request) -> Hits:
                 raise no_collection(name, "collection")
         return Hits(data=[found.hit for found in searcher.search(asked, warnings)], warnings=warnings)
 
-    with state.worker.queries.place(request.state.tenant):
-        return await asyncio.to_thread(run)
+    return await state.worker.read(request.state.tenant, run)
 
 
 def _as_texts(given: Any) -> Any:
@@ -73,7 +72,7 @@ class EmbeddingRequest(Body):
     dimensions: int | None = None
 
 
-class Embedding(BaseModel):
+class Vector(BaseModel):
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str
@@ -82,7 +81,7 @@ class Embedding(BaseModel):
 class EmbeddingList(BaseModel):
     object: Literal["list"]
     model: str
-    data: list[Embedding]
+    data: list[Vector]
     usage: dict[str, int]
 
 
@@ -111,7 +110,7 @@ async def create_embeddings(body: EmbeddingRequest, request: Request) -> Respons
         content = await asyncio.to_thread(_answer, model.name, vectors, tokens, body.encoding_format)
         return Response(content, media_type="application/json")
 
-    with (state.worker.queries if characters <= _BRIEF else state.worker.writes).place(request.state.tenant):
+    with state.worker.admit(request.state.tenant, writing=characters > _BRIEF):
         return await while_connected(request, embed())
 
 

@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from service.errors import RequestError
-from service.http.chat_request import ChatRequest, Effort, TemplateOptions
-from service.http.fields import Body
-from service.http.replies import Json
-from service.http.requests import MAX_CHOICES, QueryRequest, unsupported
+from service.http.schemas.chat_request import ChatRequest, Effort, TemplateOptions
+from service.http.schemas.fields import Body, Json
+from service.http.schemas.requests import MAX_CHOICES, QueryRequest, unsupported
 
 _HISTORY = "is not supported, because this server keeps no state. Send the earlier items and their output in input"
 _STATEFUL = {

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from service.answers.grammars import Format, json_format, quoted
 from service.errors import RequestError
-from service.http.fields import Body
-from service.http.parsing import read_json
+from service.http.schemas.fields import Body
+from service.http.schemas.parsing import read_json
 
 _MOST_CHARACTERS, _MOST_OBJECTS, _LONGEST_PATTERN = 256 << 10, 8192, 32 << 10
 

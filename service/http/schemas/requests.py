@@ -9,8 +9,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from blender.settings import Mode, SelectorName
 from service.errors import RequestError
-from service.http.fields import Body, Name, Salt, Text, or_bare_text
-from service.http.formats import ResponseFormat, StructuredOutputs
+from service.http.schemas.fields import Body, Name, Salt, Text, or_bare_text
+from service.http.schemas.formats import ResponseFormat, StructuredOutputs
 from service.search.searcher import Search, SearchMode
 from storage.search.filters import FilterError, parse_filter
 

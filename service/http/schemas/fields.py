@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from storage.document import MAX_LABEL
 
+Json = dict[str, Any]
+
 
 def _not_blank(text: str) -> str:
     if not text or text.isspace():

@@ -10,7 +10,7 @@ from blender.settings import DEFAULT_SELECTOR
 from service.http.state import state_of
 from service.measure.evaluation.questions import sample_documents
 
-_FILES = Path(__file__).parents[1] / "playground"
+_FILES = Path(__file__).parents[2] / "playground"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-cache",

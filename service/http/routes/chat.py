@@ -10,16 +10,16 @@ from service.answers.grammars import GrammarWriter
 from service.answers.reasoning import Thinking
 from service.answers.tool_calls import MISTRAL_ID_LENGTH
 from service.errors import RequestError
-from service.http.body import guarded_router, list_at
-from service.http.chat_request import ChatRequest
-from service.http.exchange import Exchange, Prepared, check_document_count
-from service.http.formats import check_size, format_of
-from service.http.replies import ChatReply, Reply
-from service.http.requests import unsupported
-from service.http.shapes import ChatCompletion, answered_with
+from service.http.middleware.body import guarded_router, list_at
+from service.http.queries.exchange import Exchange, Prepared, check_document_count
+from service.http.queries.replies import ChatReply, Reply
+from service.http.queries.tools import offer_of
+from service.http.schemas.chat_request import ChatRequest
+from service.http.schemas.formats import check_size, format_of
+from service.http.schemas.requests import unsupported
+from service.http.schemas.shapes import ChatCompletion, answered_with
 from service.http.state import state_of
-from service.http.tools import offer_of
-from service.prompts.builder import TokenizedPrompt, too_long
+from service.prompts.builder import PromptBuilder, TokenizedPrompt, too_long
 from service.prompts.messages import Message
 from service.prompts.tool_turns import as_plain_turns, with_calls_as_text, with_short_ids, with_tools_described
 
@@ -96,7 +96,7 @@ class Chat:
             raise unsupported("add_generation_prompt", "cannot go with continue_final_message")
         return {"add_generation_prompt": False, "continue_final_message": True}
 
-    def tokenize(self) -> TokenizedPrompt:
+    def tokenize(self, prompts: PromptBuilder) -> TokenizedPrompt:
         exchange, messages, tools, form = self.exchange, self._messages(), self._offer.tools, self._tokenizer.call_form
         if form is None:
             messages = as_plain_turns(messages)
@@ -105,7 +105,7 @@ class Chat:
             messages = [with_calls_as_text(message) for message in messages]
         elif form.startswith("mistral"):
             messages = [with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
-        return exchange.prompts.chat(messages, exchange.scope, exchange.finding(), tools, self._variables)
+        return prompts.chat(messages, exchange.scope, exchange.finding(), tools, self._variables)
 
     def _messages(self) -> list[Message]:
         """The request's messages, each with the texts of its documents."""
@@ -128,7 +128,7 @@ class Chat:
         return messages
 
     def _prepare(self) -> Prepared:
-        tokenized = self.tokenize()
+        tokenized = self.tokenize(self.exchange.prompts)
         thinking = self._thinking(tokenized)
         parsing = Parsing(
             self._offer.calling, thinking if self._parts_reasoning else None, self._body.continue_final_message
@@ -145,7 +145,7 @@ class Chat:
 
     def _grammar(self, thinking: Thinking | None) -> str | None:
         body, offer = self._body, self._offer
-        writer = GrammarWriter(self.exchange.info.restrictor, self.exchange.warnings)
+        writer = GrammarWriter(self.exchange.info.rules_compiler, self.exchange.warnings)
         wanted, calling = format_of(body.response_format, body.structured_outputs), offer.calling
         if not (wanted or offer.is_forced or any(function.strict for function in offer.callable)):
             return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends, Request, Response
@@ -11,11 +11,12 @@ from pydantic_core import to_json
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from service.errors import RequestError, no_collection, no_document
-from service.http.body import guarded_router, list_at, while_connected
-from service.http.fields import Body, Name, PageSize, Salt, Text, or_bare_text
+from service.http.middleware.body import guarded_router, list_at, while_connected
+from service.http.schemas.fields import Body, Name, PageSize, Salt, Text, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
+from storage.catalog.catalog import Catalog
 from storage.catalog.jobs import Job
 from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
@@ -178,7 +179,7 @@ async def store_documents(
         result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
     else:
         response.status_code = 202
-        with state.worker.writes.place(scope.tenant):
+        with state.worker.admit(scope.tenant, writing=True):
             result = await state.worker.jobs.submit(scope, collection, documents)
     if tables:
         ids = {str(one.id) for one in documents}
@@ -199,8 +200,7 @@ async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estim
         found = {document.id: writer.estimate(document) for document in named}
         return Estimates(data=[found[name] for name in ids], max_store_bytes=state.catalog.settings().max_size)
 
-    with state.worker.writes.place(request.state.tenant):
-        return await state.worker.ingestor.write(estimate)
+    return await state.worker.write(request.state.tenant, estimate)
 
 
 @router.get("/v1/documents")
@@ -229,12 +229,8 @@ def get_document(id: str, request: Request, collection: Name = "default") -> Res
 @router.delete("/v1/documents/{id:anytext}")
 async def delete_document(id: str, request: Request, collection: Name = "default") -> DeletedDocument:
     """Removes its text, and the KV that nothing else uses."""
-    state, tenant = state_of(request), request.state.tenant
-    with state.worker.writes.place(request.state.tenant):
-        state.engine.check_loaded()
-        if not await state.worker.ingestor.write(state.catalog.delete, tenant, collection, id):
-            raise no_document(id, collection, "id")
-        await state.workers.catch_up()
+    if not await _delete(request, Catalog.delete, collection, id):
+        raise no_document(id, collection, "id")
     return DeletedDocument(id=id)
 
 
@@ -249,21 +245,20 @@ def list_collections(request: Request, after: str = "") -> Collections:
 @router.delete("/v1/collections/{id:anytext}")
 async def delete_collection(id: str, request: Request) -> DeletedCollection:
     """Deletes each of its documents, and cancels its jobs."""
-    state, tenant = state_of(request), request.state.tenant
-    with state.worker.writes.place(tenant):
-        state.engine.check_loaded()
-        if not (count := await state.worker.ingestor.write(state.catalog.delete_collection, tenant, id)):
-            raise no_collection(id, "id")
-        await state.workers.catch_up()
+    if not (count := await _delete(request, Catalog.delete_collection, id)):
+        raise no_collection(id, "id")
     return DeletedCollection(id=id, documents=count)
 
 
 @router.delete("/v1/learned")
 async def delete_learned(request: Request) -> DeletedLearned:
     """Forgets the text and KV that were learned from the tenant's prompts, under any salt, and its cached turns."""
+    return DeletedLearned(segments=await _delete(request, Catalog.delete_learned))
+
+
+async def _delete(request: Request, delete: Callable[..., int], *names: str) -> int:
+    """Returns how many went, once no replica has their KV in memory."""
     state, tenant = state_of(request), request.state.tenant
-    with state.worker.writes.place(tenant):
-        state.engine.check_loaded()
-        count = await state.worker.ingestor.write(state.catalog.delete_learned, tenant)
-        await state.workers.catch_up()
-    return DeletedLearned(segments=count)
+    count = await state.worker.write(tenant, lambda: delete(state.catalog, tenant, *names))
+    await state.workers.catch_up()
+    return count
