@@ -1,16 +1,35 @@
 import functools
+import gc
 import os
 
-# Tests run side by side, and OpenMP's threads would spin on the cores that the others need. Torch reads it on import.
+# Tests run side by side, and OpenMP's threads would take the cores that the others need. Torch reads these on import.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection():
+    gc.disable()  # a quarter of the time that importing takes is the collector's
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(scope="module")
+def several_threads():
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -21,6 +21,8 @@ from blender.specs import CacheSpec
 from storage.kv.quantization import decode, encode
 from tests.support.kernel_sets import COMPILED, ON_X86_LINUX, kernels_for
 
+pytestmark = pytest.mark.usefixtures("several_threads")
+
 
 def error(found, expected):
     return float((found - expected).norm() / expected.norm())

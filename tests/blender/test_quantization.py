@@ -24,6 +24,8 @@ from tests.support import tiny
 from tests.support.kernel_sets import kernels_for
 from tests.support.rig import Rig, all_logits
 
+pytestmark = pytest.mark.usefixtures("several_threads")
+
 TOKENS = random.Random(0).choices(range(700), k=80)
 FORMS = [Form(8), Form(5), Form(5, True), Form(4), Form(4, True, True), Form(5, True, True), Form(6, nested=True)]
 

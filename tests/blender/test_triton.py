@@ -18,6 +18,8 @@ from blender.kernels.interface import PrefillMetadata, Rotation, Scoring
 from blender.kernels.plain import PlainKernels
 from blender.specs import BLOCK_TOKENS, CacheSpec
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda") if ON_GPU else CPU
@@ -114,8 +116,6 @@ def test_a_missing_triton_falls_back_with_one_warning():
 import sys, torch
 sys.modules["triton"] = None
 from blender.kernels.gpu.checking import CacheSpec, Scoring, checked_kernels
-
-pytestmark = pytest.mark.slow
 print(checked_kernels(torch.device("cpu"), torch.float32, 1, [(CacheSpec(2, 1, 16), Scoring(1.0, 16))]).name)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -200,5 +200,5 @@ def test_no_log_line_has_users_text_and_sigterm_lets_an_answer_finish_or_gives_i
         assert ended.result()["error"]["code"] == "server_stopping"
     assert '"completion_tokens": 600' in last
     assert client.process.wait(120) == 0
-    assert "zebra" not in "".join(client.log)
+    assert "zebra" not in "".join(client.log())
     assert replica_processes(folder) == []

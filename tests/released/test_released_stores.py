@@ -121,7 +121,7 @@ def test_qwen2s_int8_kv_stays_a_hit_unless_its_keys_were_stored_with_their_bias(
             with pytest.raises(KeyboardInterrupt):
                 Catalog(store)
     blend = {"mode": "blend", "ratio": 0}
-    with serving(released / "model", store, "--no-learn", "--dtype", "float32") as client:
+    with serving(released / "model", store, "--no-learn", "--memory-cache-size", "0", "--dtype", "float32") as client:
         assert sources(chat(client, documents=[{"id": "sound"}, {"id": "lossy"}], blend=blend)) == ["disk", "miss"]
         text, options = client.get("/v1/documents/sound").json()["text"], {"blend": blend, "logprobs": True}
         client.post("/v1/documents", json={"documents": [text], "cache_salt": "anew"}).raise_for_status()

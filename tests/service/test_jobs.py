@@ -33,6 +33,7 @@ def files(folder):
     return {path: path.stat().st_mtime_ns for path in folder.glob("segments/*/*.safetensors")}
 
 
+@pytest.mark.slow
 def test_jobs_outlive_a_kill_belong_to_a_tenant_and_can_be_cancelled(llama, tmp_path):
     arguments = ["--no-learn", "--api-key", "red:one", "--api-key", "blue:two", "--max-precompute-tokens", "100"]
     with server_process(llama, tmp_path, *arguments) as client:

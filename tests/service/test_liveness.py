@@ -12,7 +12,7 @@ import pytest
 
 from storage.catalog.catalog import Catalog
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, metric, server_process, serving, sources, store, until
+from tests.support.servers import by_id, chat, fresh_server, metric, server_process, serving, sources, store, until
 
 LONG = {"messages": [{"role": "user", "content": "Go"}], "stream": True, "ignore_eos": True, "max_tokens": 2000}
 
@@ -125,7 +125,7 @@ def test_when_the_engine_dies_its_requests_fail_and_the_server_exits(llama, tmp_
         subprocess, "Popen", lambda line, **options: start([line[0], "-c", DYING, *line[4:]], **options)
     )
     with (
-        server_process(llama, tmp_path) as client,
+        fresh_server(llama, tmp_path) as client,
         client.stream("POST", "/v1/chat/completions", json=LONG | {"n": 128}) as response,
     ):
         assert chat(client).json()["error"]["code"] == "engine_stopped"
@@ -150,7 +150,7 @@ def test_cached_models_are_served_when_the_hub_does_not_answer(llama, tmp_path, 
             monkeypatch.setenv(name, str(value))
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        with server_process("someone/tiny", tmp_path / "store") as client:
+        with fresh_server("someone/tiny", tmp_path / "store") as client:
             assert chat(client).status_code == 200
-            assert "hub does not answer" in "".join(client.log)
-            assert "Retrying" not in "".join(client.log)
+            assert "hub does not answer" in "".join(client.log())
+            assert "Retrying" not in "".join(client.log())

@@ -251,6 +251,7 @@ def test_a_generated_records_label_stands_in_the_record_that_its_question_names(
         assert 0.7 < sum(len(one.text) // 4 for one in question.documents) / tokens < 1.1
 
 
+@pytest.mark.slow
 def test_bench_times_every_contender_on_prompts_of_the_lengths_asked_for(llama, tmp_path):
     with serving(llama, tmp_path / "peer") as peer:
         line = ["bench", "--model", llama, "--tokens", 400, 900, "--repeats", 2, "--ratio", 0.2, "--int8"]

@@ -85,12 +85,12 @@ def test_logs_are_json_with_request_ids_and_without_users_text(keyed):
     chat(keyed, "zebra", documents=[{"id": "zebra"}])
     hostile = keyed.get("/v1/models", headers={"X-Request-Id": '"zebra" \\n'})
     answer = keyed.post("/v1/completions", json={"prompt": "zebra"}, headers={"X-Request-Id": "mine-1"})
-    until(lambda: "mine-1" in keyed.log[-1])
-    lines = {line.get("request_id"): line for line in map(json.loads, keyed.log)}
+    until(lambda: "mine-1" in keyed.log()[-1])
+    lines = {line.get("request_id"): line for line in map(json.loads, keyed.log())}
     assert lines[hostile.headers["x-request-id"]]["route"] == "/v1/models"
     expected = {"tenant": "red", "status": 200, "prompt_tokens": answer.json()["usage"]["prompt_tokens"]}
     assert expected.items() <= lines[answer.headers["x-request-id"]].items()
-    assert "zebra" not in "".join(keyed.log)
+    assert "zebra" not in "".join(keyed.log())
 
 
 def test_metrics_count_what_the_answer_reports(keyed):

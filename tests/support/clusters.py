@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from storage.cluster.address import ClusterAddress
-from tests.support.servers import server_process
+from tests.support.servers import fresh_server
 
 
 def flags(address):
@@ -14,7 +14,7 @@ def flags(address):
 def cluster(backends, model, folder, *arguments):
     """Yields what `serving` does, with the store's `address`."""
     address = ClusterAddress(*backends.new_store())
-    with server_process(model, folder, "--replicas", "2", *flags(address), *arguments) as client:
+    with fresh_server(model, folder, "--replicas", "2", *flags(address), *arguments) as client:
         client.address = address
         yield client
 

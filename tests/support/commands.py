@@ -14,7 +14,7 @@ from service.runtime.child_server import KVBLEND
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *(__name__, "service.http.server", "service.measure.evaluation.comparison", "storage.db.migrations"),
+        *(__name__, "service.http.server", "service.measure.evaluation.comparison", "alembic.command"),
         "transformers.models.llama.modeling_llama",
     ]
 )
@@ -24,20 +24,34 @@ def _run(words, cwd, env, folder):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None
     for descriptor in (1, 2):
-        os.dup2(os.open(folder / str(descriptor), os.O_WRONLY | os.O_CREAT), descriptor)
+        os.dup2(os.open(folder / str(descriptor), os.O_WRONLY), descriptor)
     sys.argv[1:] = words
     main()
 
 
-def command(*arguments, cwd=None, env=None):
-    """The process is forked from one that has imported torch, which would take longer than most commands."""
-    words = list(map(str, arguments))
-    with tempfile.TemporaryDirectory() as folder:
-        child = _FORKS.Process(target=_run, args=(words, cwd or os.getcwd(), dict(env or os.environ), Path(folder)))
-        child.start()
-        child.join()
-        return subprocess.CompletedProcess(words, child.exitcode, *(Path(folder, name).read_text() for name in "12"))
+class Forked:
+    """Like a `Popen`. It is forked from a process that has imported torch, which takes longer than most commands."""
+
+    def __init__(self, *arguments, cwd=None, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self.stdout, self.stderr = (Path(self._folder.name, name) for name in "12")
+        self.stdout.touch()
+        self.stderr.touch()
+        given = (list(map(str, arguments)), cwd or os.getcwd(), dict(env or os.environ), self.stdout.parent)
+        self._process = _FORKS.Process(target=_run, args=given)
+        self._process.start()
+        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+
+def command(*arguments, **options):
+    child = Forked(*arguments, **options)
+    return subprocess.CompletedProcess(arguments, child.wait(), child.stdout.read_text(), child.stderr.read_text())
 
 
 def fresh_command(*arguments, **options):

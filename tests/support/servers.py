@@ -1,6 +1,7 @@
 """Real servers, on a thread of the test's process or in one of their own, and calls to them."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ from service.cli import serve
 from service.http.listening import listen
 from service.http.server import Server
 from service.runtime.child_server import child_server
+from tests.support.commands import Forked
 
 
 @contextmanager
@@ -45,7 +47,23 @@ def serving(model, store, *arguments):
 
 @contextmanager
 def server_process(model, store, *arguments):
-    """Yields an HTTP client, with the server's `process` and the lines of its `log`."""
+    """Yields an HTTP client, with the server's `process` and a function that gives the lines of its `log`."""
+    process = Forked("serve", "--log-format", "text", "--model", model, "--store", store, "--port", 0, *arguments)
+    try:
+        until(lambda: "Serving " in process.stderr.read_text() or process.wait(0) is not None)
+        url = re.search(r'Serving .* at (http://[^\s"]+)', process.stderr.read_text())[1]
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            client.process, client.log = process, lambda: process.stderr.read_text().splitlines()
+            yield client
+    finally:
+        process.terminate()
+        process.wait()
+        print(process.stderr.read_text())  # pytest shows it if the test fails
+
+
+@contextmanager
+def fresh_server(model, store, *arguments):
+    """The same in a new interpreter."""
     log = []
 
     with (
@@ -53,7 +71,7 @@ def server_process(model, store, *arguments):
         child_server(["--model", model, "--store", str(store), "--port", "0", *arguments], log=log.append) as server,
         httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client,
     ):
-        client.process, client.log = server.process, log
+        client.process, client.log = server.process, log.copy
         yield client
 
 
