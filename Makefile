@@ -11,7 +11,7 @@ run: .venv/serving
 test: install
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Also the cluster, the browser, crashes and Triton. .ci/run installs the programs that they need.
+# Also the cluster, the browser, crashes, Triton, the wheel and the rarer cases. .ci/run installs the programs that they need.
 test-all: test
 	$(PYTEST) -m slow $(ARGS)
 

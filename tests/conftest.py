@@ -16,6 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers():
+    return (os.cpu_count() or 1) + 1  # tests spend a fifth of their time waiting
+
+
+def pytest_itemcollected(item):
+    """`make test` has every family on the default kernels and dtypes, and only the core ones in the other ways."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    is_other_way = given.get("target") == "torch" or given.get("kv_dtype") in ("float16", "bfloat16")
+    if is_other_way and given.get("variant", given.get("folder", "llama")) not in tiny.CORE_VARIANTS:
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection():
     gc.disable()  # a quarter of the time that importing takes is the collector's
 

@@ -80,7 +80,7 @@ def next_messages(chance, earlier):
 @pytest.mark.parametrize("mode", ["auto", "full"])
 @pytest.mark.parametrize(
     ("variant", "seed"),
-    [("llama", 0), ("gemma2", 3), *(pytest.param("llama", n, marks=pytest.mark.slow) for n in (1, 2))],
+    [("gemma2", 3), *(pytest.param("llama", n, marks=pytest.mark.slow) for n in range(3))],
 )
 def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix_cache(
     model_folder, variant, seed, mode, blocks, tmp_path, monkeypatch

@@ -55,6 +55,7 @@ def test_sigterm_leaves_the_whole_catalog_in_its_one_file(llama, tmp_path):
     assert [path.name for path in tmp_path.glob("catalog*")] == ["catalog.sqlite"]
 
 
+@pytest.mark.slow
 def test_the_demo_shows_both_answers_and_serves_until_it_is_told_to_stop(tmp_path):
     model = tiny.save_model(tmp_path / "model", max_position_embeddings=8192)
     line = [sys.executable, "-m", "service.demo", "--model", model, "--store", tmp_path / "store", "--port", "0"]

@@ -45,7 +45,7 @@ def hits(answer):
     return [segment["text"] for segment in answer.json()["blend"]["segments"] if segment["source"] != "miss"]
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("wait", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", ["langchain", "llamaindex", "open-webui"])
 def test_recurring_passages_become_hits_and_shuffling_does_not_grow_the_store(client, ask, folder, form, wait):
     chance = random.Random(form)

@@ -133,7 +133,8 @@ def test_when_the_engine_dies_its_requests_fail_and_the_server_exits(llama, tmp_
         assert client.process.wait(60) == 1
 
 
-@pytest.mark.parametrize("silent", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("silent", [False, True])
 def test_cached_models_are_served_when_the_hub_does_not_answer(llama, tmp_path, monkeypatch, silent):
     cached = tmp_path / "hub" / "models--someone--tiny"
     shutil.copytree(llama, cached / "snapshots" / ("0" * 40))

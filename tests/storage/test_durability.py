@@ -105,7 +105,7 @@ class StoreAgainstDictionaries(RuleBasedStateMachine):
         assert upkeep.stats(self.catalog, None)["kv_bytes"] == len(self.files) * FILE_BYTES
 
 
-TestStoreAgainstDictionaries = StoreAgainstDictionaries.TestCase
+TestStoreAgainstDictionaries = pytest.mark.slow(StoreAgainstDictionaries.TestCase)
 TestStoreAgainstDictionaries.settings = settings(max_examples=20, stateful_step_count=25)
 
 

@@ -26,6 +26,7 @@ GEMMA4 = {
     **{"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 70},
     **{"global_head_dim": 32, "final_logit_softcapping": 3.0, "pad_token_id": None},
 }
+CORE_VARIANTS = ("llama", "gemma4", "deepseek-v3")
 VARIANTS = {
     "gemma4": (
         "gemma4_text",
