@@ -194,3 +194,18 @@ def test_a_system_prompt_is_reused_after_it_has_left_the_sliding_window(model_fo
         loop.add(request := ask(Prompt((*shared, *[own] * 300), prefix=399), tokens=2))
         loop.drain()
     assert request.listener.report.prefix_tokens == len(shared)
+
+
+def test_an_answer_ends_for_its_text_a_stop_token_or_its_length_and_keeps_only_what_counts(llama, tmp_path):
+    rig, reasons = Rig(llama, tmp_path), []
+    run(rig, whole := ask(rig.prompt()))
+    tokens = whole.listener.tokens[0]
+    cut = ask(rig.prompt(), heard=Heard(lambda heard: heard.stops.update({0: 3} if len(heard.tokens[0]) == 9 else {})))
+    stopped = replace(ask(rig.prompt()), stop_tokens=frozenset([tokens[4]]))
+    for request, counted in ((cut, 3), (stopped, tokens.index(tokens[4]) + 1), (ask(rig.prompt()), 20)):
+        request.listener.end = lambda choice, reason, sparse: reasons.append(reason)
+        Loop(rig, request).drain()
+        follow_up = replace(rig.prompt(), tokens=(*rig.prompt().tokens, *tokens, 7))
+        assert rig.runtime.prefixes.match(follow_up, FULL).tokens == len(rig.prompt().tokens) + counted - 1
+        rig.runtime.prefixes.forget("default")
+    assert reasons == ["stop", "stop", "length"]

@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from blender.method.precompute import Precomputer
 from service.ingestion.jobs import JobRunner
 from service.measure.evaluation.questions import sample_documents
 from storage.catalog.catalog import Catalog
@@ -111,6 +112,18 @@ def test_an_attempt_is_on_record_while_a_job_works_and_not_after_an_orderly_stop
         until(lambda: files(tmp_path))
         until(lambda: attempts() == 1)
     assert attempts() == 0
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_short_documents_share_their_passes(llama, tmp_path, monkeypatch, wait):
+    sizes, compute = [], Precomputer.compute
+    monkeypatch.setattr(Precomputer, "compute", lambda own, *some: sizes.append(len(some)) or compute(own, *some))
+    short = [Document(f"Boat {number} leaves at noon.", str(number)) for number in range(11)]
+    with serving(llama, tmp_path) as client:
+        answer = store(client, short, wait=wait).json()
+        assert wait or finished(client, answer)["completed"] == 11
+        assert sources(chat(client, documents=[{"id": one.id} for one in short], blend=BLEND)) == ["disk"] * 11
+    assert sizes == [8, 3]
 
 
 @pytest.mark.parametrize("after", ["start_step", "set_attempts"])

@@ -253,6 +253,8 @@ def test_a_generated_records_label_stands_in_the_record_that_its_question_names(
 
 @pytest.mark.slow
 def test_bench_times_every_contender_on_prompts_of_the_lengths_asked_for(llama, tmp_path):
+    (tmp_path / "service").mkdir()
+    (tmp_path / "service" / "__init__.py").write_text("raise SystemExit('The working folder has its own.')")
     with serving(llama, tmp_path / "peer") as peer:
         line = ["bench", "--model", llama, "--tokens", 400, 900, "--repeats", 2, "--ratio", 0.2, "--int8"]
         result = command_json(*line, "--peer-url", peer.base_url.join("/v1"), cwd=tmp_path)
