@@ -130,7 +130,8 @@ class _Together:
         self._counts = [rows.state.shape[0] for rows in self._members]
         self.tokens = torch.cat([rows.tokens for rows in self._members])
         self.state = torch.cat([rows.state for rows in self._members])
-        for rows, own in zip(self._members, self.state.split(self._counts), strict=True):
+        self._views = self.state.split(self._counts)
+        for rows, own in zip(self._members, self._views, strict=True):
             rows.state = own
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
@@ -141,9 +142,9 @@ class _Together:
             except Exception as error:
                 rows.error = error
                 parts.append(rows.stop())
-        if (attended := torch.cat(parts)).shape[0] < self.state.shape[0]:
+        if any(rows.state is not view for rows, view in zip(self._members, self._views, strict=True)):
             self._join()
-        return attended
+        return torch.cat(parts)
 
 
 class Runner:

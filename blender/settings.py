@@ -104,7 +104,6 @@ class Sampling:
     presence_penalty: float = 0.0
     top_k: int = 0
     repetition_penalty: float = 1.0
-    ignore_eos: bool = False
     min_p: float = 0.0
 
 

@@ -77,6 +77,8 @@ class Scheduler:
         placed = list(islice(self.queue.in_order(), self._max_running))
         begun = {sequence for prefill in self.prefills for sequence in prefill.sequences}
         waiting = [] if self._blocked else [one for one in placed if one.cache is None and one not in begun]
+        for sequence in [] if self.prefills else waiting[:2]:  # the last prefill has changed the prefix cache
+            sequence.request.forecasts.pop(sequence.prompt_index, None)
         for sequence in waiting:
             if sequence not in begun and self._may_start(sequence):
                 begun.update(self._start(sequence).sequences)

@@ -83,10 +83,6 @@ class BlockTable:
         held: np.ndarray = self.blocks[self.blocks != GONE]
         return held
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.held) * self.pool.config.block_bytes
-
     def release(self) -> None:
         self._shorten(0)
 

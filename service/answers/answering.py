@@ -87,8 +87,17 @@ async def answer(
     So does a delta that the caller holds for `send_timeout` seconds. `done` is called, perhaps more than once, when the
     engine has no more to do for it, which may be long before the last delta is read.
     """
-    relay = Relay(engine.thread.wake, len(query.prompts), query.choices, query.top_log_probs, done)
     info, readers, finishes = engine.info, dict[int, _Reader](), list[Finish]()
+
+    def read(event: Event) -> list[Delta]:
+        if event.choice not in readers:
+            readers[event.choice] = _Reader(info.tokenizer, query, event.choice)
+        deltas = (reader := readers[event.choice]).read(event)
+        if reader.is_cut:
+            relay.stop(event.choice, reader.tokens)
+        return deltas
+
+    relay = Relay(engine.thread.wake, (len(query.prompts), query.choices), query.top_log_probs, read, done)
 
     def drop() -> None:
         message = f"The stream was not read for {send_timeout:g} s (--send-timeout-seconds)."
@@ -102,19 +111,13 @@ async def answer(
     )
     try:
         while len(finishes) < len(query.prompts) * query.choices:
-            event = await relay.receive()
-            if event.choice not in readers:
-                readers[event.choice] = _Reader(info.tokenizer, query, event.choice)
-            deltas = (reader := readers[event.choice]).read(event)
-            if reader.is_cut:
-                relay.stop(event.choice, reader.tokens)
-            for delta in deltas:
-                finishes += [delta.finish] if delta.finish else []
-                timer = loop.call_later(send_timeout, drop)
-                try:
-                    yield delta
-                finally:
-                    timer.cancel()
+            delta = await relay.receive()
+            finishes += [delta.finish] if delta.finish else []
+            timer = loop.call_later(send_timeout, drop)
+            try:
+                yield delta
+            finally:
+                timer.cancel()
     finally:
         relay.close()
     reports = [report for _, report in sorted(relay.reports.items())]
@@ -147,8 +150,8 @@ class _Reader:
 
     def read(self, event: Event) -> list[Delta]:
         if isinstance(event, End):
-            last = self._delta(self._stream.finish(), final=True)
-            reason = "stop" if self.is_cut else event.reason
+            was_cut, last = self.is_cut, self._delta(self._stream.finish(), final=True)
+            reason = "stop" if was_cut or self._stream.stopped else event.reason
             finish = Delta(self._choice, finish="tool_calls" if reason == "stop" and self._calls else reason)
             return [finish] if last.is_empty else [last, finish]
         if self.is_cut:

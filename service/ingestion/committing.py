@@ -64,7 +64,11 @@ class Committer:
         place = (writer.scope.tenant, writer.collection)
         for one in (entry, *ahead):
             await self.write(self.catalog.claim, *place, one.document, one.segments)
-        await self._precompute(writer, segments_of([entry, *ahead]).values(), told, awaited=False)
+        try:
+            await self._precompute(writer, segments_of([entry, *ahead]).values(), told, awaited=False)
+        finally:
+            if ahead:  # one that has been deleted meanwhile must leave no file
+                self._threads.submit(self.catalog.disk.abandon, segments_of(ahead))
         passages = await self.write(self.catalog.complete, *place, entry.document, entry.rows, alone=alone)
         await self.vectorizer.fill(passages, awaited=False)
 

@@ -103,7 +103,7 @@ def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -
 
 def _holds(connection: sa.Connection, document: int, text: str) -> bool:
     """Whatever its white space and escapes. Folding is slow, so it comes second."""
-    pieces = body_in_pieces(connection, document, 4 * len(text))
+    pieces = list(body_in_pieces(connection, document, 4 * len(text)))
     if any(text in piece for piece in pieces):
         return True
     wanted = fold(text)

@@ -1,5 +1,7 @@
 """Statements on documents' texts, which may be very long."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 
 from storage.db.schema import documents
@@ -16,11 +18,13 @@ def size_of_text(connection: sa.Connection) -> sa.ColumnElement[int]:
 
 
 def has_text(connection: sa.Connection, number: int, text: str) -> bool:
-    return bool(connection.scalar(sa.select(documents.c.text).filter_by(number=number)) == text)
+    """The text is given apart, or SQLAlchemy would keep it with the cached statement."""
+    same = sa.exists().where(documents.c.number == number, documents.c.text == sa.bindparam("given"))
+    return bool(connection.scalar(sa.select(same), {"given": text}))
 
 
-def body_in_pieces(connection: sa.Connection, number: int, overlap: int) -> list[str]:
+def body_in_pieces(connection: sa.Connection, number: int, overlap: int) -> Iterator[str]:
     """Any run of up to `overlap` characters lies whole in one of them. There are none if it has just been deleted."""
     row = connection.execute(sa.select(*documents.c["text", "title"]).filter_by(number=number)).first()
     body = Document(row.text, title=row.title).body if row else ""
-    return [body[start : start + _PIECE + overlap] for start in range(0, len(body), _PIECE)]
+    return (body[start : start + _PIECE + overlap] for start in range(0, len(body), _PIECE))

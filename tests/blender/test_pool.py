@@ -80,7 +80,7 @@ def test_an_int8_pool_is_smaller_and_nearly_exact(llama, tmp_path):
     rigs = [Rig(llama, tmp_path, pool=MemorySettings(8 << 20, int8)) for int8 in (False, True)]
     rigs[0].store()
     exact, near = (rig.prefill(rig.prompt(DOCUMENTS), BlendSettings("blend", 0.0)) for rig in rigs)
-    assert near.cache.nbytes / exact.cache.nbytes == (16 + 4) / (16 * 4)
+    assert near.cache.pool.config.block_bytes / exact.cache.pool.config.block_bytes == (16 + 4) / (16 * 4)
     assert 0 < (near.logits - exact.logits).abs().max() < 0.15
 
 

@@ -161,3 +161,14 @@ def test_a_decode_step_that_is_captured_once_gives_stock_logits_at_other_lengths
     for lengths in ((64, 199), (130, 1)):
         wanted = load(*lengths)
         torch.testing.assert_close(graph.replay(), wanted, atol=2e-4, rtol=0)
+
+
+def test_rows_that_keep_all_of_themselves_in_a_shared_layer_still_get_its_result(llama, tmp_path):
+    class Keeping(PrefillRows):
+        def attend(self, layer, queries, kv):
+            return super().attend(layer, self.keep(torch.ones(len(self.state), dtype=torch.bool), queries), kv)
+
+    model, tokens = Rig(llama, tmp_path).model, torch.arange(9)
+    both = [kind(BlockTable.alone(model, 9), tokens, tokens, 1) for kind in (Keeping, PrefillRows)]
+    finish(Runner(18).run(*both))
+    torch.testing.assert_close(both[0].logits(), both[1].logits())

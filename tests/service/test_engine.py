@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -101,7 +102,7 @@ def test_one_tenant_cannot_fill_the_queue_for_another():
 
 
 def stream(worker, tokens, choices=1):
-    sampling = Sampling(tokens, ignore_eos=True)
+    sampling = Sampling(tokens)
     query = Query([Prompt((5, 6))], BlendSettings("full"), sampling, [], choices, None, Rules(), Parsing(), 0)
     return worker.answer([], query)
 
@@ -128,3 +129,17 @@ async def test_a_slow_reader_gets_every_token(service, monkeypatch):
     async with asyncio.timeout(60):
         *_, ending = [await asyncio.sleep(0.02, piece) async for piece in stream(worker, 40)]
     assert ending.tokens == 40
+
+
+async def test_a_stop_string_frees_the_engine_though_nobody_reads(service):
+    worker, loadable, _ = service
+    loadable.set()
+    await worker.engine.until_loaded()
+    query = Query([Prompt((5, 6))], BlendSettings("full"), Sampling(1000, 0), [], 1, None, Rules(), Parsing(), 0)
+    *deltas, _ = [piece async for piece in worker.answer([], replace(query, sampling=Sampling(30, 0)))]
+    stop = next(delta.text for delta in deltas[5:] if delta.text)
+    worker.settings = replace(worker.settings, send_timeout_seconds=3600)
+    await anext(pieces := worker.answer([], replace(query, stops=[stop])))
+    await until(lambda: not worker.admitted)
+    *_, ending = [piece async for piece in pieces]
+    assert (ending.finishes, ending.tokens <= 30) == (["stop"], True)

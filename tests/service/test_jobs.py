@@ -126,6 +126,21 @@ def test_short_documents_share_their_passes(llama, tmp_path, monkeypatch, wait):
     assert sizes == [8, 3]
 
 
+def test_a_document_that_is_deleted_while_it_shares_anothers_pass_leaves_no_file(llama, tmp_path, monkeypatch):
+    compute = Precomputer.compute
+
+    def deleting(own, *some):
+        with closing(Catalog(tmp_path)) as catalog:
+            assert catalog.delete("default", "default", "goes")
+        return compute(own, *some)
+
+    monkeypatch.setattr(Precomputer, "compute", deleting)
+    with serving(llama, tmp_path) as client:
+        job = store(client, [Document("It stays.", "stays"), Document("It goes.", "goes")], wait=False).json()
+        assert finished(client, job)["completed"] == 1
+        until(lambda: len(files(tmp_path)) == 1)
+
+
 @pytest.mark.parametrize("after", ["start_step", "set_attempts"])
 def test_a_job_that_is_cancelled_just_as_it_is_taken_up_is_not_worked_on(tmp_path, after):
     async def story(catalog):

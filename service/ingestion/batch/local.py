@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
@@ -84,7 +85,8 @@ class LocalTarget:
 
         self.committer.vectorizer.model = self._embeddings
         try:
-            asyncio.run(self.committer.put(self.writer, [self.writer.cut(document) for document in documents], told))
+            with closing(asyncio.new_event_loop()) as loop:  # `asyncio.run` would put off an interrupt
+                loop.run_until_complete(self.committer.put(self.writer, list(map(self.writer.cut, documents)), told))
         except NameTooLongError as error:
             raise RejectedError(str(error)) from error
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
 from service.ingestion.batch.local import LocalTarget
@@ -27,8 +28,8 @@ def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, 
         advance(tokens)
 
     missing = sum(row.tokens for writer, entry in entries() for row in writer.missing([entry]).values())
-    with progress_bar("Rebuilding", missing, "tokens") as advance, asyncio.Runner() as loop:
+    with progress_bar("Rebuilding", missing, "tokens") as advance, closing(asyncio.new_event_loop()) as loop:
         for writer, entry in entries():
-            loop.run(target.committer.complete(writer, entry, told, alone=alone))
+            loop.run_until_complete(target.committer.complete(writer, entry, told, alone=alone))
             documents += 1
     return {"documents": documents, "computed_tokens": computed}

@@ -16,7 +16,10 @@ _ONE_AT_A_TIME = threading.Lock()  # Alembic keeps its context in module globals
 
 
 def migrate(connection: sa.Connection, root: Path | None, version: int | None, reindex: Reindex | None) -> None:
-    """Brings a catalog to today's format. Without a version it is a new one. `root` is its folder, if it has one."""
+    """Brings a catalog to today's format. Without a version it is a new one. `root` is its folder, if it has one.
+
+    A replica's ledger has no `reindex`, since its documents and their keys are in the cluster's catalog.
+    """
     if version is None:
         tables.create_all(connection)
         connection.execute(totals.insert(), {"file_bytes": 0})
@@ -24,7 +27,7 @@ def migrate(connection: sa.Connection, root: Path | None, version: int | None, r
     else:
         from alembic import command, config  # it takes a while to import
 
-        settings = config.Config(attributes={"connection": connection, "root": root})
+        settings = config.Config(attributes={"connection": connection, "root": root, "has_documents": bool(reindex)})
         settings.set_main_option("script_location", "storage.db:migrations")
         with _ONE_AT_A_TIME:
             command.stamp(settings, str(version))

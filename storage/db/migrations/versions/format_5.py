@@ -21,7 +21,7 @@ _documents = sa.table("documents", sa.column("number"), sa.column("cuts", sa.JSO
 def upgrade() -> None:
     _store_cuts(connection := op.get_bind())
     _find_owners(connection)
-    if root := context.config.attributes["root"]:
+    if (root := context.config.attributes["root"]) and context.config.attributes["has_documents"]:
         for stray in root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
             stray.unlink()
         _rename_unbiased(connection, root)
