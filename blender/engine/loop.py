@@ -59,9 +59,8 @@ class EngineLoop:
                 self._end_if_finished(sequence)
         batch, prefills = self.scheduler.schedule(), self.scheduler.prefills
         ready = [lane for lane, prefill in enumerate(prefills) if prefill.ready]
-        ready = [lane for lane in ready if not prefills[lane].steps][
-            :1
-        ] or ready  # so that they meet at the first layer
+        # Those that have not begun go first, so that they meet at the first layer.
+        ready = [lane for lane in ready if not prefills[lane].steps][:1] or ready
         lanes = {lane: _PREFILL_WEIGHT / len(ready) for lane in ready}
         lanes |= {_DECODE: 1} if batch else {}
         if not (kinds := self._shares(has_requests=bool(lanes))):

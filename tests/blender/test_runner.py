@@ -1,5 +1,6 @@
 """Rows that share a pass, and a decode step that is captured once and replayed."""
 
+import itertools
 from unittest.mock import Mock
 
 import pytest
@@ -22,7 +23,8 @@ from tests.support.rig import DOCUMENTS, TARGETS, Rig, stock_pass
 
 @pytest.fixture
 def passes(monkeypatch):
-    """How many rows each pass has brought to the first layer."""
+    """How many rows each pass has brought to the first layer. Every turn takes the same time, so turns alternate."""
+    monkeypatch.setattr("blender.engine.loop.time", Mock(perf_counter=itertools.count().__next__))
     sizes, step = [], DecoderLayer.__call__
 
     def noting(layer, batch):
