@@ -23,7 +23,6 @@ import typer
 
 from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
-from blender.evaluation.metrics import contains
 from blender.evaluation.reference import ANSWER_TOKENS, Reference, References, divergences
 from blender.evaluation.trial import follow, precompute_all
 from blender.loading.checkpoint import Checkpoint
@@ -91,10 +90,6 @@ def _messages(form: Form, questions: Sequence[Question], answers: Sequence[str])
     return [Message("system", _SYSTEM, now.documents), *history, Message("user", now.text)]
 
 
-def _is_right(question: Question, answer: str) -> bool:
-    return any(contains(answer, label) for label in question.answers)
-
-
 def _talk(client: Client, form: Form, questions: Sequence[Question]) -> Iterator[TimedAnswer]:
     """As an unchanged client sends it, with no pause between turns."""
     answers: list[str] = []
@@ -126,7 +121,7 @@ def speed(file: Path, peer_url: str | None = None, model: str = DEFAULT_MODEL, c
                     usage = answer.last_chunk["usage"]
                     own["first_token_seconds"].append(round(answer.first_token_seconds, 3))
                     own["computed"].append(usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"])
-                    own["right"].append(_is_right(question, answer.text))
+                    own["right"].append(question.is_met_by(answer.text))
                 time.sleep(_SETTLE_SECONDS if form == Form.FIXED and name == "kvblend" else 0)
     print(json.dumps(figures))
 
@@ -178,7 +173,7 @@ def quality(
                 for question, prompt in zip(questions, turns, strict=True):
                     kl, answer = _blend_turn(runtime, prompt, reference := references.get(prompt))
                     kls.append(kl)
-                    right.append((_is_right(question, decode(reference.answer)), _is_right(question, answer)))
+                    right.append((question.is_met_by(decode(reference.answer)), question.is_met_by(answer)))
             figures = {"form": own, "turns": len(kls), "kl": statistics.fmean(kls)}
             figures["kl_by_turn"] = [round(statistics.fmean(kls[turn::_TURNS]), 4) for turn in range(_TURNS)]
             figures["right"] = {"full": sum(full for full, _ in right), "blend": sum(blend for _, blend in right)}

@@ -122,13 +122,10 @@ class _Runner:
                     trials.update(zip(turn, found, strict=True))
         return [
             Outcome(
-                question=question.id,
-                text=question.follow_up[-1].content if question.follow_up else question.text,
+                question=question,
                 context=hashlib.sha256(repr([span.segment for span in case.prompt.spans]).encode()).hexdigest()[:12],
                 tokens=len(case.prompt.tokens),
                 alike=case.prompt.needs.alike,
-                labels=list(question.answers),
-                needs_all=question.needs_all,
                 full_answer=laboratory.full_answer(case),
                 full_seconds=timed[number].seconds if number < len(timed) else None,
                 trials=[trials[case] for trials in by_arm],

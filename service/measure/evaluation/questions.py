@@ -4,6 +4,7 @@ import bisect
 import itertools
 import json
 import random
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -48,9 +49,16 @@ class Question:
     def content(self) -> str:
         return self.text if self.open_ended else f"Question: {self.text}"
 
-    def is_met_by(self, answer: str) -> bool:
+    def containment(self, answer: str) -> float:
         found = [metrics.contains(answer, label) for label in self.answers]
-        return any(found) and (all(found) or not self.needs_all)
+        return statistics.mean(found) if self.needs_all else any(found)
+
+    def is_met_by(self, answer: str) -> bool:
+        return self.containment(answer) == 1
+
+    def f1(self, answer: str) -> float:
+        labels = [" ".join(self.answers)] if self.needs_all else self.answers
+        return max(metrics.f1(answer, label) for label in labels)
 
     def prompt(self, builder: PromptBuilder, system: str | None = None) -> Prompt:
         try:

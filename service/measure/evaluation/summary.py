@@ -8,6 +8,7 @@ from typing import Any
 from blender.evaluation import metrics
 from blender.evaluation.trial import Trial
 from service.measure.evaluation.budget import Tally, excess
+from service.measure.evaluation.questions import Question
 
 POOLED = "all sets"
 
@@ -18,29 +19,19 @@ Json = dict[str, Any]
 class Outcome:
     """One question under full prefill and under each arm."""
 
-    question: str
-    text: str
+    question: Question
     context: str
     """The same for questions on the same passages."""
     tokens: int
     alike: bool
     """Whether it needs passages that look alike."""
-    labels: list[str]
-    needs_all: bool
     full_answer: str
     full_seconds: float | None
     trials: list[Trial]
 
-    def containment(self, answer: str) -> float:
-        found = [metrics.contains(answer, label) for label in self.labels]
-        return statistics.mean(found) if self.needs_all else any(found)
-
-    def is_right(self, answer: str) -> bool:
-        """Whether it contains a label, or all of them where all are asked for."""
-        return bool(self.labels) and self.containment(answer) == 1
-
-    def f1(self, answer: str) -> float:
-        return max(metrics.f1(answer, label) for label in ([" ".join(self.labels)] if self.needs_all else self.labels))
+    def rights(self, index: int) -> tuple[bool, bool]:
+        """Whether full prefill's answer is right, and whether that arm's is."""
+        return self.question.is_met_by(self.full_answer), self.question.is_met_by(self.trials[index].answer)
 
 
 def summarize(
@@ -66,21 +57,22 @@ def summarize(
 
 
 def _full(outcomes: Sequence[Outcome]) -> Json:
-    labelled = [outcome for outcome in outcomes if outcome.labels]
+    labelled = [outcome for outcome in outcomes if outcome.question.answers]
     seconds = [outcome.full_seconds for outcome in outcomes if outcome.full_seconds]
     return {
         "first_token_seconds": statistics.median(seconds),
-        "containment": statistics.fmean(o.containment(o.full_answer) for o in labelled) if labelled else None,
-        "f1": statistics.fmean(o.f1(o.full_answer) for o in labelled) if labelled else None,
+        "containment": statistics.fmean(o.question.containment(o.full_answer) for o in labelled) if labelled else None,
+        "f1": statistics.fmean(o.question.f1(o.full_answer) for o in labelled) if labelled else None,
     }
 
 
 def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | None) -> Json:
-    def against_full(score: Callable[[Outcome, str], float]) -> Json | None:
-        labelled = [outcome for outcome in outcomes if outcome.labels]
+    def against_full(score: Callable[[Question, str], float]) -> Json | None:
+        labelled = [outcome for outcome in outcomes if outcome.question.answers]
         if not labelled:
             return None
-        ours, full = ([score(o, o.trials[index].answer) for o in labelled], [score(o, o.full_answer) for o in labelled])
+        ours = [score(o.question, o.trials[index].answer) for o in labelled]
+        full = [score(o.question, o.full_answer) for o in labelled]
         contexts = [outcome.context for outcome in labelled]
         share = metrics.paired_ratio(ours, full, contexts)
         difference = metrics.mean([a - b for a, b in zip(ours, full, strict=True)], contexts)
@@ -100,9 +92,9 @@ def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | No
         "speed_up": statistics.median(speed_ups),
         "kl": asdict(metrics.mean([trial.kl for trial in trials], contexts)),
         "agreement": asdict(metrics.mean([trial.agreement for trial in trials], contexts)),
-        "containment": against_full(Outcome.containment),
-        "f1": against_full(Outcome.f1),
-        "right_answers": _right_answers([outcome for outcome in outcomes if outcome.labels], index),
+        "containment": against_full(Question.containment),
+        "f1": against_full(Question.f1),
+        "right_answers": _right_answers([outcome for outcome in outcomes if outcome.question.answers], index),
     }
 
 
@@ -111,9 +103,8 @@ def _outside_budget(outcomes: Sequence[Outcome], index: int, kl_budget: float) -
     faults = []
     for alike in (False, True):
         if own := [one for one in outcomes if one.alike == alike]:
-            pairs = ((one.is_right(one.full_answer), one.is_right(one.trials[index].answer)) for one in own)
             kl = statistics.fmean(one.trials[index].kl for one in own)
-            if fault := excess(kl, kl_budget, Tally.of(pairs), alike=alike):
+            if fault := excess(kl, kl_budget, Tally.of(one.rights(index) for one in own), alike=alike):
                 faults.append(f"on {len(own)} questions about {'look-alike' if alike else 'ordinary'} text, {fault}")
     return "; ".join(faults) or None
 
@@ -123,10 +114,12 @@ def _right_answers(outcomes: Sequence[Outcome], index: int) -> Json | None:
         return None
     lost, gained = list[Json](), list[Json]()
     for one in outcomes:
-        answer = one.trials[index].answer
-        before, after = one.is_right(one.full_answer), one.is_right(answer)
+        (before, after), question = one.rights(index), one.question
         if before != after:
-            asked = {"id": one.question, "question": one.text, "labels": one.labels}
-            (lost if before else gained).append(asked | {"full_answer": one.full_answer, "answer": answer})
-    full = sum(one.is_right(one.full_answer) for one in outcomes)
+            text = question.follow_up[-1].content if question.follow_up else question.text
+            answers = {"full_answer": one.full_answer, "answer": one.trials[index].answer}
+            (lost if before else gained).append(
+                {"id": question.id, "question": text, "labels": list(question.answers), **answers}
+            )
+    full = sum(one.question.is_met_by(one.full_answer) for one in outcomes)
     return {"full": full, "blend": full - len(lost) + len(gained), "lost": lost, "gained": gained}
