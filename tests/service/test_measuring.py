@@ -263,7 +263,7 @@ def test_bench_times_every_contender_on_prompts_of_the_lengths_asked_for(llama, 
     assert [row["name"].split()[0] for row in rows] == ["blend", "blend", "full", "all", "stock", "peer"]
     assert all(len(row["first_token_runs"]) == 2 for row in rows)
     assert rows[0]["cached_tokens"] > 600 > 100 > max(rows[2]["cached_tokens"], rows[3]["cached_tokens"])
-    assert [path.name for path in tmp_path.iterdir()] == ["peer"]
+    assert {path.name for path in tmp_path.iterdir()} == {"peer", "service"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
