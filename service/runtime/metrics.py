@@ -62,6 +62,7 @@ class Metrics:
             name: self._counter(name, about)()
             for name, about in {
                 "prompt_tokens": "Tokens in prompts.",
+                "cached_tokens": "Those that did not go through the model.",
                 "generation_tokens": "Generated tokens.",
                 "prefix_cache_queries": "Tokens looked up in the prefix cache.",
                 "prefix_cache_hits": "Tokens found in the prefix cache.",
@@ -133,6 +134,7 @@ class Metrics:
             seconds.append(("request_prefill_time", sum(phases.values())))
             counts += [
                 ("prompt_tokens", tokens),
+                ("cached_tokens", report.cached_tokens),
                 ("prefix_cache_queries", tokens),
                 ("prefix_cache_hits", report.prefix_tokens),
                 ("looked_up_tokens", report.context_tokens),

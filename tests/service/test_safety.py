@@ -88,7 +88,9 @@ def test_logs_are_json_with_request_ids_and_without_users_text(keyed):
     until(lambda: "mine-1" in keyed.log()[-1])
     lines = {line.get("request_id"): line for line in map(json.loads, keyed.log())}
     assert lines[hostile.headers["x-request-id"]]["route"] == "/v1/models"
-    expected = {"tenant": "red", "status": 200, "prompt_tokens": answer.json()["usage"]["prompt_tokens"]}
+    usage = answer.json()["usage"]
+    expected = {"tenant": "red", "status": 200, "prompt_tokens": usage["prompt_tokens"]}
+    expected |= usage["prompt_tokens_details"]
     assert expected.items() <= lines[answer.headers["x-request-id"]].items()
     assert "zebra" not in "".join(keyed.log())
 
@@ -96,14 +98,14 @@ def test_logs_are_json_with_request_ids_and_without_users_text(keyed):
 def test_metrics_count_what_the_answer_reports(keyed):
     use(keyed, "one")
     store(keyed, DOCUMENTS[2:])
-    counters = ["looked_up", "reused", "recomputed", "missed", "prompt", "generation"]
+    counters = ["looked_up", "reused", "recomputed", "missed", "prompt", "generation", "cached"]
     timers = ["request_queue_time", "time_to_first_token", "request_probe_time", "request_blend_time"]
     names = [*(f"{name}_tokens_total" for name in counters), *(f"{name}_seconds_sum" for name in timers)]
     before = [metric(keyed, name) for name in names]
     answer = chat(keyed, documents=[*by_id(DOCUMENTS[2:]), "Never seen."], blend=BLEND).json()
     blend, usage = answer["blend"], answer["usage"]
     expected = [blend[f"{name}_tokens"] for name in ("context", "reused", "recomputed", "missed")]
-    expected += [usage["prompt_tokens"], usage["completion_tokens"]]
+    expected += [usage["prompt_tokens"], usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]]
     expected += [blend["timings_ms"][name] / 1000 for name in ("queue", "first_token", "probe", "blend")]
     assert [metric(keyed, name) - old for name, old in zip(names, before, strict=True)] == pytest.approx(
         expected, abs=1e-3

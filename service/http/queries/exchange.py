@@ -166,6 +166,7 @@ class Exchange:
         found = account(tokenized, ending, self.warnings, explain=self._body.blend.explain)
         self._request.state.logged |= {
             **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
+            **found["usage"]["prompt_tokens_details"],
             "mode": found["blend"]["mode"],
             "first_token_ms": found["blend"]["timings_ms"]["first_token"],
         }
