@@ -56,6 +56,7 @@ def test_eval_compares_every_arm_and_resumes_without_running_one_again(llama, qu
     assert json.loads((out / "eval.json").read_text()) == result  # the times too
 
 
+@pytest.mark.slow
 def test_one_models_trials_are_never_resumed_for_another(llama, model_folder, questions, tmp_path):
     line = ["eval", questions, "--limit", 1, "--model"]
     logs = [command(*line, model, cwd=tmp_path).stderr for model in (llama, model_folder("qwen3"), llama)]
@@ -144,6 +145,7 @@ def test_what_the_store_lacks_is_named(filled, tmp_path, row, collection, cause)
         read_questions(path, source=StoreSource(filled[1], "default", collection, 8))
 
 
+@pytest.mark.slow
 def test_calibrate_fits_on_a_store_says_how_long_it_takes_warns_and_resumes(llama, filled, tmp_path):
     line = ["calibrate", "--model", llama, "--dtype", "float32", "--limit", 6, "--selector", "full-view", "--json"]
     line += ["--kl-budget", 0.1, "--out", "p.json"]
