@@ -67,9 +67,8 @@ class _Shifter:
         self._averaging = weights / (members.sum(1, keepdim=True) + _PRIOR_TOKENS)  # [segments, samples]
         self._indices = context.segment_numbers[:, None]
         self._weights = torch.ones(self._indices.shape, device=device)
-        if correction := context.correction(
-            context.model.geometry.cached_layers - 1
-        ):  # its terms are those of every layer
+        # Its terms are those of every layer.
+        if correction := context.correction(context.model.geometry.cached_layers - 1):
             sampled = (correction.indices[self._among_stored], correction.weights[self._among_stored])
             self._mean_terms = self._averaging @ as_matrix(*sampled, correction.table.shape[2])
             self._indices = torch.cat([self._indices, correction.indices + context.segments], dim=1)

@@ -1,6 +1,6 @@
 """A prompt's plan: what is left of it behind its cached prefix, and how that is to be computed."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -138,7 +138,7 @@ class Planner:
             disk_bytes=sum(self._keys.shape(tokens).file_bytes for tokens in on_disk.values()),
             layers=self._geometry.layers,
             edges=len(edge_positions(lookups, self.profile.edges)),
-            needed=_needed(prompt, (at for lookup in lookups for at in lookup.stored)),
+            needed=_needed(prompt, stored_positions(lookups)),
         )
 
     def refresh_rates(self) -> None:
@@ -146,6 +146,10 @@ class Planner:
         if self._disk_passed_over:
             self.rates.disk_bytes_per_second = read_rate(self._store.disk.root)
             self._disk_passed_over = False
+
+
+def stored_positions(lookups: Sequence[Lookup]) -> Iterator[int]:
+    return (at for lookup in lookups for at in lookup.stored)
 
 
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:

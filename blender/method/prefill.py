@@ -15,7 +15,7 @@ from blender.kvcache.moving import Move, no_positions
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.method.blend import blend
 from blender.method.context import Context
-from blender.method.planner import Plan, Planner
+from blender.method.planner import Plan, Planner, stored_positions
 from blender.method.report import Report, Timings, report_spans
 from blender.method.selectors import Selector, choose_tokens, edge_positions
 from blender.prompt import LEAD_TOKENS, Lookup, Needs, Prompt
@@ -115,7 +115,7 @@ class Prefiller:
             logits = yield from computing.timed(blend(context, chosen, samples))
         timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
         at = np.flatnonzero(chosen)
-        recomputed: dict[int, float | None] = dict.fromkeys(() if plan.reused else _stored(plan.lookups))
+        recomputed: dict[int, float | None] = dict.fromkeys(() if plan.reused else stored_positions(plan.lookups))
         recomputed.update(zip(at.tolist(), scores[at].nan_to_num().tolist(), strict=True))
         stale = np.setdiff1d(np.union1d(stale, np.flatnonzero(context.stored)), at)
         provenance = Provenance(earlier.approximate_from(prompt.prefix), how, stale)
@@ -129,7 +129,7 @@ class Prefiller:
             self._planner.rates.observe_compute(end - start, (end + start) / 2, watch.running)
         provenance, timings = plan.known.provenance, Timings(blend=watch.running)
         how = provenance.plan or plan.blend
-        recomputed = dict.fromkeys(_stored(plan.lookups) if how else range(start, end))
+        recomputed = dict.fromkeys(stored_positions(plan.lookups) if how else range(start, end))
         return self._done(plan, cache, logits, provenance, how, recomputed, end - start, timings)
 
     def _done(
@@ -166,7 +166,3 @@ class Prefiller:
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)
         self._planner.rates.observe_load(loading.bytes_read, loading.seconds_reading)
-
-
-def _stored(lookups: Sequence[Lookup]) -> Iterator[int]:
-    return (at for lookup in lookups for at in lookup.stored)

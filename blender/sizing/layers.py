@@ -28,8 +28,8 @@ class Rank:
     def _layer(self, kind: str, index: int) -> list[Cache]:
         match kind:
             case families.FULL | families.SLIDING:
-                own = families.layer_count(self.config) - (self.config.optional("num_kv_shared_layers", 0) or 0)
-                return [] if own <= index < families.layer_count(self.config) else [self._attention(kind, index)]
+                count, shared = families.layer_count(self.config), self.config.optional("num_kv_shared_layers", 0) or 0
+                return [] if count - shared <= index < count else [self._attention(kind, index)]
             case families.LATENT:
                 return [self._latent()]
             case families.INDEXED:

@@ -41,7 +41,7 @@ class GrammarWriter:
 
     def __init__(self, rules_compiler: RulesCompiler, warnings: list[str]) -> None:
         self._warnings = warnings
-        self._restrictor, self._rules, self._parts = rules_compiler, list[str](), list[Format]()
+        self._compiler, self._rules, self._parts = rules_compiler, list[str](), list[Format]()
 
     def finish(self, body: str, thinking: Thinking | None) -> str:
         """`body` is an expression from the other methods."""
@@ -64,7 +64,7 @@ class GrammarWriter:
         return rewritten
 
     def _is_valid(self, part: Format) -> bool:
-        return self._restrictor.is_valid(json.dumps({"grammars": [part]}))
+        return self._compiler.is_valid(json.dumps({"grammars": [part]}))
 
     def _part(self, part: Format) -> str:
         self._parts.append({"name": (name := f"part{len(self._parts)}"), **part})
@@ -115,14 +115,14 @@ class GrammarWriter:
         return self._part(part)
 
     def _tag(self, text: str) -> str:
-        token = self._restrictor.special(text)
+        token = self._compiler.special(text)
         return quoted(text) if token is None else f"<[{token}]>"
 
     def _through(self, tag: str) -> str:
         """Any text and then the tag, whether as its own token or spelled out, since the parsers see only text."""
         spelled = self._rule(f"{self._terminal(_ANY)} {quoted(tag)}", "[lazy]")
         return (
-            spelled if self._restrictor.special(tag) is None else f"({spelled} | {self._without(tag)} {self._tag(tag)})"
+            spelled if self._compiler.special(tag) is None else f"({spelled} | {self._without(tag)} {self._tag(tag)})"
         )
 
     def _without(self, tag: str) -> str:

@@ -73,9 +73,8 @@ def serve(settings: ServerSettings, ray: RaySettings, routing: RoutingSettings) 
             with suppress(KeyboardInterrupt):
                 while True:
                     time.sleep(0.2)  # `signal.pause` would miss a signal that came just before, or to another thread
-            with suppress(
-                Exception
-            ):  # Ray does not tell a replica that it is draining. One that is down need not know.
+            # Ray does not tell a replica that it is draining. One that is down need not know.
+            with suppress(Exception):
                 replicas.broadcast("drain").results(timeout_s=1)
         finally:
             serve.delete(_NAME)
