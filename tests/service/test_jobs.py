@@ -14,6 +14,7 @@ from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
 from tests.support.commands import command_json
+from tests.support.files import stats_of
 from tests.support.servers import chat, metric, server_process, serving, sources, store, until
 
 LONG = "\n\n".join(document.text for document in sample_documents()[6:])
@@ -31,7 +32,7 @@ def finished(client, submitted):
 
 
 def files(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("segments/*/*.safetensors")}
+    return {path: stat.st_mtime_ns for path, stat in stats_of(folder, "segments/*/*.safetensors").items()}
 
 
 @pytest.mark.slow

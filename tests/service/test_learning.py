@@ -38,7 +38,7 @@ def ask(client, request):
 
 
 def files(folder):
-    return {path: path.stat().st_size for path in folder.glob("segments/*/*")}
+    return {path: stat.st_size for path, stat in stats_of(folder, "segments/*/*").items()}
 
 
 def hits(answer):

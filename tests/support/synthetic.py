@@ -11,6 +11,7 @@ from storage.kv.loading import Loading
 from storage.kv.segment import LayerShape, SegmentKV, SegmentShape
 from storage.kv.segment_file import serialize
 from storage.kv.segment_writer import SegmentWriter
+from tests.support.files import stats_of
 
 SHAPE = SegmentShape((LayerShape(planes=2, heads=2, width=16),) * 3, tokens=11, digest_tokens=2, dtype=torch.bfloat16)
 PARTS = list(SegmentKV.blank(SHAPE).parts())
@@ -58,8 +59,8 @@ def texts(catalog):
 
 def on_disk(folder):
     """The size of each segment file, those set aside too."""
-    paths = [*folder.glob("segments/*/*"), *folder.glob("damaged/*")]
-    return {path.name.removesuffix(".safetensors"): path.stat().st_size for path in paths}
+    found = stats_of(folder, "segments/*/*", "damaged/*")
+    return {path.name.removesuffix(".safetensors"): stat.st_size for path, stat in found.items()}
 
 
 def search(catalog, text, count=10, place=("t", ["c"]), wanted=None):
