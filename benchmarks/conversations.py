@@ -23,7 +23,7 @@ import typer
 
 from blender.engine.runtime import Runtime
 from blender.evaluation.greedy import greedy
-from blender.evaluation.reference import ANSWER_TOKENS, Reference, References, divergences
+from blender.evaluation.reference import ANSWER_TOKENS, Reference, References
 from blender.evaluation.trial import follow, precompute_all
 from blender.loading.checkpoint import Checkpoint
 from blender.prompt import Prompt
@@ -31,12 +31,12 @@ from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, Mod
 from blender.startup import build_model
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
+from service.child_server import child_server
 from service.client import Client, TimedAnswer
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import Question
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
-from service.runtime.child_server import child_server
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
@@ -129,16 +129,14 @@ def speed(file: Path, peer_url: str | None = None, model: str = DEFAULT_MODEL, c
 def _blend_turn(runtime: Runtime, prompt: Prompt, reference: Reference) -> tuple[float, str]:
     """Its KL and its own answer. The turn that it keeps has the reference's answer, which the next prompt repeats."""
     model, settings, start, forced = runtime.model, BlendSettings(), len(prompt.tokens), reference.answer[:-1]
-    precompute_all(runtime, prompt)
+    finish(precompute_all(runtime, prompt))
     prefill = finish(runtime.prefiller.prefill(prompt, settings))
     with prefill.cache as cache:
         with cache.fork(start) as own:
             answer, _ = greedy(model, own, start, prefill.logits, ANSWER_TOKENS)
-        logits = torch.cat([prefill.logits, *([follow(cache, start, forced, None)] if forced else [])])
+        logits = torch.cat([prefill.logits, *([finish(follow(cache, start, forced, None))] if forced else [])])
         runtime.prefixes.keep_turn(prompt, settings, forced, cache, prefill.provenance)
-    return float(divergences(reference.log_probs, logits[: len(reference.log_probs)]).mean()), model.tokenizer.decode(
-        answer
-    )
+    return reference.kl(logits), model.tokenizer.decode(answer)
 
 
 @app.command()
@@ -166,7 +164,7 @@ def quality(
                 for questions, earlier in zip(talks, prompts, strict=True):
                     answers = [decode(references.get(prompt).answer) for prompt in earlier]
                     earlier.append(builder.chat(_messages(own, questions, answers), Scope()).prompt)
-                references.prepare([earlier[-1] for earlier in prompts])
+                finish(references.prepare([earlier[-1] for earlier in prompts]))
             kls, right = [], []
             for questions, turns in zip(talks, prompts, strict=True):
                 runtime.prefixes.forget(Scope().tenant)

@@ -19,12 +19,12 @@ import typer
 
 from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
+from service.child_server import child_server
 from service.client import Client
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import sample_questions
 from service.prompts.builder import PromptBuilder
-from service.runtime.child_server import child_server
 
 _COMMON = {"blend": {"mode": "full"}, "chat_template_kwargs": {"enable_thinking": False}}
 _SYSTEM = "You are a helpful assistant. Answer from the documents."

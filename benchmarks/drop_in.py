@@ -25,6 +25,7 @@ from pydantic import SecretStr
 from blender.loading.source import read_config
 from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
+from service.child_server import child_server
 from service.client import Client
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
@@ -33,7 +34,6 @@ from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
-from service.runtime.child_server import child_server
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document
 from storage.keys import Scope, place_of

@@ -22,7 +22,7 @@ import httpx
 import typer
 
 from benchmarks.limit_cases import Case, Cases, chat
-from service.runtime.child_server import child_server
+from service.child_server import child_server
 
 
 def _memory(process: Path) -> list[int]:

@@ -17,9 +17,9 @@ import typer
 
 from benchmarks import backends
 from blender.settings import DEFAULT_MODEL
+from service.child_server import child_server
 from service.client import Client
 from service.measure.evaluation.questions import sample_documents
-from service.runtime.child_server import child_server
 from service.settings import Routing
 from storage.document import Document
 

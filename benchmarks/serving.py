@@ -24,12 +24,12 @@ import typer
 from blender.loading.source import read_config
 from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
+from service.child_server import child_server
 from service.client import Client
 from service.measure.benchmark.workload import make_rounds
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import Question, sample_questions
 from service.prompts.builder import PromptBuilder
-from service.runtime.child_server import child_server
 
 app = typer.Typer(add_completion=False)
 

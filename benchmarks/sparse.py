@@ -24,13 +24,14 @@ from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import greedy
-from blender.evaluation.reference import KL_TOKENS, divergences
+from blender.evaluation.reference import KL_TOKENS
 from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.loading.checkpoint import Checkpoint
 from blender.loading.random_weights import random_checkpoint
+from blender.method.divergence import divergences
 from blender.models.model import Model
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
@@ -107,13 +108,13 @@ def quality(
     with closing(Catalog(cache)) as catalog:
         runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), DEFAULT_KV_DTYPE)
         for _, prompt in zip(range(limit), long_prompts(read_questions(file, skip), tokens, builder), strict=False):
-            precompute_all(runtime, prompt)
+            finish(precompute_all(runtime, prompt))
             prefill, start = finish(runtime.prefiller.prefill(prompt, BlendSettings("blend"))), len(prompt.tokens)
             with prefill.cache:
                 answer, dense = greedy(built, prefill.cache, start, prefill.logits, KL_TOKENS)
-                sparse = follow(prefill.cache, start, answer[:-1], runtime.sparsity)
+                sparse = finish(follow(prefill.cache, start, answer[:-1], runtime.sparsity))
                 with _watching(built, "step", partial(_note_mass, masses)):
-                    follow(prefill.cache, start, answer[:-1][:4], runtime.sparsity)
+                    finish(follow(prefill.cache, start, answer[:-1][:4], runtime.sparsity))
             kls.append(float(divergences(dense[1:], sparse).mean()))
             agreed += (sparse.argmax(-1) == dense[1:].argmax(-1)).tolist()
     figures = {"kl": kls, "top_1": agreed, "attention_mass": masses}

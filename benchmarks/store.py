@@ -27,12 +27,12 @@ from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, ModelSettings
 from blender.work import finish
+from service.child_server import KVBLEND, child_server
 from service.client import Client
 from service.ingestion.batch.local import LocalTarget
 from service.ingestion.stores import apply_settings
 from service.measure.evaluation.question_files import read_questions
 from service.measure.evaluation.questions import sample_documents
-from service.runtime.child_server import KVBLEND, child_server
 from storage.allocator import keep_freed_memory
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document

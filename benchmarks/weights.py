@@ -13,9 +13,9 @@ import torch
 import typer
 from torch import Tensor
 
-from blender.evaluation.reference import divergences
 from blender.kvcache.block_table import BlockTable
 from blender.loading.checkpoint import Checkpoint
+from blender.method.divergence import divergences
 from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, Quantization
 from blender.tokenizer.tokenizer import Tokenizer

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,6 +26,8 @@ CAUTIOUS_RATIO = 0.5
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Curve = Annotated[dict[PositiveInt, Share], Field(min_length=1)]
+
+ProfileSource = Literal["shipped", "given", "tuned", "none"]
 
 log = logging.getLogger(__name__)
 
@@ -127,11 +130,17 @@ class Profile(BaseModel):
     calibration: str = ""
     """What it was measured on, for the reader."""
     correction: Correction | None = None
+    source: ProfileSource = Field("given", exclude=True)
+
+    def _curve_of(self, selector: SelectorName) -> SelectorName:
+        return self.selector if selector == "passages" and selector not in self.ratios else selector
+
+    def has_measured(self, selector: SelectorName) -> bool:
+        return self._curve_of(selector) in self.ratios
 
     def ratio(self, selector: SelectorName, tokens: int) -> float:
         """Interpolates over the logarithm of the context's length. A shorter context than any measured gets more."""
-        if selector == "passages" and selector not in self.ratios:
-            selector = self.selector
+        selector = self._curve_of(selector)
         if selector not in self.ratios:
             return max([CAUTIOUS_RATIO, *(self.ratio(other, tokens) for other in self.ratios)])
         lengths, ratios = zip(*sorted(self.ratios[selector].items()), strict=True)
@@ -140,11 +149,17 @@ class Profile(BaseModel):
             return round(min(ratios[0] * math.sqrt(lengths[0] / tokens), max(ratios[0], CAUTIOUS_RATIO)), 3)
         return round(float(np.interp(math.log(tokens), np.log(lengths), ratios)), 3)
 
+    def to_bytes(self) -> bytes:
+        return f"{self.model_dump_json(indent=1)}\n".encode()
+
 
 def cautious_profile(name: str, fingerprint: str, layers: int) -> Profile:
-    """Scoring layers are taken from the later middle of the model, where calibration tends to find them."""
+    """For a model that has not been measured, and so blends only when a request insists.
+
+    Scoring layers are taken from the later middle of the model, where calibration tends to find them.
+    """
     scoring_layers = sorted({int(layers * depth) for depth in (0.6, 0.7, 0.8)})
-    return Profile(model=name, fingerprint=fingerprint, scoring_layers=tuple(scoring_layers))
+    return Profile(model=name, fingerprint=fingerprint, scoring_layers=tuple(scoring_layers), source="none")
 
 
 def user_profile_path(fingerprint: str) -> Path:
@@ -177,13 +192,15 @@ def find_profile(
         profile = Profile.model_validate_json(shipped.read_bytes())
         if fits(profile):
             log.info("Using the shipped profile of %s", profile.model)
-            return profile
-    log.warning(
-        "%s has no profile, so it gets cautious defaults: ratio %s, no int8. `kvblend calibrate` makes one.",
-        name,
-        CAUTIOUS_RATIO,
-    )
+            return profile.model_copy(update={"source": "shipped"})
     return cautious_profile(name, fingerprint, layers)
+
+
+def read_tuned(content: bytes | None) -> Profile | None:
+    """A damaged one counts as none, since the server can tune again."""
+    with suppress(ValidationError):
+        return Profile.model_validate_json(content or b"").model_copy(update={"source": "tuned"})
+    return None
 
 
 def _read(path: Path) -> Profile:

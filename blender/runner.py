@@ -17,6 +17,9 @@ from blender.kvcache.pool import Pool
 from blender.models.model import Model
 from blender.work import Work, finish
 
+SPARE_ROWS = 256
+"""Work in spare time runs no more at once, since a request that arrives waits for one layer of them."""
+
 
 class Rows(ABC):
     """Tokens on their way through the layers. `layer` is the next that they meet."""
@@ -196,13 +199,24 @@ def extend(
     return rows.logits()
 
 
+def extend_in_chunks(cache: BlockTable, tokens: Sequence[int], start: int) -> Work[None]:
+    """As `extend`, for spare time."""
+    for first in range(0, len(tokens), SPARE_ROWS):
+        yield from extend(cache, tokens[first : first + SPARE_ROWS], start + first, outputs=0)
+
+
+class ObservedRows(PrefillRows):
+    """Consecutive tokens that show each layer's KV, free of position: [planes, kv_heads, tokens, width]."""
+
+    def __init__(self, cache: BlockTable, tokens: Tensor, start: int, observe: Callable[[int, Tensor], object]) -> None:
+        super().__init__(cache, tokens, torch.arange(start, start + len(tokens)))
+        self._observe = observe
+
+    def write(self, layer: int, kv: Tensor | None) -> None:
+        super().write(layer, kv)
+        if kv is not None:
+            self._observe(layer, kv)
+
+
 def observe_kv(model: Model, tokens: Tensor, observe: Callable[[int, Tensor], object]) -> None:
-    """Runs tokens from the start, and shows each layer's KV, free of position: [planes, kv_heads, tokens, width]."""
-
-    class Observed(PrefillRows):
-        def write(self, layer: int, kv: Tensor | None) -> None:
-            super().write(layer, kv)
-            if kv is not None:
-                observe(layer, kv)
-
-    finish(Runner().run(Observed(BlockTable.alone(model, len(tokens)), tokens, torch.arange(len(tokens)))))
+    finish(Runner().run(ObservedRows(BlockTable.alone(model, len(tokens)), tokens, 0, observe)))

@@ -28,10 +28,16 @@ class BlendSettings:
     selector: SelectorName | None = None
     prefix_cache: bool = field(default=True, compare=False)
     """Whether it may take KV past its first segment from there. Settings that differ only in this share their KV."""
+    added: float = 0
+    """What audits have added to the profile's ratio."""
 
     @property
     def is_exact(self) -> bool:
-        return self.mode == "full" or self.ratio == 1
+        return self.mode == "full" or 1 in (self.ratio, self.added)
+
+    @property
+    def leaves_ratio_open(self) -> bool:
+        return self.ratio is None and self.mode != "full"
 
     @property
     def by_passage(self) -> bool:
@@ -40,7 +46,7 @@ class BlendSettings:
     @property
     def follows_needs(self) -> bool:
         """Whether the request's question sets how much is recomputed."""
-        return self.by_passage and self.ratio is None and self.mode != "full"
+        return self.by_passage and self.leaves_ratio_open
 
 
 @dataclass(frozen=True)

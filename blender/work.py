@@ -4,7 +4,7 @@ It yields None when it could go on at once, or a future that it has to wait for.
 """
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent import futures
 from contextlib import closing
 from typing import Any, TypeVar
@@ -25,6 +25,13 @@ def finish(work: Work[T]) -> T:
                 return result
             if awaited:
                 futures.wait([awaited])
+
+
+def aside(function: Callable[[], T]) -> Work[T]:
+    """Runs it on another thread, for a wait on the disk that must not hold up the engine."""
+    with futures.ThreadPoolExecutor(1) as thread:
+        yield (done := thread.submit(function))
+    return done.result()
 
 
 class Stopwatch:

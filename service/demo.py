@@ -10,9 +10,9 @@ import signal
 import sys
 from contextlib import closing, suppress
 
+from service.child_server import child_server
 from service.client import Client
 from service.measure.evaluation.questions import sample_documents
-from service.runtime.child_server import child_server
 from storage.errors import UserError
 
 _QUESTION = "What is the cafeteria's best-selling dish?"

@@ -54,6 +54,10 @@ class ServerSettings:
     embedding_model: str = setting(DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP)
     reasoning_parser: Literal["none", "auto"] = setting("none", "auto moves a thinking block to reasoning_content.")
     learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
+    tune: bool = setting(True, "Measure a profile in spare time, if the model has none.", flag="--tune/--no-tune")
+    audit_share: float = setting(
+        0.05, "The share of blended answers that are checked against exact prefill in spare time.", min=0, max=1
+    )
     max_learned_size: int = setting(
         4 << 30, "Disk for KV that is learned from prompts. 0 forgets all of it.", size=True
     )

@@ -13,7 +13,7 @@ from blender.kvcache.block_table import BlockTable, SlotMapping
 from blender.kvcache.pool import Pool
 from blender.runner import Rows, Runner
 from blender.specs import BLOCK_TOKENS, blocks_for
-from blender.work import finish
+from blender.work import Work, finish
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,18 @@ class Decoder:
 
         A sequence that is not sparse may have several inputs, at consecutive positions.
         """
+        return finish(self.stepping(inputs))
+
+    def stepping(self, inputs: Sequence[Input]) -> Work[Tensor]:
+        """The same, with a pause before each layer."""
         self.load(inputs)
         if not (self._sparsity and (sparse := [one for one in inputs if one.sparse])):
-            return self.run(len(inputs))
+            return (yield from self.run(len(inputs)))
         for one in sparse:
             self._sparsity.catch_up(one.cache, one.position)
         lengths = [one.position + 1 for one in inputs]
-        logits = self.run(len(inputs), self._sparsity.searches(lengths, [one.sparse for one in inputs]), max(lengths))
+        searches = self._sparsity.searches(lengths, [one.sparse for one in inputs])
+        logits = yield from self.run(len(inputs), searches, max(lengths))
         for one in sparse:
             one.cache.coded += 1
         return logits
@@ -70,13 +75,13 @@ class Decoder:
             self._columns.copy_(self._on_host[0])
             self._tables[:, :rows].copy_(self._on_host[1][:, :rows])
 
-    def run(self, count: int, searches: dict[int, BlockSearch] | None = None, end: int | None = None) -> Tensor:
+    def run(self, count: int, searches: dict[int, BlockSearch] | None = None, end: int | None = None) -> Work[Tensor]:
         (tokens, positions, *rest), tables = self._columns[:, :count], self._tables[:, :count]
         slots, firsts, end = rest[: len(tables)], rest[len(tables) :], end or tables.shape[2] * BLOCK_TOKENS
         metadata = [DecodeMetadata(table, first, positions, end) for table, first in zip(tables, firsts, strict=True)]
         rows = _DecodeRows(self._pool, tokens, SlotMapping(positions, tuple(slots)))
         rows.metadata, rows.sparsity, rows.searches = metadata, self._sparsity, searches or {}
-        finish(Runner().run(rows))
+        yield from Runner().run(rows)
         return rows.model.logits(rows.state)
 
 

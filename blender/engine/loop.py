@@ -30,7 +30,7 @@ _DECODE = -1  # the prefills' lanes are their indices
 
 @dataclass(frozen=True)
 class BackgroundWork:
-    """Of a segment's KV, or of passages' vectors."""
+    """Computing a segment's KV or passages' vectors, or tuning."""
 
     work: Work[Any]
     awaited: bool
@@ -47,6 +47,9 @@ class EngineLoop:
         self.scheduler = Scheduler(runtime, settings.max_running)
         self.decoder = Decoder(runtime.pool, settings.max_running * (1 + settings.speculative_tokens), runtime.sparsity)
         self.precomputes: deque[BackgroundWork] = deque()
+        self.chores: deque[BackgroundWork] = deque()
+        """Work for spare time alone."""
+        self._spare_awaited: Future[Any] | None = None
         self._between_kinds = TimeShare[Literal["requests", "precompute"]]()
         self._among_requests = TimeShare[int]()
         self._queued: torch.Event | None = None
@@ -68,7 +71,7 @@ class EngineLoop:
         kind, started = self._between_kinds.pick(kinds), time.perf_counter()
         lane = self._among_requests.pick(lanes) if kind == "requests" else None
         if lane is None:
-            self._advance_precompute(self.precomputes[0])
+            self._advance_first(self.precomputes)
         elif lane == _DECODE:
             self._decode(batch)
         else:
@@ -84,10 +87,19 @@ class EngineLoop:
     @property
     def has_spare_work(self) -> bool:
         """For when no request is there, not even one that waits."""
-        return bool(self.scheduler.refiner.waiting) and not self.scheduler.queue.requests()
+        scheduler, is_ready = self.scheduler, self._spare_awaited is None or self._spare_awaited.done()
+        waiting = scheduler.refiner.waiting or scheduler.auditor.waiting or self.chores
+        return bool(waiting) and is_ready and not scheduler.queue.requests()
 
     def spare_step(self) -> None:
-        self.scheduler.refiner.step()
+        """The refiner goes first, since audits start from what it has made exact."""
+        if self.scheduler.refiner.waiting:
+            self.scheduler.refiner.step()
+        else:
+            auditor = self.scheduler.auditor
+            self._spare_awaited = auditor.step() if auditor.waiting else self._advance_first(self.chores)
+            if self._spare_awaited:
+                self._spare_awaited.add_done_callback(lambda _: self._wake())
         if self._runtime.pool.device.type == "cuda":
             self._keep_pace(alone=False)
 
@@ -108,14 +120,19 @@ class EngineLoop:
         share = max(self._settings.background_share, _AWAITED_SHARE * any(one.awaited for one in self.precomputes))
         return {"requests": 1 - share, "precompute": share} if share else {"requests": 1}
 
-    def _advance_precompute(self, precompute: BackgroundWork) -> None:
+    @staticmethod
+    def _advance_first(queue: deque[BackgroundWork]) -> Future[Any] | None:
+        """Returns what its next step has to wait for."""
         with suppress(InvalidStateError):  # it has just been cancelled
             try:
-                next(precompute.work)
+                if not queue[0].result.cancelled():
+                    return next(queue[0].work)
+                queue.popleft().work.close()
             except StopIteration as end:
-                self.precomputes.popleft().result.set_result(end.value)
+                queue.popleft().result.set_result(end.value)
             except Exception as error:
-                self.precomputes.popleft().result.set_exception(error)
+                queue.popleft().result.set_exception(error)
+        return None
 
     def _advance_prefill(self, prefill: Prefilling) -> None:
         try:
@@ -208,6 +225,7 @@ class EngineLoop:
                     raise FloatingPointError("the model's logits are not numbers")
                 sequence.answer.append(token)
                 request.listener.token(sequence.choice, token, own)
+                sequence.note(own)
                 self._end_if_finished(sequence)
             except Exception as error:
                 self._fail(request, error)
@@ -215,6 +233,8 @@ class EngineLoop:
     def _end_if_finished(self, sequence: Sequence) -> None:
         if sequence.answer and (reason := sequence.finish_reason(self._runtime.longest)):
             self.scheduler.keep(sequence)
+            if served := sequence.served():
+                self.scheduler.auditor.add(served)
             self.scheduler.remove(sequence)
             sequence.request.listener.end(sequence.choice, reason, sparse=sequence.sparse)
 

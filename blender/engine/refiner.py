@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
-from blender.runner import extend
+from blender.runner import SPARE_ROWS, extend
 from blender.settings import BlendSettings
 from blender.specs import BLOCK_TOKENS
 from blender.work import Work
 from storage.keys import Scope
 
 _MOST_WAITING = 16
-_CHUNK_BLOCKS = 4  # a request that arrives waits for one layer of a chunk, and the chunk's work is lost
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class Refiner:
             exact, held = (prefixes.longest(scope, tokens, lineage) for lineage in (None, prefix.settings))
             if not done < exact.tokens < held.tokens:
                 return
-            done, end = exact.tokens, min(held.tokens, (exact.tokens // BLOCK_TOKENS + _CHUNK_BLOCKS) * BLOCK_TOKENS)
+            done, end = exact.tokens, min(held.tokens, exact.tokens // BLOCK_TOKENS * BLOCK_TOKENS + SPARE_ROWS)
             with BlockTable.sharing(self._runtime.pool, exact.blocks) as cache:
                 yield from extend(cache, tokens[done:end], done, outputs=0)
                 prefixes.make_exact(scope, tokens[:end], cache)

@@ -8,11 +8,13 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
+from blender.engine.auditor import AUDITED_TOKENS, LIKELIEST, AuditOrder, Served
 from blender.engine.lookup import PromptLookup
 from blender.engine.restrictions import Restriction
 from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import Provenance
+from blender.method.divergence import Likeliest
 from blender.method.planner import Plan
 from blender.method.report import Report
 from blender.prompt import Prompt
@@ -63,6 +65,8 @@ class Request:
     listener: Listener
     restriction: Restriction | None = None
     stop_tokens: frozenset[int] = frozenset()
+    audit: AuditOrder | None = None
+    """For its first choice."""
     context: Context = field(default_factory=copy_context)
     """The caller's, so that a log line has its request's id."""
     provenances: dict[int, Provenance] = field(default_factory=dict)
@@ -70,7 +74,7 @@ class Request:
     forecasts: dict[int, Plan | None] = field(default_factory=dict)
     """For the prompts that have had to wait, the plan that they would have had then."""
     keep: bool = True
-    """Whether its KV may stay in the prefix cache."""
+    """Whether its KV may stay in the prefix cache, and its prompt wait for an audit."""
 
     @property
     def tenant(self) -> str:
@@ -91,6 +95,8 @@ class Sequence:
         self.provenance = Provenance()
         self.blended_prefix = 0
         self.sparse = False
+        self.likeliest: list[Likeliest] = []
+        """For an audit, what its tokens were taken from."""
 
     @cached_property
     def lookup(self) -> PromptLookup:
@@ -100,6 +106,19 @@ class Sequence:
     def position(self) -> int:
         """Of its last token, which has no KV yet."""
         return len(self.prompt.tokens) + len(self.answer) - 1
+
+    def note(self, logits: Tensor) -> None:
+        """logits: [vocabulary], from which its last token was taken."""
+        if self.request.audit and not self.choice and self.provenance.plan and len(self.answer) <= AUDITED_TOKENS:
+            self.likeliest.append(Likeliest.of(logits[None], LIKELIEST))
+
+    def served(self) -> Served | None:
+        """For one that has ended, what there is to audit."""
+        order, length = self.request.audit, min(self.request.listener.stops.get(0, AUDITED_TOKENS), AUDITED_TOKENS)
+        if not order or self.choice or not self.request.keep or not (self.likeliest or order.milder):
+            return None
+        likeliest = Likeliest.joined(self.likeliest[:length]) if self.likeliest else None
+        return Served(self.prompt, self.answer[: len(likeliest.tokens) if likeliest else length], likeliest, order)
 
     def finish_reason(self, longest: int) -> FinishReason | None:
         """The one place that decides that an answer has ended. A sequence may have `longest` tokens."""

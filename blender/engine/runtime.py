@@ -1,6 +1,6 @@
 """The parts that run a model's requests, put together once, and the description of them that the service gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -13,6 +13,7 @@ from blender.kvcache.loader import Loader
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
+from blender.method.costs import Rates, measure_rates
 from blender.method.planner import Planner
 from blender.method.precompute import Precomputer
 from blender.method.prefill import Prefiller
@@ -21,6 +22,7 @@ from blender.models.model import Model
 from blender.profile import Profile
 from blender.settings import BlendSettings, KVDtype, MemorySettings, Sampling
 from blender.tokenizer.tokenizer import Tokenizer
+from storage.kv.disk import read_rate
 from storage.kv.segment_store import SegmentStore
 
 
@@ -41,8 +43,9 @@ class ModelInfo:
     dtype: str
     weights: str
     """Their form."""
+    has_int8: bool
+    """Whether it has weights for blending in int8."""
     rules_compiler: RulesCompiler
-    profile: Profile
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,25 @@ class Runtime:
         config = KVCacheConfig(model, torch.int8 if memory.int8_pool else None, sparsity.codes if sparsity else Codes())
         pool = make_pool(config, memory.pool_size, max_model_len, store.room_beside_pool)
         warm_up(pool, profile, getattr(torch, kv_dtype))
-        prefixes = PrefixCache(pool, memory.prefix_cache_size)
-        precomputer, planner = Precomputer(model, keys), Planner(model, profile, store, keys, prefixes)
+        rates = measure_rates(model, read_rate(store.disk.root))
+        runtime = cls._around(PrefixCache(pool, memory.prefix_cache_size), profile, store, keys, rates, max_model_len)
+        runtime.precomputer.check_dtype()
+        return replace(runtime, sparsity=sparsity)
+
+    @classmethod
+    def _around(
+        cls, prefixes: PrefixCache, profile: Profile, store: SegmentStore, keys: SegmentKeys, rates: Rates, window: int
+    ) -> Self:
+        pool, model = prefixes.pool, prefixes.pool.config.model
+        planner = Planner(model, profile, store, keys, prefixes, rates)
         prefiller = Prefiller(planner, Loader(store, keys, model), store, prefixes)
-        return cls(model, store, keys, pool, prefixes, precomputer, planner, prefiller, sparsity, max_model_len)
+        return cls(model, store, keys, pool, prefixes, Precomputer(model, keys), planner, prefiller, None, window)
+
+    def beside(self, store: SegmentStore, tokens: int) -> Self:
+        """One that shares only the model, with a pool for so many tokens."""
+        config, planner = KVCacheConfig(self.model), self.planner
+        prefixes = PrefixCache(Pool(config, config.blocks_to_hold(tokens)), None)
+        return self._around(prefixes, planner.profile, store, self.segment_keys, replace(planner.rates), self.longest)
 
     @property
     def longest(self) -> int:
@@ -101,8 +119,8 @@ class Runtime:
             device=str(model.kernels.device),
             dtype=str(model.kernels.dtype).removeprefix("torch."),
             weights=model.weights,
+            has_int8=model.int8,
             rules_compiler=RulesCompiler(model.tokenizer, len(model.embedding), model.stop_tokens),
-            profile=self.planner.profile,
         )
 
     def decodes_sparsely(self, settings: BlendSettings, provenance: Provenance, tokens: int) -> bool:

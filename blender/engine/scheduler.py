@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from blender.engine.auditor import Auditor
 from blender.engine.fairness import FairQueue
 from blender.engine.refiner import Prefix, Refiner
 from blender.engine.request import Request, Sequence
@@ -50,7 +51,7 @@ class Scheduler:
         self._runtime, self._max_running = runtime, max_running
         self.queue = FairQueue()
         self.prefills: list[Prefilling] = []
-        self.refiner = Refiner(runtime)
+        self.refiner, self.auditor = Refiner(runtime), Auditor(runtime)
         self._blocked = False
         self._paused: set[Request] = set()
         self.preemptions = 0
@@ -228,6 +229,7 @@ class Scheduler:
     def forget(self, tenant: str) -> None:
         """Drops the tenant's earlier turns, and those under way will not be kept."""
         self.refiner.forget(tenant)
+        self.auditor.forget(tenant)
         self._runtime.prefixes.forget(tenant)
         for request in self.queue.requests():
             request.keep &= request.tenant != tenant

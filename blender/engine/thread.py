@@ -15,6 +15,7 @@ from blender.engine.loop import BackgroundWork, EngineLoop
 from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo, Runtime
 from blender.errors import EngineStoppedError
+from blender.profile import Profile
 from blender.settings import SchedulerSettings
 from blender.work import Work, finish
 from storage.allocator import freeze_loaded_objects
@@ -48,6 +49,8 @@ class Engine:
         self.startup: Future[ModelInfo] = Future()
         self.death: Future[None] = Future()
         """It gets the exception that has ended the loop, if one does."""
+        self.expects_requests: Callable[[], bool] = lambda: False
+        """While it is true there is no spare time. A prompt is built sooner when it has the cores to itself."""
         self._load, self._settings = load, settings
         self._requests: WeakSet[Request] = WeakSet()
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -92,7 +95,7 @@ class Engine:
             self._step_began = self._step_began or time.monotonic()
             if loop.step():
                 self._step_began, busy_until = None, time.monotonic()
-            elif loop.has_spare_work and time.monotonic() >= busy_until + _SPARE_AFTER_SECONDS:
+            elif loop.has_spare_work and self._is_spare_time(busy_until):
                 loop.spare_step()
                 self._step_began = None
             else:
@@ -101,6 +104,9 @@ class Engine:
                 self._read_message(_SPARE_AFTER_SECONDS if loop.has_spare_work else None)
             while not self._messages.empty():
                 self._read_message(None)
+
+    def _is_spare_time(self, busy_until: float) -> bool:
+        return time.monotonic() >= busy_until + _SPARE_AFTER_SECONDS and not self.expects_requests()
 
     def _read_message(self, timeout: float | None) -> None:
         with suppress(queue.Empty):
@@ -129,6 +135,20 @@ class Engine:
         precompute.result.add_done_callback(lambda _: self.wake())
         self._messages.put(lambda: self._loop.precomputes.append(precompute))
         return precompute.result
+
+    def in_spare_time(self, start: Callable[[Runtime], Work[T]]) -> Future[T]:
+        """`start` is a generator function. It gets the runtime, which it may use until it ends."""
+        chore = BackgroundWork(start(self._runtime), awaited=False)
+        self._messages.put(lambda: self._loop.chores.append(chore))
+        return chore.result
+
+    @property
+    def profile(self) -> Profile:
+        return self._runtime.planner.profile
+
+    def adopt(self, profile: Profile) -> None:
+        """It holds from the next prefill on."""
+        self._messages.put(lambda: setattr(self._runtime.planner, "profile", profile))
 
     def interject(self, work: Work[T]) -> Future[T]:
         """For short work that a query waits for. It runs whole, between two steps."""

@@ -1,6 +1,6 @@
 """Greedy decoding outside the server's scheduler, of one sequence or of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from blender.engine.decode import Decoder, Input
 from blender.engine.sparse import Sparsity
 from blender.kvcache.block_table import BlockTable
 from blender.models.model import Model
+from blender.work import Work, finish
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,37 @@ class Continuation:
 
 
 def greedy_batch(
-    model: Model, batch: Sequence[Continuation], sparsity: Sparsity | None = None
-) -> list[tuple[list[int], Tensor]]:
-    """Each one's tokens, and the logits that they were taken from. The caches share a pool."""
-    tokens, logits = [[int(one.logits[-1].argmax())] for one in batch], [[one.logits[-1]] for one in batch]
+    model: Model,
+    batch: Sequence[Continuation],
+    sparsity: Sparsity | None = None,
+    observe: Callable[[int, Tensor], object] = lambda *_: None,
+) -> Work[list[list[int]]]:
+    """Each one's tokens. The caches share a pool. `observe` gets each token's row and logits: [1, vocabulary]."""
+    tokens: list[list[int]] = [[] for _ in batch]
+
+    def take(row: int, logits: Tensor) -> None:
+        tokens[row].append(int(logits.argmax()))
+        observe(row, logits)
 
     def unfinished(row: int) -> bool:
         room = min(batch[row].limit, model.geometry.max_model_len - batch[row].position)
         return tokens[row][-1] not in model.stop_tokens and len(tokens[row]) < room
 
+    for row, one in enumerate(batch):
+        take(row, one.logits[-1:])
     decoder = Decoder(batch[0].cache.pool, len(batch), sparsity)
     while rows := list(filter(unfinished, range(len(batch)))):
         inputs = [
             Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1, batch[row].sparse)
             for row in rows
         ]
-        for row, found in zip(rows, decoder.step(inputs).cpu(), strict=True):
-            tokens[row].append(int(found.argmax()))
-            logits[row].append(found)
-    return [(answer, torch.stack(steps)) for answer, steps in zip(tokens, logits, strict=True)]
+        for row, found in zip(rows, (yield from decoder.stepping(inputs)).cpu().split(1), strict=True):
+            take(row, found)
+    return tokens
 
 
 def greedy(model: Model, cache: BlockTable, position: int, logits: Tensor, limit: int) -> tuple[list[int], Tensor]:
-    return greedy_batch(model, [Continuation(cache, position, logits, limit)])[0]
+    """The tokens, and the logits that they were taken from."""
+    batch, steps = [Continuation(cache, position, logits, limit)], list[Tensor]()
+    (tokens,) = finish(greedy_batch(model, batch, observe=lambda _, own: steps.append(own)))
+    return tokens, torch.cat(steps)

@@ -11,10 +11,10 @@ from blender.kvcache.block_table import BlockTable
 from blender.method.probe import DigestProbe
 from blender.method.selectors import Digest, best_tokens
 from blender.prompt import Prompt
-from blender.work import finish
+from blender.work import Work
 
 
-def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Tensor:
+def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Work[Tensor]:
     """[layers]: the share of the answer's attention that falls on each layer's best-scored tenth of the context.
 
     The answer is the model's own, so no labels are needed.
@@ -26,10 +26,11 @@ def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Tens
     with BlockTable(runtime.pool) as cache:
         cache.reserve(0, len(answered.tokens))
         with runtime.prefiller.open_context(answered, lookups, digest, cache) as context:
-            finish(context.compute_prefix())
-            scores = finish(runtime.planner.selector("full-view", answered).score(context))
+            yield from context.compute_prefix()
+            scores = yield from runtime.planner.selector("full-view", answered).score(context)
             wanted = (scores * context.stored)[: len(prompt.tokens)]
         with runtime.prefiller.open_context(prompt, lookups, digest, cache) as context:
-            tenth, by_layer = math.ceil(int(context.stored.sum()) / 10), finish(DigestProbe(context, layers).run())
+            tenth = math.ceil(int(context.stored.sum()) / 10)
+            by_layer = yield from DigestProbe(context, layers).run()
             found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in by_layer]
     return wanted.new_tensor(found) / wanted.sum()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -14,10 +15,12 @@ from torch import Tensor
 from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
+from blender.method.divergence import Likeliest, divergences, pooled
 from blender.models.model import Model
 from blender.prompt import Prompt
-from blender.runner import extend
-from blender.work import finish
+from blender.runner import extend, extend_in_chunks
+from blender.specs import blocks_for
+from blender.work import Work, aside, finish
 from storage.durable import write_atomically
 
 KL_TOKENS = 20
@@ -31,58 +34,83 @@ class Reference:
     """With its stop token, if it reached one."""
     log_probs: Tensor
     """[at most KL_TOKENS, vocabulary]: the distributions that the answer's first tokens were taken from."""
+    tokens: Tensor | None = None
+    """If those are pooled, the likeliest tokens."""
+    limit: int = ANSWER_TOKENS
+    """The most tokens that the answer could have had."""
 
-
-def divergences(reference: Tensor, logits: Tensor) -> Tensor:
-    """Each row's KL from the reference's distribution. Both are logits or log probabilities: [rows, vocabulary]."""
-    log_probs = reference.log_softmax(-1)
-    return (log_probs.exp() * (log_probs - logits.log_softmax(-1))).sum(-1)
+    def kl(self, logits: Tensor) -> float:
+        """Mean per token. logits: [tokens, vocabulary], along the answer."""
+        logits = logits[: len(self.log_probs)]
+        return float(divergences(self.log_probs, logits if self.tokens is None else pooled(logits, self.tokens)).mean())
 
 
 class References:
-    def __init__(self, folder: Path, fingerprint: str, dtype: str, build: Callable[[], Model]) -> None:
-        """`build` makes the reference model, and is called only if an answer is missing."""
-        self._folder, self._identity, self._build = folder, (fingerprint, dtype, KL_TOKENS, ANSWER_TOKENS), build
+    def __init__(
+        self, folder: Path, fingerprint: str, dtype: str, build: Callable[[], Model], likeliest: int | None = None
+    ) -> None:
+        """`build` makes the reference model, and is called only if an answer is missing.
+
+        With `likeliest` it keeps only so many tokens of a distribution, and no more of an answer than KL needs.
+        """
+        self._folder, self._build, self._likeliest = folder, build, likeliest
+        self._limit = KL_TOKENS if likeliest else ANSWER_TOKENS
+        self.identity = (fingerprint, dtype, KL_TOKENS, self._limit, *([likeliest] if likeliest else []))
         self._model: Model | None = None
 
     def _path(self, prompt: Prompt) -> Path:
-        name = hashlib.sha256(repr((self._identity, prompt.tokens)).encode()).hexdigest()
+        name = hashlib.sha256(repr((self.identity, prompt.tokens)).encode()).hexdigest()
         return self._folder / f"{name}.safetensors"
 
     def missing(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         return [prompt for prompt in prompts if not self._path(prompt).exists()]
 
     def get(self, prompt: Prompt) -> Reference:
-        self.prepare([prompt])
+        finish(self.prepare([prompt]))
         tensors = safetensors.torch.load_file(self._path(prompt))
-        return Reference(tensors["answer"].tolist(), tensors["log_probs"])
+        return Reference(tensors["answer"].tolist(), tensors["log_probs"], tensors.get("tokens"), self._limit)
 
-    def prepare(self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None) -> None:
-        """Computes those that are missing, with one prefill for each context. `advance` hears how many are done."""
+    def prepare(
+        self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None, pool: Pool | None = None
+    ) -> Work[None]:
+        """Computes those that are missing, with one prefill for each context. `advance` hears how many are done.
+
+        It works in the `pool`, if that is the reference model's.
+        """
         by_context = defaultdict(list)
         for prompt in self.missing(prompts):
             by_context[prompt.context].append(prompt)
         for context, alike in by_context.items():
             model = self._model = self._model or self._build()
             config, rest = KVCacheConfig(model), max(len(prompt.tokens) for prompt in alike) - len(context)
-            answering = min(_BATCH, len(alike)) * config.blocks_to_hold(rest + ANSWER_TOKENS)
-            shared = BlockTable(Pool(config, config.blocks_to_hold(len(context)) + answering))
-            if context:
-                finish(extend(shared, context, 0, outputs=0))
-            for first in range(0, len(alike), _BATCH):
-                self._answer(model, shared, len(context), batch := alike[first : first + _BATCH])
-                advance(len(batch))
+            each = len(config.groups) * (blocks_for(rest + self._limit) + 1)
+            needed = config.blocks_to_hold(len(context)) + each * min(_BATCH, len(alike))
+            with BlockTable(pool if pool and pool.config.model is model else Pool(config, needed)) as shared:
+                yield from extend_in_chunks(shared, context, 0)
+                size = min(_BATCH, max(1, shared.pool.free // each))
+                for first in range(0, len(alike), size):
+                    yield from self._answer(model, shared, len(context), batch := alike[first : first + size])
+                    advance(len(batch))
 
-    def _answer(self, model: Model, shared: BlockTable, known: int, prompts: Sequence[Prompt]) -> None:
+    def _answer(self, model: Model, shared: BlockTable, known: int, prompts: Sequence[Prompt]) -> Work[None]:
+        steps: list[list[dict[str, Tensor]]] = [[] for _ in prompts]
+
+        def observe(row: int, logits: Tensor) -> None:
+            if len(steps[row]) < KL_TOKENS:
+                count = self._likeliest
+                steps[row].append(vars(Likeliest.of(logits, count)) if count else {"log_probs": logits.log_softmax(-1)})
+
         with ExitStack() as stack:
             batch = []
             for prompt in prompts:
                 cache = stack.enter_context(shared.fork(known))
-                logits = finish(extend(cache, prompt.tokens[known:], known))
-                batch.append(Continuation(cache, len(prompt.tokens), logits, ANSWER_TOKENS))
-            for prompt, (answer, logits) in zip(prompts, greedy_batch(model, batch), strict=True):
-                tensors = {"answer": torch.tensor(answer), "log_probs": logits[:KL_TOKENS].log_softmax(-1)}
-                write_atomically(self._path(prompt), safetensors.torch.save(tensors))
+                logits = yield from extend(cache, prompt.tokens[known:], known)
+                batch.append(Continuation(cache, len(prompt.tokens), logits, self._limit))
+            answers = yield from greedy_batch(model, batch, observe=observe)
+        for prompt, answer, own in zip(prompts, answers, steps, strict=True):
+            tensors = {name: torch.cat([step[name] for step in own]) for name in own[0]}
+            content = safetensors.torch.save(tensors | {"answer": torch.tensor(answer)})
+            yield from aside(partial(write_atomically, self._path(prompt), content))
 
     def release(self) -> None:
         """Frees the reference model's memory."""

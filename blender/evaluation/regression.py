@@ -1,6 +1,6 @@
 """Fits the correction: least squares of true less stored KV, for all layers and channels at once."""
 
-from collections.abc import Iterable
+from functools import partial
 
 import safetensors.torch
 import torch
@@ -12,7 +12,8 @@ from blender.method.correction import as_matrix, interpolation, pack
 from blender.method.selectors import Leading
 from blender.profile import Correction, Knots
 from blender.prompt import Prompt
-from blender.runner import observe_kv
+from blender.runner import SPARE_ROWS, ObservedRows, Runner
+from blender.work import Work
 from storage.kv.quantization import decode
 
 _FIRST_POSITIONS = (25, 100, 250, 500)
@@ -42,24 +43,35 @@ def knots_up_to(tokens: int) -> Knots:
     return Knots(position=(*position, tokens), from_start=_FROM_START, from_end=_FROM_END)
 
 
-def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Sums:
+def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
     """Runs an exact prefill beside the prompt's stored KV."""
-    cache, sums = BlockTable.alone(runtime.model, len(prompt.tokens)), Sums()
-    with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), Leading(), cache) as context:
-        features = as_matrix(*interpolation(knots, prompt.spans, len(prompt.tokens)), knots.vectors)[context.stored]
-        features, stored = features.to(cache.pool.device), context.stored.nonzero()[:, 0]
+    sums: dict[int, Tensor] = {}
 
-        def add(layer: int, true: Tensor) -> None:
-            sums[str(layer)] = (features.T @ (true[:, :, stored].float() - decode(context.stored_kv(layer)))).cpu()
+    def add(features: Tensor, layer: int, kv: Tensor) -> None:
+        sums[layer] = sums.get(layer, 0) + features.T @ kv.float()
 
-        observe_kv(runtime.model, torch.tensor(prompt.tokens), add)
-    return sums | {"gram": (features.T @ features).cpu()}
+    with BlockTable(runtime.pool) as cache:
+        cache.reserve(0, length := len(prompt.tokens))
+        with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), Leading(), cache) as context:
+            features = as_matrix(*interpolation(knots, prompt.spans, length), knots.vectors) * context.stored[:, None]
+            features = features.to(cache.pool.device)
+            for start in range(0, length, SPARE_ROWS):
+                rows = slice(start, start + SPARE_ROWS)
+                yield from Runner().run(ObservedRows(cache, context.tokens[rows], start, partial(add, features[rows])))
+            features = features[context.stored]
+            for layer in sums:
+                yield context.pending_layer(layer)
+                add(-features, layer, decode(context.stored_kv(layer)))
+    return {str(layer): own.cpu() for layer, own in sums.items()} | {"gram": (features.T @ features).cpu()}
 
 
-def solve(knots: Knots, measured: Iterable[Sums]) -> Correction:
-    identity, totals = torch.eye(knots.vectors, dtype=torch.float64), Sums()
+def add_up(first: Sums, second: Sums) -> Sums:
+    return {name: first.get(name, 0) + part.double() for name, part in second.items()}
+
+
+def solve(knots: Knots, totals: Sums) -> Correction:
+    identity = torch.eye(knots.vectors, dtype=torch.float64)
     steps = torch.cat([axis.diff(dim=0) for axis in identity.split_with_sizes(list(map(len, knots.axes)))])
-    for sums in measured:
-        totals = {name: totals.get(name, 0) + part.double() for name, part in sums.items()}
-    inverse = (totals.pop("gram") + _SMOOTHING * steps.T @ steps + _RIDGE * identity).inverse()
-    return pack(knots, ((inverse @ totals[layer]).float() for layer in sorted(totals, key=int)))
+    inverse = (totals["gram"].double() + _SMOOTHING * steps.T @ steps + _RIDGE * identity).inverse()
+    layers = sorted(totals.keys() - {"gram"}, key=int)
+    return pack(knots, ((inverse @ totals[layer].double()).float() for layer in layers))

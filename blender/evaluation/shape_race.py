@@ -76,10 +76,9 @@ class ShapeRace:
         context = self._ids(tokens - _SYSTEM_TOKENS - _QUESTION_TOKENS)
         segments = [context[at : at + SEGMENT_TOKENS] for at in range(0, len(context), SEGMENT_TOKENS)]
         prompts = [self._prompt(self._chance.sample(segments, len(segments))) for _ in range(rounds)]
-        precompute(self._cold, prompts[0].scope, self._ids(SEGMENT_TOKENS))  # and with it the lead-in
+        finish(precompute(self._cold, prompts[0].scope, [self._ids(SEGMENT_TOKENS)]))  # and with it the lead-in
         started = time.perf_counter()
-        for segment in segments:
-            precompute(self._cold, prompts[0].scope, segment)
+        finish(precompute(self._cold, prompts[0].scope, segments))
         return prompts, len(context) / (time.perf_counter() - started)
 
     def _ids(self, count: int) -> tuple[int, ...]:

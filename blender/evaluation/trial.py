@@ -1,9 +1,10 @@
 """Prefills, each compared with its reference."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,13 +13,14 @@ from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.evaluation.greedy import Continuation, greedy_batch
-from blender.evaluation.reference import ANSWER_TOKENS, Reference, divergences
+from blender.evaluation.reference import Reference
 from blender.kvcache.block_table import BlockTable
+from blender.method.precompute import in_passes
 from blender.method.prefill import Prefill
 from blender.prompt import Prompt
 from blender.runner import extend
 from blender.settings import BlendSettings
-from blender.work import finish
+from blender.work import Work, aside
 from storage.keys import Scope
 from storage.kv.segment_writer import SegmentWriter
 
@@ -54,17 +56,17 @@ class _Diverged:
     rest: Continuation
 
 
-def precompute(runtime: Runtime, scope: Scope, tokens: Sequence[int]) -> str:
-    """Stores a segment unless its file is there, and returns its key."""
-    key, stored = runtime.segment_keys.key(scope, tokens), SegmentWriter(runtime.store.disk)
-    if not stored.holds(key):
-        stored.write(key, *finish(runtime.precomputer.compute(tokens)))
-    return key
+def precompute(runtime: Runtime, scope: Scope, segments: Iterable[Sequence[int]]) -> Work[None]:
+    """Stores those whose files are not there."""
+    stored, by_key = SegmentWriter(runtime.store.disk), {runtime.segment_keys.key(scope, one): one for one in segments}
+    for keys in in_passes([key for key in by_key if not stored.holds(key)], lambda key: len(by_key[key])):
+        computed = yield from runtime.precomputer.compute(*map(by_key.__getitem__, keys))
+        for key, segment in zip(keys, computed, strict=True):
+            yield from aside(partial(stored.write, key, segment))
 
 
-def precompute_all(runtime: Runtime, prompt: Prompt) -> None:
-    for span in prompt.spans:
-        precompute(runtime, prompt.scope, span.segment)
+def precompute_all(runtime: Runtime, prompt: Prompt) -> Work[None]:
+    return precompute(runtime, prompt.scope, (span.segment for span in prompt.spans))
 
 
 def keep_prefix(runtime: Runtime, prompt: Prompt, prefill: Prefill) -> None:
@@ -74,44 +76,49 @@ def keep_prefix(runtime: Runtime, prompt: Prompt, prefill: Prefill) -> None:
 
 
 def run_trials(
-    runtime: Runtime, cases: Iterable[tuple[Case, Reference]], settings: BlendSettings, *, with_answer: bool = True
-) -> Iterator[tuple[Case, Trial]]:
-    """Gives each as it ends. Answers that leave the reference's wait, to be decoded in a batch.
+    runtime: Runtime,
+    cases: Iterable[tuple[Case, Reference]],
+    settings: BlendSettings,
+    record: Callable[[Case, Trial], Work[None]],
+    *,
+    with_answer: bool = True,
+) -> Work[None]:
+    """Records each as it ends. Answers that leave the reference's wait, to be decoded in a batch.
 
     Under `auto`, as in a server, each prompt starts from what those before it left in the prefix cache.
     """
     waiting: list[_Diverged] = []
     follow_each_other = settings.mode == "auto"
     for case, reference in cases:
-        needed = runtime.pool.config.blocks_to_hold(len(case.prompt.tokens) + ANSWER_TOKENS)
+        needed = runtime.pool.config.blocks_to_hold(len(case.prompt.tokens) + reference.limit)
         if len(waiting) == _BATCH or runtime.pool.free < 2 * needed or follow_each_other:
-            yield from _finish(runtime, waiting)
+            yield from _finish(runtime, waiting, record)
             waiting = []
-        found = _compare(runtime, case, settings, reference, with_answer)
+        found = yield from _compare(runtime, case, settings, reference, with_answer)
         if isinstance(found, Trial):
-            yield case, found
+            yield from record(case, found)
         else:
             waiting.append(found)
-    yield from _finish(runtime, waiting)
+    yield from _finish(runtime, waiting, record)
     if follow_each_other:
         runtime.prefixes.forget(Scope().tenant)
 
 
-def follow(cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Tensor:
+def follow(cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Work[Tensor]:
     """The logits after each of the tokens, as decoding would give them."""
     if sparsity is None:
-        return finish(extend(cache, tokens, start, outputs=len(tokens)))
+        return (yield from extend(cache, tokens, start, outputs=len(tokens)))
     decoder = Decoder(cache.pool, 1, sparsity)
     return torch.cat([decoder.step([Input(cache, token, at, True)]) for at, token in enumerate(tokens, start)]).cpu()
 
 
-def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> tuple[Prefill, float]:
+def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> Work[tuple[Prefill, float]]:
     if case.first_turn:
-        earlier = finish(runtime.prefiller.prefill(case.first_turn, settings))
+        earlier = yield from runtime.prefiller.prefill(case.first_turn, settings)
         with earlier.cache:
             runtime.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.provenance)
     started = time.perf_counter()
-    prefill = finish(runtime.prefiller.prefill(case.prompt, settings))
+    prefill = yield from runtime.prefiller.prefill(case.prompt, settings)
     seconds = time.perf_counter() - started
     if settings.mode == "auto":
         runtime.prefixes.keep_turn(case.prompt, settings, (), prefill.cache, prefill.provenance)
@@ -124,30 +131,30 @@ def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> tup
 
 def _compare(
     runtime: Runtime, case: Case, settings: BlendSettings, reference: Reference, with_answer: bool
-) -> Trial | _Diverged:
-    (prefill, seconds), start = _timed_prefill(runtime, case, settings), len(case.prompt.tokens)
-    model, logits, compared = runtime.model, prefill.logits, len(reference.log_probs)
+) -> Work[Trial | _Diverged]:
+    prefill, seconds = yield from _timed_prefill(runtime, case, settings)
+    model, logits, compared, start = runtime.model, prefill.logits, len(reference.log_probs), len(case.prompt.tokens)
     sparse = runtime.decodes_sparsely(settings, prefill.provenance, start + 1)
     if forced := reference.answer[: None if with_answer else compared][:-1]:
-        logits = torch.cat([logits, follow(prefill.cache, start, forced, runtime.sparsity if sparse else None)])
-    kl = float(divergences(reference.log_probs, logits[:compared]).mean())
+        later = yield from follow(prefill.cache, start, forced, runtime.sparsity if sparse else None)
+        logits = torch.cat([logits, later])
     agrees = (logits.argmax(-1) == torch.tensor(reference.answer[: len(logits)])).tolist()
     answer = model.tokenizer.decode(reference.answer) if with_answer else ""
-    trial = Trial(kl, sum(agrees[:compared]) / compared, answer, seconds, prefill.report.ratio)
+    trial = Trial(reference.kl(logits), sum(agrees[:compared]) / compared, answer, seconds, prefill.report.ratio)
     if all(agrees) or not with_answer:
         prefill.cache.release()
         return trial
     same = agrees.index(False)
-    rest = Continuation(prefill.cache, start + same, logits[same, None], ANSWER_TOKENS - same, sparse)
+    rest = Continuation(prefill.cache, start + same, logits[same, None].clone(), reference.limit - same, sparse)
     return _Diverged(case, trial, reference.answer[:same], rest)
 
 
-def _finish(runtime: Runtime, waiting: Sequence[_Diverged]) -> Iterator[tuple[Case, Trial]]:
+def _finish(runtime: Runtime, waiting: Sequence[_Diverged], record: Callable[[Case, Trial], Work[None]]) -> Work[None]:
     if not waiting:
         return
     with ExitStack() as stack:
         for one in waiting:
             stack.enter_context(one.rest.cache)
-        endings = greedy_batch(runtime.model, [one.rest for one in waiting], runtime.sparsity)
-    for one, (tokens, _) in zip(waiting, endings, strict=True):
-        yield one.case, replace(one.trial, answer=runtime.model.tokenizer.decode(one.shared + tokens))
+        endings = yield from greedy_batch(runtime.model, [one.rest for one in waiting], runtime.sparsity)
+    for one, tokens in zip(waiting, endings, strict=True):
+        yield from record(one.case, replace(one.trial, answer=runtime.model.tokenizer.decode(one.shared + tokens)))

@@ -54,7 +54,7 @@ class PrefixCache:
     """It holds any blocks that requests leave, or up to `size_bytes`, and gives them back when the pool runs short."""
 
     def __init__(self, pool: Pool, size_bytes: int | None) -> None:
-        self._pool, self._tree, self._turns = pool, RadixTree(pool), Turns()
+        self.pool, self._tree, self._turns = pool, RadixTree(pool), Turns()
         self._most_blocks = pool.blocks if size_bytes is None else size_bytes // pool.config.block_bytes
         pool.reclaim = self._tree.reclaim
 
@@ -75,7 +75,7 @@ class PrefixCache:
 
     def longest(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> PrefixMatch:
         path, length = self._tree.match(scope, tokens, lineage)
-        length = continuable(self._pool.config, blocks := self._blocks(path), length)
+        length = continuable(self.pool.config, blocks := self._blocks(path), length)
         path = path[: blocks_for(length)]
         first = next((index for index, entry in enumerate(path) if not self._tree.is_exact(entry)), None)
         provenance = Provenance()
@@ -87,12 +87,12 @@ class PrefixCache:
         return PrefixMatch(length, path, blocks[:, : len(path)], provenance)
 
     def _blocks(self, path: Sequence[Entry]) -> np.ndarray:
-        return np.array([entry.blocks for entry in path], dtype=np.int64).reshape(-1, len(self._pool.config.groups)).T
+        return np.array([entry.blocks for entry in path], dtype=np.int64).reshape(-1, len(self.pool.config.groups)).T
 
     def take(self, match: PrefixMatch) -> BlockTable:
         """A new cache that shares the match's blocks."""
         self._tree.touch(match.path[: match.tokens // BLOCK_TOKENS])
-        return BlockTable.sharing(self._pool, match.blocks)
+        return BlockTable.sharing(self.pool, match.blocks)
 
     def make_writable(self, cache: BlockTable, positions: np.ndarray) -> None:
         """For a top-up, which must change no other request's KV. In a full pool, blocks that none has will do."""
@@ -100,7 +100,7 @@ class PrefixCache:
             cache.own(positions)
         except PoolFullError:
             blocks = cache.blocks[:, positions // BLOCK_TOKENS]
-            if (self._pool.in_sequences[blocks] > 1).any():
+            if (self.pool.in_sequences[blocks] > 1).any():
                 raise
 
     def moved_history(self, prompt: Prompt, settings: BlendSettings) -> Move:

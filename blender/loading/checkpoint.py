@@ -13,7 +13,7 @@ from blender.loading.gguf_weights import GgufWeights
 from blender.loading.self_check import check_against_source, source_kv
 from blender.loading.weights import Weights
 from blender.models.model import Model
-from blender.profile import Profile, find_profile
+from blender.profile import Profile, find_profile, read_tuned
 from blender.prompt import LEAD_TOKENS
 from blender.settings import Quantization
 from blender.tokenizer.tokenizer import Tokenizer
@@ -53,9 +53,11 @@ class Checkpoint:
     def norms(self) -> str:
         return source.norms_fingerprint(self.source)
 
-    def profile(self, path: Path | None, *, own: bool = True) -> Profile:
+    def profile(self, path: Path | None, *, own: bool = True, tuned: bytes | None = None) -> Profile:
+        """`tuned` is what a server has kept for it, which comes after all others."""
         norms = self.norms if is_gguf(self.name) else None
-        return find_profile(self.name, self.origin, self.geometry.layers, path, own=own, norms=norms)
+        found = find_profile(self.name, self.origin, self.geometry.layers, path, own=own, norms=norms)
+        return (found.source == "none" and read_tuned(tuned)) or found
 
     def build(self, device: str = "auto", dtype: str = "auto", *, int8: bool = False, compiled: bool = True) -> Model:
         """Raises ModelError if the result does not compute what transformers does."""

@@ -9,8 +9,8 @@ from blender.kvcache.block_table import GONE
 from blender.kvcache.moving import Move
 from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch, Provenance
 from blender.kvcache.segment_keys import SegmentKeys
-from blender.method.costs import measure_rates
-from blender.method.policy import Needed, PromptSize, TopUp, choose_plan, choose_top_up, has_no_safe_blend
+from blender.method.costs import Rates
+from blender.method.policy import Needed, PromptSize, TopUp, choose_plan, choose_top_up, why_unsafe
 from blender.method.probe import question_of
 from blender.method.selectors import Selector, edge_positions, make_selector
 from blender.models.model import Model
@@ -35,8 +35,8 @@ class Plan:
     blend: BlendPlan | None
     """For the stored KV and the history. None computes them."""
     top_up: TopUp | None
-    too_alike: bool = False
-    """Whether no cheap blend is safe."""
+    unsafe: str | None = None
+    """Why it must not be blended."""
     slow_disk: bool = False
     """Whether it would be blended if its segments were in memory."""
 
@@ -63,8 +63,9 @@ class Plan:
         """Why it goes this way, for the user."""
         mode = self.settings.mode
         reasons = {
-            "The request asked for full prefill.": self.settings.is_exact,
-            "The passages look alike, and no cheap blend is safe for this question.": self.too_alike and self.lookups,
+            "Audits of blended answers were over budget, so more is recomputed.": self.settings.added and self.lookups,
+            "The request asked for full prefill.": self.settings.is_exact and not self.settings.added,
+            self.unsafe or "": self.unsafe and self.lookups,
             "The request asked for blending.": mode == "blend" and self.reused,
             "Blending was predicted to be quicker than full prefill.": self.reused,
             "The prefix cache had KV that was blended for an earlier request.": self.known.provenance.plan,
@@ -78,9 +79,15 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, model: Model, profile: Profile, store: SegmentStore, segment_keys: SegmentKeys, prefixes: PrefixCache
+        self,
+        model: Model,
+        profile: Profile,
+        store: SegmentStore,
+        segment_keys: SegmentKeys,
+        prefixes: PrefixCache,
+        rates: Rates,
     ) -> None:
-        self.profile, self.rates = profile, measure_rates(model, read_rate(store.disk.root))
+        self.profile, self.rates = profile, rates
         self._geometry, self._store, self._keys, self._prefixes = model.geometry, store, segment_keys, prefixes
         self._disk_passed_over = False
 
@@ -89,11 +96,11 @@ class Planner:
     ) -> Plan:
         """`again` is of an earlier prefill to do alike. The `damaged` segments count as misses."""
         settings = replace(settings, mode="full") if again and again.is_exact else settings
-        too_alike = has_no_safe_blend(whole, settings, self.profile)
-        known = self._match(whole, settings, again, too_alike)
+        unsafe = None if again and again.plan else why_unsafe(whole, settings, self.profile)
+        known = self._match(whole, settings, again, bool(unsafe))
         lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
-        if too_alike:
-            return Plan(whole, settings, known, prompt, lookups, Move(), None, None, too_alike=True)
+        if unsafe:
+            return Plan(whole, settings, known, prompt, lookups, Move(), None, None, unsafe)
         history = self._prefixes.moved_history(prompt, settings) if whole.spans else Move()
         size = self._size(prompt, lookups, history)
         blend = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
@@ -118,7 +125,7 @@ class Planner:
             for span, key in zip(prompt.spans, keys, strict=True)
         ]
 
-    def _match(self, prompt: Prompt, settings: BlendSettings, again: Provenance | None, too_alike: bool) -> PrefixMatch:
+    def _match(self, prompt: Prompt, settings: BlendSettings, again: Provenance | None, is_unsafe: bool) -> PrefixMatch:
         known = self._prefixes.match(prompt, settings)
         if again and not again.is_exact:  # what later requests have made of its prefix must not change its answer
             is_same = np.array_equal(known.provenance.stale, again.stale[again.stale < len(prompt.tokens) - 1])
@@ -126,7 +133,7 @@ class Planner:
         needed = _needed(prompt, known.provenance.stale)
         # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
         is_for_another = settings.follows_needs and needed.alike and needed.tokens
-        return self._prefixes.match(prompt, replace(settings, mode="full")) if is_for_another or too_alike else known
+        return self._prefixes.match(prompt, replace(settings, mode="full")) if is_for_another or is_unsafe else known
 
     def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
         on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}

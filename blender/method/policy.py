@@ -47,12 +47,21 @@ class TopUp:
     tokens: int
 
 
-def has_no_safe_blend(prompt: Prompt, settings: BlendSettings, profile: Profile) -> bool:
-    """Whether the passages look alike, and either the question needs most of them or no blend suits this model."""
-    if settings.mode != "auto" or not settings.follows_needs or not prompt.needs.alike:
-        return False
-    context = sum(len(span.positions) for span in prompt.spans)
-    return len(prompt.needs.positions) > _MOST_NEEDED * context or profile.alike_ratio == 1
+def why_unsafe(prompt: Prompt, settings: BlendSettings, profile: Profile) -> str | None:
+    """Why `auto` must not blend this prompt, if there is a reason. A request's own ratio is its own risk."""
+    if settings.mode != "auto" or settings.ratio is not None:
+        return None
+    selector, context = settings.selector or "passages", sum(len(span.positions) for span in prompt.spans)
+    if not profile.ratios:
+        return "Blending has not been measured on this model yet."
+    if not profile.has_measured(selector):
+        return f"The selector {selector} has not been measured on this model. Give a ratio, or calibrate it."
+    if profile.ratio(selector, context) == 1:
+        return "No blend met the quality budget on this model."
+    needs_most = len(prompt.needs.positions) > _MOST_NEEDED * context
+    if settings.by_passage and prompt.needs.alike and (needs_most or profile.alike_ratio == 1):
+        return "The passages look alike, and no cheap blend is safe for this question."
+    return None
 
 
 def plan_of(
@@ -64,16 +73,18 @@ def plan_of(
     if settings.ratio is not None:
         return BlendPlan(scorer, settings.ratio, settings.by_passage)
     if named:
-        return BlendPlan(scorer, profile.ratio(scorer, stored))
+        return BlendPlan(scorer, min(1, profile.ratio(scorer, stored) + settings.added))
     least = profile.ratio("passages" if scorer == profile.selector else scorer, stored)
     beside = max(_BESIDE_ALIKE * least, profile.alike_ratio) if needed.alike else _BESIDE_ORDINARY * least
-    return BlendPlan(scorer, min(1, max(least, round(needed.tokens / max(stored, 1) + beside, 3))), by_passage=True)
+    ratio = max(least, round(needed.tokens / max(stored, 1) + beside, 3))
+    return BlendPlan(scorer, min(1, ratio + settings.added), by_passage=True)
 
 
 def choose_top_up(settings: BlendSettings, stale: int, needed: Needed, profile: Profile) -> TopUp | None:
-    """Beyond the passages that the question needs, `auto` spends a block at most."""
+    """Beyond the passages that the question needs, `auto` spends a block at most, and what audits have added."""
     plan = plan_of(settings, profile, stale, needed)
-    most = BLOCK_TOKENS + needed.tokens * plan.by_passage if settings.mode == "auto" else stale
+    most = BLOCK_TOKENS + needed.tokens * plan.by_passage + round(settings.added * stale)
+    most = most if settings.mode == "auto" else stale
     tokens, heeds_question = min(plan.recomputed(stale), most), plan.by_passage or plan.selector in PROBES
     return TopUp(plan, tokens) if tokens and heeds_question else None
 
@@ -93,7 +104,8 @@ def choose_plan(settings: BlendSettings, work: PromptSize, profile: Profile, rat
     if settings.mode == "blend":
         return plan
     limit = _MARGIN * rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
-    quickest = min([plan, *map(plan_for, PROBES)], key=seconds)
+    probes = [name for name in PROBES if settings.ratio is not None or profile.has_measured(name)]
+    quickest = min([plan, *map(plan_for, probes)], key=seconds)
     plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) or seconds(plan) >= limit else plan
     return plan if work.stored and seconds(plan) < limit else None
 

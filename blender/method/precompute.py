@@ -79,7 +79,6 @@ class Precomputer:
         self._model, self._segment_keys, self._recipe = model, segment_keys, segment_keys.recipe
         self._instruction = model.tokenizer.encode(self._recipe.instruction).ids
         self._behind_lead_in: tuple[BlockTable, int] | None = None
-        self._check_dtype()
 
     def _run_lead_in(self, room: int = SEGMENT_TOKENS) -> Work[tuple[BlockTable, int]]:
         """A cache that holds the lead-in, in a pool with room for segments of so many tokens; and its length."""
@@ -96,7 +95,7 @@ class Precomputer:
             yield from extend(cache, tokens, 0, outputs=0)
         return cache, len(tokens)
 
-    def _check_dtype(self) -> None:
+    def check_dtype(self) -> None:
         """The self-check's part for the store. What all tokens have in common is no signal."""
         model, dtype = self._model, self._segment_keys.kv_dtype
 

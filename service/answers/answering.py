@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from blender.engine.auditor import AuditOrder
 from blender.engine.request import Request
 from blender.method.report import Report
 from blender.prompt import Prompt
@@ -48,6 +49,8 @@ class Query:
     """By `time.perf_counter`."""
     conversation: str = ""
     """What all turns of a conversation have in common, and most other conversations do not."""
+    collection: str = ""
+    """The one whose budget it has, and whose audits it counts for."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Ending:
 
 
 async def answer(
-    engine: EngineClient, query: Query, send_timeout: float, done: Callable[[], object]
+    engine: EngineClient, query: Query, send_timeout: float, done: Callable[[], object], audit: AuditOrder | None
 ) -> AsyncGenerator[Delta | Ending]:
     """Yields the choices' deltas as they come, and then the ending. Closing it stops the work.
 
@@ -106,9 +109,8 @@ async def answer(
 
     restriction = await asyncio.to_thread(info.rules_compiler.restrict, query.rules) if query.rules.restrict else None
     submitted, loop = time.perf_counter(), asyncio.get_running_loop()
-    engine.thread.submit(
-        Request(list(query.prompts), query.blend, query.sampling, query.choices, relay, restriction, query.rules.ends)
-    )
+    prompts, ends = list(query.prompts), query.rules.ends
+    engine.thread.submit(Request(prompts, query.blend, query.sampling, query.choices, relay, restriction, ends, audit))
     try:
         while len(finishes) < len(query.prompts) * query.choices:
             delta = await relay.receive()

@@ -1,6 +1,7 @@
 """`kvblend eval`, `calibrate` and `bench`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,15 +9,14 @@ import typer
 
 from blender.settings import (
     DEFAULT_MODEL,
-    DEFAULT_SELECTOR,
     KL_BUDGET,
-    PROBES,
     ComputeDtype,
     ModelSettings,
     SelectorName,
 )
 from service.cli import options
 from service.cli.options import choices, option, share
+from service.measure.calibration.effort import QUICK, THOROUGH
 from service.measure.evaluation.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
 from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP
 from storage.errors import UserError
@@ -109,8 +109,11 @@ def calibrate(
     ratios_only: Annotated[
         bool, option("--ratios-only", "Measure these selectors' ratios again, and keep the rest of the profile.")
     ] = False,
+    thorough: Annotated[
+        bool, option("--thorough", "More questions, remedies and selectors. It takes about ten times as long.")
+    ] = False,
     skip: Skip = 0,
-    limit: Limit = 50,
+    limit: Limit = None,
     system: System = None,
     store: Annotated[Path | None, option("--store", "A store to fit on, and as for `eval`.")] = None,
     tenant: Tenant = "default",
@@ -124,18 +127,23 @@ def calibrate(
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
     profile: Annotated[Path | None, option("--profile", "A profile to take the other settings from.")] = None,
     int8: Annotated[bool | None, option("--int8/--no-int8", "By default, int8 is used if it measures well.")] = None,
-    reference_dtype: ReferenceDtype = "float32",
+    reference_dtype: Annotated[
+        ComputeDtype | None,
+        option("--reference-dtype", "Load a second copy in this dtype for full prefill. --thorough does, in float32."),
+    ] = None,
     cache: Cache = _RESULTS / "cache",
     out: Annotated[Path | None, option("--out", "The file to write, if not the one that `serve` looks for.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a model's blend profile. It needs no labels, and without a file it uses built-in text."""
-    from service.measure.evaluation import calibration
+    from service.measure.calibration import command
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
+    reference_dtype = reference_dtype or ("float32" if thorough else None)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
-    selectors = _names(selector) or (DEFAULT_SELECTOR, *PROBES)
-    found, path = calibration.calibrate(study, kl_budget, selectors, out, ratios_only=ratios_only)
+    effort = THOROUGH if thorough else QUICK
+    effort = replace(effort, selectors=_names(selector) or effort.selectors, questions=limit or effort.questions)
+    found, path = command.calibrate(study, kl_budget, effort, out, ratios_only=ratios_only)
     if as_json:
         print(json.dumps({"path": str(path), "profile": found.model_dump(mode="json")}))
     else:

@@ -18,6 +18,7 @@ from service.http.middleware.failures import as_refusal
 from service.http.state import AppState
 from service.ingestion.entries import Stored
 from service.runtime import logs
+from service.runtime.audits import AuditList
 from service.runtime.worker import Worker
 from service.settings import RoutingSettings, ServerSettings
 from storage.allocator import keep_freed_memory
@@ -69,6 +70,9 @@ class Replica:
 
     async def measure(self) -> tuple[str, list[Metric]]:
         return self._name, await self._worker.measure()
+
+    async def list_audits(self, tenant: str) -> AuditList:
+        return await self._worker.list_audits(tenant)
 
     def check_health(self) -> None:
         if not self._worker.engine.healthy:

@@ -21,6 +21,7 @@ from service.errors import RequestError
 from service.ingestion.entries import Stored
 from service.prompts.builder import TokenizedPrompt
 from service.runtime import logs
+from service.runtime.audits import AuditList
 from service.runtime.metrics import merge
 from service.runtime.worker import Worker
 from service.settings import RoutingSettings
@@ -102,6 +103,10 @@ class Replicas:
     async def measure(self) -> list[Metric]:
         return merge(dict(await self._broadcast("measure")) or {self._name: await self._worker.measure()})
 
+    async def list_audits(self, tenant: str) -> AuditList:
+        parts = await self._broadcast("list_audits", tenant)
+        return AuditList.merged(parts or [await self._worker.list_audits(tenant)])
+
     async def _send(self, work: Answering | Ingesting, route: Route) -> AsyncGenerator[Any]:
         """If a replica dies before it has sent anything, another gets the work."""
         failures, begun = 0, False
@@ -141,10 +146,10 @@ class Replicas:
             async for piece in pieces:
                 yield piece
 
-    async def _broadcast(self, method: str) -> list[Any]:
+    async def _broadcast(self, method: str, *arguments: str) -> list[Any]:
         """A replica that is down is left out. If one is slow, there are no results."""
         try:
-            results = await self._all.broadcast(method).results_async(
+            results = await self._all.broadcast(method, *arguments).results_async(
                 timeout_s=_BROADCAST_SECONDS, return_exceptions=True
             )
         except (TimeoutError, RayServeException):

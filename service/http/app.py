@@ -14,6 +14,7 @@ from service.http.middleware.failures import handle_failures
 from service.http.middleware.intake import bounded
 from service.http.middleware.tracing import traced
 from service.http.routes import (
+    audits,
     chat,
     completions,
     documents,
@@ -45,6 +46,6 @@ def create_app(state: AppState) -> ASGIApp:
     app = FastAPIOffline(title="kvblend", version=version("kvblend"), lifespan=lifespan, **offline)
     app.state.kvblend = state
     handle_failures(app)
-    for module in (status, models, uploads, documents, jobs, search, chat, responses, completions, playground):
+    for module in (status, models, uploads, documents, jobs, search, chat, responses, completions, audits, playground):
         app.include_router(module.router)
     return traced(bounded(app, state.settings), state.worker.metrics)

@@ -9,6 +9,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from blender.method.verdict import Verdict
 from service.answers.answering import Ending
 from service.engine import EngineClient
 from service.ingestion.jobs import JobRunner
@@ -18,6 +19,7 @@ from storage.catalog.upkeep import catalog_bytes
 from storage.errors import StoreError
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
+_KLS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
 
 
 Figure = tuple[Any, str, str, float]
@@ -64,6 +66,9 @@ class Metrics:
                 "prompt_tokens": "Tokens in prompts.",
                 "cached_tokens": "Those that did not go through the model.",
                 "generation_tokens": "Generated tokens.",
+                "audits": "Blended answers that were checked against exact prefill.",
+                "audit_disagreements": "Those with a token that exact prefill clearly disagrees with.",
+                "audit_raised_requests": "Requests that had more recomputed, because audits were over budget.",
                 "prefix_cache_queries": "Tokens looked up in the prefix cache.",
                 "prefix_cache_hits": "Tokens found in the prefix cache.",
                 "looked_up_tokens": "Tokens in prompts' segments: reused, recomputed or missed.",
@@ -85,6 +90,9 @@ class Metrics:
                 "request_blend_time": "Computing the chosen tokens, or exact prefill.",
             }.items()
         }
+        about = "An audited answer's mean KL from exact prefill."
+        kl = Histogram("kvblend:audit_kl", about, ["model_name"], buckets=_KLS, registry=self._registry)
+        self._audit_kl = kl.labels(model)
 
     def _counter(self, name: str, about: str, *labels: str) -> Callable[..., Counter]:
         counter = Counter(f"kvblend:{name}", about, ["model_name", *labels], registry=self._registry)
@@ -119,6 +127,14 @@ class Metrics:
 
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, str(status)).inc()
+
+    def count_audit(self, verdict: Verdict) -> None:
+        self._counts["audits"].inc()
+        self._counts["audit_disagreements"].inc(verdict.disagrees)
+        self._audit_kl.observe(verdict.kl)
+
+    def count_raised(self) -> None:
+        self._counts["audit_raised_requests"].inc()
 
     def count_answer(self, prompt_tokens: Sequence[int], ending: Ending) -> None:
         seconds = [

@@ -13,8 +13,6 @@ from prometheus_client.core import Metric
 
 from blender.engine.runtime import Runtime
 from blender.engine.thread import Engine
-from blender.loading.checkpoint import Checkpoint
-from blender.startup import build_model
 from service.admission import Admission
 from service.answers.answering import Delta, Ending, Query, answer
 from service.answers.fetching import Fetched, fetch
@@ -24,19 +22,19 @@ from service.ingestion.entries import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
 from service.ingestion.serving import Ingestor
-from service.ingestion.stores import apply_settings, kv_dtype_for
 from service.ingestion.uploads import SCRATCH
 from service.prompts.builder import TokenizedPrompt
+from service.runtime.audits import AuditList, Audits
+from service.runtime.loading import load_runtime
 from service.runtime.metrics import Metrics, StoreGauges
+from service.runtime.tuning import Tuner
 from service.search.embeddings import load_embeddings
 from service.search.searcher import Searcher
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
-from storage.db.settings import DEFAULT_MAX_SIZE
 from storage.document import Document
 from storage.errors import StoreError
 from storage.keys import Scope
-from storage.kv.segment_store import SegmentStore
 from storage.scratch import clear_scratch
 
 T = TypeVar("T")
@@ -65,6 +63,8 @@ class Workers(Protocol):
 
     async def measure(self) -> list[Metric]: ...
 
+    async def list_audits(self, tenant: str) -> AuditList: ...
+
 
 class Worker:
     """Use it on the event loop."""
@@ -79,6 +79,9 @@ class Worker:
         self._learner = Learner(self.ingestor, self._queries, settings.max_learned_size, enabled=settings.learn)
         store = StoreGauges(catalog, self.jobs)
         self.metrics = Metrics(settings.model.model, self.engine, lambda: self.admitted, self._learner, store)
+        self.tuner = Tuner(settings, self.engine, catalog)
+        self._audits = Audits(settings.audit_share, lambda: engine.profile.kl_budget, self.metrics)
+        engine.expects_requests = lambda: self._queries.admitted > 0
         self._catching_up = asyncio.Lock()
 
     @classmethod
@@ -89,7 +92,7 @@ class Worker:
         made: Future[Self] = Future()
 
         def load() -> Runtime:
-            runtime = _load(settings, catalog)
+            runtime = load_runtime(settings, catalog)
             embeddings = load_embeddings(settings.embedding_model, settings.model.device, catalog)
             made.result().ingestor.vectorizer.model = embeddings
             return runtime
@@ -121,7 +124,7 @@ class Worker:
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
         work = (self.jobs.run(), self._learner.run(), self._keep_tidy(), self._keep_rates_fresh())
-        return [asyncio.create_task(one) for one in (*work, self._keep_vectors())]
+        return [asyncio.create_task(one) for one in (*work, self._keep_vectors(), self.tuner.run())]
 
     async def _keep_vectors(self) -> None:
         await self.engine.until_loaded()
@@ -170,9 +173,11 @@ class Worker:
         fetched, deletions = Fetched(), self.catalog.deletions.known(query.prompts[0].scope.tenant)
         with ExitStack() as place:
             place.enter_context(self._queries.place(query.prompts[0].scope.tenant, checked=admitted))
+            query, audit = self._audits.apply(query)
             if self.catalog.remote:
                 fetched = await fetch(self.engine, self.catalog.remote, query.prompts, query.blend)
-            async with aclosing(answer(self.engine, query, self.settings.send_timeout_seconds, place.close)) as pieces:
+            timeout = self.settings.send_timeout_seconds
+            async with aclosing(answer(self.engine, query, timeout, place.close, audit)) as pieces:
                 async for piece in pieces:
                     if isinstance(piece, Delta):
                         yield piece
@@ -215,25 +220,5 @@ class Worker:
     async def measure(self) -> list[Metric]:
         return await asyncio.to_thread(self.metrics.families)
 
-
-def _load(settings: ServerSettings, catalog: Catalog) -> Runtime:
-    checkpoint = Checkpoint.load(settings.model.model, settings.model.quantization)
-    if settings.max_model_len:
-        checkpoint.shorten(settings.max_model_len)
-    model, profile = build_model(checkpoint, settings.model)
-    del checkpoint  # its weights must not count against the pool's budget
-    kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
-    if max_size is None and (last := catalog.settings().max_size) is not None:
-        max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
-    catalog.settings(max_tenant_size=settings.max_tenant_size)
-    apply_settings(catalog, kv_dtype, max_size)
-    on_gpu = settings.gpu_cache_size if model.kernels.device.type == "cuda" else None
-    store = SegmentStore(catalog.disk, settings.memory_cache_size, on_gpu)
-    runtime = Runtime.assemble(model, profile, store, kv_dtype, settings.memory)
-    log.info(
-        "The pool has %s blocks in %s bytes, for up to %s tokens a request.",
-        runtime.pool.blocks,
-        f"{runtime.pool.nbytes:,}",
-        runtime.longest,
-    )
-    return runtime
+    async def list_audits(self, tenant: str) -> AuditList:
+        return self._audits.of(tenant)

@@ -14,6 +14,7 @@ from storage.catalog.documents import Change, SegmentRow
 from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, not_begun
 from storage.catalog.learned import Learned, forget, forget_copies
 from storage.catalog.listing import Listing, page_of
+from storage.catalog.profiles import Profiles
 from storage.catalog.reindexing import reindex
 from storage.catalog.texts import size_of_text
 from storage.db.database import Database
@@ -45,6 +46,7 @@ class Catalog:
     def __init__(self, store: Path) -> None:
         database = SqliteDatabase(store, reindex)
         self._attach(database, DiskTier(database))
+        self.profiles = Profiles(store)
 
     def _attach(self, database: Database, disk: DiskTier, remote: RemoteTier | None = None) -> None:
         self.database, self.disk, self.remote = database, disk, remote

@@ -16,6 +16,7 @@ from storage.cluster.copies import Copies
 from storage.cluster.disk_tier import ReplicaDisk
 from storage.cluster.objects import Objects
 from storage.cluster.postgres import PostgresDatabase
+from storage.cluster.profiles import SharedProfiles
 from storage.db.settings import StoreSettings, change_settings
 from storage.db.sqlite import SqliteDatabase
 from storage.durable import make_folder, write_atomically
@@ -44,6 +45,7 @@ class SharedCatalog(Catalog):
             if store is None:
                 change_settings(self._local, max_size=_SCRATCH_BYTES)
             self._attach(shared, disk, disk)
+            self.profiles = SharedProfiles(shared, self.objects)
             self._opened = stack.pop_all()
 
     def settings(self, **changes: Any) -> StoreSettings:

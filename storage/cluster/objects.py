@@ -51,8 +51,8 @@ class Objects:
         except (BotoCoreError, ValueError) as error:
             raise StoreError(f"The object store {address} cannot be used: {error}") from error
 
-    def _name(self, key: str) -> str:
-        return f"{self._prefix}{key}{_ENDING}"
+    def _name(self, key: str, ending: str = _ENDING) -> str:
+        return f"{self._prefix}{key}{ending}"
 
     @contextmanager
     def _calling(self, *, may_be_absent: bool = False, checking: bool = False) -> Iterator[None]:
@@ -77,14 +77,14 @@ class Objects:
             return True
         return False
 
-    def get(self, key: str) -> bytes | None:
+    def get(self, key: str, ending: str = _ENDING) -> bytes | None:
         with self._calling(may_be_absent=True):
-            return self._client.get_object(Bucket=self._bucket, Key=self._name(key))["Body"].read()
+            return self._client.get_object(Bucket=self._bucket, Key=self._name(key, ending))["Body"].read()
         return None
 
-    def put(self, key: str, content: bytes) -> None:
+    def put(self, key: str, content: bytes, ending: str = _ENDING) -> None:
         with self._calling():
-            self._client.put_object(Bucket=self._bucket, Key=self._name(key), Body=content)
+            self._client.put_object(Bucket=self._bucket, Key=self._name(key, ending), Body=content)
 
     def delete(self, keys: Collection[str]) -> set[str]:
         """Returns those that may still be there. A store that will not delete is not `down` for reads."""

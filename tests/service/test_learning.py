@@ -7,6 +7,7 @@ import pytest
 from service.measure.evaluation.questions import sample_documents
 from storage.document import Document
 from tests.service.test_matching import FORMS
+from tests.support.files import stats_of
 from tests.support.servers import chat, learning_done, metric, serving, sources, store
 
 SAMPLE = [document.text for document in sample_documents()]

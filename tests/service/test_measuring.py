@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from blender.settings import ModelSettings
+from service.measure.calibration.ratios import first_that
 from service.measure.evaluation import fitting, records, tasks
 from service.measure.evaluation.budget import Tally, excess
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.ratios import first_that
 from service.measure.evaluation.settings import StoreSource, Study
 from storage.errors import UserError
 from tests.support.commands import command, command_json

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from service.child_server import KVBLEND
 from service.cli.main import main
-from service.runtime.child_server import KVBLEND
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(

@@ -13,10 +13,10 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from service.child_server import child_server
 from service.cli import serve
 from service.http.listening import listen
 from service.http.server import Server
-from service.runtime.child_server import child_server
 from tests.support.commands import Forked
 
 

@@ -135,6 +135,7 @@ class Exchange:
             prepared.parsing,
             self._arrived,
             body.conversation,
+            next(iter((body.retrieve and body.retrieve.collection) or ()), body.collection),
         )
 
     async def _whole(

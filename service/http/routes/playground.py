@@ -37,8 +37,8 @@ def script(name: Literal["script", "answers", "api", "page"]) -> FileResponse:
 @router.get("/playground/ratio")
 async def ratio(request: Request, tokens: Annotated[int, Query(ge=1, le=1 << 40)]) -> dict[str, float]:
     """The profile's, for so many stored tokens."""
-    profile = state_of(request).engine.info.profile
-    return {"ratio": profile.ratio(DEFAULT_SELECTOR, tokens)}
+    (engine := state_of(request).engine).check_loaded()
+    return {"ratio": engine.thread.profile.ratio(DEFAULT_SELECTOR, tokens)}
 
 
 @router.get("/playground/sample.json")

@@ -27,14 +27,16 @@ async def ready(request: Request) -> dict[str, str]:
     """503 also while the model loads, or if the catalog has gone."""
     await health(request)
     state = state_of(request)
-    model = state.engine.info
+    model, tuner = state.engine.info, state.worker.tuner
     await asyncio.to_thread(state.catalog.check)
     embeddings = state.worker.searcher.embeddings
     about = {"device": model.device, "dtype": model.dtype, "weights": model.weights}
     return {
         "status": "ready",
         **about,
-        "blend_dtype": "int8" if model.profile.int8 else model.dtype,
+        "blend_dtype": "int8" if state.engine.thread.profile.int8 else model.dtype,
+        "profile": tuner.state,
+        **({"tuning": progress} if (progress := tuner.progress) else {}),
         "embedding_model": embeddings.name if isinstance(embeddings, Embeddings) else "none",
     }
 

@@ -59,7 +59,8 @@ class LocalTarget:
         self._checkpoint.shorten(SEGMENT_TOKENS)
         model, _ = build_model(self._checkpoint, replace(self._settings, int8=False))
         del self._checkpoint
-        return Precomputer(model, self.writer.segment_keys)
+        (precomputer := Precomputer(model, self.writer.segment_keys)).check_dtype()
+        return precomputer
 
     @cached_property
     def _embeddings(self) -> Embeddings | NoEmbeddings:

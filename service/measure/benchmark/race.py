@@ -16,6 +16,7 @@ from blender.gguf.file import is_gguf
 from blender.loading.source import read_config
 from blender.settings import BlendSettings
 from blender.tokenizer.tokenizer import Tokenizer
+from service.child_server import child_server
 from service.client import Client
 from service.measure.benchmark import contenders
 from service.measure.benchmark.contenders import Contender, Timing
@@ -25,7 +26,6 @@ from service.measure.evaluation.questions import Question, sample_questions
 from service.measure.evaluation.settings import BenchSettings
 from service.measure.evaluation.tables import markdown_table
 from service.prompts.builder import PromptBuilder
-from service.runtime.child_server import child_server
 from storage.catalog.catalog import Catalog
 from storage.durable import make_folder
 
@@ -94,6 +94,7 @@ def benchmark_shape(settings: BenchSettings) -> Json:
 
 def _start(settings: BenchSettings, store: Path, memory: str, stack: ExitStack) -> tuple[Client, int]:
     arguments = ["--store", str(store), "--port", "0", "--no-learn", "--max-store-size", "1PB"]
+    arguments += ["--no-tune", "--audit-share", "0"]  # they would take the cores from the other contenders
     arguments += ["--memory-cache-size", memory, "--gpu-cache-size", "0"]
     arguments += ["--prefix-cache-size", "256MiB"]  # else the peak memory would count every earlier prompt
     for option, value in asdict(settings.model).items():

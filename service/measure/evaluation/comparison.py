@@ -12,9 +12,11 @@ from typing import Any
 from blender.engine.runtime import Runtime
 from blender.evaluation.trial import Case, Trial
 from blender.kvcache.segment_keys import Recipe
-from blender.profile import Edges
-from blender.settings import DEFAULT_SELECTOR, BlendSettings
-from blender.startup import describe
+from blender.loading.checkpoint import Checkpoint
+from blender.profile import Edges, Profile
+from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_SELECTOR, BlendSettings
+from blender.startup import build_model, describe
+from blender.work import finish
 from service.measure.evaluation import follow_ups, records, tasks
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.plot import draw
@@ -24,6 +26,7 @@ from service.measure.evaluation.settings import EvalSettings, NeedleTask
 from service.measure.evaluation.summary import Outcome, summarize
 from service.measure.evaluation.write_up import markdown
 from service.progress import progress_bar
+from storage.catalog.profiles import Profiles
 from storage.durable import make_folder, write_atomically
 
 _TASK_QUESTIONS = 20
@@ -44,22 +47,25 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     study = settings.study
     sets = {str(path): read_questions(path, study.skip, study.limit, study.source) for path in study.files}
     make_folder(settings.out)
-    laboratory = Laboratory(study)
+    checkpoint = Checkpoint.load(study.model.model, study.model.quantization)
+    tuned = Profiles(study.source.folder).get(checkpoint.origin) if study.source else None
+    model, profile = build_model(checkpoint, study.model, checkpoint.profile(study.model.profile, tuned=tuned))
+    laboratory = Laboratory.load(study, checkpoint, model, timed=True)
     sets |= _task_sets(settings, laboratory, [question for own in sets.values() for question in own])
     cases = {name: laboratory.cases(questions) for name, questions in sets.items()}
     for name, own in cases.items():
         laboratory.prepare(own, Path(name).name)
     laboratory.references.release()
 
-    runner = _Runner(laboratory, settings)
+    runner = _Runner(laboratory, profile, settings)
     outcomes = {name: runner.run(sets[name], cases[name], Path(name).name) for name in sets}
     arms = [(arm.method, arm.settings.ratio) for arm in runner.arms]
     summary = {
         "model": study.model.model,
         "setup": describe(laboratory.model),
         "reference_dtype": study.reference_dtype,
-        "kl_budget": laboratory.profile.kl_budget,
-        "sets": summarize(outcomes, arms, laboratory.profile.kl_budget),
+        "kl_budget": profile.kl_budget,
+        "sets": summarize(outcomes, arms, profile.kl_budget),
     }
     write_atomically(settings.out / "eval.json", json.dumps(summary, indent=1).encode())
     write_atomically(settings.out / "eval.md", markdown(summary).encode())
@@ -95,10 +101,10 @@ def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Q
 
 
 class _Runner:
-    def __init__(self, laboratory: Laboratory, settings: EvalSettings) -> None:
+    def __init__(self, laboratory: Laboratory, profile: Profile, settings: EvalSettings) -> None:
         self._laboratory, self._timed, self._cached_prefix = laboratory, settings.timed, settings.cached_prefix
-        profile = laboratory.profile
-        ours = laboratory.runtime(profile)
+        kv_dtype = settings.study.model.kv_dtype or DEFAULT_KV_DTYPE
+        ours = Runtime.assemble(laboratory.model, profile, laboratory.store, kv_dtype)
         self._full = Arm("full", BlendSettings("full"), ours)
         self.arms = [
             Arm(selector, BlendSettings("auto" if settings.cached_prefix else "blend", ratio, selector), ours)
@@ -108,17 +114,17 @@ class _Runner:
         if settings.qcfuse:
             remedies = {"shift": False, "correction": None, "edges": Edges(), "full_layers": 0}
             plain = profile.model_copy(update={"int8": False, **remedies})
-            self.arms.append(
-                Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), laboratory.runtime(plain, Recipe("")))
-            )
+            theirs = Runtime.assemble(laboratory.model, plain, laboratory.store, kv_dtype, recipe=Recipe(""))
+            self.arms.append(Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), theirs))
 
     def run(self, questions: Sequence[Question], cases: Sequence[Case], label: str) -> list[Outcome]:
         laboratory, by_arm = self._laboratory, [dict[Case, Trial]() for _ in self.arms]
-        timed = laboratory.trials.get(self._full.runtime, cases[: self._timed], self._full.settings, with_answer=False)
+        full = self._full
+        timed = finish(laboratory.trials.get(full.runtime, cases[: self._timed], full.settings, with_answer=False))
         with progress_bar(label, len(cases) * len(self.arms), "trials") as advance:
             for turn in self._turns(cases):
                 for arm, trials in zip(self.arms, by_arm, strict=True):
-                    found = laboratory.trials.get(arm.runtime, turn, arm.settings, advance=advance)
+                    found = finish(laboratory.trials.get(arm.runtime, turn, arm.settings, advance=advance))
                     trials.update(zip(turn, found, strict=True))
         return [
             Outcome(

@@ -21,7 +21,6 @@ from storage.keys import Scope
 
 SYSTEM = "Answer the question from the documents. Reply with the answer only, in a few words."
 _OPEN_ENDED_SYSTEM = "You are a helpful assistant. Use the documents that you are given."
-_BUILT_IN_CONTEXTS = 6
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class Question:
     """Whether the text is a request, such as for a summary, that no short answer meets."""
     follow_up: Sequence[Message] = ()
     """For a second turn: the answer to the text, and what the user says next."""
+    answer_start: str = ""
+    """Words that a right answer could begin with, up to its label."""
 
     def messages(self, system: str | None = None) -> list[Message]:
         """An empty system prompt leaves it to the chat template."""
@@ -83,20 +84,24 @@ def sample_questions(documents_each: int) -> list[Question]:
     return questions
 
 
-def built_in_documents() -> list[Document]:
-    """The handbook, and passages of many other kinds."""
-    return [document for document, _ in _built_in()]
+def built_in_documents(tokens: int | None = None, size: Callable[[Document], int] = lambda _: 0) -> list[Document]:
+    """The handbook, and passages of many other kinds. With `tokens`, a sample that has about so many by `size`."""
+    documents = [document for document, _ in _built_in()]
+    return documents if tokens is None else _filled(random.Random(0).sample(documents, len(documents)), tokens, size)
 
 
-def built_in_questions(tokens: int, size: Callable[[Document], int]) -> list[Question]:
-    """On contexts of about so many tokens, which take turns. `size` counts a document's."""
-    entries, contexts = _built_in(), []
-    for number in range(_BUILT_IN_CONTEXTS):
-        shuffled = random.Random(f"{tokens} {number}").sample(entries, len(entries))
-        ends = list(itertools.accumulate(size(document) for document, _ in shuffled))
-        taken = shuffled[: max(1, bisect.bisect(ends, tokens))]
-        given = [document for document, _ in taken]
-        asked = [Question(f"{d.id}@{number}", one["question"], given, [one["answer"]]) for d, (one, *_) in taken]
+def _filled(documents: list[Document], tokens: int, size: Callable[[Document], int]) -> list[Document]:
+    return documents[: max(1, bisect.bisect(list(itertools.accumulate(map(size, documents))), tokens))]
+
+
+def built_in_questions(
+    documents: Sequence[Document], tokens: int, count: int, size: Callable[[Document], int]
+) -> list[Question]:
+    """On `count` contexts of about so many tokens of these built-in documents. The contexts take turns."""
+    firsts, contexts = {document.id: questions[0] for document, questions in _built_in()}, []
+    for number in range(count):
+        given = _filled(random.Random(f"{tokens} {number}").sample(documents, len(documents)), tokens, size)
+        asked = [Question(f"{d.id}@{number}", firsts[d.id]["question"], given, [firsts[d.id]["answer"]]) for d in given]
         contexts.append(random.Random(number).sample(asked, len(asked)))
     return in_turns(contexts)
 

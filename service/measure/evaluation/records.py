@@ -32,12 +32,15 @@ class _Record:
     """By what each is about."""
 
 
-def generate(task: RecordTask, count: int, tokens: int, size: Size) -> list[Question]:
-    """The contexts take turns, and so do the forms. `size` counts a document's tokens."""
+def generate(task: RecordTask, count: int, tokens: int, size: Size, fewest: int | None = None) -> list[Question]:
+    """The contexts take turns, and so do the forms. There are at least `fewest`, or else one of each form.
+
+    `size` counts a document's tokens.
+    """
     forms: list[Form] = json.loads(resources.files(__package__).joinpath("forms.json").read_bytes())
     each = len(_YEARS) * len(forms[0]["facts"]) if task == "two-versions" else _QUESTIONS_A_CONTEXT
     contexts = []
-    for number in range(max(len(forms), math.ceil(count / each))):
+    for number in range(max(fewest or len(forms), math.ceil(count / each))):
         chance, form = random.Random(f"{task} {tokens} {number}"), forms[number % len(forms)]
         records = _versions(form, chance) if task == "two-versions" else _records(form, tokens, size, chance)
         documents = [record.document for record in records]
@@ -52,7 +55,8 @@ def generate(task: RecordTask, count: int, tokens: int, size: Size) -> list[Ques
 def _question(name: str, records: Sequence[_Record], about: str, documents: Sequence[Document]) -> Question:
     subjects = " and of ".join(record.subject for record in records)
     text = f"Compare the {about} of {subjects}. Give both." if records[1:] else f"What is the {about} of {subjects}?"
-    return Question(name, text, documents, [record.figures[about] for record in records], needs_all=True)
+    labels, start = [record.figures[about] for record in records], f"The {about} of {subjects} is"
+    return Question(name, text, documents, labels, needs_all=True, answer_start=start)
 
 
 def _names(chance: random.Random) -> list[str]:

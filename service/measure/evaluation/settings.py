@@ -32,7 +32,8 @@ class Study:
     limit: int | None
     system: str | None
     model: ModelSettings
-    reference_dtype: ComputeDtype
+    reference_dtype: ComputeDtype | None
+    """None takes the model as it is loaded."""
     cache: Path
     source: StoreSource | None
 

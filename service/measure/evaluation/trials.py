@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib import resources
 from pathlib import Path
 
@@ -16,19 +17,19 @@ from blender.evaluation.trial import Case, Trial, precompute_all, run_trials
 from blender.method.policy import Needed, plan_of
 from blender.settings import BlendSettings
 from blender.startup import describe
-from service.measure.evaluation.settings import Study
+from blender.work import Work, aside
 from storage.durable import write_atomically
 from storage.kv.disk import drop_page_cache
 
 
 class Trials:
-    """A result is reused only with the same code, machine, model, settings and prompt."""
+    """A result is reused only with the same code, model, settings and prompt. A `timed` one also needs the machine."""
 
-    def __init__(self, study: Study, references: References) -> None:
+    def __init__(self, folder: Path, references: References, *, timed: bool) -> None:
         self._was_there: dict[Path, bool] = {}
-        self._folder, self._references = study.cache / "trials", references
-        machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS"))
-        self._setup = (_code_hash(), machine, study.reference_dtype)
+        self._folder, self._references, self._timed = folder, references, timed
+        machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS")) if timed else None
+        self._setup = (_code_hash(), machine, references.identity)
 
     @property
     def resumed(self) -> int:
@@ -47,7 +48,7 @@ class Trials:
         *,
         with_answer: bool = True,
         advance: Callable[[int], None] = lambda _: None,
-    ) -> list[Trial]:
+    ) -> Work[list[Trial]]:
         unused = {"model", "selector", "ratios", "alike_ratio", "kl_budget", "calibration"}
         unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
         method = runtime.planner.profile.model_dump_json(exclude=unused)
@@ -60,30 +61,31 @@ class Trials:
         missing = [case for case, path in paths.items() if not self._has(path)]
         missing = list(together) if missing and together else missing
         advance(len(cases) - len(missing))
-        for case, trial in run_trials(
-            runtime, self._ready(runtime, missing, settings), settings, with_answer=with_answer
-        ):
-            write_atomically(paths[case], json.dumps(asdict(trial)).encode())
+
+        def record(case: Case, trial: Trial) -> Work[None]:
+            yield from aside(partial(write_atomically, paths[case], json.dumps(asdict(trial)).encode()))
             advance(1)
+
+        for case in missing if settings.mode != "full" else ():
+            yield from precompute_all(runtime, case.prompt)
+        yield from run_trials(runtime, self._ready(runtime, missing), settings, record, with_answer=with_answer)
         return [Trial(**json.loads(paths[case].read_bytes())) for case in cases]
 
-    def kept(self, runtime: Runtime, name: object, measure: Callable[[], regression.Sums]) -> regression.Sums:
+    def kept(self, runtime: Runtime, name: object, measure: Work[regression.Sums]) -> Work[regression.Sums]:
         """For a measurement of the model and its stored KV, which the profile has no part in."""
         identity = (self._setup, runtime.model.fingerprint, describe(runtime.model), runtime.segment_keys.recipe)
         path = self._folder / f"{_hash((identity, runtime.segment_keys.kv_dtype, name))}.safetensors"
         if not self._has(path):
-            write_atomically(path, regression.serialize(measure()))
+            yield from aside(partial(write_atomically, path, regression.serialize((yield from measure))))
         return regression.deserialize(path.read_bytes())
 
-    def _ready(
-        self, runtime: Runtime, cases: Sequence[Case], settings: BlendSettings
-    ) -> Iterator[tuple[Case, Reference]]:
-        """When a case is given, its KV is on the disk and not in the page cache."""
+    def _ready(self, runtime: Runtime, cases: Sequence[Case]) -> Iterator[tuple[Case, Reference]]:
+        """When a case is given to be timed, its KV is not in the page cache."""
         for case in cases:
             reference = self._references.get(case.prompt)
-            if settings.mode != "full":
-                precompute_all(runtime, case.prompt)
-                drop_page_cache(runtime.store.disk.path(lookup.key) for lookup in runtime.planner.look_up(case.prompt))
+            if self._timed:
+                stored = (lookup for lookup in runtime.planner.look_up(case.prompt) if lookup.stored)
+                drop_page_cache(runtime.store.disk.path(lookup.key) for lookup in stored)
             yield case, reference
 
 

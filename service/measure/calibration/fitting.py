@@ -3,25 +3,22 @@
 import itertools
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
 
 from blender.engine.runtime import Runtime
 from blender.evaluation import regression
 from blender.evaluation.trial import precompute_all
 from blender.profile import Correction
 from blender.prompt import Prompt
+from blender.work import Work
 from service.ingestion.stores import open_store
 from service.measure.evaluation.laboratory import Laboratory
-from service.measure.evaluation.questions import SYSTEM, Question, built_in_documents
+from service.measure.evaluation.questions import SYSTEM, Question
 from service.measure.evaluation.settings import StoreSource
-from service.progress import progress
 from service.prompts.builder import PromptBuilder
 from storage.document import Document, Passage
 
-_LONGEST = (4096, 8192)  # the bounds on twice the longest question's prompt
-_LENGTHS = (1, 1 / 2, 1 / 2, 1 / 2, 1 / 2, 1 / 6, 1 / 6, 1 / 6, 1 / 20, 1 / 20, 1 / 20, 1 / 20)  # of the longest
 _ROOM = 64  # for the template and the question
 _DOCUMENTS = 400
 _LISTED = 20_000
@@ -60,15 +57,14 @@ def _sample_store(source: StoreSource) -> list[Document]:
 
 
 def fitting_prompts(
-    laboratory: Laboratory, documents: Sequence[Document], system: str | None, longest_asked: int
-) -> list[Prompt]:
-    """The user's documents and the built-in ones take turns at filling a prompt, and each tops the other up."""
-    builder, chance = laboratory.builder, random.Random(0)
-    own, built_in = (list(_passages(builder, source)) for source in (documents, built_in_documents()))
-    twice = min(max(2 * longest_asked, _LONGEST[0]), _LONGEST[1])
-    longest = min(max(twice, longest_asked), laboratory.model.geometry.max_model_len)
+    laboratory: Laboratory, documents: Iterable[Sequence[Document]], longest: int, shares: Sequence[float]
+) -> Work[list[Prompt]]:
+    """The user's `documents` and the built-in ones take turns at filling a prompt, and each tops the other up."""
+    builder, system, chance = laboratory.builder, laboratory.system, random.Random(0)
+    own, built_in = (list(_passages(builder, source)) for source in documents)
     systems, prompts = itertools.cycle([SYSTEM if system is None else system, *_SYSTEMS]), []
-    for number, (share, system_prompt) in enumerate(zip(_LENGTHS, systems, strict=False)):
+    for number, (share, system_prompt) in enumerate(zip(shares, systems, strict=False)):
+        yield None
         sources = (built_in, own) if number % 3 == 2 else (own, built_in)
         offered = dict(pair for source in sources for pair in chance.sample(source, len(source)))
         room = min(share * longest, longest - _ROOM - len(laboratory.model.tokenizer.encode(system_prompt).ids))
@@ -90,12 +86,10 @@ def _passages(builder: PromptBuilder, documents: Sequence[Document]) -> Iterator
             yield Passage(body[segment.start : segment.end]), len(segment.tokens) + 2
 
 
-def fit_correction(laboratory: Laboratory, runtime: Runtime, prompts: Sequence[Prompt]) -> Correction:
-    knots = regression.knots_up_to(max(len(prompt.context) for prompt in prompts))
-
-    def measure(prompt: Prompt) -> regression.Sums:
-        precompute_all(runtime, prompt)
-        return regression.measure(runtime, prompt, knots)
-
-    shown = progress(prompts, "fitting the correction", "prompts")
-    return regression.solve(knots, (laboratory.trials.kept(runtime, (knots, p), partial(measure, p)) for p in shown))
+def fit_correction(laboratory: Laboratory, runtime: Runtime, prompts: Sequence[Prompt]) -> Work[Correction]:
+    knots, totals = regression.knots_up_to(max(len(prompt.context) for prompt in prompts)), regression.Sums()
+    for prompt in prompts:
+        yield from precompute_all(runtime, prompt)
+        sums = yield from laboratory.trials.kept(runtime, (knots, prompt), regression.measure(runtime, prompt, knots))
+        totals = regression.add_up(totals, sums)
+    return regression.solve(knots, totals)

@@ -11,8 +11,8 @@ from blender.evaluation.trial import Case
 from service.measure.evaluation.questions import Question
 
 SPOT_CHECKS = 8
-_ENOUGH_QUESTIONS = 30
-_ENOUGH_CONTEXTS = 3
+_ENOUGH_QUESTIONS = 16
+_ENOUGH_CONTEXTS = 2
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Measures a model's profile, for `kvblend calibrate` and for a server that tunes itself."""

@@ -1,0 +1,117 @@
+"""Calibration's search for the smallest ratios that meet the budget."""
+
+import bisect
+import logging
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from blender.engine.runtime import Runtime
+from blender.evaluation import metrics
+from blender.evaluation.trial import Trial
+from blender.settings import BlendSettings, SelectorName
+from blender.work import Work
+from service.measure.calibration.effort import Effort
+from service.measure.calibration.groups import Group, ordinary, stored_tokens
+from service.measure.evaluation.budget import Tally, excess
+from service.measure.evaluation.laboratory import Laboratory
+
+_RATIOS = (0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+_ALIKE_RATIOS = (0, 0.2, 0.3, 0.5, 1)
+FIRST_GUESS = 0.06
+_FALL = 1.5  # to halve KL, the ratio has to grow by about 2 to this power
+_FURTHEST_STEP = 4
+_NEAR = 1.25  # a quick search does not try a ratio that is within this factor of one that it has tried
+_AT_ONCE = 4
+
+log = logging.getLogger(__name__)
+
+
+def smallest_ratio(measure: Callable[[float], Work[float]], least: float, guess: float, near: float = 1) -> Work[float]:
+    """The smallest from `least` on that meets the budget. All higher ones are taken to, and 1 always.
+
+    `measure` gives a ratio's result as a share of the budget, from which the next to try is predicted. A bisection
+    would try high ratios, which are slow. It leaves out those within a factor `near` of one that was tried.
+    """
+    found, left = 1.0, [ratio for ratio in _RATIOS[:-1] if ratio >= least]
+    while left:
+        ratio = left[min(bisect.bisect_left(left, guess), len(left) - 1)]
+        share = yield from measure(ratio)
+        guess = ratio * min(max(share, 0) ** _FALL, _FURTHEST_STEP)
+        if share <= 1:
+            found, left = ratio, [one for one in left if one * near < ratio and (near == 1 or guess * near < ratio)]
+        else:
+            left = [one for one in left if one > ratio * near]
+    return found
+
+
+class RatioSearch:
+    """It leaves what it finds in the runtime's profile."""
+
+    def __init__(
+        self, laboratory: Laboratory, runtime: Runtime, groups: Sequence[Group], budget: float, effort: Effort
+    ) -> None:
+        self._laboratory, self._runtime, self._groups, self._budget = laboratory, runtime, groups, budget
+        self._is_thorough, self._near = effort.is_thorough, 1 if effort.is_thorough else _NEAR
+
+    def find_ratios(self, selector: SelectorName) -> Work[None]:
+        """The longest prompts go first, and their ratio is the first guess at the next ones'."""
+        curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.planner.profile
+        for length_class in sorted({group.length_class for group in groups}, reverse=True):
+            own, ratio = [group for group in groups if group.length_class == length_class], 0.0
+            length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
+            guess = before.ratio(selector, length) if before.has_measured(selector) else FIRST_GUESS
+            guess = curve[min(curve)] * math.sqrt(min(curve) / length) if curve else guess
+            for group in own:
+                measure = partial(self._measure_at, group, selector)
+                ratio = yield from smallest_ratio(measure, ratio, ratio or guess, self._near)
+            curve[length] = ratio
+        self._set_curve(selector, dict(sorted(curve.items())))
+
+    def find_alike_ratio(self) -> Work[None]:
+        """Comes after the ratios. If no blend keeps the answers on look-alike passages, it ends at 1: exact prefill."""
+        planner, left = self._runtime.planner, [group for group in self._groups if group.alike]
+        for ratio in _ALIKE_RATIOS:
+            planner.profile = planner.profile.model_copy(update={"alike_ratio": float(ratio)})
+            while left and ratio < 1 and (yield from self._measure(left[0], "passages", f"alike ratio {ratio}")) <= 1:
+                left.pop(0)
+            if not left:
+                return
+
+    def _set_curve(self, selector: SelectorName, curve: dict[int, float]) -> None:
+        profile = self._runtime.planner.profile
+        self._runtime.planner.profile = profile.model_copy(update={"ratios": profile.ratios | {selector: curve}})
+
+    def _measure_at(self, group: Group, selector: SelectorName, ratio: float) -> Work[float]:
+        self._set_curve(selector, {1: ratio})
+        return self._measure(group, selector, f"{selector} at {ratio}")
+
+    def _measure(self, group: Group, selector: SelectorName, setting: str) -> Work[float]:
+        """As a share of the budget. KL counts with its standard error."""
+        is_labelled = (self._is_thorough or group.alike) and any(one.answers for one in group.questions.values())
+        trials = yield from self._trials(group, selector, labelled=is_labelled)
+        tally = Tally.of(
+            (question.is_met_by(self._laboratory.full_answer(case)), question.is_met_by(trial.answer))
+            for (case, question), trial in zip(group.questions.items(), trials, strict=False)
+            if is_labelled
+        )
+        kls = [trial.kl for trial in trials]
+        kl, error = statistics.fmean(kls), metrics.standard_error(kls)
+        figures = f"KL {kl:.4f}, standard error {error:.4f}"
+        figures += f", {tally.blend} right answers to full prefill's {tally.full}" * is_labelled
+        log.info("%s: %s: %s, %s questions", group.name, setting, figures, len(trials))
+        share = (kl + error) / max(self._budget, 1e-9)
+        return max(share, _NEAR) if excess(kl + error, self._budget, tally, alike=group.alike) else min(share, 1)
+
+    def _trials(self, group: Group, selector: SelectorName, *, labelled: bool) -> Work[list[Trial]]:
+        """It stops once KL alone has decided against the setting."""
+        cases, settings, trials = group.cases, BlendSettings("blend", None, selector), list[Trial]()
+        for first in range(0, len(cases), _AT_ONCE):
+            some = cases[first : first + _AT_ONCE]
+            trials += yield from self._laboratory.trials.get(self._runtime, some, settings, with_answer=labelled)
+            kls = [trial.kl for trial in trials]
+            is_clearly_over = statistics.fmean(kls) - metrics.standard_error(kls) > self._budget
+            if not (group.alike and labelled) and (is_clearly_over or sum(kls) > self._budget * len(cases)):
+                break
+        return trials

@@ -1,0 +1,115 @@
+"""Calibration's search for remedies: each step tries settings on the questions, and keeps the best in the profile."""
+
+import logging
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from blender.engine.runtime import Runtime
+from blender.evaluation import metrics
+from blender.evaluation.layers import layer_merits
+from blender.evaluation.trial import Case
+from blender.method.probe import seeing_layers
+from blender.profile import Correction, Edges
+from blender.settings import BlendSettings, SelectorName
+from blender.work import Work
+from service.measure.calibration.effort import Effort
+from service.measure.calibration.groups import SPOT_CHECKS, Group, ordinary
+from service.measure.calibration.ratios import FIRST_GUESS
+from service.measure.evaluation.laboratory import Laboratory
+
+_SCORING_LAYERS = 3
+_INT8_SHARE_OF_BUDGET = 1 / 3
+_EDGES = (Edges(end=2), Edges(start=4, end=2))
+_PROBE_DEPTHS = (5 / 8, 3 / 4)
+_NOISE = 1e-3  # KL below this is the arithmetic's
+
+log = logging.getLogger(__name__)
+
+
+def _spread(cases: Sequence[Case], count: int) -> list[Case]:
+    count = min(count, len(cases))
+    return [cases[number * len(cases) // count] for number in range(count)]
+
+
+def _is_clearly_lower(kls: Sequence[float], others: Sequence[float]) -> bool:
+    """By more than a standard error, question by question. KL has a long tail, so its logarithms are compared."""
+    gains = [math.log((abs(other) + _NOISE) / (abs(kl) + _NOISE)) for kl, other in zip(kls, others, strict=True)]
+    return statistics.fmean(gains) > metrics.standard_error(gains)
+
+
+class RemedySearch:
+    """It leaves what it finds in the runtime's profile."""
+
+    def __init__(self, laboratory: Laboratory, runtime: Runtime, groups: Sequence[Group], effort: Effort) -> None:
+        self._laboratory, self._runtime, self._planner = laboratory, runtime, runtime.planner
+        self._ordinary, self._effort = ordinary(groups), effort
+
+    def _set(self, **fields: object) -> None:
+        self._planner.profile = self._planner.profile.model_copy(update=fields)
+
+    def decide_int8(self, budget: float, *, forced: bool) -> Work[None]:
+        shortest = min(self._ordinary, key=lambda group: group.tokens)
+        cases = _spread(shortest.cases, min(SPOT_CHECKS, self._effort.spot_checks // 2))
+        self._set(int8=self._runtime.model.int8, int8_attention=self._runtime.model.int8)
+        if self._runtime.model.int8 and not (yield from self._is_accurate(cases, budget)):
+            self._set(int8_attention=False)
+            self._set(int8=forced or (yield from self._is_accurate(cases, budget)))
+
+    def choose_remedies(self, correction: Correction) -> Work[None]:
+        """A remedy is kept if it clearly lowers KL. A quick search takes the correction untried, as all models gain."""
+        remedies: dict[str, Mapping[str, object]] = {}
+        if self._effort.is_thorough:
+            remedies["the correction"] = {"correction": correction}
+            remedies |= {f"the first {one.start} and last {one.end} tokens": {"edges": one} for one in _EDGES}
+        else:
+            self._set(correction=correction)
+        remedies["the shift"] = {"shift": True}
+        best = yield from self._spot_check("no further remedy")
+        for name, fields in remedies.items():
+            before = self._planner.profile
+            self._set(**fields)
+            if _is_clearly_lower(found := (yield from self._spot_check(f"with {name}")), best):
+                log.info("Keeping %s.", name)
+                best = found
+            else:
+                self._planner.profile = before
+
+    def shorten_probe(self) -> Work[None]:
+        """The probe leaves out its last layers, unless that clearly raises KL."""
+        whole = yield from self._spot_check("probing in every layer", "full-view")
+        for depth in _PROBE_DEPTHS:
+            self._set(probe_layers=(layers := math.ceil(self._runtime.model.geometry.layers * depth)))
+            if not _is_clearly_lower(whole, (yield from self._spot_check(f"probing in {layers} layers", "full-view"))):
+                return
+        self._set(probe_layers=None)
+
+    def _spot_check(self, label: str, selector: SelectorName | None = None) -> Work[list[float]]:
+        """KL at one low ratio, on some of the longest prompts."""
+        longest = max(group.length_class for group in self._ordinary)
+        cases = [case for group in self._ordinary if group.length_class == longest for case in group.cases]
+        selector = selector or self._effort.selectors[0]
+        self._set(ratios={selector: {1: FIRST_GUESS}})  # so that the search for ratios finds these trials done
+        kls = yield from self._kls(cases[: self._effort.spot_checks], BlendSettings("blend", None, selector))
+        self._set(ratios={})
+        log.info("At ratio %s, %s: KL %.4f", FIRST_GUESS, label, statistics.fmean(kls))
+        return kls
+
+    def rank_layers(self) -> Work[None]:
+        references, geometry, merits = self._laboratory.references, self._runtime.model.geometry, []
+        for case in (case for group in self._ordinary for case in _spread(group.cases, SPOT_CHECKS)):
+            merits.append((yield from layer_merits(self._runtime, case.prompt, references.get(case.prompt))).tolist())
+        means = [statistics.fmean(column) for column in zip(*merits, strict=True)]
+        ranking = sorted(seeing_layers(geometry, geometry.max_model_len), key=lambda layer: -means[layer])
+        log.info("Layers, best first: %s", ranking)
+        self._set(scoring_layers=tuple(sorted(ranking[:_SCORING_LAYERS])))
+
+    def _is_accurate(self, cases: Sequence[Case], budget: float) -> Work[bool]:
+        """Recomputing nearly everything leaves int8's own error."""
+        kls = yield from self._kls(cases, BlendSettings("blend", 0.95, "full-view"))
+        log.info("In int8: KL %.4f", statistics.fmean(kls))
+        return statistics.fmean(kls) + metrics.standard_error(kls) <= budget * _INT8_SHARE_OF_BUDGET
+
+    def _kls(self, cases: Sequence[Case], settings: BlendSettings) -> Work[list[float]]:
+        trials = yield from self._laboratory.trials.get(self._runtime, cases, settings, with_answer=False)
+        return [trial.kl for trial in trials]
