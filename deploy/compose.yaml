@@ -36,6 +36,7 @@ services:
     restart: unless-stopped
     volumes:
       - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - prometheus:/prometheus
 
   grafana:

@@ -11,6 +11,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import tiny
+from tests.support.rig import with_profile
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -51,6 +52,8 @@ def no_user_settings(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("KVBLEND_")]:
             patch.delenv(name)
         patch.setenv("KVBLEND_EMBEDDING_MODEL", "none")  # the tests of search ask for one
+        patch.setenv("KVBLEND_TUNE", "false")  # and those of tuning and audits ask for these
+        patch.setenv("KVBLEND_AUDIT_SHARE", "0")
         patch.setattr("storage.kv.disk._TRIAL_BYTES", 1 << 18)  # each of a thousand runtimes times the disk
         yield
 
@@ -66,5 +69,6 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama(model_folder):
-    return model_folder("llama")
+def llama(model_folder, no_user_settings):
+    """The user has a profile for it, so `auto` blends."""
+    return with_profile(model_folder("llama"))

@@ -21,7 +21,7 @@ from blender.settings import BlendSettings
 from blender.work import Work
 
 AUDITED_TOKENS = 512
-LIKELIEST = 32
+LIKELIEST = 128
 _MOST_WAITING = 32
 _OUTPUT_ROWS = 32
 

@@ -12,8 +12,8 @@ from blender.tokenizer.tokenizer import Tokenizer
 
 # Exact prefill disagrees clearly if it gives a token so much less probability than the blend did, and prefers another
 # by this factor. The first keeps out tokens that sampling or a grammar forced on both.
-_LESS_LIKELY = 0.25
-_PREFERRED = 2.0
+_LESS_LIKELY = 0.15
+_PREFERRED = 1.5
 
 _WORD = re.compile(rb"[\w\x80-\xff]+")
 

@@ -86,6 +86,17 @@ function forget() {
   $("#status").textContent = $("#scope").textContent = $("#warnings").textContent = "";
 }
 
+// Until the model has a profile, a blend here uses a ratio that nobody has measured.
+async function showTuning() {
+  const { profile, tuning } = await get("ready").catch(() => ({}));
+  const state = { tuning: `The model is being tuned (${tuning}).`, none: "The model has no profile." }[profile];
+  const wasShown = !$("#tuning").hidden;
+  if (profile) $("#tuning").hidden = !state;
+  if (state) $("#tuning").textContent = `${state} Requests are prefilled exactly, and a blend on this page is only a trial.`;
+  if (!profile || profile === "tuning") setTimeout(showTuning, 2000);
+  else if (wasShown) await showScope().catch(() => {});
+}
+
 async function connect() {
   forget();
   const own = listing;
@@ -200,3 +211,4 @@ $("#ratio").oninput = () => {
 $("#ratio").onchange = reporting(() => $("#question").value && askNow());
 $("#error button").onclick = () => alertOf("");
 reporting(connect)();
+showTuning();

@@ -1,5 +1,6 @@
 """The correction by position: how it is fitted, added and kept."""
 
+import functools
 import itertools
 import json
 
@@ -15,6 +16,7 @@ from blender.profile import Knots, Profile
 from blender.prompt import Span
 from blender.settings import BlendSettings, ModelSettings
 from blender.startup import build_model
+from blender.work import finish
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
@@ -73,7 +75,8 @@ def test_a_fitted_one_brings_every_familys_kv_nearer_to_stock_also_past_its_last
     rig.store()
     fitted = [rig.prompt(list(order)) for order in itertools.permutations(DOCUMENTS, 3)][::2]
     knots = regression.knots_up_to(max(len(prompt.context) for prompt in fitted))
-    correction = regression.solve(knots, (regression.measure(rig.runtime, prompt, knots) for prompt in fitted))
+    sums = (finish(regression.measure(rig.runtime, prompt, knots)) for prompt in fitted)
+    correction = regression.solve(knots, functools.reduce(regression.add_up, sums))
     longer = rig.prompt(DOCUMENTS)
     assert len(longer.context) > knots.position[-1] + 40
     true, errors = stock_pass(stock, longer.tokens)[1], []

@@ -13,12 +13,18 @@ from tests.support import tiny
 from tests.support.rig import Rig
 
 
+def trials_of(rig, cases, settings):
+    trials = {}
+    finish(run_trials(rig.runtime, cases, settings, lambda case, trial: trials.update({case: trial}) or ()))
+    return trials
+
+
 def test_kl_agreement_and_the_answer_match_a_step_by_step_run_against_stock(llama, tmp_path):
     rig, stock, settings = Rig(llama, tmp_path), tiny.load_stock(llama), BlendSettings("blend", 0.8)
     rig.store()
     prompt = rig.prompt()
     reference = References(tmp_path, "f", "float32", lambda: rig.model).get(prompt)
-    ((_, trial),) = run_trials(rig.runtime, [(Case(prompt), reference)], settings)
+    (trial,) = trials_of(rig, [(Case(prompt), reference)], settings).values()
 
     answer, start = tiny.stock_greedy(stock, prompt.tokens, 20), len(prompt.tokens)
     full = stock(torch.tensor([[*prompt.tokens, *answer[:-1]]])).logits[0, start - 1 :]
@@ -40,13 +46,13 @@ def test_one_prefill_serves_all_of_a_contexts_references_and_they_are_stocks(
     model_folder, tmp_path, variant, monkeypatch
 ):
     rig, lengths = Rig(model_folder(variant), tmp_path), []
-    monkeypatch.setattr(
-        "blender.evaluation.reference.extend",
-        lambda *given, **named: lengths.append(len(given[1])) or extend(*given, **named),
-    )
+    for module in ("blender.evaluation.reference", "blender.runner"):
+        monkeypatch.setattr(
+            f"{module}.extend", lambda *given, **named: lengths.append(len(given[1])) or extend(*given, **named)
+        )
     prompts, references = many_questions(rig, 18), References(tmp_path, "f", "float32", lambda: rig.model)
-    references.prepare(prompts)
-    assert sum(length > 150 for length in lengths) == 1
+    finish(references.prepare(prompts))
+    assert sum(lengths) == len(prompts[0].context) + sum(len(one.tokens) - len(one.context) for one in prompts)
     for prompt in prompts[::4] + prompts[-1:]:
         assert references.get(prompt).answer == tiny.stock_greedy(
             tiny.load_stock(model_folder(variant)), prompt.tokens, 32
@@ -62,13 +68,21 @@ def test_answers_decoded_in_batches_are_those_decoded_alone(llama, tmp_path, poo
     rig.store()
     references = References(tmp_path, "f", "float32", lambda: rig.model)
     cases = [(Case(prompt), references.get(prompt)) for prompt in many_questions(rig, 11)]
-    trials = dict(run_trials(rig.runtime, cases, settings))
+    trials = trials_of(rig, cases, settings)
     assert rig.runtime.pool.free == rig.runtime.pool.blocks
     for case, _ in cases:
         prefill = rig.prefill(case.prompt, settings)
         with prefill.cache:
             alone, _ = greedy(rig.model, prefill.cache, len(case.prompt.tokens), prefill.logits, 32)
         assert trials[case].answer == rig.model.tokenizer.decode(alone)
+
+
+def test_a_reference_that_keeps_only_the_likeliest_tokens_gives_a_little_less_kl(llama, tmp_path):
+    rig, settings = Rig(llama, tmp_path), BlendSettings("blend", 0.3)
+    rig.store()
+    cases = (References(tmp_path, "f", "float32", lambda: rig.model, count).get(rig.prompt()) for count in (None, 500))
+    whole, pooled = (trials_of(rig, [(Case(rig.prompt()), one)], settings).popitem()[1].kl for one in cases)
+    assert 0.8 * whole < pooled <= whole
 
 
 def test_a_kept_reference_needs_no_model(llama, tmp_path):

@@ -4,8 +4,9 @@ import pytest
 
 from blender.errors import ModelError
 from blender.method.costs import Rates
-from blender.method.policy import PromptSize, choose_plan
+from blender.method.policy import PromptSize, choose_plan, why_unsafe
 from blender.profile import Profile, find_profile, user_profile_path
+from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
 
 PROFILE = Profile(
@@ -70,10 +71,32 @@ def test_the_ratio_follows_the_context_length(tokens, ratio):
     assert PROFILE.ratio("full-view", tokens) == ratio
 
 
-def test_a_model_without_a_profile_gets_cautious_defaults_and_a_log_line(caplog):
+def test_a_model_without_a_profile_gets_cautious_settings_for_a_request_that_insists():
     profile = find_profile("stranger", "0" * 64, 2, None)
     assert (profile.ratio("full-view", 4000), profile.int8, profile.scoring_layers) == (0.5, False, (1,))
-    assert "stranger has no profile" in caplog.text
+    assert profile.source == "none"
+
+
+@pytest.mark.parametrize(
+    ("ratios", "settings", "cause"),
+    [
+        ({}, BlendSettings(), "has not been measured on this model"),
+        ({}, BlendSettings(ratio=0.2), None),
+        ({}, BlendSettings("blend"), None),
+        ({"passages": {1: 0.1}}, BlendSettings(), None),
+        ({"passages": {1: 0.1}}, BlendSettings(selector="digest"), "selector digest has not been measured"),
+        ({"passages": {1: 1.0}}, BlendSettings(), "No blend met"),
+    ],
+)
+def test_auto_blends_only_with_settings_that_were_measured(ratios, settings, cause):
+    found = why_unsafe(Prompt((1, 2)), settings, PROFILE.model_copy(update={"ratios": ratios}))
+    assert cause in found if cause else found is None
+
+
+def test_a_slow_disk_does_not_bring_in_a_probe_that_was_not_measured():
+    profile = PROFILE.model_copy(update={"ratios": {"passages": {1: 0.2}}})
+    found = choose_plan(BlendSettings(), WORK, profile, Rates(0.03, 0.001, 0.0002, 70e6))
+    assert found is None or found.selector == "full-view"
 
 
 def test_the_users_own_profile_is_found_by_fingerprint():

@@ -16,6 +16,7 @@ from blender.profile import SparseSettings
 from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
+from blender.work import finish
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig, all_logits, built
 from tests.support.synthetic import on_disk
@@ -67,7 +68,7 @@ def test_the_plan_is_what_the_pool_holds_and_what_the_store_writes(model_folder,
     prompt, pool = rig.prompt(), rig.runtime.pool
     for _ in range(3):
         rig.prefill(prompt, BlendSettings("full")).cache.trim(len(prompt.tokens))
-    precompute(rig.runtime, prompt.scope, prompt.tokens[:300])
+    finish(precompute(rig.runtime, prompt.scope, [prompt.tokens[:300]]))
 
     sizes = {"tokens": (len(prompt.tokens),), "concurrency": (3,), "corpus_tokens": 300}
     plan = make_plan(Path(folder), Workload(**sizes, kv_dtype=kv_dtype, code_bits=bits))

@@ -38,7 +38,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def keyed(backends, endless_model, folder):  # noqa: F811
     keys = ["--api-key", "red:one", "--api-key", "blue:two", "--api-key", "three"]
-    with cluster(backends, endless_model, folder, *keys, "--spill-at", "3", "--dtype", "float32") as client:
+    with cluster(
+        backends, endless_model, folder, *keys, "--spill-at", "3", "--dtype", "float32", "--audit-share", "1"
+    ) as client:
         yield client
 
 
@@ -46,6 +48,16 @@ def keyed(backends, endless_model, folder):  # noqa: F811
 def client(keyed):
     test_safety.use(keyed, "three")
     return keyed
+
+
+def test_a_tenants_audits_are_listed_whichever_replica_made_them(client):
+    test_safety.use(client, "two")
+    before, documents = client.get("/v1/audits").json()["audits"], MANY[:6]
+    store(client, documents, collection="audited").raise_for_status()
+    for document in documents:
+        chat(client, documents=by_id([document]), collection="audited", blend=BLEND).raise_for_status()
+    until(lambda: client.get("/v1/audits").json()["audits"] >= before + len(documents))
+    assert {client.get("/v1/audits").json()["data"][0]["collection"] for _ in range(6)} == {"audited"}
 
 
 def answered(client):

@@ -1,11 +1,12 @@
 """The catalog in PostgreSQL beside the one in SQLite, and the commands on a cluster's store."""
 
 import json
+import logging
 import os
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
 
@@ -23,10 +24,11 @@ from storage.errors import NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
+from tests.service.test_tuning import few_questions, state, stranger  # noqa: F401
 from tests.storage.test_search import check_one_snapshot, check_vectors
 from tests.support.clusters import flags, objects
 from tests.support.commands import command, command_json, fresh_command
-from tests.support.servers import chat, serving, sources
+from tests.support.servers import chat, serving, sources, until
 from tests.support.synthetic import search
 
 pytestmark = pytest.mark.slow
@@ -258,3 +260,14 @@ def test_a_dump_of_the_schema_restores_the_catalog_with_its_objects(backends, ad
     subprocess.run([program("pg_restore"), f"--dbname={new.catalog}", tmp_path / "dump"], check=True)
     with closing(SharedCatalog(new, None)) as catalog:
         assert (search(catalog, document.text)[0].document_id, catalog.disk.holds(rows[0].key)) == (document.id, True)
+
+
+def test_one_server_tunes_for_all_and_gc_spares_the_profile(address, stranger, tmp_path, few_questions, caplog):  # noqa: F811
+    caplog.set_level(logging.INFO)
+    with ExitStack() as stack:
+        clients = [stack.enter_context(serving(stranger, tmp_path, "--tune", *flags(address))) for _ in range(2)]
+        until(lambda: [state(client) for client in clients] == ["tuned"] * 2)
+    assert caplog.text.count("Tuning, step 1 of") == 1
+    assert command_json("store", "gc", *flags(address))["removed_files"] == 0
+    with serving(stranger, tmp_path / "another machine", "--no-tune", *flags(address)) as client:
+        assert state(client) == "tuned"

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -139,7 +140,7 @@ def test_the_health_check_passes(client, inside):
     assert subprocess.run(instruction("HEALTHCHECK").partition(" CMD ")[2], shell=True, **inside).returncode == 0
 
 
-def test_every_metric_and_label_in_the_dashboard_exists(client):
+def test_every_metric_and_label_in_the_dashboard_and_the_alerts_exists(client):
     assert sources(chat(client, documents=["Never seen."])) == ["miss"]
     labels = {
         sample.name: set(sample.labels)
@@ -147,8 +148,9 @@ def test_every_metric_and_label_in_the_dashboard_exists(client):
         for sample in family.samples
     }
     panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
-    for target in (target for panel in panels for target in panel["targets"]):
-        used = set(re.findall(r"(?:by \(|\{\{)(\w+)", target["expr"] + target["legendFormat"]))
+    (group,) = yaml.safe_load((ROOT / "deploy/monitoring/alerts.yaml").read_text())["groups"]
+    for target in (*(target for panel in panels for target in panel["targets"]), *group["rules"]):
+        used = set(re.findall(r"(?:by \(|\{\{)(\w+)", target["expr"] + target.get("legendFormat", "")))
         names = re.findall(r"kvblend:\w+", target["expr"])
         assert names
         assert all(used <= labels[name] for name in names)

@@ -1,5 +1,6 @@
 """`eval`, `calibrate` and `bench`, run as commands on a tiny model."""
 
+import functools
 import itertools
 import json
 import re
@@ -8,16 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from blender.settings import ModelSettings
-from service.measure.calibration.ratios import first_that
+from blender.work import finish
+from service.measure.calibration.effort import THOROUGH
+from service.measure.calibration.ratios import smallest_ratio
 from service.measure.evaluation import fitting, records, tasks
 from service.measure.evaluation.budget import Tally, excess
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.settings import StoreSource, Study
+from service.measure.evaluation.questions import built_in_documents
+from service.measure.evaluation.settings import StoreSource
 from storage.errors import UserError
 from tests.support.commands import command, command_json
-from tests.support.rig import DOCUMENTS
+from tests.support.rig import DOCUMENTS, built
 from tests.support.servers import by_id, chat, serving, store
 
 ROWS = [
@@ -163,8 +166,9 @@ def test_calibrate_fits_on_a_store_says_how_long_it_takes_warns_and_resumes(llam
 
 def test_fitting_prompts_vary_in_length_and_system_prompt_and_hold_the_stores_text(llama, filled, tmp_path):
     source = StoreSource(filled[1], "default", "default", 8)
-    laboratory = Laboratory(Study((), 0, None, None, ModelSettings(llama), "float32", tmp_path, source))
-    prompts = fitting.fitting_prompts(laboratory, fitting.stored_documents(source), None, 0)
+    laboratory = Laboratory(built(llama), tmp_path, None, timed=False)
+    documents = (fitting.stored_documents(source), built_in_documents())
+    prompts = finish(fitting.fitting_prompts(laboratory, documents, 2048, THOROUGH.fitted_lengths))
     lengths = [len(prompt.tokens) for prompt in prompts]
     assert min(lengths) < 300 < 1800 < max(lengths) < 2048
     assert len({prompt.tokens[: prompt.prefix] for prompt in prompts}) > 4
@@ -172,25 +176,37 @@ def test_fitting_prompts_vary_in_length_and_system_prompt_and_hold_the_stores_te
     assert all(document.body in laboratory.model.tokenizer.decode(prompts[0].tokens) for document in DOCUMENTS)
 
 
-@pytest.mark.parametrize("count", [1, 2, 20])
-def test_the_ratio_search_finds_the_smallest_from_any_guess_and_stays_near_a_good_one(count):
-    for wanted, guess in itertools.product(range(count), repeat=2):
-        tried = []
+def searched(share_at, guess, near):
+    tried = []
 
-        def meets(ratio, tried=tried, wanted=wanted):
-            tried.append(ratio)
-            return ratio >= wanted
+    def measure(ratio):
+        tried.append(ratio)
+        yield None
+        return share_at(ratio)
 
-        assert first_that(meets, range(count), guess) == wanted
-        assert len(tried) == len(set(tried)) <= 9
-        assert guess != wanted or set(tried) <= {wanted - 1, wanted}
+    return finish(smallest_ratio(measure, 0, guess, near)), tried
+
+
+@pytest.mark.parametrize("power", [0.3, 0.7, 2])
+def test_the_ratio_search_finds_the_smallest_from_any_guess_and_a_quick_one_comes_near_in_few_tries(power):
+    for wanted, guess in itertools.product((0.03, 0.06, 0.15, 0.5, 0.9), (0.03, 0.06, 0.4, 1)):
+        share_at = functools.partial(lambda needed, ratio: (needed / ratio) ** power, wanted)
+        found, tried = searched(share_at, guess, 1)
+        assert (found, len(tried)) == (wanted, len(set(tried)))
+        found, tried = searched(share_at, guess, 1.25)
+        assert wanted <= found <= 1.7 * wanted
+        assert found in (*tried, 1)
+        assert len(tried) <= 7
+    assert searched(lambda _: 50, 0.06, 1.25) == (1, [0.06, 0.25, 0.9])
 
 
 def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(llama, questions, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     questions.write_text(JSONL.replace('"answers": ["the"], ', ""), encoding="utf-8")
     common = [questions, "--model", llama, "--dtype", "float32"]
-    profile = command_json("calibrate", *common, "--kl-budget", 0.05, "--limit", 4, cwd=tmp_path)["profile"]
+    profile = command_json("calibrate", *common, "--thorough", "--kl-budget", 0.05, "--limit", 4, cwd=tmp_path)[
+        "profile"
+    ]
     assert set(profile["ratios"]) == {"passages", "full-view", "digest"}
     assert "built-in look-alike text" in profile["calibration"]
     (ratio,) = profile["ratios"]["passages"].values()

@@ -6,9 +6,11 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from blender.loading.checkpoint import Checkpoint
 from blender.profile import CAUTIOUS_RATIO
+from storage.catalog.profiles import Profiles
 from storage.document import Document
-from tests.support.rig import DOCUMENTS
+from tests.support.rig import DOCUMENTS, half_profile
 from tests.support.servers import serving, store
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -130,3 +132,13 @@ def test_on_a_phone_it_searches_a_large_collection_and_says_what_went_wrong(page
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
     change("Question", "Still there?")
     expect_alert("cannot be reached")
+
+
+def test_the_page_says_how_far_tuning_has_come(page, model_folder, tmp_path):
+    model, profiles = model_folder("qwen3"), Profiles(tmp_path)
+    fingerprint = Checkpoint.load(model).origin
+    with profiles.claim(fingerprint), serving(model, tmp_path, "--tune") as client:
+        page.goto(str(client.base_url))
+        expect(page.locator("#tuning")).to_contain_text("being tuned (another server")
+        profiles.put(fingerprint, half_profile(model, fingerprint, 4).to_bytes())
+        expect(page.locator("#tuning")).to_be_hidden()

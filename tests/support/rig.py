@@ -1,6 +1,7 @@
 """A runtime on a tiny model, and prompts for it."""
 
 import functools
+from typing import get_args
 
 import torch
 import transformers
@@ -12,15 +13,16 @@ from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.loading.checkpoint import Checkpoint
 from blender.method.precompute import Precomputer
-from blender.profile import cautious_profile
+from blender.profile import cautious_profile, user_profile_path
 from blender.runner import extend
-from blender.settings import MemorySettings
+from blender.settings import MemorySettings, TokenSelectorName
 from blender.work import finish
 from service.measure.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog
 from storage.document import Document
+from storage.durable import write_atomically
 from storage.keys import Scope
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
@@ -40,6 +42,19 @@ def built(folder, target="compiled", dtype="float32", int8=False):
     return model
 
 
+def half_profile(name, fingerprint, layers):
+    """As if every selector had been measured, and needed half of the tokens."""
+    ratios = {selector: {1: 0.5} for selector in get_args(TokenSelectorName)}
+    return cautious_profile(name, fingerprint, layers).model_copy(update={"ratios": ratios, "source": "given"})
+
+
+def with_profile(folder):
+    checkpoint = Checkpoint.load(folder)
+    profile = half_profile(folder, checkpoint.origin, checkpoint.geometry.layers)
+    write_atomically(user_profile_path(checkpoint.origin), profile.to_bytes())
+    return folder
+
+
 class Rig:
     def __init__(
         self,
@@ -56,7 +71,7 @@ class Rig:
     ):
         self.model = model = built(folder, target, dtype, profile.get("int8", False))
         self.builder = PromptBuilder(model.tokenizer, model.geometry.max_model_len)
-        settings = cautious_profile(folder, model.fingerprint, model.geometry.layers).model_copy(update=profile)
+        settings = half_profile(folder, model.fingerprint, model.geometry.layers).model_copy(update=profile)
         segments = SegmentStore(Catalog(store).disk, memory, memory if "cuda" in target else None)
         self.runtime = Runtime.assemble(model, settings, segments, kv_dtype, pool or MemorySettings(32 << 20), recipe)
         self.runtime.prefiller.runner.budget = 64  # in place of one that depends on this machine's speed
@@ -69,7 +84,9 @@ class Rig:
 
     def store(self, documents=DOCUMENTS, scope=None):
         segments = [segment for document in documents for segment in self.builder.cut(document.body)]
-        return [precompute(self.runtime, scope or Scope(), segment.tokens) for segment in segments]
+        for segment in segments:
+            finish(precompute(self.runtime, scope or Scope(), [segment.tokens]))
+        return [self.runtime.segment_keys.key(scope or Scope(), segment.tokens) for segment in segments]
 
     def compute(self, tokens, recipe):
         segment_keys = SegmentKeys(self.model.fingerprint, self.model.geometry, recipe, "float32")

@@ -105,7 +105,8 @@ def metric(client, name, **labels):
 
 
 def until(condition):
-    for _ in range(2400):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
         if condition():
             return
         time.sleep(0.05)
