@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from blender.errors import ModelError
-from blender.settings import KL_BUDGET, SelectorName, TokenSelectorName
+from blender.settings import SelectorName, TokenSelectorName
 
 CAUTIOUS_RATIO = 0.5
 
@@ -126,7 +126,7 @@ class Profile(BaseModel):
     shift: bool = True
     edges: Edges = Edges()
     sparse: SparseSettings | None = None
-    kl_budget: Share = KL_BUDGET
+    kl_budget: Share = 0.012
     calibration: str = ""
     """What it was measured on, for the reader."""
     correction: Correction | None = None

@@ -15,7 +15,7 @@ Quantization = Literal["int8", "int4"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_KV_DTYPE: KVDtype = "int8"
 DEFAULT_SELECTOR: SelectorName = "passages"
-KL_BUDGET = 0.012
+KL_BUDGET = 0.02
 PROBES: tuple[TokenSelectorName, ...] = ("full-view", "digest")
 
 

@@ -45,16 +45,21 @@ def knots_up_to(tokens: int) -> Knots:
 
 def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
     """Runs an exact prefill beside the prompt's stored KV."""
-    sums: dict[int, Tensor] = {}
+    specs, device = runtime.model.geometry.specs, runtime.pool.device
+    sums = {  # made at once, or they would lie between the temporaries and keep their memory from being used again
+        layer: torch.zeros(spec.planes, spec.kv_heads, knots.vectors, spec.width, device=device)
+        for layer, spec in enumerate(specs)
+        if spec.has_kv
+    }
 
     def add(features: Tensor, layer: int, kv: Tensor) -> None:
-        sums[layer] = sums.get(layer, 0) + features.T @ kv.float()
+        sums[layer] += features.T @ kv.float()
 
     with BlockTable(runtime.pool) as cache:
         cache.reserve(0, length := len(prompt.tokens))
         with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), Leading(), cache) as context:
             features = as_matrix(*interpolation(knots, prompt.spans, length), knots.vectors) * context.stored[:, None]
-            features = features.to(cache.pool.device)
+            features = features.to(device)
             for start in range(0, length, SPARE_ROWS):
                 rows = slice(start, start + SPARE_ROWS)
                 yield from Runner().run(ObservedRows(cache, context.tokens[rows], start, partial(add, features[rows])))

@@ -15,6 +15,7 @@ from service.engine import EngineClient
 from service.measure.calibration.steps import Aim, Calibration, Step
 from service.measure.evaluation.laboratory import Laboratory
 from service.settings import ServerSettings
+from storage.allocator import release_freed_memory
 from storage.catalog.catalog import Catalog
 from storage.errors import StoreError
 
@@ -55,6 +56,7 @@ class Tuner:
             self._is_on = False
             return
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+        release_freed_memory()
         self._engine.thread.adopt(in_force(profile, self._model, has_int8=self._engine.info.has_int8))
         log.info("Tuned. The ratios by context length are %s.", profile.ratios)
 

@@ -83,7 +83,7 @@ def test_the_tokenizer_template_sampling_and_profile_come_with_the_file(wide, tm
         assert ours.tokenizer.encode(text, controls=controls) == theirs.encode(text, controls=controls)
     assert (ours.build().sampling.temperature, ours.build().stop_tokens) == (0.6, {1})
 
-    profile = cautious_profile(wide, origin.origin, 2).model_copy(update={"norms": origin.norms})
+    profile = cautious_profile(wide, origin.origin, 2).model_copy(update={"norms": origin.norms, "source": "given"})
     (tmp_path / "p.json").write_text(profile.model_dump_json())
     assert ours.profile(tmp_path / "p.json") == profile
     assert ours.fingerprint != origin.fingerprint

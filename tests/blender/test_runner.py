@@ -159,7 +159,7 @@ def test_a_decode_step_that_is_captured_once_gives_stock_logits_at_other_lengths
     with pytest.MonkeyPatch.context() as patch, Graph() as graph:
         for name in ("tolist", "numpy", "cpu"):
             patch.setattr(torch.Tensor, name, Mock(side_effect=AssertionError(f"{name} waits for the device")))
-        decoder.run(2)
+        finish(decoder.run(2))
     for lengths in ((64, 199), (130, 1)):
         wanted = load(*lengths)
         torch.testing.assert_close(graph.replay(), wanted, atol=2e-4, rtol=0)

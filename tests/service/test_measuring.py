@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from blender.work import finish
+from service.measure.calibration import fitting
 from service.measure.calibration.effort import THOROUGH
 from service.measure.calibration.ratios import smallest_ratio
-from service.measure.evaluation import fitting, records, tasks
+from service.measure.evaluation import records, tasks
 from service.measure.evaluation.budget import Tally, excess
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.question_files import read_questions

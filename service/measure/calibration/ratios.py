@@ -10,6 +10,7 @@ from functools import partial
 from blender.engine.runtime import Runtime
 from blender.evaluation import metrics
 from blender.evaluation.trial import Trial
+from blender.profile import CAUTIOUS_RATIO
 from blender.settings import BlendSettings, SelectorName
 from blender.work import Work
 from service.measure.calibration.effort import Effort
@@ -56,16 +57,20 @@ class RatioSearch:
         self._is_thorough, self._near = effort.is_thorough, 1 if effort.is_thorough else _NEAR
 
     def find_ratios(self, selector: SelectorName) -> Work[None]:
-        """The longest prompts go first, and their ratio is the first guess at the next ones'."""
+        """The longest prompts go first, and their ratio gives the first guess at the next ones'.
+
+        A quick search has too few questions to go below the usual ratio, or below that of longer prompts.
+        """
         curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.planner.profile
         for length_class in sorted({group.length_class for group in groups}, reverse=True):
-            own, ratio = [group for group in groups if group.length_class == length_class], 0.0
+            own = [group for group in groups if group.length_class == length_class]
+            ratio = 0.0 if self._is_thorough else max([FIRST_GUESS, *curve.values()])
             length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
             guess = before.ratio(selector, length) if before.has_measured(selector) else FIRST_GUESS
-            guess = curve[min(curve)] * math.sqrt(min(curve) / length) if curve else guess
-            for group in own:
+            guess = min(curve[min(curve)] * math.sqrt(min(curve) / length), CAUTIOUS_RATIO) if curve else guess
+            for number, group in enumerate(own):
                 measure = partial(self._measure_at, group, selector)
-                ratio = yield from smallest_ratio(measure, ratio, ratio or guess, self._near)
+                ratio = yield from smallest_ratio(measure, ratio, ratio if number else guess, self._near)
             curve[length] = ratio
         self._set_curve(selector, dict(sorted(curve.items())))
 

@@ -20,6 +20,7 @@ from service.measure.calibration.remedies import RemedySearch
 from service.measure.evaluation import records
 from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.questions import Question, built_in_documents, built_in_questions
+from storage.allocator import release_freed_memory
 from storage.document import Document
 from storage.errors import UserError
 
@@ -78,6 +79,7 @@ class Calibration:
         for number, (doing, work) in enumerate(steps.items(), 1):
             report(Step(number, len(steps), doing))
             yield from work()
+            release_freed_memory()
         if all(ratio == 1 for curve in runtime.planner.profile.ratios.values() for ratio in curve.values()):
             log.warning("No blend meets the budget on this model, so `auto` stays exact.")
         sources = ", ".join(f"{len(group.cases)} questions of {group.name}" for group in self.groups)
