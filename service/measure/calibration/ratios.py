@@ -59,15 +59,15 @@ class RatioSearch:
     def find_ratios(self, selector: SelectorName) -> Work[None]:
         """The longest prompts go first, and their ratio gives the first guess at the next ones'.
 
-        A quick search has too few questions to go below the usual ratio, or below that of longer prompts.
+        A quick search has too few questions to go below the usual ratio, or for shorter prompts below that guess.
         """
         curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.planner.profile
         for length_class in sorted({group.length_class for group in groups}, reverse=True):
             own = [group for group in groups if group.length_class == length_class]
-            ratio = 0.0 if self._is_thorough else max([FIRST_GUESS, *curve.values()])
             length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
             guess = before.ratio(selector, length) if before.has_measured(selector) else FIRST_GUESS
             guess = min(curve[min(curve)] * math.sqrt(min(curve) / length), CAUTIOUS_RATIO) if curve else guess
+            ratio = 0.0 if self._is_thorough else max(guess, *curve.values()) if curve else FIRST_GUESS
             for number, group in enumerate(own):
                 measure = partial(self._measure_at, group, selector)
                 ratio = yield from smallest_ratio(measure, ratio, ratio if number else guess, self._near)
