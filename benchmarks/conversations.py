@@ -27,7 +27,7 @@ from blender.evaluation.reference import ANSWER_TOKENS, Reference, References
 from blender.evaluation.trial import follow, precompute_all
 from blender.loading.checkpoint import Checkpoint
 from blender.prompt import Prompt
-from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, ModelSettings
+from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
@@ -156,7 +156,7 @@ def quality(
     )
     contexts = _contexts(file, built.tokenizer)
     with closing(Catalog(cache)) as catalog:
-        runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), DEFAULT_KV_DTYPE)
+        runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), profile.kv_dtype)
         for own in form or Form:
             talks = [_conversation(contexts, own, number) for number in range(conversations)]
             prompts: list[list[Prompt]] = [[] for _ in talks]

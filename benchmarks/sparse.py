@@ -36,7 +36,7 @@ from blender.models.model import Model
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
 from blender.runner import extend
-from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_MODEL, BlendSettings, ModelSettings
+from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
 from blender.work import finish
 from service.measure.evaluation.question_files import read_questions
@@ -106,7 +106,7 @@ def quality(
     built, profile = build_model(Checkpoint.load(model), ModelSettings(model))
     builder, kls, agreed, masses = PromptBuilder(built.tokenizer, built.geometry.max_model_len), [], [], list[float]()
     with closing(Catalog(cache)) as catalog:
-        runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), DEFAULT_KV_DTYPE)
+        runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), profile.kv_dtype)
         for _, prompt in zip(range(limit), long_prompts(read_questions(file, skip), tokens, builder), strict=False):
             finish(precompute_all(runtime, prompt))
             prefill, start = finish(runtime.prefiller.prefill(prompt, BlendSettings("blend"))), len(prompt.tokens)

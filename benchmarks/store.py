@@ -64,10 +64,15 @@ def rate(file: Path | None = None, model: str = DEFAULT_MODEL, rounds: int = 4, 
     tokens, seconds = 0, dict.fromkeys(["precompute", "bare prefill", "stock transformers"], 0.0)
     with tempfile.TemporaryDirectory(dir=".") as folder, closing(Catalog(Path(folder))) as catalog:
         target = LocalTarget(catalog, ModelSettings(model), Scope(), "bench")
-        target.store([Document("This computes the lead-in.", "first")], lambda _: None)
+
+        def store(some: list[Document]) -> None:
+            target.store(some)
+            target.fill(some, lambda _: None)
+
+        store([Document("This computes the lead-in.", "first")])
         stock.time([0] * 64, 1)
         for group in (documents[at * each : (at + 1) * each] for at in range(rounds)):
-            seconds["precompute"] += _seconds(partial(target.store, group, lambda _: None))
+            seconds["precompute"] += _seconds(partial(store, group))
             for segment in (found.tokens for document in group for found in target.writer.prompts.cut(document)):
                 seconds["bare prefill"] += _seconds(
                     partial(finish, extend(BlockTable.alone(bare, len(segment)), segment, 0))

@@ -1,12 +1,14 @@
 """Self-tuning and audits on a real server: what they take, how they delay requests, and what audits catch."""
 
 import json
+import os
 import random
+import signal
 import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,10 +30,10 @@ app = typer.Typer(add_completion=False)
 
 class Server:
     def __init__(self, client: httpx.Client, pid: int, store: Path) -> None:
-        self.client, self.folder, self._status = client, store, Path(f"/proc/{pid}/status")
+        self.client, self.pid, self.folder = client, pid, store
 
     def megabytes(self, figure: str = "VmRSS") -> int:
-        return int(self._status.read_text().partition(f"{figure}:")[2].split()[0]) >> 10
+        return int(Path(f"/proc/{self.pid}/status").read_text().partition(f"{figure}:")[2].split()[0]) >> 10
 
     def get(self, path: str) -> Json:
         found: Json = self.client.get(path).raise_for_status().json()
@@ -68,13 +70,14 @@ def _serving(model: str, *options: str) -> Iterator[Server]:
             yield Server(client, server.process.pid, Path(store))
 
 
-def _paced(measure: Callable[[], float], count: int) -> float:
-    """The median of so many."""
-    found = []
-    for _ in range(count):
+def _timed_alone(server: Server, other: Server, question: Question, ratio: float) -> float:
+    """The other is stopped meanwhile, so that the two can take turns on one machine."""
+    os.kill(other.pid, signal.SIGSTOP)
+    try:
         time.sleep(random.uniform(*_PAUSE_SECONDS))
-        found.append(measure())
-    return statistics.median(found)
+        return server.first_token(question, mode="blend", ratio=ratio)
+    finally:
+        os.kill(other.pid, signal.SIGCONT)
 
 
 @app.command()
@@ -97,18 +100,17 @@ def tune(file: Path, model: str, out: Path | None = None) -> None:
 @app.command()
 def delay(file: Path, model: str = DEFAULT_MODEL, ratio: float = 0.06, repeats: int = 12) -> None:
     """A blend's first token on a server that tunes, or with a profile audits, and on one that does neither."""
-    (question,), seconds = read_questions(file, 0, 1), {}
+    (question,) = read_questions(file, 0, 1)
     with _serving(model, "--no-tune", "--audit-share", "0") as idle:
-        spare = ["--audit-share", "0"] if idle.get("/ready")["profile"] == "none" else ["--audit-share", "1"]
-        idle.store([question])
-        times = [_paced(lambda: idle.first_token(question, mode="blend", ratio=ratio), repeats // 2)]
-        with _serving(model, *spare) as busy:
-            busy.store([question])
-            seconds["busy"] = _paced(lambda: busy.first_token(question, mode="blend", ratio=ratio), repeats)
+        share = "0" if idle.get("/ready")["profile"] == "none" else "1"
+        with _serving(model, "--audit-share", share) as busy:
+            for server in (busy, idle):
+                server.store([question])
+            turns = [(busy, idle), (idle, busy)]
+            _, *pairs = [[_timed_alone(*turn, question, ratio) for turn in turns] for _ in range(repeats + 1)]
             added = busy.megabytes("VmHWM") - idle.megabytes("VmHWM")
-        times.append(_paced(lambda: idle.first_token(question, mode="blend", ratio=ratio), repeats // 2))
-    seconds["idle"] = statistics.fmean(times)
-    print(json.dumps(seconds | {"later_by": seconds["busy"] / seconds["idle"] - 1, "added_megabytes": added}))
+    later = statistics.median(with_work / without for with_work, without in pairs) - 1
+    print(json.dumps({"seconds": pairs, "later_by": later, "added_megabytes": added}))
 
 
 @app.command()
@@ -122,7 +124,7 @@ def audit(file: Path, model: str = DEFAULT_MODEL, selector: str | None = None, l
         server.store(questions)
         for number, question in enumerate(questions):
             before, full = server.get("/v1/audits"), server.ask(question, mode="full")
-            served = server.ask(question, prefix_cache=False, **({"selector": selector} if selector else {}))
+            served = server.ask(question, prefix_cache=False, selector=selector)
             disagrees = False
             if served["blend"]["reused_tokens"]:
                 while (after := server.get("/v1/audits"))["audits"] == before["audits"]:

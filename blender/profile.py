@@ -123,6 +123,8 @@ class Profile(BaseModel):
     int8: bool = False
     int8_attention: bool = False
     """It counts only with `int8`."""
+    kv_dtype: Literal["int4", "int8"] = "int8"
+    """What a new store keeps KV in."""
     shift: bool = True
     edges: Edges = Edges()
     sparse: SparseSettings | None = None
@@ -131,6 +133,11 @@ class Profile(BaseModel):
     """What it was measured on, for the reader."""
     correction: Correction | None = None
     source: ProfileSource = Field("given", exclude=True)
+
+    @property
+    def arithmetic(self) -> dict[str, bool]:
+        """Of the rows that are blended or precomputed."""
+        return {"int8": self.int8, "int8_attention": self.int8 and self.int8_attention}
 
     def _curve_of(self, selector: SelectorName) -> SelectorName:
         return self.selector if selector == "passages" and selector not in self.ratios else selector

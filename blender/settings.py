@@ -9,11 +9,10 @@ Mode = Literal["auto", "blend", "full"]
 TokenSelectorName = Literal["full-view", "digest", "deviation", "leading"]
 SelectorName = Literal["passages", TokenSelectorName]
 ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
-KVDtype = Literal["int8", "float16", "bfloat16", "float32"]
+KVDtype = Literal["int4", "int8", "float16", "bfloat16", "float32"]
 Quantization = Literal["int8", "int4"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_KV_DTYPE: KVDtype = "int8"
 DEFAULT_SELECTOR: SelectorName = "passages"
 KL_BUDGET = 0.02
 PROBES: tuple[TokenSelectorName, ...] = ("full-view", "digest")

@@ -41,7 +41,9 @@ class CacheSpec:
         return self.source is None and not self.state_rows
 
     def row_bytes(self, dtype: str) -> int:
-        """An int8 row ends in its float32 scale."""
+        """A quantised row ends in its float32 scale. int4 packs 16 numbers at a time."""
+        if dtype == "int4":
+            return -(-self.width // 16) * 8 + SCALE_BYTES
         return self.width * ITEM_BYTES[dtype] + (SCALE_BYTES if dtype == "int8" else 0)
 
     def token_bytes(self, dtype: str) -> int:

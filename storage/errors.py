@@ -17,6 +17,10 @@ class StoreFullError(StoreError):
     """There is no room left on the store's disk, or under its cap."""
 
 
+class DoesNotFitError(StoreFullError):
+    """A write was not begun, since evicting all that it may would not make room for it."""
+
+
 class NoStoreError(StoreError):
     """A command that needs a store was pointed at none."""
 

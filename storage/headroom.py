@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 JOURNAL = "journal"
+DEFAULT_MAX_SIZE = 20 * 10**9
 _LARGEST_MARGIN, _LARGEST_RESERVE, _RESERVE_STEP = 256 << 20, 64 << 20, 1 << 20
 
 

@@ -13,7 +13,9 @@ from blender.kvcache.loader import Loader
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
+from blender.kvcache.stored_form import StoredForm
 from blender.method.costs import Rates, measure_rates
+from blender.method.forms import stored_form
 from blender.method.planner import Planner
 from blender.method.precompute import Precomputer
 from blender.method.prefill import Prefiller
@@ -81,26 +83,37 @@ class Runtime:
         sparsity = Sparsity(model, profile.sparse) if profile.sparse else None
         config = KVCacheConfig(model, torch.int8 if memory.int8_pool else None, sparsity.codes if sparsity else Codes())
         pool = make_pool(config, memory.pool_size, max_model_len, store.room_beside_pool)
-        warm_up(pool, profile, getattr(torch, kv_dtype))
+        warm_up(pool, profile, form := stored_form(model, kv_dtype))
         rates = measure_rates(model, read_rate(store.disk.root))
-        runtime = cls._around(PrefixCache(pool, memory.prefix_cache_size), profile, store, keys, rates, max_model_len)
-        runtime.precomputer.check_dtype()
-        return replace(runtime, sparsity=sparsity)
+        runtime = cls._around(PrefixCache(pool, memory.prefix_cache_size), profile, store, keys, rates, form)
+        return replace(runtime, sparsity=sparsity, max_model_len=max_model_len)
 
     @classmethod
     def _around(
-        cls, prefixes: PrefixCache, profile: Profile, store: SegmentStore, keys: SegmentKeys, rates: Rates, window: int
+        cls,
+        prefixes: PrefixCache,
+        profile: Profile,
+        store: SegmentStore,
+        keys: SegmentKeys,
+        rates: Rates,
+        form: StoredForm,
     ) -> Self:
         pool, model = prefixes.pool, prefixes.pool.config.model
         planner = Planner(model, profile, store, keys, prefixes, rates)
-        prefiller = Prefiller(planner, Loader(store, keys, model), store, prefixes)
-        return cls(model, store, keys, pool, prefixes, Precomputer(model, keys), planner, prefiller, None, window)
+        prefiller = Prefiller(planner, Loader(store, keys, model), store, prefixes, form)
+        precomputer, window = Precomputer(form, keys, profile), model.geometry.max_model_len
+        return cls(model, store, keys, pool, prefixes, precomputer, planner, prefiller, None, window)
 
     def beside(self, store: SegmentStore, tokens: int) -> Self:
         """One that shares only the model, with a pool for so many tokens."""
         config, planner = KVCacheConfig(self.model), self.planner
         prefixes = PrefixCache(Pool(config, config.blocks_to_hold(tokens)), None)
-        return self._around(prefixes, planner.profile, store, self.segment_keys, replace(planner.rates), self.longest)
+        return self._around(
+            prefixes, planner.profile, store, self.segment_keys, replace(planner.rates), self.precomputer.form
+        )
+
+    def adopt(self, profile: Profile) -> None:
+        self.planner.profile = self.precomputer.profile = profile
 
     @property
     def longest(self) -> int:

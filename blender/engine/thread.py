@@ -148,7 +148,7 @@ class Engine:
 
     def adopt(self, profile: Profile) -> None:
         """It holds from the next prefill on."""
-        self._messages.put(lambda: setattr(self._runtime.planner, "profile", profile))
+        self._messages.put(lambda: self._runtime.adopt(profile))
 
     def interject(self, work: Work[T]) -> Future[T]:
         """For short work that a query waits for. It runs whole, between two steps."""

@@ -14,7 +14,6 @@ from blender.profile import Correction, Knots
 from blender.prompt import Prompt
 from blender.runner import SPARE_ROWS, ObservedRows, Runner
 from blender.work import Work
-from storage.kv.quantization import decode
 
 _FIRST_POSITIONS = (25, 100, 250, 500)
 _POSITION_STEP = 1.5
@@ -66,7 +65,7 @@ def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
             features = features[context.stored]
             for layer in sums:
                 yield context.pending_layer(layer)
-                add(-features, layer, decode(context.stored_kv(layer)))
+                add(-features, layer, context.form.decode(layer, context.stored_kv(layer)))
     return {str(layer): own.cpu() for layer, own in sums.items()} | {"gram": (features.T @ features).cpu()}
 
 

@@ -16,7 +16,7 @@ from blender.kvcache.pool import KVCacheConfig
 from blender.loading.random_weights import random_checkpoint
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
-from blender.settings import DEFAULT_KV_DTYPE, BlendSettings, MemorySettings, ModelSettings
+from blender.settings import BlendSettings, MemorySettings, ModelSettings
 from blender.startup import build_model
 from blender.work import finish
 from storage.catalog.catalog import Catalog
@@ -51,7 +51,7 @@ class ShapeRace:
 
         def runtime(host: int, gpu: int) -> Runtime:
             store = SegmentStore(catalog.disk, host, gpu if on_gpu else None)
-            return Runtime.assemble(self.model, profile, store, settings.kv_dtype or DEFAULT_KV_DTYPE, memory)
+            return Runtime.assemble(self.model, profile, store, settings.kv_dtype or profile.kv_dtype, memory)
 
         self._cold = runtime(0, 0)
         self.contenders: dict[str, Callable[[Prompt], Time]] = {

@@ -173,11 +173,13 @@ class Kernels(Protocol):
         slots: Tensor,
         rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
+        channels: Tensor | None = None,
     ) -> None:
         """Writes source: [planes, heads, tokens, width] to target: [blocks, planes, heads, size, width].
 
         A token goes to block `slot // size`, at `slot % size`. It is shifted, and then plane 0 is rotated to its
-        position. Either tensor may be int8, and strided in all but its last dimension.
+        position. Either tensor may be int8, and strided in all but its last dimension. With `channels` the source
+        is as `int4.pack` gave it.
         """
 
     def attend(

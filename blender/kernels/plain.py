@@ -24,6 +24,7 @@ from blender.kernels.interface import (
     Shift,
 )
 from blender.specs import BLOCK_TOKENS
+from storage.kv.int4 import unpack
 from storage.kv.quantization import decode, encode
 
 _TILE_ROWS = 128
@@ -93,8 +94,9 @@ class PlainKernels:
         slots: Tensor,
         rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
+        channels: Tensor | None = None,
     ) -> None:
-        rows = decode(source).to(torch.float32, copy=True)
+        rows = decode(source).to(torch.float32, copy=True) if channels is None else unpack(source, channels)
         if shift:
             for indices, weights in zip(shift.indices.T, shift.weights.T, strict=True):
                 rows.addcmul_(shift.table[:, :, indices], weights[:, None])

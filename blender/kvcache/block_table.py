@@ -28,12 +28,19 @@ class SlotMapping:
         return SlotMapping(self.positions[tokens], tuple(slots[tokens] for slots in self.slots))
 
 
-def store_kv(pool: Pool, layer: int, kv: Tensor, slot_mapping: SlotMapping, shift: Shift | None = None) -> None:
+def store_kv(
+    pool: Pool,
+    layer: int,
+    kv: Tensor,
+    slot_mapping: SlotMapping,
+    shift: Shift | None = None,
+    channels: Tensor | None = None,
+) -> None:
     """kv: [planes, kv_heads, tokens, width], free of position. It may have the keys' plane alone."""
     model, pages = pool.config.model, pool.pages[layer]
     rotation, slots = model.layers[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
     target = pages if kv.shape[0] == pages.shape[1] else pages[:, :1]
-    model.kernels.store_kv(kv, target, slots, (rotation, slot_mapping.positions) if rotation else None, shift)
+    model.kernels.store_kv(kv, target, slots, (rotation, slot_mapping.positions) if rotation else None, shift, channels)
 
 
 def continuable(config: KVCacheConfig, blocks: np.ndarray, tokens: int) -> int:
@@ -141,8 +148,15 @@ class BlockTable:
         on_device, *slots = torch.from_numpy(found).contiguous().to(self.pool.device).unbind()
         return SlotMapping(on_device, tuple(slots))
 
-    def store_kv(self, layer: int, kv: Tensor, slot_mapping: SlotMapping, shift: Shift | None = None) -> None:
-        store_kv(self.pool, layer, kv, slot_mapping, shift)
+    def store_kv(
+        self,
+        layer: int,
+        kv: Tensor,
+        slot_mapping: SlotMapping,
+        shift: Shift | None = None,
+        channels: Tensor | None = None,
+    ) -> None:
+        store_kv(self.pool, layer, kv, slot_mapping, shift, channels)
 
     def state(self, layer: int, position: int) -> Tensor:
         """A view of a recurrent layer's state, if this is the last position that has gone into it."""

@@ -7,11 +7,10 @@ from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from importlib import resources
 
-import torch
-
 from blender.models.model import Geometry
 from blender.settings import KVDtype
-from storage.keys import Scope, segment_key
+from storage.keys import Scope, place_of, segment_key
+from storage.kv.quantization import dtype_of
 from storage.kv.segment import LayerShape, SegmentShape
 
 _shape = lru_cache(1024)(SegmentShape)  # a shape works out where its layers lie once
@@ -43,6 +42,8 @@ class SegmentKeys:
             for spec in geometry.specs[: geometry.cached_layers]
         )
         self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()
+        self.model = place_of(self.key(Scope(), ()))
+        """Stands for the model, the recipe and the dtype."""
 
     def key(self, scope: Scope, tokens: Sequence[int]) -> str:
         key = segment_key(self._fingerprint, self._recipe_hash, self.kv_dtype, scope, tokens)
@@ -50,4 +51,4 @@ class SegmentKeys:
 
     def shape(self, tokens: int) -> SegmentShape:
         digest = math.ceil(round(self.recipe.digest_share * tokens, 6))
-        return _shape(self._layers, tokens, digest, getattr(torch, self.kv_dtype))
+        return _shape(self._layers, tokens, digest, dtype_of(self.kv_dtype))

@@ -4,28 +4,49 @@ Qwen2 adds a bias to its keys that can be fifty times as large as the rest, and 
 int8 keys are stored without it.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor
 
+from blender.kernels.interface import Shift
+from blender.kvcache.block_table import BlockTable, SlotMapping
 from blender.models.model import Model
-from storage.kv.quantization import decode, encode, stored_width
+from storage.kv import int4
+from storage.kv.quantization import INT4, decode, encode, stored_width
 
 
-def to_stored(model: Model, layer: int, kv: Tensor, dtype: torch.dtype) -> Tensor:
-    """kv: [planes, kv_heads, tokens, width], free of position."""
-    if dtype != torch.int8:
-        return encode(kv, dtype)
-    if (bias := model.layers[layer].key_bias) is not None:
-        kv = torch.stack([kv[0] - bias, kv[1].float()])
-    stored = kv.new_empty((*kv.shape[:-1], stored_width(kv.shape[-1], dtype)), dtype=dtype)
-    model.kernels.store_kv(kv, stored[None], torch.arange(kv.shape[2], device=kv.device))  # one pass to `encode`'s six
-    return stored
+@dataclass(frozen=True)
+class StoredForm:
+    """KV is [planes, kv_heads, tokens, width], free of position. What is stored may have the keys' plane alone."""
 
+    model: Model
+    dtype: torch.dtype
+    channels: Mapping[int, Tensor] = field(default_factory=dict)
+    """For int4, each layer's `int4.channels_of`."""
 
-def from_stored(model: Model, layer: int, stored: Tensor) -> Tensor:
-    """What `store_kv` takes. `stored` may have the keys' plane alone."""
-    if (bias := model.layers[layer].key_bias) is None or stored.dtype != torch.int8:
+    def encode(self, layer: int, kv: Tensor) -> Tensor:
+        if self.dtype == INT4:
+            return int4.pack(kv, self.channels[layer])
+        if self.dtype != torch.int8:
+            return encode(kv, self.dtype)
+        if (bias := self._bias(layer)) is not None:
+            kv = torch.stack([kv[0] - bias, kv[1].float()])
+        stored = kv.new_empty((*kv.shape[:-1], stored_width(kv.shape[-1], self.dtype)), dtype=self.dtype)
+        slots = torch.arange(kv.shape[2], device=kv.device)
+        self.model.kernels.store_kv(kv, stored[None], slots)  # one pass to `encode`'s six
         return stored
-    kv = decode(stored)
-    kv[0] += bias
-    return kv
+
+    def decode(self, layer: int, stored: Tensor) -> Tensor:
+        kv = int4.unpack(stored, self.channels[layer]) if self.dtype == INT4 else decode(stored)
+        if (bias := self._bias(layer)) is not None:
+            kv[0] += bias
+        return kv
+
+    def place(self, cache: BlockTable, layer: int, stored: Tensor, slots: SlotMapping, shift: Shift | None) -> None:
+        stored = stored if self._bias(layer) is None else self.decode(layer, stored)
+        cache.store_kv(layer, stored, slots, shift, self.channels.get(layer))
+
+    def _bias(self, layer: int) -> Tensor | None:
+        return self.model.layers[layer].key_bias if self.dtype == torch.int8 else None

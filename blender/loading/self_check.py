@@ -11,7 +11,7 @@ from blender.errors import ModelError
 from blender.kernels.blocks import widen
 from blender.kvcache.block_table import BlockTable
 from blender.loading.weights import Weights
-from blender.method.precompute import trial_tokens
+from blender.method.forms import trial_tokens
 from blender.models.model import Geometry, Model
 from blender.runner import observe_kv
 from blender.tokenizer.tokenizer import Tokenizer

@@ -9,7 +9,6 @@ from blender.kernels.interface import Shift
 from blender.method.context import Context, ContextRows
 from blender.method.correction import as_matrix
 from blender.work import Work
-from storage.kv.quantization import decode
 
 # A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
 # The context's is drawn towards zero in the same way.
@@ -77,7 +76,8 @@ class _Shifter:
     def place(self, layer: int, fresh: Tensor) -> None:
         """fresh: [planes, kv_heads, rows, width], free of position."""
         stored = self._context.stored_kv(layer)
-        errors = fresh.index_select(2, self._among_rows).float() - decode(stored.index_select(2, self._among_stored))
+        sampled = self._context.form.decode(layer, stored.index_select(2, self._among_stored))
+        errors = fresh.index_select(2, self._among_rows).float() - sampled
         table = self._averaging @ errors
         if correction := self._context.correction(layer):
             table = torch.cat([table - self._mean_terms @ correction.table, correction.table], dim=2)

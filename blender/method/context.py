@@ -11,7 +11,7 @@ from torch import Tensor
 from blender.kernels.interface import Shift
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.staging import Staging
-from blender.kvcache.stored_form import from_stored
+from blender.kvcache.stored_form import StoredForm
 from blender.method.correction import interpolation, unpack
 from blender.method.digests import Digest, gather_digests
 from blender.profile import Profile
@@ -40,9 +40,11 @@ class Context:
         loading: Loading,
         staging: Staging,
         profile: Profile,
+        form: StoredForm,
         stale: np.ndarray,
     ) -> None:
         self.runner, self.prompt, self.cache, self.profile = runner, prompt, cache, profile
+        self.form = form
         self.model = model = cache.pool.config.model
         self._loading, self._staging = loading, staging
         self.tokens = torch.from_numpy(np.array(prompt.tokens))
@@ -79,8 +81,8 @@ class Context:
         return self.pending(*layer_parts(owner, planes or self.model.geometry.specs[owner].planes))
 
     def stored_kv(self, layer: int) -> Tensor:
-        """[planes, kv_heads, stored tokens, width], free of position. It may be int8."""
-        return from_stored(self.model, layer, self._staging.kv(layer))
+        """[planes, kv_heads, stored tokens, width], as `form` encodes it."""
+        return self._staging.kv(layer)
 
     def correction(self, layer: int) -> Shift | None:
         """What the profile adds to the stored tokens. Layer 0's KV does not depend on the context."""
@@ -93,15 +95,13 @@ class Context:
 
     def place_shifted(self, layer: int, stored: Tensor, shift: Shift | None) -> None:
         """`stored` is the layer's `stored_kv`."""
-        self.cache.store_kv(layer, stored, self._slot_mapping, shift)
+        self.form.place(self.cache, layer, stored, self._slot_mapping, shift)
         self._placed.add(layer)
 
     def place_keys(self, layer: int) -> None:
         if shift := self.correction(layer := self.model.geometry.owner(layer)):
             shift = Shift(shift.table[:1], shift.indices, shift.weights)
-        self.cache.store_kv(
-            layer, from_stored(self.model, layer, self._staging.kv(layer, 1)), self._slot_mapping, shift
-        )
+        self.form.place(self.cache, layer, self._staging.kv(layer, 1), self._slot_mapping, shift)
 
     def place_digests(self, layer: int) -> Tensor:
         """Returns [prompt tokens] on the device, true where a stored token is not in this layer's digests."""
@@ -109,7 +109,7 @@ class Context:
         if shift := self.correction(layer):
             shift = Shift(shift.table, shift.indices[digest.among_stored], shift.weights[digest.among_stored])
         slot_mapping = self._slot_mapping.of(digest.among_stored)
-        self.cache.store_kv(layer, from_stored(self.model, layer, digest.kv), slot_mapping, shift)
+        self.form.place(self.cache, layer, digest.kv, slot_mapping, shift)
         return digest.left_out
 
     @cached_property
@@ -123,8 +123,7 @@ class ContextRows(PrefillRows):
 
     def __init__(self, context: Context, taken: Tensor, positions: Tensor | None = None, outputs: int = 0) -> None:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand if elsewhere."""
-        self.context, profile = context, context.profile
-        options = {"int8": profile.int8, "int8_attention": profile.int8 and profile.int8_attention}
+        self.context, options = context, context.profile.arithmetic
         at = taken if positions is None else positions
         super().__init__(context.cache, context.tokens[taken], at, outputs, in_place=context.prompt.prefix, **options)
 

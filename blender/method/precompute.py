@@ -7,31 +7,21 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from blender.errors import ModelError
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.kvcache.segment_keys import SegmentKeys
-from blender.kvcache.stored_form import from_stored, to_stored
-from blender.models.model import Geometry, Model
-from blender.runner import PrefillRows, Runner, extend, observe_kv
+from blender.kvcache.stored_form import StoredForm
+from blender.profile import Profile
+from blender.runner import PrefillRows, Runner, extend
 from blender.specs import BLOCK_TOKENS
-from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import Work
-from storage.kv.quantization import decode
 from storage.kv.segment import SegmentKV, SegmentShape
 
 T = TypeVar("T")
 
 SEGMENT_TOKENS = 512
 _MOST_SEGMENTS = 8  # in a pass
-_TRIAL_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _ALWAYS_IN_DIGEST = 4
-_MOST_LOST = 0.25  # int8 loses a few hundredths
-
-
-def trial_tokens(tokenizer: Tokenizer, geometry: Geometry) -> Tensor:
-    """What the self-checks run."""
-    return torch.tensor(tokenizer.encode(_TRIAL_TEXT).ids[: geometry.max_model_len // 2])
 
 
 def in_passes(segments: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
@@ -49,9 +39,17 @@ def in_passes(segments: Iterable[T], length: Callable[[T], int]) -> Iterator[lis
 class _SegmentRows(PrefillRows):
     """A segment, and the instruction whose attention picks its digests."""
 
-    def __init__(self, cache: BlockTable, start: int, tokens: Sequence[int], shape: SegmentShape) -> None:
-        super().__init__(cache, torch.tensor(tokens), torch.arange(start, start + len(tokens)))
-        self._start, self._shape = start, shape
+    def __init__(
+        self,
+        cache: BlockTable,
+        start: int,
+        tokens: Sequence[int],
+        shape: SegmentShape,
+        form: StoredForm,
+        profile: Profile,
+    ) -> None:
+        super().__init__(cache, torch.tensor(tokens), torch.arange(start, start + len(tokens)), **profile.arithmetic)
+        self._start, self._shape, self._form = start, shape, form
         self._kv: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
@@ -59,7 +57,7 @@ class _SegmentRows(PrefillRows):
         queries, count = self.rotated(layer, queries), self._shape.tokens
         if kv is not None:
             peaks = self.scored_attention(layer, queries[:, count:].contiguous())[1][self._start : self._start + count]
-            self._kv[layer] = to_stored(self.model, layer, kv[:, :, :count], self._shape.dtype), peaks
+            self._kv[layer] = self._form.encode(layer, kv[:, :, :count]), peaks
         return self.attention(layer, queries) if layer < len(self._shape.layers) - 1 else self.stop()
 
     def segment(self) -> SegmentKV:
@@ -75,9 +73,10 @@ class _SegmentRows(PrefillRows):
 class Precomputer:
     """It has a small pool of its own, and computes one pass at a time."""
 
-    def __init__(self, model: Model, segment_keys: SegmentKeys) -> None:
-        self._model, self._segment_keys, self._recipe = model, segment_keys, segment_keys.recipe
-        self._instruction = model.tokenizer.encode(self._recipe.instruction).ids
+    def __init__(self, form: StoredForm, segment_keys: SegmentKeys, profile: Profile) -> None:
+        self.form, self.profile = form, profile
+        self._model, self._segment_keys, self._recipe = form.model, segment_keys, segment_keys.recipe
+        self._instruction = form.model.tokenizer.encode(self._recipe.instruction).ids
         self._behind_lead_in: tuple[BlockTable, int] | None = None
 
     def _run_lead_in(self, room: int = SEGMENT_TOKENS) -> Work[tuple[BlockTable, int]]:
@@ -95,21 +94,6 @@ class Precomputer:
             yield from extend(cache, tokens, 0, outputs=0)
         return cache, len(tokens)
 
-    def check_dtype(self) -> None:
-        """The self-check's part for the store. What all tokens have in common is no signal."""
-        model, dtype = self._model, self._segment_keys.kv_dtype
-
-        def check(layer: int, kv: Tensor) -> None:
-            kept = decode(from_stored(model, layer, to_stored(model, layer, kv, getattr(torch, dtype)))).float()
-            signal = (kv.float() - kv.float().mean(2, keepdim=True)).norm(dim=(1, 3)).clamp(min=1e-9)
-            if (lost := float(((kept - kv).norm(dim=(1, 3)) / signal).median(dim=1).values.max())) > _MOST_LOST:
-                raise ModelError(
-                    f"The model {model.name!r} fails its self-check: stored as {dtype}, its KV in layer {layer} loses "
-                    f"{lost:.0%} of its signal. Use --kv-dtype {'float16' if dtype == 'int8' else 'float32'}."
-                )
-
-        observe_kv(model, trial_tokens(model.tokenizer, model.geometry), check)
-
     def compute(self, *segments: Sequence[int]) -> Work[list[SegmentKV]]:
         """They are one of the groups that `in_passes` makes."""
         lead_in, start = self._behind_lead_in = self._behind_lead_in or (yield from self._run_lead_in())
@@ -117,8 +101,9 @@ class Precomputer:
             lead_in, start = yield from self._run_lead_in(total)
         with ExitStack() as stack:
             caches = [stack.enter_context(lead_in.fork(start)) for _ in segments]
+            shape = self._segment_keys.shape
             batch = [
-                _SegmentRows(cache, start, [*tokens, *self._instruction], self._segment_keys.shape(len(tokens)))
+                _SegmentRows(cache, start, [*tokens, *self._instruction], shape(len(tokens)), self.form, self.profile)
                 for cache, tokens in zip(caches, segments, strict=True)
             ]
             yield from Runner(total + len(batch) * len(self._instruction)).run(*batch)

@@ -13,6 +13,7 @@ from blender.kvcache.block_table import BlockTable
 from blender.kvcache.loader import Loader
 from blender.kvcache.moving import Move, no_positions
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
+from blender.kvcache.stored_form import StoredForm
 from blender.method.blend import blend
 from blender.method.context import Context
 from blender.method.planner import Plan, Planner, stored_positions
@@ -41,7 +42,10 @@ class Prefill:
 class Prefiller:
     """Use it from one thread. Several of its prefills may be under way."""
 
-    def __init__(self, planner: Planner, loader: Loader, store: SegmentStore, prefixes: PrefixCache) -> None:
+    def __init__(
+        self, planner: Planner, loader: Loader, store: SegmentStore, prefixes: PrefixCache, form: StoredForm
+    ) -> None:
+        self._form = form
         self._planner, self._loader, self._store, self._prefixes = planner, loader, store, prefixes
         self.runner = Runner(planner.rates.shared_rows)
 
@@ -161,7 +165,7 @@ class Prefiller:
         hits, stale = [lookup for lookup in lookups if lookup.stored], no_positions() if stale is None else stale
         with self._loader.load(hits, selector.first_parts()) as loading:
             staging = self._loader.stage(hits, loading)
-            yield Context(self.runner, prompt, cache, hits, loading, staging, self._planner.profile, stale)
+            yield Context(self.runner, prompt, cache, hits, loading, staging, self._planner.profile, self._form, stale)
             self._loader.finish(loading)
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)

@@ -71,9 +71,11 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     config, family = families.decoder_of(whole)
     kinds = families.layer_kinds(config, family)
     running = kinds + families.mtp_kinds(config, kinds) if workload.mtp else kinds
-    kv_dtype = workload.kv_dtype or workload.dtype
+    stored_dtype = workload.kv_dtype or workload.dtype
+    kv_dtype = workload.dtype if stored_dtype == "int4" else stored_dtype  # only the disk has int4
     rank = Rank(config, workload.dtype, kv_dtype, workload.indexer_dtype or kv_dtype, workload.code_bits)
     caches, on_device, on_disk = rank.caches(running), replace(rank, tp=workload.tp).caches(running), rank.caches(kinds)
+    on_disk = [replace(one, dtype=stored_dtype) if isinstance(one, AttentionCache) else one for one in on_disk]
     _refuse_idle_options(workload, caches)
 
     per_image = image_tokens(whole, workload.image_size) if workload.images else None
@@ -88,7 +90,7 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     weights, about_weights = _weights(config, file, workload)
     return MemoryPlan(
         model_type=config.values["model_type"],
-        kv_dtype=kv_dtype,
+        kv_dtype=stored_dtype,
         layers=[Layers(cache.kind, n, _window(cache), cache.page_bytes) for cache, n in Counter(caches).items()],
         requests=requests,
         tokens_per_image=per_image,

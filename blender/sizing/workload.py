@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from blender.settings import Quantization
+from blender.settings import KVDtype, Quantization
 from storage.errors import UserError
 
 FloatDtype = Literal["float32", "bfloat16", "float16"]
@@ -20,7 +20,7 @@ class Workload:
     concurrency: tuple[int, ...] = ()
     """A count for each length, or one total for all. Empty is one request of each."""
     dtype: FloatDtype = "bfloat16"
-    kv_dtype: CacheDtype | None = None
+    kv_dtype: KVDtype | None = None
     indexer_dtype: CacheDtype | None = None
     code_bits: int = 0
     tp: int = 1

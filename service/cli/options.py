@@ -134,7 +134,7 @@ Quantized = Annotated[Quantization | None, option("--quantization", "Keep a 16-b
 Device = Annotated[str, option("--device", "auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[ComputeDtype, option("--dtype", "What the model computes in.")]
 KvDtype = Annotated[
-    KVDtype | None, option("--kv-dtype", "How KV is kept. The default is the store's own, and int8 for a new one.")
+    KVDtype | None, option("--kv-dtype", "How KV is kept. The default is the store's own, or else the profile's.")
 ]
 Store = Annotated[Path, option("--store", "The folder for documents and their KV.")]
 MaxStoreSize = Annotated[

@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize
 
+from blender.settings import KVDtype
 from blender.sizing.plan import Layers, MemoryPlan, make_plan
 from blender.sizing.workload import RATIO, SEGMENT_TOKENS, CacheDtype, FloatDtype, Workload
 from service.cli import options
+from service.cli.amounts import CHARACTERS_A_TOKEN, duration, text_size
 from service.cli.options import option
 from storage.errors import UserError
+from storage.headroom import DEFAULT_MAX_SIZE
 
 _MOST = 10**15
 
@@ -29,7 +32,9 @@ def plan(
     ] = None,
     dtype: Annotated[FloatDtype, option("--dtype", "What the model computes in.")] = "bfloat16",
     quantization: options.Quantized = None,
-    kv_dtype: Annotated[CacheDtype | None, option("--kv-dtype", "How KV is kept. The default is --dtype.")] = None,
+    kv_dtype: Annotated[
+        KVDtype | None, option("--kv-dtype", "How KV is kept; int4 only on disk. The default is --dtype.")
+    ] = None,
     indexer_dtype: Annotated[
         CacheDtype | None, option("--indexer-dtype", "How a sparse indexer's keys are kept. The default is the KV's.")
     ] = None,
@@ -90,6 +95,17 @@ def _describe(layers: Layers) -> str:
     return f"{layers.count} {layers.kind}" + (f", window {layers.window:,}" if layers.window else "")
 
 
+def _what_fits(result: MemoryPlan, workload: Workload) -> str:
+    def amount(tokens: float) -> str:
+        taking = f", and takes {duration(tokens / workload.prefill_rate)} to compute" if workload.prefill_rate else ""
+        return f"{text_size(tokens * CHARACTERS_A_TOKEN)}{taking}"
+
+    fitting = DEFAULT_MAX_SIZE * workload.segment_tokens / result.segment_bytes
+    said = f"A store's default cap of {DEFAULT_MAX_SIZE / 1e9:g} GB holds the KV of about {amount(fitting)}."
+    said += f" The corpus is about {amount(workload.corpus_tokens)}." if workload.corpus_tokens else ""
+    return said if workload.prefill_rate else f"{said} --prefill-rate adds how long that takes."
+
+
 def _report(result: MemoryPlan, workload: Workload) -> str:
     here = sum(requests.count_per_device for requests in result.requests)
     rate = f"per second, to hide loading at ratio {workload.ratio or RATIO:g}"
@@ -120,6 +136,7 @@ def _report(result: MemoryPlan, workload: Workload) -> str:
             if size is not None:
                 lines.append(f"  {label:<52}{ByteSize(size).human_readable(separator=' '):>11}{size:>22,} B")
         lines.append("")
+    lines.append(_what_fits(result, workload))
     if result.tokens_per_image:
         lines.append(f"An image is {result.tokens_per_image:,} tokens.")
     return "\n".join(lines + result.notes)

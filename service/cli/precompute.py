@@ -13,6 +13,7 @@ import typer
 
 from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.cli import options
+from service.cli.amounts import duration, text_size
 from service.cli.options import option, printable
 from service.ingestion.batch.target import Target
 from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP, RaySettings
@@ -24,6 +25,7 @@ _FOR_RAY = ("ray_workers", "ray_address", "ray_cpus")
 _FOR_THE_MODEL = ("model", "quantization", "device", "dtype", "kv_dtype", "profile", "embedding_model")
 _FOR_A_STORE = ("store", "catalog", "object_store", "tenant", "max_store_size", "ray", *_FOR_RAY, *_FOR_THE_MODEL)
 _FOR_A_SERVER = ("url", "api_key")
+_SKIPPED_SHOWN = 20
 
 
 def precompute(
@@ -38,6 +40,8 @@ def precompute(
     cache_salt: options.CacheSalt = "",
     dry_run: Annotated[bool, option("--dry-run", "Estimate, and change nothing.")] = False,
     prune: Annotated[bool, option("--prune", "Delete documents whose files or rows have gone from the paths.")] = False,
+    kv: Annotated[bool, option("--kv/--no-kv", "Compute the KV that fits. Without, it is left to demand.")] = True,
+    watch: Annotated[bool, option("--watch", "Keep running, and sync the files that change.")] = False,
     id_prefix: Annotated[str, option("--id-prefix", "Put this before each id, to keep folders apart.")] = "",
     text_field: Annotated[str | None, option("--text-field", "The field or column with a row's text.")] = None,
     id_field: Annotated[str | None, option("--id-field", "The one with its id.")] = None,
@@ -62,8 +66,9 @@ def precompute(
     embedding_model: Annotated[str, option("--embedding-model", EMBEDDING_HELP)] = DEFAULT_EMBEDDING_MODEL,
     as_json: options.Json = False,
 ) -> None:
-    """Store the documents in files and folders, and precompute their KV. Run it again to resume or to update."""
-    from service.ingestion.batch.filling import Filling
+    """Index the documents in files and folders, and compute the KV that fits. Run it again to resume or update."""
+    from service.ingestion.batch import watching
+    from service.ingestion.batch.sync import Sync, SyncSettings
     from service.ingestion.readers.reading import Fields, read_corpus
 
     remote = _goes_to_a_server(context)
@@ -71,7 +76,12 @@ def precompute(
         options.need_cluster_extra("--ray", "ray")
     else:
         options.refuse(context, _FOR_RAY, "needs --ray")
-    corpus = read_corpus(paths, Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix))
+    if dry_run:
+        options.refuse(context, ["watch"], "changes the store, and --dry-run does not. Give one of them")
+    if not kv:
+        options.refuse(context, ["ray"], "computes KV, and --no-kv does not. Give one of them")
+    fields = Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix)
+    corpus, stamps = read_corpus(paths, fields), watching.stamps(paths if watch else ())
     with ExitStack() as stack:
         target: Target
         spread = None
@@ -93,14 +103,17 @@ def precompute(
                 spread = partial(
                     batch.spread, RaySettings(ray_workers, ray_address, ray_cpus), device, opener, here=here
                 )
-        filling = Filling(
-            target, lambda problem: print(printable(str(problem)), file=sys.stderr), id_prefix, dry_run=dry_run
-        )
-        filling.fill(corpus, spread)
-        if prune:
-            filling.prune(paths)
-    summary = asdict(filling.summary) | {"dry_run": dry_run}
-    print(json.dumps(summary) if as_json else _describe(summary))
+        how = SyncSettings(paths, id_prefix, dry_run, prune, kv, spread)
+
+        def sync(entries: Any) -> dict[str, Any]:
+            done = Sync(target, how, lambda problem: print(printable(str(problem)), file=sys.stderr)).run(entries)
+            found = asdict(done) | {"dry_run": dry_run}
+            print(json.dumps(found) if as_json else _describe(found), flush=True)
+            return found
+
+        summary = sync(corpus)
+        for changed in watching.changes(paths, stamps) if watch and not dry_run else ():
+            sync(read_corpus(paths, fields, changed))
     if summary["errors"]:
         raise typer.Exit(1)
     if not summary["documents"] and not summary["pruned"]:
@@ -157,8 +170,15 @@ def _describe(summary: dict[str, Any]) -> str:
         "files of other kinds skipped": summary["skipped_files"],
     }
     said = ", ".join(f"{count:,} {what}" for n, (what, count) in enumerate(counts.items()) if count or not n)
-    size = decimal(summary["bytes_to_write"])
-    named = "".join(
-        f"{'Would delete' if summary['dry_run'] else 'Deleted'} {name!r}\n" for name in summary["pruned_ids"]
-    )
-    return f"{named}Documents: {said}. New KV: {summary['tokens_to_compute']:,} tokens, about {size}."
+    lines = [f"{'Would delete' if summary['dry_run'] else 'Deleted'} {name!r}" for name in summary["pruned_ids"]]
+    lines += [f"Skipped {printable(name)}" for name in summary["skipped"][:_SKIPPED_SHOWN]]
+    new = f"{summary['tokens_to_compute']:,} tokens, about {decimal(summary['bytes_to_write'])}"
+    seconds = summary["seconds_to_compute"]
+    lines.append(f"Documents: {said}. New KV: {new}{f', in about {duration(seconds)}' if seconds else ''}.")
+    if summary["tokens_left_to_demand"]:
+        lines.append(f"{summary['tokens_left_to_demand']:,} more tokens get their KV when they are asked for.")
+    if summary["dry_run"] and summary["bytes"] and (room := summary["room_bytes"]) is not None:
+        whole, fitting = summary["characters"], summary["characters"] * room / summary["bytes"]
+        lines.append(f"The corpus is {text_size(whole)}, and all of it will be searchable.")
+        lines.append(f"The store has {decimal(room)} of room, for the KV of {text_size(fitting)} (--max-store-size).")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""`kvblend precompute --ray`: Ray Data's workers each load the model, and store groups of documents."""
+"""`kvblend precompute --ray`: Ray Data's workers each load the model, and compute the KV of groups of documents."""
 
 import itertools
 import logging
@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from service.cluster.connection import connected, share_out
-from service.ingestion.batch.filling import GroupResult, Item, store_group
+from service.ingestion.batch.groups import GroupResult, Item, fill_group
 from service.ingestion.batch.target import Target
 from service.settings import RaySettings
 from storage.allocator import keep_freed_memory
@@ -37,7 +37,7 @@ def spread(
         while block := list(itertools.islice(rows, max(1, count // _BLOCKS))):
             blocks.append(ray.put(pyarrow.table({"group": pyarrow.array(block, pyarrow.large_binary())})))
         outcomes: Any = ray.data.from_arrow_refs(blocks).map_batches(
-            _Storer,
+            _Filler,
             fn_constructor_args=[opener],
             compute=ray.data.ActorPoolStrategy(size=min(workers, count)),
             batch_size=1,
@@ -51,7 +51,7 @@ def spread(
                 yield outcome
 
 
-class _Storer:
+class _Filler:
     def __init__(self, opener: Opener) -> None:
         keep_freed_memory()
         self._opener, self._opened = opener, ExitStack()
@@ -66,7 +66,7 @@ class _Storer:
 
         outcome: GroupResult | UserError
         try:
-            outcome = store_group(self._target, pickle.loads(batch["group"][0].as_py()), lambda _: None)
+            outcome = fill_group(self._target, pickle.loads(batch["group"][0].as_py()), lambda _: None)
         except UserError as error:
             outcome = error
         return pyarrow.table({"outcome": [pickle.dumps(outcome)]})

@@ -52,7 +52,7 @@ class Replica:
         logs.request_id.set(request_id)
         try:
             if isinstance(work, Ingesting):
-                for stored in await worker.ingest(work.scope, work.collection, work.documents):
+                for stored in await worker.ingest(work.scope, work.collection, work.documents, kv=work.kv):
                     yield stored
                 return
             query = replace(work.query, arrived=time.perf_counter() - work.age)

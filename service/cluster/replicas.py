@@ -49,6 +49,7 @@ class Ingesting:
     scope: Scope
     collection: str
     documents: Sequence[Document]
+    kv: bool
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,10 @@ class Replicas:
             }
         return Route(held, f"{next(iter(tokens), '')} {query.conversation}")
 
-    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
+    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> list[Stored]:
         """A document's new text goes where its last one went, and so meets the segments that have not changed."""
         route = Route({}, (documents[0].id or documents[0].text) if self._by_segments else uuid.uuid4().hex)
-        stored = [one async for one in self._send(Ingesting(scope, collection, documents), route)]
+        stored = [one async for one in self._send(Ingesting(scope, collection, documents, kv), route)]
         if await asyncio.to_thread(self._left_stale_copies):
             await self.catch_up()
         return stored

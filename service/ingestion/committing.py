@@ -1,7 +1,8 @@
 """The one way from cut documents to their KV on disk and their entries in the catalog, in a server or a batch."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from contextvars import copy_context
@@ -11,10 +12,12 @@ from weakref import WeakValueDictionary
 
 from blender.method.precompute import in_passes
 from service.engine import Computer
-from service.ingestion.entries import CollectionWriter, CutDocument, segments_of
+from service.ingestion.entries import CollectionWriter, CutDocument, Segments, segments_of
 from service.ingestion.vectorizer import Vectorizer
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.errors import NameTooLongError, StoreError, StoreFullError
+from storage.errors import DoesNotFitError, NameTooLongError, StoreError, StoreFullError
+from storage.kv.segment import SegmentKV
+from storage.kv.segment_writer import SegmentWriter
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,58 +40,74 @@ class Committer:
         """For all that may wait for the store's lock, which must not use up the threads that parse requests."""
         return await asyncio.wrap_future(self._threads.submit(copy_context().run, partial(function, *args, **kwargs)))
 
-    async def put(self, writer: CollectionWriter, entries: Sequence[CutDocument], told: Progress | None = None) -> None:
-        """Returns once all are durable. Until then, queries see none of them."""
-        segments = segments_of(entries)
+    async def put(self, writer: CollectionWriter, entries: Sequence[CutDocument]) -> None:
+        """For a client that waits. Until all are durable with the KV that fits, queries see none of them.
+
+        That KV counts as used once, so it evicts nothing that is in more demand, and none of its own.
+        """
+        segments, heat = segments_of(entries), time.time()
         try:
             with self.catalog.disk.filling():
-                await self._precompute(writer, segments.values(), told, awaited=True)
+                stored = await self._precompute(writer, segments.values(), heat, awaited=True)
                 passages = await self.write(writer.put, entries)
         except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
             await self.write(self.catalog.disk.abandon, segments)
             raise
         with suppress(StoreError):
-            await self._precompute(writer, (await self.write(writer.lost, entries)).values(), None, awaited=True)
+            # A delete may have taken a shared segment before the commit.
+            await self._precompute(writer, (await self.write(writer.lacking, stored)).values(), heat, awaited=True)
+            await self.write(self.catalog.note_computed, stored)
         await self.vectorizer.fill(passages, awaited=True)
 
-    async def complete(
-        self,
-        writer: CollectionWriter,
-        entry: CutDocument,
-        told: Progress,
-        ahead: Sequence[CutDocument] = (),
-        *,
-        alone: bool = False,
-    ) -> None:
-        """For a document whose text is stored. Those `ahead` get their KV with it. `alone` is as for the catalog."""
-        place = (writer.scope.tenant, writer.collection)
-        for one in (entry, *ahead):
-            await self.write(self.catalog.claim, *place, one.document, one.segments)
-        try:
-            await self._precompute(writer, segments_of([entry, *ahead]).values(), told, awaited=False)
-        finally:
-            if ahead:  # one that has been deleted meanwhile must leave no file
-                self._threads.submit(self.catalog.disk.abandon, segments_of(ahead))
-        passages = await self.write(self.catalog.complete, *place, entry.document, entry.rows, alone=alone)
-        await self.vectorizer.fill(passages, awaited=False)
+    async def fill(self, writer: CollectionWriter, segments: Segments, told: Progress | None = None) -> None:
+        """For stored documents' segments, while there is room. One that has been asked for may evict colder ones."""
+        for group in in_passes(segments.values(), lambda row: row.tokens):
+            heats = await self.write(self.catalog.heats, [row.key for row in group])
+            claimed = [row for row in group if row.key in heats]
+            if stored := await self._precompute(writer, claimed, heats, told, awaited=False):
+                await self.write(self.catalog.note_computed, stored)
 
     async def _precompute(
-        self, writer: CollectionWriter, rows: Iterable[SegmentRow], told: Progress | None, *, awaited: bool
-    ) -> None:
-        """Those whose files are missing or damaged."""
-        files = writer.files
+        self,
+        writer: CollectionWriter,
+        rows: Iterable[SegmentRow],
+        heat: float | Mapping[str, float],
+        told: Progress | None = None,
+        *,
+        awaited: bool,
+    ) -> Segments:
+        """Those whose files are missing or damaged, if they can get room. Returns all that then have their KV."""
+        stored = Segments()
 
-        def lacking(group: Sequence[SegmentRow]) -> dict[str, tuple[int, ...]]:
-            return {row.key: writer.prompts.encode(row.text) for row in group if not files.reuse(row.key)}
+        def files(row: SegmentRow) -> SegmentWriter:
+            return writer.files_at(heat if isinstance(heat, float) else heat[row.key])
+
+        def wanted(group: Sequence[SegmentRow]) -> dict[SegmentRow, tuple[int, ...]]:
+            found, size = {}, 0
+            for row in group:
+                if files(row).reuse(row.key):
+                    stored[row.key] = row
+                elif files(row).has_room(size + (own := writer.file_bytes({row.key: row}))):
+                    found[row], size = writer.prompts.encode(row.text), size + own
+            # A prompt of token ids may spell a segment's text in other tokens.
+            return {row: own for row, own in found.items() if writer.segment_keys.key(writer.scope, own) == row.key}
+
+        def store(row: SegmentRow, segment: SegmentKV) -> None:
+            with suppress(DoesNotFitError):
+                files(row).write(row.key, segment)
+                stored[row.key] = row
+            if not awaited:  # in the same call, so that cancelling cannot leave a file that no delete would find
+                self.catalog.disk.abandon([row.key])
 
         for group in in_passes(rows, lambda row: row.tokens):
             # Two calls with one text compute it once. A client does not wait for a job, whose share may be nothing.
             async with AsyncExitStack() as locks:
                 for key in sorted(row.key for row in group):
                     await locks.enter_async_context(self._computing.setdefault((key, awaited), asyncio.Lock()))
-                new = await self.write(lacking, group)
+                new = await self.write(wanted, group)
                 computed = await self._computer.precompute(list(new.values()), awaited=awaited) if new else []
-                for key, segment in zip(new, computed, strict=True):
-                    await self.write(files.write, key, segment)
+                for row, segment in zip(new, computed, strict=True):
+                    await self.write(store, row, segment)
             if new and told:
                 await told(sum(map(len, new.values())))
+        return stored

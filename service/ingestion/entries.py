@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from blender.kvcache.segment_keys import SegmentKeys
+from blender.method.precompute import SEGMENT_TOKENS
 from service.errors import RequestError
 from service.ingestion.estimate import Estimate
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
+from storage.catalog.jobs import Job
 from storage.document import Document
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
@@ -39,6 +41,7 @@ class Stored:
     id: str
     tokens: int
     segments: int
+    kv_tokens: int
 
 
 @dataclass(frozen=True)
@@ -53,25 +56,44 @@ class CollectionWriter:
 
     @property
     def files(self) -> SegmentWriter:
-        return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant)))
+        return self.files_at(None)
+
+    def files_at(self, heat: float | None) -> SegmentWriter:
+        return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant), heat=heat))
 
     def rows(self, document: Document) -> Iterator[SegmentRow]:
-        body, key = document.body, partial(self.segment_keys.key, self.scope)
-        return (SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens)) for s in self.prompts.cut(document))
+        body, key, model = document.body, partial(self.segment_keys.key, self.scope), self.segment_keys.model
+        return (
+            SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens), model) for s in self.prompts.cut(document)
+        )
+
+    def with_cuts(self, document: Document) -> Document:
+        return replace(document, cuts=self.catalog.cuts_for(self.scope.tenant, self.collection, document))
 
     def cut(self, document: Document) -> CutDocument:
-        document = replace(document, cuts=self.catalog.cuts_for(self.scope.tenant, self.collection, document))
-        return CutDocument(document, list(self.rows(document)))
+        return CutDocument(document := self.with_cuts(document), list(self.rows(document)))
 
-    def missing(self, entries: Sequence[CutDocument]) -> Segments:
-        return {key: row for key, row in segments_of(entries).items() if not self.files.holds(key)}
+    def lacking(self, segments: Segments) -> Segments:
+        return {key: row for key, row in segments.items() if not self.files.holds(key)}
 
     def file_bytes(self, segments: Segments) -> int:
         return sum(self.segment_keys.shape(row.tokens).file_bytes for row in segments.values())
 
+    def never_computed(self, segments: Segments) -> Segments:
+        evicted = self.catalog.ever_computed(segments)
+        return {key: row for key, row in segments.items() if key not in evicted}
+
+    def room(self, cap: int | None = None) -> int | None:
+        """The bytes of KV that fit without evicting, if there is a limit. A gap that evicting has left is no room."""
+        if self.catalog.remote:
+            return None
+        room = self.catalog.disk.room(place_of(self.scope.tenant), cap)
+        is_gap = room < self.segment_keys.shape(SEGMENT_TOKENS).file_bytes and self.catalog.disk.used_bytes()
+        return 0 if is_gap else room
+
     def estimate(self, document: Document) -> Estimate:
         entry = self.cut(document)
-        missing = self.missing([entry])
+        new = self.never_computed(missing := self.lacking(entry.segments))
         return Estimate(
             id=str(document.id),
             tokens=entry.tokens,
@@ -79,21 +101,27 @@ class CollectionWriter:
             bytes=self.file_bytes(entry.segments),
             missing_tokens=sum(row.tokens for row in missing.values()),
             missing_bytes=self.file_bytes(missing),
-            unchanged=not missing and self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
+            new_tokens=sum(row.tokens for row in new.values()),
+            unchanged=self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
         )
+
+    def stored(self, entry: CutDocument) -> Stored:
+        lacking = self.lacking(entry.segments)
+        kv_tokens = sum(row.tokens for row in entry.rows if row.key not in lacking)
+        return Stored(str(entry.document.id), entry.tokens, len(entry.rows), kv_tokens)
 
     def put(self, entries: Sequence[CutDocument]) -> list[int]:
         """Returns what `Catalog.put` does."""
         pairs = [(entry.document, entry.rows) for entry in entries]
         return self.catalog.put(self.scope.tenant, self.collection, pairs, self.scope.salt)
 
-    def lost(self, entries: Sequence[CutDocument]) -> Segments:
-        """For after a commit: shared segments that a delete took before it. Past a cap, they were evicted instead."""
-        if not (missing := self.missing(entries)):
-            return {}
-        return (
-            missing if self.catalog.disk.has_room(2 * self.file_bytes(segments_of(entries)), self.files.owner) else {}
-        )
+    def put_with_job(self, entries: Sequence[CutDocument], *, kv: bool) -> Job:
+        pairs = [(entry.document, entry.rows) for entry in entries]
+        return self.catalog.put_with_job(self.scope, self.collection, pairs, kv=kv)
+
+    def complete(self, entry: CutDocument, *, alone: bool = False) -> bool:
+        """As `Catalog.complete`."""
+        return self.catalog.complete(self.scope.tenant, self.collection, entry.document, entry.rows, alone=alone)
 
 
 def segments_of(entries: Sequence[CutDocument]) -> Segments:

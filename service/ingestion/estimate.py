@@ -12,5 +12,7 @@ class Estimate:
     missing_tokens: int
     """Those in segments that have no KV on disk."""
     missing_bytes: int
+    new_tokens: int
+    """Those of them that have never had any."""
     unchanged: bool
-    """Whether it is stored as it is, KV and all."""
+    """Whether it is stored with this text, title and metadata, with or without its KV."""

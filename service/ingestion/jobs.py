@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from blender.errors import EngineStoppedError
 from service.ingestion.attempts import Attempts
+from service.ingestion.demand import Demand
 from service.ingestion.entries import distinct
 from service.ingestion.serving import Ingestor
 from storage.catalog.jobs import Job, Step
@@ -24,20 +25,21 @@ log = logging.getLogger(__name__)
 class JobRunner:
     """Use it on the event loop."""
 
-    def __init__(self, ingestor: Ingestor, *, shared: bool) -> None:
+    def __init__(self, ingestor: Ingestor, demand: Demand, *, shared: bool) -> None:
         """If the catalog is `shared`, it also takes up the jobs that other replicas were given."""
         self._ingestor, self._catalog, self._write = ingestor, ingestor.catalog, ingestor.write
+        self._demand = demand
         self._poll_seconds = _POLL_SECONDS if shared else None
         self._submitted = asyncio.Event()
         self._attempts = Attempts()
         self._outlived: tuple[int, int] | None = None
         self.failed_documents = 0
 
-    async def submit(self, scope: Scope, collection: str, documents: Sequence[Document]) -> Job:
-        """Returns once the texts are durable."""
-        self._ingestor.engine.check_loaded()
+    async def submit(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> Job:
+        """Returns once the texts are durable, and can be found by keyword."""
+        writer = self._ingestor.collection(scope, collection)
         _, named = await self._write(distinct, documents)
-        job = await self._write(self._catalog.put_texts, scope, collection, named)
+        job = await self._write(writer.put_with_job, await self._ingestor.cut(writer, named), kv=kv)
         self._submitted.set()
         return job
 
@@ -79,9 +81,11 @@ class JobRunner:
             if idle:
                 await self._write(count, step, step.attempts + 1)
             idle = False
+            await self._demand.met()
 
         async def work() -> None:
             if await self._write(self._catalog.jobs.is_wanted, step):  # an earlier cancel found no attempt to stop
+                await self._demand.met()
                 following = () if self._poll_seconds else step.following  # other replicas take those
                 await self._ingestor.take_step(writer, step.document, following, progressed)
 

@@ -7,7 +7,7 @@ from blender.method.precompute import in_passes
 from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.committing import Committer, Progress
-from service.ingestion.entries import CollectionWriter, CutDocument, distinct
+from service.ingestion.entries import CollectionWriter, CutDocument, Stored, distinct, segments_of
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
@@ -25,36 +25,43 @@ class Ingestor(Committer):
         return CollectionWriter(self.catalog, self.engine.prompts, self.engine.info.segment_keys, scope, name)
 
     async def ingest(
-        self, writer: CollectionWriter, documents: Sequence[Document], max_tokens: int
-    ) -> list[CutDocument]:
+        self, writer: CollectionWriter, documents: Sequence[Document], max_tokens: int, *, kv: bool
+    ) -> list[Stored]:
         """Returns an entry for each of `documents` once all are durable."""
         ids, named = await self.write(distinct, documents)
-        await self.put(writer, entries := await self.write(_cut_all, writer, named, max_tokens))
-        by_id = {entry.document.id: entry for entry in entries}
+        if kv:
+            await self.put(writer, entries := await self.write(_cut_all, writer, named, max_tokens))
+        else:
+            await self.write(writer.put, entries := await self.cut(writer, named))
+        by_id = await self.write(lambda: {entry.document.id: writer.stored(entry) for entry in entries})
         return [by_id[name] for name in ids]
 
+    async def cut(self, writer: CollectionWriter, documents: Sequence[Document]) -> list[CutDocument]:
+        """A few segments at a time, so that cancelling stops it. A long text takes a minute."""
+        entries = await self.write(lambda: [CutDocument(writer.with_cuts(document), []) for document in documents])
+        rows = ((entry, row) for entry in entries for row in writer.rows(entry.document))
+        while some := await self.write(lambda: list(islice(rows, _CUT_AT_ONCE))):
+            for entry, row in some:
+                entry.rows.append(row)
+        return entries
+
     async def take_step(self, writer: CollectionWriter, name: str, following: Sequence[str], told: Progress) -> None:
-        """Completes a job's document. If it is short, it shares its pass with the short ones that follow."""
+        """Gives a job's document its KV, after all vectors. Short ones that follow each other share a pass."""
         catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
         if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
             raise RequestError("The document was deleted before its turn came.")
-        entry, rows = CutDocument(document, []), writer.rows(document)
-        try:
-            # A few segments at a time, so that cancelling the job stops it. A long text takes a minute.
-            while some := await self.write(lambda: list(islice(rows, _CUT_AT_ONCE))):
-                entry.rows.extend(some)
-        except BaseException:  # the KV of a text that it replaced must not stay
-            self._threads.submit(catalog.claim, *place, document, ())
-            raise
+        (entry,) = await self.cut(writer, [document])
 
-        def ahead() -> list[CutDocument]:
-            if len(document.text) > _SHORT_BYTES or not writer.missing([entry]):
-                return []
+        def with_those_ahead() -> list[CutDocument]:
+            if len(document.text) > _SHORT_BYTES or not writer.lacking(entry.segments):
+                return [entry]
             short = [own for own, size in catalog.sizes(*place, following).items() if size <= _SHORT_BYTES]
             entries = [entry, *map(writer.cut, catalog.get(*place, short).values())]
-            return next(in_passes(entries, lambda one: one.tokens))[1:]
+            return next(in_passes(entries, lambda one: one.tokens))
 
-        await self.complete(writer, entry, told, await self.write(ahead))
+        if await self.write(writer.complete, entry):  # a restored document, or one of another model, lacks its keys
+            await self.vectorizer.catch_up()
+            await self.fill(writer, segments_of(await self.write(with_those_ahead)), told)
 
 
 def _cut_all(writer: CollectionWriter, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:

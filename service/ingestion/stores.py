@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 from typing import cast
 
-from blender.settings import DEFAULT_KV_DTYPE, KVDtype
+from blender.profile import Profile
+from blender.settings import KVDtype
 from storage.catalog.catalog import Catalog
 from storage.cluster.address import ClusterAddress
 from storage.db.sqlite import CATALOG
@@ -24,8 +25,8 @@ def open_store(store: Path | ClusterAddress, *, create: bool = True) -> Catalog:
     return Catalog(store)
 
 
-def kv_dtype_for(catalog: Catalog, given: KVDtype | None) -> KVDtype:
-    return given or cast(KVDtype | None, catalog.settings().kv_dtype) or DEFAULT_KV_DTYPE
+def kv_dtype_for(catalog: Catalog, given: KVDtype | None, profile: Profile) -> KVDtype:
+    return given or cast(KVDtype | None, catalog.settings().kv_dtype) or profile.kv_dtype
 
 
 def apply_settings(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:

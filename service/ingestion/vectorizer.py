@@ -22,7 +22,7 @@ class Vectorizer:
         self._computer, self._write = computer, write
         self.model: Embeddings | NoEmbeddings = TURNED_OFF
         """A server sets it before its engine has loaded."""
-        self._filling = 0
+        self._filling, self._catching_up = 0, asyncio.Lock()
 
     async def fill(self, passages: Collection[int], *, awaited: bool) -> None:
         """The passages are stored, so a failure only leaves them to the background."""
@@ -38,13 +38,21 @@ class Vectorizer:
 
     async def run(self) -> None:
         """Until it is cancelled, once the model is set."""
-        while isinstance(model := self.model, Embeddings):
-            try:
-                texts = {} if self._filling else await self._write(model.vectors.backlog, PASSAGES_A_TURN)
-                await (self._embed(model, texts, awaited=False) if texts else asyncio.sleep(_POLL_SECONDS))
-            except Exception as error:
-                _report(error)
-                await asyncio.sleep(_RETRY_SECONDS)
+        while isinstance(self.model, Embeddings):
+            await asyncio.sleep(_POLL_SECONDS if self._filling or await self.catch_up() else _RETRY_SECONDS)
+
+    async def catch_up(self) -> bool:
+        """Embeds all that is waiting. False if that has failed."""
+        try:
+            async with self._catching_up:
+                while isinstance(model := self.model, Embeddings) and (
+                    texts := await self._write(model.vectors.backlog, PASSAGES_A_TURN)
+                ):
+                    await self._embed(model, texts, awaited=False)
+        except Exception as error:
+            _report(error)
+            return False
+        return True
 
     async def _embed(self, model: Embeddings, texts: Mapping[int, str], *, awaited: bool) -> None:
         if texts:

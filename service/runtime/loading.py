@@ -9,8 +9,8 @@ from blender.startup import build_model
 from service.ingestion.stores import apply_settings, kv_dtype_for
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
-from storage.db.settings import DEFAULT_MAX_SIZE
 from storage.errors import UnreachableError
+from storage.headroom import DEFAULT_MAX_SIZE
 from storage.kv.segment_store import SegmentStore
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def load_runtime(settings: ServerSettings, catalog: Catalog) -> Runtime:
     will_tune = settings.tune and profile.source == "none"
     model, profile = build_model(checkpoint, settings.model, profile, try_int8=will_tune)
     del checkpoint  # its weights must not count against the pool's budget
-    kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype), settings.max_store_size
+    kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype, profile), settings.max_store_size
     if max_size is None and (last := catalog.settings().max_size) is not None:
         max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
     catalog.settings(max_tenant_size=settings.max_tenant_size)

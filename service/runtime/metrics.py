@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from blender.method.verdict import Verdict
 from service.answers.answering import Ending
 from service.engine import EngineClient
+from service.ingestion.demand import Demand
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
 from storage.catalog.catalog import Catalog
@@ -49,9 +50,15 @@ class StoreGauges:
 
 class Metrics:
     def __init__(
-        self, model: str, engine: EngineClient, admitted: Callable[[], int], learner: Learner, store: StoreGauges
+        self,
+        model: str,
+        engine: EngineClient,
+        admitted: Callable[[], int],
+        learner: Learner,
+        demand: Demand,
+        store: StoreGauges,
     ) -> None:
-        self._store = store
+        self._store, self._demand = store, demand
         self._model, self._engine, self._admitted, self._learner = model, engine, admitted, learner
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -100,10 +107,11 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         running = self._engine.thread.running if self._engine.loaded else 0
+        backlog = self._learner.backlog + self._demand.backlog
         figures: list[Figure] = [
             (GaugeMetricFamily, "num_requests_running", "Requests on the engine.", running),
             (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._admitted() - running),
-            (GaugeMetricFamily, "learning_backlog", "Prompts still to be learned from.", self._learner.backlog),
+            (GaugeMetricFamily, "learning_backlog", "Prompts to learn from, and wanted passages to compute.", backlog),
             (CounterMetricFamily, "learned_tokens", "Tokens precomputed from traffic.", self._learner.tokens),
         ]
         if self._engine.loaded:

@@ -18,6 +18,7 @@ from service.answers.answering import Delta, Ending, Query, answer
 from service.answers.fetching import Fetched, fetch
 from service.engine import EngineClient
 from service.errors import RequestError
+from service.ingestion.demand import Demand
 from service.ingestion.entries import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
@@ -32,10 +33,12 @@ from service.search.embeddings import load_embeddings
 from service.search.searcher import Searcher
 from service.settings import ServerSettings
 from storage.catalog.catalog import Catalog
+from storage.db.database import POLL_SECONDS
 from storage.document import Document
 from storage.errors import StoreError
 from storage.keys import Scope
 from storage.scratch import clear_scratch
+from storage.search.indexing import MOST_A_TURN
 
 T = TypeVar("T")
 
@@ -55,7 +58,7 @@ class Workers(Protocol):
     def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
         """Yields the choices' deltas as they come, and then the ending. Closing it stops the work."""
 
-    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
+    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> list[Stored]:
         """Returns once all of them are durable."""
 
     async def catch_up(self) -> None:
@@ -75,10 +78,13 @@ class Worker:
         self._queries = Admission(*limits, lambda: engine.running + engine.has_room if self.engine.loaded else 1)
         self._writes = Admission(*limits, lambda: 1)
         self.ingestor = Ingestor(self.engine, catalog)
-        self.jobs = JobRunner(self.ingestor, shared=settings.cluster is not None)
+        self.demand = Demand(self.ingestor)
+        self.jobs = JobRunner(self.ingestor, self.demand, shared=settings.cluster is not None)
         self._learner = Learner(self.ingestor, self._queries, settings.max_learned_size, enabled=settings.learn)
         store = StoreGauges(catalog, self.jobs)
-        self.metrics = Metrics(settings.model.model, self.engine, lambda: self.admitted, self._learner, store)
+        self.metrics = Metrics(
+            settings.model.model, self.engine, lambda: self.admitted, self._learner, self.demand, store
+        )
         self.tuner = Tuner(settings, self.engine, catalog)
         self._audits = Audits(settings.audit_share, lambda: engine.profile.kl_budget, self.metrics)
         engine.expects_requests = lambda: self._queries.admitted > 0
@@ -89,6 +95,7 @@ class Worker:
         """The model loads in the background."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         clear_scratch(SCRATCH)
+        catalog.cleared_at_once = MOST_A_TURN
         made: Future[Self] = Future()
 
         def load() -> Runtime:
@@ -124,7 +131,10 @@ class Worker:
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
         work = (self.jobs.run(), self._learner.run(), self._keep_tidy(), self._keep_rates_fresh())
-        return [asyncio.create_task(one) for one in (*work, self._keep_vectors(), self.tuner.run())]
+        return [
+            asyncio.create_task(one)
+            for one in (*work, self._keep_vectors(), self.tuner.run(), self.demand.run(), self._keep_clearing())
+        ]
 
     async def _keep_vectors(self) -> None:
         await self.engine.until_loaded()
@@ -143,6 +153,14 @@ class Worker:
             except StoreError as error:
                 if str(error) != failure:
                     log.warning("%s", failure := str(error))
+
+    async def _keep_clearing(self) -> None:
+        """A delete does not wait for a large document's index entries to go."""
+        while True:
+            with suppress(StoreError):  # `_keep_tidy` reports it
+                while await self.ingestor.write(self.catalog.clear_more):
+                    await asyncio.sleep(2 * POLL_SECONDS)
+            await asyncio.sleep(_TIDY_SECONDS)
 
     async def _keep_rates_fresh(self) -> None:
         await self.engine.until_loaded()
@@ -186,6 +204,8 @@ class Worker:
         ending = self._count(query, ending, fetched)
         if query.blend.mode != "full":
             for one, report in zip(tokenized, ending.reports, strict=True):
+                spans = zip(one.origins, one.prompt.spans, strict=True)
+                self.demand.notice(one.prompt.scope, ((at.piece.passage.text, span.segment) for at, span in spans))
                 self._learner.notice(one, report, deletions)
         yield ending
 
@@ -195,11 +215,10 @@ class Worker:
         self.metrics.count_answer([len(prompt.tokens) for prompt in query.prompts], ending)
         return ending
 
-    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document]) -> list[Stored]:
+    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> list[Stored]:
         with self.admit(scope.tenant, writing=True):
             writer = self.ingestor.collection(scope, collection)
-            entries = await self.ingestor.ingest(writer, documents, self.settings.limits.max_precompute_tokens)
-        return [Stored(str(entry.document.id), entry.tokens, len(entry.rows)) for entry in entries]
+            return await self.ingestor.ingest(writer, documents, self.settings.limits.max_precompute_tokens, kv=kv)
 
     async def catch_up(self) -> None:
         await asyncio.shield(self._catch_up())  # the catalog tells of each delete only once
@@ -212,6 +231,7 @@ class Worker:
                     await self.ingestor.write(self.catalog.remote.review)
             finally:
                 for tenant in tenants:
+                    self.demand.forget(tenant)
                     await self._learner.forget(tenant)
                     await asyncio.wrap_future(self.engine.thread.forget(tenant))
                 if tenants:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from storage.catalog.catalog import Catalog
 from storage.catalog.jobs import add_job, cancel_jobs
-from storage.db.schema import documents, files, garbage, totals
+from storage.db.schema import documents, files, garbage, segments, totals
 from storage.db.sqlite import CATALOG
 from storage.durable import make_folder, sync_folder
 from storage.errors import NoStoreError, StoreError, UserError
@@ -82,6 +82,7 @@ def _plan_rebuild(catalog: Catalog) -> int:
     with catalog.database.writing() as connection:
         connection.execute(files.delete())
         connection.execute(garbage.delete())
+        connection.execute(segments.update().values(computed=False))
         connection.execute(totals.update().values(file_bytes=0))
         cancel_jobs(connection)
         for row in connection.execute(sa.select(*documents.c["tenant", "salt", "collection", "id"])):

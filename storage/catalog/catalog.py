@@ -11,21 +11,22 @@ import sqlalchemy as sa
 from storage.catalog import documents as rows_of
 from storage.catalog.deletions import Deletions, count_deletion
 from storage.catalog.documents import Change, SegmentRow
-from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, not_begun
+from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs
 from storage.catalog.learned import Learned, forget, forget_copies
 from storage.catalog.listing import Listing, page_of
 from storage.catalog.profiles import Profiles
 from storage.catalog.reindexing import reindex
 from storage.catalog.texts import size_of_text
 from storage.db.database import Database
-from storage.db.schema import documents, jobs, learned, segments
+from storage.db.schema import documents, files, jobs, learned, segments
 from storage.db.settings import StoreSettings, change_settings
 from storage.db.sqlite import SqliteDatabase
 from storage.document import Cuts, Document
 from storage.errors import StoreError, StoreFullError
 from storage.keys import Scope, place_of
 from storage.kv.disk_tier import DiskTier
-from storage.kv.references import in_parts, let_go
+from storage.kv.heat import heats_of
+from storage.kv.references import in_parts
 from storage.kv.remote_tier import RemoteTier
 from storage.search import indexing
 from storage.search.indexing import Indexed, PassageRow
@@ -42,6 +43,9 @@ Entry = tuple[Document, Sequence[SegmentRow]]
 
 class Catalog:
     """Any thread of any process may use it. A write also removes the files that nothing uses any more."""
+
+    cleared_at_once: int | None = None
+    """Of the passages that a change has dropped. A server, which goes on with `clear_more`, sets it."""
 
     def __init__(self, store: Path) -> None:
         database = SqliteDatabase(store, reindex)
@@ -70,13 +74,17 @@ class Catalog:
         with self.database.transaction() as connection:
             return {row.id: rows_of.document_of(row) for row in connection.execute(query)}
 
-    def describe(self, tenant: str, collection: str, name: str) -> tuple[Listing, Document] | None:
+    def describe(
+        self, tenant: str, collection: str, name: str, model: int | None = None
+    ) -> tuple[Listing, Document] | None:
         """Both are of one version."""
         with self.database.snapshot() as connection:
             own = sa.select(documents).filter_by(tenant=tenant, collection=collection, id=name)
             if (row := connection.execute(own).first()) is None:
                 return None
-            return page_of(connection, tenant, collection, name, 1)[0][0], rows_of.document_of(row)
+            return page_of(connection, (tenant, collection), name, 1, self._with_kv(model))[0][0], rows_of.document_of(
+                row
+            )
 
     def sizes(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, int]:
         """Their texts' bytes."""
@@ -91,7 +99,7 @@ class Catalog:
             return connection.scalar(sa.select(documents.c.cuts).filter_by(number=number)) or ()
 
     def has(self, tenant: str, collection: str, document: Document, rows: Sequence[SegmentRow]) -> bool:
-        """Whether `put` would change nothing."""
+        """Whether `put` would change nothing but its source."""
         with self.database.transaction() as connection:
             number = rows_of.number_if_same(connection, tenant, collection, document)
             return (
@@ -100,9 +108,17 @@ class Catalog:
                 and {row.key for row in rows} <= rows_of.keys_of(connection, number)
             )
 
-    def page(self, tenant: str, collection: str, start: str, limit: int) -> tuple[list[Listing], bool]:
+    def page(
+        self, tenant: str, collection: str, start: str, limit: int, model: int | None = None
+    ) -> tuple[list[Listing], bool]:
+        """With a `model`, only its KV counts."""
         with self.database.transaction() as connection:
-            return page_of(connection, tenant, collection, start, limit)
+            return page_of(connection, (tenant, collection), start, limit, self._with_kv(model))
+
+    def _with_kv(self, model: int | None) -> sa.ColumnElement[bool]:
+        """Which segments have it now. An object store evicts nothing."""
+        is_there = segments.c.computed if self.remote else sa.exists().where(files.c.name == segments.c.key)
+        return sa.and_(is_there, sa.true() if model is None else sa.func.coalesce(segments.c.model, model) == model)
 
     def listings(self, tenant: str, collection: str) -> Iterator[Listing]:
         start = ""
@@ -128,33 +144,45 @@ class Catalog:
 
     def put(self, tenant: str, collection: str, entries: Sequence[Entry], salt: str = "") -> list[int]:
         """Adds or replaces all of the documents or none. Returns numbers among which are those of new passages."""
+        with self._putting(Scope(tenant, salt), collection, entries) as (_, change):
+            pass
+        return change.hidden
+
+    def put_with_job(self, scope: Scope, collection: str, entries: Sequence[Entry], *, kv: bool = True) -> Job:
+        """The same, with a job to compute their KV. Without `kv` it has nothing left to do."""
+        with self._putting(scope, collection, entries) as (connection, _):
+            return add_job(connection, scope, collection, [str(one.id) for one, _ in entries], done=not kv)
+
+    @contextmanager
+    def _putting(
+        self, scope: Scope, collection: str, entries: Sequence[Entry]
+    ) -> Iterator[tuple[sa.Connection, Change]]:
+        """An earlier version stays searchable until the new one has been indexed."""
         with self._changing() as change:
-            indexed = self._index(tenant, collection, entries, change)
-            self._make_room_for([document for document, _ in entries])
+            indexed = self._index(scope.tenant, collection, entries, change)
+            self._make_room(_BYTES_A_CHARACTER * sum(len(one.text) + len(str(one.metadata)) for one, _ in entries))
             with self.database.writing() as connection:
                 for (document, rows), own in zip(entries, indexed, strict=True):
-                    number = rows_of.put_text(connection, Scope(tenant, salt), collection, document, change)
-                    keys = [row.key for row in rows]
-                    rows_of.put_segments(connection, number, keys, *own, (tenant, collection), change)
-        return change.hidden
+                    number = rows_of.put_text(connection, scope, collection, document, change)
+                    rows_of.put_segments(connection, number, rows, *own, (scope.tenant, collection), change)
+                yield connection, change
 
     def complete(
         self, tenant: str, collection: str, document: Document, rows: Sequence[SegmentRow], *, alone: bool = False
-    ) -> list[int]:
-        """Gives a stored document its segments, and if `alone` takes all others from it. Returns what `put` does.
+    ) -> bool:
+        """Gives a stored document these segments, and if `alone` takes all others from it.
 
-        If the document has changed or gone, that is left to whoever changed it.
+        False if the document has changed or gone.
         """
         with self._changing() as change:
             (own,), keys = self._index(tenant, collection, [(document, rows)], change), [row.key for row in rows]
             with self.database.writing() as connection:
                 if (number := rows_of.number_if_same(connection, tenant, collection, document)) is None:
-                    let_go(connection, keys)
-                    return []
+                    return False
                 if alone:
                     rows_of.drop_kv(connection, number, change, keep=keys)
-                rows_of.put_segments(connection, number, keys, *own, (tenant, collection), change)
-        return change.hidden
+                rows_of.put_segments(connection, number, rows, *own, (tenant, collection), change)
+        return True
 
     def _index(
         self, tenant: str, collection: str, entries: Sequence[Entry], change: Change
@@ -174,30 +202,28 @@ class Catalog:
         if self.remote is None:  # a cluster's catalog is not on this disk
             self.disk.make_free(size)
 
-    def _make_room_for(self, texts: Sequence[Document]) -> None:
-        self._make_room(_BYTES_A_CHARACTER * sum(len(one.text) + len(str(one.metadata)) for one in texts))
+    def note_computed(self, keys: Collection[str]) -> None:
+        with self.database.writing() as connection:
+            for some in in_parts(keys):
+                connection.execute(segments.update().where(segments.c.key.in_(some)).values(computed=True))
 
-    def claim(self, tenant: str, collection: str, document: Document, keys: Collection[str]) -> None:
-        """For KV that is still to be computed. However far that gets, deleting the document takes it along."""
-        with self._changing() as change, self.database.writing() as connection:
-            if (number := rows_of.number_if_same(connection, tenant, collection, document)) is not None:
-                rows_of.claim(connection, number, keys, change)
+    def ever_computed(self, keys: Collection[str]) -> set[str]:
+        own = sa.select(segments.c.key).where(segments.c.computed)
+        with self.database.transaction() as connection:
+            return {key for some in in_parts(keys) for key in connection.scalars(own.where(segments.c.key.in_(some)))}
 
-    def put_texts(self, scope: Scope, collection: str, texts: Sequence[Document]) -> Job:
-        """Stores documents with a job to precompute them. An earlier text's KV stays until then, as most may fit."""
-        self._make_room_for(texts)
-        with self._changing() as change, self.database.writing() as connection:
-            for document in texts:
-                rows_of.put_text(connection, scope, collection, document, change)
-            return add_job(connection, scope, collection, [str(document.id) for document in texts])
+    def heats(self, keys: Collection[str]) -> dict[str, float]:
+        """Of those that a document has, with the uses that this process has noted."""
+        if self.remote is None:
+            with suppress(StoreFullError), self.database.lock():
+                self.disk.settle()
+        with self.database.transaction() as connection:
+            return heats_of(connection, keys)
 
     def cancel_job(self, tenant: str, name: str) -> None:
-        """A finished job stays as it is. The texts that it has not begun lose the KV of those that they replaced."""
-        own = (jobs.c.tenant == tenant, jobs.c.id == name)
-        with self._changing() as change, self.database.writing() as connection:
-            for number in not_begun(connection, *own):
-                rows_of.claim(connection, number, (), change)
-            cancel_jobs(connection, *own)
+        """A finished job stays as it is."""
+        with self.database.writing() as connection:
+            cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.id == name)
 
     def delete_others(self, tenant: str, collection: str, sources: Collection[str], kept: Collection[str]) -> int:
         """Of the documents that were read from these files, those whose ids are not to be `kept`."""
@@ -258,7 +284,7 @@ class Catalog:
                 self.disk.sweep(awaiting=change.keys)
         finally:
             with suppress(StoreError):
-                self._hidden.remove(change.hidden)
+                self._hidden.remove(change.hidden, most=self.cleared_at_once)
         if change.drops_text:
             with suppress(StoreError):
                 self.disk.sweep()  # for learned copies, which went with the passages
@@ -268,11 +294,19 @@ class Catalog:
     def tidy(self, *, after_crash: bool = False) -> None:
         """Finishes what earlier changes could not. `after_crash` does not wait to see if another process finishes."""
         self.disk.tidy()
-        self._hidden.tidy(patience=0 if after_crash else _ABANDONED_SECONDS)
+        self._hidden.tidy(0 if after_crash else _ABANDONED_SECONDS, self.cleared_at_once)
         self.jobs.prune()
         if after_crash:
             self.disk.sweep()
             self.database.scrub()
+
+    def clear_more(self) -> bool:
+        """One turn on the dropped passages that are left, which no route shows. False if there were none."""
+        if cleared := self._hidden.remove_next():
+            self.disk.sweep()
+            if not self._hidden.left:
+                self.database.scrub()
+        return cleared
 
     def close(self) -> None:
         self.database.close()

@@ -1,5 +1,6 @@
 """Statements on documents, for a caller that has a transaction."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -28,6 +29,8 @@ class SegmentRow:
     text: str
     tokens: int
     key: str
+    model: int = 0
+    """Stands for the model, recipe and dtype that the key is of."""
 
 
 @dataclass
@@ -52,13 +55,12 @@ def passage_rows(document: Document, rows: Sequence[SegmentRow]) -> list[Passage
 
 
 def number_if_same(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
+    """Wherever it was read from."""
     if (number := number_of_text(connection, tenant, collection, document)) is None:
         return None
-    row = connection.execute(
-        sa.select(*documents.c["metadata", "source", "page_starts"]).filter_by(number=number)
-    ).first()
-    given = (document.metadata, document.source, document.page_starts)
-    return number if row and (row.metadata, row.source, tuple(row.page_starts or ())) == given else None
+    row = connection.execute(sa.select(*documents.c["metadata", "page_starts"]).filter_by(number=number)).first()
+    given = (document.metadata, document.page_starts)
+    return number if row and (row.metadata, tuple(row.page_starts or ())) == given else None
 
 
 def number_of_text(connection: sa.Connection, tenant: str, collection: str, document: Document) -> int | None:
@@ -96,21 +98,21 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
 def put_segments(
     connection: sa.Connection,
     number: int,
-    keys: Collection[str],
+    claimed: Sequence[SegmentRow],
     rows: Sequence[PassageRow],
     indexed: Sequence[int],
     place: tuple[str, str],
     change: Change,
 ) -> None:
     """`indexed` has the rows' hidden passages, and `place` is the tenant and the collection."""
-    claim(connection, number, keys, change)
+    _claim(connection, number, claimed, change)
     if is_cut_so(connection, number, rows):
         return
     change.hidden += indexing.hide(connection, number)
     if not (indexed and indexing.reveal(connection, indexed, number)):  # another process has come in between
         indexing.hide(connection, number)
-        for row in rows:
-            Indexed.of(row, place_of(place[0]), place_of(*place)).add(connection, document=number)
+        own = [Indexed.of(row, place_of(place[0]), place_of(*place)) for row in rows]
+        indexing.add_all(connection, own, document=number)
 
 
 def is_cut_so(connection: sa.Connection, number: int, rows: Sequence[PassageRow]) -> bool:
@@ -124,13 +126,17 @@ def keys_of(connection: sa.Connection, number: int) -> set[str]:
     return set(connection.scalars(sa.select(segments.c.key).filter_by(document=number)))
 
 
-def claim(connection: sa.Connection, number: int, keys: Collection[str], change: Change) -> None:
+def _claim(connection: sa.Connection, number: int, rows: Sequence[SegmentRow], change: Change) -> None:
+    tokens = Counter[str]()
+    for row in rows:
+        tokens[row.key] += row.tokens
     # Without passages the text is new, and any other KV that the document has may be an earlier text's.
     if not connection.scalar(sa.select(sa.exists().where(passages.c.document == number))):
-        drop_kv(connection, number, change, keep=keys)
-    change.keys.update(keys)
-    for some in in_parts(set(keys) - keys_of(connection, number)):
-        connection.execute(segments.insert(), [{"document": number, "key": key} for key in some])
+        drop_kv(connection, number, change, keep=tokens)
+    change.keys.update(tokens)
+    for some in in_parts(tokens.keys() - keys_of(connection, number)):
+        fields = {"document": number, "model": rows[0].model, "computed": False}
+        connection.execute(segments.insert(), [{"key": key, "tokens": tokens[key], **fields} for key in some])
         forget(connection, learned.c.key.in_(some))  # the document takes the files over, and along when it is deleted
 
 
@@ -150,7 +156,7 @@ def delete(connection: sa.Connection, number: int, tenant: str, change: Change) 
 
 
 def _drop_text(connection: sa.Connection, number: int, tenant: str, change: Change) -> None:
-    """What was learned of a passage goes when the passage is removed. A text that waits for its job has none."""
+    """What was learned of a passage goes when the passage is removed. A text from before format 5 may have none."""
     change.hidden += (hidden := indexing.hide(connection, number))
     change.drops_text = True
     count_deletion(connection, tenant)

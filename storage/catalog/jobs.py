@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from storage.db.database import Database
 from storage.db.numbers import among, inserted
-from storage.db.schema import documents, job_documents, jobs
+from storage.db.schema import job_documents, jobs
 from storage.keys import Scope
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
@@ -147,14 +147,6 @@ class Jobs:
                 connection.execute(job.where(_UNFINISHED).values(status=status, finished=int(time.time())))
 
 
-def not_begun(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Sequence[int]:
-    """The numbers of those jobs' documents whose turn has not come."""
-    address = (documents.c.tenant == jobs.c.tenant, documents.c.collection == jobs.c.collection)
-    steps = sa.select(documents.c.number).select_from(jobs.join(job_documents)).where(_UNFINISHED, *conditions)
-    steps = steps.join(documents, sa.and_(*address, documents.c.id == job_documents.c.id))
-    return connection.scalars(steps.where(job_documents.c.attempts == 0)).all()
-
-
 def cancel_jobs(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
     own = sa.select(jobs.c.number).where(_UNFINISHED, *conditions)
     connection.execute(job_documents.delete().filter_by(error=None).where(job_documents.c.job.in_(own)))
@@ -169,14 +161,16 @@ def _remove(connection: sa.Connection, select: sa.Select[Any]) -> None:
     connection.execute(jobs.delete().where(among(connection, jobs.c.number, numbers)))
 
 
-def add_job(connection: sa.Connection, scope: Scope, collection: str, ids: Sequence[str]) -> Job:
+def add_job(connection: sa.Connection, scope: Scope, collection: str, ids: Sequence[str], *, done: bool = False) -> Job:
     fields = {"tenant": scope.tenant, "salt": scope.salt, "collection": collection, "total": len(ids), "completed": 0}
     fields |= {"id": f"job-{uuid.uuid4().hex}", "status": "queued", "created": int(time.time())}
+    fields |= {"status": "completed", "completed": len(ids), "finished": fields["created"]} if done else {}
     row = connection.execute(sa.select(jobs).filter_by(number=inserted(connection, jobs, fields))).one()
     finished = sa.select(jobs.c.number).filter_by(tenant=scope.tenant).where(~_UNFINISHED)
     _remove(connection, finished.order_by(jobs.c.number.desc()).offset(_KEPT_JOBS))
     steps = [{"job": row.number, "position": position, "id": name} for position, name in enumerate(ids)]
-    connection.execute(job_documents.insert(), steps)
+    if not done:
+        connection.execute(job_documents.insert(), steps)
     return _job(connection, row)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from storage.db.schema import documents, passages
+from storage.db.schema import documents, passages, segments
 
 PAGE_CHARACTERS = 8 << 20
 
@@ -19,14 +19,18 @@ class Listing:
     source: str | None
     tokens: int
     segments: int
-    """0 while it waits for a job."""
+    """0 if it is from before format 5, and its job has not got to it."""
+    kv_tokens: int
 
 
 def page_of(
-    connection: sa.Connection, tenant: str, collection: str, start: str, limit: int
+    connection: sa.Connection, place: tuple[str, str], start: str, limit: int, with_kv: sa.ColumnElement[bool]
 ) -> tuple[list[Listing], bool]:
-    """In the order of their ids, from `start` on, and whether more follow. Long metadata makes for a shorter page."""
-    own = (documents.c.tenant == tenant, documents.c.collection == collection, documents.c.id >= start)
+    """In the order of their ids, from `start` on, and whether more follow. Long metadata makes for a shorter page.
+
+    `place` is the tenant and the collection, and `with_kv` says which segments have their KV.
+    """
+    own = (documents.c.tenant == place[0], documents.c.collection == place[1], documents.c.id >= start)
     fields = (documents.c.title, documents.c.source, sa.cast(documents.c.metadata, sa.Text))
     weights = sa.select(*map(sa.func.length, fields)).where(*own).order_by(documents.c.id).limit(limit + 1)
     sums = list(accumulate(sum(filter(None, row)) for row in connection.execute(weights)))
@@ -35,6 +39,18 @@ def page_of(
         sa.select(size).where(passages.c.document == documents.c.number).scalar_subquery()
         for size in (sa.func.coalesce(sa.func.sum(passages.c.tokens), 0), sa.func.count())
     ]
+    for size in (
+        sa.func.coalesce(sa.func.sum(segments.c.tokens), 0),
+        sa.func.count() - sa.func.count(segments.c.tokens),
+    ):
+        sizes.append(sa.select(size).where(segments.c.document == documents.c.number, with_kv).scalar_subquery())
     title = sa.func.coalesce(documents.c.title, documents.c.own_title)
     query = sa.select(documents.c.id, title, documents.c.metadata, documents.c.source, *sizes).where(*own)
-    return [Listing(*row) for row in connection.execute(query.order_by(documents.c.id).limit(count))], len(sums) > count
+    return list(map(_listing, connection.execute(query.order_by(documents.c.id).limit(count)))), len(sums) > count
+
+
+def _listing(row: sa.Row[*tuple[Any, ...]]) -> Listing:
+    """A segment from before format 5 has no count of its own, and is taken for one of average length."""
+    name, title, metadata, source, tokens, count, counted, uncounted = row
+    kv_tokens = min(tokens, counted + tokens * uncounted // max(count, 1))
+    return Listing(name, title, metadata, source, tokens, count, kv_tokens)

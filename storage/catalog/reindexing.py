@@ -8,7 +8,7 @@ from storage.document import Document
 from storage.keys import place_of
 from storage.outline import Location, locate, own_title
 from storage.search.filters import index_metadata
-from storage.search.indexing import Indexed, PassageRow
+from storage.search.indexing import Indexed, PassageRow, index
 
 _INDEXED_AS_TODAY = 4
 """The first format whose indexes are those of today's code. A change to them needs a new format here."""
@@ -37,4 +37,4 @@ def _index(connection: sa.Connection, number: int | None, document: Document | N
         indexed = Indexed.of(PassageRow(row.text, row.tokens, place), row.space, row.shelf)
         placed = passages.update().filter_by(number=row.number)
         connection.execute(placed.values(terms=indexed.terms.total(), **vars(place)))
-        indexed.index(connection, row.number)
+        index(connection, {row.number: indexed})

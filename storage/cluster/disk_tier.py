@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import sqlalchemy as sa
@@ -49,6 +50,7 @@ class ReplicaDisk(DiskTier):
 
     def _write(self, key: str, content: bytes, owner: Owner, due_in: timedelta) -> None:
         """The catalog hears of the file first, so that no crash can hide it from a delete."""
+        owner = replace(owner, heat=None)  # however cold it is, it has to pass through this disk
         if self._copies:
             self._copies.add([key], UNCLAIMED_FOR)
         super().write(key, content, owner)
@@ -62,6 +64,9 @@ class ReplicaDisk(DiskTier):
                 self._copies.drop(
                     {name.removesuffix(ASIDE) for name in names if not self.has(name.removesuffix(ASIDE))}
                 )
+
+    def has_room(self, size: int, owner: Owner) -> bool:
+        return super().has_room(size, replace(owner, heat=None))
 
     def holds(self, key: str) -> bool:
         return self._objects.has(key)
@@ -154,7 +159,7 @@ class ReplicaDisk(DiskTier):
             return
         if not copies.check_in():
             with self._database.transaction() as connection:
-                names = {name.removesuffix(ASIDE) for name, _ in ledger.oldest(connection)}
+                names = {name.removesuffix(ASIDE) for name, _ in ledger.coldest(connection)}
             copies.add(names, timedelta())
         if copies.due():
             with self._shared.lock():

@@ -53,6 +53,11 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def log_room(self) -> int:
+        """The bytes that one transaction may write, as far as a client can tell."""
+        return 1 << 40
+
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         with self.lock(), self.transaction() as connection:

@@ -60,6 +60,12 @@ segments = sa.Table(
     tables,
     sa.Column("document", sa.ForeignKey("documents.number"), primary_key=True),
     sa.Column("key", TEXT, primary_key=True, index=True),
+    sa.Column(
+        "model", sa.BigInteger
+    ),  # a hash of the model, recipe and dtype. Before format 5 it and the next are null.
+    sa.Column("tokens", sa.Integer),
+    sa.Column("computed", sa.Boolean, nullable=False, server_default=sa.true()),  # ever, even if evicted since
+    sa.Column("heat", sa.Float, nullable=False, server_default="0"),
 )
 # Segments' texts: a document's as it was cut last, or with no document, one that was learned from traffic.
 passages = sa.Table(
@@ -157,9 +163,9 @@ files = sa.Table(
     tables,
     sa.Column("name", TEXT, primary_key=True),
     sa.Column("size", sa.BigInteger, nullable=False),
-    sa.Column("used", sa.Float, nullable=False),
+    sa.Column("used", sa.Float, nullable=False),  # its heat
     sa.Column("owner", sa.BigInteger),
-    sa.Column("priority", sa.Integer, nullable=False, server_default="1"),  # 0 is evicted first
+    sa.Column("priority", sa.Integer, nullable=False, server_default="1"),  # the lowest is evicted first
     sa.Index("files_by_use", "priority", "used", "name"),
     sa.Index("files_by_owner", "owner", "size"),
 )

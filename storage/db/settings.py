@@ -7,8 +7,7 @@ import sqlalchemy as sa
 
 from storage.db.database import Database
 from storage.db.schema import settings
-
-DEFAULT_MAX_SIZE = 20 * 10**9
+from storage.headroom import DEFAULT_MAX_SIZE
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,10 @@ class SqliteDatabase(Database):
             with self.transaction() as connection:
                 yield connection
 
+    @property
+    def log_room(self) -> int:
+        return self.headroom.free - self.headroom.margin
+
     def sign_index(self, model: int, dimensions: int) -> SignIndex:
         return SqliteSigns()
 

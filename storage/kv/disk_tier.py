@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,10 +19,11 @@ from storage.db.schema import garbage
 from storage.db.settings import read_settings
 from storage.db.sqlite import SqliteDatabase
 from storage.durable import make_folder, sync_folder, write_synced
-from storage.errors import DamagedSegmentError, StoreFullError, writing_to_disk
+from storage.errors import DamagedSegmentError, DoesNotFitError, StoreFullError, writing_to_disk
 from storage.headroom import JOURNAL
 from storage.kv import ledger
 from storage.kv.eviction import Eviction
+from storage.kv.heat import NEVER_USED, added
 from storage.kv.ledger import NOBODY, Owner
 from storage.kv.references import garbage_in_parts, unused
 from storage.kv.segment_format import check_file
@@ -70,11 +72,11 @@ class DiskTier:
 
     def note_use(self, key: str) -> None:
         """It reaches the ledger with the next write or `tidy`, so that a query never waits for the lock."""
-        self._uses[key] = time.time()
+        self._uses[key] = added(self._uses.get(key, NEVER_USED), time.time())
 
     def note_owner(self, key: str, owner: Owner) -> None:
         """It reaches the ledger as a use does."""
-        self._owners[key] = owner
+        self._owners[key] = owner if owner.heat is not None else replace(owner, heat=time.time())
 
     def write(self, key: str, content: bytes, owner: Owner = NOBODY) -> None:
         """When this returns the file is durable. A cap evicts others only once its bytes are safely on the disk."""
@@ -88,7 +90,6 @@ class DiskTier:
                     self._make_room(len(content), owner, key)
                     with self.changing([key]):
                         temporary.replace(path)
-                        self.note_use(key)
                         self.note_owner(key, owner)
             finally:
                 temporary.unlink(missing_ok=True)
@@ -127,8 +128,7 @@ class DiskTier:
                 make_folder(self.path(key + ASIDE).parent)
                 with self.changing([key, key + ASIDE]):
                     self.path(key).replace(self.path(key + ASIDE))
-                    self._uses[key + ASIDE] = 0
-                    self.note_owner(key + ASIDE, Owner(expendable=True))
+                    self.note_owner(key + ASIDE, Owner(heat=NEVER_USED))
 
     def remove(self, names: Collection[str]) -> None:
         with self.changing(names):
@@ -196,6 +196,14 @@ class DiskTier:
             plan.on_disk(self.headroom.lacking(size))
         return plan.obstacle is None
 
+    def room(self, tenant: int, cap: int | None = None) -> int:
+        """The bytes that the tenant can write without evicting. `cap` stands in for the store's own."""
+        with self._database.transaction() as connection:
+            settings, rooms = read_settings(connection), [self.headroom.free - self.headroom.margin]
+            caps = ((settings.max_size if cap is None else cap, None), (settings.max_tenant_size, tenant))
+            rooms += [most - ledger.bytes_used(connection, whose) for most, whose in caps if most is not None]
+        return max(0, min(rooms))
+
     def make_free(self, size: int, owner: Owner = NOBODY) -> None:
         """Evicts until so many bytes can be written and the headroom be left, or raises StoreFullError."""
         if self.headroom.lacking(size):
@@ -222,7 +230,7 @@ class DiskTier:
                 self.evictions += len(plan.victims)
                 self.remove(plan.victims)
         if plan.obstacle:
-            raise StoreFullError(f"{size:,} more bytes do not fit in {plan.obstacle}.")
+            raise DoesNotFitError(f"{size:,} more bytes do not fit in {plan.obstacle}.")
 
     def _in_use(self, name: str) -> bool:
         with suppress(OSError), self.path(name).open("rb", buffering=0) as file:
@@ -251,9 +259,9 @@ class DiskTier:
         owners = dict(self._owners)
         if names or uses or owners:
             with self._database.transaction() as connection:
-                ledger.record(connection, {name: self._size(name) for name in names}, time.time())
-                ledger.touch(connection, uses)
+                ledger.record(connection, {name: self._size(name) for name in names})
                 ledger.assign(connection, owners)
+                ledger.count_uses(connection, uses)
             self._unsettled.clear()
             for key in owners:
                 del self._owners[key]

@@ -1,7 +1,7 @@
 """Chooses the files to evict so that another fits under the tenant's cap and the store's, and on the disk."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
@@ -29,14 +29,14 @@ class Eviction:
             self._free(excess, self.owner, f"a tenant's {cap:,} (--max-tenant-size)")
         if (cap := settings.max_size) is not None:
             excess = ledger.bytes_used(self.connection) + growth - cap
-            self._free(excess, Owner(None, self.owner.expendable), f"the store's {cap:,} (--max-store-size)")
+            self._free(excess, replace(self.owner, tenant=None), f"the store's {cap:,} (--max-store-size)")
 
     def on_disk(self, lacking: int) -> None:
-        self._free(lacking, Owner(None, self.owner.expendable), "the free space of the store's disk")
+        self._free(lacking, replace(self.owner, tenant=None), "the free space of the store's disk")
 
     def _free(self, excess: int, among: Owner, limit: str) -> None:
         excess -= sum(self.victims.values())
-        for name, size in ledger.oldest(self.connection, among) if excess > 0 else ():
+        for name, size in ledger.coldest(self.connection, among) if excess > 0 else ():
             if name not in self.victims and not self.is_spared(name):
                 self.victims[name] = size
                 if (excess := excess - size) <= 0:

@@ -4,9 +4,17 @@ import torch
 from torch import Tensor
 
 SCALE_BYTES = 4
+INT4, GROUP = torch.uint8, 16
+"""The dtype of the rows that `int4.py` packs, and how many numbers it packs together."""
+
+
+def dtype_of(name: str) -> torch.dtype:
+    return INT4 if name == "int4" else getattr(torch, name)
 
 
 def stored_width(width: int, dtype: torch.dtype) -> int:
+    if dtype == INT4:
+        return -(-width // GROUP) * GROUP // 2 + SCALE_BYTES
     return width + SCALE_BYTES if dtype == torch.int8 else width
 
 

@@ -18,7 +18,14 @@ from storage.errors import DamagedSegmentError
 FORMAT = "kvblend-segment-1"
 _MAX_HEADER_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 20
-_TYPES = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2), "I32": ("int32", 4), "I8": ("int8", 1)}
+_TYPES = {
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "I32": ("int32", 4),
+    "I8": ("int8", 1),
+    "U8": ("uint8", 1),
+}
 
 
 class Extent(NamedTuple):

@@ -65,7 +65,6 @@ class SegmentStore:
 
     def take(self, key: str, shape: SegmentShape) -> tuple[SegmentKV, bool]:
         """The segment, and whether it is a blank that is still to be read from the disk."""
-        self.disk.note_use(key)
         with self._lock:
             if found := self._gpu.get(key) or self._memory.get(key):
                 return found, False

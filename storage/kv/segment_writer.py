@@ -27,11 +27,13 @@ class SegmentWriter:
         if self.disk.damage(key):
             self.disk.set_aside(key)
             return False
-        self.disk.note_use(key)
         if not self.owner.expendable:
             self.disk.note_owner(key, self.owner)
         self._publish(key)
         return True
+
+    def has_room(self, size: int) -> bool:
+        return self.disk.has_room(size, self.owner)
 
     def write(self, key: str, segment: SegmentKV) -> None:
         """When this returns the segment is durable."""

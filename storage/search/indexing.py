@@ -1,18 +1,18 @@
 """Adds passages to the indexes and removes them, with the slow part done outside the store's lock."""
 
-import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import cache
+from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
 
 from storage.db.database import Database
-from storage.db.numbers import inserted
+from storage.db.numbers import among, inserted, numbers_of
 from storage.db.schema import anchors, passages, postings, vectors
-from storage.errors import StoreError, StoreFullError
+from storage.errors import StoreFullError
 from storage.kv.references import in_parts
 from storage.outline import Location
 from storage.search.anchors import anchors_of
@@ -20,7 +20,10 @@ from storage.search.passages import HIDDEN
 from storage.search.terms import term_key, terms_of
 from storage.search.vectors import with_heading
 
-_PASSAGES_A_TURN = 16
+T = TypeVar("T")
+
+_FEWEST_A_TURN, MOST_A_TURN = 16, 512  # passages
+_LOG_BYTES_A_PASSAGE = 4 << 20  # at worst a page for each of its index rows, twice
 _BYTES_A_CHARACTER = 8  # in the catalog, with the indexes
 
 
@@ -53,21 +56,42 @@ class Indexed:
 
     def add(self, connection: sa.Connection, **columns: Any) -> int:
         """Returns its number."""
-        columns |= {"space": self.space, "shelf": self.shelf, "terms": self.terms.total()}
-        columns |= {"text": self.row.text, "tokens": self.row.tokens, **vars(self.row.location)}
-        self.index(connection, number := inserted(connection, passages, columns))
-        return number
+        return add_all(connection, [self], **columns)[0]
 
-    def index(self, connection: sa.Connection, number: int) -> None:
-        shelf, length = self.shelf or 0, self.terms.total()
-        _insert(connection, anchors, [(self.space, anchor, number, at) for anchor, at in self.anchors.items()])
-        _insert(connection, postings, [(term_key(shelf, term), number, n, length) for term, n in self.terms.items()])
 
-    def remove(self, connection: sa.Connection, number: int) -> None:
-        connection.execute(passages.delete().filter_by(number=number))
-        connection.execute(vectors.delete().filter_by(passage=number))
-        _delete(connection, anchors, [(self.space, anchor, number) for anchor in self.anchors])
-        _delete(connection, postings, [(term_key(self.shelf or 0, term), number) for term in self.terms])
+def add_all(connection: sa.Connection, indexed: Sequence[Indexed], **columns: Any) -> list[int]:
+    def add(one: Indexed) -> int:
+        own = {"space": one.space, "shelf": one.shelf, "terms": one.terms.total(), "text": one.row.text}
+        return inserted(connection, passages, columns | own | {"tokens": one.row.tokens, **vars(one.row.location)})
+
+    index(connection, dict(zip(numbers := list(map(add, indexed)), indexed, strict=True)))
+    return numbers
+
+
+def index(connection: sa.Connection, numbered: Mapping[int, Indexed]) -> None:
+    for table, rows in _index_rows(numbered):
+        _insert(connection, table, rows)
+
+
+def _remove_all(connection: sa.Connection, numbered: Mapping[int, Indexed]) -> None:
+    connection.execute(vectors.delete().where(among(connection, vectors.c.passage, numbered)))
+    connection.execute(passages.delete().where(among(connection, passages.c.number, numbered)))
+    for table, rows in _index_rows(numbered):
+        _delete(connection, table, [row[: len(table.primary_key)] for row in rows])
+
+
+def _index_rows(numbered: Mapping[int, Indexed]) -> Iterator[tuple[sa.Table, list[tuple[int, ...]]]]:
+    """In the order of their keys. In any other, a page would be read and written many times."""
+    pairs, key = numbered.items(), cache(term_key)
+    yield anchors, sorted((one.space, anchor, n, at) for n, one in pairs for anchor, at in one.anchors.items())
+    lengths = {number: one.terms.total() for number, one in pairs}
+    yield postings, sorted((key(one.shelf or 0, t), n, c, lengths[n]) for n, one in pairs for t, c in one.terms.items())
+
+
+def _turns(database: Database, items: Collection[T]) -> Iterator[list[T]]:
+    """A turn writes nearly all of a large index anew, so turns are as long as the disk has room for in its log."""
+    size = min(max(_FEWEST_A_TURN, database.log_room // _LOG_BYTES_A_PASSAGE), MOST_A_TURN)
+    return database.in_turns(in_parts(items, size))
 
 
 def add_hidden(
@@ -78,11 +102,11 @@ def add_hidden(
     make_room: Callable[[int], None],
 ) -> None:
     """`place` is the space and the shelf. The rows' numbers go to `added`, also if it fails half way."""
-    for some in database.in_turns(in_parts(rows, _PASSAGES_A_TURN)):
+    for some in _turns(database, rows):
         indexed = [Indexed.of(row, *place) for row in some]
         make_room(_BYTES_A_CHARACTER * sum(len(row.text) for row in some))
         with database.writing() as connection:
-            numbers = [passage.add(connection) for passage in indexed]
+            numbers = add_all(connection, indexed)
         added += numbers
 
 
@@ -107,14 +131,24 @@ class HiddenPassages:
         """`removing` hears of them in the transaction that removes them."""
         self._database, self._removing = database, removing
         self._since: dict[int, float] = {}
+        self.left: set[int] = set()
+        """Those that wait for `remove_next`."""
 
-    def remove(self, numbers: Collection[int]) -> None:
-        try:
-            for some in self._database.in_turns(in_parts(numbers, _PASSAGES_A_TURN)):
-                self._remove_in_any_room(some)
-        except StoreError:
-            self._since |= dict.fromkeys(numbers, -math.inf)
-            raise
+    def remove(self, numbers: Collection[int], most: int | None = None) -> None:
+        """If over `most` of them are hidden, it leaves them all."""
+        if not numbers:
+            return
+        self.left.update(numbers)
+        with self._database.transaction() as connection:
+            hidden = numbers_of(connection, passages.c.number, HIDDEN, among(connection, passages.c.number, numbers))
+        self.left -= set(numbers).difference(hidden.tolist())
+        for some in _turns(self._database, hidden.tolist()) if most is None or len(hidden) <= most else ():
+            self._remove_in_any_room(some)
+
+    def remove_next(self) -> bool:
+        if some := next(_turns(self._database, sorted(self.left.copy())), None):
+            self._remove_in_any_room(some)
+        return bool(some)
 
     def _remove_in_any_room(self, numbers: Collection[int]) -> None:
         try:
@@ -123,32 +157,33 @@ class HiddenPassages:
             for number in numbers:
                 self._database.scrub()
                 self._remove([number])
+        self.left.difference_update(numbers)
 
     def _remove(self, numbers: Collection[int]) -> None:
         """Those of the passages that are still hidden."""
-        own = (HIDDEN, passages.c.number.in_(numbers))
         with self._database.transaction() as connection:
+            own = (HIDDEN, among(connection, passages.c.number, numbers))
             rows = connection.execute(sa.select(passages).where(*own)).all()
         if indexed := {row.number: Indexed.stored(row) for row in rows}:
             with self._database.writing() as connection:
                 left = indexed.keys() & connection.scalars(sa.select(passages.c.number).where(*own))
                 self._removing(connection, [indexed[number] for number in left])
-                for number in left:
-                    indexed[number].remove(connection, number)
+                _remove_all(connection, {number: indexed[number] for number in left})
 
-    def tidy(self, patience: float) -> None:
+    def tidy(self, patience: float, most: int | None = None) -> None:
         """Takes what `remove` could not, and what has been seen hidden for `patience` seconds."""
         with self._database.transaction() as connection:
             hidden, now = connection.scalars(sa.select(passages.c.number).where(HIDDEN)).all(), time.monotonic()
         self._since = since = {number: self._since.get(number, now) for number in hidden}
-        if numbers := [number for number in hidden if now - since[number] >= patience]:
-            self.remove(numbers)
-            self._database.scrub()
+        if numbers := [number for number in hidden if number in self.left or now - since[number] >= patience]:
+            self.remove(numbers, most)
+            if not self.left:
+                self._database.scrub()
 
 
 def remove_passage(connection: sa.Connection, number: int) -> None:
     for row in connection.execute(sa.select(passages).filter_by(number=number)).all():
-        Indexed.stored(row).remove(connection, number)
+        _remove_all(connection, {number: Indexed.stored(row)})
 
 
 def _insert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:

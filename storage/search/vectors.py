@@ -38,6 +38,10 @@ class Vectors:
         self._embedded_until = min(found) - 1 if found else newest
         return found
 
+    def count_backlog(self) -> int:
+        with self._database.transaction() as connection:
+            return connection.scalar(sa.select(sa.func.count()).select_from(passages).where(self._is_waiting())) or 0
+
     def lacking(self, numbers: Collection[int]) -> dict[int, str]:
         """The same among these."""
         with self._database.transaction() as connection:

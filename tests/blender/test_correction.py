@@ -135,9 +135,9 @@ def test_the_start_has_placed_kv_in_every_way_that_a_query_does(model_folder, va
     rig, kinds = Rig(model_folder(variant), tmp_path), set()
     store_kv = rig.model.kernels.store_kv
 
-    def noting(source, target, slots, rope=None, shift=None):
+    def noting(source, target, slots, rope=None, shift=None, channels=None):
         kinds.add((source.dtype, target.dtype, rope is None, shift and shift.indices.shape[1]))
-        store_kv(source, target, slots, rope, shift)
+        store_kv(source, target, slots, rope, shift, channels)
 
     monkeypatch.setattr(rig.model.kernels, "store_kv", noting)
     rig = Rig(model_folder(variant), tmp_path, kv_dtype="int8", correction=random_correction(rig)[0])

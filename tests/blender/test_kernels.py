@@ -18,7 +18,8 @@ from blender.kernels.interface import (
 )
 from blender.kvcache.layouts import dtype_name, lay_out
 from blender.specs import CacheSpec
-from storage.kv.quantization import decode, encode
+from storage.kv import int4
+from storage.kv.quantization import INT4, decode, encode
 from tests.support.kernel_sets import COMPILED, ON_X86_LINUX, kernels_for
 
 pytestmark = pytest.mark.usefixtures("several_threads")
@@ -132,18 +133,21 @@ SIGHTS = {"window": st.sampled_from([5, 120, 1000]), "cap": st.sampled_from([Non
     width=st.sampled_from([16, 64, 80]),
     half=st.sampled_from([0, 6, 8]),
     terms=st.sampled_from([1, 7]),
-    kept=st.sampled_from([torch.int8, torch.float16, torch.bfloat16, torch.float32]),
+    kept=st.sampled_from([INT4, torch.int8, torch.float16, torch.bfloat16, torch.float32]),
 )
 def test_placing_adds_each_tokens_weighted_vectors_and_then_turns_its_key(name, tokens, width, half, terms, kept):
     torch.manual_seed(tokens)
-    kernels, source, half = kernels_for(name), encode(torch.randn(2, 3, tokens, width), kept), half or width // 2
+    kernels, kv, half = kernels_for(name), torch.randn(2, 3, tokens, width), half or width // 2
+    channels = int4.channels_of(torch.randn(2, 3, 9, width)) if kept == INT4 else None
+    source = encode(kv, kept) if channels is None else int4.pack(kv, channels)
     shift = Shift(torch.randn(2, 3, 9, width), torch.randint(9, (tokens, terms)), torch.randn(tokens, terms))
     positions, angles = torch.randperm(900)[:tokens].sort().values, torch.randn(900, half)
     slots, start = torch.randperm(15)[positions // 64] * 64 + positions % 64, width - 2 * half
     pages = torch.zeros(15, 2, 3, 64, width, dtype=kernels.dtype)
-    kernels.store_kv(source, pages, slots, (Rotation(angles.cos(), angles.sin(), start), positions), shift)
+    kernels.store_kv(source, pages, slots, (Rotation(angles.cos(), angles.sin(), start), positions), shift, channels)
 
-    expected = decode(source).double() + (shift.table[:, :, shift.indices].double() * shift.weights[..., None]).sum(3)
+    rows = decode(source) if channels is None else int4.unpack(source, channels)
+    expected = rows.double() + (shift.table[:, :, shift.indices].double() * shift.weights[..., None]).sum(3)
     rotated = torch.complex(*expected[0, ..., start:].chunk(2, -1)) * (1j * angles[positions].double()).exp()
     expected[0, ..., start:] = torch.cat([rotated.real, rotated.imag], -1)
     assert error(pages[slots // 64, :, :, slots % 64].permute(1, 2, 0, 3), expected) < (

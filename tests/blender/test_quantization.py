@@ -15,14 +15,13 @@ from blender.kernels.interface import Norm, Projection
 from blender.kernels.plain import PlainLinear
 from blender.loading.checkpoint import Checkpoint
 from blender.loading.quantizer import quantize
-from blender.method import precompute
 from blender.settings import BlendSettings
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
-from storage.kv.quantization import encode
+from blender.work import finish
 from tests.support import tiny
 from tests.support.kernel_sets import kernels_for
-from tests.support.rig import Rig, all_logits
+from tests.support.rig import Rig, all_logits, snapshot
 
 pytestmark = pytest.mark.usefixtures("several_threads")
 
@@ -137,6 +136,24 @@ def test_large_key_biases_cost_an_int8_store_nothing(biased, selector, tmp_path)
 
 
 def test_the_self_check_sees_what_keeping_the_bias_would_lose(biased, tmp_path, monkeypatch):
-    monkeypatch.setattr(precompute, "to_stored", lambda model, layer, kv, dtype: encode(kv, dtype))
+    monkeypatch.setattr("blender.kvcache.stored_form.StoredForm._bias", lambda *_: None)
     with pytest.raises(ModelError, match=r"stored as int8.*--kv-dtype float16"):
         Rig(biased, tmp_path, kv_dtype="int8")
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_int4_kv_is_placed_within_its_rounding_of_float32_kv_in_every_family(model_folder, tmp_path, variant):
+    placed = {}
+    for kv_dtype in ("int4", "float32"):
+        (rig := Rig(model_folder(variant), tmp_path, kv_dtype=kv_dtype)).store()
+        prompt = rig.prompt()
+        placed[kv_dtype] = snapshot(rig.prefill(prompt, BlendSettings("blend", 0)).cache, len(prompt.context))
+        assert rig.prefill(prompt, BlendSettings("blend", 0.3, "digest")).logits.isfinite().all()
+    assert 0.02 < (placed["int4"] - placed["float32"]).norm() / placed["float32"].norm() < 0.13
+
+
+def test_precompute_is_in_int8_where_the_profile_says_so_and_keeps_its_keys(llama, tmp_path):
+    exact, quick = Rig(llama, tmp_path), Rig(llama, tmp_path, int8=True)
+    found, expected = (finish(rig.runtime.precomputer.compute(range(5, 105)))[0].layer(3) for rig in (quick, exact))
+    assert 1e-3 < (found - expected).norm() / expected.norm() < 0.1
+    assert exact.runtime.segment_keys.model == quick.runtime.segment_keys.model

@@ -29,7 +29,7 @@ from tests.storage.test_search import check_one_snapshot, check_vectors
 from tests.support.clusters import flags, objects
 from tests.support.commands import command, command_json, fresh_command
 from tests.support.servers import chat, serving, sources, until
-from tests.support.synthetic import search
+from tests.support.synthetic import put_job, search
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,7 @@ def test_it_answers_as_a_folders_catalog_does(address, tmp_path):
         catalog.put("t\0", "c", list(map(entry, documents)))
         catalog.put("t\0", "c", [entry(Document("The Petrel was sold.", documents[0].id))])
         deleted = [catalog.delete("t\0", "c", name) for name in (documents[2].id, documents[-1].id, "absent")]
-        catalog.put_texts(Scope("t\0"), "later", documents[:2])
+        put_job(catalog, Scope("t\0"), "later", documents[:2])
         catalog.jobs.finish_step(catalog.jobs.start_step(), "It\0failed.")
         (job,) = catalog.jobs.page("t\0", 5)[0]
         return [

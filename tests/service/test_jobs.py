@@ -16,6 +16,7 @@ from storage.keys import Scope
 from tests.support.commands import command_json
 from tests.support.files import stats_of
 from tests.support.servers import chat, metric, server_process, serving, sources, store, until
+from tests.support.synthetic import put_job
 
 LONG = "\n\n".join(document.text for document in sample_documents()[6:])
 MANY = [Document(f"{number} {LONG[number : number + 1200]}", f"doc{number}") for number in range(150)]
@@ -81,7 +82,7 @@ def test_jobs_outlive_a_kill_belong_to_a_tenant_and_can_be_cancelled(llama, tmp_
 def test_a_restored_store_is_rebuilt_and_a_document_that_keeps_killing_the_server_is_failed(llama, tmp_path):
     old, new, backup = tmp_path / "old", tmp_path / "new", tmp_path / "backup"
     with closing(Catalog(old)) as catalog:
-        catalog.put_texts(Scope(), "default", [Document("It kills.", "a"), Document(LONG[:2000], "b")])
+        put_job(catalog, Scope(), "default", [Document("It kills.", "a"), Document(LONG[:2000], "b")])
         assert command_json("store", "backup", backup, "--store", old)["documents"] == 2
     assert command_json("store", "restore", backup, "--store", new) == {"documents": 2}
     with closing(Catalog(new)) as catalog:
@@ -145,7 +146,7 @@ def test_a_document_that_is_deleted_while_it_shares_anothers_pass_leaves_no_file
 @pytest.mark.parametrize("after", ["start_step", "set_attempts"])
 def test_a_job_that_is_cancelled_just_as_it_is_taken_up_is_not_worked_on(tmp_path, after):
     async def story(catalog):
-        first, _ = (catalog.put_texts(Scope(), "c", [Document("Text.", name)]) for name in ("cancelled", "next"))
+        first, _ = (put_job(catalog, Scope(), "c", [Document("Text.", name)]) for name in ("cancelled", "next"))
         begun = asyncio.Queue()
 
         async def write(function, *arguments):
@@ -157,7 +158,7 @@ def test_a_job_that_is_cancelled_just_as_it_is_taken_up_is_not_worked_on(tmp_pat
         ingestor = Mock(
             catalog=catalog, engine=AsyncMock(), write=write, take_step=lambda _, name, *__: begun.put(name)
         )
-        running = asyncio.create_task((runner := JobRunner(ingestor, shared=False)).run())
+        running = asyncio.create_task((runner := JobRunner(ingestor, AsyncMock(), shared=False)).run())
         name = await asyncio.wait_for(begun.get(), 60)
         running.cancel()
         return name

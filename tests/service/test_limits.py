@@ -17,6 +17,7 @@ from storage.catalog import listing
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
+from tests.support.synthetic import put_job
 
 
 @pytest.mark.parametrize("unit", ["[],", "{},", "1,", '"\\\\",'])
@@ -59,7 +60,7 @@ def test_bodies_in_flight_are_bounded_and_leave_room_for_small_ones():
 def test_long_metadata_makes_for_shorter_pages_that_still_hold_every_document(tmp_path, monkeypatch):
     monkeypatch.setattr(listing, "PAGE_CHARACTERS", 2500)
     catalog = Catalog(tmp_path)
-    catalog.put_texts(Scope(), "c", [Document("A.", str(n), metadata={"m": "x" * 1000}) for n in range(5)])
+    put_job(catalog, Scope(), "c", [Document("A.", str(n), metadata={"m": "x" * 1000}) for n in range(5)])
     page, has_more = catalog.page("default", "c", "", 100)
     assert (len(page), has_more, len(list(catalog.listings("default", "c")))) == (2, True, 5)
     catalog.close()

@@ -25,7 +25,7 @@ import storage
 from service.ingestion.stores import apply_settings
 from storage.catalog import upkeep
 from storage.catalog.backup import back_up, restore
-from storage.catalog.catalog import Catalog, SegmentRow
+from storage.catalog.catalog import Catalog
 from storage.db.schema import learned, passages, postings, vectors
 from storage.document import Document, Passage
 from storage.errors import StoreFullError
@@ -34,16 +34,38 @@ from storage.kv.ledger import Owner
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
 from storage.search.vectors import Vectors
-from tests.support.synthetic import FILE_BYTES, SHAPE, is_right, key_of, kv_of, on_disk, put, read, search, texts
+from tests.support.synthetic import (
+    FILE_BYTES,
+    is_right,
+    key_of,
+    kv_of,
+    on_disk,
+    put,
+    put_job,
+    read,
+    rows_of,
+    search,
+    texts,
+)
 
 CAP = 14 * FILE_BYTES
 LONGEST_RUN_LINES = 2500
-KINDS = {"write": 8, "job": 3, "delete": 4, "delete collection": 1, "embed": 2, "learn": 3, "backup": 2}
+KINDS = {
+    "write": 8,
+    "job": 3,
+    "text": 3,
+    "demand": 4,
+    "delete": 4,
+    "delete collection": 1,
+    "embed": 2,
+    "learn": 3,
+    "backup": 2,
+}
 
 
 def work_until_killed(folder, chance, pipe):
     catalog, lines = Catalog(folder), chance.randrange(1, LONGEST_RUN_LINES)
-    store = SegmentStore(catalog.disk, 0)
+    store, catalog.cleared_at_once = SegmentStore(catalog.disk, 0), chance.choice([None, 1])
 
     def say(*words):
         os.write(pipe, json.dumps(words).encode() + b"\n")
@@ -71,16 +93,25 @@ def work_until_killed(folder, chance, pipe):
     while True:
         (kind,), name = chance.choices(list(KINDS), list(KINDS.values())), str(chance.randrange(8))
         text = " ".join(f"w{chance.randrange(40)}" for _ in range(3))
-        changes = {"write": {name: text}, "job": {name: text}, "delete": {name: None}}.get(kind, {})
+        changes = {"write": {name: text}, "job": {name: text}, "text": {name: text}, "delete": {name: None}}.get(
+            kind, {}
+        )
         say("begun", kind, dict.fromkeys(map(str, range(8))) if kind == "delete collection" else changes)
         match kind:
             case "write":
                 put(catalog, store, name, text)
             case "job":
-                catalog.put_texts(Scope("t"), "c", [Document(text, name)])
+                put_job(catalog, Scope("t"), "c", [Document(text, name)])
                 finish_jobs(catalog)
+            case "text":
+                catalog.put("t", "c", [(Document(text, name), rows_of(text))])
+            case "demand":
+                for row in rows_of(text):
+                    catalog.disk.note_use(row.key)
+                    fill(catalog, row.key)
             case "delete":
                 catalog.delete("t", "c", name)
+                catalog.clear_more()
             case "delete collection":
                 catalog.delete_collection("t", "c")
             case "embed":
@@ -102,15 +133,22 @@ def work_until_killed(folder, chance, pipe):
         say("acknowledged")
 
 
+def fill(catalog, key):
+    """As a server does for a job, and for a passage that has been asked for."""
+    for heat in catalog.heats([key]).values():
+        with suppress(StoreFullError):
+            SegmentWriter(catalog.disk, owner=Owner(place_of("t"), heat=heat)).write(key, kv_of(key))
+            catalog.disk.abandon([key])
+            catalog.note_computed([key])
+
+
 def finish_jobs(catalog):
     while step := catalog.jobs.start_step():
         catalog.jobs.set_attempts(step, step.attempts + 1)
         for document in catalog.get("t", "c", [step.document]).values():
-            rows = [SegmentRow(word, SHAPE.tokens, key_of(word)) for word in document.text.split()]
-            catalog.claim("t", "c", document, [row.key for row in rows])
+            catalog.complete("t", "c", document, rows := rows_of(document.text))
             for row in rows:
-                SegmentWriter(catalog.disk).write(row.key, kv_of(row.key))
-            catalog.complete("t", "c", document, rows)
+                fill(catalog, row.key)
         catalog.jobs.finish_step(step, None)
 
 
@@ -136,10 +174,10 @@ def check(folder, known, unsure):
         assert sum(files.values()) == catalog.disk.used_bytes() <= CAP
         assert not list(upkeep.verify(catalog, None, iter))
         assert not list(folder.glob("incoming/*"))
-        finish_jobs(catalog)
         for name, text in found.items():
             assert all(catalog.is_claimed(key_of(word)) for word in text.split())
             assert name in {hit.document_id for hit in search(catalog, text, 50)}
+        finish_jobs(catalog)
         with catalog.database.transaction() as connection:
             for table in (postings, vectors):
                 assert not connection.scalar(

@@ -18,7 +18,7 @@ from storage.errors import StoreFullError
 from storage.keys import Scope, place_of
 from storage.search import indexing
 from storage.search.anchors import anchors_of
-from tests.support.synthetic import search
+from tests.support.synthetic import put_job, search
 
 COUNT = 100
 
@@ -31,7 +31,8 @@ def entry(word):
 
 
 @pytest.fixture
-def catalog(tmp_path):
+def catalog(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexing, "MOST_A_TURN", 16)
     with closing(Catalog(tmp_path)) as opened:
         yield opened
 
@@ -112,9 +113,20 @@ def test_a_running_server_clears_away_what_a_killed_delete_left_but_not_at_once(
     assert left == [COUNT, COUNT, 0]
 
 
+def test_a_servers_delete_hides_a_large_document_at_once_and_clears_it_afterwards(catalog, tmp_path):
+    catalog.put("t", "c", [entry("ferry")])
+    catalog.cleared_at_once = COUNT // 2
+    assert catalog.delete("t", "c", "large")
+    catalog.tidy()
+    assert (seen(catalog), catalog.collections("t"), rows(catalog)[0]) == ((0, 0), {}, COUNT)
+    assert sum(iter(catalog.clear_more, False)) == -(-COUNT // 16)
+    assert rows(catalog) == [0, 0, 0]
+    assert not any(b"passengers at sea" in path.read_bytes() for path in tmp_path.glob("catalog*"))
+
+
 def test_tenants_jobs_take_turns(catalog):
     for tenant, count in (("a", 3), ("b", 2)):
-        catalog.put_texts(Scope(tenant), "c", [Document("Text.", str(n)) for n in range(count)])
+        put_job(catalog, Scope(tenant), "c", [Document("Text.", str(n)) for n in range(count)])
     order = []
     while step := catalog.jobs.start_step():
         order.append(step.scope.tenant + step.document)
@@ -131,7 +143,7 @@ def test_a_stored_text_is_compared_and_searched_across_its_pieces(catalog, monke
     chance = random.Random(0)
     for _ in range(40):
         document = Document(text := odd_text(chance, 1, 40), "d", odd_text(chance, 0, 6) or None)
-        catalog.put_texts(Scope(), "c", [document])
+        put_job(catalog, Scope(), "c", [document])
         with catalog.database.transaction() as connection:
             number = connection.scalar(sa.select(documents.c.number))
             others = (text, text[:-1], f"{text}a", f"{text[:-1]}z", f"z{text[1:]}")
@@ -146,7 +158,7 @@ def test_the_catalog_keeps_no_hold_on_a_text_that_it_has_been_given(catalog):
     for word in ("ferry", "trawler"):  # it is added, and then replaced
         document, segments = entry(word)
         references = sys.getrefcount(document.text)
-        catalog.put_texts(Scope("t"), "c", [document])
+        put_job(catalog, Scope("t"), "c", [document])
         catalog.complete("t", "c", document, segments)
         catalog.put("t", "c", [(document, segments)])
         gc.collect()

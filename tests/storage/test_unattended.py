@@ -21,7 +21,7 @@ from storage.kv.ledger import Owner
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
 from tests.support.servers import until
-from tests.support.synthetic import FILE_BYTES, key_of, kv_of, on_disk, put, texts
+from tests.support.synthetic import FILE_BYTES, key_of, kv_of, on_disk, put, put_job, texts
 
 SECRET = "The night watchman keeps the zebracode under the third flowerpot from the door of the harbour office."
 OTHER = "Bicycles travel free on every crossing in winter, provided that their owners lash them to the rail."
@@ -66,7 +66,7 @@ def test_a_backup_during_writes_restores_all_that_was_acknowledged_with_jobs_for
             put(catalog, store, str(len(done)), f"word{len(done)}")
             done.append(str(len(done)))
 
-    catalog.put_texts(Scope("u", "pepper"), "d", [Document("Waiting.", "w")])
+    put_job(catalog, Scope("u", "pepper"), "d", [Document("Waiting.", "w")])
     put(catalog, store, "first", "word")
     (writer := threading.Thread(target=keep_writing, daemon=True)).start()
     for _ in range(3):
@@ -116,7 +116,7 @@ def test_nothing_is_acknowledged_or_made_anew_once_the_store_has_gone(catalog, f
     for action in (
         lambda: keep(catalog, "b", OTHER),
         lambda: write(catalog, "word"),
-        lambda: catalog.put_texts(Scope(), "c", [Document("Text.", "c")]),
+        lambda: put_job(catalog, Scope(), "c", [Document("Text.", "c")]),
         catalog.tidy,
         catalog.check,
     ):
@@ -158,7 +158,7 @@ def test_every_way_out_works_on_a_disk_that_something_else_has_filled(small_disk
     with closing(Catalog(folder)) as catalog:
         for name in "ab":
             keep(catalog, name, f"{name} {SECRET}")
-        job = catalog.put_texts(Scope("t"), "c", [Document(OTHER, "c")])
+        job = put_job(catalog, Scope("t"), "c", [Document(OTHER, "c")])
         for number in range(0 if with_reserve else 8):
             catalog.disk.write(key_of(str(number)), bytes(200_000))
         catalog.tidy()
@@ -181,7 +181,7 @@ def test_every_way_out_works_on_a_disk_that_something_else_has_filled(small_disk
 def test_no_file_keeps_a_deleted_or_replaced_text_or_what_was_learned_of_it(catalog, folder, pending, replacing):
     for space, text in enumerate([SECRET, f"As I said: {SECRET[4:70]}".replace(" ", "\n"), "the zebracode", OTHER]):
         learn(catalog, text, space=space)
-    catalog.put_texts(Scope("t"), "c", [Document(SECRET, "a")]) if pending else keep(catalog, "a", SECRET)
+    put_job(catalog, Scope("t"), "c", [Document(SECRET, "a")]) if pending else keep(catalog, "a", SECRET)
     keep(catalog, "a", "New.") if replacing else catalog.delete("t", "c", "a")
     assert (holds(folder, "zebracod"), holds(folder, OTHER)) == (False, True)
     assert on_disk(folder).keys() == {key_of(f"3{OTHER}")}
@@ -236,10 +236,10 @@ def test_a_tenant_over_its_cap_evicts_only_its_own(catalog, folder):
 
 def test_finished_jobs_are_pruned_by_count_and_by_age(catalog, monkeypatch):
     monkeypatch.setattr(jobs, "_KEPT_JOBS", 2)
-    made = [catalog.put_texts(Scope("t"), "c", [Document("Text.", "a")]).id for _ in range(5)]
+    made = [put_job(catalog, Scope("t"), "c", [Document("Text.", "a")]).id for _ in range(5)]
     for name in made[1:]:
         catalog.cancel_job("t", name)
-    made.append(catalog.put_texts(Scope("t"), "c", [Document("Text.", "a")]).id)
+    made.append(put_job(catalog, Scope("t"), "c", [Document("Text.", "a")]).id)
     assert [job.id for job in catalog.jobs.page("t", 10)[0]] == [made[n] for n in (5, 4, 3, 0)]
     monkeypatch.setattr(jobs, "_KEPT_SECONDS", -1)
     catalog.tidy()
@@ -251,7 +251,7 @@ def test_no_statement_needs_a_newer_sqlite_than_rhel_9_has(catalog, folder, monk
     sa.event.listen(catalog.database._engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
     put(catalog, SegmentStore(catalog.disk, 0), "a", "one two")
     learn(catalog, SECRET)
-    catalog.put_texts(Scope("t"), "c", [Document(SECRET, "a")])
+    put_job(catalog, Scope("t"), "c", [Document(SECRET, "a")])
     catalog.jobs.finish_step(catalog.jobs.start_step(), None)
     assert catalog.delete_collection("t", "c") == 1
     assert statements
@@ -308,10 +308,9 @@ def test_a_killed_backup_leaves_nothing_beside_its_target(catalog, folder, tmp_p
     until(lambda: list(tmp_path.iterdir()) == [folder])
 
 
-def test_a_cancelled_replacement_leaves_no_kv_of_the_old_text(catalog, folder):
+def test_a_replacement_leaves_no_kv_of_the_old_text_even_if_its_job_never_runs(catalog, folder):
     write(catalog, SECRET)
     keep(catalog, "a", SECRET)
-    job = catalog.put_texts(Scope("t"), "c", [Document(OTHER, "a")])
     assert len(on_disk(folder)) == 1
-    catalog.cancel_job("t", job.id)
+    put_job(catalog, Scope("t"), "c", [Document(OTHER, "a")])
     assert not on_disk(folder)

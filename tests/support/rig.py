@@ -12,6 +12,7 @@ from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.loading.checkpoint import Checkpoint
+from blender.method.forms import stored_form
 from blender.method.precompute import Precomputer
 from blender.profile import cautious_profile, user_profile_path
 from blender.runner import extend
@@ -90,7 +91,8 @@ class Rig:
 
     def compute(self, tokens, recipe):
         segment_keys = SegmentKeys(self.model.fingerprint, self.model.geometry, recipe, "float32")
-        return finish(Precomputer(self.model, segment_keys).compute(tokens))[0]
+        precomputer = Precomputer(stored_form(self.model, "float32"), segment_keys, self.runtime.planner.profile)
+        return finish(precomputer.compute(tokens))[0]
 
     def prompt(self, documents=DOCUMENTS, system="Be brief.", scope=None, question="How many cars fit?"):
         messages = [Message("system", system)] if system else []

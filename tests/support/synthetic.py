@@ -44,12 +44,21 @@ def read(store, key):
 
 def put(catalog, store, name, text):
     """Each word is a segment."""
-    rows = [SegmentRow(word, SHAPE.tokens, key_of(word)) for word in text.split()]
+    rows = rows_of(text)
     with catalog.disk.filling():
         for row in rows:
             if not catalog.disk.has(row.key):
                 SegmentWriter(store.disk).write(row.key, kv_of(row.key))
         catalog.put("t", "c", [(Document(text, name), rows)])
+
+
+def put_job(catalog, scope, collection, documents):
+    """Each word is a segment, whose KV is left to the job."""
+    return catalog.put_with_job(scope, collection, [(document, rows_of(document.text)) for document in documents])
+
+
+def rows_of(text):
+    return [SegmentRow(word, SHAPE.tokens, key_of(word)) for word in text.split()]
 
 
 def texts(catalog):

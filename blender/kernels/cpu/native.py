@@ -79,14 +79,15 @@ class NativeKernels:
         slots: Tensor,
         rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
+        channels: Tensor | None = None,
     ) -> None:
         tables = (rope[1], rope[0].cos, rope[0].sin) if rope else (None, None, None)
         shifts = (shift.table, shift.indices, shift.weights) if shift else (None, None, None)
         placement = Placement(
             pages_of(source),
             pages_of(target),
-            *map(address, (slots, *tables, *shifts)),
-            plain_width(source),
+            *map(address, (slots, *tables, *shifts, channels)),
+            plain_width(target),
             *((shift.table.shape[2], shift.indices.shape[1]) if shift else (0, 0)),
             *((rope[0].start, rope[0].cos.shape[1]) if rope else (0, 0)),
         )

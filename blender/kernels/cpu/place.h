@@ -11,14 +11,42 @@ struct Placement {
     const float* shifts;      // [planes][heads][vectors][width], or null
     const int64_t* indices;   // [tokens][terms], into the vectors
     const float* weights;     // [tokens][terms]
+    const float* channels;    // for INT4, spreads and means: [planes][heads][2][width]
     long width, vectors, terms, start, half;
 };
 
+// The lanes' part of undoing the Hadamard transform of 16 numbers, from number `first` on. int4.py has the format.
+INLINE Floats unmix(const char* group, int first) {
+    constexpr float LEVELS[] = {0.1284f, 0.3881f, 0.6568f, 0.9424f, 1.2562f, 1.6180f, 2.0690f, 2.7326f,
+                                -0.1284f, -0.3881f, -0.6568f, -0.9424f, -1.2562f, -1.6180f, -2.0690f, -2.7326f};
+    Ints codes = (Ints)SIMD(cvtepu8_epi32)(_mm_set1_epi64x(load<int64_t>(group))) >> ((lane_numbers() + first) & 8) / 2;
+    Floats x = look_up(load<Floats>(LEVELS), codes);
+    if (LANES == 8) x = (Floats)((Ints)x ^ (codes & 8) << 28);
+    UNROLL for (int d = 1; d < LANES; d *= 2) x = x * ((lane_numbers() & d) ? splat(-1) : splat(1)) + exchange(x, d);
+    return x;
+}
+
+// One group's 16 channels, from `d` on.
+INLINE void unpack(const char* row, const float* channels, long d, long width, Floats* to) {
+    const char* group = row + d / 2;
+    const float scale = load<float>(row + width / 2) / 4;
+    to[0] = unmix(group, 0);
+    if constexpr (LANES == 8) {
+        Floats high = unmix(group, 8);
+        to[1] = to[0] - high, to[0] += high;
+    }
+    UNROLL for (int v = 0; v < 16 / LANES; v++, d += LANES)
+        to[v] = to[v] * scale * load<Floats>(channels + d) + load<Floats>(channels + width + d);
+}
+
 // COUNT vectors of a token's row, from channel `d` on, with its shift added.
-template <int COUNT>
-INLINE void read_shifted(const Placement& p, const char* row, int kind, const float* table, long t, long d, float* x) {
+template <int COUNT, int FROM>
+INLINE void read_shifted(const Placement& p, const char* row, const float* channels, const float* table, long t, long d, float* x) {
     Floats sums[COUNT];
-    UNROLL for (int v = 0; v < COUNT; v++) sums[v] = read_row(row, d + v * LANES, p.width, kind);
+    UNROLL for (int v = 0; v < COUNT; v += FROM == INT4 ? 16 / LANES : 1) {
+        if constexpr (FROM == INT4) unpack(row, channels, d + v * LANES, p.width, sums + v);
+        else sums[v] = read_row(row, d + v * LANES, p.width, FROM);
+    }
     for (long term = t * p.terms; term < (t + 1) * p.terms; term++) {
         const float* vector = table + p.indices[term] * p.width + d;
         UNROLL for (int v = 0; v < COUNT; v++) sums[v] += load<Floats>(vector + v * LANES) * p.weights[term];
@@ -44,12 +72,14 @@ INLINE void apply_rope(const Placement& p, long position, float* x) {
 template <int FROM> void place_run(const Placement p, long plane, long head, long begin, long end, float* x) {
     const Pages &from = p.source, &to = p.target;
     const float* table = p.shifts + (plane * from.heads + head) * p.vectors * p.width;
+    const float* channels = p.channels + (plane * from.heads + head) * 2 * p.width;
+    constexpr int FEWEST = FROM == INT4 ? 16 / LANES : 1;
     char* target = nullptr;
     for (long t = begin, left = 0; t < end; t++, left--) {
         const char* row = from.row(0, plane, head, t);
         long d = 0;
-        for (; d + 4 * LANES <= p.width; d += 4 * LANES) read_shifted<4>(p, row, FROM, table, t, d, x);
-        for (; d < p.width; d += LANES) read_shifted<1>(p, row, FROM, table, t, d, x);
+        for (; d + 4 * LANES <= p.width; d += 4 * LANES) read_shifted<4, FROM>(p, row, channels, table, t, d, x);
+        for (; d < p.width; d += FEWEST * LANES) read_shifted<FEWEST, FROM>(p, row, channels, table, t, d, x);
         if (p.positions && !plane) apply_rope(p, p.positions[t], x);
         if (left > 0 && p.slots[t] == p.slots[t - 1] + 1) {  // the usual case, which needs no division
             target += to.row_stride;
@@ -64,7 +94,7 @@ template <int FROM> void place_run(const Placement p, long plane, long head, lon
 inline void place_rows(const Placement& p, int threads) {
     constexpr long RUN = 512;
     const Pages& from = p.source;
-    const auto run = from.kind == INT8 ? place_run<INT8> : from.kind == FLOAT32 ? place_run<FLOAT32>
+    const auto run = from.kind == INT4 ? place_run<INT4> : from.kind == INT8 ? place_run<INT8> : from.kind == FLOAT32 ? place_run<FLOAT32>
                    : from.kind == BFLOAT16 ? place_run<BFLOAT16> : place_run<FLOAT16>;
 #pragma omp parallel num_threads(threads) if (from.size > 32)
     {

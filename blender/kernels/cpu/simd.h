@@ -47,14 +47,17 @@ INLINE Ints lane_numbers() {
     return numbers;
 }
 
-// Lane i takes lane i ^ distance.
-INLINE Floats exchange(Floats x, int distance) {
+// It goes by as many of an index's low bits as it has lanes for.
+INLINE Floats look_up(Floats table, Ints indices) {
 #ifdef __AVX512BW__
-    return _mm512_permutexvar_ps((Register)(lane_numbers() ^ distance), x);
+    return _mm512_permutexvar_ps((Register)indices, table);
 #else
-    return _mm256_permutevar8x32_ps(x, (Register)(lane_numbers() ^ distance));
+    return _mm256_permutevar8x32_ps(table, (Register)indices);
 #endif
 }
+
+// Lane i takes lane i ^ distance.
+INLINE Floats exchange(Floats x, int distance) { return look_up(x, lane_numbers() ^ distance); }
 
 INLINE float sum_of(Floats x) {
     UNROLL for (int d = LANES / 2; d; d /= 2) x += exchange(x, d);
@@ -122,7 +125,7 @@ INLINE Floats magnitudes(const float* row, long width) {
 }
 
 // How numbers lie in memory. The values match `KINDS` in structures.py.
-enum Kind { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum Kind { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
 INLINE Words to_bfloat16(Floats x) { return ((Words)x + 0x7fff + (((Words)x >> 16) & 1)) >> 16; }
 

@@ -6,7 +6,7 @@ from ctypes import c_double, c_long, c_void_p
 import torch
 from torch import Tensor
 
-KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
 
 
 def _fields(pointers: str, longs: str, doubles: str = "") -> list[tuple[str, type]]:
@@ -41,7 +41,7 @@ class Placement(ctypes.Structure):
     _fields_ = (
         ("source", Pages),
         ("target", Pages),
-        *_fields("slots positions cos sin shifts indices weights", "width vectors terms start half"),
+        *_fields("slots positions cos sin shifts indices weights channels", "width vectors terms start half"),
     )
 
 

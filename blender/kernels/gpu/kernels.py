@@ -42,8 +42,9 @@ class TritonKernels(PlainKernels):
         slots: Tensor,
         rope: tuple[Rotation, Tensor] | None = None,
         shift: Shift | None = None,
+        channels: Tensor | None = None,
     ) -> None:
-        placing.store_kv(source, target, slots, rope, shift)
+        placing.store_kv(source, target, slots, rope, shift, channels)
 
     def attend(
         self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None

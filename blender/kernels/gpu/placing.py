@@ -10,7 +10,8 @@ from torch import Tensor
 
 from blender.kernels.gpu.launching import kernel, launch, padded, tiles_for
 from blender.kernels.interface import Rotation, Shift
-from storage.kv.quantization import plain_width
+from storage.kv.int4 import LEVELS
+from storage.kv.quantization import INT4, plain_width
 
 _TILE = 4096
 
@@ -32,10 +33,20 @@ def _cut(width: int, start: int, half: int) -> _Cut:
     return _Cut(width, start, half, padded(width), padded(half), min(32, max(1, _TILE // padded(width))))
 
 
+@cache
+def _levels(device: torch.device) -> Tensor:
+    return LEVELS.to(device)
+
+
 def store_kv(
-    source: Tensor, target: Tensor, slots: Tensor, rope: tuple[Rotation, Tensor] | None, shift: Shift | None
+    source: Tensor,
+    target: Tensor,
+    slots: Tensor,
+    rope: tuple[Rotation, Tensor] | None,
+    shift: Shift | None,
+    channels: Tensor | None,
 ) -> None:
-    (planes, heads, tokens, _), width = source.shape, plain_width(source)
+    (planes, heads, tokens, _), width = source.shape, plain_width(target)
     cut = _cut(width, rope[0].start, rope[0].cos.shape[1]) if rope else _cut(width, 0, width // 2)
     rotary = (rope[0].cos.contiguous(), rope[0].sin.contiguous(), rope[1].contiguous()) if rope else (None,) * 3
     shifting = [part.contiguous() for part in (shift.table, shift.indices, shift.weights)] if shift else [None] * 3
@@ -47,6 +58,8 @@ def store_kv(
         slots.contiguous(),
         *rotary,
         *shifting,
+        channels,
+        None if channels is None else _levels(source.device),
         shift.table.shape[2] if shift else 0,
         heads,
         tokens,
@@ -61,15 +74,31 @@ def store_kv(
 
 
 def _alignment(rows: Tensor) -> int:
-    """In bytes, of each row. Triton itself knows only 16 or none, and int8 rows are aligned to their scale."""
-    if rows.dtype == torch.int8:
+    """In bytes, of each row. Triton itself knows only 16 or none, and quantised rows are aligned to their scale."""
+    if rows.dtype in (torch.int8, INT4):
         return 4
     return math.gcd(16, rows.data_ptr(), math.gcd(rows.shape[-1], *rows.stride()[:-1]) * rows.element_size())
 
 
 @kernel()
+def _unpack(
+    rows: tl.tensor, levels: tl.tensor, channels: tl.tensor, inside: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """A channel is the sum of its group's 16 levels, with the signs of its row of the Hadamard matrix."""
+    groups, x = rows[:, None] + channels // 16 * 8, tl.where(inside, 0.0, 0.0)
+    for number in tl.static_range(16):
+        codes = tl.load(groups + number % 8, inside, 0).to(tl.int32) >> (number // 8 * 4) & 15
+        parity = channels & number
+        parity ^= parity >> 2
+        x += tl.load(levels + (codes ^ ((parity ^ (parity >> 1)) & 1) * 8))
+    return x * tl.load((rows + (width + 15) // 16 * 8).to(tl.pointer_type(tl.float32)))[:, None] / 4
+
+
+@kernel()
 def _read(
     rows: tl.tensor,
+    spreads: tl.tensor,
+    levels: tl.tensor,
     shifts: tl.tensor,
     indices: tl.tensor,
     weights: tl.tensor,
@@ -78,7 +107,13 @@ def _read(
     width: tl.constexpr,
     terms: tl.constexpr,
 ) -> tl.tensor:
-    x = tl.load(rows[:, None] + channels, inside, 0).to(tl.float32)
+    if rows.dtype.element_ty == tl.uint8:
+        own = spreads + tl.where(inside, channels, 0)
+        x = _unpack(rows, levels, channels, inside, width) * tl.load(own, inside, 0.0) + tl.load(
+            own + width, inside, 0.0
+        )
+    else:
+        x = tl.load(rows[:, None] + channels, inside, 0).to(tl.float32)
     if rows.dtype.element_ty == tl.int8:
         x *= tl.load((rows + width).to(tl.pointer_type(tl.float32)))[:, None]
     for term in tl.static_range(terms):
@@ -111,6 +146,8 @@ def _place(
     shifts: tl.tensor,
     indices: tl.tensor,
     weights: tl.tensor,
+    spreads: tl.tensor,
+    levels: tl.tensor,
     vectors: tl.tensor,
     heads: tl.tensor,
     tokens: tl.tensor,
@@ -136,6 +173,8 @@ def _place(
     writing = target + plane * target_plane + head * target_head
     writing += (slot // size).to(tl.int64) * target_block + (slot % size).to(tl.int64) * target_token
     reading, writing = tl.multiple_of(reading, source_alignment), tl.multiple_of(writing, target_alignment)
+    if spreads is not None:
+        spreads += (plane * heads + head) * 2 * cut.width
     if shifts is not None:
         shifts += (plane * heads + head) * vectors * cut.width
         indices += token * terms
@@ -143,8 +182,10 @@ def _place(
 
     pairs = tl.arange(0, cut.half_span)[None, :]
     paired = real[:, None] & (pairs < cut.half)
-    a = _read(reading, shifts, indices, weights, cut.start + pairs, paired, cut.width, terms)
-    b = _read(reading, shifts, indices, weights, cut.start + cut.half + pairs, paired, cut.width, terms)
+    a = _read(reading, spreads, levels, shifts, indices, weights, cut.start + pairs, paired, cut.width, terms)
+    b = _read(
+        reading, spreads, levels, shifts, indices, weights, cut.start + cut.half + pairs, paired, cut.width, terms
+    )
     if positions is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if plane == 0:
             angles = tl.load(positions + token)[:, None] * cut.half + pairs
@@ -155,7 +196,7 @@ def _place(
         channels = tl.arange(0, cut.span)[None, :]
         unpaired = (channels < cut.start) | (channels >= cut.start + 2 * cut.half)
         unpaired = real[:, None] & (channels < cut.width) & unpaired
-        rest = _read(reading, shifts, indices, weights, channels, unpaired, cut.width, terms)
+        rest = _read(reading, spreads, levels, shifts, indices, weights, channels, unpaired, cut.width, terms)
         largest = tl.maximum(largest, tl.max(tl.abs(rest), 1))
 
     scales = tl.maximum(largest / 127, 1e-20)

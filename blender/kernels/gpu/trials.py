@@ -22,6 +22,7 @@ from blender.kernels.interface import (
 )
 from blender.kernels.plain import slots_of
 from blender.specs import BLOCK_TOKENS, CacheSpec, blocks_for
+from storage.kv.int4 import pack
 from storage.kv.quantization import decode, encode
 
 Trial = Callable[[Kernels], list[Tensor]]
@@ -65,18 +66,20 @@ class KernelTrials:
         return [layer(x), onto]
 
     def store_kv(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:
-        """Stored tokens, shifted and rotated; fresh ones, rotated in part; and fresh ones as they are."""
+        """int8 and int4 tokens, shifted and rotated; fresh ones, rotated in part; and fresh ones as they are."""
         planes, heads, width = self.spec.planes, self.spec.kv_heads, self.spec.width
         fresh = self._normal(self.rows, planes, heads, width).permute(1, 2, 0, 3)
-        slots = self._shuffled(2 * BLOCK_TOKENS * blocks_for(3 * self.rows))
+        slots = self._shuffled(2 * BLOCK_TOKENS * blocks_for(4 * self.rows))
         pages = encode(fresh.new_zeros(len(slots) // BLOCK_TOKENS, planes, heads, BLOCK_TOKENS, width), stored)
-        slots, positions = slots[: 3 * self.rows].view(3, -1), self._shuffled(self.tokens)[: self.rows]
+        slots, positions = slots[: 4 * self.rows].view(4, -1), self._shuffled(self.tokens)[: self.rows]
         terms = torch.stack([positions % 3, positions % 5], dim=1)
         shift = Shift(self._normal(planes, heads, 5, width), terms, self._normal(self.rows, 2) / 2)
         whole, part = self._rotation(0, width // 2), self._rotation(width // 2, width // 8)
         kernels.store_kv(encode(fresh, torch.int8), pages, slots[0], (whole, positions), shift)
         kernels.store_kv(fresh.to(self.dtype), pages, slots[1], (part, positions))
         kernels.store_kv(fresh.to(self.dtype), pages, slots[2])
+        channels = self._normal(planes, heads, 2, width) / 8 + torch.tensor([[1], [0]], device=fresh.device)
+        kernels.store_kv(pack(fresh, channels), pages, slots[3], (part, positions), shift, channels)
         return [decode(pages)]
 
     def attend(self, stored: torch.dtype, kernels: Kernels) -> list[Tensor]:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import to_json
 from starlette.convertors import PathConvertor, register_url_convertor
 
+from blender.method.precompute import SEGMENT_TOKENS
 from service.errors import RequestError, no_collection, no_document
 from service.http.middleware.body import guarded_router, list_at, while_connected
 from service.http.schemas.fields import Body, Name, PageSize, Salt, Text, or_bare_text
@@ -22,7 +23,7 @@ from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
 
 _MOST_PAGES, _COLLECTIONS_A_PAGE = 100_000, 10_000
-_COUNTS = ("tokens", "segments", "status")
+_COUNTS = ("tokens", "segments", "kv_tokens", "status")
 
 
 class _AnyText(PathConvertor):
@@ -75,6 +76,7 @@ class PrecomputeRequest(Body):
     documents: Annotated[list[Annotated[NewDocument, or_bare_text(NewDocument)]], Field(min_length=1)]
     collection: Name = "default"
     wait: bool = True
+    kv: bool = True
     cache_salt: Salt = ""
 
     def given(self) -> list[Document]:
@@ -89,12 +91,15 @@ class PrecomputeRequest(Body):
 class Estimates(BaseModel):
     data: list[Estimate]
     max_store_bytes: int | None
+    room_bytes: int | None
+    tokens_per_second: float
 
 
 class StoredDocument(BaseModel):
     id: str
     tokens: int
     segments: int
+    kv_tokens: int
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -155,9 +160,12 @@ async def _check_count(request: Request) -> None:
 
 @router.post("/v1/documents", dependencies=[Depends(_check_count)], responses={202: {"model": Job}})
 async def precompute_documents(body: PrecomputeRequest, request: Request, response: Response) -> StoredDocuments | Job:
-    """Stores or replaces documents. It answers once their KV is on disk, or with `"wait": false`, 202 and a job."""
+    """Stores or replaces documents. It answers once they can be found, and the KV that fits is on disk.
+
+    With `"wait": false` the answer is 202 and a job for the KV. With `"kv": false` that is left to demand.
+    """
     scope = Scope(request.state.tenant, body.cache_salt)
-    return await store_documents(request, response, scope, body.collection, body.given(), wait=body.wait)
+    return await store_documents(request, response, scope, body.collection, body.given(), wait=body.wait, kv=body.kv)
 
 
 async def store_documents(
@@ -168,6 +176,7 @@ async def store_documents(
     documents: list[Document],
     *,
     wait: bool,
+    kv: bool,
     tables: Set[str] = frozenset(),
 ) -> StoredDocuments | Job:
     """`tables` names the files of which these are all the rows. Any other rows from those files are deleted."""
@@ -175,12 +184,12 @@ async def store_documents(
     deletions = await asyncio.to_thread(state.catalog.deletions.number, scope.tenant)
     result: StoredDocuments | Job
     if wait:
-        stored = await while_connected(request, state.workers.ingest(scope, collection, documents))
+        stored = await while_connected(request, state.workers.ingest(scope, collection, documents, kv=kv))
         result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
     else:
         response.status_code = 202
         with state.worker.admit(scope.tenant, writing=True):
-            result = await state.worker.jobs.submit(scope, collection, documents)
+            result = await state.worker.jobs.submit(scope, collection, documents, kv=kv)
     if tables:
         ids = {str(one.id) for one in documents}
         await state.worker.ingestor.write(state.catalog.delete_others, scope.tenant, collection, tables, ids)
@@ -198,9 +207,19 @@ async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estim
     def estimate() -> Estimates:
         ids, named = distinct(body.given())
         found = {document.id: writer.estimate(document) for document in named}
-        return Estimates(data=[found[name] for name in ids], max_store_bytes=state.catalog.settings().max_size)
+        return Estimates(
+            data=[found[name] for name in ids],
+            max_store_bytes=state.catalog.settings().max_size,
+            room_bytes=writer.room(),
+            tokens_per_second=SEGMENT_TOKENS / state.engine.thread.compute_seconds(SEGMENT_TOKENS, SEGMENT_TOKENS),
+        )
 
     return await state.worker.write(request.state.tenant, estimate)
+
+
+def _model(request: Request) -> int | None:
+    engine = state_of(request).engine
+    return engine.thread.startup.result().segment_keys.model if engine.loaded else None
 
 
 @router.get("/v1/documents")
@@ -212,14 +231,14 @@ def list_documents(
 ) -> ListedDocuments:
     """In the order of their ids. For the next page, give the last id as `after`."""
     start = "" if after is None else f"{after}\0"
-    page, has_more = state_of(request).catalog.page(request.state.tenant, collection, start, limit)
+    page, has_more = state_of(request).catalog.page(request.state.tenant, collection, start, limit, _model(request))
     return ListedDocuments(data=[ListedDocument(**vars(entry)) for entry in page], has_more=has_more)
 
 
 @router.get("/v1/documents/{id:anytext}", response_model=WholeDocument)
 def get_document(id: str, request: Request, collection: Name = "default") -> Response:
     """One document, with its text."""
-    if (found := state_of(request).catalog.describe(request.state.tenant, collection, id)) is None:
+    if (found := state_of(request).catalog.describe(request.state.tenant, collection, id, _model(request))) is None:
         raise no_document(id, collection, "id")
     listing, document = found
     whole = WholeDocument(**vars(listing), text=document.text, page_starts=list(document.page_starts))

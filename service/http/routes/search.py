@@ -16,12 +16,14 @@ from service.http.schemas.fields import Body, Text
 from service.http.schemas.requests import Retrieval
 from service.http.state import state_of
 from service.search.embeddings import Embeddings
+from storage.keys import Scope
 from storage.kv.references import in_parts
 from storage.search.retrieval import Hit
 
 _MOST_TEXTS, _LONGEST_TEXT, _MOST_CHARACTERS = 2048, 1 << 17, 1 << 23
 _BRIEF = 4096  # characters in all. So little is a query as a rule, and does not wait behind precomputes.
 _TEXTS_A_TURN = 32
+_WANTED = 10  # of a search's first hits, which are likely to be in a prompt next
 
 router = guarded_router()
 
@@ -42,14 +44,18 @@ async def search(body: SearchRequest, request: Request) -> Hits:
     check_document_count(request, body.top_k, "top_k")
     searcher = state.worker.searcher
 
-    def run() -> Hits:
+    def run() -> tuple[Hits, list[tuple[str, tuple[int, ...]]]]:
         asked = body.as_search(request.state.tenant, "default", [body.query])
         for name in asked.collections:
             if not state.catalog.has_collection(asked.tenant, name):
                 raise no_collection(name, "collection")
-        return Hits(data=[found.hit for found in searcher.search(asked, warnings)], warnings=warnings)
+        found = searcher.search(asked, warnings)
+        segments = [(one.passage.text, state.engine.prompts.encode(one.passage.text)) for one in found[:_WANTED]]
+        return Hits(data=[one.hit for one in found], warnings=warnings), segments
 
-    return await state.worker.read(request.state.tenant, run)
+    hits, wanted = await state.worker.read(request.state.tenant, run)
+    state.worker.demand.notice(Scope(request.state.tenant), wanted)
+    return hits
 
 
 def _as_texts(given: Any) -> Any:

@@ -30,6 +30,7 @@ class UploadOptions(BaseModel):
 
     collection: Name = "default"
     wait: bool = True
+    kv: bool = True
     cache_salt: Salt = ""
     text_field: _Option = None
     id_field: _Option = None
@@ -78,7 +79,7 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
     tables = {str(one.source) for one in documents if one.source != str(one.id).lstrip("/")}
     scope = Scope(tenant, options.cache_salt)
     stored = await store_documents(
-        request, response, scope, options.collection, documents, wait=options.wait, tables=tables
+        request, response, scope, options.collection, documents, wait=options.wait, kv=options.kv, tables=tables
     )
     if isinstance(stored, Job):
         return UploadJob(**vars(stored), warnings=warnings)

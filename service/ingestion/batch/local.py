@@ -1,35 +1,36 @@
 """Precomputes straight into a store, which a server may be using too."""
 
 import asyncio
-import shutil
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.loading.checkpoint import Checkpoint
+from blender.method.forms import stored_form
 from blender.method.precompute import SEGMENT_TOKENS, Precomputer
 from blender.settings import ModelSettings
 from blender.startup import build_model
 from blender.work import Work, finish
 from service.ingestion.batch.target import Advance, RejectedError
 from service.ingestion.committing import Committer
-from service.ingestion.entries import CollectionWriter
+from service.ingestion.entries import CollectionWriter, Segments, segments_of
 from service.ingestion.estimate import Estimate
 from service.ingestion.stores import kv_dtype_for
+from service.progress import progress_bar
 from service.prompts.builder import PromptBuilder
-from service.search.embeddings import Embeddings, NoEmbeddings, load_embeddings
+from service.search.embeddings import PASSAGES_A_TURN, Embeddings, NoEmbeddings, load_embeddings
 from storage.catalog.catalog import Catalog
-from storage.db.sqlite import SqliteDatabase
 from storage.document import Document
 from storage.errors import NameTooLongError
 from storage.keys import Scope
-from storage.kv.ledger import bytes_used
 from storage.kv.segment import SegmentKV
 
 T = TypeVar("T")
+
+_TIMED_TOKENS = 256
 
 
 class LocalTarget:
@@ -45,11 +46,15 @@ class LocalTarget:
         embedding_model: str = "none",
     ) -> None:
         self._cap, self._embedding_model = cap, embedding_model
-        self._catalog, self._settings, self.committer = catalog, settings, Committer(self, catalog)
+        self._catalog, self._settings, self._committer = catalog, settings, Committer(self, catalog)
         self._checkpoint = Checkpoint.load(settings.model, settings.quantization)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
-        recipe = Recipe(digest_share=self._checkpoint.profile(settings.profile).digest_share)
-        segment_keys = SegmentKeys(fingerprint, geometry, recipe, kv_dtype_for(catalog, settings.kv_dtype))
+        self._profile = self._checkpoint.profile(settings.profile, tuned=catalog.profiles.get(self._checkpoint.origin))
+        recipe, kv_dtype = (
+            Recipe(digest_share=self._profile.digest_share),
+            kv_dtype_for(catalog, settings.kv_dtype, self._profile),
+        )
+        segment_keys = SegmentKeys(fingerprint, geometry, recipe, kv_dtype)
         self.writer = CollectionWriter(
             catalog, PromptBuilder(self._checkpoint.tokenizer, geometry.max_model_len), segment_keys, scope, collection
         )
@@ -57,39 +62,52 @@ class LocalTarget:
     @cached_property
     def _precomputer(self) -> Precomputer:
         self._checkpoint.shorten(SEGMENT_TOKENS)
-        model, _ = build_model(self._checkpoint, replace(self._settings, int8=False))
+        model, profile = build_model(self._checkpoint, self._settings, self._profile)
         del self._checkpoint
-        (precomputer := Precomputer(model, self.writer.segment_keys)).check_dtype()
-        return precomputer
+        keys = self.writer.segment_keys
+        return Precomputer(stored_form(model, keys.kv_dtype), keys, profile)
 
     @cached_property
     def _embeddings(self) -> Embeddings | NoEmbeddings:
         return load_embeddings(self._embedding_model, self._settings.device, self._catalog)
 
-    def max_store_bytes(self) -> int | None:
-        return self._catalog.settings().max_size if self._cap is None else self._cap
-
-    def used_bytes(self) -> int | None:
-        with self._catalog.database.transaction() as connection:
-            return bytes_used(connection)
-
-    def free_bytes(self) -> int | None:
-        in_a_folder = isinstance(self._catalog.database, SqliteDatabase)
-        return shutil.disk_usage(self._catalog.disk.root).free if in_a_folder else None
-
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
         return [self.writer.estimate(document) for document in documents]
 
-    def store(self, documents: Sequence[Document], advance: Advance) -> None:
+    def store(self, documents: Sequence[Document]) -> None:
+        try:
+            self.writer.put(list(map(self.writer.cut, documents)))
+        except NameTooLongError as error:
+            raise RejectedError(str(error)) from error
+
+    def embed(self) -> None:
+        if isinstance(model := self._embeddings, Embeddings):
+            with progress_bar("Embedding", model.vectors.count_backlog(), "passages") as advance:
+                while texts := model.vectors.backlog(PASSAGES_A_TURN):
+                    model.vectors.add(finish(model.of_passages(texts)))
+                    advance(len(texts))
+
+    def room(self) -> int | None:
+        return self.writer.room(self._cap)
+
+    def tokens_per_second(self) -> float:
+        """The first segment also pays for the lead-in."""
+        for _ in range(2):
+            started = time.perf_counter()
+            finish(self._precomputer.compute(range(_TIMED_TOKENS)))
+        return _TIMED_TOKENS / (time.perf_counter() - started)
+
+    def fill(self, documents: Sequence[Document], advance: Advance) -> None:
+        self.compute(
+            self.writer, self.writer.never_computed(segments_of(list(map(self.writer.cut, documents)))), advance
+        )
+
+    def compute(self, writer: CollectionWriter, segments: Segments, advance: Advance) -> None:
         async def told(tokens: int) -> None:
             advance(tokens)
 
-        self.committer.vectorizer.model = self._embeddings
-        try:
-            with closing(asyncio.new_event_loop()) as loop:  # `asyncio.run` would put off an interrupt
-                loop.run_until_complete(self.committer.put(self.writer, list(map(self.writer.cut, documents)), told))
-        except NameTooLongError as error:
-            raise RejectedError(str(error)) from error
+        with closing(asyncio.new_event_loop()) as loop:  # `asyncio.run` would put off an interrupt
+            loop.run_until_complete(self._committer.fill(writer, segments, told))
 
     async def precompute(self, segments: Sequence[Sequence[int]], *, awaited: bool) -> list[SegmentKV]:
         return finish(self._precomputer.compute(*segments))

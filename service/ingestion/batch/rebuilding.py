@@ -1,8 +1,6 @@
-"""Computes the KV that a store's documents lack, from their texts."""
+"""Computes the KV that a store's documents lack, from their texts, as far as there is room."""
 
-import asyncio
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 
 from service.ingestion.batch.local import LocalTarget
@@ -22,14 +20,15 @@ def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, 
                     for document in catalog.get(owner, name, [listing.id]).values():
                         yield writer, writer.cut(document)
 
-    async def told(tokens: int) -> None:
+    def count(tokens: int) -> None:
         nonlocal computed
         computed += tokens
         advance(tokens)
 
-    missing = sum(row.tokens for writer, entry in entries() for row in writer.missing([entry]).values())
-    with progress_bar("Rebuilding", missing, "tokens") as advance, closing(asyncio.new_event_loop()) as loop:
+    missing = sum(row.tokens for writer, entry in entries() for row in writer.lacking(entry.segments).values())
+    with progress_bar("Rebuilding", missing, "tokens") as advance:
         for writer, entry in entries():
-            loop.run_until_complete(target.committer.complete(writer, entry, told, alone=alone))
+            if writer.complete(entry, alone=alone):
+                target.compute(writer, entry.segments, count)
             documents += 1
     return {"documents": documents, "computed_tokens": computed}

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -10,15 +9,16 @@ from service.client import Client, RefusedError
 from service.ingestion.batch.target import Advance, RejectedError
 from service.ingestion.estimate import Estimate
 from storage.document import Document
+from storage.errors import UserError
 
 _PATIENCE_SECONDS = 600
 _POLL_SECONDS = 0.5
+_ANY = (Document("Any text."),)
 
 
 class RemoteTarget:
     def __init__(self, client: Client, collection: str, salt: str) -> None:
         self._client, self._collection, self._salt = client, collection, salt
-        self._max_store_bytes: int | None = None
         self._call("/v1/collections")  # a wrong address or key shows before any file is read
 
     def _call(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
@@ -41,35 +41,34 @@ class RemoteTarget:
         ]
         return {"collection": self._collection, "cache_salt": self._salt, "documents": given}
 
-    def max_store_bytes(self) -> int | None:
-        return self._max_store_bytes
-
-    def used_bytes(self) -> int | None:
-        return None
-
-    def free_bytes(self) -> int | None:
-        return None
+    def _estimates(self, documents: Sequence[Document] = _ANY) -> Any:
+        return self._call("/v1/estimates", self._body(documents))
 
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
-        answer = self._call("/v1/estimates", self._body(documents))
-        self._max_store_bytes = answer["max_store_bytes"]
-        return [Estimate(**{field.name: found[field.name] for field in fields(Estimate)}) for found in answer["data"]]
+        return [Estimate(**found) for found in self._estimates(documents)["data"]]
 
-    def store(self, documents: Sequence[Document], advance: Advance) -> None:
-        try:
-            self._call("/v1/documents", self._body(documents))
-        except RejectedError:
-            if len(documents) > 1:
-                raise
-            self._as_job(documents)  # it may be over the limit of a call that waits
+    def store(self, documents: Sequence[Document]) -> None:
+        self._call("/v1/documents", self._body(documents) | {"kv": False})
 
-    def _as_job(self, documents: Sequence[Document]) -> None:
-        job = self._call("/v1/documents", self._body(documents) | {"wait": False})
+    def embed(self) -> None:
+        """The server does."""
+
+    def room(self) -> int | None:
+        room: int | None = self._estimates()["room_bytes"]
+        return room
+
+    def tokens_per_second(self) -> float:
+        return float(self._estimates()["tokens_per_second"])
+
+    def fill(self, documents: Sequence[Document], advance: Advance) -> None:
+        job, pause = self._call("/v1/documents", self._body(documents) | {"wait": False}), _POLL_SECONDS / 16
         while job["status"] in ("queued", "running"):
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause := min(2 * pause, _POLL_SECONDS))
             job = self._call(f"/v1/jobs/{job['id']}")
-        if job["status"] != "completed":
-            raise RejectedError(job["errors"][0]["message"] if job["errors"] else "Its job was cancelled.")
+        if job["status"] == "cancelled":
+            raise UserError("The job that computes the KV was cancelled.")
+        if job["errors"]:
+            raise RejectedError(job["errors"][0]["message"])
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         query = {"collection": self._collection, "limit": 1000}

@@ -2,24 +2,62 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 
 class Sources:
-    def __init__(self, stored: Iterable[tuple[str, str | None]], id_prefix: str) -> None:
+    def __init__(self, stored: Iterable[tuple[str, str | None]], paths: Sequence[Path], id_prefix: str) -> None:
         """`stored` has each document's id and source, as they were before this run. An upload's source is no path."""
         self._stored = {name: source for name, source in stored if source and os.path.isabs(source)}
-        self._id_prefix = id_prefix
+        self._roots, self._id_prefix = [Path(source_of(path)) for path in paths], id_prefix
         self._ids: set[str] = set()
         self._read: set[str] = set()
         self.troubled: set[str] = set()
+        self.moved: set[str] = set()
+        self._met: defaultdict[tuple[Path, Path], list[bool]] = defaultdict(list)
+        self.left_behind: dict[Path, int] = {}
+        """Folders that are gone and may have been this one, with how many documents are still stored from each."""
 
-    def note(self, name: str, source: str) -> str | None:
-        """For a document that has been read. Returns the other file that its id was stored from, if that exists."""
+    def note(self, name: str, source: str) -> None:
+        """For a document that has been read."""
         self._ids.add(name)
         self._read.add(source)
+
+    def compare(self, name: str, source: str, *, is_unchanged: bool) -> None:
+        """Notes a document that was stored from the same place under another folder."""
+        holder = Path(self._stored.get(name, source))
+        for root in (
+            root for root in self._roots if holder != Path(source) != root and Path(source).is_relative_to(root)
+        ):
+            inside = Path(source).relative_to(root).parts
+            if holder.parts[-len(inside) :] == inside:
+                self._met[holder.parents[len(inside) - 1], root].append(is_unchanged)
+
+    def follow_moves(self) -> None:
+        """Once all have been compared. A folder that most of another's documents are in is a new checkout of it.
+
+        While the other still exists it takes more to tell, since two folders may well share a licence and a README.
+        """
+        for (old, new), unchanged in self._met.items():
+            own = {name: Path(source) for name, source in self._stored.items() if Path(source).is_relative_to(old)}
+            if _is_gone(str(old)):
+                is_moved = 2 * len(unchanged) >= len(own)
+            else:
+                is_moved = 2 * len(unchanged) > max(len(own), 2) and any(unchanged)
+            if is_moved:
+                self.moved |= own.keys()
+                self._stored |= {name: str(new / source.relative_to(old)) for name, source in own.items()}
+            elif _is_gone(str(old)):
+                self.left_behind[old] = len(own.keys() - self._ids)
+
+    def is_stored_from(self, name: str, source: str) -> bool:
+        return self._stored.get(name) == source and name not in self.moved
+
+    def holder(self, name: str, source: str) -> str | None:
+        """The other file that the id was stored from, if that exists."""
         if (holder := self._stored.get(name, source)) == source or _is_gone(holder):
             return None
         with suppress(OSError):
@@ -27,14 +65,13 @@ class Sources:
                 return None
         return holder
 
-    def stale(self, paths: Sequence[Path]) -> Iterator[str]:
-        roots = [Path(source_of(path)) for path in paths]
-        return (name for name, source in self._stored.items() if self._is_stale(name, Path(source), roots))
+    def stale(self) -> Iterator[str]:
+        return (name for name, source in self._stored.items() if self._is_stale(name, Path(source)))
 
-    def _is_stale(self, name: str, source: Path, roots: Sequence[Path]) -> bool:
+    def _is_stale(self, name: str, source: Path) -> bool:
         file_ids = [
             source.name if source == root else str(source.relative_to(root))
-            for root in roots
+            for root in self._roots
             if source.is_relative_to(root)
         ]
         if name in self._ids or not file_ids or str(source) in self.troubled:

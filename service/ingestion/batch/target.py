@@ -16,19 +16,22 @@ class RejectedError(UserError):
 
 
 class Target(Protocol):
-    def max_store_bytes(self) -> int | None:
-        """Known after the first estimate."""
-
-    def used_bytes(self) -> int | None:
-        """By all tenants, where that can be seen."""
-
-    def free_bytes(self) -> int | None:
-        """On the store's disk, where that can be seen."""
-
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]: ...
 
-    def store(self, documents: Sequence[Document], advance: Advance) -> None:
-        """Returns once they are durable. It may call `advance` on the way."""
+    def store(self, documents: Sequence[Document]) -> None:
+        """Returns once their texts are durable, and can be found by keyword."""
+
+    def embed(self) -> None:
+        """Gives the stored passages their vectors, unless a server will."""
+
+    def room(self) -> int | None:
+        """The bytes of KV that fit without evicting any, if there is a limit."""
+
+    def tokens_per_second(self) -> float:
+        """Of precompute."""
+
+    def fill(self, documents: Sequence[Document], advance: Advance) -> None:
+        """Computes the KV of stored documents, as far as there is room. It may call `advance` on the way."""
 
     def sources(self) -> Iterator[tuple[str, str | None]]:
         """Each stored document's id and source."""

@@ -78,7 +78,7 @@ class Learner:
             return
         spans = zip(tokenized.origins, tokenized.prompt.spans, report.spans, strict=True)
         missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
-        if self._enabled or missed:
+        if self._enabled:
             self._visits.append(_Visit(tokenized, missed, deletions))
             self._arrived.set()
 
@@ -112,15 +112,10 @@ class Learner:
 
     async def _study(self, visit: _Visit) -> None:
         prompt, model = visit.tokenized.prompt, self._engine.info
-        if self._enabled:
-            await self._write(self._note_uses, visit.tokenized)
+        await self._write(self._note_uses, visit.tokenized)
         for passage, tokens in visit.missed:
-            if await self._write(self._catalog.is_claimed, model.segment_keys.key(prompt.scope, tokens)):
-                await self._rebuild(prompt.scope, tokens)
-            elif self._enabled:
+            if not await self._write(self._catalog.is_claimed, model.segment_keys.key(prompt.scope, tokens)):
                 await self._learn(visit, passage, tokens)
-        if not self._enabled:
-            return
         for origin in visit.tokenized.origins:
             if origin.sent:
                 await self._learn(visit, origin.piece.as_sent().passage, origin.sent)
@@ -151,12 +146,6 @@ class Learner:
             return self._recurrences.see(
                 (scope.tenant, learned_space(self._keys, scope)), texts, unknown, self._engine.prompts.cut
             )
-
-    async def _rebuild(self, scope: Scope, tokens: tuple[int, ...]) -> None:
-        """A stored document's KV that was evicted or damaged. That is not learning, so it is never turned off."""
-        key = self._keys.key(scope, tokens)
-        owner = Owner(place_of(scope.tenant))
-        await self._fill(key, tokens, owner, lambda _: self._catalog.disk.abandon([key]))  # if its document has gone
 
     async def _learn(self, visit: _Visit, passage: Passage, tokens: tuple[int, ...]) -> None:
         scope = visit.tokenized.prompt.scope

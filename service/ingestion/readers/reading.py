@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -30,8 +30,13 @@ _KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", *_OFFICE, *_TABLES, *_JSON)
 _MAX_ID = 1024
 
 
-def read_corpus(paths: Sequence[Path], fields: Fields) -> Iterator[Entry | Problem | Skipped]:
-    """Lazily, in the order of `paths` and by name within a folder. A bad path or option raises UserError at once."""
+def read_corpus(
+    paths: Sequence[Path], fields: Fields, only: Container[Path] | None = None
+) -> Iterator[Entry | Problem | Skipped]:
+    """Lazily, in the order of `paths` and by name within a folder. A bad path or option raises UserError at once.
+
+    `only` has the absolute paths of the files to read, if not all.
+    """
     fields = checked_options(fields)
     for path in paths:
         try:
@@ -41,7 +46,7 @@ def read_corpus(paths: Sequence[Path], fields: Fields) -> Iterator[Entry | Probl
         except OSError as error:
             raise UserError(f"{printable(path)} cannot be read: {error.strerror}.") from None
     roots = [Path(os.path.abspath(path)) for path in paths]
-    return _once_each(item for root in roots for item in _read_path(root, fields))
+    return _once_each(item for root in roots for item in _read_path(root, fields, only))
 
 
 def checked_options(fields: Fields) -> Fields:
@@ -56,20 +61,22 @@ def checked_options(fields: Fields) -> Fields:
     return replace(fields, delimiter=delimiter)
 
 
-def _read_path(root: Path, fields: Fields) -> Iterator[Entry | Problem | Skipped]:
+def _read_path(root: Path, fields: Fields, only: Container[Path] | None) -> Iterator[Entry | Problem | Skipped]:
     if is_store(root):
         yield Problem(root, None, "is a kvblend store, not a folder of documents")
     elif root.is_dir():
         for found in files_under(root):
             if isinstance(found, Problem):
                 yield found
+            elif only is not None and found not in only:
+                continue
             elif found.suffix.lower() in _KNOWN:
                 yield from read_file(found, printable(found.relative_to(root).as_posix()), fields)
             else:
                 yield Skipped(found)
     elif not root.is_file():
         yield Problem(root, None, "is a pipe or a device; save its content to a file")
-    else:
+    elif only is None or root in only:
         yield from read_file(root, printable(root.name), fields)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from blender.engine.runtime import Runtime
 from blender.loading.checkpoint import Checkpoint
 from blender.profile import Profile, user_profile_path
-from blender.settings import DEFAULT_KV_DTYPE
 from blender.startup import build_model
 from blender.work import finish
 from service.measure.calibration import fitting
@@ -35,7 +34,7 @@ def calibrate(
     profile = checkpoint.profile(settings.profile, own=ratios_only)
     model, profile = build_model(checkpoint, settings, profile, try_int8=not ratios_only)
     laboratory = Laboratory.load(study, checkpoint, model, timed=False)
-    runtime = Runtime.assemble(model, profile, laboratory.store, settings.kv_dtype or DEFAULT_KV_DTYPE)
+    runtime = Runtime.assemble(model, profile, laboratory.store, settings.kv_dtype or profile.kv_dtype)
 
     aim = Aim(effort, budget, sets, study.skip, documents, ratios_only, forces_int8=bool(settings.int8))
     calibration = Calibration(laboratory, runtime, aim)
@@ -44,7 +43,8 @@ def calibrate(
     if sets or study.limit:
         warn_of_few(calibration.groups)
     identity = {"model": settings.model, "fingerprint": checkpoint.origin, "norms": checkpoint.norms}
-    profile = profile.model_copy(update=identity)
+    kv_dtype = "int4" if runtime.segment_keys.kv_dtype == "int4" else "int8"  # a new store gets what was measured
+    profile = profile.model_copy(update={**identity, "kv_dtype": kv_dtype})
     write_atomically(path := out or user_profile_path(checkpoint.origin), profile.to_bytes())
     log.info("%s results came from earlier runs.", laboratory.trials.resumed)
     return profile, path

@@ -73,7 +73,7 @@ class Calibration:
         if effort.is_thorough:
             longest = max(asked, min(2 * asked, _LONGEST_FITTED, self._served.longest))
         runtime = self._served.beside(laboratory.store, longest + _ANSWERING_TOKENS)
-        runtime.planner.profile = self._starting_profile()
+        runtime.adopt(self._starting_profile())
         log.info("It should take about %s min of the machine's time.", self._minutes(asked))
         steps = self._steps(runtime, longest)
         for number, (doing, work) in enumerate(steps.items(), 1):

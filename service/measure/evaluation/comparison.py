@@ -14,7 +14,7 @@ from blender.evaluation.trial import Case, Trial
 from blender.kvcache.segment_keys import Recipe
 from blender.loading.checkpoint import Checkpoint
 from blender.profile import Edges, Profile
-from blender.settings import DEFAULT_KV_DTYPE, DEFAULT_SELECTOR, BlendSettings
+from blender.settings import DEFAULT_SELECTOR, BlendSettings
 from blender.startup import build_model, describe
 from blender.work import finish
 from service.measure.evaluation import follow_ups, records, tasks
@@ -103,7 +103,7 @@ def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Q
 class _Runner:
     def __init__(self, laboratory: Laboratory, profile: Profile, settings: EvalSettings) -> None:
         self._laboratory, self._timed, self._cached_prefix = laboratory, settings.timed, settings.cached_prefix
-        kv_dtype = settings.study.model.kv_dtype or DEFAULT_KV_DTYPE
+        kv_dtype = settings.study.model.kv_dtype or profile.kv_dtype
         ours = Runtime.assemble(laboratory.model, profile, laboratory.store, kv_dtype)
         self._full = Arm("full", BlendSettings("full"), ours)
         self.arms = [

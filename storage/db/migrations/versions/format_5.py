@@ -1,4 +1,4 @@
-"""Stores the cuts of the first cutting rules, gives all learned text an owner, and marks KV without a key bias."""
+"""Stores the first rules' cuts, gives learned text an owner, marks KV without a key bias, and counts segments' uses."""
 
 import hashlib
 import json
@@ -21,6 +21,10 @@ _documents = sa.table("documents", sa.column("number"), sa.column("cuts", sa.JSO
 def upgrade() -> None:
     _store_cuts(connection := op.get_bind())
     _find_owners(connection)
+    op.add_column("segments", sa.Column("model", sa.BigInteger))
+    op.add_column("segments", sa.Column("tokens", sa.Integer))
+    op.add_column("segments", sa.Column("computed", sa.Boolean, nullable=False, server_default=sa.true()))
+    op.add_column("segments", sa.Column("heat", sa.Float, nullable=False, server_default="0"))
     if (root := context.config.attributes["root"]) and context.config.attributes["has_documents"]:
         for stray in root.glob("segments/*/.*.tmp"):  # format 1 wrote them there
             stray.unlink()

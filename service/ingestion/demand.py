@@ -1,0 +1,80 @@
+"""Counts the uses of stored passages, and computes the KV of those that were wanted without it."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from service.ingestion.attempts import Attempts
+from service.ingestion.serving import Ingestor
+from storage.catalog.catalog import SegmentRow
+from storage.keys import Scope
+
+_MOST_WANTED = 1024
+_PATIENCE_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class Demand:
+    """Use it on the event loop."""
+
+    def __init__(self, ingestor: Ingestor) -> None:
+        self._ingestor, self._catalog, self._write = ingestor, ingestor.catalog, ingestor.write
+        self._wanted: dict[str, tuple[Scope, SegmentRow]] = {}
+        """By their keys, the one that was wanted last at the end."""
+        self._arrived, self._is_met, self._attempts = asyncio.Event(), asyncio.Event(), Attempts()
+        self._is_met.set()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._wanted) + self._attempts.busy
+
+    def notice(self, scope: Scope, segments: Iterable[tuple[str, tuple[int, ...]]]) -> None:
+        """For those that a query had or a search found, each as its text and its tokens."""
+        keys = self._ingestor.engine.info.segment_keys
+        rows = (SegmentRow(text, len(tokens), keys.key(scope, tokens)) for text, tokens in segments)
+        for key, row in {row.key: row for row in rows}.items():
+            self._catalog.disk.note_use(key)
+            if not self._catalog.disk.has(key):
+                self._wanted.pop(key, None)
+                self._wanted[key] = scope, row
+                self._arrived.set()
+                self._is_met.clear()
+        while len(self._wanted) > _MOST_WANTED:
+            del self._wanted[next(iter(self._wanted))]
+
+    def forget(self, tenant: str) -> None:
+        self._wanted = {key: wanted for key, wanted in self._wanted.items() if wanted[0].tenant != tenant}
+
+    async def met(self) -> None:
+        """For work that matters less. It gets a turn now and then even so."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await self._is_met.wait()
+
+    async def run(self) -> None:
+        """Until it is cancelled. Nobody waits for this work, so a failure is logged and passed over."""
+        while True:
+            await self._arrived.wait()
+            if not self._wanted:
+                self._arrived.clear()
+                self._is_met.set()
+            elif not (task := await self._attempts.run(None, self._fill_hottest())).cancelled() and task.exception():
+                log.warning("A passage's KV could not be computed", exc_info=task.exception())
+                self._wanted.clear()
+
+    async def _fill_hottest(self) -> None:
+        heats = await self._write(self._catalog.heats, keys := list(self._wanted))
+        for key in set(keys) - heats.keys():  # no document has it, so it is for the learner
+            self._wanted.pop(key, None)
+        if heats and (wanted := self._wanted.pop(key := max(heats, key=heats.__getitem__), None)):
+            await self._fill(*wanted)
+
+    async def _fill(self, scope: Scope, row: SegmentRow) -> None:
+        key = row.key
+        if remote := self._catalog.remote:
+            for fetch in (await self._write(remote.fetch, [key])).values():
+                if await asyncio.shield(asyncio.wrap_future(fetch)):
+                    return
+        await self._ingestor.fill(self._ingestor.collection(scope, ""), {key: row})
