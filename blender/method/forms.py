@@ -46,5 +46,6 @@ def _measure_channels(model: Model) -> dict[int, Tensor]:
     """Stored int4 KV is read with these figures, so neither the text nor the way that they are taken may change."""
     text, channels = resources.files("blender").joinpath("texts/channels.txt").read_text(encoding="utf-8"), {}
     tokens = torch.tensor([*model.tokenizer.start_tokens, *model.tokenizer.encode(text).ids][: _SAMPLED.stop])
+    tokens = tokens[: model.geometry.max_model_len]
     observe_kv(model, tokens, lambda layer, kv: channels.update({layer: channels_of(kv[:, :, _SAMPLED])}))
     return channels

@@ -16,7 +16,7 @@ from service.errors import RequestError
 from service.http.app import create_app
 from service.http.middleware.failures import as_refusal
 from service.http.state import AppState
-from service.ingestion.entries import Stored
+from service.ingestion.estimate import Stored
 from service.runtime import logs
 from service.runtime.audits import AuditList
 from service.runtime.worker import Worker

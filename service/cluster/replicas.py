@@ -18,7 +18,7 @@ from service.answers.answering import Delta, Ending, Query
 from service.answers.fetching import segment_tokens
 from service.cluster.routing import Route
 from service.errors import RequestError
-from service.ingestion.entries import Stored
+from service.ingestion.estimate import Stored
 from service.prompts.builder import TokenizedPrompt
 from service.runtime import logs
 from service.runtime.audits import AuditList

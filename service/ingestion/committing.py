@@ -57,7 +57,7 @@ class Committer:
             # A delete may have taken a shared segment before the commit.
             await self._precompute(writer, (await self.write(writer.lacking, stored)).values(), heat, awaited=True)
             await self.write(self.catalog.note_computed, stored)
-        await self.vectorizer.fill(passages, awaited=True)
+        await self.vectorizer.fill(passages)
 
     async def fill(self, writer: CollectionWriter, segments: Segments, told: Progress | None = None) -> None:
         """For stored documents' segments, while there is room. One that has been asked for may evict colder ones."""

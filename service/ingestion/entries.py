@@ -9,7 +9,7 @@ from functools import partial
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.precompute import SEGMENT_TOKENS
 from service.errors import RequestError
-from service.ingestion.estimate import Estimate
+from service.ingestion.estimate import Estimate, Stored
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.catalog.jobs import Job
@@ -34,14 +34,6 @@ class CutDocument:
     @property
     def tokens(self) -> int:
         return sum(row.tokens for row in self.rows)
-
-
-@dataclass(frozen=True)
-class Stored:
-    id: str
-    tokens: int
-    segments: int
-    kv_tokens: int
 
 
 @dataclass(frozen=True)
@@ -106,9 +98,9 @@ class CollectionWriter:
         )
 
     def stored(self, entry: CutDocument) -> Stored:
-        lacking = self.lacking(entry.segments)
+        lacking = (self.never_computed if self.catalog.remote else self.lacking)(entry.segments)
         kv_tokens = sum(row.tokens for row in entry.rows if row.key not in lacking)
-        return Stored(str(entry.document.id), entry.tokens, len(entry.rows), kv_tokens)
+        return Stored(str(entry.document.id), entry.tokens, len(entry.rows), kv_tokens, self.file_bytes(entry.segments))
 
     def put(self, entries: Sequence[CutDocument]) -> list[int]:
         """Returns what `Catalog.put` does."""

@@ -1,4 +1,4 @@
-"""What storing a document would take."""
+"""What storing a document would take, and what it has taken."""
 
 from dataclasses import dataclass
 
@@ -16,3 +16,12 @@ class Estimate:
     """Those of them that have never had any."""
     unchanged: bool
     """Whether it is stored with this text, title and metadata, with or without its KV."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    id: str
+    tokens: int
+    segments: int
+    kv_tokens: int
+    bytes: int

@@ -39,7 +39,8 @@ class JobRunner:
         """Returns once the texts are durable, and can be found by keyword."""
         writer = self._ingestor.collection(scope, collection)
         _, named = await self._write(distinct, documents)
-        job = await self._write(writer.put_with_job, await self._ingestor.cut(writer, named), kv=kv)
+        with self._ingestor.vectorizer.giving_way():
+            job = await self._write(writer.put_with_job, await self._ingestor.cut(writer, named), kv=kv)
         self._submitted.set()
         return job
 

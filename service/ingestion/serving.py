@@ -7,7 +7,8 @@ from blender.method.precompute import in_passes
 from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.committing import Committer, Progress
-from service.ingestion.entries import CollectionWriter, CutDocument, Stored, distinct, segments_of
+from service.ingestion.entries import CollectionWriter, CutDocument, distinct, segments_of
+from service.ingestion.estimate import Stored
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
@@ -32,7 +33,8 @@ class Ingestor(Committer):
         if kv:
             await self.put(writer, entries := await self.write(_cut_all, writer, named, max_tokens))
         else:
-            await self.write(writer.put, entries := await self.cut(writer, named))
+            with self.vectorizer.giving_way():
+                await self.write(writer.put, entries := await self.cut(writer, named))
         by_id = await self.write(lambda: {entry.document.id: writer.stored(entry) for entry in entries})
         return [by_id[name] for name in ids]
 

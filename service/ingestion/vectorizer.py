@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from service.engine import Computer
@@ -22,24 +23,31 @@ class Vectorizer:
         self._computer, self._write = computer, write
         self.model: Embeddings | NoEmbeddings = TURNED_OFF
         """A server sets it before its engine has loaded."""
-        self._filling, self._catching_up = 0, asyncio.Lock()
+        self._urgent, self._catching_up = 0, asyncio.Lock()
 
-    async def fill(self, passages: Collection[int], *, awaited: bool) -> None:
-        """The passages are stored, so a failure only leaves them to the background."""
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """To more urgent work, such as making texts searchable by keyword."""
+        self._urgent += 1
+        try:
+            yield
+        finally:
+            self._urgent -= 1
+
+    async def fill(self, passages: Collection[int]) -> None:
+        """For a client that waits. The passages are stored, so a failure only leaves them to the background."""
         if isinstance(model := self.model, Embeddings):
-            self._filling += 1
             try:
-                for some in in_parts(passages, PASSAGES_A_TURN):
-                    await self._embed(model, await self._write(model.vectors.lacking, some), awaited=awaited)
+                with self.giving_way():
+                    for some in in_parts(passages, PASSAGES_A_TURN):
+                        await self._embed(model, await self._write(model.vectors.lacking, some), awaited=True)
             except Exception as error:
                 _report(error)
-            finally:
-                self._filling -= 1
 
     async def run(self) -> None:
         """Until it is cancelled, once the model is set."""
         while isinstance(self.model, Embeddings):
-            await asyncio.sleep(_POLL_SECONDS if self._filling or await self.catch_up() else _RETRY_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS if await self.catch_up() else _RETRY_SECONDS)
 
     async def catch_up(self) -> bool:
         """Embeds all that is waiting. False if that has failed."""
@@ -48,7 +56,9 @@ class Vectorizer:
                 while isinstance(model := self.model, Embeddings) and (
                     texts := await self._write(model.vectors.backlog, PASSAGES_A_TURN)
                 ):
-                    await self._embed(model, texts, awaited=False)
+                    await (
+                        asyncio.sleep(_POLL_SECONDS / 4) if self._urgent else self._embed(model, texts, awaited=False)
+                    )
         except Exception as error:
             _report(error)
             return False

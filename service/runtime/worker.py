@@ -19,7 +19,7 @@ from service.answers.fetching import Fetched, fetch
 from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.demand import Demand
-from service.ingestion.entries import Stored
+from service.ingestion.estimate import Stored
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
 from service.ingestion.serving import Ingestor

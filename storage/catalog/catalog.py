@@ -117,7 +117,9 @@ class Catalog:
 
     def _with_kv(self, model: int | None) -> sa.ColumnElement[bool]:
         """Which segments have it now. An object store evicts nothing."""
-        is_there = segments.c.computed if self.remote else sa.exists().where(files.c.name == segments.c.key)
+        same = segments.alias()
+        there = (same.c.key == segments.c.key, same.c.computed) if self.remote else (files.c.name == segments.c.key,)
+        is_there = sa.exists().where(*there).correlate(segments)
         return sa.and_(is_there, sa.true() if model is None else sa.func.coalesce(segments.c.model, model) == model)
 
     def listings(self, tenant: str, collection: str) -> Iterator[Listing]:

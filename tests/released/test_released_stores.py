@@ -131,3 +131,16 @@ def test_qwen2s_int8_kv_stays_a_hit_unless_its_keys_were_stored_with_their_bias(
     assert first == pytest.approx(second, abs=1e-3)
     with closing(Catalog(store)) as catalog:
         assert not list(upkeep.verify(catalog, None, iter))
+
+
+def test_int4_kv_is_read_as_it_was_written(tmp_path):
+    """It is of no use without the channels' figures, which each start measures anew."""
+    store = shutil.copytree(Path(__file__).with_name("int4"), tmp_path / "store")
+    options = {"blend": {"mode": "blend", "ratio": 0}, "logprobs": True, "max_tokens": 1, "top_logprobs": 20}
+    with serving(MODEL, store, "--no-learn", "--dtype", "float32") as client:
+        text = client.get("/v1/documents/notice").json()["text"]
+        client.post("/v1/documents", json={"documents": [text], "cache_salt": "anew"}).raise_for_status()
+        old, new = (chat(client, documents=[text], cache_salt=salt, **options) for salt in ("", "anew"))
+    assert sources(old) == sources(new) == ["disk"]
+    first, second = (own.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"] for own in (old, new))
+    assert [one["logprob"] for one in first] == pytest.approx([one["logprob"] for one in second], abs=5e-3)

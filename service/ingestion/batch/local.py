@@ -17,7 +17,7 @@ from blender.work import Work, finish
 from service.ingestion.batch.target import Advance, RejectedError
 from service.ingestion.committing import Committer
 from service.ingestion.entries import CollectionWriter, Segments, segments_of
-from service.ingestion.estimate import Estimate
+from service.ingestion.estimate import Estimate, Stored
 from service.ingestion.stores import kv_dtype_for
 from service.progress import progress_bar
 from service.prompts.builder import PromptBuilder
@@ -74,11 +74,12 @@ class LocalTarget:
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
         return [self.writer.estimate(document) for document in documents]
 
-    def store(self, documents: Sequence[Document]) -> None:
+    def store(self, documents: Sequence[Document]) -> list[Stored]:
         try:
-            self.writer.put(list(map(self.writer.cut, documents)))
+            self.writer.put(entries := list(map(self.writer.cut, documents)))
         except NameTooLongError as error:
             raise RejectedError(str(error)) from error
+        return list(map(self.writer.stored, entries))
 
     def embed(self) -> None:
         if isinstance(model := self._embeddings, Embeddings):

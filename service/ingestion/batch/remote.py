@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from service.client import Client, RefusedError
 from service.ingestion.batch.target import Advance, RejectedError
-from service.ingestion.estimate import Estimate
+from service.ingestion.estimate import Estimate, Stored
 from storage.document import Document
 from storage.errors import UserError
 
@@ -47,8 +48,9 @@ class RemoteTarget:
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]:
         return [Estimate(**found) for found in self._estimates(documents)["data"]]
 
-    def store(self, documents: Sequence[Document]) -> None:
-        self._call("/v1/documents", self._body(documents) | {"kv": False})
+    def store(self, documents: Sequence[Document]) -> list[Stored]:
+        answer = self._call("/v1/documents", self._body(documents) | {"kv": False})
+        return [Stored(**{field.name: found[field.name] for field in fields(Stored)}) for found in answer["data"]]
 
     def embed(self) -> None:
         """The server does."""

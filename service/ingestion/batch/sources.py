@@ -11,7 +11,8 @@ from pathlib import Path
 class Sources:
     def __init__(self, stored: Iterable[tuple[str, str | None]], paths: Sequence[Path], id_prefix: str) -> None:
         """`stored` has each document's id and source, as they were before this run. An upload's source is no path."""
-        self._stored = {name: source for name, source in stored if source and os.path.isabs(source)}
+        self._known = dict(stored)
+        self._stored = {name: source for name, source in self._known.items() if source and os.path.isabs(source)}
         self._roots, self._id_prefix = [Path(source_of(path)) for path in paths], id_prefix
         self._ids: set[str] = set()
         self._read: set[str] = set()
@@ -52,6 +53,9 @@ class Sources:
                 self._stored |= {name: str(new / source.relative_to(old)) for name, source in own.items()}
             elif _is_gone(str(old)):
                 self.left_behind[old] = len(own.keys() - self._ids)
+
+    def is_known(self, name: str) -> bool:
+        return name in self._known
 
     def is_stored_from(self, name: str, source: str) -> bool:
         return self._stored.get(name) == source and name not in self.moved

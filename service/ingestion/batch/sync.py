@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -21,10 +22,12 @@ from service.ingestion.batch.groups import (
 )
 from service.ingestion.batch.sources import Sources, source_of
 from service.ingestion.batch.target import Target
+from service.ingestion.estimate import Estimate, Stored
 from service.ingestion.readers.reading import Entry, Problem, Skipped
 from service.progress import progress_bar
 
 _SKIPPED_NAMED = 1000
+_LOG_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -73,26 +76,23 @@ class Sync:
     def __init__(self, target: Target, settings: SyncSettings, report: Callable[[Problem], None]) -> None:
         self._target, self._settings, self._report, self._summary = target, settings, report, Summary()
         self._sources = Sources(target.sources(), settings.paths, settings.id_prefix)
+        self._logged = time.monotonic()
 
     def run(self, corpus: Iterable[Entry | Problem | Skipped]) -> Summary:
         summary, settings = self._summary, self._settings
         with closing(Spool()) as read, closing(Spool()) as stored:
             for group in in_groups(self._items(corpus), TEXT_GROUP):
-                self._fail(*in_halves(group, partial(self._estimate, read)))
+                self._take(group, read, stored)
             self._sources.follow_moves()
-            changed = summary.documents - summary.unchanged
-            log.info("%s of %s documents are new or changed.", f"{changed:,}", f"{summary.documents:,}")
-            with progress_bar("Indexing", 0 if settings.dry_run else changed, "documents") as advance:
-                for group in in_groups(self._unless_taken(read), TEXT_GROUP):
-                    self._fail(*in_halves(group, partial(self._store, stored)))
-                    advance(sum(not item.is_unchanged for item in group))
+            for group in in_groups(self._unless_taken(read), TEXT_GROUP):
+                self._fail(*in_halves(group, partial(self._update, stored)))
             if settings.prune:
                 self._prune()
             self._plan_kv(stored)
             if not settings.dry_run:
-                if summary.stored or summary.tokens_to_compute:
+                if summary.stored:
                     log.info("All documents can be found by keyword now. What follows may be interrupted.")
-                    self._target.embed()
+                self._target.embed()
                 self._fill(stored)
         return summary
 
@@ -107,14 +107,33 @@ class Sync:
                 self._sources.note(str(found.document.id), source := source_of(found.file))
                 yield Item(replace(found.document, source=source), found.line, found.is_named_by_file)
 
-    def _estimate(self, spool: Spool, group: Sequence[Item]) -> None:
-        summary = self._summary
+    def _take(self, group: Sequence[Item], read: Spool, stored: Spool) -> None:
+        """New documents are stored at once. Comparing them first would cut them twice, which is most of the work."""
+        is_new = [not (self._settings.dry_run or self._sources.is_known(str(item.document.id))) for item in group]
+        for wanted, send in ((True, partial(self._add, stored)), (False, partial(self._compare, read))):
+            if some := [item for item, new in zip(group, is_new, strict=True) if new == wanted]:
+                self._fail(*in_halves(some, send))
+        if time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged, done = time.monotonic(), self._summary
+            log.info("%s documents so far, with %.1f MB of text.", f"{done.documents:,}", done.characters / 1e6)
+
+    def _count(self, item: Item, found: Estimate | Stored) -> None:
+        self._summary.documents += 1
+        self._summary.characters += len(item.document.text)
+        self._summary.tokens += found.tokens
+        self._summary.bytes += found.bytes
+
+    def _add(self, stored: Spool, group: Sequence[Item]) -> None:
+        for item, found in zip(group, self._target.store([item.document for item in group]), strict=True):
+            self._count(item, found)
+            self._summary.stored += 1
+            if new := found.tokens - found.kv_tokens:
+                stored.add(replace(item, new_tokens=new, new_bytes=found.bytes * new // found.tokens))
+
+    def _compare(self, spool: Spool, group: Sequence[Item]) -> None:
         for item, found in zip(group, self._target.estimate([item.document for item in group]), strict=True):
-            summary.documents += 1
-            summary.unchanged += found.unchanged
-            summary.characters += len(item.document.text)
-            summary.tokens += found.tokens
-            summary.bytes += found.bytes
+            self._count(item, found)
+            self._summary.unchanged += found.unchanged
             self._sources.compare(found.id, source := str(item.document.source), is_unchanged=found.unchanged)
             if found.new_tokens or not (found.unchanged and self._sources.is_stored_from(found.id, source)):
                 size = found.missing_bytes * found.new_tokens // max(found.missing_tokens, 1)
@@ -136,7 +155,7 @@ class Sync:
                 self._fail(item.problem(f"replaces {name!r} from {holder}", is_warning=True))
                 yield item
 
-    def _store(self, stored: Spool, group: Sequence[Item]) -> None:
+    def _update(self, stored: Spool, group: Sequence[Item]) -> None:
         def is_as_stored(item: Item) -> bool:
             return item.is_unchanged and self._sources.is_stored_from(str(item.document.id), str(item.document.source))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from service.ingestion.estimate import Estimate
+from service.ingestion.estimate import Estimate, Stored
 from storage.document import Document
 from storage.errors import UserError
 
@@ -18,7 +18,7 @@ class RejectedError(UserError):
 class Target(Protocol):
     def estimate(self, documents: Sequence[Document]) -> list[Estimate]: ...
 
-    def store(self, documents: Sequence[Document]) -> None:
+    def store(self, documents: Sequence[Document]) -> list[Stored]:
         """Returns once their texts are durable, and can be found by keyword."""
 
     def embed(self) -> None:
