@@ -199,6 +199,7 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
 
 
 _BACK_TO_FORMAT_2 = """
+    ALTER TABLE segments DROP model, DROP tokens, DROP computed, DROP heat;
     DROP TABLE vectors, attributes; TRUNCATE postings; UPDATE anchors SET hash = hash + 1;
     ALTER TABLE documents DROP own_title, DROP page_starts, DROP cuts, DROP salt;
     ALTER TABLE passages DROP start, DROP heading, DROP page; ALTER TABLE learned DROP owner;

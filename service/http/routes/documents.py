@@ -107,13 +107,8 @@ class StoredDocument(BaseModel):
         return "ready" if self.segments else "pending"
 
 
-class SizedDocument(StoredDocument):
-    bytes: int
-    """What all of its KV takes."""
-
-
 class StoredDocuments(BaseModel):
-    data: list[SizedDocument]
+    data: list[StoredDocument]
 
 
 class ListedDocument(StoredDocument):
@@ -190,7 +185,7 @@ async def store_documents(
     result: StoredDocuments | Job
     if wait:
         stored = await while_connected(request, state.workers.ingest(scope, collection, documents, kv=kv))
-        result = StoredDocuments(data=[SizedDocument(**vars(one)) for one in stored])
+        result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
     else:
         response.status_code = 202
         with state.worker.admit(scope.tenant, writing=True):

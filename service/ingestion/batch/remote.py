@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -50,7 +50,17 @@ class RemoteTarget:
 
     def store(self, documents: Sequence[Document]) -> list[Stored]:
         answer = self._call("/v1/documents", self._body(documents) | {"kv": False})
-        return [Stored(**{field.name: found[field.name] for field in fields(Stored)}) for found in answer["data"]]
+        counts = [(one["id"], one["tokens"], one["segments"], one["kv_tokens"]) for one in answer["data"]]
+        return [Stored(*own, round(own[1] * self._bytes_each[0] + own[2] * self._bytes_each[1])) for own in counts]
+
+    @cached_property
+    def _bytes_each(self) -> tuple[float, float]:
+        """What a token's KV takes, and what a segment's file takes besides."""
+        short, long = self.estimate(
+            [Document("A text of ten words or so, as an example. " * count) for count in (1, 12)]
+        )
+        a_token = (long.bytes - short.bytes) / (long.tokens - short.tokens)
+        return a_token, short.bytes - a_token * short.tokens
 
     def embed(self) -> None:
         """The server does."""
