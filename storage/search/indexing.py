@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from storage.db.database import Database
 from storage.db.numbers import among, inserted, numbers_of
 from storage.db.schema import anchors, passages, postings, vectors
-from storage.errors import StoreFullError
+from storage.errors import StoreError, StoreFullError
 from storage.kv.references import in_parts
 from storage.outline import Location
 from storage.search.anchors import anchors_of
@@ -138,12 +138,18 @@ class HiddenPassages:
         """If over `most` of them are hidden, it leaves them all."""
         if not numbers:
             return
-        self.left.update(numbers)
-        with self._database.transaction() as connection:
-            hidden = numbers_of(connection, passages.c.number, HIDDEN, among(connection, passages.c.number, numbers))
-        self.left -= set(numbers).difference(hidden.tolist())
-        for some in _turns(self._database, hidden.tolist()) if most is None or len(hidden) <= most else ():
-            self._remove_in_any_room(some)
+        try:
+            with self._database.transaction() as connection:
+                own = (HIDDEN, among(connection, passages.c.number, numbers))
+                hidden = numbers_of(connection, passages.c.number, *own).tolist()
+            if most is not None and len(hidden) > most:
+                self.left.update(hidden)
+                return
+            for some in _turns(self._database, hidden):
+                self._remove_in_any_room(some)
+        except StoreError:
+            self.left.update(numbers)
+            raise
 
     def remove_next(self) -> bool:
         if some := next(_turns(self._database, sorted(self.left.copy())), None):
