@@ -96,7 +96,8 @@ class Committer:
             with suppress(DoesNotFitError):
                 files(row).write(row.key, segment)
                 stored[row.key] = row
-            if not awaited:  # in the same call, so that cancelling cannot leave a file that no delete would find
+            # In the same call, so that cancelling cannot leave a file that no delete would find.
+            if not (awaited or self.catalog.is_claimed(row.key)):
                 self.catalog.disk.abandon([row.key])
 
         for group in in_passes(rows, lambda row: row.tokens):

@@ -67,10 +67,7 @@ def test_jobs_outlive_a_kill_belong_to_a_tenant_and_can_be_cancelled(llama, tmp_
             1,
             ["gone"],
         )
-        assert [client.get(f"/v1/documents/{name}").json()["status"] for name in ("late", "long")] == [
-            "pending",
-            "ready",
-        ]
+        assert [client.get(f"/v1/documents/{name}").json()["status"] for name in ("late", "long")] == ["ready"] * 2
         page = client.get("/v1/jobs", params={"limit": 1, "after": failing["id"]}).json()
         assert page == {"data": [cancelled | {"status": "cancelled"}], "has_more": True}
 

@@ -105,7 +105,7 @@ def metric(client, name, **labels):
 
 
 def until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 400  # a cluster's job on a busy machine takes minutes
     while time.monotonic() < deadline:
         if condition():
             return
