@@ -139,7 +139,12 @@ class DiskTier:
                     log.warning("Segment %s cannot be removed: %s", name, error.strerror)
 
     def _remove_with_damaged(self, keys: Collection[str]) -> None:
-        self.remove([key + ending for key in keys for ending in ("", ASIDE)])
+        """Most of a large document's segments have never had a file."""
+        names = [key + ending for key in keys for ending in ("", ASIDE)]
+        with self._database.lock():
+            with self._database.transaction() as connection:
+                listed = ledger.listed(connection, names)
+            self.remove([name for name in names if name in listed or self.has(name)])
 
     def abandon(self, keys: Collection[str]) -> None:
         """Removes those of the files that nothing uses. It needs no room on the disk."""

@@ -1,12 +1,13 @@
 """The catalog's account of the files on disk, so that no process has to list them to know their size."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
 from storage.db.schema import files, segments, totals
 from storage.kv.heat import NEVER_USED, added, heats_of
+from storage.kv.references import in_parts
 
 _PAGE = 256
 _UNUSED, _EXPENDABLE, _STORED = -1, 0, 1  # the first is for KV that was filled in because there was room
@@ -38,6 +39,11 @@ def bytes_used(connection: sa.Connection, tenant: int | None = None) -> int:
 def tenants_over(connection: sa.Connection, cap: int) -> list[int]:
     tenants = sa.select(files.c.owner).where(files.c.owner.is_not(None)).group_by(files.c.owner)
     return list(connection.scalars(tenants.having(sa.func.sum(files.c.size) > cap)))
+
+
+def listed(connection: sa.Connection, names: Collection[str]) -> set[str]:
+    own = (sa.select(files.c.name).where(files.c.name.in_(some)) for some in in_parts(names))
+    return {name for query in own for name in connection.scalars(query)}
 
 
 def record(connection: sa.Connection, sizes: Mapping[str, int | None]) -> None:
