@@ -46,10 +46,6 @@ class CollectionWriter:
     scope: Scope
     collection: str
 
-    @property
-    def files(self) -> SegmentWriter:
-        return self.files_at(None)
-
     def files_at(self, heat: float | None) -> SegmentWriter:
         return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant), heat=heat))
 
@@ -66,7 +62,8 @@ class CollectionWriter:
         return CutDocument(document := self.with_cuts(document), list(self.rows(document)))
 
     def lacking(self, segments: Segments) -> Segments:
-        return {key: row for key, row in segments.items() if not self.files.holds(key)}
+        holds = self.files_at(None).holds
+        return {key: row for key, row in segments.items() if not holds(key)}
 
     def file_bytes(self, segments: Segments) -> int:
         return sum(self.segment_keys.shape(row.tokens).file_bytes for row in segments.values())
