@@ -20,6 +20,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 _BUCKET = "kvblend"
 _START_SECONDS = 180
+# Above Ray's workers, and below the ports that the system gives to outgoing connections, which could take one of ours.
+_PORTS = range(21_000, 32_000)
 
 
 def program(name: str) -> str | None:
@@ -29,9 +31,20 @@ def program(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+@contextmanager
+def _claimed_ports(count: int) -> Iterator[range]:
+    """Free ports in a row. It holds the one before them, so that another run passes them over even while unused."""
+    for first in _PORTS[:: count + 1]:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(socket.create_server(("127.0.0.1", first)))
+                for port in (ports := range(first + 1, first + 1 + count)):
+                    socket.create_server(("127.0.0.1", port)).close()
+            except OSError:
+                continue
+            yield ports
+            return
+    raise RuntimeError(f"There are no {count} free ports in a row in {_PORTS}.")
 
 
 class Backend:
@@ -59,8 +72,8 @@ class Backend:
 
 
 class Backends:
-    def __init__(self, folder: Path) -> None:
-        self._port, s3, *others = _free_ports(9)
+    def __init__(self, folder: Path, ports: range) -> None:
+        self._port, s3, *others = ports
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3}",
             "AWS_ACCESS_KEY_ID": secrets.token_hex(8),
@@ -121,7 +134,8 @@ class Backends:
 @contextmanager
 def running() -> Iterator[Backends]:
     with ExitStack() as stack:
-        backends = Backends(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        folder, ports = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(_claimed_ports(9))
+        backends = Backends(Path(folder), ports)
         for backend in (backends.postgres, backends.objects):
             backend.start()
             stack.callback(backend.stop)
