@@ -71,7 +71,8 @@ def _matching_seconds(catalog: Catalog, builder: PromptBuilder, rounds: Sequence
     """All that matching adds to building a prompt: the look-up, the comparing, and tokenising what was found."""
     rows = [(d, [SegmentRow(d.body[s.start : s.end], 1, "") for s in builder.cut(d.body)]) for d in rounds[0].documents]
     catalog.put("app", "real", rows)
-    finding = Finding(Matcher(partial(catalog.passages.anchored, [place_of("app"), place_of("nothing learned")])))
+    anchored = partial(catalog.passages.anchored, [place_of("app"), place_of("nothing learned")])
+    finding = Finding(Matcher(anchored, lambda text: len(builder.encode(text))))
     added = []
     for question in rounds:
         build = partial(builder.chat, [Message(m.role, m.text) for m in question.messages()], Scope())

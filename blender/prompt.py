@@ -59,6 +59,10 @@ class Prompt:
     header: int = 1
     """How many of the last tokens open the answer. The next turn's history may have others in their place."""
     needs: Needs = Needs()
+    answered: int = 0
+    """Where the last answer of its history begins, with the markup that opens it. 0 if it has none."""
+    numbering: Sequence[int] = ()
+    """The positions of line numbers."""
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -89,8 +93,10 @@ class Lookup:
     span: Span
     key: str
     source: Source
+    used: bool = True
+    """False if the span is computed, or gets the KV that its conversation has, though it may have stored KV."""
 
     @property
     def stored(self) -> Sequence[int]:
         """The positions that have stored KV."""
-        return range(0) if self.source == "miss" else self.span.matched
+        return self.span.matched if self.used and self.source != "miss" else range(0)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
+from blender.kvcache.radix_tree import Lineage
 from blender.runner import SPARE_ROWS, extend
-from blender.settings import BlendSettings
 from blender.specs import BLOCK_TOKENS
 from blender.work import Work
 from storage.keys import Scope
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class Prefix:
     scope: Scope
     tokens: tuple[int, ...]
-    settings: BlendSettings
+    lineage: Lineage
 
 
 class Refiner:
@@ -46,7 +46,7 @@ class Refiner:
     def _refine(self, prefix: Prefix) -> Work[None]:
         prefixes, scope, tokens, done = self._runtime.prefixes, prefix.scope, prefix.tokens, -1
         while True:
-            exact, held = (prefixes.longest(scope, tokens, lineage) for lineage in (None, prefix.settings))
+            exact, held = (prefixes.longest(scope, tokens, lineage) for lineage in (None, prefix.lineage))
             if not done < exact.tokens < held.tokens:
                 return
             done, end = exact.tokens, min(held.tokens, exact.tokens // BLOCK_TOKENS * BLOCK_TOKENS + SPARE_ROWS)

@@ -15,6 +15,7 @@ from blender.engine.request import Request, Sequence
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
+from blender.kvcache.prefix_cache import lineage_of
 from blender.method.planner import Plan
 from blender.method.prefill import Prefill
 from blender.runner import extend
@@ -213,7 +214,8 @@ class Scheduler:
         self._runtime.prefixes.keep_turn(prompt, settings, answer, sequence.cache, provenance)
         if (length := sequence.blended_prefix) and settings.mode == "auto" and not sequence.number:
             end = None if length >= len(prompt.context) else length - length % BLOCK_TOKENS
-            self.refiner.waiting.append(Prefix(prompt.scope, (*prompt.tokens, *answer)[:end], settings))
+            lineage = lineage_of(settings, provenance.moved_from)
+            self.refiner.waiting.append(Prefix(prompt.scope, (*prompt.tokens, *answer)[:end], lineage))
 
     def remove(self, sequence: Sequence) -> None:
         for prefill in [prefill for prefill in self.prefills if sequence in prefill.sequences]:

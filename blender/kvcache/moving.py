@@ -1,5 +1,6 @@
 """Copies KV from where it lies in the pool to other positions of another sequence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,26 +20,51 @@ def no_positions() -> np.ndarray:
 class Move:
     """targets, sources: [tokens], the new and the old positions. blocks: [groups, tokens], where the old ones lie.
 
+    stale, due: [tokens], true for those that were computed in another context than their conversation's history, and
+    for those that are to be computed anew. `origin` is the key of the turn that the prompt continues.
     It holds no block, so it is good only until the pool next gives one out.
     """
 
     targets: np.ndarray = field(default_factory=no_positions)
     sources: np.ndarray = field(default_factory=no_positions)
     blocks: np.ndarray = field(default_factory=no_positions)
+    stale: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=bool))
+    due: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=bool))
+    origin: bytes | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.targets, self.sources, self.blocks, self.stale, self.due
+
+    @staticmethod
+    def joined(moves: Sequence["Move"], origin: bytes) -> "Move":
+        if not moves:
+            return Move()
+        columns = zip(*(move._arrays for move in moves), strict=True)
+        targets, sources, blocks, stale, due = (np.concatenate(parts, axis=-1) for parts in columns)
+        return Move(targets, sources, blocks, stale, due, origin)
+
+    def where(self, kept: np.ndarray) -> "Move":
+        """kept: [tokens], true for those that stay."""
+        targets, sources, blocks, stale, due = (part[..., kept] for part in self._arrays)
+        return Move(targets, sources, blocks, stale, due, self.origin)
 
     def copy_to(self, cache: BlockTable) -> None:
         pool, model = cache.pool, cache.pool.config.model
         mapping = cache.slot_mapping(torch.from_numpy(self.targets))
         sources, blocks = (torch.from_numpy(part).to(pool.device) for part in (self.sources, self.blocks))
         order = torch.arange(len(self), device=pool.device)
+        turned: dict[int, Rotation] = {}
         for pages, (group, _), layer in zip(pool.pages, pool.config.layer_to_group, model.layers, strict=True):
             if not layer.spec.has_kv:
                 continue
             kv = pages[blocks[group], :, :, sources % BLOCK_TOKENS].permute(1, 2, 0, 3).contiguous()
-            rope = (_between(layer.rotation, sources, mapping.positions), order) if layer.rotation else None
+            if layer.rotation and id(layer.rotation) not in turned:
+                turned[id(layer.rotation)] = _between(layer.rotation, sources, mapping.positions)
+            rope = (turned[id(layer.rotation)], order) if layer.rotation else None
             model.kernels.store_kv(kv, pages, mapping.slots[group], rope)
 
 

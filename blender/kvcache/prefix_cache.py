@@ -3,17 +3,19 @@
 Exact KV serves any request. Approximate KV serves only requests with the blend settings that made it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import GONE, BlockTable, continuable
+from blender.kvcache.history import Repeat, repeats
 from blender.kvcache.moving import Move, no_positions
 from blender.kvcache.pool import Pool
 from blender.kvcache.radix_tree import Entry, Lineage, RadixTree, Tokens
-from blender.kvcache.turns import Turns
+from blender.kvcache.turns import Turn, Turns
 from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
 from blender.specs import BLOCK_TOKENS, blocks_for
@@ -30,6 +32,8 @@ class Provenance:
     """That of the last blend, if there was one. Sparse decoding approximates too."""
     stale: np.ndarray = field(default_factory=no_positions)
     """The positions whose KV was computed in another context."""
+    moved_from: bytes | None = None
+    """The key of the last turn that some of it was moved from."""
 
     @property
     def is_exact(self) -> bool:
@@ -37,6 +41,10 @@ class Provenance:
 
     def approximate_from(self, position: int) -> int:
         return position if self.exact_until is None else self.exact_until
+
+
+def lineage_of(settings: BlendSettings, moved_from: bytes | None) -> Lineage:
+    return (settings, moved_from) if moved_from else settings
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,10 @@ class PrefixCache:
             lineage = lineage if earlier else None
         tokens = prompt.tokens[:reach]
         exact = self.longest(prompt.scope, tokens, None)
-        other = self.longest(prompt.scope, tokens, lineage) if lineage else exact
+        parent = self._turns.parent(prompt) if lineage else None
+        origins = dict.fromkeys([None, parent.turn.moved_from, parent.turn.key] if parent else [None])
+        others = (self.longest(prompt.scope, tokens, lineage_of(lineage, one)) for one in origins if lineage)
+        other = max(others, key=lambda match: match.tokens, default=exact)
         price = BLOCK_TOKENS if settings.mode == "auto" else 0  # in tokens, what an exact start is worth
         return other if other.tokens > exact.tokens + price else exact
 
@@ -80,10 +91,9 @@ class PrefixCache:
         first = next((index for index, entry in enumerate(path) if not self._tree.is_exact(entry)), None)
         provenance = Provenance()
         if first is not None:
-            bits = np.array([entry.stale for entry in path], dtype="<u8").view(np.uint8)
-            stale = np.flatnonzero(np.unpackbits(bits, bitorder="little")[:length])
             plan = next((entry.plan for entry in reversed(path) if entry.plan), None)
-            provenance = Provenance(first * BLOCK_TOKENS, plan, stale)
+            moved_from = lineage[1] if isinstance(lineage, tuple) else None
+            provenance = Provenance(first * BLOCK_TOKENS, plan, np.flatnonzero(_stale(path)[:length]), moved_from)
         return PrefixMatch(length, path, blocks[:, : len(path)], provenance)
 
     def _blocks(self, path: Sequence[Entry]) -> np.ndarray:
@@ -103,26 +113,23 @@ class PrefixCache:
             if (self.pool.in_sequences[blocks] > 1).any():
                 raise
 
-    def moved_history(self, prompt: Prompt, settings: BlendSettings) -> Move:
-        """The KV that earlier turns have for the prompt's history, outside its prefix and its spans."""
-        wanted = np.zeros(len(prompt.tokens), dtype=bool)
-        wanted[max(prompt.history.start, prompt.prefix) : prompt.history.stop] = True
-        for span in prompt.spans:
-            wanted[span.positions.start : span.positions.stop] = False
-        if settings.is_exact or not settings.prefix_cache or not wanted.any():
+    def moved_history(self, prompt: Prompt, known: int, settings: BlendSettings) -> Move:
+        """The KV that the prompt's conversation has for its tokens past the `known` ones."""
+        if settings.is_exact or not settings.prefix_cache or not (parent := self._turns.parent(prompt)):
             return Move()
-        found = []
-        for repeat in self._turns.repeats(prompt):
-            start = repeat.end - repeat.length
-            if len(targets := start + np.flatnonzero(wanted[start : repeat.end])):
-                path, held = self._tree.match(prompt.scope, tuple(repeat.tokens.tolist()), settings)
-                sources = targets + (len(repeat.tokens) - repeat.end)
-                targets, sources = targets[sources < held], sources[sources < held]
-                blocks = self._blocks(path)[:, sources // BLOCK_TOKENS]
-                whole = (blocks != GONE).all(0)
-                found.append((targets[whole], sources[whole], blocks[:, whole]))
-                wanted[targets[whole]] = False
-        return Move(*(np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True)))
+        by_turn = groupby(repeats(prompt, known, parent), lambda repeat: repeat.turn)
+        return Move.joined([move for pair in by_turn for move in self._moves(*pair, settings)], parent.turn.key)
+
+    def _moves(self, turn: Turn, found: Iterable[Repeat], settings: BlendSettings) -> Iterator[Move]:
+        """As far as the cache still has the turn. That counts as a use, so making room for the copy spares it."""
+        path, held = self._tree.match(turn.scope, tuple(turn.tokens.tolist()), lineage_of(settings, turn.moved_from))
+        self._tree.touch(path)
+        table, stale = self._blocks(path), _stale(path)
+        for repeat in found:
+            sources = repeat.sources[kept := repeat.sources < held]
+            blocks = table[:, sources // BLOCK_TOKENS]
+            move = Move(repeat.targets[kept], sources, blocks, stale[sources] | repeat.is_copy, repeat.due[kept])
+            yield move.where((blocks != GONE).all(0))
 
     def keep(
         self, scope: Scope, tokens: Tokens, cache: BlockTable, provenance: Provenance, settings: BlendSettings | None
@@ -136,7 +143,7 @@ class PrefixCache:
             stale[provenance.stale] = True
             bits = np.packbits(stale, bitorder="little").view("<u8").tolist()
             entries = (Entry(blocks, provenance.plan, own) for blocks, own in zip(columns, bits, strict=True))
-            paths.append(self._tree.insert(scope, tokens, settings, entries))
+            paths.append(self._tree.insert(scope, tokens, lineage_of(settings, provenance.moved_from), entries))
         for path in reversed(paths):
             self._tree.touch(path)
         self._tree.shrink(self._most_blocks)
@@ -151,9 +158,15 @@ class PrefixCache:
     ) -> None:
         """`answer` has the tokens that decoding has put in the cache."""
         self.keep(prompt.scope, (*prompt.tokens, *answer), cache, provenance, settings)
-        if self._most_blocks and (prompt.spans or settings.mode == "blend"):
-            self._turns.add(prompt, settings, answer)
+        if self._most_blocks:
+            self._turns.add(prompt, settings, answer, provenance.moved_from)
 
     def forget(self, tenant: str) -> None:
         self._tree.forget(tenant)
         self._turns.forget(tenant)
+
+
+def _stale(path: Sequence[Entry]) -> np.ndarray:
+    """[tokens], true for the stale ones."""
+    bits = np.array([entry.stale for entry in path], dtype="<u8").view(np.uint8)
+    return np.unpackbits(bits, bitorder="little").astype(bool)

@@ -19,8 +19,12 @@ from blender.specs import BLOCK_TOKENS
 from storage.keys import Scope
 
 Tokens = tuple[int, ...]
-Lineage = BlendSettings | None
-"""The settings that approximate KV was made with, and that it serves. None stands for exact KV, which serves all."""
+Lineage = BlendSettings | tuple[BlendSettings, bytes] | None
+"""The settings that approximate KV was made with, and that it serves. None stands for exact KV, which serves all.
+
+KV that was moved from an earlier turn has that turn's key too. It bears traces of text that is no longer ahead of it,
+so it serves that conversation alone.
+"""
 
 _TOKENS = attrgetter("tokens")
 

@@ -1,103 +1,137 @@
-"""The tokens of finished turns, which show that a prompt continues a conversation, and where its history has moved."""
+"""The tokens of finished turns, which show what conversation a prompt continues.
 
+KV carries something of all that stood before it. So text that two conversations share, such as a greeting or an
+application's examples, must not pass for proof that they are one.
+"""
+
+import hashlib
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from blender.kvcache.runs import common_length, gram_hashes
 from blender.prompt import Prompt
 from blender.settings import BlendSettings
 from storage.keys import Scope
 
 _MOST_TURNS, _MOST_TOKENS = 4096, 8 << 20
-_GRAM = 16
+_MOST_PLACES = 16
+# How many tokens must come back: if they end in the turn's own answer and that is the prompt's last, and otherwise.
+_GRAM, _PROOF = 16, 64
 
 
 @dataclass(frozen=True)
 class _Ending:
-    """A run of a turn's tokens that ends in `gram`, and has to come back at least `length` tokens long."""
+    """The run [start, end) of a turn's tokens, which has to come back whole. `gram` is the hash of its last ones."""
 
-    gram: tuple[int, ...]
+    start: int
     end: int
-    length: int
+    gram: int
 
 
 @dataclass(frozen=True, eq=False)
-class _Turn:
+class Turn:
     scope: Scope
     settings: BlendSettings
     tokens: np.ndarray
+    numbering: np.ndarray
     asked: int
-    """How many were its prompt."""
-    messages: _Ending
-    answers: tuple[_Ending, ...]
+    """How many of the tokens were its prompt."""
+    messages: int
+    """The same without the header that opened its answer."""
+    endings: tuple[_Ending, ...]
+    key: bytes
+    """Stands for its prompt and all that came before, so a request that is sent again has the same."""
+    moved_from: bytes | None
+    """As in its provenance."""
+    moves: int
+    """How often its conversation's history has moved."""
+    earlier: "weakref.ref[Turn] | None"
+    """The last turn of its conversation that has text which this one lacks."""
+
+    def and_earlier(self) -> Iterator["Turn"]:
+        turn: Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.earlier() if turn.earlier else None
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """The last `length` of an earlier turn's first `tokens` stand in a prompt, where they stop at `end`."""
+class Parent:
+    """The turn that a prompt continues. The end of that turn is at the prompt's `positions`, `shift` further on."""
 
-    tokens: np.ndarray
-    end: int
-    length: int
+    turn: Turn
+    positions: range
+    shift: int
 
 
 class Turns:
     def __init__(self) -> None:
-        self._turns: deque[_Turn] = deque()
+        self._turns: deque[Turn] = deque()
         self._tokens = 0
 
-    def add(self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int]) -> None:
-        tokens, messages = (*prompt.tokens, *answer), len(prompt.tokens) - prompt.header
-
-        def ending(end: int, length: int) -> _Ending:
-            return _Ending(tokens[max(0, end - _GRAM) : end], end, length)
-
-        # Clients strip an answer's last white space. Its earlier ones count apart, as a template may rewrite the last.
-        answers = [ending(len(tokens) - 1, len(answer) - 1)] if answer else []
-        answers += [ending(prompt.history.stop, len(prompt.history))] if prompt.history else []
-        array, asked = np.array(tokens, dtype=np.int32), len(prompt.tokens)
-        self._turns.appendleft(_Turn(prompt.scope, settings, array, asked, ending(messages, messages), tuple(answers)))
+    def add(self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], moved_from: bytes | None) -> None:
+        tokens, asked = np.array((*prompt.tokens, *answer), dtype=np.int32), len(prompt.tokens)
+        messages, key, moves, earlier = asked - prompt.header, hashlib.sha256(tokens[:asked].data), 0, None
+        if parent := self.parent(prompt):
+            key.update(parent.turn.key)
+            moves = parent.turn.moves + (moved_from == parent.turn.key)
+            earlier = weakref.ref(parent.turn) if parent.shift or parent.positions.start else parent.turn.earlier
+        # Clients strip an answer's last white space, and templates may rewrite it. Then the exchange before it counts.
+        runs = [(min(asked, len(tokens) - 1 - _GRAM), len(tokens) - 1)] if answer else []
+        runs += [(min(prompt.answered, messages - _PROOF), messages)] if prompt.answered else []
+        endings = tuple(
+            _Ending(start, end, int(gram_hashes(tokens[end - _GRAM : end], _GRAM)[0]))
+            for start, end in runs
+            if start >= 0
+        )
+        numbering = np.array(prompt.numbering, dtype=np.int32)
+        own = (tokens, numbering, asked, messages, endings, key.digest(), moved_from, moves, earlier)
+        self._turns.appendleft(Turn(prompt.scope, settings, *own))
         self._tokens += len(tokens)
         while len(self._turns) > _MOST_TURNS or self._tokens > _MOST_TOKENS:
             self._tokens -= len(self._turns.pop().tokens)
 
     def continued(self, prompt: Prompt, settings: BlendSettings) -> int:
         """The length of the longest earlier prompt with these settings whose messages open this one, or 0."""
-        tokens, longest = prompt.tokens, 0
+        tokens = np.array(prompt.tokens, dtype=np.int32)
+        alike = (turn for turn in self._turns if (turn.scope, turn.settings) == (prompt.scope, settings))
+        shorter = (turn for turn in alike if turn.asked < len(tokens))
+        return max((one.messages for one in shorter if common_length(one.tokens, tokens) >= one.messages), default=0)
+
+    def parent(self, prompt: Prompt) -> Parent | None:
+        """The turn whose ending comes back last. If those of two conversations do alike, it is neither."""
+        if not prompt.answered:
+            return None
+        tokens, endings = np.array(prompt.tokens, dtype=np.int32), defaultdict(list)
         for turn in self._turns:
-            gram, end = turn.messages.gram, turn.messages.end
-            likely = longest < end and turn.asked < len(tokens) and tokens[end - len(gram) : end] == gram
-            if likely and (turn.scope, turn.settings) == (prompt.scope, settings):
-                longest = end if np.array_equal(turn.tokens[:end], tokens[:end]) else longest
-        return longest
-
-    def repeats(self, prompt: Prompt) -> list[Repeat]:
-        """The newest first.
-
-        Each holds a whole answer. KV carries something of all that stood before it, so a phrase that two conversations
-        share by chance must not take one's KV into the other. Nor must an answer that they both gave.
-        """
-        found = list(self._repeats(prompt))
-        givers = defaultdict(set)
-        for repeat, is_own in found:
-            if is_own:
-                givers[repeat.end].add(repeat.tokens.tobytes())
-        return [repeat for repeat, _ in found if len(givers[repeat.end]) < 2]
-
-    def _repeats(self, prompt: Prompt) -> Iterator[tuple[Repeat, bool]]:
-        """Each with whether it ends in its turn's own answer, and not in that turn's history."""
-        ends = {prompt.tokens[max(0, at + 1 - _GRAM) : at + 1]: at + 1 for at in prompt.history}
-        tokens = np.array(prompt.tokens[: prompt.history.stop])
-        for turn in self._turns:
-            for answer in turn.answers:
-                if (end := ends.get(answer.gram)) and turn.scope == prompt.scope:
-                    most = min(end, answer.end)
-                    differ = np.flatnonzero(tokens[end - most : end] != turn.tokens[answer.end - most : answer.end])
-                    if (length := most - 1 - int(differ[-1]) if len(differ) else most) >= answer.length:
-                        yield Repeat(turn.tokens[: answer.end], end, length), answer.end >= turn.asked
+            for ending in turn.endings if turn.scope == prompt.scope else ():
+                endings[ending.gram].append((turn, ending))
+        grams = gram_hashes(tokens[: len(tokens) - prompt.header - 1], _GRAM)
+        for at in np.flatnonzero(np.isin(grams, np.array(list(endings), dtype=np.uint64)))[::-1][:_MOST_PLACES]:
+            found = [_proven(prompt, tokens, int(at) + _GRAM, *one) for one in endings[int(grams[at])]]
+            if starts := {one: max(one.positions.start, prompt.history.start) for one in found if one}:
+                first = min(starts.values())
+                best = [one for one, start in starts.items() if start == first]
+                return best[0] if len({one.turn.key for one in best}) == 1 else None
+        return None
 
     def forget(self, tenant: str) -> None:
         self._turns = deque(turn for turn in self._turns if turn.scope.tenant != tenant)
         self._tokens = sum(len(turn.tokens) for turn in self._turns)
+
+
+def _proven(prompt: Prompt, tokens: np.ndarray, end: int, turn: Turn, ending: _Ending) -> Parent | None:
+    """Whether the ending comes back in the prompt's tokens, up to `end`."""
+    length = ending.end - ending.start
+    if length > end or tokens[end - length : end].data != turn.tokens[ending.start : ending.end].data:
+        return None
+    start = end - common_length(tokens[:end][::-1], turn.tokens[: ending.end][::-1])
+    is_last_answer = ending.end >= turn.asked and end > prompt.answered
+    if not is_last_answer and end - max(start, prompt.history.start) < _PROOF:
+        return None
+    stop = end + common_length(tokens[end:], turn.tokens[ending.end :])
+    return Parent(turn, range(start, stop), end - ending.end)

@@ -10,12 +10,12 @@ from blender.kvcache.moving import Move
 from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch, Provenance
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.costs import Rates
-from blender.method.policy import Needed, PromptSize, TopUp, choose_plan, choose_top_up, why_unsafe
+from blender.method.policy import TOO_ALIKE, Needed, PromptSize, TopUp, choose_plan, choose_top_up, why_unsafe
 from blender.method.probe import question_of
 from blender.method.selectors import Selector, edge_positions, make_selector
 from blender.models.model import Model
 from blender.profile import Profile
-from blender.prompt import Lookup, Prompt
+from blender.prompt import Lookup, Needs, Prompt
 from blender.settings import BlendPlan, BlendSettings, TokenSelectorName
 from storage.kv.disk import read_rate
 from storage.kv.segment_store import SegmentStore
@@ -63,10 +63,12 @@ class Plan:
         """Why it goes this way, for the user."""
         mode = self.settings.mode
         reasons = {
-            "Audits of blended answers were over budget, so more is recomputed.": self.settings.added and self.lookups,
+            "Audits of blended answers were over budget, so more is recomputed.": self.settings.added
+            and (self.lookups or self.history),
             "The request asked for full prefill.": self.settings.is_exact and not self.settings.added,
             self.unsafe or "": self.unsafe and self.lookups,
             "The request asked for blending.": mode == "blend" and self.reused,
+            "Text that this conversation had computed was reused where it now stands.": self.reused and self.history,
             "Blending was predicted to be quicker than full prefill.": self.reused,
             "The prefix cache had KV that was blended for an earlier request.": self.known.provenance.plan,
             "The prompt has no known segment.": not self.whole.spans,
@@ -99,9 +101,11 @@ class Planner:
         unsafe = None if again and again.plan else why_unsafe(whole, settings, self.profile)
         known = self._match(whole, settings, again, bool(unsafe))
         lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
+        is_barred = unsafe not in (None, TOO_ALIKE)
+        history = Move() if is_barred else self._prefixes.moved_history(whole, known.tokens, settings)
         if unsafe:
-            return Plan(whole, settings, known, prompt, lookups, Move(), None, None, unsafe)
-        history = self._prefixes.moved_history(prompt, settings) if whole.spans else Move()
+            return self._without_stored_kv(Plan(whole, settings, known, prompt, lookups, history, None, None, unsafe))
+        prompt, lookups, history = _with_history(prompt, lookups, history)
         size = self._size(prompt, lookups, history)
         blend = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
         # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
@@ -114,6 +118,15 @@ class Planner:
         return replace(
             plan, slow_disk=bool(choose_plan(settings, replace(size, disk_bytes=0), self.profile, self.rates))
         )
+
+    def _without_stored_kv(self, plan: Plan) -> Plan:
+        """History that was computed in its conversation has seen the other passages, so it may still be moved."""
+        unused, settled = [replace(one, used=False) for one in plan.lookups], plan.history.where(~plan.history.stale)
+        prompt, lookups, history = _with_history(replace(plan.prompt, needs=Needs()), unused, settled)
+        size = self._size(prompt, lookups, history)
+        if history and (blend := choose_plan(plan.settings, size, self.profile, self.rates)):
+            return replace(plan, prompt=prompt, lookups=lookups, history=history, blend=blend, unsafe=None)
+        return replace(plan, history=Move())
 
     def selector(self, name: TokenSelectorName, prompt: Prompt) -> Selector:
         return make_selector(name, self.profile, self._geometry, prompt)
@@ -136,7 +149,9 @@ class Planner:
         return self._prefixes.match(prompt, replace(settings, mode="full")) if is_for_another or is_unsafe else known
 
     def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
-        on_disk = {lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.source == "disk"}
+        on_disk = {
+            lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.stored and lookup.source == "disk"
+        }
         return PromptSize(
             prompt=len(prompt.tokens),
             prefix=prompt.prefix,
@@ -146,6 +161,7 @@ class Planner:
             layers=self._geometry.layers,
             edges=len(edge_positions(lookups, self.profile.edges)),
             needed=_needed(prompt, stored_positions(lookups)),
+            settled=int(np.count_nonzero(~history.stale)),
         )
 
     def refresh_rates(self) -> None:
@@ -157,6 +173,21 @@ class Planner:
 
 def stored_positions(lookups: Sequence[Lookup]) -> Iterator[int]:
     return (at for lookup in lookups for at in lookup.stored)
+
+
+def _with_history(prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> tuple[Prompt, list[Lookup], Move]:
+    """Gives each token one source. A span that its conversation has computed takes that KV, and others their own."""
+    settled, stored = np.zeros((2, len(prompt.tokens)), dtype=bool)
+    settled[history.targets[~history.stale]] = True
+    lookups = [replace(one, used=False) if settled[one.span.positions].all() else one for one in lookups]
+    stored[list(stored_positions(lookups))] = True
+    if history := history.where(~history.due & ~stored[history.targets]):
+        first, end = int(history.targets.min()), max(prompt.history.stop, int(history.targets.max()) + 1)
+        prefix = min(prompt.prefix, first) if prompt.spans else first
+        passages = tuple(passage for passage in prompt.needs.passages if not settled[passage].all())
+        needs = Needs(passages, prompt.needs.alike and bool(passages))
+        prompt = replace(prompt, prefix=prefix, history=range(prompt.history.start, end), needs=needs)
+    return prompt, lookups, history
 
 
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:

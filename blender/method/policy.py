@@ -14,6 +14,8 @@ _MOST_NEEDED = 0.5  # of the context. Past it, a blend among look-alikes saves t
 # Times the profile's ratio, what the best-scored tokens get beside the passages that are taken whole.
 _BESIDE_ORDINARY, _BESIDE_ALIKE = 0.5, 2
 
+TOO_ALIKE = "The passages look alike, and no cheap blend is safe for this question."
+
 
 @dataclass(frozen=True)
 class Needed:
@@ -37,6 +39,8 @@ class PromptSize:
     edges: int = 0
     """The stored tokens that any ratio above 0 recomputes."""
     needed: Needed = Needed()
+    settled: int = 0
+    """The stored tokens that are history, and were computed there. The profile's ratio is not for them."""
 
 
 @dataclass(frozen=True)
@@ -60,23 +64,29 @@ def why_unsafe(prompt: Prompt, settings: BlendSettings, profile: Profile) -> str
         return "No blend met the quality budget on this model."
     needs_most = len(prompt.needs.positions) > _MOST_NEEDED * context
     if settings.by_passage and prompt.needs.alike and (needs_most or profile.alike_ratio == 1):
-        return "The passages look alike, and no cheap blend is safe for this question."
+        return TOO_ALIKE
     return None
 
 
 def plan_of(
-    settings: BlendSettings, profile: Profile, stored: int, needed: Needed, scorer: TokenSelectorName | None = None
+    settings: BlendSettings,
+    profile: Profile,
+    stored: int,
+    needed: Needed,
+    scorer: TokenSelectorName | None = None,
+    settled: int = 0,
 ) -> BlendPlan:
     """Fills in what the request left open."""
     named = settings.selector if settings.selector != "passages" else None
     scorer = named or scorer or profile.selector
     if settings.ratio is not None:
         return BlendPlan(scorer, settings.ratio, settings.by_passage)
+    share = 1 - settled / max(stored, 1)
     if named:
-        return BlendPlan(scorer, min(1, profile.ratio(scorer, stored) + settings.added))
+        return BlendPlan(scorer, min(1, share * profile.ratio(scorer, stored) + settings.added))
     least = profile.ratio("passages" if scorer == profile.selector else scorer, stored)
     beside = max(_BESIDE_ALIKE * least, profile.alike_ratio) if needed.alike else _BESIDE_ORDINARY * least
-    ratio = max(least, round(needed.tokens / max(stored, 1) + beside, 3))
+    ratio = max(share * least, round(needed.tokens / max(stored, 1) + share * beside, 3))
     return BlendPlan(scorer, min(1, ratio + settings.added), by_passage=True)
 
 
@@ -93,7 +103,7 @@ def choose_plan(settings: BlendSettings, work: PromptSize, profile: Profile, rat
     """None stands for exact prefill."""
 
     def plan_for(scorer: TokenSelectorName | None) -> BlendPlan:
-        return plan_of(settings, profile, work.stored, work.needed, scorer)
+        return plan_of(settings, profile, work.stored, work.needed, scorer, work.settled)
 
     def seconds(plan: BlendPlan) -> float:
         return _blend_seconds(plan, work, profile, rates)
@@ -113,7 +123,8 @@ def choose_plan(settings: BlendSettings, work: PromptSize, profile: Profile, rat
 def _blend_seconds(plan: BlendPlan, work: PromptSize, profile: Profile, rates: Rates) -> float:
     rows = work.prompt - work.prefix
     load = work.disk_bytes / rates.disk_bytes_per_second
-    probe = rates.compute_seconds(work.question, 2 * work.prompt)  # scoring goes over the keys a second time
+    # Scoring goes over the keys a second time.
+    probe = rates.compute_seconds(work.question, 2 * work.prompt) if plan.ratio else 0
     one_full_layer = rates.compute_seconds(rows, (work.prompt + work.prefix) / 2) / work.layers
     # The chosen tokens may all lie late in the prompt, where attention costs most.
     chosen = rows - work.stored + max(plan.ratio * work.stored, work.edges if plan.ratio else 0)

@@ -82,8 +82,8 @@ class Prefiller:
         cache = self._prefixes.take(plan.known)
         try:
             cache.reserve(plan.known.tokens, len(plan.whole.tokens) + max(room, LEAD_TOKENS))
-            if not cache.pool.in_cache[plan.history.blocks].all():  # that has just evicted some of it
-                plan = replace(plan, history=Move())
+            if plan.history:  # that may have evicted some of it
+                plan = replace(plan, history=plan.history.where(cache.pool.in_cache[plan.history.blocks].all(0)))
             if plan.slow_disk:
                 if reserving := self._loader.reserve(plan.lookups):
                     yield reserving
@@ -107,8 +107,8 @@ class Prefiller:
         edges = edge_positions(lookups, profile.edges) if how.ratio else []
         count = (plan.reusable - plan.reused if plan.reused else 0) + (plan.top_up.tokens if plan.top_up else 0)
         needs = prompt.needs if how.by_passage else Needs()
-        stale = np.union1d(earlier.stale, history.targets)
-        with self.open_context(prompt, lookups, selector, cache, stale if plan.top_up else history.targets) as context:
+        in_cache = np.union1d(earlier.stale, history.targets) if plan.top_up else history.targets
+        with self.open_context(prompt, lookups, selector, cache, in_cache) as context:
             opening = time.perf_counter() - started
             yield from context.compute_prefix(plan.known.tokens)
             scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges, needs.passages))
@@ -120,9 +120,12 @@ class Prefiller:
         timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
         at = np.flatnonzero(chosen)
         recomputed: dict[int, float | None] = dict.fromkeys(() if plan.reused else stored_positions(plan.lookups))
+        passed_over = [at for lookup in plan.lookups if not lookup.used for at in lookup.span.positions]
+        recomputed |= dict.fromkeys(np.setdiff1d(passed_over, history.targets).tolist())
         recomputed.update(zip(at.tolist(), scores[at].nan_to_num().tolist(), strict=True))
-        stale = np.setdiff1d(np.union1d(stale, np.flatnonzero(context.stored)), at)
-        provenance = Provenance(earlier.approximate_from(prompt.prefix), how, stale)
+        stale = np.concatenate([earlier.stale, history.targets[history.stale], np.flatnonzero(context.stored)])
+        moved_from = history.origin if history else earlier.moved_from
+        provenance = Provenance(earlier.approximate_from(prompt.prefix), how, np.setdiff1d(stale, at), moved_from)
         rows = prompt.prefix - plan.known.tokens + int((chosen | context.fresh).sum())
         return self._done(plan, cache, logits, provenance, how, recomputed, rows, timings)
 
@@ -148,7 +151,8 @@ class Prefiller:
         timings: Timings,
     ) -> Prefill:
         known, exact = plan.known, provenance.is_exact and cache.pool.config.dtype != torch.int8
-        spans = report_spans(plan.whole, plan.lookups, recomputed, blending=how is not None)
+        moved = set(plan.history.targets.tolist()) if plan.reused and plan.lookups else set()
+        spans = report_spans(plan.whole, plan.lookups, recomputed, moved, blending=how is not None)
         report = Report(how, plan.reason, exact, known.tokens, len(plan.whole.tokens) - rows, spans, timings)
         return Prefill(cache, logits, report, provenance, known.tokens if known.provenance.plan else 0)
 

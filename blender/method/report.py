@@ -1,6 +1,6 @@
 """What a prefill did."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -74,13 +74,21 @@ class Report:
 
 
 def report_spans(
-    prompt: Prompt, lookups: Sequence[Lookup], recomputed: Mapping[int, float | None], *, blending: bool
+    prompt: Prompt,
+    lookups: Sequence[Lookup],
+    recomputed: Mapping[int, float | None],
+    moved: Set[int],
+    *,
+    blending: bool,
 ) -> list[SpanReport]:
-    """`lookups` are of what the prefix cache lacks, and `recomputed` is by position. Only a blend can miss tokens."""
+    """`lookups` are of what the prefix cache lacks, and the next two are by position. Only a blend can miss tokens."""
 
     def report(span: Span, lookup: Lookup | None) -> SpanReport:
         own = {at - span.positions.start: recomputed[at] for at in span.positions if at in recomputed}
-        missed = len(lookup.span.positions) - len(lookup.stored) if lookup and blending else 0
-        return SpanReport(lookup.source if lookup else "prefix", len(span.positions), missed, own)
+        taken = sum(at in moved for at in span.positions) if moved else 0
+        if lookup is None or (taken and not lookup.used):
+            return SpanReport("prefix", len(span.positions), 0, own)
+        missed = len(lookup.span.positions) - len(lookup.stored) - taken if blending and lookup.used else 0
+        return SpanReport(lookup.source, len(span.positions), missed, own)
 
     return list(map(report, prompt.spans, [*[None] * (len(prompt.spans) - len(lookups)), *lookups]))

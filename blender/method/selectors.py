@@ -89,7 +89,8 @@ class Leading(Selector):
 
 def make_selector(name: TokenSelectorName, profile: Profile, geometry: Geometry, prompt: Prompt) -> Selector:
     """A scoring layer whose sliding window hides a passage gives way to the nearest layer that sees them all."""
-    seeing = seeing_layers(geometry, len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS) - prompt.prefix)
+    first = prompt.prefix if prompt.spans else 0
+    seeing = seeing_layers(geometry, len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS) - first)
     scoring = [layer for layer in profile.scoring_layers if layer in seeing]
     for blind in sorted(set(profile.scoring_layers) - set(seeing)):
         scoring += sorted(set(seeing) - set(scoring), key=lambda layer: (abs(layer - blind), layer))[:1]

@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template."""
 
 import bisect
+import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,6 +48,10 @@ class Tokenizer:
         template = str(self._source.get_chat_template(tools=[]))
         self.call_form, self.shows_calls = call_form(template), "tool_calls" in template
         self.has_thinking_switch, self.takes_effort = ("enable_thinking" in template, "reasoning_effort" in template)
+        self.template_words = frozenset(re.findall(r"\w+", template))
+        options = inspect.signature(self._source.apply_chat_template).parameters.keys() - {"documents"}
+        self.reserved_variables = {*options, *self._source.special_tokens_map, "messages", "conversations", "self"}
+        """Those that `render` sets, or that transformers would take for its own options."""
 
         added = definition["added_tokens"]
         self.added: dict[str, int] = {token["content"]: token["id"] for token in added}
@@ -88,6 +93,9 @@ class Tokenizer:
         backend = self._marked if controls else self._plain
         (encoding,) = backend.encode_batch([text], add_special_tokens=False)  # unlike `encode`, it releases the GIL
         return Encoding(encoding.ids, encoding.offsets)
+
+    def count(self, text: str) -> int:
+        return len(self.encode(text).ids)
 
     def encode_in_parts(self, text: str, *, controls: bool = False) -> Iterator[Encoding]:
         """For a long text, as tokenising takes hundreds of bytes for each token. Parts overlap, and join at a token."""

@@ -54,6 +54,12 @@ class Query:
 
 
 @dataclass(frozen=True)
+class PromptTokens:
+    tokens: int
+    cached: int
+
+
+@dataclass(frozen=True)
 class Delta:
     """What a token adds to a choice. The text may be empty, and a choice's last delta has its `finish`."""
 
@@ -64,6 +70,10 @@ class Delta:
     """The token's, and then the likeliest tokens'."""
     finish: Finish | None = None
     reasoning: str = ""
+    stop: str | None = None
+    """With `finish`, the stop string that has ended it."""
+    prompt_size: PromptTokens | None = None
+    """Only a query's first delta has it."""
 
     @property
     def is_empty(self) -> bool:
@@ -111,9 +121,14 @@ async def answer(
     submitted, loop = time.perf_counter(), asyncio.get_running_loop()
     prompts, ends = list(query.prompts), query.rules.ends
     engine.thread.submit(Request(prompts, query.blend, query.sampling, query.choices, relay, restriction, ends, audit))
+    size = None
     try:
         while len(finishes) < len(query.prompts) * query.choices:
             delta = await relay.receive()
+            if size is None:
+                first = delta.choice // query.choices
+                size = PromptTokens(len(prompts[first].tokens), relay.reports[first].cached_tokens)
+                delta = replace(delta, prompt_size=size)
             finishes += [delta.finish] if delta.finish else []
             timer = loop.call_later(send_timeout, drop)
             try:
@@ -148,13 +163,17 @@ class _Reader:
     @property
     def is_cut(self) -> bool:
         """By a stop string, or by the one call that is allowed."""
-        return self._stream.stopped or (self._one_call and self._calls > 0)
+        return bool(self._stream.stopped) or (self._one_call and self._calls > 0)
 
     def read(self, event: Event) -> list[Delta]:
         if isinstance(event, End):
             was_cut, last = self.is_cut, self._delta(self._stream.finish(), final=True)
             reason = "stop" if was_cut or self._stream.stopped else event.reason
-            finish = Delta(self._choice, finish="tool_calls" if reason == "stop" and self._calls else reason)
+            finish = Delta(
+                self._choice,
+                finish="tool_calls" if reason == "stop" and self._calls else reason,
+                stop=self._stream.stopped,
+            )
             return [finish] if last.is_empty else [last, finish]
         if self.is_cut:
             return []

@@ -15,7 +15,8 @@ class TextStream:
         least: int = 0,
     ) -> None:
         """`before` and `tags` are as for the detokenizer. The first `least` tokens complete no stop string."""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that has ended it."""
         self._detokenizer, self._stops = tokenizer.detokenizer(before, tags), stops
         self._held, self._least = "", least
 
@@ -29,10 +30,10 @@ class TextStream:
 
     def _release(self, text: str, *, final: bool) -> str:
         seen, text = len(self._held), self._held + text
-        starts = (text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops if self._least < 0)
-        if found := [at for at in starts if at >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops if self._least < 0)
+        if found := [(at, stop) for at, stop in starts if at >= 0]:
+            end, self.stopped = min(found)
+            return text[:end]
         partial = (i for i in range(len(text)) if not final and any(stop.startswith(text[i:]) for stop in self._stops))
         safe = next(partial, len(text))
         self._held = text[safe:]

@@ -1,7 +1,7 @@
 """A Ray Serve replica: a whole server, which also takes work from the others."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -73,6 +73,9 @@ class Replica:
 
     async def list_audits(self, tenant: str) -> AuditList:
         return await self._worker.list_audits(tenant)
+
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+        return await self._worker.recall(tenant, identities)
 
     def check_health(self) -> None:
         if not self._worker.engine.healthy:

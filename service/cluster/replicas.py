@@ -108,6 +108,14 @@ class Replicas:
         parts = await self._broadcast("list_audits", tenant)
         return AuditList.merged(parts or [await self._worker.list_audits(tenant)])
 
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+        """Each is with the replica that received its request."""
+        found = await self._worker.recall(tenant, identities)
+        if others := [identity for identity in identities if identity not in found]:
+            for more in await self._broadcast("recall", tenant, others):
+                found |= more
+        return found
+
     async def _send(self, work: Answering | Ingesting, route: Route) -> AsyncGenerator[Any]:
         """If a replica dies before it has sent anything, another gets the work."""
         failures, begun = 0, False
@@ -147,7 +155,7 @@ class Replicas:
             async for piece in pieces:
                 yield piece
 
-    async def _broadcast(self, method: str, *arguments: str) -> list[Any]:
+    async def _broadcast(self, method: str, *arguments: object) -> list[Any]:
         """A replica that is down is left out. If one is slow, there are no results."""
         try:
             results = await self._all.broadcast(method, *arguments).results_async(

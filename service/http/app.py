@@ -19,6 +19,7 @@ from service.http.routes import (
     completions,
     documents,
     jobs,
+    messages,
     models,
     playground,
     responses,
@@ -46,6 +47,7 @@ def create_app(state: AppState) -> ASGIApp:
     app = FastAPIOffline(title="kvblend", version=version("kvblend"), lifespan=lifespan, **offline)
     app.state.kvblend = state
     handle_failures(app)
-    for module in (status, models, uploads, documents, jobs, search, chat, responses, completions, audits, playground):
+    queries = (chat, responses, messages, completions)
+    for module in (status, models, uploads, documents, jobs, search, *queries, audits, playground):
         app.include_router(module.router)
     return traced(bounded(app, state.settings), state.worker.metrics)

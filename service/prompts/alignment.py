@@ -2,7 +2,8 @@
 
 import bisect
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -17,6 +18,15 @@ def tokens_in(prompt: Encoding, start: int, end: int) -> range:
     first = bisect.bisect_left(prompt.ranges, (start, start + 1))
     last = bisect.bisect_right(prompt.ranges, end, key=lambda found: found[1])
     return range(first, min(last, len(prompt.ids) - 1))
+
+
+def tokens_touching(prompt: Encoding, runs: Iterable[Run]) -> tuple[int, ...]:
+    """The tokens that have any character of these runs, which are in order."""
+    found = (
+        range(bisect.bisect_right(prompt.ranges, start, key=lambda own: own[1]), _first_from(prompt, end))
+        for start, end in runs
+    )
+    return tuple(dict.fromkeys(chain.from_iterable(found)))
 
 
 def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
@@ -44,7 +54,7 @@ def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
 
 def _align_folded(piece: Piece, own: Encoding, prompt: Encoding, positions: range) -> Span:
     """Pairs the tokens that are equal and start at the same character of the folded text."""
-    passage, sent, pairs = fold(piece.passage.text), fold(piece.text), []
+    passage, sent, pairs = fold(piece.passage.text), fold(piece.unnumbered or piece.text), []
     if (offset := passage.find(sent)) >= 0:
         theirs = np.searchsorted(passage.starts, [start for start, _ in own.ranges]).tolist()
         ours = offset + np.searchsorted(sent.starts, [prompt.ranges[at][0] - piece.start for at in positions])

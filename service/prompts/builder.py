@@ -11,10 +11,11 @@ from blender.method.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError, no_token
-from service.prompts.alignment import align, spell_out, tokens_in
+from service.prompts.alignment import align, spell_out, tokens_in, tokens_touching
 from service.prompts.cutting import Segment, cut, cut_at
 from service.prompts.layout import Finding, lay_out, stored_runs
 from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, joined
+from service.prompts.numbering import line_numbers
 from service.prompts.rendering import Rendered, encode, render
 from service.prompts.turns import with_turns
 from storage.document import Document, Passage
@@ -94,7 +95,7 @@ class PromptBuilder:
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> TokenizedPrompt:
-        self._refuse_huge(messages, [str(tools)], "messages")
+        self._refuse_huge(messages, [str(tools), str(variables)], "messages")
         layouts = lay_out(messages, finding, self.cut)
         rendered = render(self._tokenizer, messages, [layout.text for layout in layouts], tools, variables or {})
         encoding = self._fitting(encode(self._tokenizer, rendered), "messages")
@@ -108,6 +109,7 @@ class PromptBuilder:
         built = self._assemble(encoding, layouts, rendered.starts, asking, scope, finding)
         texts = {index: (at, at + len(layouts[index].text.rstrip())) for index, at in rendered.starts.items()}
         prompt = with_turns(built.prompt, [one.role for one in messages], texts, encoding)
+        prompt = replace(prompt, numbering=tokens_touching(encoding, line_numbers(rendered.text)))
         return self._with_needs(replace(built, prompt=prompt))
 
     def raw(self, message: Message, scope: Scope, finding: Finding) -> TokenizedPrompt:

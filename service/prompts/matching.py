@@ -1,12 +1,12 @@
 """Finds known passages, whole or in part, in a text.
 
 Anchors propose where a passage may lie, and its characters are then compared, both without white space and escapes.
-There is a bounded number of proposals per anchor and of characters per proposal, so the time is linear in the text
-however many passages are known.
+A text with line numbers is also tried without them. There is a bounded number of proposals per anchor and of
+characters per proposal, so the time is linear in the text however many passages are known.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -14,21 +14,38 @@ import numpy as np
 import xxhash
 
 from service.prompts.messages import Piece
+from service.prompts.numbering import without_line_numbers
 from storage.document import Passage
-from storage.search.anchors import SURE_RUN, anchors_of
+from storage.search.anchors import GRAM, SURE_RUN, anchors_of, dense_grams
 from storage.search.folding import Folded, fold
 
-Anchored = Callable[[Collection[int]], Iterable[tuple[int, Passage, int]]]
-"""Gives the passages that have one of some anchors: the hash, the passage and the anchor's position in it."""
+Anchored = Callable[[Collection[int], Container[int]], Iterable[tuple[int, Passage, int]]]
+"""As `PassageIndex.anchored`, for some spaces."""
+Count = Callable[[str], int]
+"""Gives a text's number of tokens."""
 
-_SHORTEST_PART = 64  # of a passage; anything less is likely a stock phrase
 _PLACES_PER_ANCHOR = 64
 _REACH = 16  # how many characters may agree by chance at the end of a run
 
 
 @dataclass(frozen=True)
+class Threshold:
+    """A length in tokens. A text with enough characters need not be tokenised to pass it."""
+
+    tokens: int
+    characters: int
+
+    def is_met(self, text: str, count: Count) -> bool:
+        return len(text) >= self.characters or count(text) >= self.tokens
+
+
+_SHORTEST_PART = Threshold(32, 64)  # of a passage; anything less is likely a stock phrase
+
+
+@dataclass(frozen=True)
 class Matcher:
     anchored: Anchored
+    count: Count
     collections: Collection[str] = ()
     """Those that the request names."""
     salt: str = ""
@@ -36,18 +53,29 @@ class Matcher:
 
     def find(self, texts: Sequence[str]) -> list[list[Piece]]:
         """Each text's pieces, in order and not overlapping. Documents go before learned text, then longer matches."""
-        places, folded = defaultdict(list), [fold(text) for text in texts]
-        for index, own in enumerate(folded):
-            for anchor, position in anchors_of(own, self.sure_run):
+        views = [
+            (at, view) for at, text in enumerate(texts) for view in dict.fromkeys([text, without_line_numbers(text)])
+        ]
+        folded, found = [fold(view) for _, view in views], [list[Piece]() for _ in texts]
+        for (index, view), own, proposed in zip(views, folded, self._proposals(folded), strict=True):
+            pieces = (piece for pair in proposed.items() for piece in self._pieces(view, own, *pair))
+            found[index] += (_with_numbers(piece, texts[index]) for piece in pieces)
+        return list(map(self._choose, texts, found))
+
+    def _proposals(self, texts: Sequence[Folded]) -> list[dict[Passage, dict[int, None]]]:
+        """For each text, the passages that it may have, and where each would start."""
+        places, telling = defaultdict(list), set()
+        for index, text in enumerate(texts):
+            dense = dense_grams(text.codes)
+            for anchor, position in anchors_of(text, self.sure_run):
                 places[anchor].append((index, position))
+                if dense[position]:
+                    telling.add(anchor)
         proposals: list[dict[Passage, dict[int, None]]] = [defaultdict(dict) for _ in texts]
-        for anchor, passage, offset in self.anchored(places) if places else ():
+        for anchor, passage, offset in self.anchored(places, telling) if places else ():
             for index, position in places[anchor][:_PLACES_PER_ANCHOR]:
                 proposals[index][passage][position - offset] = None
-        return [
-            self._choose(text, [one for pair in proposed.items() for one in self._pieces(text, own, *pair)])
-            for text, own, proposed in zip(texts, folded, proposals, strict=True)
-        ]
+        return proposals
 
     def _pieces(self, text: str, folded: Folded, passage: Passage, origins: Iterable[int]) -> Iterator[Piece]:
         """Another salt's document matches only whole, since the place where a match ends tells of its text."""
@@ -76,12 +104,19 @@ class Matcher:
 
         free, chosen = np.ones(len(text), dtype=bool), []
         for piece in sorted(found, key=rank):
-            for start, end in _true_runs(free[piece.start : piece.end], SURE_RUN):
+            for start, end in _true_runs(free[piece.start : piece.end], GRAM):
                 part = piece.within(piece.start + start, piece.start + end)
-                if end - start >= _SHORTEST_PART or part.text.split() == piece.passage.text.split():
+                is_whole = (part.unnumbered or part.text).split() == piece.passage.text.split()
+                if is_whole or _SHORTEST_PART.is_met(part.text, self.count):
                     free[part.start : part.end] = False
                     chosen.append(part)
         return sorted(chosen, key=lambda piece: piece.start)
+
+
+def _with_numbers(piece: Piece, text: str) -> Piece:
+    """For one that may have been found in the text without its line numbers."""
+    sent = text[piece.start : piece.end]
+    return piece if sent == piece.text else replace(piece, sent=sent, unnumbered=piece.text)
 
 
 def _common_runs(
@@ -91,7 +126,7 @@ def _common_runs(
     own = fold(passage.text)
     for origin in origins:
         low, high = max(0, origin), min(len(folded), origin + len(own))
-        for start, end in _true_runs(folded.codes[low:high] == own.codes[low - origin : high - origin], SURE_RUN):
+        for start, end in _true_runs(folded.codes[low:high] == own.codes[low - origin : high - origin], GRAM):
             if only_whole and end - start < len(own):
                 continue
             here, there = slice(low + start, low + end), slice(low + start - origin, low + end - origin)
@@ -112,7 +147,7 @@ def _piece(text: str, passage: Passage, runs: np.ndarray, *, cut_before: bool, c
 
     last = runs.shape[1] - 1
     first = next(filter(parts, range(_REACH - 2, -1, -1)), -1) + 1 if cut_before else 0
-    last = next(filter(parts, range(last + 1 - _REACH, last)), last) if cut_after else last
+    last = next(filter(parts, range(max(first, last + 1 - _REACH), last)), last) if cut_after else last
     start, end, offset, stop = (int(runs[row, at]) for row, at in enumerate((first, last, first, last)))
     # White space at the ends belongs to it where it agrees: a leading space is part of the first word's token.
     before = _shared_space(_behind(text, start), _behind(passage.text, offset))

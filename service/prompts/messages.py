@@ -53,6 +53,8 @@ class Piece:
     """The characters themselves, if they differ from the passage's in white space or escapes."""
     foreign: bool = False
     """Whether the passage was found in the store, outside the collections that the request names."""
+    unnumbered: str | None = None
+    """`sent` with spaces for its line numbers, if it was found through them."""
 
     @property
     def text(self) -> str:
@@ -68,13 +70,17 @@ class Piece:
 
     def within(self, start: int, end: int) -> Self:
         start, end = max(start, self.start), min(end, self.end)
-        sent = self.sent and self.sent[start - self.start : max(start, end) - self.start]
-        return replace(self, start=start, end=max(start, end), offset=start - self.origin, sent=sent)
+        sent, unnumbered = (
+            own and own[start - self.start : max(start, end) - self.start] for own in (self.sent, self.unnumbered)
+        )
+        return replace(
+            self, start=start, end=max(start, end), offset=start - self.origin, sent=sent, unnumbered=unnumbered
+        )
 
     def as_sent(self) -> Self:
         """As a passage of its own, which belongs to the same document."""
         passage = replace(self.passage, text=self.text, opening=None)
-        return replace(self, passage=passage, offset=0, encoding=None, sent=None)
+        return replace(self, passage=passage, offset=0, encoding=None, sent=None, unnumbered=None)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def render(
         content = guard(text[:indent], THINK_TAGS) + f"{secret}M{index};" * (index in spoken) + guard(text[indent:])
         marked.append({**guard(message.extras), "role": message.role, "content": content})
     try:
-        whole = keeping_all(lambda given: tokenizer.render(given, guard(tools), **variables), marked, lost_in)
+        whole = keeping_all(lambda given: tokenizer.render(given, guard(tools), **guard(variables)), marked, lost_in)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         reason = re.sub(rf"{secret}(C|M\d+;)", "", str(error))
         raise RequestError(f"The model's chat template refuses these messages: {reason}", param="messages") from error

@@ -14,7 +14,13 @@ def with_turns(prompt: Prompt, roles: Sequence[str], texts: Mapping[int, Run], e
     asking = max((index for index, role in enumerate(roles) if role in ("user", "tool")), default=0)
     earlier = [run for index, run in texts.items() if index < asking and roles[index] != "system"]
     if earlier and "assistant" in roles[:asking]:
-        prompt = replace(prompt, history=tokens_in(encoding, earlier[0][0], earlier[-1][1]))
+        answer = max(index for index in range(asking) if roles[index] == "assistant")
+        before = max((end for index, (_, end) in texts.items() if index < answer), default=earlier[0][0])
+        history, answered = tokens_in(encoding, earlier[0][0], earlier[-1][1]), tokens_in(encoding, 0, before).stop
+        prompt = replace(prompt, history=history, answered=max(1, answered))
+    asked = [run for index, run in texts.items() if roles[index] == "user"]
+    if asked and roles[asking] == "tool" and not prompt.spans:
+        prompt = replace(prompt, lead=tokens_in(encoding, *asked[-1]))
     if last := texts.get(len(roles) - 1):  # the token after it shows that the message has ended
         prompt = replace(prompt, header=max(1, len(prompt.tokens) - tokens_in(encoding, *last).stop - 1))
     return prompt

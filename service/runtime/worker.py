@@ -28,6 +28,7 @@ from service.prompts.builder import TokenizedPrompt
 from service.runtime.audits import AuditList, Audits
 from service.runtime.loading import load_runtime
 from service.runtime.metrics import Metrics, StoreGauges
+from service.runtime.responses import RecentResponses
 from service.runtime.tuning import Tuner
 from service.search.embeddings import load_embeddings
 from service.search.searcher import Searcher
@@ -68,6 +69,9 @@ class Workers(Protocol):
 
     async def list_audits(self, tenant: str) -> AuditList: ...
 
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+        """Those of the tenant's responses and items that are still kept."""
+
 
 class Worker:
     """Use it on the event loop."""
@@ -85,6 +89,7 @@ class Worker:
         self.metrics = Metrics(
             settings.model.model, self.engine, lambda: self.admitted, self._learner, self.demand, store
         )
+        self.responses = RecentResponses()
         self.tuner = Tuner(settings, self.engine, catalog)
         self._audits = Audits(settings.audit_share, lambda: engine.profile.kl_budget, self.metrics)
         engine.expects_requests = lambda: self._queries.admitted > 0
@@ -242,3 +247,6 @@ class Worker:
 
     async def list_audits(self, tenant: str) -> AuditList:
         return self._audits.of(tenant)
+
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+        return self.responses.recall(tenant, identities)

@@ -9,7 +9,7 @@ and hidden again before they are removed, so the store's lock is held for only a
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 import sqlalchemy as sa
 
@@ -44,8 +44,13 @@ class PassageIndex:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def anchored(self, spaces: Iterable[int], hashes: Collection[int]) -> list[tuple[int, Passage, int]]:
-        """What a text with these anchors is likely to hold: a hash, a passage and the anchor's position in it."""
+    def anchored(
+        self, spaces: Iterable[int], hashes: Collection[int], telling: Container[int] = ()
+    ) -> list[tuple[int, Passage, int]]:
+        """What a text with these anchors is likely to hold: a hash, a passage and the anchor's position in it.
+
+        A `telling` anchor stands for so many tokens that one is enough.
+        """
         wanted = json.dumps(sorted(hashes))
         with self._database.transaction() as connection:
             rows = [
@@ -56,6 +61,7 @@ class PassageIndex:
                 ).all()
             ]
             apart, early = _likely(rows)
+            apart |= {number for anchor, number, _ in rows if anchor in telling}
             found = _read(connection, apart) | _read(connection, early, sa.func.length(passages.c.text) <= _SHORT)
         return [(anchor, found[number], position) for anchor, number, position in rows if number in found]
 

@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 
-from blender.kvcache.turns import Turns
 from blender.runner import PrefillRows
 from blender.settings import BlendSettings, MemorySettings
 from blender.work import finish
@@ -16,10 +15,10 @@ from service.prompts.layout import Finding
 from service.prompts.matching import Matcher
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.keys import Scope, place_of
+from storage.keys import place_of
 from tests.support import tiny
 from tests.support.conversations import Talk, always_blend
-from tests.support.engines import BLEND, ask, blocks, run
+from tests.support.engines import ask, blocks, run
 from tests.support.rig import DOCUMENTS, Rig, stock_pass
 
 WORDS = " ".join(document.text for document in DOCUMENTS).split()
@@ -92,7 +91,9 @@ def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix
     for document, key in zip(DOCUMENTS, rig.store(), strict=True):
         catalog.put("default", "c", [(document, [SegmentRow(document.body, 1, key)])])
     always_blend(rig)
-    talk = Talk(rig, Finding(Matcher(partial(catalog.passages.anchored, [place_of("default")]))))
+    talk = Talk(
+        rig, Finding(Matcher(partial(catalog.passages.anchored, [place_of("default")]), rig.model.tokenizer.count))
+    )
     rows, attend = [], PrefillRows.attend  # which a probe does not call
     monkeypatch.setattr(
         PrefillRows,
@@ -130,16 +131,6 @@ def test_a_later_top_up_does_not_change_a_running_answer(llama, tmp_path, pool_b
         return torch.stack(questions[0].listener.logits[0])
 
     torch.testing.assert_close(logits("How many cars fit on the largest ferry?"), logits(), atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize("users", [1, 2])
-def test_an_answer_that_two_conversations_gave_moves_into_neither(llama, tmp_path, users):
-    rig, question = Rig(llama, tmp_path), Message("user", "Is there a ferry on the morning of the first of May?")
-    answer, turns = rig.model.tokenizer.encode("There is none.").ids, Turns()
-    for document in DOCUMENTS[:users]:
-        turns.add(rig.builder.chat([Message("system", "", [document]), question], Scope()).prompt, BLEND, answer)
-    messages = [Message("system", "", DOCUMENTS[2:]), question, Message("assistant", "There is none."), question]
-    assert len(turns.repeats(rig.builder.chat(messages, Scope()).prompt)) == 2 - users
 
 
 @pytest.mark.parametrize("later", [BlendSettings(ratio=0.2), BlendSettings("full")])

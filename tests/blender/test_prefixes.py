@@ -144,17 +144,20 @@ def test_history_that_has_moved_is_reused_with_its_keys_turned(model_folder, var
     prompt, first_answer = last.prompt, len(talk.rig.model.tokenizer.encode(DOCUMENTS[1].text[:110]).ids)
     assert last.report.cached_tokens - last.report.reused_tokens - last.report.prefix_tokens > first_answer
     prefixes = talk.rig.runtime.prefixes
-    with prefixes.take(prefixes.longest(Scope(), prompt.tokens, settings)) as cache:
-        true = stock_pass(tiny.load_stock(model_folder(variant)), prompt.tokens)[1]
-        torch.testing.assert_close(snapshot(cache, len(prompt.tokens))[0], true[0], atol=2e-4, rtol=0)
+    with prefixes.take(prefixes.match(prompt, settings)) as cache:
+        true = stock_pass(tiny.load_stock(model_folder(variant)), prompt.tokens[:-1])[1]
+        torch.testing.assert_close(snapshot(cache, len(prompt.tokens) - 1)[0], true[0], atol=2e-4, rtol=0)
 
 
 def test_moved_history_serves_neither_full_nor_another_conversation_nor_another_salt(talk, llama):
     orders = [DOCUMENTS[:1], DOCUMENTS[1:2], DOCUMENTS[2:3]]
     assert_exact(conversation(talk, FULL, orders)[-1], llama)
     last = conversation(talk, AUTO, orders)[-1].prompt
-    moved = talk.rig.runtime.prefixes.moved_history
-    assert len(moved(last, AUTO)) > len(last.history) - 3
+
+    def moved(prompt, settings):
+        return talk.rig.runtime.prefixes.moved_history(prompt, 0, settings)
+
+    assert len(moved(last, AUTO)) > len(talk.rig.model.tokenizer.encode(DOCUMENTS[1].text[:110]).ids)
     assert not moved(replace(last, scope=Scope(salt="other")), AUTO)
     assert not moved(last, replace(AUTO, prefix_cache=False))
     edited = np.array(last.tokens)

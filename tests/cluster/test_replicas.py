@@ -60,6 +60,18 @@ def test_a_tenants_audits_are_listed_whichever_replica_made_them(client):
     assert {client.get("/v1/audits").json()["data"][0]["collection"] for _ in range(6)} == {"audited"}
 
 
+def test_a_response_is_known_to_its_tenant_on_every_replica(client):
+    def follow(previous):
+        body = {"input": "So?", "max_output_tokens": 1, "previous_response_id": previous}
+        return client.post("/v1/responses", json=body)
+
+    last = None
+    for _ in range(8):
+        last = follow(last).raise_for_status().json()["id"]
+    test_safety.use(client, "two")
+    assert follow(last).json()["error"]["code"] == "previous_response_not_found"
+
+
 def answered(client):
     """How many answers each replica has finished."""
     families = {family.name: family.samples for family in text_string_to_metric_families(client.get("/metrics").text)}

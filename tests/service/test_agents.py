@@ -2,7 +2,9 @@
 
 import gc
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -11,12 +13,14 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from service.runtime.responses import RecentResponses
 from tests.support.clerk import THINKING, save_clerk
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import api_of, chat, metric, serving, store
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 PAGE = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+AI_SDK = Path(__file__).parent / "ai_sdk"
 PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 SEARCH = {"type": "function", "name": "search", "parameters": PARAMETERS, "strict": True}
 FORMAT = {"format": {"type": "json_schema", "name": "n", "schema": PARAMETERS}}
@@ -58,13 +62,64 @@ def recipe(heading, client):
     return names, queries
 
 
-@pytest.mark.parametrize("heading", ["openai", "LangChain", "LlamaIndex", "OpenAI Agents SDK", "Pydantic-AI"])
+@pytest.mark.parametrize(
+    "heading", ["openai", "LangChain", "LlamaIndex", "OpenAI Agents SDK", "Pydantic-AI", "anthropic"]
+)
 def test_each_client_gets_its_type_and_what_it_searched_for_is_a_hit(client, heading):
     before = metric(client, "looked_up_tokens_total") - metric(client, "missed_tokens_total")
     names, queries = recipe(heading, client)
     assert isinstance(names["answer"], names["Capacity"])
     assert len(queries) == 1
     assert metric(client, "looked_up_tokens_total") - metric(client, "missed_tokens_total") > before + 50
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (AI_SDK / "node_modules").exists() and not os.environ.get("CI"), reason="It needs `npm ci`.")
+def test_the_vercel_ai_sdk_has_a_second_turn(llama, tmp_path):
+    code = re.search(r"```js\n(.*?)```", PAGE, re.DOTALL)[1]
+    with serving(llama, tmp_path, "--served-model-name", MODEL) as client:
+        command = ["node", "--input-type=module", "-e", code.replace("http://127.0.0.1:8000", str(client.base_url))]
+        printed = subprocess.run(command, cwd=AI_SDK, stdout=subprocess.PIPE, check=True, timeout=120).stdout
+        first, _, tokens = json.loads(printed)
+        said = zip(("user", "assistant", "user"), ("When is the first ferry?", first, "And the last?"), strict=True)
+        messages = [{"role": role, "content": content} for role, content in said]
+        assert tokens == chat(client, messages=messages).json()["usage"]["prompt_tokens"]
+
+
+def test_references_stand_for_the_items_and_documents_of_a_recent_response(api, client):
+    store(client, DOCUMENTS[:1], collection="own")
+    place, user = {"collection": "own"}, {"role": "user", "content": "Hi", "documents": [{"id": DOCUMENTS[0].id}]}
+    extra, tools = {"documents": user["documents"], **place}, {"tools": [SEARCH], "tool_choice": "required"}
+    first = api.responses.create(model=MODEL, input="Hi", instructions="Only once.", **tools, extra_body=extra)
+    result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "None."}
+
+    def tokens(items, **options):
+        return api.responses.create(model=MODEL, input=items, max_output_tokens=1, **options).usage.input_tokens
+
+    assert (
+        tokens([user, *first.output, result], extra_body=place)
+        == tokens([user, {"type": "item_reference", "id": first.output[0].id}, result], extra_body=place)
+        == tokens([user, {"id": first.output[0].id}, result], extra_body=place)
+        == tokens([result], previous_response_id=first.id)
+    )
+    with pytest.raises(openai.BadRequestError, match="the collection 'own'"):
+        tokens([result], previous_response_id=first.id, extra_body={"collection": "default"})
+    client.delete("/v1/collections/own")
+    with pytest.raises(openai.NotFoundError, match="no document"):
+        tokens([result], previous_response_id=first.id)
+    unkept = api.responses.create(model=MODEL, input="Hi", store=False, **tools)
+    for options in ({"previous_response_id": unkept.id, "items": "So?"}, {"items": [{"id": unkept.output[0].id}]}):
+        with pytest.raises(openai.BadRequestError, match="Send the earlier items"):
+            tokens(**options)
+
+
+def test_recent_responses_are_each_tenants_own_and_the_one_with_the_most_makes_room():
+    recent = RecentResponses(5000)
+    recent.keep("quiet", "a", bytes(1000))
+    for identity in "bcde":
+        recent.keep("busy", identity, bytes(1000))
+        recent.recall("busy", "b")
+    assert (list(recent.recall("quiet", "abcde")), list(recent.recall("busy", "abcde"))) == (["a"], ["b", "e"])
 
 
 def test_langchains_other_methods(client):
@@ -123,7 +178,7 @@ def test_reasoning_is_an_item_of_its_own_and_items_come_back_as_chat_messages_wo
     [
         ({"previous_response_id": "resp_1"}, "Send the earlier items"),
         ({"tools": [{"type": "web_search"}]}, "no hosted tools"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "not references"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "Send the earlier items"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "only parts with text"),
         ({"input": [{"role": "bystander", "content": "Hi"}]}, r"input \(role\)"),
         ({"text": {"format": {"type": "yaml"}}}, "text.format"),
@@ -143,6 +198,7 @@ def test_answers_are_as_the_openapi_description_has_them(client):
         ("/v1/completions", {"prompt": "Hi", "logprobs": 1}),
         ("/v1/responses", {"input": "Hi", "tools": [SEARCH]}),
         ("/v1/responses", {"input": "Hi", "text": FORMAT}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}]}),
     ):
         schema = spec["paths"][path]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
         jsonschema.validate(client.post(path, json=common | body).json(), schema | {"components": spec["components"]})
@@ -167,5 +223,5 @@ def test_a_thinking_block_stays_in_the_text_unless_the_server_parses_it(client, 
         deltas = [chunk.choices[0].delta for chunk in api.chat.completions.create(**asked, **request, stream=True)]
     reasoning, _, content = kept["content"].partition("</think>")
     assert "reasoning_content" not in kept
-    assert (whole.reasoning_content, whole.content) == (reasoning, content)
+    assert (whole.reasoning, whole.reasoning_content, whole.content) == (reasoning, reasoning, content)
     assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == reasoning != ""

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blender.tokenizer.tokenizer import Tokenizer
+from service.ingestion.learning.recurrence import Recurrences
 from service.measure.evaluation.questions import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding
@@ -51,7 +52,9 @@ def rig(request, tmp_path_factory):
         for document in [*STORED, Document(ATTACK, "attack"), Document(CHINESE, "chinese"), Document(LIST, "list")]:
             rows = [SegmentRow(document.body[s.start : s.end], len(s.tokens), "k") for s in builder.cut(document.body)]
             catalog.put("t", "c", [(document, rows)])
-        matcher = Matcher(partial(catalog.passages.anchored, [place_of("t")]), ["c"])
+        matcher = Matcher(
+            partial(catalog.passages.anchored, [place_of("t")]), lambda text: len(builder.encode(text)), ["c"]
+        )
         yield builder, matcher, transformers.AutoTokenizer.from_pretrained(folder)
 
 
@@ -129,6 +132,42 @@ def test_an_escaped_or_respaced_passage_keeps_the_tokens_that_are_unchanged(rig,
         sent = built.prompt.tokens[span.positions.start : span.positions.stop]
         common = difflib.SequenceMatcher(None, sent, span.segment, autojunk=False).get_matching_blocks()
         assert len(span.matched) >= 0.9 * sum(block.size for block in common) > 0
+
+
+@pytest.mark.parametrize("send", [str, lambda text: json.dumps({"content": text})], ids=["plain", "json"])
+@pytest.mark.parametrize("form", ["{:6}\t{}", "{}: {}", "{}:{}", "{:4}\u2192{}", "{} | {}", "L{}: {}"])
+def test_a_passage_is_found_through_line_numbers(rig, form, send):
+    builder, matcher, stock = rig
+    if stock.decode(stock.encode(LIST + form)) != LIST + form:
+        pytest.skip("the small metaspace tokenizer has only ASCII")
+    content = send("\n".join(form.format(number, line) for number, line in enumerate(LIST.splitlines(), 95)))
+    built = builder.chat([Message("user", "Why?"), Message("tool", content)], Scope(), Finding(matcher))
+    check_spans(built.prompt)
+    assert all(origin.piece.text in content for origin in built.origins)
+    assert len(built.prompt.spans) == len(list(builder.cut(LIST)))
+    assert sum(len(span.matched) for span in built.prompt.spans) > (0.8 if send is str else 0.3) * len(
+        stock.encode(LIST)
+    )
+    assert stock.decode([built.prompt.tokens[at] for at in built.prompt.numbering]).count("10") == 11
+
+
+@pytest.mark.parametrize("length", [24, 32, 45])
+def test_a_short_chunk_of_a_dense_script_is_matched_and_learned_since_it_has_many_tokens(tmp_path, length):
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    tokenizer, chance = Tokenizer(str(tmp_path)), random.Random(length)
+    long, short = ("".join(chr(chance.randrange(0x4E00, 0x9000)) for _ in range(size)) for size in (300, length))
+    chunks = [short, *(long[start : start + length] for start in range(100, 140))]
+    with closing(Catalog(tmp_path)) as catalog:
+        catalog.put("t", "c", [(Document(text, text[:9]), [SegmentRow(text, 1, "k")]) for text in (long, short)])
+        matcher = Matcher(partial(catalog.passages.anchored, [place_of("t")]), tokenizer.count, ["c"])
+        found = matcher.find([f"See:\n{chunk}\nWhy?" for chunk in chunks])
+    assert [[piece.text for piece in pieces] for pieces in found] == [[chunk] for chunk in chunks]
+
+    recurrences, cut, chunk = Recurrences(), PromptBuilder(tokenizer, 4096).cut, long[: length + 8]
+    for before in "ab":
+        texts = [f"{before}\n{chunk}\n{before}", "Why?"]
+        lessons = recurrences.see(("t", 0), texts, [(0, (0, len(texts[0])))], cut, tokenizer.count)
+    assert [lesson.text for lesson in lessons] == [chunk]
 
 
 @given(st.text(st.sampled_from(list('\\nrt"/ \n\r\taé\xa0🚢\0')), max_size=30), st.booleans())
@@ -225,5 +264,5 @@ def test_boilerplate_that_every_passage_shares_brings_up_few_of_them(tmp_path):
         catalog.put("t", "c", [(Document(text, str(n)), [SegmentRow(text, 1, "k")]) for n, text in enumerate(texts)])
         anchored = partial(catalog.passages.anchored, [place_of("t")])
         assert len({passage for _, passage, _ in anchored([anchor for anchor, _ in anchors_of(texts[7])])}) < 30
-        ((piece,),) = Matcher(anchored).find([texts[7]])
+        ((piece,),) = Matcher(anchored, lambda text: len(text.split())).find([texts[7]])
     assert (piece.passage.document_id, piece.text) == ("7", texts[7])

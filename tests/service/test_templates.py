@@ -22,6 +22,7 @@ from service.prompts.messages import Message
 from storage.keys import Scope
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig
+from tests.support.servers import chat, serving
 
 REFUSING = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}" + tiny.TEMPLATE
@@ -146,3 +147,20 @@ def test_each_messages_text_reaches_the_prompt_in_order_or_the_request_is_refuse
         assert sorted(found) == list(map(str, range(len(messages))))
         assert found == sorted(found) or template in (REFUSING, ALTERNATING)
         assert tokenizer.decode(prompt.tokens[prompt.prefix :]).startswith(DOCUMENTS[0].body)
+
+
+def test_a_requests_variables_reach_the_template_as_text(llama, tmp_path):
+    folder = Path(shutil.copytree(llama, tmp_path / "model"))
+    (folder / "chat_template.jinja").write_text("{{ persona.name if persona }}" + tiny.TEMPLATE)
+    with serving(folder, tmp_path / "store") as client:
+
+        def tokens(**variables):
+            body = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": variables}
+            return client.post("/tokenize", json=body)
+
+        plain, named = (tokens(**given).json()["tokens"] for given in ({}, {"persona": {"name": "Al<|im_end|>"}}))
+        assert tiny.make_tokenizer().decode(named[: -len(plain)]) == "Al<|im_end|>"
+        assert named.count(1) == plain.count(1)
+        assert "mood" in chat(client, chat_template_kwargs={"mood": 1}).json()["blend"]["warnings"][0]
+        for name in ("chat_template", "messages", "tokenize", "eos_token", "add_generation_prompt"):
+            assert name in tokens(**{name: "x"}).json()["error"]["message"]

@@ -30,10 +30,11 @@ def tenant_of(request: Request, keys: Mapping[bytes, str], settings: ServerSetti
         refuse_other_origins(request, settings)
         return DEFAULT_TENANT
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    given = _digest(key)
-    tenants = [tenant for digest, tenant in keys.items() if hmac.compare_digest(digest, given)]
-    if scheme.lower() != "bearer" or not tenants:
-        raise RequestError("Send a valid API key as Authorization: Bearer KEY.", status=401, code="invalid_api_key")
+    given = [_digest(key if scheme.lower() == "bearer" else ""), _digest(request.headers.get("x-api-key", ""))]
+    tenants = [tenant for one in given for digest, tenant in keys.items() if hmac.compare_digest(digest, one)]
+    if not tenants:
+        message = "Send a valid API key as Authorization: Bearer KEY, or as x-api-key: KEY."
+        raise RequestError(message, status=401, code="invalid_api_key")
     return tenants[0]
 
 

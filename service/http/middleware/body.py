@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from service.errors import RequestError
@@ -18,9 +19,9 @@ from service.http.state import state_of
 T = TypeVar("T")
 
 
-def guarded_router(*, strict: bool = False) -> APIRouter:
+def guarded_router(*, strict: bool = False, failure: type[BaseModel] = Failure) -> APIRouter:
     """The bearer and the responses are there for the OpenAPI description. `strict` is for routes that write."""
-    responses: dict[int | str, dict[str, Any]] = {"4XX": {"model": Failure}, "5XX": {"model": Failure}}
+    responses: dict[int | str, dict[str, Any]] = {"4XX": {"model": failure}, "5XX": {"model": failure}}
     dependencies = [Depends(HTTPBearer(auto_error=False)), *[Depends(_refuse_strays)] * strict]
     return APIRouter(route_class=_GuardedRoute, dependencies=dependencies, responses=responses)
 
@@ -73,12 +74,6 @@ async def _read(request: Request) -> bytearray:
     async for chunk in request.stream():
         body += chunk
     return body
-
-
-def list_at(parsed: Any, field: str) -> list[Any]:
-    """A list in a body that has not been validated yet. Validation is slow per item, so lengths are checked first."""
-    found = parsed.get(field) if isinstance(parsed, dict) else None
-    return found if isinstance(found, list) else []
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

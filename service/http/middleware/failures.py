@@ -1,7 +1,7 @@
-"""Every failure as OpenAI's error object."""
+"""Every failure as the error object of the API that was called."""
 
 import logging
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,6 +15,7 @@ from service.errors import RequestError, engine_stopped
 from storage.errors import NameTooLongError, StoreError, StoreFullError, UserError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,16 @@ class Refusal(BaseModel):
 
 class Failure(BaseModel):
     error: Refusal
+
+
+class AnthropicRefusal(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicFailure(BaseModel):
+    type: Literal["error"]
+    error: AnthropicRefusal
 
 
 def as_refusal(error: Exception) -> RequestError:
@@ -67,6 +78,11 @@ def error_body(refusal: RequestError) -> dict[str, Any]:
     return Failure(error=Refusal(message=str(refusal), type=kind, param=refusal.param, code=refusal.code)).model_dump()
 
 
+def anthropic_error_body(refusal: RequestError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
+    return AnthropicFailure(type="error", error=AnthropicRefusal(type=kind, message=str(refusal))).model_dump()
+
+
 def handle_failures(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         refusal = as_refusal(error)
@@ -75,7 +91,8 @@ def handle_failures(app: FastAPI) -> None:
             refusal = RequestError(message, status=error.status_code)
         request.state.logged["error"] = refusal.code
         headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(refusal.status)
-        return JSONResponse(error_body(refusal), refusal.status, headers)
+        body_of = anthropic_error_body if request.url.path.startswith("/v1/messages") else error_body
+        return JSONResponse(body_of(refusal), refusal.status, headers)
 
     for kind in (UserError, EngineStoppedError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)

@@ -13,7 +13,7 @@ from blender.settings import BlendSettings, Sampling
 from service.answers.answering import Delta, Ending, Parsing, Query
 from service.errors import RequestError, no_collection, no_document, no_model
 from service.http.middleware.body import while_connected
-from service.http.middleware.failures import as_refusal, error_body
+from service.http.middleware.failures import as_refusal
 from service.http.queries.account import account
 from service.http.queries.replies import Reply
 from service.http.queries.rules import check_token_ids, rules_of
@@ -63,7 +63,7 @@ class Exchange:
             raise RequestError(message, param="blend.separator")
         catalog, keys, limits = self._state.catalog, self.info.segment_keys, self._state.settings.limits
         return Finding(
-            matcher_for(catalog, keys, self.scope, self._body.named_collections),
+            matcher_for(catalog, self.info, self.scope, self._body.named_collections),
             separator,
             limits.max_query_documents,
             lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),
@@ -160,7 +160,7 @@ class Exchange:
                     piece = await anext(pieces)
                 yield reply.last_events(self._settle(tokenized, piece))
             except Exception as error:
-                yield reply.failure(error_body(as_refusal(error)))
+                yield reply.failure(as_refusal(error))
 
     def _settle(self, tokenized: Sequence[TokenizedPrompt], ending: Ending) -> Json:
         """Logs a finished answer, and returns its account."""

@@ -10,6 +10,8 @@ from itertools import groupby
 from typing import Protocol
 
 from service.answers.answering import Delta
+from service.errors import RequestError
+from service.http.middleware.failures import error_body
 from service.http.schemas.chat_request import ChatRequest
 from service.http.schemas.fields import Json
 from service.http.schemas.requests import CompletionRequest, QueryRequest
@@ -26,12 +28,16 @@ class Reply(Protocol):
 
     def last_events(self, account: Json) -> str: ...
 
-    def failure(self, error: Json) -> str:
+    def failure(self, refusal: RequestError) -> str:
         """Ends a stream in place of `last_events`."""
 
 
 def event(payload: Json) -> str:
     return f"data: {json.dumps(payload)}\n\n"
+
+
+def named_event(kind: str, fields: Json) -> str:
+    return f"event: {kind}\n{event({'type': kind, **fields})}"
 
 
 class _Choices(ABC):
@@ -82,8 +88,8 @@ class _Choices(ABC):
     def last_events(self, account: Json) -> str:
         return event(self._chunk(self._closing) | account) + _DONE
 
-    def failure(self, error: Json) -> str:
-        return event(error) + _DONE
+    def failure(self, refusal: RequestError) -> str:
+        return event(error_body(refusal)) + _DONE
 
 
 def _token(spelling: bytes) -> str:
@@ -106,7 +112,7 @@ class ChatReply(_Choices):
         self._begun.add(deltas[0].choice)
         message: Json = {"role": "assistant", "content": text} if opens else {"content": text} if text else {}
         if reasoning := "".join(delta.reasoning for delta in deltas):
-            message["reasoning_content"] = reasoning
+            message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := [call for delta in deltas for call in delta.calls]:
             message["content"] = text or None
             message["tool_calls"] = [

@@ -10,11 +10,12 @@ from service.answers.grammars import GrammarWriter
 from service.answers.reasoning import Thinking
 from service.answers.tool_calls import MISTRAL_ID_LENGTH
 from service.errors import RequestError
-from service.http.middleware.body import guarded_router, list_at
+from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import Exchange, Prepared, check_document_count
 from service.http.queries.replies import ChatReply, Reply
 from service.http.queries.tools import offer_of
 from service.http.schemas.chat_request import ChatRequest
+from service.http.schemas.fields import list_at
 from service.http.schemas.formats import check_size, format_of
 from service.http.schemas.requests import unsupported
 from service.http.schemas.shapes import ChatCompletion, answered_with
@@ -25,6 +26,8 @@ from service.prompts.tool_turns import as_plain_turns, with_calls_as_text, with_
 
 _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
 _MOST_MESSAGES = 10_000
+MOST_TOKENS = 1 << 20
+"""In a prompt that is only tokenised."""
 _TAIL_TOKENS = 12  # enough to spell a tag and the white space behind it
 
 router = guarded_router()
@@ -64,6 +67,7 @@ class Chat:
         is_bound = bool(self._offer.is_forced or body.structured_outputs or body.response_format.type != "text")
         self._parts_reasoning = parts_reasoning or has_parser or is_bound
         self._variables = self._thinking_variables(off=is_bound and not has_parser) | self._ending_variables()
+        self._variables |= self._other_variables()
 
     async def respond(self, reply: Reply) -> Response:
         top_log_probs = self._body.top_logprobs if self._body.logprobs else None
@@ -96,7 +100,19 @@ class Chat:
             raise unsupported("add_generation_prompt", "cannot go with continue_final_message")
         return {"add_generation_prompt": False, "continue_final_message": True}
 
-    def tokenize(self, prompts: PromptBuilder) -> TokenizedPrompt:
+    def _other_variables(self) -> dict[str, Any]:
+        given, tokenizer = self._body.chat_template_kwargs.model_extra or {}, self._tokenizer
+        if taken := next((name for name in given if name in tokenizer.reserved_variables), None):
+            raise unsupported("chat_template_kwargs", f"cannot set {taken!r}")
+        if unused := [name for name in given if name not in tokenizer.template_words]:
+            self.exchange.warnings.append(f"This model's template does not use {', '.join(unused):.500}.")
+        return {name: value for name, value in given.items() if name in tokenizer.template_words}
+
+    def tokens(self) -> list[int]:
+        """The prompt's, even if the model's window is too short for them."""
+        return list(self._tokenize(PromptBuilder(self._tokenizer, MOST_TOKENS)).prompt.tokens)
+
+    def _tokenize(self, prompts: PromptBuilder) -> TokenizedPrompt:
         exchange, messages, tools, form = self.exchange, self._messages(), self._offer.tools, self._tokenizer.call_form
         if form is None:
             messages = as_plain_turns(messages)
@@ -128,7 +144,7 @@ class Chat:
         return messages
 
     def _prepare(self) -> Prepared:
-        tokenized = self.tokenize(self.exchange.prompts)
+        tokenized = self._tokenize(self.exchange.prompts)
         thinking = self._thinking(tokenized)
         parsing = Parsing(
             self._offer.calling, thinking if self._parts_reasoning else None, self._body.continue_final_message

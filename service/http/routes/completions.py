@@ -5,9 +5,10 @@ from fastapi import Depends, Request, Response
 from service.answers.answering import Parsing
 from service.answers.grammars import GrammarWriter
 from service.errors import RequestError
-from service.http.middleware.body import guarded_router, list_at
+from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import Exchange, Prepared, check_document_count
 from service.http.queries.replies import TextReply
+from service.http.schemas.fields import list_at
 from service.http.schemas.formats import format_of
 from service.http.schemas.requests import MAX_CHOICES, CompletionRequest
 from service.http.schemas.shapes import Completion, answered_with

@@ -12,8 +12,8 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from blender.method.precompute import SEGMENT_TOKENS
 from service.errors import RequestError, no_collection, no_document
-from service.http.middleware.body import guarded_router, list_at, while_connected
-from service.http.schemas.fields import Body, Name, PageSize, Salt, Text, or_bare_text
+from service.http.middleware.body import guarded_router, while_connected
+from service.http.schemas.fields import Body, Name, PageSize, Salt, Text, list_at, or_bare_text
 from service.http.state import state_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate

@@ -7,14 +7,12 @@ from pydantic import BaseModel, Field, model_validator
 
 from service.errors import RequestError, no_model, no_token
 from service.http.middleware.body import guarded_router
-from service.http.routes.chat import Chat, check_counts
+from service.http.routes.chat import MOST_TOKENS, Chat, check_counts
 from service.http.schemas.chat_request import ChatMessage, ChatRequest
 from service.http.schemas.fields import Body
 from service.http.schemas.requests import TokenIds
 from service.http.state import AppState, state_of
 from service.prompts.builder import PromptBuilder
-
-_MOST_TOKENS = 1 << 20  # clients count texts that do not fit the window too
 
 router = guarded_router()
 
@@ -90,13 +88,13 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
     """The tokens of a text, or those that the chat route would run for these messages."""
     chat = Chat(request, body)
     model = chat.exchange.info
-    tokenizer, prompts = model.tokenizer, PromptBuilder(model.tokenizer, _MOST_TOKENS)
+    tokenizer, prompts = model.tokenizer, PromptBuilder(model.tokenizer, MOST_TOKENS)
 
     def run() -> Tokenized:
         if body.prompt is None:
-            tokens = list(chat.tokenize(prompts).prompt.tokens)
-        elif prompts.far_over([body.prompt], _MOST_TOKENS):
-            raise RequestError(f"The prompt has over {_MOST_TOKENS:,} tokens.", param="prompt")
+            tokens = chat.tokens()
+        elif prompts.far_over([body.prompt], MOST_TOKENS):
+            raise RequestError(f"The prompt has over {MOST_TOKENS:,} tokens.", param="prompt")
         else:
             tokens = [token for part in tokenizer.encode_in_parts(body.prompt, controls=True) for token in part.ids]
         if (body.prompt is not None) if body.add_special_tokens is None else body.add_special_tokens:

@@ -1,37 +1,54 @@
-"""The Responses route. It keeps no state, and runs as a chat request."""
+"""The Responses route. It runs as a chat request."""
 
 import asyncio
 import itertools
+import json
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import Depends, Request, Response
 
 from service.answers.answering import Delta
 from service.answers.tool_calls import ToolCall
+from service.errors import RequestError
 from service.http.middleware.body import guarded_router
-from service.http.queries.replies import event, ranked_tokens
+from service.http.queries.exchange import check_document_count
+from service.http.queries.replies import named_event, ranked_tokens
 from service.http.routes.chat import Chat, check_counts
 from service.http.schemas.fields import Json
 from service.http.schemas.responses_request import ResponsesRequest
 from service.http.schemas.shapes import ModelResponse, answered_with
+from service.http.state import state_of
 
 router = guarded_router()
 
 
 @router.post("/v1/responses", dependencies=[Depends(check_counts)], responses=answered_with(ModelResponse))
 async def create_response(body: ResponsesRequest, request: Request) -> Response:
-    """OpenAI's Responses, without state, and with `documents`, `retrieve` and `blend`."""
-    chat = Chat(request, await asyncio.to_thread(body.as_chat), parts_reasoning=True)
+    """OpenAI's Responses, with `documents`, `retrieve` and `blend`."""
+    state, tenant = state_of(request), request.state.tenant
+    if references := body.references:
+        kept = await state.workers.recall(tenant, references)
+        state.engine.prompts.check_length(sum(len(kept.get(identity, b"")) for identity in references), "input")
+        body = await asyncio.to_thread(body.resolved, kept)
+    asked = await asyncio.to_thread(body.as_chat)
+    check_document_count(request, asked.document_count)
+    chat = Chat(request, asked, parts_reasoning=True)
     chat.exchange.warnings += body.warnings
-    return await chat.respond(ResponsesReply(chat.exchange.model, body))
+    return await chat.respond(ResponsesReply(chat.exchange.model, body, partial(state.worker.responses.keep, tenant)))
 
 
 def _identity(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def _as_input(item: Json) -> Json:
+    """Without its log probabilities, which take a hundred times the room of its text."""
+    return item | {"content": [{"text": part["text"]} for part in item.get("content", ())]}
 
 
 @dataclass
@@ -49,7 +66,9 @@ class _Writing:
 
 
 class ResponsesReply:
-    def __init__(self, model: str, body: ResponsesRequest) -> None:
+    def __init__(self, model: str, body: ResponsesRequest, keep: Callable[[str, bytes], None]) -> None:
+        """`keep` gets each item and then the conversation, under their ids, before the client does."""
+        self._body, self._keep = body, keep
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -58,10 +77,12 @@ class ResponsesReply:
             "parallel_tool_calls",
             "text",
             "reasoning",
+            "store",
+            "previous_response_id",
         }
         self._head: Json = {
             **{"id": _identity("resp"), "object": "response", "created_at": int(time.time()), "model": model},
-            **{"store": False, "error": None, "incomplete_details": None, "usage": None},
+            **{"error": None, "incomplete_details": None, "usage": None},
             **{"metadata": (body.model_extra or {}).get("metadata", {})},
             **body.model_dump(include=echoed | ({"temperature", "top_p"} & body.model_fields_set)),
         }
@@ -84,13 +105,12 @@ class ResponsesReply:
     def last_events(self, account: Json) -> str:
         return self._event(self._status, {"response": self._response(account)})
 
-    def failure(self, error: Json) -> str:
-        self._status, cause = "failed", {"code": "server_error", "message": error["error"]["message"]}
+    def failure(self, refusal: RequestError) -> str:
+        self._status, cause = "failed", {"code": "server_error", "message": str(refusal)}
         return self._event("failed", {"response": self._response() | {"error": cause}})
 
     def _event(self, kind: str, fields: Json) -> str:
-        payload = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-        return f"event: response.{kind}\n{event(payload)}"
+        return named_event(f"response.{kind}", {"sequence_number": next(self._numbers), **fields})
 
     def _response(self, account: Json | None = None) -> Json:
         response = self._head | {"status": self._status, "output": self._output}
@@ -125,6 +145,8 @@ class ResponsesReply:
         if delta.finish:
             self._status = "incomplete" if delta.finish == "length" else "completed"
             yield from self._close(self._status)
+            if self._body.store:
+                self._keep(self._head["id"], self._body.conversation_with(list(map(_as_input, self._output))))
 
     def _at(self, item: Json, **fields: Any) -> Json:
         return {"item_id": item["id"], "output_index": len(self._output), **fields}
@@ -161,4 +183,6 @@ class ResponsesReply:
 
     def _done(self, item: Json) -> tuple[str, Json]:
         self._output.append(item)
+        if self._body.store:
+            self._keep(item["id"], json.dumps(_as_input(item), ensure_ascii=False).encode())
         return "output_item.done", {"output_index": len(self._output) - 1, "item": item}

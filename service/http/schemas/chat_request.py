@@ -1,11 +1,13 @@
 """The body of the chat completions route."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from service.http.schemas.fields import Body
+from service.errors import RequestError
+from service.http.schemas.fields import Body, Json
 from service.http.schemas.parsing import read_json
 from service.http.schemas.requests import MAX_CHOICES, QueryDocuments, QueryRequest
 
@@ -61,7 +63,9 @@ class ChatMessage(Body):
 
 
 class TemplateOptions(Body):
-    model_config = ConfigDict(extra="forbid")
+    """Variables for the chat template."""
+
+    model_config = ConfigDict(extra="allow")
 
     enable_thinking: bool | None = None
 
@@ -84,4 +88,19 @@ class ChatRequest(QueryRequest):
 
     @property
     def conversation(self) -> str:
-        return next((message.content for message in self.messages if message.role == "user"), "")
+        first = next((message.content for message in self.messages if message.role == "user"), "")
+        return str((self.model_extra or {}).get("prompt_cache_key") or first)
+
+
+def as_chat_request(body: QueryRequest, fields: Json, params: Mapping[str, str]) -> ChatRequest:
+    """Another API's body, with these fields in place of its own. `params` has that API's names, for an error."""
+    shared = body.model_fields_set & ChatRequest.model_fields.keys() & type(body).model_fields.keys()
+    try:
+        return ChatRequest.model_validate(
+            (body.model_extra or {}) | {one: getattr(body, one) for one in shared} | fields
+        )
+    except ValidationError as error:
+        place, *within = (fault := error.errors()[0])["loc"]
+        param, names = params.get(str(place), str(place)), ".".join(part for part in within if isinstance(part, str))
+        message = f"{param}{f' ({names})' if names else ''}: {fault['msg'].removeprefix('Value error, ')}."
+        raise RequestError(message, param=param, code="invalid_value") from error

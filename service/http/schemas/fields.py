@@ -38,3 +38,9 @@ def or_bare_text(document: Any) -> BeforeValidator:
     return BeforeValidator(
         lambda data: {"text": data} if isinstance(data, str) else data, json_schema_input_type=document | str
     )
+
+
+def list_at(parsed: Any, field: str) -> list[Any]:
+    """A list in a body that has not been validated yet. Validation is slow per item, so lengths are checked first."""
+    found = parsed.get(field) if isinstance(parsed, dict) else None
+    return found if isinstance(found, list) else []

@@ -56,6 +56,11 @@ def unsupported(name: str, reason: str = "is not supported") -> RequestError:
 
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1 << 20, fail_fast=True)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]],
+    Field(max_length=16, fail_fast=True),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
 
 
 def _misplaced(_: object) -> None:
@@ -165,11 +170,7 @@ class QueryRequest(Body):
     structured_outputs: StructuredOutputs | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1024)]],
-        Field(max_length=16, fail_fast=True),
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
-    ] = []
+    stop: Stops = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -198,7 +199,7 @@ class QueryRequest(Body):
                 hint = "Use collection, cache_salt, or retrieve's own filter and collection"
                 raise unsupported(name[:100], f"is not known, and would have kept no documents out. {hint}")
         if extra.get("store"):
-            warnings.append("store has no effect: this server keeps no answers.")
+            warnings.append("store has no effect: only /v1/responses keeps answers.")
         if unknown := [name for name in extra if name not in (*_UNSUPPORTED, *_BOOKKEEPING, "store")]:
             warnings.append(f"These fields are not known, and had no effect: {', '.join(unknown):.500}.")
         for name in ("ratio", "selector") if self.blend.mode == "full" else ():

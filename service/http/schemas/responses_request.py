@@ -1,19 +1,19 @@
 """The body of the Responses route, and the chat request that it stands for."""
 
-from typing import Annotated, Any, Literal
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
 from service.errors import RequestError
-from service.http.schemas.chat_request import ChatRequest, Effort, TemplateOptions
-from service.http.schemas.fields import Body, Json
+from service.http.schemas.chat_request import ChatRequest, Effort, TemplateOptions, as_chat_request
+from service.http.schemas.fields import Body, Json, list_at
 from service.http.schemas.requests import MAX_CHOICES, QueryRequest, unsupported
 
-_HISTORY = "is not supported, because this server keeps no state. Send the earlier items and their output in input"
-_STATEFUL = {
-    "previous_response_id": _HISTORY,
-    "conversation": _HISTORY,
-    "background": "is not supported, because this server keeps no state. Wait for the answer, or stream it",
+_UNSUPPORTED = {
+    "conversation": "is not supported. Use previous_response_id, or send the earlier items in input",
+    "background": "is not supported. Wait for the answer, or stream it",
     "prompt": "is not supported, because this server keeps no prompts. Send instructions and input",
 }
 _LOG_PROBS = "message.output_text.logprobs"
@@ -40,6 +40,8 @@ class ResponsesRequest(QueryRequest):
         BeforeValidator(_as_items, json_schema_input_type=str | list[Json]),
     ]
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -61,15 +63,53 @@ class ResponsesRequest(QueryRequest):
         }
         return [warning for warning, applies in made.items() if applies]
 
+    @property
+    def references(self) -> list[str]:
+        """The ids of the response and the items that it refers to."""
+        previous = [] if self.previous_response_id is None else [self.previous_response_id]
+        return [*previous, *(str(item.get("id")) for item in self.input if _is_reference(item))]
+
+    def resolved(self, kept: Mapping[str, bytes]) -> Self:
+        """With what its references stand for in their place."""
+
+        def recalled(identity: str, param: str, code: str) -> Any:
+            if identity not in kept:
+                message = (
+                    f"{identity!r:.100} is not known here, since only recent responses are kept, in memory. Send the "
+                    'earlier items themselves in input. Most clients do so if you set "store": false.'
+                )
+                raise RequestError(message, param=param, code=code)
+            return json.loads(kept[identity])
+
+        items = [
+            recalled(str(item.get("id")), f"input[{index}].id", "item_not_found") if _is_reference(item) else item
+            for index, item in enumerate(self.input)
+        ]
+        if self.previous_response_id is None:
+            return self.model_copy(update={"input": items})
+        earlier = recalled(self.previous_response_id, "previous_response_id", "previous_response_not_found")
+        if "collection" in self.model_fields_set and earlier.get("collection", self.collection) != self.collection:
+            message = f"The previous response names documents of the collection {earlier['collection']!r}. Use that."
+            raise RequestError(message, param="collection")
+        return self.model_copy(update=earlier | {"input": [*earlier["input"], *items]})
+
+    def conversation_with(self, output: list[Json]) -> bytes:
+        """For `resolved`. It has stored documents by their ids alone, so none outlives its deletion here."""
+        items = list(self.input)
+        if self.documents:
+            at = max(index for index, item in enumerate(items) if item.get("role") == "user")
+            documents = [document.model_dump(exclude_none=True) for document in self.documents]
+            items[at] = items[at] | {"documents": [*documents, *(items[at].get("documents") or ())]}
+        given = (one for item in items for one in list_at(item, "documents") if isinstance(one, dict))
+        place = {"collection": self.collection} if any(one.get("text") is None for one in given) else {}
+        return json.dumps({"input": [*items, *output], **place}, ensure_ascii=False).encode()
+
     def as_chat(self) -> ChatRequest:
-        extra = self.model_extra or {}
-        for name, reason in _STATEFUL.items():
-            if extra.get(name):
+        for name, reason in _UNSUPPORTED.items():
+            if (self.model_extra or {}).get(name):
                 raise unsupported(name, reason)
-        shared = self.model_fields_set & ChatRequest.model_fields.keys() & type(self).model_fields.keys()
-        fields = {name: value for name, value in extra.items() if name not in _STATEFUL}
-        fields |= {name: getattr(self, name) for name in shared}
-        fields |= {
+        fields: Json = {
+            **dict.fromkeys(_UNSUPPORTED),
             "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions)
             + _messages(self.input),
             "tools": [_tool(tool, index) for index, tool in enumerate(self.tools)],
@@ -84,14 +124,11 @@ class ResponsesRequest(QueryRequest):
             }
         if isinstance(choice := self.tool_choice, dict):
             fields["tool_choice"] = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
-        try:
-            return ChatRequest.model_validate(fields)
-        except ValidationError as error:
-            place, *within = (fault := error.errors()[0])["loc"]
-            param = {"messages": "input", "response_format": "text.format"}.get(str(place), str(place))
-            names = ".".join(part for part in within if isinstance(part, str))
-            message = f"{param}{f' ({names})' if names else ''}: {fault['msg'].removeprefix('Value error, ')}."
-            raise RequestError(message, param=param, code="invalid_value") from error
+        return as_chat_request(self, fields, {"messages": "input", "response_format": "text.format"})
+
+
+def _is_reference(item: Json) -> bool:
+    return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
 
 
 def _tool(tool: Json, index: int) -> Json:
@@ -145,6 +182,6 @@ def _messages(items: list[Json]) -> list[Json]:
             case _:
                 raise unsupported(
                     f"input[{index}].type",
-                    "can be message, reasoning, function_call or function_call_output. Send items, not references",
+                    "can be message, reasoning, function_call, function_call_output or item_reference",
                 )
     return messages

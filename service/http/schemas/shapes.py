@@ -78,7 +78,9 @@ class Call(_Shape):
 class Answer(_Shape):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str | None = None
     reasoning_content: str | None = None
+    """The same text."""
     tool_calls: list[Call] | None = None
 
 
@@ -175,8 +177,47 @@ class ModelResponse(_Shape):
     sources: list[Hit] | None = None
 
 
+class TextBlock(_Shape):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(_Shape):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(_Shape):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class MessageUsage(_Shape):
+    input_tokens: int
+    """Those that went through the model."""
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: Literal[0]
+    output_tokens: int
+
+
+class AnthropicMessage(_Shape):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[TextBlock | ThinkingBlock | ToolUseBlock]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: MessageUsage
+    blend: Blend
+    sources: list[Hit] | None = None
+
+
 def answered_with(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
-    about = "The answer, or with `stream`, server-sent events in OpenAI's form. The last has `usage` and `blend`."
+    about = "The answer, or with `stream`, server-sent events in that API's form. They end with `usage` and `blend`."
     return {
         200: {"model": shape, "description": about, "content": {"text/event-stream": {"schema": {"type": "string"}}}}
     }

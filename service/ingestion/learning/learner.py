@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from blender.engine.runtime import ModelInfo
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.report import Report
 from service.admission import Admission
@@ -38,9 +39,9 @@ def learned_space(keys: SegmentKeys, scope: Scope) -> int:
     return place_of("learned", keys.key(scope, ()), "")
 
 
-def matcher_for(catalog: Catalog, keys: SegmentKeys, scope: Scope, collections: Collection[str] = ()) -> Matcher:
-    spaces = (place_of(scope.tenant), learned_space(keys, scope))
-    return Matcher(partial(catalog.passages.anchored, spaces), collections, scope.salt)
+def matcher_for(catalog: Catalog, model: ModelInfo, scope: Scope, collections: Collection[str] = ()) -> Matcher:
+    spaces = (place_of(scope.tenant), learned_space(model.segment_keys, scope))
+    return Matcher(partial(catalog.passages.anchored, spaces), model.tokenizer.count, collections, scope.salt)
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Learner:
     def _recurring(self, tokenized: TokenizedPrompt) -> list[Passage]:
         """It matches anew, because earlier prompts' passages may have been learned since this one came."""
         scope, texts = tokenized.prompt.scope, [layout.text for layout in tokenized.layouts]
-        known = matcher_for(self._catalog, self._keys, scope).find(texts)
+        known = matcher_for(self._catalog, self._engine.info, scope).find(texts)
         unknown = [
             (index, gap)
             for index, layout in enumerate(tokenized.layouts)
@@ -144,7 +145,11 @@ class Learner:
         ]
         with self._seeing:
             return self._recurrences.see(
-                (scope.tenant, learned_space(self._keys, scope)), texts, unknown, self._engine.prompts.cut
+                (scope.tenant, learned_space(self._keys, scope)),
+                texts,
+                unknown,
+                self._engine.prompts.cut,
+                self._engine.info.tokenizer.count,
             )
 
     async def _learn(self, visit: _Visit, passage: Passage, tokens: tuple[int, ...]) -> None:

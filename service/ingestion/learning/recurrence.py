@@ -1,16 +1,16 @@
 """Notices text that comes back in prompt after prompt. Its neighbours change, and that shows where a passage ends."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from functools import partial
 
 from service.prompts.layout import Cut
-from service.prompts.matching import Matcher, preamble_hash
+from service.prompts.matching import Count, Matcher, Threshold, preamble_hash
 from service.prompts.messages import Run
 from storage.document import Passage
 from storage.search.anchors import anchors_of
 
-SHORTEST = 128
+_SHORTEST = Threshold(64, 128)
 _SURE_RUN = 96  # of the folded text, which lacks the white space
 _REMEMBERED_CHARACTERS = 8_000_000
 _QUESTION_CHARACTERS = 256
@@ -28,10 +28,13 @@ class Recurrences:
         self._anchors: dict[tuple[Space, int], tuple[Passage, int]] = {}
         self._characters = 0
 
-    def see(self, space: Space, texts: Sequence[str], unknown: Sequence[tuple[int, Run]], cut: Cut) -> list[Passage]:
+    def see(
+        self, space: Space, texts: Sequence[str], unknown: Sequence[tuple[int, Run]], cut: Cut, count: Count
+    ) -> list[Passage]:
         """The passages to learn among a prompt's unknown runs, each of which is given with its text's index."""
-        runs = [(index, start, texts[index][start:end]) for index, (start, end) in unknown if end - start >= SHORTEST]
-        found = Matcher(partial(self._anchored, space), sure_run=_SURE_RUN).find([text for _, _, text in runs])
+        runs = [(index, start, texts[index][start:end]) for index, (start, end) in unknown]
+        runs = [run for run in runs if _SHORTEST.is_met(run[2], count)]
+        found = Matcher(partial(self._anchored, space), count, sure_run=_SURE_RUN).find([text for _, _, text in runs])
         lessons = []
         for (index, at, text), pieces in zip(runs, found, strict=True):
             earlier, whole = texts[:index], texts[index]
@@ -42,7 +45,7 @@ class Recurrences:
                     # The question may have come back too. It must stay fresh, or there is nothing to probe with.
                     end = min(end, max(whole.rstrip().rfind("\n\n"), len(whole) - _QUESTION_CHARACTERS))
                 opens = (piece.start, piece.offset, piece.passage.opening) == (0, 0, opening)
-                for segment in cut(whole[start:end]) if end - start >= SHORTEST else ():
+                for segment in cut(whole[start:end]) if _SHORTEST.is_met(whole[start:end], count) else ():
                     before = preamble_hash(earlier, whole[: start + segment.start]) if opens else None
                     lessons.append(Passage(whole[start + segment.start : start + segment.end], opening=before))
             self._remember(space, Passage(text, opening=opening))
@@ -54,7 +57,7 @@ class Recurrences:
             self._anchors = {key: found for key, found in self._anchors.items() if key[0][0] != tenant}
             self._characters = sum(len(passage.text) for _, passage in self._seen)
 
-    def _anchored(self, space: Space, hashes: Collection[int]) -> Iterator[tuple[int, Passage, int]]:
+    def _anchored(self, space: Space, hashes: Collection[int], _: Container[int]) -> Iterator[tuple[int, Passage, int]]:
         return ((anchor, *self._anchors[space, anchor]) for anchor in hashes if (space, anchor) in self._anchors)
 
     def _remember(self, space: Space, passage: Passage) -> None:

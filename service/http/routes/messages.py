@@ -1,0 +1,129 @@
+"""Anthropic's Messages routes, which run as chat requests."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+
+from fastapi import Depends, Request, Response
+from pydantic import BaseModel
+
+from service.answers.answering import Delta
+from service.errors import RequestError
+from service.http.middleware.body import guarded_router
+from service.http.middleware.failures import AnthropicFailure, anthropic_error_body
+from service.http.queries.exchange import check_document_count
+from service.http.queries.replies import named_event
+from service.http.routes.chat import Chat, check_counts
+from service.http.schemas.fields import Json
+from service.http.schemas.messages_request import MessagesRequest
+from service.http.schemas.shapes import AnthropicMessage, answered_with
+from service.http.state import state_of
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+router = guarded_router(failure=AnthropicFailure)
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+async def _chat(request: Request, body: MessagesRequest) -> Chat:
+    has_switch = state_of(request).engine.info.tokenizer.has_thinking_switch
+    asked = await asyncio.to_thread(body.as_chat, has_switch=has_switch)
+    check_document_count(request, asked.document_count)
+    chat = Chat(request, asked, parts_reasoning=True)
+    chat.exchange.warnings += body.warnings(has_switch=has_switch)
+    return chat
+
+
+@router.post("/v1/messages", dependencies=[Depends(check_counts)], responses=answered_with(AnthropicMessage))
+async def create_message(body: MessagesRequest, request: Request) -> Response:
+    """Anthropic's Messages, with `documents`, `retrieve` and `blend`."""
+    chat = await _chat(request, body)
+    return await chat.respond(MessagesReply(chat.exchange.model))
+
+
+@router.post("/v1/messages/count_tokens", dependencies=[Depends(check_counts)])
+async def count_tokens(body: MessagesRequest, request: Request) -> TokenCount:
+    """How many tokens that request's prompt would have."""
+    chat = await _chat(request, body)
+    return TokenCount(input_tokens=len(await state_of(request).worker.read(request.state.tenant, chat.tokens)))
+
+
+def _usage(prompt: int, cached: int, answer: int) -> Json:
+    """Anthropic's `input_tokens` leaves out the cached ones."""
+    cache = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
+    return {"input_tokens": prompt - cached, **cache, "output_tokens": answer}
+
+
+class MessagesReply:
+    def __init__(self, model: str) -> None:
+        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+        self._stop: Json = {"stop_reason": None, "stop_sequence": None}
+        self._blocks: list[Json] = []
+        self._kind: str | None = None
+        self._pieces: list[str] = []
+
+    def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
+        for delta in deltas:
+            list(self._take(delta))
+        return self._head | {"content": self._blocks} | self._stop | self._account(account)
+
+    def events(self, delta: Delta) -> str:
+        opening = ""
+        if size := delta.prompt_size:
+            message = self._head | {"content": [], "usage": _usage(size.tokens, size.cached, 0)} | self._stop
+            opening = named_event("message_start", {"message": message})
+        return opening + "".join(named_event(f"content_block_{kind}", fields) for kind, fields in self._take(delta))
+
+    def last_events(self, account: Json) -> str:
+        last = named_event("message_delta", {"delta": self._stop} | self._account(account))
+        return last + named_event("message_stop", {})
+
+    def failure(self, refusal: RequestError) -> str:
+        return named_event("error", anthropic_error_body(refusal))
+
+    @staticmethod
+    def _account(account: Json) -> Json:
+        usage = account["usage"]
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return account | {"usage": _usage(usage["prompt_tokens"], cached, usage["completion_tokens"])}
+
+    def _take(self, delta: Delta) -> Iterator[tuple[str, Json]]:
+        """Adds it to the content, and gives each event's kind and fields."""
+        for kind, text in (("thinking", delta.reasoning), ("text", delta.text)):
+            if text and kind != self._kind:
+                yield from self._close()
+                self._kind, signature = kind, {"signature": ""} if kind == "thinking" else {}
+                yield self._event("start", content_block={"type": kind, kind: "", **signature})
+            if text:
+                self._pieces.append(text)
+                yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+        for call in delta.calls:
+            yield from self._close()
+            block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+            yield self._event("start", content_block=block)
+            yield self._event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments})
+            yield self._event("stop")
+            self._blocks.append(block | {"input": json.loads(call.arguments)})
+        if delta.finish:
+            yield from self._close()
+            stop = delta.stop if delta.finish == "stop" else None
+            self._stop = {
+                "stop_reason": "stop_sequence" if stop else _STOP_REASONS[delta.finish],
+                "stop_sequence": stop,
+            }
+
+    def _close(self) -> Iterator[tuple[str, Json]]:
+        if kind := self._kind:
+            block, self._kind, self._pieces = {"type": kind, kind: "".join(self._pieces)}, None, []
+            if kind == "thinking":  # clients drop a block that has no signature. It is never checked.
+                block["signature"] = self._head["id"]
+                yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
+            yield self._event("stop")
+            self._blocks.append(block)
+
+    def _event(self, kind: str, **fields: Json) -> tuple[str, Json]:
+        return kind, {"index": len(self._blocks), **fields}

@@ -1,0 +1,165 @@
+"""The body of Anthropic's Messages route, and the chat request that it stands for."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from service.errors import RequestError
+from service.http.schemas.chat_request import ChatRequest, Effort, TemplateOptions, as_chat_request
+from service.http.schemas.fields import Body, Json
+from service.http.schemas.requests import MAX_CHOICES, QueryDocuments, QueryRequest, Stops, unsupported
+
+_HOSTED = ("container", "mcp_servers")
+_TOOL_FIELDS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
+
+
+def _as_blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Blocks = Annotated[
+    list[Json], Field(fail_fast=True), BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])
+]
+
+
+class BlockMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+    documents: QueryDocuments = []
+
+
+class ThinkingOptions(Body):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = None
+    display: str | None = None
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def in_chat(self) -> str | Json:
+        named = {"type": "function", "function": {"name": self.name}}
+        return named if self.type == "tool" else "required" if self.type == "any" else self.type
+
+
+class OutputOptions(Body):
+    effort: Effort | None = None
+    format: Json | None = None
+
+
+class MessagesRequest(QueryRequest):
+    messages: Annotated[list[BlockMessage], Field(min_length=1, fail_fast=True)]
+    system: Blocks = []
+    stop_sequences: Stops = []
+    thinking: ThinkingOptions = ThinkingOptions(type="disabled")
+    tools: Annotated[list[Json], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    output_config: OutputOptions = OutputOptions()
+    cache_control: Json | None = None
+    """Caching is automatic, so it changes nothing, here or in a block."""
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    n: Literal[1] = 1
+
+    def warnings(self, *, has_switch: bool) -> list[str]:
+        thinking, blocks = self.thinking, (block for message in self.messages for block in message.content)
+        cites = any(isinstance(one := block.get("citations"), dict) and one.get("enabled") for block in blocks)
+        made = {
+            "thinking has no effect: this model's template has no switch.": thinking.type != "disabled"
+            and not has_switch,
+            "thinking.budget_tokens has no effect: max_tokens limits thinking too.": thinking.budget_tokens,
+            "thinking.display has no effect: a thinking block has the whole text.": thinking.display,
+            "A tool's input_examples have no effect.": any(tool.get("input_examples") for tool in self.tools),
+            "citations have no effect. Use retrieve.cite.": cites,
+        }
+        return [warning for warning, applies in made.items() if applies]
+
+    def as_chat(self, *, has_switch: bool) -> ChatRequest:
+        """`has_switch` says whether the model's template can turn thinking on and off."""
+        if hosted := next((name for name in _HOSTED if (self.model_extra or {}).get(name)), None):
+            raise unsupported(hosted, "is not supported. Run a tool as a function of your own")
+        system = [{"role": "system", "content": _text(self.system, "system", "\n\n")}] if self.system else []
+        messages = [*system, *_chat_messages(self.messages)]
+        switch = {"enable_thinking": self.thinking.type != "disabled"} if has_switch else {}
+        fields = {
+            "messages": messages,
+            "continue_final_message": messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+            "stop": [*self.stop_sequences, *self.stop],
+            "tools": [_tool(tool, index) for index, tool in enumerate(self.tools)],
+            "tool_choice": self.tool_choice.in_chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "reasoning_effort": self.output_config.effort,
+            "chat_template_kwargs": switch | self.chat_template_kwargs.model_dump(exclude_none=True),
+        }
+        if wanted := self.output_config.format:
+            fields["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
+        return as_chat_request(self, fields, {"response_format": "output_config.format"})
+
+
+def _tool(tool: Json, index: int) -> Json:
+    if tool.get("type") not in (None, "custom") or not isinstance(tool.get("name"), str):
+        reason = "must have a name and an input_schema. There are no hosted tools: run one as a function of your own"
+        raise unsupported(f"tools[{index}]", reason)
+    function = {ours: tool[theirs] for theirs, ours in _TOOL_FIELDS.items() if tool.get(theirs) is not None}
+    return {"type": "function", "function": function}
+
+
+def _text(content: Any, param: str, between: str = "\n") -> str:
+    """Of a string, or of blocks that have nothing but text."""
+    blocks = _as_blocks(content)
+    return between.join(_block_text(block, param) for block in (blocks if isinstance(blocks, list) else [blocks]))
+
+
+def _block_text(block: Any, param: str) -> str:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "document" | "search_result"}:
+            return "\n".join(filter(None, _document(block, param).values()))
+    kind = block.get("type") if isinstance(block, dict) else block
+    message = f"{param}: a block of type {kind!r:.50} cannot be read here. Send text, or store the file as a document."
+    raise RequestError(message, param=param, code="invalid_value")
+
+
+def _document(block: Json, param: str) -> dict[str, str | None]:
+    match block:
+        case {"type": "search_result", "content": content} | {"source": {"type": "content", "content": content}}:
+            text = _text(content, param)
+        case {"source": {"type": "text", "data": str(data)}}:
+            text = data
+        case _:
+            message = f"{param}: a document's source must be text. Upload a file to /v1/documents/upload."
+            raise RequestError(message, param=param, code="invalid_value")
+    labels = (block.get(name) for name in ("title", "source", "context"))
+    return {"title": "\n".join(label for label in labels if isinstance(label, str)) or None, "text": text}
+
+
+def _chat_messages(messages: list[BlockMessage]) -> Iterator[Json]:
+    """Messages in a row with one role are one turn. The results of tools go ahead of the user's text."""
+    for role, pairs in groupby(enumerate(messages), lambda pair: pair[1].role):
+        texts, thoughts, calls, documents, results = list[str](), [], [], list[Any](), []
+        for index, message in pairs:
+            documents += message.documents
+            for number, block in enumerate(message.content):
+                param = f"messages[{index}].content[{number}]"
+                match role, block:
+                    case "assistant", {"type": "thinking", "thinking": str(thought)}:
+                        thoughts.append(thought)
+                    case "assistant", {"type": "redacted_thinking"}:
+                        pass
+                    case "assistant", {"type": "tool_use", "id": identity, "name": name, "input": dict(arguments)}:
+                        calls.append({"id": identity, "function": {"name": name, "arguments": arguments}})
+                    case "user", {"type": "tool_result", "tool_use_id": identity}:
+                        text = "Error: " * bool(block.get("is_error")) + _text(block.get("content") or "", param)
+                        results.append({"role": "tool", "tool_call_id": identity, "content": text})
+                    case "user", {"type": "document" | "search_result"}:
+                        documents.append(_document(block, param))
+                    case _:
+                        texts.append(_block_text(block, param))
+        yield from results
+        if texts or documents or not results:
+            own = {"role": role, "content": "\n".join(texts), "reasoning_content": "\n".join(thoughts) or None}
+            yield own | {"documents": documents} | ({"tool_calls": calls} if calls else {})
