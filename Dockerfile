@@ -1,4 +1,5 @@
 # docker build --target cpu (the default) or --target cuda. For Ray replicas, add --build-arg EXTRAS=[cluster].
+# Nothing here names an architecture, so the cpu target is for amd64 and arm64 alike.
 
 FROM python:3.11.13-slim-bookworm AS base
 # The kernels are compiled at start, for the processor or GPU that is there. KubeRay's probes call wget.

@@ -27,6 +27,8 @@ def pytest_itemcollected(item):
     is_other_way = given.get("target") == "torch" or given.get("kv_dtype") in ("float16", "bfloat16")
     if is_other_way and given.get("variant", given.get("folder", "llama")) not in tiny.CORE_VARIANTS:
         item.add_marker(pytest.mark.slow)
+    if "[arm_" in item.name or "-arm_" in item.name:
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection():

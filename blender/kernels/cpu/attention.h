@@ -1,5 +1,7 @@
 // Attention of scattered rows, each over its own range of positions, with no mask or score matrix in memory.
 #pragma once
+#include <mutex>
+
 #include "pages.h"
 
 // Mirrored in structures.py.
@@ -17,6 +19,8 @@ struct AttentionArguments {
 };
 
 constexpr float LOG2_E = 1.44269504f, MASKED = -1e30f, FLOOR = -1e29f;
+
+inline std::mutex peaks_mutex;
 
 // cap * tanh(score / cap), with the score and the result in powers of two.
 INLINE Floats soft_cap(Floats score, float cap) {
@@ -173,17 +177,18 @@ public:
             }
         });
         float* peaks = a.peaks + kv_head * a.end;
-#pragma omp critical
+        std::lock_guard<std::mutex> lock(peaks_mutex);
         for (long slot = 0; slot <= highest; slot++) peaks[slot] = std::max(peaks[slot], found[slot]);
     }
 };
 
 template <class A> void attend_tiles(const AttentionArguments& a, int threads) {
     long tiles = ceil_div(a.rows * (a.heads / a.pages.heads), PANEL);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (long task = 0; task < a.pages.heads * tiles; task++) {
-        QueryTile<A> tile(a, task / tiles, (tiles - 1 - task % tiles) * PANEL);  // longest first
-        tile.attend();
-        if (a.peaks) tile.report_peaks();
-    }
+    IN_PARALLEL(threads) {
+        LAST_SHARED(task, a.pages.heads * tiles, dynamic) {
+            QueryTile<A> tile(a, task / tiles, (tiles - 1 - task % tiles) * PANEL);  // longest first
+            tile.attend();
+            if (a.peaks) tile.report_peaks();
+        }
+    };
 }

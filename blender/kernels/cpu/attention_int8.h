@@ -179,7 +179,7 @@ template <int V> class Int8Tile {
             }
         });
         float* peaks = a.peaks + kv_head * a.end;
-#pragma omp critical
+        std::lock_guard<std::mutex> lock(peaks_mutex);
         for (long slot = 0; slot <= highest; slot++) peaks[slot] = std::max(peaks[slot], found[slot]);
     }
 
@@ -231,17 +231,14 @@ inline void attend_int8(const AttentionArguments& a, int threads) {
     static thread_local std::vector<Floats> scratch;
     scratch.resize(std::max<size_t>(scratch.size(), a.pages.heads * blocks * size / sizeof(Floats)));
     char* quantized = (char*)scratch.data();
-#pragma omp parallel num_threads(threads)
-    {
+    IN_PARALLEL(threads) {
         std::vector<Floats> rows(2 * a.dim);
-#pragma omp for schedule(dynamic, 8)
-        for (long task = 0; task < a.pages.heads * blocks; task++)
+        SHARED(task, a.pages.heads * blocks, dynamic, 8)
             quantize(a, task / blocks, (skipped + task % blocks) * BLOCK, *(QuantizedBlock*)(quantized + task * size), (float*)rows.data());
         // The narrow tile takes the first rows, which see the least. Each head's longest tile goes first.
-#pragma omp for schedule(dynamic) nowait
-        for (long task = 0; task < a.pages.heads * tiles; task++) {
+        LAST_SHARED(task, a.pages.heads * tiles, dynamic) {
             long kv_head = task / tiles, end = lanes - task % tiles * PANEL, begin = std::max(0L, end - PANEL);
             attend_lanes(a, quantized + kv_head * blocks * size, kv_head, begin, end - begin);
         }
-    }
+    };
 }

@@ -23,8 +23,9 @@ int has_bfloat16() {
 
 // weights: [columns][width], overwritten.
 void quantize_weights(float* weights, long columns, long width, uint8_t* out, float* scales, int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (long c = 0; c < columns; c++) scales[c] = quantize(weights + c * width, width, 127, 0, out + c * width);
+    IN_PARALLEL(threads) {
+        LAST_SHARED(c, columns, static) scales[c] = quantize(weights + c * width, width, 127, 0, out + c * width);
+    };
 }
 
 void linear(const Matrix* m, const float* x, long rows, float* out, int add, int threads) {

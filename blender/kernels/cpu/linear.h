@@ -95,11 +95,9 @@ template <class A> void multiply(const Matrix& m, const float* x, long rows, flo
     const long panels = ceil_div(m.outputs, m.gated ? PANEL / 2 : PANEL), bands = ceil_div(rows, band);
     Word* left = scratch_words(rows * (stride + 1));
     float* scales = (float*)(left + rows * stride);
-#pragma omp parallel num_threads(threads)
-    {
+    IN_PARALLEL(threads) {
         std::vector<float> row(m.width);
-#pragma omp for schedule(dynamic, 16)
-        for (long r = 0; r < rows; r++) {
+        SHARED(r, rows, dynamic, 16) {
             normalize(m, x + r * m.inputs, row.data());
             if constexpr (std::is_same_v<A, Int8>)
                 scales[r] = quantize(row.data(), m.width, A::LIMIT, A::LIMIT + 1, (uint8_t*)(left + r * stride));
@@ -109,8 +107,7 @@ template <class A> void multiply(const Matrix& m, const float* x, long rows, flo
         // Widening in registers suits a few rows. For more, it is cheaper to widen each panel once.
         std::vector<Words> wide(A::STEPS == 2 && rows > 2 * ROWS ? m.width * VECS : 0);
         long widened = -1;
-#pragma omp for schedule(guided) nowait
-        for (long task = 0; task < panels * bands; task++) {
+        LAST_SHARED(task, panels * bands, guided) {
             long panel = task / bands, first = task % bands * band;
             const Word* right = m.panels + panel * depth * PANEL;
             auto run = [&](auto arithmetic, const Word* weights, long words) {
@@ -132,5 +129,5 @@ template <class A> void multiply(const Matrix& m, const float* x, long rows, flo
             }
             run(A{}, right, depth);
         }
-    }
+    };
 }

@@ -19,9 +19,10 @@ struct Placement {
 INLINE Floats unmix(const char* group, int first) {
     constexpr float LEVELS[] = {0.1284f, 0.3881f, 0.6568f, 0.9424f, 1.2562f, 1.6180f, 2.0690f, 2.7326f,
                                 -0.1284f, -0.3881f, -0.6568f, -0.9424f, -1.2562f, -1.6180f, -2.0690f, -2.7326f};
-    Ints codes = (Ints)SIMD(cvtepu8_epi32)(_mm_set1_epi64x(load<int64_t>(group))) >> ((lane_numbers() + first) & 8) / 2;
+    Ints codes = bytes_of_eight(group, first) >> ((lane_numbers() + first) & 8) / 2;
     Floats x = look_up(load<Floats>(LEVELS), codes);
-    if (LANES == 8) x = (Floats)((Ints)x ^ (codes & 8) << 28);
+    if (LANES == 4) x = (codes & 4) != 0 ? look_up(load<Floats>(LEVELS + 4), codes) : x;
+    if (LANES <= 8) x = (Floats)((Ints)x ^ (codes & 8) << 28);
     UNROLL for (int d = 1; d < LANES; d *= 2) x = x * ((lane_numbers() & d) ? splat(-1) : splat(1)) + exchange(x, d);
     return x;
 }
@@ -30,11 +31,13 @@ INLINE Floats unmix(const char* group, int first) {
 INLINE void unpack(const char* row, const float* channels, long d, long width, Floats* to) {
     const char* group = row + d / 2;
     const float scale = load<float>(row + width / 2) / 4;
-    to[0] = unmix(group, 0);
-    if constexpr (LANES == 8) {
-        Floats high = unmix(group, 8);
-        to[1] = to[0] - high, to[0] += high;
-    }
+    UNROLL for (int v = 0; v < 16 / LANES; v++) to[v] = unmix(group, v * LANES);
+    UNROLL for (int step = 1; step < 16 / LANES; step *= 2)
+        UNROLL for (int v = 0; v < 16 / LANES; v++) {
+            if (v & step) continue;
+            Floats high = to[v + step];
+            to[v + step] = to[v] - high, to[v] += high;
+        }
     UNROLL for (int v = 0; v < 16 / LANES; v++, d += LANES)
         to[v] = to[v] * scale * load<Floats>(channels + d) + load<Floats>(channels + width + d);
 }
@@ -96,14 +99,13 @@ inline void place_rows(const Placement& p, int threads) {
     const Pages& from = p.source;
     const auto run = from.kind == INT4 ? place_run<INT4> : from.kind == INT8 ? place_run<INT8> : from.kind == FLOAT32 ? place_run<FLOAT32>
                    : from.kind == BFLOAT16 ? place_run<BFLOAT16> : place_run<FLOAT16>;
-#pragma omp parallel num_threads(threads) if (from.size > 32)
-    {
+    const long parts = from.heads * from.planes;
+    IN_PARALLEL(from.size > 32 ? threads : 1) {
         std::vector<Floats> row(p.width / LANES);
         // A run of tokens goes through every head while its rotary tables are in the cache.
-#pragma omp for collapse(3) schedule(dynamic) nowait
-        for (long begin = 0; begin < from.size; begin += RUN)
-            for (long head = 0; head < from.heads; head++)
-                for (long plane = 0; plane < from.planes; plane++)
-                    run(p, plane, head, begin, std::min(begin + RUN, from.size), (float*)row.data());
-    }
+        LAST_SHARED(task, ceil_div(from.size, RUN) * parts, dynamic) {
+            const long begin = task / parts * RUN, head = task % parts / from.planes;
+            run(p, task % from.planes, head, begin, std::min(begin + RUN, from.size), (float*)row.data());
+        }
+    };
 }

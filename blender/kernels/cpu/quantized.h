@@ -59,9 +59,14 @@ public:
 
 template <int BITS, int DIGITS> struct Digits {
     using P = Panel<BITS>;
-#ifdef __AVX512VNNI__
+#ifdef WHOLE_BYTE_PRODUCTS
     static constexpr int SHIFT = 8;
-    static INLINE Ints add(Ints sum, Words levels, Words digits) { return Int8::add(sum, levels, digits); }
+    static INLINE Ints add(Ints sum, Words levels, Words digits) {
+#ifdef __aarch64__
+        if (BITS < 8) return add_small_byte_products(sum, levels, digits);
+#endif
+        return Int8::add(sum, levels, digits);
+    }
     static INLINE Ints total(Ints sum, int shift) { return sum << shift; }
 #else
     // Below 8 bits, a whole block's products are added as 16-bit numbers, which these digits just leave room for.
@@ -114,8 +119,8 @@ template <int BITS, int DIGITS> struct Digits {
                 UNROLL for (int r = 0; r < R; r++) {
                     const Digits& own = rows[r * blocks + block];
                     Ints dot = total(parts[r][0][v], 0) + (DIGITS == 2 ? total(parts[r][DIGITS - 1][v], SHIFT) : Ints{});
-                    Floats sum = SIMD(fnmadd_ps)(minimum, splat(own.sum), sums[r][v]);
-                    sums[r][v] = SIMD(fmadd_ps)(__builtin_convertvector(dot, Floats), scale * own.step, sum);
+                    Floats sum = multiply_subtract(minimum, splat(own.sum), sums[r][v]);
+                    sums[r][v] = multiply_add(__builtin_convertvector(dot, Floats), scale * own.step, sum);
                 }
             }
         }
@@ -130,17 +135,14 @@ void multiply_quantized(const Quantized& q, const float* x, long rows, float* ou
     const long blocks = m.width / SIZE, band = 16 * HEIGHT;
     const long panels = ceil_div(m.outputs, m.gated ? PANEL / 2 : PANEL), bands = ceil_div(rows, band);
     D* left = (D*)scratch_words(rows * blocks * sizeof(D) / sizeof(Word));
-#pragma omp parallel num_threads(threads)
-    {
+    IN_PARALLEL(threads) {
         std::vector<float> row(m.width);
-#pragma omp for schedule(dynamic, 4)
-        for (long r = 0; r < rows; r++) {
+        SHARED(r, rows, dynamic, 4) {
             normalize(m, x + r * m.inputs, row.data());
             for (long block = 0; block < blocks; block++) left[r * blocks + block].take(&row[block * SIZE]);
         }
         // A band of rows stays in the cache while all panels pass by.
-#pragma omp for schedule(guided) nowait
-        for (long task = 0; task < bands * panels; task++) {
+        LAST_SHARED(task, bands * panels, guided) {
             const long number = task % panels, first = task / panels * band;
             const Panel<BITS> panel(q, number);
             for_tiles<HEIGHT>(first, std::min(first + band, rows), [&](long top, auto height) {
@@ -149,7 +151,7 @@ void multiply_quantized(const Quantized& q, const float* x, long rows, float* ou
                 for (int r = 0; r < height; r++) finish_row<Float32>(m, sums[r], number, 1, out + (top + r) * m.outputs, add);
             });
         }
-    }
+    };
 }
 
 // The weights of some outputs of an ungated matrix. out: [count][width].

@@ -1,10 +1,5 @@
 // Vectors, number formats and the register tile that the linear and attention kernels share.
 #pragma once
-#if !defined(__AVX2__) || !defined(__FMA__) || !defined(__F16C__)
-#error "the CPU kernels need x86-64 with AVX2, FMA and F16C"
-#endif
-#include <immintrin.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -12,18 +7,20 @@
 #include <type_traits>
 #include <vector>
 
+#include "threads.h"
+
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 // A tile is ROWS x VECS accumulators, which with its operands fills the register file.
-#ifdef __AVX512BW__
+#if defined(__AVX512BW__)
 constexpr int LANES = 16, VECS = 4;
-#define SIMD(name) _mm512_##name
-using Register = __m512i;
-#else
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 constexpr int LANES = 8, VECS = 2;
-#define SIMD(name) _mm256_##name
-using Register = __m256i;
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+constexpr int LANES = 4, VECS = 4;
+#else
+#error "the CPU kernels need x86-64 with AVX2, FMA and F16C, or ARM64 with dot products"
 #endif
 constexpr int ROWS = 6, PANEL = LANES * VECS;
 
@@ -36,24 +33,19 @@ using Bytes = uint8_t __attribute__((vector_size(LANES)));
 
 template <class T> INLINE T load(const void* from) { T x; std::memcpy(&x, from, sizeof x); return x; }
 template <class T> INLINE void store(void* to, T x) { std::memcpy(to, &x, sizeof x); }
-INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
-INLINE Floats larger(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
-INLINE Ints rounded(Floats x) { return (Ints)SIMD(cvtps_epi32)(x); }
+
+#ifdef __aarch64__
+#include "neon.h"
+#else
+#include "x86.h"
+#endif
+
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE Ints lane_numbers() {
     Ints numbers;
     for (int i = 0; i < LANES; i++) numbers[i] = i;
     return numbers;
-}
-
-// It goes by as many of an index's low bits as it has lanes for.
-INLINE Floats look_up(Floats table, Ints indices) {
-#ifdef __AVX512BW__
-    return _mm512_permutexvar_ps((Register)indices, table);
-#else
-    return _mm256_permutevar8x32_ps(table, (Register)indices);
-#endif
 }
 
 // Lane i takes lane i ^ distance.
@@ -69,19 +61,9 @@ INLINE float max_of(Floats x) {
     return x[0];
 }
 
-// Each lane's lowest byte. Without AVX-512, GCC's own conversion takes the lanes one by one.
-INLINE Bytes low_bytes(Ints x) {
-#ifdef __AVX512BW__
-    return (Bytes)_mm512_cvtepi32_epi8((Register)x);
-#else
-    Ints halves = (Ints)_mm256_shuffle_epi8((Register)x, _mm256_set1_epi32(0x0c080400));
-    return (Bytes)_mm_cvtsi128_si64(_mm256_castsi256_si128(_mm256_permutevar8x32_epi32((Register)halves, _mm256_set1_epi64x(4L << 32))));
-#endif
-}
-
 // 2^x to float32 precision. It is exactly 0 below 2^-100, so masked keys weigh nothing and nothing is denormal.
 INLINE Floats power_of_two(Floats x) {
-    Floats bounded = SIMD(min_ps)(larger(x, splat(-101)), splat(126));
+    Floats bounded = smaller(larger(x, splat(-101)), splat(126));
     Ints whole = rounded(bounded);
     Floats f = bounded - __builtin_convertvector(whole, Floats);
     Floats p = ((((1.5403530e-4f * f + 1.3399908e-3f) * f + 9.6181291e-3f) * f + 5.5503417e-2f) * f + 0.24022651f) * f;
@@ -95,7 +77,7 @@ INLINE Floats rough_power_of_two(Floats x) {
     Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
 #else
     x = larger(x, splat(-100));
-    Floats whole = _mm256_floor_ps(x), f = x - whole;
+    Floats whole = floored(x), f = x - whole;
 #endif
     Floats p = ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
 #ifdef __AVX512BW__
@@ -132,14 +114,7 @@ INLINE Words to_bfloat16(Floats x) { return ((Words)x + 0x7fff + (((Words)x >> 1
 INLINE Floats read(const void* base, long index, int kind) {
     if (kind == FLOAT32) return load<Floats>((const float*)base + index);
     const uint16_t* at = (const uint16_t*)base + index;
-    using Narrow = std::conditional_t<LANES == 16, __m256i, __m128i>;
-    if (kind == BFLOAT16) return (Floats)((Words)SIMD(cvtepu16_epi32)(load<Narrow>(at)) << 16);
-    return SIMD(cvtph_ps)(load<Narrow>(at));
-}
-
-INLINE Floats read_bytes(const void* from) {
-    __m128i levels = LANES == 16 ? load<__m128i>(from) : _mm_loadl_epi64((const __m128i*)from);
-    return SIMD(cvtepi32_ps)(SIMD(cvtepi8_epi32)(levels));
+    return kind == BFLOAT16 ? (Floats)(read_halves(at) << 16) : read_float16(at);
 }
 
 // Writes FLOAT32 or BFLOAT16.
@@ -158,7 +133,7 @@ struct Float32 {
     static constexpr int PER_WORD = 1, STEPS = 1, KIND = FLOAT32;
     static INLINE Words right(Words b, int) { return b; }
     static INLINE Floats weight(Floats score) { return power_of_two(score); }
-    static INLINE Sum add(Sum sum, Words a, Words b) { return SIMD(fmadd_ps)((Floats)a, (Floats)b, sum); }
+    static INLINE Sum add(Sum sum, Words a, Words b) { return multiply_add((Floats)a, (Floats)b, sum); }
 };
 
 // Float32 arithmetic on weights kept as bfloat16 pairs: exact for a bfloat16 checkpoint, at half the memory.
@@ -185,21 +160,8 @@ struct Int8 {
     using Sum = Ints;
     static constexpr int PER_WORD = 4, STEPS = 1;
     static INLINE Words right(Words b, int) { return b; }
-#if defined(__AVX512VNNI__)
-    static constexpr int LIMIT = 127;
-    static INLINE Sum add(Sum sum, Words a, Words b) {
-        // As an intrinsic, GCC copies every accumulator around each use.
-        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-        return sum;
-    }
-#else
-    static constexpr int LIMIT = 63;  // vpmaddubsw saturates at 16 bits, so activations give up a bit
-    static INLINE Sum add(Sum sum, Words a, Words b) {
-        sum += (Ints)SIMD(madd_epi16)(SIMD(maddubs_epi16)((Register)a, (Register)b), SIMD(set1_epi16)(1));
-        asm("" : "+v"(sum));  // keeps GCC from holding every product of the tile at once
-        return sum;
-    }
-#endif
+    static constexpr int LIMIT = LARGEST_ACTIVATION;
+    static INLINE Sum add(Sum sum, Words a, Words b) { return add_byte_products(sum, a, b); }
 };
 
 // sums[r] += left row r times the panel `right`: [depth][V * LANES] words.

@@ -24,35 +24,32 @@ template <int R> INLINE void hash_tile(const Hashing& h, const float* vectors, u
         for (long d = 0; d < h.dim; d++)
             UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < VECS; v++)
                 sums[r][v] += vectors[r * h.dim + d] * load<Floats>(h.matrix + d * h.bits + bit + v * LANES);
-        UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < VECS; v++) {
-#ifdef __AVX512BW__
-            uint16_t signs = _mm512_cmp_ps_mask(sums[r][v], Floats{}, _CMP_GT_OQ);
-#else
-            uint8_t signs = _mm256_movemask_ps((Floats)(sums[r][v] > 0));
-#endif
-            store((char*)codes[r] + (bit + v * LANES) / 8, signs);
+        UNROLL for (int r = 0; r < R; r++) {
+            uint64_t signs = 0;
+            UNROLL for (int v = 0; v < VECS; v++) signs |= (uint64_t)positive_lanes(sums[r][v]) << v * LANES;
+            std::memcpy((char*)codes[r] + bit / 8, &signs, PANEL / 8);
         }
     }
 }
 
 inline void hash_slots(const Hashing& h, const Pages& pages, const int64_t* slots, long count, int threads) {
-#pragma omp parallel num_threads(threads) if (count > 32)
-    {
+    IN_PARALLEL(count > 32 ? threads : 1) {
         std::vector<float> keys(ROWS * h.dim);
-#pragma omp for collapse(2) nowait
-        for (long head = 0; head < h.kv_heads; head++)
-            for (long band = 0; band < count; band += ROWS)
-                for_tiles(band, std::min(band + ROWS, count), [&](long top, auto height) {
-                    uint64_t* codes[height];
-                    for (long r = 0; r < height; r++) {
-                        long slot = slots[top + r];
-                        const char* key = pages.row(slot / BLOCK, 0, head, slot % BLOCK);
-                        for (long d = 0; d < h.dim; d += LANES) store(&keys[r * h.dim + d], read_row(key, d, h.dim, pages.kind));
-                        codes[r] = h.codes + (head * h.slots + slot) * (h.bits / 64);
-                    }
-                    hash_tile<height>(h, keys.data(), codes);
-                });
-    }
+        const long bands = ceil_div(count, ROWS);
+        LAST_SHARED(task, h.kv_heads * bands, static) {
+            const long head = task / bands, band = task % bands * ROWS;
+            for_tiles(band, std::min(band + ROWS, count), [&](long top, auto height) {
+                uint64_t* codes[height];
+                for (long r = 0; r < height; r++) {
+                    long slot = slots[top + r];
+                    const char* key = pages.row(slot / BLOCK, 0, head, slot % BLOCK);
+                    for (long d = 0; d < h.dim; d += LANES) store(&keys[r * h.dim + d], read_row(key, d, h.dim, pages.kind));
+                    codes[r] = h.codes + (head * h.slots + slot) * (h.bits / 64);
+                }
+                hash_tile<height>(h, keys.data(), codes);
+            });
+        }
+    };
 }
 
 // A known number of words lets the compiler use vectors.
@@ -69,9 +66,9 @@ template <long WORDS> INLINE int block_distance(const uint64_t* codes, const uin
 
 inline void choose_blocks(const Hashing& h, const Choice& c, int threads) {
     const long words = h.bits / 64, group = c.heads / h.kv_heads, per_block = BLOCK / KERNEL_BLOCK;
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
-    for (long row = 0; row < c.rows; row++)
-        for (long head = 0; head < h.kv_heads; head++) {
+    IN_PARALLEL(threads) {
+        LAST_SHARED(task, c.rows * h.kv_heads, dynamic) {
+            const long row = task / h.kv_heads, head = task % h.kv_heads;
             std::vector<float> mean(h.dim);
             for (long member = head * group; member < (head + 1) * group; member++)
                 for (long d = 0; d < h.dim; d++) mean[d] += c.queries[(member * c.rows + row) * h.dim + d];
@@ -97,4 +94,5 @@ inline void choose_blocks(const Hashing& h, const Choice& c, int threads) {
                 if (scores[b] < cut || (scores[b] == cut && at_cut-- > 0)) *out++ = b;
             std::fill(out, end, -1);
         }
+    };
 }

@@ -116,12 +116,9 @@ public:
         auto middle_block = [&](long n) { return a.tables[tasks[n].row * a.table_size + a.last[tasks[n].row] / BLOCK / 2]; };
         auto place = [&](long n) { return std::make_tuple(middle_block(n), tasks[n].kv_head, tasks[n].begin, tasks[n].row); };
         if (a.rows > 1) std::sort(order.begin(), order.end(), [&](long x, long y) { return place(x) < place(y); });
-#pragma omp parallel num_threads(threads)
-        {
-#pragma omp for schedule(guided)
-            for (size_t i = 0; i < order.size(); i++) run(order[i], order[std::min(i + 1, order.size() - 1)]);
-#pragma omp for nowait
-            for (long i = 1; i < (long)ends.size(); i++) join(ends[i - 1], ends[i]);
-        }
+        IN_PARALLEL(threads) {
+            SHARED(i, (long)order.size(), guided) run(order[i], order[std::min<long>(i + 1, order.size() - 1)]);
+            LAST_SHARED(i, (long)ends.size() - 1, static) join(ends[i], ends[i + 1]);
+        };
     }
 };
