@@ -53,7 +53,8 @@ class Rows(ABC):
             store_kv(self.pool, layer, kv, self.slot_mapping)
 
     def rotated(self, layer: int, queries: Tensor) -> Tensor:
-        if (rotation := self.model.layers[layer].rotation) is None:
+        own = self.model.layers[layer]
+        if (rotation := own.query_rotation or own.rotation) is None:
             return queries.contiguous()
         turned, order = queries.new_empty(queries.shape), self._order[: queries.shape[1]]
         self.model.kernels.store_kv(queries[None], turned[None, None], order, (rotation, self.slot_mapping.positions))

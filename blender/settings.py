@@ -77,6 +77,8 @@ class ModelSettings:
     int8: bool | None = None
     """Overrides the profile."""
     quantization: Quantization | None = None
+    chat_template: str | None = None
+    """The text of one, in place of the model's own."""
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,21 @@ from typing import Any
 from blender.gguf.file import GgufFile
 
 _MODEL_TYPES = {
-    **{name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "smollm3")},
-    **{"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"},
+    **{name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "smollm3", "granite")},
+    **{"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "mistral"},
 }
 _FIELDS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
     "num_attention_heads": "attention.head_count",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "max_position_embeddings": "context_length",
+}
+_GRANITES_FACTORS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
 }
 _LONGEST_WINDOW = 1 << 24
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # the one size of each whose queries are not scaled by their width
@@ -31,6 +36,13 @@ class _Metadata:
             raise self.file.refusal(f"it has no single value for {self.architecture}.{key}")
         return value
 
+    def by_layer(self, key: str) -> list[Any]:
+        """The file may have one value for all."""
+        own = self.file.lists.get(f"{self.architecture}.{key}") or [self(key)] * self("block_count")
+        if len(own) != self("block_count"):
+            raise self.file.refusal(f"it is damaged: its {key} has {len(own)} values. Download or convert it again")
+        return own
+
 
 def config_of(file: GgufFile) -> dict[str, Any]:
     read, tensors = _Metadata(file), file.tensors
@@ -42,18 +54,25 @@ def config_of(file: GgufFile) -> dict[str, Any]:
     for field, most in (("num_hidden_layers", len(tensors)), ("max_position_embeddings", _LONGEST_WINDOW)):
         if not (isinstance(config[field], int) and 0 < config[field] <= most):
             raise file.refusal(f"it is damaged: its {_FIELDS[field]} is {config[field]}. Download or convert it again")
-    heads = config["num_attention_heads"]
+    config |= {
+        "vocab_size": len(tensors["token_embd.weight"].data),
+        "tie_word_embeddings": "output.weight" not in tensors,
+    }
+    config |= dict.fromkeys(("sliding_window", "pad_token_id", "bos_token_id", "eos_token_id"))
+    config["model_type"] = _MODEL_TYPES[read.architecture]
+    return config | (_gemma4(read) if read.architecture == "gemma4" else _with_one_kind_of_head(read, config))
+
+
+def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str, Any]:
+    config, tensors, heads = dict(common), read.file.tensors, common["num_attention_heads"]
     usual_width = config["hidden_size"] // max(heads, 1)
     config |= {
-        "model_type": _MODEL_TYPES[read.architecture],
-        "vocab_size": len(tensors["token_embd.weight"].data),
+        "intermediate_size": read("feed_forward_length"),
         "num_key_value_heads": read("attention.head_count_kv", heads),
         "head_dim": (width := read("attention.key_length", usual_width)),
-        "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "rope_parameters": (rope := _rope(read, width)),
-        **dict.fromkeys(("sliding_window", "pad_token_id", "bos_token_id", "eos_token_id")),
     }
     if experts := read("expert_count", 0):
         config["num_experts_per_tok"] = read("expert_used_count")
@@ -73,6 +92,55 @@ def config_of(file: GgufFile) -> dict[str, Any]:
         config["sliding_window"] = read("attention.sliding_window", 0) or None
         longest = read("rope.scaling.original_context_length", config["max_position_embeddings"])
         config["original_max_position_embeddings"] = longest
+    if read.architecture == "granite":
+        config |= {field: read(key) for field, key in _GRANITES_FACTORS.items()}
+    if read.architecture == "mistral3" and (growth := read("attention.temperature_scale", 0)):
+        ramp = {
+            f"beta_{end}": read(f"rope.scaling.yarn_beta_{end}", usual)
+            for end, usual in (("fast", 32.0), ("slow", 1.0))
+        }
+        scales = {"mscale": 1.0, "mscale_all_dim": read("rope.scaling.yarn_log_multiplier", 0.0)}
+        config |= {
+            "model_type": "ministral3",
+            "rope_parameters": rope | ramp | scales | {"llama_4_scaling_beta": growth},
+        }
+    return config
+
+
+def _gemma4(read: _Metadata) -> dict[str, Any]:
+    """The file gives the full layers' unrotated channels huge divisors, and may give their keys as their values."""
+    slides, widths, tensors = (
+        read.by_layer("attention.sliding_window_pattern"),
+        read.by_layer("feed_forward_length"),
+        read.file.tensors,
+    )
+    kv_heads = dict(zip(slides, read.by_layer("attention.head_count_kv"), strict=True))
+    if "rope_freqs.weight" not in tensors or len(kv_heads) != 2:
+        raise read.file.refusal("it lacks one of Gemma 4's two kinds of layer. Convert it again")
+    rotated = float((tensors["rope_freqs.weight"].data == 1).mean())
+    far = {"rope_type": "proportional", "rope_theta": read("rope.freq_base"), "partial_rotary_factor": rotated}
+    near = {"rope_type": "default", "rope_theta": read("rope.freq_base_swa", 1e4)}
+    config = {
+        "layer_types": ["sliding_attention" if own else "full_attention" for own in slides],
+        "sliding_window": read("attention.sliding_window"),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "head_dim": read("attention.key_length_swa"),
+        "global_head_dim": read("attention.key_length"),
+        "num_key_value_heads": kv_heads[True],
+        "num_global_key_value_heads": kv_heads[False],
+        "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in tensors,
+        "num_kv_shared_layers": read("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": read("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": len(
+            tensors.get("per_layer_token_embd.weight", tensors["token_embd.weight"]).data
+        ),
+        "final_logit_softcapping": read("final_logit_softcapping", 0) or None,
+        "rope_parameters": {"full_attention": far, "sliding_attention": near},
+    }
+    if experts := read("expert_count", 0):
+        config |= {"enable_moe_block": True, "num_experts": experts, "top_k_experts": read("expert_used_count")}
+        config["moe_intermediate_size"] = read("expert_feed_forward_length")
     return config
 
 

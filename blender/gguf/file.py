@@ -8,10 +8,20 @@ from typing import Any
 from gguf import GGUFEndian, GGUFReader, GGUFValueType, LlamaFileType, ReaderTensor
 
 from blender.errors import ModelError
+from blender.forms import Form
+from blender.gguf.hub_files import download, is_on_hub, parts_of
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+HELD_AS = {
+    "Q2_K": Form(6, minimums=True, nested=True),
+    "Q3_K": Form(6, nested=True),
+    "IQ4_NL": Form(8),
+    "IQ4_XS": Form(8, nested=True),
+}
+"""The types that the kernels have no form for, each with the smallest that holds it exactly."""
 _MAGIC = b"GGUF"
+_LONGEST_LIST = 1024
 _LENGTH = struct.Struct("<Q")
 
 
@@ -22,16 +32,18 @@ def is_gguf(name: str | Path) -> bool:
             with path.open("rb") as file:
                 if file.read(len(_MAGIC)) == _MAGIC:
                     return True
-    return str(name).lower().endswith(".gguf") and not Path(name).is_dir()
+    return is_on_hub(str(name)) or (str(name).lower().endswith(".gguf") and not Path(name).is_dir())
 
 
 class _Reader(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
-        """Steps over arrays. Only the tokenizer needs any, and reading those takes ten seconds and much memory."""
+        """Steps over long arrays. Only the tokenizer needs any, and reading those takes ten seconds and much memory."""
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         content, at = self.data.data, orig_offs + 12
         kind, count = struct.unpack_from("<IQ", content, orig_offs)
+        if count <= _LONGEST_LIST and kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY):
+            return super()._get_field_parts(orig_offs, raw_type)
         if kind == GGUFValueType.STRING:
             for _ in range(count):
                 at += _LENGTH.size + _LENGTH.unpack_from(content, at)[0]
@@ -42,22 +54,34 @@ class _Reader(GGUFReader):
 
 class GgufFile:
     def __init__(self, name: str | Path) -> None:
-        self.name, self.path = str(name), Path(name).expanduser()
-        if not self.path.is_file():
-            raise self.refusal("there is no such file. A GGUF file on a hub must be downloaded first")
+        self.name = str(name)
+        given = download(self.name) if is_on_hub(self.name) else Path(name).expanduser()
+        self.paths = [given.with_name(part) for part in parts_of(given.name)] if given.name else [given]
+        (reader, values), *others = map(self._read, self.paths)
+        self.values = {key: value for key, value in values.items() if not isinstance(value, list)}
+        self.lists: dict[str, list[Any]] = {key: value for key, value in values.items() if isinstance(value, list)}
+        readers = [reader, *(other for other, _ in others)]
+        self.tensors: dict[str, ReaderTensor] = {tensor.name: tensor for one in readers for tensor in one.tensors}
+        self.contents = [one.data for one in readers]
+        if (count := self.values.get("split.count") or 1) != len(self.paths):
+            raise self.refusal(
+                f"it is one of {count} parts. Keep them in one folder, as NAME-00001-of-{count:0>5}.gguf"
+            )
+
+    def _read(self, path: Path) -> tuple[GGUFReader, dict[str, Any]]:
+        what = f"its part {path.name}" if len(self.paths) > 1 else "it"
+        if not path.is_file():
+            raise self.refusal(f"{what} is missing" if len(self.paths) > 1 else "there is no such file")
         try:
-            reader = _Reader(self.path)
-            self.values: dict[str, Any] = {key: field.contents() for key, field in reader.fields.items() if field.data}
+            reader = _Reader(path)
+            values = {key: field.contents() for key, field in reader.fields.items() if field.data}
         except OSError as error:
             raise self.refusal(str(error.strerror)) from error
         except (ValueError, LookupError, ArithmeticError, struct.error) as error:
-            raise self.refusal("it is damaged, cut short or no GGUF file. Download or convert it again") from error
-        self.tensors: dict[str, ReaderTensor] = {tensor.name: tensor for tensor in reader.tensors}
-        self.content = reader.data
+            raise self.refusal(f"{what} is damaged, cut short or no GGUF file. Download or convert it again") from error
         if reader.endianess != GGUFEndian.LITTLE:
             raise self.refusal("it is big-endian. Use the ordinary file")
-        if self.values.get("split.count", 1) > 1:
-            raise self.refusal("it is one part of several. Join them with `llama-gguf-split --merge`")
+        return reader, values
 
     def refusal(self, reason: str) -> ModelError:
         return ModelError(f"The model {self.name!r} cannot be loaded: {reason}.")
@@ -65,12 +89,22 @@ class GgufFile:
     def check_types(self) -> None:
         if others := sorted(self.types - {*FLOAT_TYPES, *QUANTIZED_TYPES}):
             raise self.refusal(
-                f"it has {', '.join(others)} weights. Use a Q4_K_M, Q5_K_M, Q6_K, Q4_0, Q8_0, F16 or BF16 file"
+                f"it has {', '.join(others)} weights. Use another file, such as Q4_K_M, IQ4_XS, Q3_K_L or Q8_0"
             )
 
     @property
     def types(self) -> set[str]:
         return {tensor.tensor_type.name for tensor in self.tensors.values()}
+
+    @property
+    def weight_bytes(self) -> int:
+        """In memory."""
+
+        def size(tensor: ReaderTensor) -> int:
+            form, inputs = HELD_AS.get(tensor.tensor_type.name), int(tensor.shape[0])
+            return tensor.n_elements // inputs * form.row_bytes(inputs) if form else tensor.n_bytes
+
+        return sum(map(size, self.tensors.values()))
 
     @property
     def form(self) -> str:

@@ -61,6 +61,17 @@ def widen(matrix: Matrix) -> Tensor:
     return matrix.levels.float().mul_(scales).sub_(minimums).flatten(1)[:, : matrix.inputs]
 
 
+def columns_of(matrix: Matrix, wanted: slice) -> Matrix:
+    """They are widened unless they are whole groups."""
+    if isinstance(matrix, Tensor) or wanted.start % GROUP or wanted.stop % GROUP:
+        return widen(matrix)[:, wanted]
+
+    def cut(part: Tensor) -> Tensor:
+        return part[:, part.shape[1] * wanted.start // matrix.inputs : part.shape[1] * wanted.stop // matrix.inputs]
+
+    return replace(matrix.map(lambda part: cut(part).contiguous()), inputs=wanted.stop - wanted.start)
+
+
 def form_of(matrix: Matrix) -> Form | torch.dtype:
     return matrix.form if isinstance(matrix, Blocks) else matrix.dtype
 

@@ -35,9 +35,9 @@ class Checkpoint:
         self.geometry = weights.family.geometry(self.source.get_decoder())
 
     @classmethod
-    def load(cls, name: str, quantization: Quantization | None = None) -> Self:
+    def load(cls, name: str, quantization: Quantization | None = None, chat_template: str | None = None) -> Self:
         source.refuse_quantized(name, config := source.read_config(name, file := open_gguf(name)))
-        tokenizer = Tokenizer(name, file)
+        tokenizer = Tokenizer(name, file, chat_template)
         if file:
             in_file = GgufWeights(file, config, tokenizer.vocabulary(), quantization)
             return cls(name, tokenizer, in_file, in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start))
@@ -88,7 +88,7 @@ class Checkpoint:
             kernels=kernels,
             geometry=geometry,
             embedding=family.embedding,
-            embedding_scale=getattr(decoder.embed_tokens, "scalar_embed_scale", 1.0),
+            embedding_scale=family.embedding_scale,
             layers=tuple(layers),
             head=family.head,
             logit_cap=family.logit_cap,

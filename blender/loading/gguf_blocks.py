@@ -6,12 +6,15 @@ from functools import partial
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, ReaderTensor
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from blender.forms import Form
+from blender.gguf.file import HELD_AS
 from blender.kernels.blocks import Blocks, Matrix, in_runs
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_IQ4_LEVELS = (torch.tensor(IQ4_NL.kvalues) + 128).to(torch.uint8)
 
 Parts = tuple[Form, Tensor, Tensor, Tensor | None]
 """The form, levels, units and factors of some of the file's blocks, which a function gets as rows of bytes."""
@@ -71,9 +74,34 @@ def _q6_k(raw: Tensor) -> Parts:
     return Form(6, nested=True), levels, _halves(raw[:, 208:]), raw[:, 192:208]
 
 
+def _q3_k(raw: Tensor) -> Parts:
+    """Its middle level is 4, where that of six bits is 32."""
+    levels = _fields(raw[:, 32:96], 2, 32) | _fields(raw[:, :32], 1, 32) << 2
+    factors = _fields(raw[:, 96:104], 4, 8) | _fields(raw[:, 104:108], 2, 4) << 4
+    return HELD_AS["Q3_K"], levels + 28, _halves(raw[:, 108:]), factors - 32
+
+
+def _q2_k(raw: Tensor) -> Parts:
+    factors = _fields(raw[:, :16], 4, 1)
+    return HELD_AS["Q2_K"], _fields(raw[:, 16:80], 2, 32), _halves(raw[:, 80:]), factors
+
+
+def _iq4_nl(raw: Tensor) -> Parts:
+    return HELD_AS["IQ4_NL"], _IQ4_LEVELS[_fields(raw[:, 2:], 4, 16).int()], _halves(raw[:, :2]), None
+
+
+def _iq4_xs(raw: Tensor) -> Parts:
+    factors = _fields(raw[:, 4:8], 4, 1) | _fields(raw[:, 2:4], 2, 1) << 4
+    return HELD_AS["IQ4_XS"], _IQ4_LEVELS[_fields(raw[:, 8:], 4, 16).int()], _halves(raw[:, :2]), factors - 32
+
+
 _UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
     "Q8_0": _q8_0,
     **{f"Q{bits}_{added}": partial(_flat, Form(bits, bool(added))) for bits in (4, 5) for added in (0, 1)},
     **{f"Q{bits}_K": partial(_nested, bits) for bits in (4, 5)},
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
     "Q6_K": _q6_k,
+    "IQ4_NL": _iq4_nl,
+    "IQ4_XS": _iq4_xs,
 }

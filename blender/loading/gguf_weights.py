@@ -17,17 +17,26 @@ from blender.loading.mappings import Mappings
 from blender.loading.weights import Weights
 from blender.settings import Quantization
 
-_EXPERTS = {
-    "mlp.experts.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"),
-    "mlp.experts.down_proj": ("ffn_down_exps",),
-    "mlp.gate.weight": ("ffn_gate_inp",),
+_IN_A_LAYER = {
+    "mlp.experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "mlp.experts.down_proj": ("ffn_down_exps.weight",),
+    "mlp.gate.weight": ("ffn_gate_inp.weight",),
+    "experts.gate_up_proj": ("ffn_gate_up_exps.weight",),
+    "experts.down_proj": ("ffn_down_exps.weight",),
+    "router.scale": ("ffn_gate_inp.scale",),
+    "router.per_expert_scale": ("ffn_down_exps.scale",),
+    "layer_scalar": ("layer_output_scale.weight",),
 }
-_PAIRS_NEIGHBOURS = ("llama", "smollm3")  # their files have the rows of queries and keys reordered for that rotation
+# Their files have the rows of queries and keys reordered for a rotation that pairs neighbours.
+_PAIRS_NEIGHBOURS = ("llama", "smollm3", "granite", "mistral3")
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
     name: name for name in ("top_p", "top_k", "min_p")
 }
 # A file names one end token, where the model's generation config may have had several.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>"),
+)
 
 
 class GgufWeights(Weights):
@@ -41,27 +50,33 @@ class GgufWeights(Weights):
             source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         super().__init__(source.requires_grad_(False).eval(), quantization)
         self.form, self.is_quantized = quantization or file.form, self.is_quantized or is_quantized
-        self._file, self._mappings = file, Mappings([file.content.ctypes.data])
+        self._file, self._mappings = file, Mappings(content.ctypes.data for content in file.contents)
         self._architecture = file.values["general.architecture"]
         self._tensors = self._match()
         self._fill()
         source.generation_config = self._generation(vocabulary)
 
     def fingerprint(self, *, has_unusual_start: bool) -> str:
-        with self._file.path.open("rb") as content:
-            digest = hashlib.file_digest(content, xxhash.xxh3_128).digest()
+        digest = b""
+        for path in self._file.paths:
+            with path.open("rb") as content:
+                digest += hashlib.file_digest(content, xxhash.xxh3_128).digest()
         # KV that stores have for such a file, without this mark, was computed wrongly.
         mark = b"unusual" * (has_unusual_start or has_unusual_attention(self._file))
         return hashlib.sha256(digest + mark).hexdigest()
+
+    def _named(self) -> list[tuple[str, Tensor]]:
+        saved = self.source.state_dict().keys()
+        return [*self.source.named_parameters(), *(item for item in self.source.named_buffers() if item[0] in saved)]
 
     def _match(self) -> dict[str, list[gguf.ReaderTensor]]:
         """A tensor that is left over would be a feature that the runner ignores."""
         file, found = self._file, {}
         (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
         names = gguf.get_tensor_name_map(architecture, self.source.config.num_hidden_layers)
-        for name, weight in self.source.named_parameters():
+        for name, weight in self._named():
             *_, layer, within = name.split(".", 3)
-            own = [f"blk.{layer}.{part}.weight" for part in _EXPERTS.get(within, ())]
+            own = [f"blk.{layer}.{part}" for part in _IN_A_LAYER.get(within, ())]
             own = own or [names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
             if missing := [one for one in own if one not in file.tensors]:
                 raise file.refusal(f"it has no tensor {missing[0]}")
@@ -77,21 +92,25 @@ class GgufWeights(Weights):
     def _fill(self) -> None:
         """All that is no matrix goes into the source."""
         decoder, small = self.source.get_decoder(), {}
-        for name, weight in self.source.named_parameters():
+        for name, weight in self._named():
             if not self.is_matrix(name, weight):
                 small[name] = widen(self._read(name, weight, None)).float()
-                if self._architecture.startswith("gemma") and "norm" in name:
+                if self._architecture in ("gemma2", "gemma3") and "norm" in name:
                     small[name] -= 1  # transformers adds this itself
         self.source.load_state_dict(small, strict=False, assign=True)
         decoder.rotary_emb = type(decoder.rotary_emb)(self.source.config)
-        if divisors := self._file.tensors.get("rope_freqs.weight"):
+        if (divisors := self._file.tensors.get("rope_freqs.weight")) and self._architecture != "gemma4":
             decoder.rotary_emb.inv_freq /= widen(unpack(divisors))
 
     def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
         parts = [unpack(tensor, expert) for tensor in self._tensors[name]]
         found = stack(parts) if len(parts) > 1 else parts[0]
         if self._architecture in _PAIRS_NEIGHBOURS and name.split(".")[-2] in ("q_proj", "k_proj"):
-            return found[torch.arange(len(found)).view(-1, self.source.config.head_dim // 2, 2).mT.flatten()]
+            return found[
+                torch.arange(len(found))
+                .view(-1, self.source.get_decoder().layers[0].self_attn.head_dim // 2, 2)
+                .mT.flatten()
+            ]
         return found
 
     def _generation(self, vocabulary: dict[str, int]) -> Any:

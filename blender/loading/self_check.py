@@ -22,8 +22,9 @@ _TOLERANCE = 0.15  # rounding to 16 bits stays under a third of this, and a wron
 
 def _trial(tokenizer: Tokenizer, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """Some tokens, and positions for them at the end of the window."""
-    tokens = trial_tokens(tokenizer, geometry)
-    return tokens, torch.arange(geometry.max_model_len - len(tokens), geometry.max_model_len)
+    end = min(geometry.max_model_len, geometry.scaled_from or geometry.max_model_len)
+    tokens = trial_tokens(tokenizer, geometry)[: end // 2]
+    return tokens, torch.arange(end - len(tokens), end)
 
 
 def check_against_source(model: Model, source: list[Tensor]) -> None:
@@ -49,7 +50,7 @@ def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> lis
     cache, whole, table = transformers.DynamicCache(), decoder.layers, decoder.embed_tokens
     state = widen(weights.ahead(table.weight)[tokens]).to(device := decoder.norm.weight.device, table.weight.dtype)
     state *= getattr(table, "scalar_embed_scale", 1.0)
-    inputs = {"inputs_embeds": state[None], **weights.family.stock_inputs(decoder, tokens[None].to(device))}
+    inputs = {"inputs_embeds": state[None], **weights.family.stock_inputs(weights, tokens[None].to(device))}
     decoder.layers = whole[:_LAYERS]
     try:
         with weights.in_source(decoder.layers):

@@ -59,10 +59,10 @@ def refuse_quantized(name: str, config: Any) -> None:
 def read_weights(name: str, config: Any) -> Any:
     """The transformers model, on the CPU in the checkpoint's own dtype. Its weights are mapped, and not read yet."""
     transformers.logging.disable_progress_bar()
+    is_for_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if is_for_text else transformers.AutoModelForImageTextToText
     with loading(name):
-        source, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype="auto", output_loading_info=True
-        )
+        source, report = auto.from_pretrained(name, config=config, dtype="auto", output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"The model {name!r} cannot be loaded: {len(missing)} weights are missing, first {missing[0]}."

@@ -41,7 +41,7 @@ class Weights:
         if (found := self._ahead.pop((id(weight), expert), None)) is not None:
             return found
         found = self._read(name := self._names[id(weight)], weight, expert)
-        if not self.quantization or not isinstance(found, Tensor):
+        if not self.quantization or not isinstance(found, Tensor) or name.endswith(self.family.tables):
             return found
         role = (
             "head" if weight is self.source.lm_head.weight else _ROLES.get(name.removesuffix(".weight").split(".")[-1])

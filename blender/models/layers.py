@@ -1,7 +1,7 @@
 """The layers that families share. Each adds its result to the rows' state in place: [rows, hidden]."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -48,6 +48,8 @@ class DecoderLayer:
     feed_forward: FeedForward
     key_bias: Tensor | None
     """[kv_heads, 1, width] in float32, if one is added to the keys just before their rotation."""
+    query_rotation: Rotation | None = field(default=None, kw_only=True)
+    """If it is not that of the keys."""
 
     def __call__(self, batch: Batch) -> None:
         attended = batch.attend(self.index, *self.attention.project(batch.state, batch.int8))
@@ -72,14 +74,16 @@ class SideBySide:
 
 @dataclass(frozen=True)
 class Residual:
-    """A linear layer whose result is added to the state. Gemma normalises it first."""
+    """A linear layer whose result is added to the state. Gemma normalises it first, and Granite scales it."""
 
     linear: Linear
     norm: Norm | None = None
+    scale: float = 1
 
     def __call__(self, x: Tensor, state: Tensor, int8: bool) -> None:
-        if self.norm:
-            state += self.norm(self.linear(x, int8=int8))
+        if self.norm or self.scale != 1:
+            y = self.linear(x, int8=int8)
+            state.add_(self.norm(y) if self.norm else y, alpha=self.scale)
         else:
             self.linear(x, onto=state, int8=int8)
 

@@ -24,6 +24,8 @@ class Geometry:
     layer_weights: int
     """How many a token meets in a layer."""
     has_key_bias: bool = False
+    scaled_from: int | None = None
+    """The position from which queries grow, so that a text there has other KV than at the start."""
 
     @property
     def layers(self) -> int:

@@ -71,6 +71,8 @@ FAMILIES: Mapping[str, Family] = {
     "llama": Family(_always(FULL), (32, 4096, 32)),
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
+    "ministral3": Family(_all_slide, (34, 4096, 32), {_HEADS: 8, "head_dim": 128}),
+    "granite": Family(_always(FULL), (32, 4096, 32)),
     "mixtral": Family(_all_slide, (32, 4096, 32), {_HEADS: 8}),
     "qwen2": Family(_late_slide, (32, 4096, 32), _QWEN, _EITHER, switched=True),
     "qwen3": Family(_late_slide, (32, 4096, 32), {**_QWEN, "head_dim": 128}, _EITHER, switched=True),

@@ -122,7 +122,7 @@ def _weights(config: Config, file: GgufFile | None, workload: Workload) -> tuple
     if file and file.types - {*FLOAT_TYPES}:
         if workload.quantization:
             raise UserError(f"--quantization was given, but the file's weights are {file.form} already.")
-        return sum(tensor.n_bytes for tensor in file.tensors.values()), counted
+        return file.weight_bytes, counted
     try:
         size, reason = weight_bytes(config, ITEM_BYTES[workload.dtype], workload.quantization), ""
     except UserError as error:

@@ -7,7 +7,10 @@ from blender.settings import Quantization
 from blender.sizing import families
 from blender.sizing.config import Config
 
-_COUNTED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3", "phi3", "smollm3")
+_COUNTED = (
+    *("llama", "mistral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma2", "gemma3", "granite", "phi3", "smollm3"),
+)
 _LATENT = ("deepseek_v2", "deepseek_v3")
 
 Shape = tuple[Role | None, int, int]

@@ -14,13 +14,14 @@ from blender.gguf.file import GgufFile
 
 _WITH_START_TOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")  # unless the file says not
 _WHOLE_WORDS_FIRST = (*_WITH_START_TOKEN, "smaug-bpe")
+_SINGLE_DIGITS = ("smollm", "refact")
 _UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def read_tokenizer(file: GgufFile) -> Any:
-    architecture, vocabulary, config = get_gguf_tokenizer(str(file.path))
+    architecture, vocabulary, config = get_gguf_tokenizer(str(file.paths[0]))
     splitting = vocabulary.get("pre_tokenizer_type", "default")
-    if splitting not in ("default", "gpt-2", "smollm", *GGUF_PRE_TOKENIZER_SPLITS):
+    if splitting not in ("default", "gpt-2", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS):
         raise file.refusal(f"its pre-tokenizer {splitting!r} is not supported. Use the model's 16-bit checkpoint")
     definition = json.loads(convert_gguf_tokenizer(architecture, vocabulary)[0].to_str())
     # transformers adds its classes' usual special tokens, even those that the model has no embedding for.
@@ -33,7 +34,7 @@ def read_tokenizer(file: GgufFile) -> Any:
         for token in definition["added_tokens"]:
             token["rstrip"] = token["content"] not in _UNSTRIPPED_IN_PHI3
     backend = Tokenizer.from_str(json.dumps(definition))
-    if splitting == "smollm":
+    if splitting in _SINGLE_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
     backend.model.ignore_merges = splitting in _WHOLE_WORDS_FIRST

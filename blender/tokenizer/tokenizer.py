@@ -36,15 +36,16 @@ class Tokenizer:
     A control token is a special one, or an added one that the chat template writes, such as Qwen's <tool_call>.
     """
 
-    def __init__(self, name: str, file: GgufFile | None = None) -> None:
+    def __init__(self, name: str, file: GgufFile | None = None, chat_template: str | None = None) -> None:
         """`file` is for a GGUF file that is open already."""
         go_offline_if_unreachable(name)
         with loading(name):
             file = file or open_gguf(name)
             self._source = read_tokenizer(file) if file else transformers.AutoTokenizer.from_pretrained(name)
             definition = json.loads(self._source.backend_tokenizer.to_str())
+        self._source.chat_template = chat_template or self._source.chat_template
         if not self._source.chat_template:
-            raise ModelError(f"The model {name!r} has no chat template. Use its instruction-tuned version.")
+            raise ModelError(f"The model {name!r} has no chat template. Give one with --chat-template.")
         template = str(self._source.get_chat_template(tools=[]))
         self.call_form, self.shows_calls = call_form(template), "tool_calls" in template
         self.has_thinking_switch, self.takes_effort = ("enable_thinking" in template, "reasoning_effort" in template)

@@ -77,6 +77,7 @@ def evaluate(
     embedding_model: EmbeddingModel = DEFAULT_EMBEDDING_MODEL,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
+    chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
@@ -92,7 +93,7 @@ def evaluate(
         raise UserError("Give a JSONL file of questions, or --task.")
     from service.measure.evaluation import comparison, write_up
 
-    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     ratios = tuple(dict.fromkeys(ratio or ()))
     arms = (_names(selector), ratios, qcfuse, cached_prefix)
@@ -122,6 +123,7 @@ def calibrate(
     embedding_model: EmbeddingModel = DEFAULT_EMBEDDING_MODEL,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
+    chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
@@ -138,7 +140,7 @@ def calibrate(
     """Write a model's blend profile. It needs no labels, and without a file it uses built-in text."""
     from service.measure.calibration import command
 
-    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template)
     reference_dtype = reference_dtype or ("float32" if thorough else None)
     study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
     effort = THOROUGH if thorough else QUICK
@@ -168,6 +170,7 @@ def bench(
     scratch: Annotated[Path, option("--scratch", "A folder on the disk to measure, for a temporary store.")] = Path(),
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
+    chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = ModelSettings.kv_dtype,
@@ -180,7 +183,7 @@ def bench(
         raise UserError("--random-weights runs on random token ids, so it takes no file and no --peer-url.")
     from service.measure.benchmark import race
 
-    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization)
+    settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template)
     lengths, peers = tuple(set(tokens or (1000, 4000, 8000))), tuple(peer_url or ())
     result = (race.benchmark_shape if random_weights else race.benchmark)(
         BenchSettings(file, settings, lengths, ratio, selector, repeats, stock, peers, peer_api_key, scratch)

@@ -129,7 +129,22 @@ def _salt(text: str) -> str:
     return text
 
 
-Model = Annotated[str, option("--model", "A Hugging Face name, a folder or a .gguf file.")]
+def _template(given: str) -> str:
+    """As in vLLM, it is a file or the template itself."""
+    try:
+        text = given if "{{" in given or "{%" in given else Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise typer.BadParameter(f"{given!r:.200} cannot be read as UTF-8 text: {error}.") from error
+    if "messages" not in text:
+        raise typer.BadParameter(f"{given!r:.200} is no Jinja template of `messages`.")
+    return text
+
+
+Model = Annotated[str, option("--model", "A Hugging Face name, a folder, a .gguf file or OWNER/NAME:Q4_K_M.")]
+ChatTemplate = Annotated[
+    str | None,
+    option("--chat-template", "A Jinja file, in place of the model's own.", parser=_template, metavar="FILE"),
+]
 Quantized = Annotated[Quantization | None, option("--quantization", "Keep a 16-bit model's weights in this form only.")]
 Device = Annotated[str, option("--device", "auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[ComputeDtype, option("--dtype", "What the model computes in.")]

@@ -22,7 +22,7 @@ from storage.errors import NoStoreError, UserError
 from storage.keys import Scope
 
 _FOR_RAY = ("ray_workers", "ray_address", "ray_cpus")
-_FOR_THE_MODEL = ("model", "quantization", "device", "dtype", "kv_dtype", "profile", "embedding_model")
+_FOR_THE_MODEL = ("model", "quantization", "chat_template", "device", "dtype", "kv_dtype", "profile", "embedding_model")
 _FOR_A_STORE = ("store", "catalog", "object_store", "tenant", "max_store_size", "ray", *_FOR_RAY, *_FOR_THE_MODEL)
 _FOR_A_SERVER = ("url", "api_key")
 _SKIPPED_SHOWN = 20
@@ -59,6 +59,7 @@ def precompute(
     ray_cpus: options.RayCpus = None,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
+    chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
@@ -91,7 +92,7 @@ def precompute(
 
             target = RemoteTarget(stack.enter_context(closing(Client(str(url), api_key))), collection, cache_salt)
         else:
-            settings = ModelSettings(model, device, dtype, kv_dtype, profile, quantization=quantization)
+            settings = ModelSettings(model, device, dtype, kv_dtype, profile, None, quantization, chat_template)
             where = options.store_of(context)
             here = isinstance(where, Path)
             place = (settings, Scope(tenant, cache_salt), collection, max_store_size if here else None, embedding_model)

@@ -21,6 +21,7 @@ def serve(
     store: options.Store = ServerSettings.store,
     max_store_size: options.MaxStoreSize = None,
     quantization: options.Quantized = None,
+    chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
@@ -35,7 +36,7 @@ def serve(
 ) -> None:
     """Run the HTTP service."""
     settings = ServerSettings(
-        ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization),
+        ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template),
         store,
         max_store_size,
         options.cluster_address(catalog, object_store),

@@ -131,6 +131,7 @@ def rebuild(
     max_store_size: options.MaxStoreSize = None,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
+    chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     kv_dtype: options.KvDtype = None,
@@ -151,7 +152,7 @@ def rebuild(
 
         target = LocalTarget(
             opened,
-            ModelSettings(model, device, dtype, kv_dtype, profile, quantization=quantization),
+            ModelSettings(model, device, dtype, kv_dtype, profile, None, quantization, chat_template),
             Scope(salt=cache_salt),
             "",
         )

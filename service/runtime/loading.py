@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def load_runtime(settings: ServerSettings, catalog: Catalog) -> Runtime:
-    checkpoint = Checkpoint.load(settings.model.model, settings.model.quantization)
+    checkpoint = Checkpoint.load(settings.model.model, settings.model.quantization, settings.model.chat_template)
     if settings.max_model_len:
         checkpoint.shorten(settings.max_model_len)
     tuned = None

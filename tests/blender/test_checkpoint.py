@@ -15,6 +15,7 @@ from blender.runner import extend
 from blender.settings import Sampling
 from blender.work import finish
 from tests.support import tiny
+from tests.support.rig import all_logits
 
 
 @pytest.fixture
@@ -122,3 +123,18 @@ def test_stop_tokens_and_sampling_defaults_come_from_the_generation_config(llama
         Sampling(temperature=0.6, top_k=50, repetition_penalty=1.1),
         {1, 7, 9},
     )
+
+
+def test_the_text_of_a_mistral_that_also_sees_images_is_served(tmp_path, model_folder):
+    text = tiny.load_stock(model_folder("ministral3"))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Mistral3Config(
+        text_config=text.config.to_dict(), vision_config=sizes, tie_word_embeddings=False
+    )
+    whole = transformers.Mistral3ForConditionalGeneration(config)
+    whole.get_decoder().load_state_dict(text.get_decoder().state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    found = all_logits(Checkpoint.load(str(tmp_path)).build("cpu", "float32"), tokens := list(range(2, 200)))
+    torch.testing.assert_close(found, text(torch.tensor([tokens])).logits[0], atol=1e-4, rtol=0)

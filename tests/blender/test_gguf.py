@@ -16,18 +16,24 @@ from blender.sizing.workload import Workload
 from blender.tokenizer.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
+from tests.support.hubs import model_hub
 from tests.support.rig import TARGETS, all_logits
 
-TOKENS = random.Random(0).choices(range(700), k=90)
+TOKENS = random.Random(0).choices(range(700), k=140)
 TOLERANCE = 5e-3  # of logits whose spread is about 1.5
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 SCALED_BY_WIDTH = {"query_pre_attn_scalar": 16}
 FAMILIES = {
-    **{name: {} for name in ("llama-bias", "llama3", "linear", "yarn", "qwen3", "mixtral", "phi3")},
+    **{
+        name: {}
+        for name in ("llama-bias", "llama3", "linear", "yarn", "qwen3", "mixtral", "phi3", "granite", "ministral3")
+    },
     "llama-bias": {"num_key_value_heads": 4},
     "qwen2": {"use_sliding_window": False, "sliding_window": None},
     "smollm3": {"no_rope_layer_interval": 4},
     "qwen3-moe": {"mlp_only_layers": [], "moe_intermediate_size": 32},
+    "gemma4": {"hidden_size_per_layer_input": 256},
+    "gemma4-moe": {},
     "gemma2": SCALED_BY_WIDTH,
     "gemma3": SCALED_BY_WIDTH
     | {
@@ -69,7 +75,7 @@ def test_so_does_a_mix_and_the_log_says_if_it_is_widened(wide, target, tmp_path,
 def test_each_family_is_read_as_its_checkpoint(variant, tmp_path):
     kind, overrides = tiny.VARIANTS[variant]
     folder = tiny.save_model(tmp_path, kind, **overrides | SMALL | FAMILIES[variant])
-    check(tmp_path / "m.gguf", write_gguf(folder, tmp_path / "m.gguf", "F32" if "mo" in kind else "Q8_0"))
+    check(tmp_path / "m.gguf", write_gguf(folder, tmp_path / "m.gguf", "F32" if "mo" in variant else "Q8_0"))
     ours, theirs = (make_plan(name, Workload((999,))) for name in (tmp_path / "m.gguf", folder))
     assert ours.kv_bytes == theirs.kv_bytes
 
@@ -96,12 +102,12 @@ def test_the_tokenizer_template_sampling_and_profile_come_with_the_file(wide, tm
     ("change", "named"),
     [
         (
-            lambda out: out.add_tensor("x", np.zeros((1, 84), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q2_K),
-            "Q2_K",
+            lambda out: out.add_tensor("x", np.zeros((1, 110), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ3_S),
+            "IQ3_S",
         ),
         (lambda out: out.add_tensor("blk.0.attn_sinks.weight", np.zeros(4, np.float32)), "attn_sinks"),
         (lambda out: out.tensors[0].pop("blk.1.ffn_up.weight"), "no tensor blk.1.ffn_up"),
-        (lambda out: out.add_uint16("split.count", 2), "llama-gguf-split"),
+        (lambda out: out.add_uint16("split.count", 2), "one of 2 parts"),
         (lambda out: out.add_string("general.architecture", "rwkv7"), "rwkv7"),
         (lambda out: out.add_tokenizer_pre("unheard-of"), "unheard-of"),
         (lambda out: out.add_feed_forward_length(256), "another shape"),
@@ -112,6 +118,30 @@ def test_a_file_that_would_run_wrongly_is_refused_in_a_line(wide, change, named,
     write_gguf(wide, tmp_path / "m.gguf", "Q8_0", change=change)
     with pytest.raises(ModelError, match=f"^[^\n]*{named}[^\n]*$"):
         Checkpoint.load(str(tmp_path / "m.gguf"))
+
+
+def test_a_file_in_parts_is_read_from_any_of_them_unless_one_is_missing(wide, tmp_path):
+    stock = write_gguf(wide, tmp_path / "m.gguf", "Q8_0", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    before = check(second, stock).fingerprint
+    third.write_bytes(third.read_bytes()[:-1] + b"x")
+    assert Checkpoint.load(str(first)).fingerprint != before
+    third.unlink()
+    with pytest.raises(ModelError, match=f"{third.name} is missing"):
+        Checkpoint.load(str(first))
+
+
+def test_a_name_with_a_form_downloads_all_parts_of_that_file_once(wide, tmp_path, monkeypatch):
+    (hub := tmp_path / "hub").mkdir()
+    stock = write_gguf(wide, hub / "m-Q8_0.gguf", "Q8_0", split_max_tensors=12)
+    files = {path.name: path.read_bytes() for path in hub.iterdir()}
+    files |= dict.fromkeys(["m-BF16.gguf", "mmproj-F16.gguf", "m-UD-Q8_0_L.gguf", "README.md"], b"")
+    with model_hub("owner/name", files, tmp_path / "cache", monkeypatch) as downloads:
+        check("owner/name:q8_0", stock)
+        assert downloads == sorted(path.name for path in hub.iterdir())
+        with pytest.raises(ModelError, match=r"no GGUF file in F16\. It has: .*m-BF16\.gguf"):
+            Checkpoint.load("owner/name:F16")
+    check("owner/name:Q8_0", stock)
 
 
 def test_a_damaged_file_is_refused_or_loads(wide, tmp_path):

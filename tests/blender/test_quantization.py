@@ -10,6 +10,7 @@ import torch
 
 from blender.errors import ModelError
 from blender.forms import Form
+from blender.gguf.file import HELD_AS
 from blender.kernels.blocks import widen
 from blender.kernels.interface import Norm, Projection
 from blender.kernels.plain import PlainLinear
@@ -20,19 +21,22 @@ from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
 from blender.work import finish
 from tests.support import tiny
-from tests.support.kernel_sets import kernels_for
+from tests.support.kernel_sets import COMPILED, ON_X86_LINUX, kernels_for
 from tests.support.rig import Rig, all_logits, snapshot
 
 pytestmark = pytest.mark.usefixtures("several_threads")
 
 TOKENS = random.Random(0).choices(range(700), k=80)
 FORMS = [Form(8), Form(5), Form(5, True), Form(4), Form(4, True, True), Form(5, True, True), Form(6, nested=True)]
+FORMS += [HELD_AS["Q2_K"], HELD_AS["IQ4_XS"]]
 
 
 def largest_whole(name, bits, int8):
     """What a block's largest activation is rounded to. Without VNNI, 16-bit sums leave a digit 7 bits."""
     has_vnni = name.startswith("native") and torch.cpu.get_capabilities().get("avx512_vnni")
-    shift = 8 if has_vnni or bits == 4 else 7
+    shift = (
+        8 if has_vnni or name.startswith("arm") or (name.startswith("native") and not ON_X86_LINUX) or bits == 4 else 7
+    )
     return (2 ** (shift - 1) - 1) * (1 if int8 else 2**shift)
 
 
@@ -48,7 +52,7 @@ def rounding_deviation(projection, x, largest):
     return torch.hypot(1.1 * up * of_gate, torch.nn.functional.silu(gate) * of_up) + of_gate * of_up  # silu' < 1.1
 
 
-@pytest.mark.parametrize("name", ["native-float32", "haswell-float32"])
+@pytest.mark.parametrize("name", [name for name in COMPILED if name.endswith("-float32")])
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("gate", [None, "silu"])
 def test_the_kernel_computes_on_the_levels_and_a_row_does_not_depend_on_its_batch(name, form, gate):

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils import chat_template_utils
 
+from blender.errors import ModelError
 from blender.kvcache.segment_keys import Recipe
 from blender.settings import BlendSettings
 from blender.tokenizer.tokenizer import Tokenizer
@@ -164,3 +165,15 @@ def test_a_requests_variables_reach_the_template_as_text(llama, tmp_path):
         assert "mood" in chat(client, chat_template_kwargs={"mood": 1}).json()["blend"]["warnings"][0]
         for name in ("chat_template", "messages", "tokenize", "eos_token", "add_generation_prompt"):
             assert name in tokens(**{name: "x"}).json()["error"]["message"]
+
+
+def test_a_model_without_a_template_is_served_with_one_from_a_file(llama, tmp_path):
+    folder = Path(shutil.copytree(llama, tmp_path / "model"))
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(ModelError, match="--chat-template"):
+        Tokenizer(str(folder))
+    (template := tmp_path / "own.jinja").write_text("Née: " + tiny.TEMPLATE, encoding="utf-8-sig", newline="\r\n")
+    with serving(folder, tmp_path / "store", "--chat-template", str(template)) as client:
+        tokens = client.post("/tokenize", json={"messages": [{"role": "user", "content": "Hi"}]}).json()["tokens"]
+        assert tiny.make_tokenizer().decode(tokens).startswith("Née: <|im_start|>user\nHi")
+        assert chat(client, "Hi").json()["usage"]["prompt_tokens"] == len(tokens)

@@ -9,8 +9,25 @@ import torch
 
 from tests.support import tiny
 
-_ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+_ARCHITECTURES = {
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+    "ministral3": "mistral3",
+    "gemma4_text": "gemma4",
+}
+_IN_GEMMA4 = {
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+}
 _UNITS = {
+    "Q2_K": (slice(80, 84), (5e-3, 7e-3)),
+    "Q3_K": (slice(108, 110), (1.5e-3,)),
+    "IQ4_NL": (slice(0, 2), (1e-3,)),
+    "IQ4_XS": (slice(0, 2), (5e-5,)),
     "Q4_K": (slice(0, 4), (2e-4, 1.5e-3)),
     "Q5_K": (slice(0, 4), (1e-4, 1.5e-3)),
     "Q6_K": (slice(208, 210), (5e-5,)),
@@ -18,10 +35,11 @@ _UNITS = {
 
 
 def _encode(rows, kind, chance):
-    """The package cannot make K types, so those are random bytes with sane units."""
+    """The package cannot make these types, so those are random bytes with sane units."""
     if kind.name not in _UNITS:
         return gguf.quantize(rows, kind)
-    blocks = chance.integers(256, size=(rows.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = chance.integers(256, size=(rows.size // weights, size), dtype=np.uint8)
     where, units = _UNITS[kind.name]
     blocks[:, where] = (units * chance.uniform(0.5, 1, (len(blocks), 1))).astype(np.float16).view(np.uint8)
     return blocks.reshape(*rows.shape[:-1], -1)
@@ -49,6 +67,12 @@ def _metadata(out, config):
             out.add_tensor(f"rope_factors_{end}.weight", np.float32(rope[f"{end}_factor"]))
     for holder, field, add in (
         (rope, "original_max_position_embeddings", out.add_rope_scaling_orig_ctx_len),
+        (rope, "llama_4_scaling_beta", out.add_attn_temperature_scale),
+        (rope, "mscale_all_dim", out.add_rope_scaling_yarn_log_mul),
+        (vars(config), "attention_multiplier", out.add_attention_scale),
+        (vars(config), "embedding_multiplier", out.add_embedding_scale),
+        (vars(config), "residual_multiplier", out.add_residual_scale),
+        (vars(config), "logits_scaling", out.add_logit_scale),
         (vars(config), "sliding_window", out.add_sliding_window),
         (vars(config), "attn_logit_softcapping", out.add_attn_logit_softcapping),
         (vars(config), "final_logit_softcapping", out.add_final_logit_softcapping),
@@ -58,6 +82,31 @@ def _metadata(out, config):
     ):
         if holder.get(field):
             add(holder[field])
+
+
+def _gemma4_metadata(out, stock):
+    config, layers = stock.config, stock.model.layers
+    near, far = layers[0].self_attn, layers[1].self_attn
+    out.add_block_count(len(layers))
+    out.add_context_length(config.max_position_embeddings)
+    out.add_embedding_length(config.hidden_size)
+    out.add_feed_forward_length([layer.mlp.down_proj.in_features for layer in layers])
+    out.add_head_count(heads := config.num_attention_heads)
+    out.add_head_count_kv([heads // layer.self_attn.num_key_value_groups for layer in layers])
+    out.add_key_length(far.head_dim)
+    out.add_key_length_swa(near.head_dim)
+    out.add_layer_norm_rms_eps(config.rms_norm_eps)
+    out.add_rope_freq_base(config.rope_parameters["full_attention"]["rope_theta"])
+    out.add_sliding_window(config.sliding_window)
+    out.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
+    out.add_shared_kv_layers(config.num_kv_shared_layers)
+    out.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
+    out.add_final_logit_softcapping(config.final_logit_softcapping)
+    out.add_tensor("rope_freqs.weight", np.where(stock.model.rotary_emb.full_attention_inv_freq, np.float32(1), 1e30))
+    if config.enable_moe_block:
+        out.add_expert_count(config.num_experts)
+        out.add_expert_used_count(config.top_k_experts)
+        out.add_expert_feed_forward_length(config.moe_intermediate_size)
 
 
 def _vocabulary(out, size):
@@ -72,23 +121,32 @@ def _vocabulary(out, size):
     out.add_chat_template(tiny.TEMPLATE)
 
 
-def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None):
+def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None, **splitting):
     """`values` is another type for the values' matrices. Returns stock transformers on the dequantised weights."""
     stock, chance = copy.deepcopy(tiny.load_stock(folder)), np.random.default_rng(0)
     config, architecture = stock.config, _ARCHITECTURES.get(stock.config.model_type, stock.config.model_type)
     (key,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    out, names = gguf.GGUFWriter(path, architecture), gguf.get_tensor_name_map(key, config.num_hidden_layers)
-    _metadata(out, config)
+    out, names = (
+        gguf.GGUFWriter(path, architecture, **splitting),
+        gguf.get_tensor_name_map(key, config.num_hidden_layers),
+    )
+    _gemma4_metadata(out, stock) if architecture == "gemma4" else _metadata(out, config)
     _vocabulary(out, config.vocab_size)
     if config.rope_parameters.get("rope_type") == "llama3":
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         out.add_tensor("rope_freqs.weight", (plain / stock.model.rotary_emb.inv_freq).numpy())
-    for name, weight in stock.named_parameters():
-        if "experts" in name:
+    scalars = [(name, buffer) for name, buffer in stock.named_buffers() if "layer_scalar" in name]
+    for name, weight in [*stock.named_parameters(), *scalars]:
+        if own := _IN_GEMMA4.get(name.split(".", 3)[-1]):
+            views = {f"blk.{name.split('.')[2]}.{own}": weight}
+        elif "experts" in name:
             parts = ("gate", "up") if "gate_up" in name else ("down",)
             own = [f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight" for part in parts]
             views = dict(zip(own, weight.chunk(len(own), dim=1), strict=True))
-        elif architecture in ("llama", "smollm3") and name.split(".")[-2] in ("q_proj", "k_proj"):
+        elif architecture in ("llama", "smollm3", "granite", "mistral3") and name.split(".")[-2] in (
+            "q_proj",
+            "k_proj",
+        ):
             paired = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2)
             views = {names.get_name(name, (".weight", ".bias")): paired}
         else:
@@ -96,7 +154,7 @@ def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None
         for target, view in views.items():
             rows = view.reshape(view.shape if "experts" in name else weight.shape).contiguous().numpy()
             if weight.ndim == 1 or "gate_inp" in target:
-                out.add_tensor(target, rows + np.float32("gemma" in architecture))
+                out.add_tensor(target, rows + np.float32(architecture in ("gemma2", "gemma3")))
                 continue
             own = gguf.GGMLQuantizationType[values if values and "attn_v" in target else kind]
             out.add_tensor(target, encoded := _encode(rows.copy(), own, chance), raw_dtype=own)

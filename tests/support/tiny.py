@@ -64,6 +64,19 @@ VARIANTS = {
             },
         },
     ),
+    "ministral3": (
+        "ministral3",
+        {
+            "pad_token_id": 0,
+            "rope_parameters": YARN
+            | {"original_max_position_embeddings": 128, "factor": 16.0, "llama_4_scaling_beta": 0.3}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+    "granite": (
+        "granite",
+        {"attention_multiplier": 0.2, "embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 1.25},
+    ),
     "smollm3": ("smollm3", {"pad_token_id": 0, "no_rope_layer_interval": 2}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 6, "norm_topk_prob": True, "mlp_only_layers": [1]}),

@@ -1,12 +1,15 @@
 """Gemma 4's text model: head widths that differ by layer, shared KV, per-layer inputs, and experts beside the MLP."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import gelu
 
+from blender.kernels.blocks import Matrix, columns_of, widen
 from blender.kernels.interface import Embedding, Linear, Norm, Projection
+from blender.models.assembler import Matrices
 from blender.models.families.gemma import Gemma3
 from blender.models.layers import Batch, DecoderLayer, Experts, FeedForward, Residual
 from blender.specs import CacheSpec
@@ -60,7 +63,8 @@ class DenseAndExperts:
 class Gemma4(Gemma3):
     model_types = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
     rope_types = (*Gemma3.rope_types, "proportional")
-    unquantized = ("router.proj.weight", "embed_tokens_per_layer.weight", "per_layer_model_projection.weight")
+    unquantized = ("router.proj.weight", "per_layer_model_projection.weight")
+    tables = ("embed_tokens_per_layer.weight",)
 
     @classmethod
     def unsupported(cls, config: Any) -> list[str]:
@@ -85,9 +89,15 @@ class Gemma4(Gemma3):
         return replace(spec, source=max(layer for layer, kind in enumerate(kinds) if kind == attention.layer_type))
 
     @classmethod
-    def stock_inputs(cls, decoder: Any, tokens: Tensor) -> dict[str, Tensor]:
-        has_any = hasattr(decoder, "embed_tokens_per_layer")
-        return {"per_layer_inputs": decoder.get_per_layer_inputs(tokens)} if has_any else {}
+    def stock_inputs(cls, weights: Matrices, tokens: Tensor) -> dict[str, Tensor]:
+        if (table := getattr(decoder := weights.source.get_decoder(), "embed_tokens_per_layer", None)) is None:
+            return {}
+        rows = widen(weights.matrix(table.weight)[tokens[0]]).to(table.weight.dtype) * table.scalar_embed_scale
+        return {"per_layer_inputs": rows.view(*tokens.shape, decoder.config.num_hidden_layers, -1)}
+
+    @cached_property
+    def _per_layer_table(self) -> Matrix:
+        return self.weights.matrix(self.decoder.embed_tokens_per_layer.weight)
 
     @property
     def logit_cap(self) -> float | None:
@@ -108,7 +118,7 @@ class Gemma4(Gemma3):
             self.embedding,
             self.kernels.linear(Projection(decoder.per_layer_model_projection.weight[own].clone())),
             self.norm(decoder.per_layer_projection_norm),
-            self.kernels.embedding(decoder.embed_tokens_per_layer.weight[:, own]),
+            self.kernels.embedding(columns_of(self._per_layer_table, own)),
             self.linear(layer.per_layer_input_gate),
             Residual(self.linear(layer.per_layer_projection), self.norm(layer.post_per_layer_input_norm)),
         )

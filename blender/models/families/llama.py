@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from blender.kernels.interface import Linear, Norm, Rotation, Scoring
-from blender.models.assembler import GATES, Assembler, activation_of
+from blender.models.assembler import GATES, Assembler, Matrices, activation_of
 from blender.models.layers import Attention, DecoderLayer, Dense, FeedForward, GroupedAttention, Mixture, Residual
 from blender.models.model import Geometry
 from blender.specs import CacheSpec
@@ -21,6 +21,8 @@ class Llama(Assembler):
     rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
     unquantized: tuple[str, ...] = ("mlp.gate.weight",)
     """How the names of the matrices end that are used as they are, such as a router."""
+    tables: tuple[str, ...] = ()
+    """The same for those that keep the form that they come in."""
 
     @classmethod
     def unsupported(cls, config: Any) -> list[str]:
@@ -64,7 +66,7 @@ class Llama(Assembler):
         return Scoring(attention.scaling, attention.head_dim)
 
     @classmethod
-    def stock_inputs(cls, decoder: Any, tokens: Tensor) -> dict[str, Tensor]:
+    def stock_inputs(cls, weights: Matrices, tokens: Tensor) -> dict[str, Tensor]:
         """What transformers' decoder needs for these tokens beside their embeddings, in the self-check."""
         return {}
 
@@ -72,6 +74,10 @@ class Llama(Assembler):
     def stock_kv(cls, config: Any, keys: Tensor, values: Tensor) -> Tensor:
         """A layer of transformers' cache as the pool has it: [planes, kv_heads, tokens, width]."""
         return torch.cat([keys, values])
+
+    @property
+    def embedding_scale(self) -> float:
+        return float(getattr(self.decoder.embed_tokens, "scalar_embed_scale", 1))
 
     @property
     def logit_cap(self) -> float | None:

@@ -47,7 +47,7 @@ class LocalTarget:
     ) -> None:
         self._cap, self._embedding_model = cap, embedding_model
         self._catalog, self._settings, self._committer = catalog, settings, Committer(self, catalog)
-        self._checkpoint = Checkpoint.load(settings.model, settings.quantization)
+        self._checkpoint = Checkpoint.load(settings.model, settings.quantization, settings.chat_template)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
         self._profile = self._checkpoint.profile(settings.profile, tuned=catalog.profiles.get(self._checkpoint.origin))
         recipe, kv_dtype = (

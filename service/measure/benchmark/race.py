@@ -43,8 +43,8 @@ def benchmark(settings: BenchSettings) -> Json:
     with ExitStack() as stack:
         peers = [stack.enter_context(closing(Client(url, settings.peer_api_key))) for url in settings.peer_urls]
         others = [contenders.peer(client) for client in peers]
-        max_model_len = read_config(name).max_position_embeddings
-        builder = PromptBuilder(Tokenizer(name), max_model_len)
+        max_model_len = read_config(name).get_text_config().max_position_embeddings
+        builder = PromptBuilder(Tokenizer(name, None, settings.model.chat_template), max_model_len)
         races = [make_rounds(questions, tokens, settings.repeats + 1, builder) for tokens in sorted(settings.tokens)]
         sizes = [round(statistics.mean(len(question.prompt(builder).tokens) for question in race)) for race in races]
 

@@ -29,7 +29,7 @@ def calibrate(
     if out:
         make_folder(out.parent)
     settings = study.model
-    checkpoint = Checkpoint.load(settings.model, settings.quantization)
+    checkpoint = Checkpoint.load(settings.model, settings.quantization, settings.chat_template)
     # A whole calibration does not read the user's profile, which it may be there to replace.
     profile = checkpoint.profile(settings.profile, own=ratios_only)
     model, profile = build_model(checkpoint, settings, profile, try_int8=not ratios_only)

@@ -47,7 +47,7 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     study = settings.study
     sets = {str(path): read_questions(path, study.skip, study.limit, study.source) for path in study.files}
     make_folder(settings.out)
-    checkpoint = Checkpoint.load(study.model.model, study.model.quantization)
+    checkpoint = Checkpoint.load(study.model.model, study.model.quantization, study.model.chat_template)
     tuned = Profiles(study.source.folder).get(checkpoint.origin) if study.source else None
     model, profile = build_model(checkpoint, study.model, checkpoint.profile(study.model.profile, tuned=tuned))
     laboratory = Laboratory.load(study, checkpoint, model, timed=True)
