@@ -6,7 +6,13 @@ from blender.gguf.file import GgufFile
 
 _MODEL_TYPES = {
     **{name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "smollm3", "granite")},
-    **{"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "mistral"},
+    **{
+        "qwen3moe": "qwen3_moe",
+        "gemma3": "gemma3_text",
+        "gemma4": "gemma4_text",
+        "mistral3": "mistral",
+        "gpt-oss": "gpt_oss",
+    },
 }
 _FIELDS = {
     "num_hidden_layers": "block_count",
@@ -78,6 +84,12 @@ def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str,
         config["num_experts_per_tok"] = read("expert_used_count")
         if read.architecture == "llama":
             config |= {"model_type": "mixtral", "num_local_experts": experts}
+        elif read.architecture == "gpt-oss":
+            config |= {"num_local_experts": experts, "intermediate_size": read("expert_feed_forward_length")}
+            config |= {
+                "sliding_window": read("attention.sliding_window"),
+                "rope_parameters": rope | {"truncate": False},
+            }
         else:
             size = read("expert_feed_forward_length")
             config |= {"num_experts": experts, "moe_intermediate_size": size, "norm_topk_prob": True}

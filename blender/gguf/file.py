@@ -12,12 +12,27 @@ from blender.forms import Form
 from blender.gguf.hub_files import download, is_on_hub, parts_of
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+QUANTIZED_TYPES = (
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+)
 HELD_AS = {
     "Q2_K": Form(6, minimums=True, nested=True),
     "Q3_K": Form(6, nested=True),
     "IQ4_NL": Form(8),
     "IQ4_XS": Form(8, nested=True),
+    "MXFP4": Form(5),
 }
 """The types that the kernels have no form for, each with the smallest that holds it exactly."""
 _MAGIC = b"GGUF"

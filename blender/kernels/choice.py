@@ -33,7 +33,7 @@ def choose_kernels(
     if device.type != "cpu":
         native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = dtype or (torch.bfloat16 if native_bfloat16 else torch.float16)
-        if compiled and device.type == "cuda":
+        if compiled and device.type == "cuda" and not any(scoring.sinks for _, scoring in kinds):
             from blender.kernels.gpu.checking import checked_kernels
 
             if device.index is not None:

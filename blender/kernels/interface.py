@@ -7,6 +7,7 @@ MLA, a value is the start of its key. A *table* lists a sequence's blocks in the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -75,6 +76,12 @@ class Scoring:
     scale: float
     value_width: int
     cap: float | None = None
+    sinks: tuple[float, ...] = ()
+    """For each head, the score of a further key whose value is 0."""
+
+    @cached_property
+    def sink_scores(self) -> Tensor | None:
+        return torch.tensor(self.sinks) if self.sinks else None
 
 
 @dataclass(frozen=True)

@@ -181,7 +181,7 @@ def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring, 
     # The heads of a group go in as further rows, so that K and V are not repeated.
     grouped = queries.reshape(len(keys), -1, width)
     mask = None if mask is None else mask.repeat(1, heads // len(keys), 1)
-    if peaks is None and not scoring.cap:
+    if peaks is None and not (scoring.cap or scoring.sinks):
         given = None if mask is None else mask[None]
         attended = functional.scaled_dot_product_attention(
             grouped[None], keys[None], values[None], given, scale=scoring.scale
@@ -191,6 +191,9 @@ def _attend(queries: Tensor, kv: Tensor, mask: Tensor | None, scoring: Scoring, 
         if scoring.cap:
             scores = scoring.cap * (scores / scoring.cap).tanh()
         weights = (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1)
+        if scoring.sink_scores is not None:
+            sinks = scoring.sink_scores.to(scores.device).repeat_interleave(rows).view(len(keys), -1, 1)
+            weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
         attended = weights.to(values.dtype) @ values
         if peaks is not None:
             peaks.copy_(peaks.maximum(weights.amax(1)))

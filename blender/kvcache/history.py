@@ -37,7 +37,7 @@ def repeats(prompt: Prompt, known: int, parent: Parent) -> Iterator[Repeat]:
     """
     tokens, free = np.array(prompt.tokens), np.zeros(len(prompt.tokens), dtype=bool)
     free[known : max(0, len(tokens) - prompt.header - _ENDING)] = True
-    targets = np.arange(max(known, parent.positions.start), min(parent.positions.stop, prompt.tail_start))
+    targets = np.arange(max(known, parent.positions.start), min(parent.positions.stop, len(tokens) - 1))
     if len(targets):
         order, free[targets] = np.arange(len(targets)), False
         due = (order < _SEAM) | (order * _MOST_MOVES // len(targets) == parent.turn.moves % _MOST_MOVES)

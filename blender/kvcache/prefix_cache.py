@@ -158,8 +158,16 @@ class PrefixCache:
     ) -> None:
         """`answer` has the tokens that decoding has put in the cache."""
         self.keep(prompt.scope, (*prompt.tokens, *answer), cache, provenance, settings)
-        if self._most_blocks:
-            self._turns.add(prompt, settings, answer, provenance.moved_from)
+        parent = self._turns.add(prompt, settings, answer, provenance.moved_from) if self._most_blocks else None
+        if parent and parent.turn.key == provenance.moved_from:
+            self._drop_superseded(parent.turn)
+
+    def _drop_superseded(self, turn: Turn) -> None:
+        """The copy of the history that it was moved from. Else each move would leave one, and crowd out other users."""
+        if (earlier := turn.earlier and turn.earlier()) and earlier.moved_from:
+            lineage = lineage_of(earlier.settings, earlier.moved_from)
+            path, _ = self._tree.match(earlier.scope, tuple(earlier.tokens.tolist()), lineage)
+            self._tree.drop_approximate(path[blocks_for(turn.shared_from) :])
 
     def forget(self, tenant: str) -> None:
         self._tree.forget(tenant)

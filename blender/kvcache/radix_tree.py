@@ -132,6 +132,11 @@ class RadixTree:
         for entry in reversed(path):
             self._by_use.move_to_end(entry)
 
+    def drop_approximate(self, path: Sequence[Entry]) -> None:
+        for entry in reversed(path):
+            if not self.is_exact(entry):
+                self._drop(entry)
+
     def shrink(self, blocks: int) -> None:
         while np.count_nonzero(self._pool.in_cache) > blocks:
             self._drop(next(iter(self._by_use)))

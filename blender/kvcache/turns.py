@@ -51,6 +51,8 @@ class Turn:
     """How often its conversation's history has moved."""
     earlier: "weakref.ref[Turn] | None"
     """The last turn of its conversation that has text which this one lacks."""
+    shared_from: int
+    """Where in that turn the history begins that this one has too."""
 
     def and_earlier(self) -> Iterator["Turn"]:
         turn: Turn | None = self
@@ -73,13 +75,19 @@ class Turns:
         self._turns: deque[Turn] = deque()
         self._tokens = 0
 
-    def add(self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], moved_from: bytes | None) -> None:
+    def add(
+        self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], moved_from: bytes | None
+    ) -> Parent | None:
+        """Returns the turn that it continues."""
         tokens, asked = np.array((*prompt.tokens, *answer), dtype=np.int32), len(prompt.tokens)
-        messages, key, moves, earlier = asked - prompt.header, hashlib.sha256(tokens[:asked].data), 0, None
+        messages, key = asked - prompt.header, hashlib.sha256(tokens[:asked].data)
+        moves, earlier, shared_from = 0, None, 0
         if parent := self.parent(prompt):
             key.update(parent.turn.key)
             moves = parent.turn.moves + (moved_from == parent.turn.key)
-            earlier = weakref.ref(parent.turn) if parent.shift or parent.positions.start else parent.turn.earlier
+            earlier, shared_from = parent.turn.earlier, parent.turn.shared_from
+            if parent.shift or parent.positions.start:
+                earlier, shared_from = weakref.ref(parent.turn), parent.positions.start - parent.shift
         # Clients strip an answer's last white space, and templates may rewrite it. Then the exchange before it counts.
         runs = [(min(asked, len(tokens) - 1 - _GRAM), len(tokens) - 1)] if answer else []
         runs += [(min(prompt.answered, messages - _PROOF), messages)] if prompt.answered else []
@@ -89,11 +97,12 @@ class Turns:
             if start >= 0
         )
         numbering = np.array(prompt.numbering, dtype=np.int32)
-        own = (tokens, numbering, asked, messages, endings, key.digest(), moved_from, moves, earlier)
+        own = (tokens, numbering, asked, messages, endings, key.digest(), moved_from, moves, earlier, shared_from)
         self._turns.appendleft(Turn(prompt.scope, settings, *own))
         self._tokens += len(tokens)
         while len(self._turns) > _MOST_TURNS or self._tokens > _MOST_TOKENS:
             self._tokens -= len(self._turns.pop().tokens)
+        return parent
 
     def continued(self, prompt: Prompt, settings: BlendSettings) -> int:
         """The length of the longest earlier prompt with these settings whose messages open this one, or 0."""

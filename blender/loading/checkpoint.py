@@ -10,6 +10,7 @@ from blender.gguf.file import is_gguf, open_gguf
 from blender.kernels.choice import choose_kernels
 from blender.loading import source
 from blender.loading.gguf_weights import GgufWeights
+from blender.loading.mxfp4 import Mxfp4Weights
 from blender.loading.self_check import check_against_source, source_kv
 from blender.loading.weights import Weights
 from blender.models.model import Model
@@ -41,7 +42,10 @@ class Checkpoint:
         if file:
             in_file = GgufWeights(file, config, tokenizer.vocabulary(), quantization)
             return cls(name, tokenizer, in_file, in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start))
-        weights = Weights(source.read_weights(name, config), quantization)
+        if source.is_mxfp4(config):
+            weights: Weights = Mxfp4Weights(name, config, quantization)
+        else:
+            weights = Weights(source.read_weights(name, config), quantization)
         return cls(name, tokenizer, weights, source.fingerprint(name, weights, tokenizer.vocabulary()))
 
     def shorten(self, tokens: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from blender.forms import Form
 from blender.gguf.file import HELD_AS
 from blender.kernels.blocks import Blocks, Matrix, in_runs
+from blender.loading.mxfp4 import levels_and_units
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _IQ4_LEVELS = (torch.tensor(IQ4_NL.kvalues) + 128).to(torch.uint8)
@@ -95,6 +96,10 @@ def _iq4_xs(raw: Tensor) -> Parts:
     return HELD_AS["IQ4_XS"], _IQ4_LEVELS[_fields(raw[:, 8:], 4, 16).int()], _halves(raw[:, :2]), factors - 32
 
 
+def _mxfp4(raw: Tensor) -> Parts:
+    return HELD_AS["MXFP4"], *levels_and_units(_fields(raw[:, 1:], 4, 16), raw[:, :1]), None
+
+
 _UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
     "Q8_0": _q8_0,
     **{f"Q{bits}_{added}": partial(_flat, Form(bits, bool(added))) for bits in (4, 5) for added in (0, 1)},
@@ -104,4 +109,5 @@ _UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
     "Q6_K": _q6_k,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
 }

@@ -20,6 +20,9 @@ from blender.settings import Quantization
 _IN_A_LAYER = {
     "mlp.experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
     "mlp.experts.down_proj": ("ffn_down_exps.weight",),
+    "mlp.experts.gate_up_proj_bias": ("ffn_gate_exps.bias", "ffn_up_exps.bias"),
+    "mlp.experts.down_proj_bias": ("ffn_down_exps.bias",),
+    "self_attn.sinks": ("attn_sinks.weight",),
     "mlp.gate.weight": ("ffn_gate_inp.weight",),
     "experts.gate_up_proj": ("ffn_gate_up_exps.weight",),
     "experts.down_proj": ("ffn_down_exps.weight",),
@@ -35,7 +38,7 @@ _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
 # A file names one end token, where the model's generation config may have had several.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<end_of_turn>", "<turn|>", "<|tool_response>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 
 
@@ -65,24 +68,24 @@ class GgufWeights(Weights):
         mark = b"unusual" * (has_unusual_start or has_unusual_attention(self._file))
         return hashlib.sha256(digest + mark).hexdigest()
 
-    def _named(self) -> list[tuple[str, Tensor]]:
-        saved = self.source.state_dict().keys()
-        return [*self.source.named_parameters(), *(item for item in self.source.named_buffers() if item[0] in saved)]
-
     def _match(self) -> dict[str, list[gguf.ReaderTensor]]:
         """A tensor that is left over would be a feature that the runner ignores."""
         file, found = self._file, {}
         (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
         names = gguf.get_tensor_name_map(architecture, self.source.config.num_hidden_layers)
-        for name, weight in self._named():
+        for name, weight in self.named():
             *_, layer, within = name.split(".", 3)
             own = [f"blk.{layer}.{part}" for part in _IN_A_LAYER.get(within, ())]
             own = own or [names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+            if self._architecture == "gpt-oss":
+                own = [one.replace("ffn_norm", "post_attention_norm") for one in own]
             if missing := [one for one in own if one not in file.tensors]:
                 raise file.refusal(f"it has no tensor {missing[0]}")
             found[name] = [file.tensors[one] for one in own]
+            inputs = weight.shape[1] if name.endswith(self.family.transposed) else weight.shape[-1]
             for tensor in found[name]:
-                if weight.numel() != len(own) * tensor.n_elements or weight.shape[-1] != tensor.shape[0]:
+                is_as_wide = inputs == tensor.shape[0] * (len(own) if name.endswith("bias") else 1)
+                if weight.numel() != len(own) * tensor.n_elements or not is_as_wide:
                     raise file.refusal(f"its tensor {tensor.name} has another shape than its metadata says")
         used = {tensor.name for own in found.values() for tensor in own}
         if others := [name for name in file.tensors if name not in used and not name.startswith("rope_")]:
@@ -92,7 +95,7 @@ class GgufWeights(Weights):
     def _fill(self) -> None:
         """All that is no matrix goes into the source."""
         decoder, small = self.source.get_decoder(), {}
-        for name, weight in self._named():
+        for name, weight in self.named():
             if not self.is_matrix(name, weight):
                 small[name] = widen(self._read(name, weight, None)).float()
                 if self._architecture in ("gemma2", "gemma3") and "norm" in name:
@@ -104,6 +107,10 @@ class GgufWeights(Weights):
 
     def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
         parts = [unpack(tensor, expert) for tensor in self._tensors[name]]
+        if name.endswith("gate_up_proj_bias"):
+            return torch.stack([widen(part) for part in parts], dim=-1).flatten(1)
+        if self._architecture == "gpt-oss" and len(parts) > 1:  # its gate and up rows alternate
+            return stack(parts)[torch.arange(2 * len(parts[0])).view(2, -1).T.flatten()]
         found = stack(parts) if len(parts) > 1 else parts[0]
         if self._architecture in _PAIRS_NEIGHBOURS and name.split(".")[-2] in ("q_proj", "k_proj"):
             return found[
@@ -116,9 +123,10 @@ class GgufWeights(Weights):
     def _generation(self, vocabulary: dict[str, int]) -> Any:
         values = self._file.values
         ends = [values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        usual = [end for end in _ENDS if end != "<|end|>" or "<|return|>" not in vocabulary]  # gpt-oss goes on after it
         stated = {name: values.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         return transformers.GenerationConfig(
-            eos_token_id=[token for token in (*ends, *map(vocabulary.get, _ENDS)) if token is not None],
+            eos_token_id=[token for token in (*ends, *map(vocabulary.get, usual)) if token is not None],
             do_sample=True,
             **{name: round(value, 6) for name, value in stated.items() if value is not None},
         )

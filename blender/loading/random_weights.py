@@ -26,7 +26,7 @@ def random_checkpoint(
     config.max_position_embeddings = max(config.max_position_embeddings, max_model_len or 0)
     torch.manual_seed(0)
     with choose_device(device):
-        source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     fingerprint = hashlib.sha256(f"random {config.to_json_string()}".encode()).hexdigest()
     return Checkpoint(name, _byte_tokenizer(), Weights(source.requires_grad_(False).eval(), quantization), fingerprint)
 

@@ -47,7 +47,14 @@ def _supported(name: str, config: Any) -> Any:
     return config
 
 
+def is_mxfp4(config: Any) -> bool:
+    scheme = getattr(config, "quantization_config", None)
+    return config.model_type == "gpt_oss" and isinstance(scheme, dict) and scheme.get("quant_method") == "mxfp4"
+
+
 def refuse_quantized(name: str, config: Any) -> None:
+    if is_mxfp4(config):
+        return
     if scheme := getattr(config, "quantization_config", None) or getattr(config, "quantization", None):
         method = str(scheme.get("quant_method", "quantised")) if isinstance(scheme, dict) else "quantised"
         raise ModelError(
@@ -74,9 +81,7 @@ def fingerprint(name: str, weights: Weights, vocabulary: dict[str, int]) -> str:
     """Identifies the weights, config and vocabulary, wherever they are kept and whatever they are called."""
     config = {k: v for k, v in _config_file(name).items() if not k.startswith("_") and k != "transformers_version"}
     digest = hashlib.sha256(json.dumps([config, vocabulary], sort_keys=True).encode())
-    saved = (source := weights.source).state_dict().keys()
-    named = [*source.named_parameters(), *(item for item in source.named_buffers() if item[0] in saved)]
-    for _, weight in sorted(named, key=lambda item: item[0]):
+    for _, weight in sorted(weights.saved(), key=lambda item: item[0]):
         digest.update(xxhash.xxh3_128_digest(weight.reshape(-1).view(torch.uint8).numpy().data))
         weights.release()
     return digest.hexdigest()

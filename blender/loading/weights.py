@@ -33,8 +33,18 @@ class Weights:
     def is_matrix(self, name: str, weight: Tensor) -> bool:
         return weight.ndim > 1 and not name.endswith(self.family.unquantized)
 
+    def named(self) -> list[tuple[str, Tensor]]:
+        """The source's parameters, and those of its buffers that a checkpoint has."""
+        saved = self.source.state_dict().keys()
+        return [*self.source.named_parameters(), *(item for item in self.source.named_buffers() if item[0] in saved)]
+
+    def saved(self) -> list[tuple[str, Tensor]]:
+        """What the checkpoint holds."""
+        return self.named()
+
     def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
-        return weight if expert is None else weight[expert]
+        found = weight if expert is None else weight[expert]
+        return found.mT.contiguous() if name.endswith(self.family.transposed) else found
 
     def matrix(self, weight: Tensor, expert: int | None = None) -> Matrix:
         """Of one of the source's parameters. It may be a view of the checkpoint, so whoever keeps it copies it."""
@@ -88,5 +98,7 @@ class Weights:
             return weight
         wide = torch.empty_like(weight, device="cpu" if weight.is_meta else None)
         for expert, rows in enumerate(wide) if weight.ndim == 3 else [(None, wide)]:
-            rows.copy_(widen(self.ahead(weight, expert)))
+            (rows.mT if self._names[id(weight)].endswith(self.family.transposed) else rows).copy_(
+                widen(self.ahead(weight, expert))
+            )
         return wide

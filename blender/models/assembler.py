@@ -72,25 +72,30 @@ class Assembler:
 
         return joined(runs[0], gate) if len(runs) == 1 else SideBySide(tuple(joined(run, None) for run in runs), gate)
 
+    def grouped(self, projections: Sequence[Projection]) -> GroupedLinear:
+        return self.kernels.grouped_linear(projections, int8=self._int8)
+
+    def router(self, module: Any) -> Any:
+        return copy.deepcopy(module).to(self.kernels.device, torch.float32)
+
     def experts(self, router: Any, source: Any) -> Experts:
         def grouped(weight: Tensor, gate: Gate | None) -> GroupedLinear:
             each = [Projection(self.weights.matrix(weight, expert), gate=gate) for expert in range(len(weight))]
-            return self.kernels.grouped_linear(each, int8=self._int8)
+            return self.grouped(each)
 
-        own = copy.deepcopy(router).to(self.kernels.device, torch.float32)
         gate_up, down = grouped(source.gate_up_proj, self._gate), grouped(source.down_proj, None)
-        return Experts(own, len(source.down_proj), gate_up, down)
+        return Experts(self.router(router), len(source.down_proj), gate_up, down)
 
     def rotary_tables(self, *kind: str, start: int = 0) -> Rotation:
         """They carry YaRN's scale. A stored key has never met them, so it is scaled once, where it is placed."""
         if kind not in self._rotations:
             positions = torch.arange(self._window, device=self.decoder.norm.weight.device)
-            parts = (self._turns(some[None], kind) for some in positions.split(_POSITIONS_AT_ONCE))
+            parts = (self.turns(some[None], kind) for some in positions.split(_POSITIONS_AT_ONCE))
             cos, sin = map(torch.cat, zip(*parts, strict=True))
             self._rotations[kind] = Rotation(cos, sin, start)
         return self._rotations[kind]
 
-    def _turns(self, positions: Tensor, kind: tuple[str, ...]) -> list[Tensor]:
+    def turns(self, positions: Tensor, kind: tuple[str, ...]) -> list[Tensor]:
         found = self.decoder.rotary_emb(positions.float(), positions, *kind)
         tables = (found.real, found.imag) if isinstance(found, Tensor) else (one.chunk(2, -1)[0] for one in found)
         return [table[0].contiguous().to(self.kernels.device) for table in tables]

@@ -129,9 +129,13 @@ class Experts:
         ascending, order = numbers.flatten().sort(stable=True)
         # Unlike a count, a search has a size that the host knows without asking the device.
         ends = torch.searchsorted(ascending, torch.arange(self.count, device=x.device), right=True, out_int32=True)
-        y = self.down(self.gate_up(x[order // numbers.shape[1]], ends, int8=int8), ends, int8=int8)
+        y = self.through(x[order // numbers.shape[1]], ascending, ends, int8)
         mixed: Tensor = (y[order.argsort()].unflatten(0, numbers.shape) * weights[:, :, None]).sum(1)
         return mixed
+
+    def through(self, x: Tensor, numbers: Tensor, ends: Tensor, int8: bool) -> Tensor:
+        """The rows are in the order of their experts' `numbers`: [rows]."""
+        return self.down(self.gate_up(x, ends, int8=int8), ends, int8=int8)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ FAMILIES: Mapping[str, Family] = {
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
     "ministral3": Family(_all_slide, (34, 4096, 32), {_HEADS: 8, "head_dim": 128}),
+    "gpt_oss": Family(_even_slide, (36, 2880, 64), {_HEADS: 8, _WINDOW: 128, "head_dim": 64}, _EITHER),
     "granite": Family(_always(FULL), (32, 4096, 32)),
     "mixtral": Family(_all_slide, (32, 4096, 32), {_HEADS: 8}),
     "qwen2": Family(_late_slide, (32, 4096, 32), _QWEN, _EITHER, switched=True),

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from blender.forms import Role, form_for
+from blender.gguf.file import HELD_AS
 from blender.settings import Quantization
 from blender.sizing import families
 from blender.sizing.config import Config
 
 _COUNTED = (
     *("llama", "mistral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-    *("gemma2", "gemma3", "granite", "phi3", "smollm3"),
+    *("gemma2", "gemma3", "gpt_oss", "granite", "phi3", "smollm3"),
 )
 _LATENT = ("deepseek_v2", "deepseek_v3")
 
@@ -32,8 +33,13 @@ def weight_bytes(config: Config, item_bytes: int, quantization: Quantization | N
         return outputs * inputs * item_bytes
 
     attention = list(_latent(config) if family in _LATENT else _grouped(config, fused=family == "phi3"))
-    within = (size(shape, layer) for layer in range(layers) for shape in (*attention, *_feed_forward(config, layer)))
-    return sum(size(shape, 0) for shape in ends) + sum(within)
+    within = sum(size(shape, layer) for layer in range(layers) for shape in attention)
+    is_mxfp4 = (scheme := config.section("quantization_config")) and scheme.values.get("quant_method") == "mxfp4"
+    for layer in range(layers):
+        for role, outputs, inputs in _feed_forward(config, layer):
+            held = outputs * HELD_AS["MXFP4"].row_bytes(inputs)
+            within += held if role and is_mxfp4 else size((role, outputs, inputs), layer)
+    return sum(size(shape, 0) for shape in ends) + within
 
 
 def _grouped(config: Config, *, fused: bool) -> Iterator[Shape]:

@@ -17,7 +17,7 @@ from blender.gguf.file import GgufFile, open_gguf
 from blender.hub import go_offline_if_unreachable
 from blender.tokenizer.detokenizer import Detokenizer
 from blender.tokenizer.gguf_tokenizer import read_tokenizer
-from blender.tokenizer.template_habits import CALL_TAGS, THINK_TAGS, call_form
+from blender.tokenizer.template_habits import CALL_TAGS, call_form, think_tags
 
 _PART_CHARACTERS, _OVERLAP = 1 << 18, 1024
 
@@ -56,8 +56,9 @@ class Tokenizer:
 
         added = definition["added_tokens"]
         self.added: dict[str, int] = {token["content"]: token["id"] for token in added}
-        self.may_think = self.has_thinking_switch or THINK_TAGS[1] in template or THINK_TAGS[1] in self.added
-        self._added, spoken = set(self.added.values()), (*CALL_TAGS, *THINK_TAGS)
+        self.think_tags = opening, closing, _ = think_tags(template)
+        self.may_think = self.has_thinking_switch or closing in template or closing in self.added
+        self._added, spoken = set(self.added.values()), (*CALL_TAGS, opening, closing)
         self._unspoken = {token["id"] for token in added if token["special"] and token["content"] not in spoken}
         for token in added:
             token["special"] |= bool(re.fullmatch(r"<.+>|\[.+\]", token["content"])) and token["content"] in template

@@ -13,25 +13,14 @@ from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
 from blender.tokenizer.template_habits import TAGS_OF
 from blender.tokenizer.tokenizer import Tokenizer
-from service.answers.reasoning import ReasoningParser, Thinking
+from service.answers.parsing import Parsing
 from service.answers.relay import End, Event, Relay
 from service.answers.text_stream import TextStream
-from service.answers.tool_calls import Calling, ToolCall, parser_for
+from service.answers.tool_calls import ToolCall
 from service.engine import EngineClient
 from service.errors import RequestError
 
 Finish = Literal["stop", "length", "tool_calls"]
-
-
-@dataclass(frozen=True)
-class Parsing:
-    """How an answer's text is read."""
-
-    calling: Calling | None = None
-    thinking: Thinking | None = None
-    """None leaves a thinking block in the text."""
-    continues: bool = False
-    """Whether the answer continues the prompt's text, and so keeps a leading space."""
 
 
 @dataclass(frozen=True)
@@ -150,20 +139,17 @@ class _Reader:
         self._tokenizer, self._ends, self._choice = tokenizer, query.rules.ends, choice
         before = query.prompts[choice // query.choices].tokens[-4:] if query.parsing.continues else ()
         calling = query.parsing.calling
-        tags = TAGS_OF[calling.form] if calling and calling.form != "bare" else ()
+        form = "harmony" if query.parsing.channels else calling.form if calling else "bare"
+        tags = () if form == "bare" else TAGS_OF[form]
         self._stream = TextStream(tokenizer, query.stops, before, tags, query.rules.min_tokens)
-        self._thoughts, self._parser = ReasoningParser(query.parsing.thinking), parser_for(calling) if calling else None
+        self._parser = query.parsing.parser(tokenizer.think_tags)
         self._one_call = bool(calling and not calling.parallel)
         self.tokens = self.reasoning_tokens = 0
 
     @property
-    def _calls(self) -> int:
-        return self._parser.count if self._parser else 0
-
-    @property
     def is_cut(self) -> bool:
         """By a stop string, or by the one call that is allowed."""
-        return bool(self._stream.stopped) or (self._one_call and self._calls > 0)
+        return bool(self._stream.stopped) or (self._one_call and self._parser.count > 0)
 
     def read(self, event: Event) -> list[Delta]:
         if isinstance(event, End):
@@ -171,7 +157,7 @@ class _Reader:
             reason = "stop" if was_cut or self._stream.stopped else event.reason
             finish = Delta(
                 self._choice,
-                finish="tool_calls" if reason == "stop" and self._calls else reason,
+                finish="tool_calls" if reason == "stop" and self._parser.count else reason,
                 stop=self._stream.stopped,
             )
             return [finish] if last.is_empty else [last, finish]
@@ -180,11 +166,10 @@ class _Reader:
         self.tokens += 1
         if event.token in self._ends:
             return []
-        was_thinking, delta = self._thoughts.is_inside, self._delta(self._stream.add(event.token))
-        self.reasoning_tokens += was_thinking or self._thoughts.is_inside
+        was_thinking, delta = self._parser.is_inside, self._delta(self._stream.add(event.token))
+        self.reasoning_tokens += was_thinking or self._parser.is_inside
         return [replace(delta, log_probs=[(self._tokenizer.spelling(token), own) for token, own in event.log_probs])]
 
     def _delta(self, text: str, *, final: bool = False) -> Delta:
-        reasoning, text = self._thoughts.add(text, final=final)
-        text, calls = self._parser.add(text, final=final) if self._parser else (text, [])
+        reasoning, text, calls = self._parser.add(text, final=final)
         return Delta(self._choice, text, calls, reasoning=reasoning)

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from blender.engine.restrictions import RulesCompiler
-from blender.tokenizer.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, THINK_TAGS
+from blender.tokenizer.template_habits import (
+    CALL_TAGS,
+    GEMMA_TAGS,
+    HARMONY_TAGS,
+    MISTRAL_TAGS,
+    PYTHON_TAG,
+    THINK_TAGS,
+    ThinkTags,
+)
 from service.answers.reasoning import Thinking
 from service.answers.schemas import Schema, SchemaRewriter
 from service.answers.tool_calls import Calling
@@ -43,13 +51,28 @@ class GrammarWriter:
         self._warnings = warnings
         self._compiler, self._rules, self._parts = rules_compiler, list[str](), list[Format]()
 
-    def finish(self, body: str, thinking: Thinking | None) -> str:
+    def finish(self, body: str, thinking: Thinking | None, tags: ThinkTags = THINK_TAGS) -> str:
         """`body` is an expression from the other methods."""
         if thinking:
-            thought = self._through(THINK_TAGS[1]) + r" /\n{1,2}/?"
-            body = f"{thought} ({body})" if thinking == "begun" else f"({self._tag(THINK_TAGS[0])} {thought})? ({body})"
+            thought = self._through(tags.closing) + r" /\n{1,2}/?"
+            opening = f"{self._tag(tags.opening)} {quoted(tags.label) if tags.label else ''}"
+            body = f"{thought} ({body})" if thinking == "begun" else f"({opening} {thought})? ({body})"
         main = {"name": "main", "lark_grammar": "\n".join([_OPTIONS, f"start: {body}", *self._rules])}
         return json.dumps({"grammars": [main, *self._parts]})
+
+    def channels(self, functions: Sequence[Function], *, text: str | None) -> str:
+        """gpt-oss's answer: its thinking, and then a call of one of the functions, or else the expression `text`."""
+        start, channel, constrain, message = map(self._tag, HARMONY_TAGS[:4])
+        endings = [
+            f'{quoted(f"commentary to=functions.{one.name} ")} {constrain} "json" {message} {self._arguments(one)}'
+            for one in functions
+        ]
+        endings += [f'"final" {message} {text}'] if text else []
+        thought = f'"analysis" {message} {self._through(HARMONY_TAGS[4])} {start} "assistant" {channel}'
+        return f"{channel} ({thought})? ({' | '.join(endings)})"
+
+    def any_text(self) -> str:
+        return self._without(HARMONY_TAGS[4])
 
     def format(self, part: Format) -> str:
         if "json_schema" in part:
@@ -90,12 +113,16 @@ class GrammarWriter:
             named = self._rule(f"({self._tag(identity)} /[a-zA-Z0-9]{{9}}/)? {self._tag(arguments)}")
             one = self._rule(" | ".join(f"{quoted(f.name)} {named} {self._arguments(f)}" for f in functions))
             return opening, f"{one} ({self._tag(opening)} {one})*" if calling.parallel else one
+        if calling.form == "gemma":
+            named = " | ".join(f"{quoted(f'call:{one.name}')} {self._arguments(one)}" for one in functions)
+            rest = f"{self._rule(named)} {self._tag(GEMMA_TAGS[1])}"
+            return GEMMA_TAGS[0], f"{rest} ({self._tag(GEMMA_TAGS[0])} {rest})*" if calling.parallel else rest
         key = "parameters" if calling.form == "llama" else "arguments"
         # The lexer never backs up, so a call is cut where a format's JSON would be, or it would hide that JSON's start.
         lexemes = (("{", '"name"', ": ", quoted(one.name), ", ", quoted(key), ": ") for one in functions)
         starts = (" ".join(map(quoted, own)) for own in lexemes)
         one = self._rule(" | ".join(f'{at} {self._arguments(f)} "}}"' for at, f in zip(starts, functions, strict=True)))
-        if calling.form == "hermes":
+        if calling.form in ("hermes", "qwen-xml"):
             opening, rest = CALL_TAGS[0], f'"\\n" {one} "\\n" {self._tag(CALL_TAGS[1])}'
             return opening, f'{rest} ("\\n" {self._tag(opening)} {rest})*' if calling.parallel else rest
         if calling.form == "mistral-list":

@@ -2,9 +2,7 @@
 
 from typing import Literal
 
-from blender.tokenizer.template_habits import THINK_TAGS
-
-_OPEN, _CLOSE = THINK_TAGS
+from blender.tokenizer.template_habits import THINK_TAGS, ThinkTags
 
 Thinking = Literal["possible", "begun"]
 """Whether the answer may open a block, or its prompt has opened one."""
@@ -18,7 +16,8 @@ def unfinished_tag(text: str, tag: str) -> int:
 class ReasoningParser:
     """The white space around the block's text is dropped."""
 
-    def __init__(self, thinking: Thinking | None) -> None:
+    def __init__(self, thinking: Thinking | None, tags: ThinkTags = THINK_TAGS) -> None:
+        self._opening, self._closing = tags.opening + tags.label, tags.closing
         self._state: Thinking | None = thinking
         self._held, self._trimming = "", thinking == "begun"
 
@@ -30,18 +29,18 @@ class ReasoningParser:
         """The reasoning and the answer's own text that are safe to send."""
         text, self._held, reasoning = self._held + text, "", ""
         if self._state == "possible":
-            if text.lstrip().startswith(_OPEN):
-                text, self._state, self._trimming = text.lstrip().removeprefix(_OPEN), "begun", True
-            elif _OPEN.startswith(text.lstrip()) and not final:
+            if text.lstrip().startswith(self._opening):
+                text, self._state, self._trimming = text.lstrip().removeprefix(self._opening), "begun", True
+            elif self._opening.startswith(text.lstrip()) and not final:
                 text, self._held = "", text
             else:
                 self._state = None
         if self._state == "begun":
-            reasoning, closed, text = self._trimmed(text).partition(_CLOSE)
+            reasoning, closed, text = self._trimmed(text).partition(self._closing)
             if closed or final:
                 reasoning, self._state, self._trimming = reasoning.rstrip(), None, True
             else:
-                safe = reasoning[: unfinished_tag(reasoning, _CLOSE)].rstrip()
+                safe = reasoning[: unfinished_tag(reasoning, self._closing)].rstrip()
                 reasoning, self._held = safe, reasoning[len(safe) :]
         return reasoning, self._trimmed(text)
 

@@ -4,17 +4,19 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Protocol
 
-from blender.tokenizer.template_habits import CALL_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
+from blender.tokenizer.template_habits import CALL_TAGS, GEMMA_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
+from service.answers.call_syntax import read_gemma, read_qwen_xml
 from service.answers.reasoning import unfinished_tag
 
 MISTRAL_ID_LENGTH = 9
 """Its templates refuse any other id."""
 
-_OPEN, _CLOSE = CALL_TAGS
 _BARE_STARTS = ('{"name"', '{"type"', '{"parameters"')
 _MISTRAL_NAME = re.compile(r"(?s)\s*([^\[\s]+)(?:{}\w*)?{}\s*".format(*map(re.escape, MISTRAL_TAGS[1:])))
 
@@ -24,7 +26,8 @@ class Calling:
     """How an answer may call tools. The form `bare` is Llama's, for a model that has none of its own."""
 
     form: CallForm | Literal["bare"]
-    names: frozenset[str]
+    parameters: Mapping[str, Mapping[str, Any]]
+    """The schema of each function, by its name."""
     parallel: bool
 
 
@@ -45,20 +48,27 @@ class Parser(Protocol):
 
 
 def parser_for(calling: Calling) -> Parser:
-    return CallParser() if calling.form == "hermes" else ClosingCallParser(calling)
+    match calling.form:
+        case "hermes":
+            return CallParser()
+        case "qwen-xml":
+            return CallParser(CALL_TAGS, partial(read_qwen_xml, parameters=calling.parameters))
+        case "gemma":
+            return CallParser(GEMMA_TAGS, read_gemma)
+    return ClosingCallParser(calling)
 
 
 class CallParser:
-    """For JSON between tags, as Hermes and Qwen write it."""
+    """For calls between tags. `read` takes those that are not JSON."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, tags: Sequence[str] = CALL_TAGS, read: Callable[[str], Any] | None = None) -> None:
+        self.count, (self._opening, self._closing, *_), self._read = 0, tags, read
         self._held = ""
 
     def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCall]]:
         self._held += text
         spoken, calls = "", []
-        while (start := self._held.find(_OPEN)) >= 0 and (taken := self._take(self._held[start:], final)):
+        while (start := self._held.find(self._opening)) >= 0 and (taken := self._take(self._held[start:], final)):
             call, rest = taken
             spoken += self._held[:start].rstrip() if call else self._held[: len(self._held) - len(rest)]
             calls += [call] if call else []
@@ -67,14 +77,14 @@ class CallParser:
             rest, self._held = self._held, ""
             return spoken + (rest if rest.strip() or not self.count else ""), calls
         if start < 0:
-            start = unfinished_tag(self._held, _OPEN)
+            start = unfinished_tag(self._held, self._opening)
         safe = self._held[:start].rstrip()
         self._held = self._held[len(safe) :]
         return spoken + safe, calls
 
     def _take(self, text: str, final: bool) -> tuple[ToolCall | None, str] | None:
         """The call that the text starts with, unless it is malformed, and what follows. None if more must come."""
-        body = text.removeprefix(_OPEN).lstrip()
+        body = text.removeprefix(self._opening).lstrip()
         try:
             parsed, end = json.JSONDecoder().raw_decode(body)
         except json.JSONDecodeError as error:
@@ -83,10 +93,13 @@ class CallParser:
             parsed, end = None, error.pos
         except (ValueError, RecursionError):
             parsed, end = None, 0
-        extra, closed, rest = body[end:].partition(_CLOSE)
+        extra, closed, rest = body[end:].partition(self._closing)
         if not closed and not final:  # at the end, a model may have stopped short of the tag
             return None
-        call = None if extra.strip() else _as_call(self.count, parsed)
+        if self._read and not end:
+            with suppress(ValueError, RecursionError):
+                parsed, extra = self._read(extra), ""
+        call = None if extra.strip() else as_call(self.count, parsed)
         self.count += bool(call)
         return call, rest
 
@@ -109,9 +122,9 @@ class ClosingCallParser:
             found = list(self._mistral(text[start:]) if self._is_mistral else self._bare(text[start:]))
         except (ValueError, RecursionError):
             return text, []
-        calls = [call for index, one in enumerate(found) if (call := _as_call(index, one, short_id=self._is_mistral))]
+        calls = [call for index, one in enumerate(found) if (call := as_call(index, one, short_id=self._is_mistral))]
         # Without a tag, only a tool's name tells a call from an answer in JSON.
-        if not calls or len(calls) < len(found) or not (self._is_mistral or calls[0].name in self._calling.names):
+        if not calls or len(calls) < len(found) or not (self._is_mistral or calls[0].name in self._calling.parameters):
             return text, []
         self.count = len(calls := calls if self._calling.parallel else calls[:1])
         return spoken, calls
@@ -150,7 +163,7 @@ def _next_json(text: str, at: int) -> tuple[Any, int]:
     return value, len(text) - len(text[end:].lstrip(f";{string.whitespace}"))
 
 
-def _as_call(index: int, parsed: Any, *, short_id: bool = False) -> ToolCall | None:
+def as_call(index: int, parsed: Any, *, short_id: bool = False) -> ToolCall | None:
     """Only what a client can send back in its next request."""
     try:
         name, arguments = parsed["name"], parsed.get("arguments") or {}

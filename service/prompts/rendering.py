@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from blender.tokenizer.template_habits import THINK_TAGS
+from blender.tokenizer.template_habits import ThinkTags
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError
 from service.prompts.messages import Message, Run
@@ -46,10 +46,12 @@ def render(
 
     marked, indents, spoken = [], [], set[int]()
     for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
-        indents.append(indent := _lead(message.role, text))
+        indents.append(indent := _lead(message.role, text, tokenizer.think_tags))
         if text[indent:]:
             spoken.add(index)
-        content = guard(text[:indent], THINK_TAGS) + f"{secret}M{index};" * (index in spoken) + guard(text[indent:])
+        content = (
+            guard(text[:indent], tokenizer.think_tags) + f"{secret}M{index};" * (index in spoken) + guard(text[indent:])
+        )
         marked.append({**guard(message.extras), "role": message.role, "content": content})
     try:
         whole = keeping_all(lambda given: tokenizer.render(given, guard(tools), **guard(variables)), marked, lost_in)
@@ -69,16 +71,16 @@ def render(
     return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1] + indents[item[0]])), literals)
 
 
-def _lead(role: str, text: str) -> int:
+def _lead(role: str, text: str, tags: ThinkTags) -> int:
     """The length of what a template may cut off a text's start, so that its mark must come later.
 
     That is white space, an answer's thinking block, whose tags are the model's own, or SmolLM3's switch.
     """
     start = 0
-    if role == "assistant" and (end := text.rfind(THINK_TAGS[1])) >= 0:
-        start = end + len(THINK_TAGS[1])
-    elif role == "assistant" and text.lstrip().startswith(THINK_TAGS[0]):
-        start = text.index(THINK_TAGS[0]) + len(THINK_TAGS[0])
+    if role == "assistant" and (end := text.rfind(tags.closing)) >= 0:
+        start = end + len(tags.closing)
+    elif role == "assistant" and text.lstrip().startswith(tags.opening):
+        start = text.index(tags.opening) + len(tags.opening)
     elif role == "system" and (switch := re.match(r"\s*/(no_)?think(?!\S)", text)):
         start = switch.end()
     return len(text) - len(text[start:].lstrip())

@@ -42,6 +42,26 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[st
     return [Message("system", lines), *messages]
 
 
+def in_channels(messages: Sequence[Message]) -> list[Message]:
+    """gpt-oss's template shows one call in a message, just before its result, and with thinking or text, not both."""
+    arranged: list[Message] = []
+    waiting: list[Mapping[str, Any]] = []
+    for message in messages:
+        extras = dict(message.extras)
+        if (thought := extras.pop("reasoning_content", None)) and not message.content:
+            extras["thinking"] = thought
+        if message.role != "tool":
+            waiting = list(extras.get("tool_calls", ()))
+        elif waiting:
+            waiting.remove(
+                call := next((one for one in waiting if one.get("id") == extras.get("tool_call_id")), waiting[0])
+            )
+            asking = arranged.pop() if arranged[-1].role == "assistant" else Message("assistant", "")
+            arranged.append(replace(asking, extras={**asking.extras, "tool_calls": [call]}))
+        arranged.append(replace(message, extras=extras))
+    return arranged
+
+
 def with_short_ids(message: Message, length: int) -> Message:
     """An id that is not so many letters and digits is replaced by such a hash of it."""
 

@@ -1,11 +1,13 @@
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from blender.errors import ModelError
 from blender.kernels.interface import Rotation
@@ -13,6 +15,8 @@ from blender.kvcache.block_table import BlockTable
 from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
 from blender.settings import Sampling
+from blender.sizing.plan import make_plan
+from blender.sizing.workload import Workload
 from blender.work import finish
 from tests.support import tiny
 from tests.support.rig import all_logits
@@ -138,3 +142,28 @@ def test_the_text_of_a_mistral_that_also_sees_images_is_served(tmp_path, model_f
     tiny.make_tokenizer().save_pretrained(tmp_path)
     found = all_logits(Checkpoint.load(str(tmp_path)).build("cpu", "float32"), tokens := list(range(2, 200)))
     torch.testing.assert_close(found, text(torch.tensor([tokens])).logits[0], atol=1e-4, rtol=0)
+
+
+def test_experts_in_mxfp4_stay_small_and_give_the_logits_of_transformers_own_widening(tmp_path, model_folder):
+    folder, chance = (
+        Path(shutil.copytree(model_folder("gpt-oss"), tmp_path / "model")),
+        torch.Generator().manual_seed(0),
+    )
+    saved, stock = (
+        safetensors.torch.load_file(folder / "model.safetensors"),
+        deepcopy(tiny.load_stock(model_folder("gpt-oss"))),
+    )
+    for name, weight in stock.named_parameters():
+        if weight.ndim == 3:
+            shape = (len(saved.pop(name)), weight.shape[2], weight.shape[1] // 32)
+            saved[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=chance)
+            saved[f"{name}_scales"] = torch.randint(120, 123, shape, dtype=torch.uint8, generator=chance)
+            weight.copy_(convert_moe_packed_tensors(saved[f"{name}_blocks"], saved[f"{name}_scales"]))
+    safetensors.torch.save_file(saved, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    model, tokens = Checkpoint.load(str(folder)).build("cpu", "float32"), list(range(2, 200))
+    off = (all_logits(model, tokens) - stock(torch.tensor([tokens])).logits[0]).abs().amax(1)
+    assert (model.weights, float(off.quantile(0.9)) < 5e-3) == ("MXFP4", True)
+    sizes = [make_plan(one, Workload((9,))).weight_bytes for one in (folder, model_folder("gpt-oss"))]
+    assert sizes[0] < 0.75 * sizes[1]

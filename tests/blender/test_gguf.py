@@ -34,6 +34,7 @@ FAMILIES = {
     "qwen3-moe": {"mlp_only_layers": [], "moe_intermediate_size": 32},
     "gemma4": {"hidden_size_per_layer_input": 256},
     "gemma4-moe": {},
+    "gpt-oss": {"swiglu_limit": 7.0},
     "gemma2": SCALED_BY_WIDTH,
     "gemma3": SCALED_BY_WIDTH
     | {
@@ -75,7 +76,10 @@ def test_so_does_a_mix_and_the_log_says_if_it_is_widened(wide, target, tmp_path,
 def test_each_family_is_read_as_its_checkpoint(variant, tmp_path):
     kind, overrides = tiny.VARIANTS[variant]
     folder = tiny.save_model(tmp_path, kind, **overrides | SMALL | FAMILIES[variant])
-    check(tmp_path / "m.gguf", write_gguf(folder, tmp_path / "m.gguf", "F32" if "mo" in variant else "Q8_0"))
+    check(
+        tmp_path / "m.gguf",
+        write_gguf(folder, tmp_path / "m.gguf", "F32" if "mo" in variant or variant == "gpt-oss" else "Q8_0"),
+    )
     ours, theirs = (make_plan(name, Workload((999,))) for name in (tmp_path / "m.gguf", folder))
     assert ours.kv_bytes == theirs.kv_bytes
 

@@ -74,6 +74,13 @@ def test_moved_history_is_reused_without_any_stored_segment_and_none_is_written(
     talk.close()
 
 
+def test_a_conversation_that_keeps_moving_leaves_no_copy_of_its_history_for_each_turn(talk):
+    *_, last = (talk.chat(SHAPES["clock"](turn), AUTO) for turn in range(12))
+    pool = talk.rig.runtime.pool
+    assert last.computed < len(last.prompt.tokens) / 4
+    assert pool.blocks - pool.free < 3.5 * len(last.prompt.tokens) / 64
+
+
 def test_history_that_has_stopped_moving_is_a_prefix_again_and_becomes_exact(talk):
     talk.chat(history(range(5)), AUTO)
     moved = talk.chat(history(range(2, 6)), AUTO)

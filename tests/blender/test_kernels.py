@@ -181,6 +181,27 @@ def test_scattered_rows_attend_by_position(
     assert not scored or error(peaks.amax(0), weights.amax((0, 1))) < tolerance
 
 
+@pytest.mark.parametrize("name", ["torch", *COMPILED])
+def test_a_heads_sink_takes_its_share_of_the_weight_in_every_kind_of_attention(name):
+    torch.manual_seed(0)
+    kernels, sinks, last = kernels_for(name), torch.linspace(-2, 9, 6), torch.arange(110, 150)
+    paged, first = Paged(kernels, 150, 32, False, kernels.layout, False, None), torch.zeros_like(last)
+    queries, scoring = torch.randn(len(sinks), len(last), 32), Scoring(32**-0.5, 32, sinks=tuple(sinks.tolist()))
+    keys, seen = paged.kv[0][0], torch.arange(150) <= last[:, None]
+    scores = queries.double() @ keys.repeat_interleave(len(sinks) // len(keys), 0).mT * scoring.scale
+    totals = (scores.exp() * seen).sum(2)
+    shares = (totals / (totals + sinks.exp()[:, None])).T.repeat_interleave(32, 1)
+    expected = paged.attention(0, queries, seen[None], None)[0] * shares
+    tolerance = 2e-2 if "bfloat16" in name else 1e-5
+    for int8 in (False, True):
+        found = kernels.attend(
+            queries, paged.pages, PrefillMetadata(paged.tables[0], first, last, 150, None, int8), scoring
+        )
+        assert error(found, expected) < (INT8_ATTENTION_ERROR if int8 else tolerance)
+    metadata = DecodeMetadata(paged.tables[:1], first[:1], last[:1], 150)
+    assert error(kernels.step(queries[:, :1].contiguous(), paged.pages, metadata, scoring), expected[:1]) < tolerance
+
+
 @pytest.mark.parametrize("name", COMPILED)
 def test_int8_attention_holds_up_beside_a_sink_and_outlier_channels(name):
     """A sink takes nearly all of the weight and has a tiny value, so the result comes from the small weights."""

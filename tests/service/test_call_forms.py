@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 from blender.engine.restrictions import RulesCompiler
 from blender.settings import Rules
-from blender.tokenizer.template_habits import TAGS_OF, THINK_TAGS
+from blender.tokenizer.template_habits import TAGS_OF, THINK_TAGS, think_tags
 from blender.tokenizer.tokenizer import Tokenizer
+from service.answers.call_syntax import read_gemma, read_qwen_xml
 from service.answers.grammars import Function, GrammarWriter, json_format
+from service.answers.harmony import HarmonyParser
 from service.answers.reasoning import ReasoningParser
 from service.answers.tool_calls import Calling, parser_for
 from tests.support import tiny
@@ -28,13 +30,14 @@ FORMAT = {
     "additionalProperties": False,
 }
 FUNCTIONS = [Function("get", SCHEMA, True), Function("get_all", SCHEMA, False)]
-ALL_TAGS = sorted({*THINK_TAGS, *itertools.chain(*TAGS_OF.values())})
+ALL_TAGS = sorted({*THINK_TAGS[:2], *itertools.chain(*TAGS_OF.values())})
 CALL = '{"name": "get", "parameters": {"n": 1}}'
+XML = "<tool_call>\n<function=get>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"
 LISTED = '{"name": "get", "arguments": {"n": 1}}'
 
 
 def calling(form):
-    return Calling(form, frozenset(function.name for function in FUNCTIONS), parallel=True)
+    return Calling(form, {function.name: function.parameters for function in FUNCTIONS}, parallel=True)
 
 
 def pieces(text, data):
@@ -55,10 +58,15 @@ def pieces(text, data):
         ("mistral", '[TOOL_CALLS]get[ARGS]{"n": 1}[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}', "", 2),
         ("mistral", "[TOOL_CALLS]get[ARGS]{broken", None, 0),
         ("mistral", "a [TOOL b ", None, 0),
+        ("qwen-xml", f"So.\n\n{XML}\n{XML}", "So.", 2),
+        ("qwen-xml", f"<tool_call>\n{LISTED}\n</tool_call>", "", 1),
+        ("qwen-xml", XML.replace("</parameter>", ""), None, 0),
+        ("gemma", 'So.<|tool_call>call:get{n:1}<tool_call|><|tool_call>call:get{"n": 1}<tool_call|>', "So.", 2),
+        ("gemma", "<|tool_call>call:get{n:one}<tool_call|>", None, 0),
     ],
 )
 @given(data=st.data())
-def test_llamas_and_mistrals_calls_are_read_wherever_tokens_end(form, text, spoken, count, data):
+def test_calls_are_read_wherever_tokens_end(form, text, spoken, count, data):
     parser = parser_for(calling(form))
     steps = [*map(parser.add, pieces(text, data)), parser.add("", final=True)]
     assert "".join(said for said, _ in steps) == (text if spoken is None else spoken)
@@ -82,6 +90,52 @@ def test_so_is_a_thinking_block(thinking, text, expected, data):
     assert tuple(map("".join, zip(*steps, strict=True))) == expected
 
 
+@pytest.mark.parametrize("text", ["[THINK]Hm[/THINK]Yes", "<|channel>thought\nHm\n<channel|>Yes"])
+@given(data=st.data())
+def test_so_is_one_in_a_templates_own_tags(text, data):
+    parser = ReasoningParser("possible", think_tags(text))
+    steps = [*map(parser.add, pieces(text, data)), parser.add("", final=True)]
+    assert tuple(map("".join, zip(*steps, strict=True))) == ("Hm", "Yes")
+
+
+def test_values_that_are_not_json_keep_their_types_and_their_text():
+    wanted = {"zip": "007", "code": "a,b:{\n  1\n}\n", "on": True, "n": 2.5, "or": None, "deep": {"k": ["x", 1]}}
+    properties = {
+        "zip": {"type": "string"},
+        "code": {"type": "string"},
+        "or": {"anyOf": [{"type": ["string", "null"]}]},
+    }
+    spelled = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in wanted.items()}
+    body = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in spelled.items())
+    assert (
+        read_qwen_xml(f"\n<function=f>\n{body}</function>\n", {"f": {"properties": properties}})["arguments"] == wanted
+    )
+    call = "call:f{zip:'007',code:'a,b:{\n  1\n}\n',on:true,n:2.5,or:null,deep:{k:['x',1]}}"
+    assert read_gemma(call.replace("'", '<|"|>')) == {"name": "f", "arguments": wanted}
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm <|e<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "count"),
+    [
+        (f"{THOUGHT}<|channel|>final<|message|>Yes <", ("Hm <|e", "Yes <"), 0),
+        (f'{THOUGHT}<|channel|>commentary to=functions.get <|constrain|>json<|message|>{{"n":1}}', ("Hm <|e", ""), 1),
+        (' to=functions.get<|channel|>commentary json<|message|>{"n": 1}', ("", ""), 1),
+        ("<|channel|>commentary to=functions.get<|message|>{broken", ("", "{broken"), 0),
+        (f"{THOUGHT}<|channel|>fin", ("Hm <|e", ""), 0),
+        ("No header.", ("", "No header."), 0),
+    ],
+)
+@given(data=st.data())
+def test_channels_are_read_wherever_tokens_end(text, expected, count, data):
+    parser = HarmonyParser()
+    reasoning, spoken, calls = zip(*map(parser.add, pieces(text, data)), parser.add("", final=True), strict=True)
+    assert ("".join(reasoning), "".join(spoken)) == expected
+    assert [(call.name, call.arguments) for call in itertools.chain(*calls)] == [("get", '{"n": 1}')] * count
+
+
 @pytest.fixture(scope="module", params=["tags as tokens", "tags as text"])
 def tokenizer(request, tmp_path_factory):
     source, folder = copy.deepcopy(tiny.make_tokenizer()), tmp_path_factory.mktemp("tokenizer")
@@ -96,7 +150,7 @@ def walk(tokenizer, restriction, chance):
     while 1 not in tokens:
         restriction.apply(logits := torch.zeros(tokenizer.size), tokens)
         if not wish:
-            wish = tokenizer.encode(chance.choice([*ALL_TAGS, "{", "{", "]", " a"]), controls=chance.random() < 0.5).ids
+            wish = tokenizer.encode(chance.choice([*ALL_TAGS, *"{{{{{{]", " a"]), controls=chance.random() < 0.5).ids
             wish = [1] if chance.random() < 0.15 else wish
         if logits[token := wish.pop(0)] < 0:
             token, wish = chance.choice((logits == 0).nonzero()[:, 0].tolist()), []
@@ -105,7 +159,13 @@ def walk(tokenizer, restriction, chance):
 
 
 @pytest.mark.parametrize(
-    ("form", "choice"), [*itertools.product(TAGS_OF, ["required", "auto", "or a format"]), ("bare", "required")]
+    ("form", "choice"),
+    [
+        *itertools.product(
+            ["hermes", "gemma", "llama", "mistral-list", "mistral"], ["required", "auto", "or a format"]
+        ),
+        ("bare", "required"),
+    ],
 )
 @pytest.mark.parametrize("thinking", [None, "possible", "begun"])
 def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_as_the_answer(tokenizer, form, choice, thinking):
@@ -129,6 +189,17 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_as_the_answer(token
         elif choice != "auto":
             jsonschema.validate(json.loads(spoken), FORMAT)
     assert kinds == ({True} if choice == "required" else {True, False})
+
+
+def test_whatever_the_grammar_of_channels_allows_is_a_valid_call_or_the_format(tokenizer):
+    writer, chance = GrammarWriter(compiler := RulesCompiler(tokenizer, tokenizer.size, {1}), []), random.Random(0)
+    grammar = writer.finish(writer.channels(FUNCTIONS, text=writer.format(json_format(FORMAT))), None)
+    restriction, kinds = compiler.restrict(Rules(grammar)), set()
+    for _ in range(20):
+        _, spoken, calls = HarmonyParser().add(walk(tokenizer, restriction.fork(), chance), final=True)
+        kinds.add(len(calls))
+        jsonschema.validate(json.loads(calls[0].arguments if calls else spoken), SCHEMA if calls else FORMAT)
+    assert kinds == {0, 1}
 
 
 @pytest.mark.parametrize("text", [CALL, '{"name": "get"}', '{"name": "gets"}'])

@@ -12,7 +12,8 @@ from blender.engine.thread import Engine
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
 from service.admission import Admission
-from service.answers.answering import Parsing, Query
+from service.answers.answering import Query
+from service.answers.parsing import Parsing
 from service.answers.relay import Relay
 from service.errors import RequestError
 from service.http.app import create_app

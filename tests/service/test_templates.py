@@ -23,7 +23,7 @@ from service.prompts.messages import Message
 from storage.keys import Scope
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig
-from tests.support.servers import chat, serving
+from tests.support.servers import chat, serving, text
 
 REFUSING = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}" + tiny.TEMPLATE
@@ -177,3 +177,34 @@ def test_a_model_without_a_template_is_served_with_one_from_a_file(llama, tmp_pa
         tokens = client.post("/tokenize", json={"messages": [{"role": "user", "content": "Hi"}]}).json()["tokens"]
         assert tiny.make_tokenizer().decode(tokens).startswith("Née: <|im_start|>user\nHi")
         assert chat(client, "Hi").json()["usage"]["prompt_tokens"] == len(tokens)
+
+
+CHANNELS = (
+    "{% for m in messages %}<|start|>{{ m.role }}{% if m.thinking %}({{ m.thinking }}){% endif %}"
+    "{% if m.tool_calls %} to={{ m.tool_calls[0].function.name }}<|channel|><|call|>{% endif %}"
+    "<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+)
+
+
+def test_a_model_with_channels_calls_and_answers_in_them_and_sees_each_earlier_call(llama, tmp_path):
+    schema = {"type": "object", "properties": {"n": {"enum": [1]}}, "required": ["n"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "get", "parameters": schema}}]
+    final = {"logit_bias": {str(tiny.make_tokenizer().encode("c")[0]): 50}, "max_tokens": 99}
+    with serving(llama, tmp_path, "--chat-template", CHANNELS) as client:
+        (call,) = chat(client, tools=tools, tool_choice="required", **final).json()["choices"][0]["message"][
+            "tool_calls"
+        ]
+        assert call["function"] == {"name": "get", "arguments": '{"n": 1}'}
+        final["logit_bias"] = {str(tiny.make_tokenizer().encode("f")[0]): 50}
+        assert text(chat(client, structured_outputs={"json": schema}, **final)) == '{"n": 1}'
+        calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+        messages = [{"role": "assistant", "tool_calls": calls, "reasoning": "Hm"}]
+        messages += [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ab"]
+        tokens = client.post("/tokenize", json={"messages": messages}).json()["tokens"]
+        assert re.findall(r"Hm|to=\w|>[AB]<", tiny.make_tokenizer().decode(tokens)) == [
+            "Hm",
+            "to=a",
+            ">A<",
+            "to=b",
+            ">B<",
+        ]

@@ -15,6 +15,7 @@ _ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "ministral3": "mistral3",
     "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
 }
 _IN_GEMMA4 = {
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
@@ -78,7 +79,11 @@ def _metadata(out, config):
         (vars(config), "final_logit_softcapping", out.add_final_logit_softcapping),
         (vars(config), "num_local_experts", out.add_expert_count),
         (vars(config), "num_experts_per_tok", out.add_expert_used_count),
-        (vars(config), "moe_intermediate_size", out.add_expert_feed_forward_length),
+        (
+            vars(config),
+            "intermediate_size" if config.model_type == "gpt_oss" else "moe_intermediate_size",
+            out.add_expert_feed_forward_length,
+        ),
     ):
         if holder.get(field):
             add(holder[field])
@@ -107,6 +112,15 @@ def _gemma4_metadata(out, stock):
         out.add_expert_count(config.num_experts)
         out.add_expert_used_count(config.top_k_experts)
         out.add_expert_feed_forward_length(config.moe_intermediate_size)
+
+
+def _gpt_oss_views(name, weight):
+    layer, kind = name.removeprefix("model.layers.").partition(".")[0], "bias" if "bias" in name else "weight"
+    if "experts" in name:
+        parts = {"gate": weight[..., ::2], "up": weight[..., 1::2]} if "gate_up" in name else {"down": weight}
+        return {f"blk.{layer}.ffn_{part}_exps.{kind}": own if kind == "bias" else own.mT for part, own in parts.items()}
+    own = "attn_sinks" if "sinks" in name else "post_attention_norm" if "post_attention" in name else None
+    return own and {f"blk.{layer}.{own}.weight": weight}
 
 
 def _vocabulary(out, size):
@@ -139,6 +153,8 @@ def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None
     for name, weight in [*stock.named_parameters(), *scalars]:
         if own := _IN_GEMMA4.get(name.split(".", 3)[-1]):
             views = {f"blk.{name.split('.')[2]}.{own}": weight}
+        elif architecture == "gpt-oss" and (views := _gpt_oss_views(name, weight)):
+            pass
         elif "experts" in name:
             parts = ("gate", "up") if "gate_up" in name else ("down",)
             own = [f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight" for part in parts]
@@ -153,7 +169,7 @@ def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None
             views = {names.get_name(name, (".weight", ".bias")): weight}
         for target, view in views.items():
             rows = view.reshape(view.shape if "experts" in name else weight.shape).contiguous().numpy()
-            if weight.ndim == 1 or "gate_inp" in target:
+            if weight.ndim == 1 or "gate_inp" in target or target.endswith("bias"):
                 out.add_tensor(target, rows + np.float32(architecture in ("gemma2", "gemma3")))
                 continue
             own = gguf.GGMLQuantizationType[values if values and "attn_v" in target else kind]

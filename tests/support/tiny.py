@@ -73,6 +73,11 @@ VARIANTS = {
             | {"mscale": 1.0, "mscale_all_dim": 1.0},
         },
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 70, "intermediate_size": 64}
+        | {"swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
+    ),
     "granite": (
         "granite",
         {"attention_multiplier": 0.2, "embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 1.25},
@@ -147,13 +152,17 @@ def save_model(folder, kind="llama", seed=0, dtype=torch.float32, **overrides):
     )
     with torch.no_grad():
         for name, weight in model.state_dict().items():
-            if weight.ndim == 1 and "gemma4" in kind:  # it does not scale its scores, so its queries must be small
+            if name.endswith(("sinks", "_proj_bias")):
+                weight.normal_(0, 2 if "sinks" in name else 0.2)
+            elif weight.ndim == 1 and "gemma4" in kind:  # it does not scale its scores, so its queries must be small
                 weight.normal_(1, 0.2).mul_(0.25 if "q_norm" in name else 1)
             elif weight.ndim == 1:  # the other Gemmas add 1 to a norm's weight
                 weight.normal_(float("norm" in name and "gemma" not in kind), 0.2)
-            elif name.endswith("mlp.gate.weight"):
+            elif name.endswith(("mlp.gate.weight", "router.weight")):
                 weight.normal_(0, 0.2)
-            elif name.endswith("router.proj.weight"):  # so that a choice which rounding can tip has little weight
+            elif name.endswith(
+                ("router.proj.weight", "router.weight")
+            ):  # so that a choice which rounding can tip has little weight
                 weight.normal_(0, 6)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)

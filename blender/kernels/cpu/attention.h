@@ -14,6 +14,7 @@ struct AttentionArguments {
     const int64_t* chosen;       // a decode step's [rows][kv_heads][most] kernel blocks, or null for all
     float* out;                  // [rows][heads][value_dim]
     float* peaks;                // [kv_heads][end], zeroed, or null: takes each key's highest attention weight
+    const float* sinks;          // per head, or null: a score that only adds to the softmax's denominator
     long rows, heads, dim, value_dim, table_size, end, most;
     double scale, cap;
 };
@@ -25,6 +26,11 @@ inline std::mutex peaks_mutex;
 // cap * tanh(score / cap), with the score and the result in powers of two.
 INLINE Floats soft_cap(Floats score, float cap) {
     return cap * LOG2_E * (1.0f - 2.0f / (power_of_two(score * (2 / cap)) + 1.0f));
+}
+
+// What a head's sink adds to a denominator whose scores were lowered by `peak`.
+INLINE float sink_weight(const AttentionArguments& a, long head, float peak) {
+    return a.sinks ? std::exp2(std::min(a.sinks[head] * LOG2_E - peak, 100.0f)) : 0;
 }
 
 // One PANEL of (row, head) pairs that share a KV head. The pairs lie across the lanes, so the softmax needs no
@@ -157,6 +163,8 @@ public:
             weigh(size, shrink);
             gather(start, size, shrink);
         });
+        for (long lane = 0; a.sinks && lane < PANEL; lane++)
+            total[lane / LANES][lane % LANES] += sink_weight(a, head_of(std::min(lane, count - 1)), peak[lane / LANES][lane % LANES]);
         for (long i = 0; i < a.value_dim * VECS; i++) sums[i] /= total[i % VECS];
         for (long lane = 0; lane < count; lane++) {
             float* to = a.out + (row_of(lane) * a.heads + head_of(lane)) * a.value_dim;

@@ -208,6 +208,8 @@ public:
             weigh(block);
             gather(block);
         });
+        for (long lane = 0; a.sinks && lane < WIDTH; lane++)
+            total[lane / LANES][lane % LANES] += sink_weight(a, head_of(std::min(lane, count - 1)), peak[lane / LANES][lane % LANES]);
         for (long i = 0; i < a.value_dim * V; i++) sums[i] /= total[i % V];
         for (long lane = 0; lane < count; lane++) {
             float* to = a.out + (row_of(lane) * a.heads + head_of(lane)) * a.value_dim;

@@ -97,8 +97,8 @@ class NativeKernels:
         self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
         heads, rows, dim = queries.shape
-        out = torch.empty(rows, heads * scoring.value_width)
-        tensors = (queries, metadata.table, metadata.first, metadata.last, metadata.key_mask, None, out, peaks)
+        out, sinks = torch.empty(rows, heads * scoring.value_width), scoring.sink_scores
+        tensors = (queries, metadata.table, metadata.first, metadata.last, metadata.key_mask, None, out, peaks, sinks)
         sizes = (rows, heads, dim, scoring.value_width, 0, metadata.end, 0)
         attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
         if metadata.int8:
@@ -111,8 +111,8 @@ class NativeKernels:
         self, queries: Tensor, pages: Tensor, metadata: DecodeMetadata, scoring: Scoring, chosen: Tensor | None = None
     ) -> Tensor:
         heads, rows, dim = queries.shape
-        out = torch.empty(rows, heads * scoring.value_width)
-        tensors = (queries, metadata.tables, metadata.first, metadata.last, None, chosen, out, None)
+        out, sinks = torch.empty(rows, heads * scoring.value_width), scoring.sink_scores
+        tensors = (queries, metadata.tables, metadata.first, metadata.last, None, chosen, out, None, sinks)
         most = 0 if chosen is None else chosen.shape[2]
         sizes = (rows, heads, dim, scoring.value_width, metadata.tables.shape[1], metadata.end, most)
         attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)

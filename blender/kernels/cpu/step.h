@@ -93,6 +93,7 @@ template <int KIND> class Step {
                 total += share * totals[own];
                 for (long d = 0; d < value_dim; d++) out[d] += share * partial[own * value_dim + d];
             }
+            total += sink_weight(a, tasks[begin].kv_head * group + member, peak);
             for (long d = 0; d < value_dim; d++) out[d] /= total;
         }
     }

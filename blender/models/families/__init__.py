@@ -3,6 +3,7 @@
 from blender.models.families.deepseek import DeepSeek
 from blender.models.families.gemma import Gemma2, Gemma3
 from blender.models.families.gemma4 import Gemma4
+from blender.models.families.gpt_oss import GptOss
 from blender.models.families.granite import Granite
 from blender.models.families.llama import Llama
 from blender.models.families.ministral import Ministral3
@@ -12,6 +13,6 @@ from blender.models.families.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Llama]] = {
     name: family
-    for family in (Llama, Mistral, Ministral3, Gemma2, Gemma3, Gemma4, Granite, Phi3, SmolLM3, DeepSeek)
+    for family in (Llama, Mistral, Ministral3, Gemma2, Gemma3, Gemma4, GptOss, Granite, Phi3, SmolLM3, DeepSeek)
     for name in family.model_types
 }

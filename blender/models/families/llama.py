@@ -23,6 +23,8 @@ class Llama(Assembler):
     """How the names of the matrices end that are used as they are, such as a router."""
     tables: tuple[str, ...] = ()
     """The same for those that keep the form that they come in."""
+    transposed: tuple[str, ...] = ()
+    """The same for those that transformers has as [inputs, outputs]."""
 
     @classmethod
     def unsupported(cls, config: Any) -> list[str]:

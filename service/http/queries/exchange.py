@@ -10,7 +10,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
-from service.answers.answering import Delta, Ending, Parsing, Query
+from service.answers.answering import Delta, Ending, Query
+from service.answers.parsing import Parsing
 from service.errors import RequestError, no_collection, no_document, no_model
 from service.http.middleware.body import while_connected
 from service.http.middleware.failures import as_refusal

@@ -40,9 +40,9 @@ def offer_of(body: ChatRequest, form: CallForm | None, warnings: list[str]) -> O
         functions = [function for function in functions if function.name == named.get("name")]
     if not functions:
         raise RequestError("tool_choice asks for a tool that is not among the tools.", param="tool_choice")
-    # Llama's template takes back only one call in a message.
-    parallel = body.parallel_tool_calls and isinstance(choice, str) and form not in (None, "llama")
-    calling = Calling(form or "bare", frozenset(function.name for function in functions), parallel)
+    # These templates take back only one call in a message.
+    parallel = body.parallel_tool_calls and isinstance(choice, str) and form not in (None, "llama", "harmony")
+    calling = Calling(form or "bare", {function.name: function.parameters for function in functions}, parallel)
     return Offer(body.tools, functions, calling, is_forced=choice != "auto")
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 from fastapi import Depends, Request, Response
 
-from blender.tokenizer.template_habits import THINK_TAGS
-from service.answers.answering import Parsing
 from service.answers.grammars import GrammarWriter
+from service.answers.parsing import Parsing
 from service.answers.reasoning import Thinking
 from service.answers.tool_calls import MISTRAL_ID_LENGTH
 from service.errors import RequestError
@@ -22,7 +21,13 @@ from service.http.schemas.shapes import ChatCompletion, answered_with
 from service.http.state import state_of
 from service.prompts.builder import PromptBuilder, TokenizedPrompt, too_long
 from service.prompts.messages import Message
-from service.prompts.tool_turns import as_plain_turns, with_calls_as_text, with_short_ids, with_tools_described
+from service.prompts.tool_turns import (
+    as_plain_turns,
+    in_channels,
+    with_calls_as_text,
+    with_short_ids,
+    with_tools_described,
+)
 
 _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
 _MOST_MESSAGES = 10_000
@@ -119,6 +124,8 @@ class Chat:
             messages, tools = with_tools_described(messages, tools) if tools else messages, []
         elif form == "hermes" and not self._tokenizer.shows_calls:
             messages = [with_calls_as_text(message) for message in messages]
+        elif form == "harmony":
+            messages = in_channels(messages)
         elif form.startswith("mistral"):
             messages = [with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
         return prompts.chat(messages, exchange.scope, exchange.finding(), tools, self._variables)
@@ -146,18 +153,17 @@ class Chat:
     def _prepare(self) -> Prepared:
         tokenized = self._tokenize(self.exchange.prompts)
         thinking = self._thinking(tokenized)
-        parsing = Parsing(
-            self._offer.calling, thinking if self._parts_reasoning else None, self._body.continue_final_message
-        )
+        parted, has_channels = thinking if self._parts_reasoning else None, self._tokenizer.call_form == "harmony"
+        parsing = Parsing(self._offer.calling, parted, self._body.continue_final_message, has_channels)
         return Prepared([tokenized], parsing, self._grammar(thinking))
 
     def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
         """Where the prompt leaves off."""
-        (opening, closing), last = THINK_TAGS, self._body.messages[-1].content
+        (opening, closing, label), last = self._tokenizer.think_tags, self._body.messages[-1].content
         if self._body.continue_final_message:
             return "begun" if last.lstrip().startswith(opening) and closing not in last else None
         tail = self._tokenizer.decode(tokenized.prompt.tokens[-_TAIL_TOKENS:], controls=True).rstrip()
-        return "begun" if tail.endswith(opening) else None if tail.endswith(closing) else "possible"
+        return "begun" if tail.endswith(opening + label) else None if tail.endswith(closing) else "possible"
 
     def _grammar(self, thinking: Thinking | None) -> str | None:
         body, offer = self._body, self._offer
@@ -166,10 +172,16 @@ class Chat:
         if not (wanted or offer.is_forced or any(function.strict for function in offer.callable)):
             return None
         check_size([function.parameters for function in offer.callable], "tools")
+        if self._tokenizer.call_form == "harmony":
+            text = None if offer.is_forced else writer.format(wanted) if wanted else writer.any_text()
+            is_begun = body.continue_final_message
+            return writer.finish(text if text and is_begun else writer.channels(offer.callable, text=text), None)
         if calling and not (wanted or offer.is_forced):
             expression = writer.text_or_calls(calling, offer.callable)
         else:
             calls = [writer.calls(calling, offer.callable)] if calling else []
             expression = " | ".join(calls if offer.is_forced or not wanted else [*calls, writer.format(wanted)])
         may_think = self._tokenizer.may_think and self._variables.get("enable_thinking") is not False
-        return writer.finish(expression, thinking if may_think or thinking == "begun" else None)
+        return writer.finish(
+            expression, thinking if may_think or thinking == "begun" else None, self._tokenizer.think_tags
+        )

@@ -2,8 +2,8 @@
 
 from fastapi import Depends, Request, Response
 
-from service.answers.answering import Parsing
 from service.answers.grammars import GrammarWriter
+from service.answers.parsing import Parsing
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import Exchange, Prepared, check_document_count
