@@ -129,7 +129,7 @@ def quality(
 def _filled(config: KVCacheConfig, tokens: int) -> BlockTable:
     cache = BlockTable(Pool(config, config.blocks_to_hold(tokens)))
     cache.reserve(0, tokens)
-    for pages in cache.pool.pages:
+    for pages in cache.pool.pages.values():
         pages.copy_(torch.randn(pages.shape))
     return cache
 

@@ -4,14 +4,17 @@ Precompute, probe, blend, exact prefill and decode are each a kind of `Rows`, wh
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from blender.kernels.interface import PrefillMetadata
+from blender.kernels.interface import DeltaInputs, DeltaRule, PrefillMetadata, Runs
 from blender.kvcache.block_table import BlockTable, SlotMapping, store_kv
 from blender.kvcache.pool import Pool
 from blender.models.model import Model
@@ -35,6 +38,15 @@ class Rows(ABC):
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         """As `Batch.attend`."""
 
+    @abstractmethod
+    def through_states(self) -> Runs:
+        """From which recurrent states the rows go to which."""
+
+    def recur(self, layer: int, rule: DeltaRule, inputs: DeltaInputs) -> Tensor:
+        """As `Batch.recur`."""
+        first_head = self.pool.config.first_heads[layer]
+        return self.model.kernels.recur(rule, inputs, self.pool.states, first_head, self.through_states())
+
     def pending(self) -> Future[Any] | None:
         """What the next layer has to wait for, if anything."""
         return None
@@ -53,7 +65,7 @@ class Rows(ABC):
             store_kv(self.pool, layer, kv, self.slot_mapping)
 
     def rotated(self, layer: int, queries: Tensor) -> Tensor:
-        own = self.model.layers[layer]
+        own = self.model.attending[layer]
         if (rotation := own.query_rotation or own.rotation) is None:
             return queries.contiguous()
         turned, order = queries.new_empty(queries.shape), self._order[: queries.shape[1]]
@@ -73,17 +85,22 @@ class PrefillRows(Rows):
         *,
         int8: bool = False,
         int8_attention: bool = False,
-        in_place: int = 0,
+        part: range | None = None,
     ) -> None:
         """tokens, positions: [rows] on the CPU, with positions ascending.
 
-        Rows before the position `in_place` write to the cache's blocks even if others share them.
+        The rows stand for a `part` of the sequence, by default from their first to their last. Recurrent layers go
+        over that part, and meet only these rows in it. Rows before it write to their blocks even if others share them.
         """
         self.cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
-        cache.reserve(max(int(positions[0]), in_place), self._end)
+        part = part or range(int(positions[0]), self._end)
+        self._stops = [part.start, *sorted({part.stop, *(at for at in cache.states.snapshots if at - 1 in part)})]
+        cache.reserve(max(int(positions[0]), part.start), self._end)
+        cache.states.reserve(part.start, self._stops[1:])
         super().__init__(cache.pool, tokens, cache.slot_mapping(positions), int8=int8)
         self._outputs, self._int8_attention = outputs, int8_attention
         self._firsts: dict[int | None, Tensor] = {}
+        self._runs: Runs | None = None
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         self.write(layer, kv)
@@ -93,17 +110,24 @@ class PrefillRows(Rows):
             queries = self.keep(slice(-self._outputs, None), queries)
         return self.attention(layer, self.rotated(layer, queries))
 
+    def through_states(self) -> Runs:
+        if self._runs is None:
+            ends = [*np.searchsorted(self.positions.numpy(), self._stops[1:-1]).tolist(), len(self.positions)]
+            blocks = np.array(list(pairwise(self.cache.states.held[at] for at in self._stops)))
+            self._runs = Runs(ends, torch.from_numpy(blocks).to(self.pool.device))
+        return self._runs
+
     def keep(self, rows: Tensor | slice, queries: Tensor) -> Tensor:
         """Drops all other rows from here on, and returns these rows' queries. The last one must stay."""
         self.tokens, self.state, self.positions = self.tokens[rows], self.state[rows], self.positions[rows]
-        self.slot_mapping, self._firsts = self.slot_mapping.of(rows), {}
+        self.slot_mapping, self._firsts, self._runs = self.slot_mapping.of(rows), {}, None
         return queries[:, rows]
 
     def attention(
         self, layer: int, queries: Tensor, key_mask: Tensor | None = None, peaks: Tensor | None = None
     ) -> Tensor:
         """queries: [heads, rows, width], rotated, of the last so many rows. key_mask: [positions], true to hide one."""
-        own, last = self.model.layers[layer], self.slot_mapping.positions
+        own, last = self.model.attending[layer], self.slot_mapping.positions
         if (window := own.spec.sliding_window) not in self._firsts:
             self._firsts[window] = (last - (window or self._end) + 1).clamp_(min=0)
         first = self._firsts[window]
@@ -115,7 +139,7 @@ class PrefillRows(Rows):
 
     def scored_attention(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The attention's output, and each position's highest attention weight over heads and rows: [positions]."""
-        peaks = torch.zeros(self.model.layers[layer].spec.kv_heads, self._end, device=self.pool.device)
+        peaks = torch.zeros(self.model.attending[layer].spec.kv_heads, self._end, device=self.pool.device)
         return self.attention(layer, queries, key_mask, peaks), peaks.amax(0)
 
     def logits(self) -> Tensor:
@@ -139,10 +163,19 @@ class _Together:
             rows.state = own
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
-        parts, kvs = [], [None] * len(self._counts) if kv is None else kv.split(self._counts, 2)
-        for rows, own_queries, own_kv in zip(self._members, queries.split(self._counts, 1), kvs, strict=True):
+        kvs = [None] * len(self._counts) if kv is None else kv.split(self._counts, 2)
+        own = zip(self._members, queries.split(self._counts, 1), kvs, strict=True)
+        return self._each(partial(rows.attend, layer, *parts) for rows, *parts in own)
+
+    def recur(self, layer: int, rule: DeltaRule, inputs: DeltaInputs) -> Tensor:
+        own = zip(self._members, *(part.split(self._counts) for part in inputs), strict=True)
+        return self._each(partial(rows.recur, layer, rule, DeltaInputs(*parts)) for rows, *parts in own)
+
+    def _each(self, steps: Iterable[Callable[[], Tensor]]) -> Tensor:
+        parts = []
+        for rows, step in zip(self._members, steps, strict=True):
             try:
-                parts.append(rows.attend(layer, own_queries, own_kv))
+                parts.append(step())
             except Exception as error:
                 rows.error = error
                 parts.append(rows.stop())

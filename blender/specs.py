@@ -6,6 +6,8 @@ from typing import Self
 BLOCK_TOKENS = 64
 PAGE_ALIGNMENT = 512
 SCALE_BYTES = 4
+MOST_STATES = 6
+"""That a sequence holds at once: where a pass starts and ends, and the snapshots on its way."""
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 
@@ -27,18 +29,23 @@ class CacheSpec:
     """With a sliding window, how many positions a token sees, its own included."""
     source: int | None = None
     """The earlier layer whose KV this one reads, if it keeps none of its own."""
-    state_rows: int = 0
-    """A recurrent layer keeps so many rows in float32 for a whole sequence, in place of one for each token."""
 
     @classmethod
-    def recurrent(cls, heads: int, rows: int, width: int) -> Self:
-        """The state lies in the block of the last token that has gone into it, and the next token sees only that."""
-        return cls(1, heads, width, sliding_window=2, state_rows=rows)
+    def delta_net(cls, heads: int, key_width: int, value_width: int, taps: int) -> Self:
+        """A recurrent layer keeps nothing for a token. Each head has `width` float32 numbers for the whole sequence.
+
+        They are its matrix, [key width, value width], and then its last queries, keys and values before convolution.
+        """
+        return cls(0, heads, key_width * value_width + (taps - 1) * (2 * key_width + value_width))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return not self.planes
 
     @property
     def has_kv(self) -> bool:
         """Of its own, for each token."""
-        return self.source is None and not self.state_rows
+        return self.source is None and not self.is_recurrent
 
     def row_bytes(self, dtype: str) -> int:
         """A quantised row ends in its float32 scale. int4 packs 16 numbers at a time."""
@@ -51,8 +58,7 @@ class CacheSpec:
 
     def page_bytes(self, dtype: str) -> int:
         """A block's tokens in this layer, with the padding that aligns the next page."""
-        size = self.state_rows * self.token_bytes("float32") or BLOCK_TOKENS * self.token_bytes(dtype)
-        return -(-size // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
+        return -(-BLOCK_TOKENS * self.token_bytes(dtype) // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
 
     def first_block(self, tokens: int) -> int:
         """The first block that a sequence of this length still needs."""

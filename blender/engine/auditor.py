@@ -143,7 +143,7 @@ class Auditor:
         """It starts from what exact requests and the refiner have left in the prefix cache."""
         *tokens, last = served.prompt.tokens
         known = self._runtime.prefixes.longest(served.prompt.scope, tuple(tokens), None)
-        with BlockTable.sharing(self._runtime.pool, known.blocks) as cache:
+        with self._runtime.prefixes.share(known) as cache:
             yield from extend_in_chunks(cache, tokens[known.tokens :], known.tokens)
             yield from _feed(cache, [last, *served.answer[:-1]], len(tokens), observe)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from blender.engine.sparse import Sparsity
-from blender.kernels.interface import BlockSearch, DecodeMetadata
+from blender.kernels.interface import BlockSearch, DecodeMetadata, Runs
 from blender.kvcache.block_table import BlockTable, SlotMapping
 from blender.kvcache.pool import Pool
 from blender.runner import Rows, Runner
@@ -35,8 +36,9 @@ class Decoder:
         self._pool, self._sparsity, groups = pool, sparsity, len(pool.config.groups)
         width = min(pool.blocks, blocks_for(pool.config.model.geometry.max_model_len))
         # Tokens, positions, and for each group the slots and the first positions that are seen.
-        self._on_host = torch.zeros(2 + 2 * groups, rows).long(), torch.zeros(groups, rows, width).long()
-        self._columns, self._tables = (buffer.to(pool.device) for buffer in self._on_host)
+        shapes = (2 + 2 * groups, rows), (groups, rows, width), (rows, 2, pool.config.state_blocks)
+        self._on_host = [torch.zeros(shape).long() for shape in shapes]
+        self._columns, self._tables, self._states = (buffer.to(pool.device) for buffer in self._on_host)
         self._windows = np.array([[spec.sliding_window or width * BLOCK_TOKENS] for spec in pool.config.groups])
 
     def step(self, inputs: Sequence[Input]) -> Tensor:
@@ -61,10 +63,15 @@ class Decoder:
         return logits
 
     def load(self, inputs: Sequence[Input]) -> None:
-        (columns, tables), rows = (buffer.numpy() for buffer in self._on_host), len(inputs)
+        (columns, tables, states), rows = (buffer.numpy() for buffer in self._on_host), len(inputs)
         for one in inputs:
             one.cache.reserve(one.position, one.position + 1)
+        for cache, own in groupby(inputs, lambda one: one.cache) if states.size else ():
+            ends = [one.position + 1 for one in own]
+            cache.states.reserve(ends[0] - 1, ends)
         for row, one in enumerate(inputs):
+            if states.size:
+                states[row] = one.cache.states.held[one.position], one.cache.states.held[one.position + 1]
             count = blocks_for(one.position + 1)
             tables[:, row, :count] = one.cache.blocks[:, :count].clip(min=0)
         positions = np.array([one.position for one in inputs])
@@ -73,6 +80,7 @@ class Decoder:
         columns[:, :rows] = np.vstack([[one.token for one in inputs], positions, slots, firsts])
         if self._pool.device.type != "cpu":
             self._columns.copy_(self._on_host[0])
+            self._states.copy_(self._on_host[2])
             self._tables[:, :rows].copy_(self._on_host[1][:, :rows])
 
     def run(self, count: int, searches: dict[int, BlockSearch] | None = None, end: int | None = None) -> Work[Tensor]:
@@ -81,6 +89,7 @@ class Decoder:
         metadata = [DecodeMetadata(table, first, positions, end) for table, first in zip(tables, firsts, strict=True)]
         rows = _DecodeRows(self._pool, tokens, SlotMapping(positions, tuple(slots)))
         rows.metadata, rows.sparsity, rows.searches = metadata, self._sparsity, searches or {}
+        rows.runs = Runs(range(1, count + 1), self._states[:count])
         yield from Runner().run(rows)
         return rows.model.logits(rows.state)
 
@@ -88,6 +97,7 @@ class Decoder:
 class _DecodeRows(Rows):
     metadata: Sequence[DecodeMetadata]
     """For each group."""
+    runs: Runs
     sparsity: Sparsity | None
     searches: dict[int, BlockSearch]
     _chosen: Tensor | None = None
@@ -100,4 +110,7 @@ class _DecodeRows(Rows):
             kernels.hash_keys(pages, self.slot_mapping.slots[group], sparsity.matrix, pool.codes[layer])
             self._chosen = kernels.choose(queries, sparsity.matrix, pool.codes[layer], self.metadata[group], search)
         chosen = self._chosen if layer in self.searches or (sparsity and layer in sparsity.reusing) else None
-        return kernels.step(queries, pages, self.metadata[group], self.model.layers[layer].scoring, chosen)
+        return kernels.step(queries, pages, self.metadata[group], self.model.attending[layer].scoring, chosen)
+
+    def through_states(self) -> Runs:
+        return self.runs

@@ -21,6 +21,7 @@ from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Prefill
 from blender.settings import SchedulerSettings
+from blender.specs import MOST_STATES
 from blender.work import Work
 
 _PREFILL_WEIGHT = 9  # to decoding's 1. Any less would keep the batch from filling up.
@@ -191,11 +192,13 @@ class EngineLoop:
         """It takes only blocks that are to be had without pre-empting. A sparse step has one row for each sequence."""
         at, left = sequence.position, sequence.request.sampling.max_tokens - len(sequence.answer)
         most = min(self._settings.speculative_tokens, left - 1, self._runtime.longest - at - 3)
+        most = min(most, MOST_STATES - 2) if self._runtime.model.geometry.is_hybrid else most  # each row takes a state
         if most <= 0 or self._is_sparse(sequence, at + 1 + most):
             return []
         draft = sequence.lookup.draft(most, self._runtime.planner.rates.draft_cost(batch, at))
         try:
             cache.reserve(at, at + 1 + len(draft))
+            cache.states.reserve(at, range(at + 1, at + 2 + len(draft)))
         except PoolFullError:
             return []
         return draft

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
-from blender.kvcache.block_table import BlockTable
 from blender.kvcache.radix_tree import Lineage
 from blender.runner import SPARE_ROWS, extend
 from blender.specs import BLOCK_TOKENS
@@ -50,9 +49,9 @@ class Refiner:
             if not done < exact.tokens < held.tokens:
                 return
             done, end = exact.tokens, min(held.tokens, exact.tokens // BLOCK_TOKENS * BLOCK_TOKENS + SPARE_ROWS)
-            with BlockTable.sharing(self._runtime.pool, exact.blocks) as cache:
+            with prefixes.share(exact) as cache:
                 yield from extend(cache, tokens[done:end], done, outputs=0)
-                prefixes.make_exact(scope, tokens[:end], cache)
+                prefixes.make_exact(scope, tokens[:end], cache, goes_on=end < held.tokens)
 
     def interrupt(self) -> None:
         """Gives its blocks back. The chunks that it has finished stay."""

@@ -180,6 +180,7 @@ class Scheduler:
                 try:
                     sequence.cache.trim(sequence.position + 1)
                     sequence.cache.reserve(sequence.position, sequence.position + 1)
+                    sequence.cache.states.reserve(sequence.position, [sequence.position + 1])
                     break
                 except PoolFullError:
                     order = self._holders()

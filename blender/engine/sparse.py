@@ -22,8 +22,8 @@ class Sparsity:
         self._model, self.settings = model, settings
         self.shares: dict[int, float] = {}
         self.reusing: set[int] = set()
-        for layer, spec in enumerate(model.geometry.specs):
-            policy = "dense" if spec.sliding_window else settings.layers.get(layer, settings.share)
+        for layer, own in model.attending.items():
+            policy = "dense" if own.spec.sliding_window else settings.layers.get(layer, settings.share)
             if isinstance(policy, float):
                 self.shares[layer] = policy
             elif policy == "reuse":
@@ -64,7 +64,7 @@ class Sparsity:
 
 def _matrix(model: Model, settings: SparseSettings) -> Tensor:
     """[width, bits]. Under MLA the latent and the rotary key each get that many bits of their own."""
-    layer = min(model.layers, key=lambda layer: bool(layer.spec.sliding_window))
+    layer = min(model.attending.values(), key=lambda layer: bool(layer.spec.sliding_window))
     spec, latent = layer.spec, layer.scoring.value_width
     widths = [latent, spec.width - latent] if spec.planes == 1 else [spec.width]
     if settings.matrix is None:

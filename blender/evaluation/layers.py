@@ -19,7 +19,7 @@ def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Work
 
     The answer is the model's own, so no labels are needed.
     """
-    layers = tuple(range(runtime.model.geometry.layers))
+    layers = runtime.model.geometry.attending
     digest = Digest(layers, runtime.model.geometry)
     lookups = runtime.planner.look_up(prompt)
     answered = replace(prompt, tokens=(*prompt.tokens, *reference.answer[:-1]))
@@ -33,4 +33,6 @@ def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Work
             tenth = math.ceil(int(context.stored.sum()) / 10)
             by_layer = yield from DigestProbe(context, layers).run()
             found = [wanted[best_tokens(scores, context.stored, tenth)].sum() for scores in by_layer]
-    return wanted.new_tensor(found) / wanted.sum()
+    merits = wanted.new_zeros(runtime.model.geometry.layers)
+    merits[list(layers)] = wanted.new_tensor(found) / wanted.sum()
+    return merits

@@ -83,7 +83,7 @@ class References:
         for context, alike in by_context.items():
             model = self._model = self._model or self._build()
             config, rest = KVCacheConfig(model), max(len(prompt.tokens) for prompt in alike) - len(context)
-            each = len(config.groups) * (blocks_for(rest + self._limit) + 1)
+            each = len(config.groups) * (blocks_for(rest + self._limit) + 1) + 2 * config.state_blocks
             needed = config.blocks_to_hold(len(context)) + each * min(_BATCH, len(alike))
             with BlockTable(pool if pool and pool.config.model is model else Pool(config, needed)) as shared:
                 yield from extend_in_chunks(shared, context, 0)

@@ -18,7 +18,7 @@ from blender.kvcache.block_table import BlockTable
 from blender.method.precompute import in_passes
 from blender.method.prefill import Prefill
 from blender.prompt import Prompt
-from blender.runner import extend
+from blender.runner import extend, extend_in_chunks
 from blender.settings import BlendSettings
 from blender.work import Work, aside
 from storage.keys import Scope
@@ -126,6 +126,7 @@ def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> Wor
         runtime.prefixes.forget(case.prompt.scope.tenant)
     else:  # a server would have the system prompt, but each trial must do its own work on the segments
         keep_prefix(runtime, case.prompt, prefill)
+    prefill.cache.states.release(but=len(case.prompt.tokens))
     return prefill, seconds
 
 
@@ -136,6 +137,7 @@ def _compare(
     model, logits, compared, start = runtime.model, prefill.logits, len(reference.log_probs), len(case.prompt.tokens)
     sparse = runtime.decodes_sparsely(settings, prefill.provenance, start + 1)
     if forced := reference.answer[: None if with_answer else compared][:-1]:
+        prefill.cache.states.snapshots.add(start)
         later = yield from follow(prefill.cache, start, forced, runtime.sparsity if sparse else None)
         logits = torch.cat([logits, later])
     agrees = (logits.argmax(-1) == torch.tensor(reference.answer[: len(logits)])).tolist()
@@ -145,6 +147,9 @@ def _compare(
         prefill.cache.release()
         return trial
     same = agrees.index(False)
+    if model.geometry.is_hybrid:  # a state cannot be wound back
+        prefill.cache.states.release(but=start)
+        yield from extend_in_chunks(prefill.cache, reference.answer[:same], start)
     rest = Continuation(prefill.cache, start + same, logits[same, None].clone(), reference.limit - same, sparse)
     return _Diverged(case, trial, reference.answer[:same], rest)
 

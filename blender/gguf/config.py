@@ -12,6 +12,9 @@ _MODEL_TYPES = {
         "gemma4": "gemma4_text",
         "mistral3": "mistral",
         "gpt-oss": "gpt_oss",
+        "qwen35": "qwen3_5_text",
+        "qwen35moe": "qwen3_5_moe_text",
+        "qwen3next": "qwen3_5_moe_text",  # it computes the same, and its files have their rows much as Qwen3.5's
     },
 }
 _FIELDS = {
@@ -20,6 +23,13 @@ _FIELDS = {
     "num_attention_heads": "attention.head_count",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "max_position_embeddings": "context_length",
+}
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
+_DELTA_NET = {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
 }
 _GRANITES_FACTORS = {
     "attention_multiplier": "attention.scale",
@@ -73,7 +83,7 @@ def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str,
     config, tensors, heads = dict(common), read.file.tensors, common["num_attention_heads"]
     usual_width = config["hidden_size"] // max(heads, 1)
     config |= {
-        "intermediate_size": read("feed_forward_length"),
+        "intermediate_size": read("feed_forward_length", read("expert_feed_forward_length", 0) or None),
         "num_key_value_heads": read("attention.head_count_kv", heads),
         "head_dim": (width := read("attention.key_length", usual_width)),
         "attention_bias": "blk.0.attn_q.bias" in tensors,
@@ -104,6 +114,8 @@ def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str,
         config["sliding_window"] = read("attention.sliding_window", 0) or None
         longest = read("rope.scaling.original_context_length", config["max_position_embeddings"])
         config["original_max_position_embeddings"] = longest
+    if read.architecture in HYBRIDS:
+        config |= _hybrid(read, rope)
     if read.architecture == "granite":
         config |= {field: read(key) for field, key in _GRANITES_FACTORS.items()}
     if read.architecture == "mistral3" and (growth := read("attention.temperature_scale", 0)):
@@ -117,6 +129,21 @@ def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str,
             "rope_parameters": rope | ramp | scales | {"llama_4_scaling_beta": growth},
         }
     return config
+
+
+def _hybrid(read: _Metadata, rope: dict[str, Any]) -> dict[str, Any]:
+    """The file's last layers may be for multi-token prediction, which is not run."""
+    config, tensors = {field: read(key) for field, key in _DELTA_NET.items()}, read.file.tensors
+    layers = read("block_count") - read("nextn_predict_layers", 0)
+    is_recurrent = (f"blk.{layer}.ssm_conv1d.weight" in tensors for layer in range(layers))
+    if read("expert_count", 0):
+        config["shared_expert_intermediate_size"] = read("expert_shared_feed_forward_length")
+    return config | {
+        "num_hidden_layers": layers,
+        "layer_types": ["linear_attention" if own else "full_attention" for own in is_recurrent],
+        "linear_value_head_dim": read("ssm.inner_size") // max(config["linear_num_value_heads"], 1),
+        "rope_parameters": {"partial_rotary_factor": 1.0} | rope,
+    }
 
 
 def _gemma4(read: _Metadata) -> dict[str, Any]:

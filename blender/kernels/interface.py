@@ -8,7 +8,7 @@ MLA, a value is the start of its key. A *table* lists a sequence's blocks in the
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -129,6 +129,56 @@ class BlockSearch:
     reduction: Reduction
 
 
+@dataclass(frozen=True)
+class DeltaRule:
+    """Gated DeltaNet between its projections. Consecutive heads share a query and a key. All tensors are float32.
+
+    Queries, keys and values pass a causal convolution and SiLU, and the first two are scaled to length 1. For each
+    token a head's matrix S decays, and then moves by a share `beta` towards giving that value for that key:
+    `S += beta * key^T (value - key S)`. The head gives `norm(query S / sqrt(key_width)) * silu(gate)`.
+
+    taps: [taps, channels of `DeltaInputs.qkv`], the oldest first. decay_rates, decay_bias: [heads].
+    """
+
+    key_heads: int
+    key_width: int
+    taps: Tensor
+    decay_rates: Tensor
+    decay_bias: Tensor
+    norm: Norm
+
+    @property
+    def heads(self) -> int:
+        return self.decay_rates.shape[0]
+
+    @property
+    def value_width(self) -> int:
+        return self.norm.weight.shape[0]
+
+
+class DeltaInputs(NamedTuple):
+    """qkv: [rows, all queries + all keys + all values]. gates: [rows, all values].
+
+    steps: [rows, 2 * heads]: each head's b, and then each one's a. `beta` is `sigmoid(b)`, and the decay
+    `exp(-decay_rate * softplus(a + decay_bias))`.
+    """
+
+    qkv: Tensor
+    gates: Tensor
+    steps: Tensor
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Consecutive rows that lead from one recurrent state to another. A run may be empty, or follow an earlier one.
+
+    ends: the row at which each ends. blocks: [runs, 2, blocks], of the state that it reads and the one that it writes.
+    """
+
+    ends: Sequence[int]
+    blocks: Tensor
+
+
 class Linear(Protocol):
     def __call__(self, x: Tensor, *, onto: Tensor | None = None, int8: bool = False) -> Tensor:
         """Projects x: [rows, inputs], adding the result to `onto` in place if given.
@@ -201,6 +251,13 @@ class Kernels(Protocol):
         self, queries: Tensor, pages: Tensor, metadata: DecodeMetadata, scoring: Scoring, chosen: Tensor | None = None
     ) -> Tensor:
         """As `attend`. With chosen: [rows, kv_heads, most], from `choose`, it sees only those kernel blocks."""
+
+    def recur(self, rule: DeltaRule, inputs: DeltaInputs, states: Tensor, first_head: int, runs: Runs) -> Tensor:
+        """Returns [rows, heads * value_width].
+
+        states: [blocks, heads a block, width], each head's as `CacheSpec.delta_net` has it. The heads in a state's
+        blocks are numbered through, and this layer's begin at `first_head`.
+        """
 
     def hash_keys(self, pages: Tensor, slots: Tensor, matrix: Tensor, codes: Tensor) -> None:
         """Packs the signs of `key @ matrix` for these slots into codes: [kv_heads, blocks * BLOCK_TOKENS, bits / 8].

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from blender.kernels import plain_recurrence
 from blender.kernels.blocks import Matrix, widen
 from blender.kernels.interface import (
     KERNEL_BLOCK,
     BlockSearch,
     DecodeMetadata,
+    DeltaInputs,
+    DeltaRule,
     Embedding,
     Gate,
     GroupedLinear,
@@ -20,6 +23,7 @@ from blender.kernels.interface import (
     PrefillMetadata,
     Projection,
     Rotation,
+    Runs,
     Scoring,
     Shift,
 )
@@ -154,6 +158,9 @@ class PlainKernels:
                 kv = decode(rows.permute(2, 0, 1, 3)).to(self.dtype)
             out.append(_attend(queries[:, row, None], kv, mask, scoring, None))
         return torch.cat(out)
+
+    def recur(self, rule: DeltaRule, inputs: DeltaInputs, states: Tensor, first_head: int, runs: Runs) -> Tensor:
+        return plain_recurrence.recur(rule, inputs, states, first_head, runs)
 
     def hash_keys(self, pages: Tensor, slots: Tensor, matrix: Tensor, codes: Tensor) -> None:
         keys = decode(pages[slots // BLOCK_TOKENS, 0, :, slots % BLOCK_TOKENS])

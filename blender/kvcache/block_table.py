@@ -1,4 +1,4 @@
-"""One sequence's KV: a table of the pool's blocks for each group of layers."""
+"""One sequence's KV: a table of the pool's blocks for each group of layers, and its recurrent states."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from blender.kernels.interface import Shift
 from blender.kvcache.pool import KVCacheConfig, Pool
+from blender.kvcache.states import States
 from blender.models.model import Model
 from blender.specs import BLOCK_TOKENS, blocks_for
 from storage.kv.quantization import decode
@@ -38,7 +39,7 @@ def store_kv(
 ) -> None:
     """kv: [planes, kv_heads, tokens, width], free of position. It may have the keys' plane alone."""
     model, pages = pool.config.model, pool.pages[layer]
-    rotation, slots = model.layers[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
+    rotation, slots = model.attending[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
     target = pages if kv.shape[0] == pages.shape[1] else pages[:, :1]
     model.kernels.store_kv(kv, target, slots, (rotation, slot_mapping.positions) if rotation else None, shift, channels)
 
@@ -57,7 +58,7 @@ class BlockTable:
     """Keys are rotated to their positions. Whoever makes a cache releases it; `with` does so."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+        self.pool, self.states = pool, States(pool)
         self.coded = 0
         """How many of the first tokens have their codes."""
         self.blocks = np.empty((len(pool.config.groups), 0), dtype=np.int64)
@@ -87,11 +88,11 @@ class BlockTable:
 
     @property
     def held(self) -> np.ndarray:
-        held: np.ndarray = self.blocks[self.blocks != GONE]
-        return held
+        return np.concatenate([self.blocks[self.blocks != GONE], *self.states.held.values()])
 
     def release(self) -> None:
         self._shorten(0)
+        self.states.release()
 
     def _shorten(self, count: int) -> None:
         dropped, self.blocks, self._tables = self.blocks[:, count:], self.blocks[:, :count], ()
@@ -101,6 +102,7 @@ class BlockTable:
         """Shares the blocks of the first tokens."""
         other = BlockTable.sharing(self.pool, self.blocks[:, : blocks_for(tokens)])
         other.coded = min(self.coded, tokens)
+        other.states.share(tokens, self.states.held.get(tokens))
         return other
 
     def reserve(self, start: int, end: int) -> None:
@@ -157,10 +159,6 @@ class BlockTable:
         channels: Tensor | None = None,
     ) -> None:
         store_kv(self.pool, layer, kv, slot_mapping, shift, channels)
-
-    def state(self, layer: int, position: int) -> Tensor:
-        """A view of a recurrent layer's state, if this is the last position that has gone into it."""
-        return self.pool.pages[layer][self.blocks[self.pool.config.layer_to_group[layer][0], position // BLOCK_TOKENS]]
 
     def read(self, layer: int, tokens: int) -> Tensor:
         """A copy of the first tokens' KV: [planes, kv_heads, tokens, width]."""

@@ -15,14 +15,13 @@ def lay_out(layout: Layout, spec: CacheSpec, layers: int, buffer: Tensor, dtype:
     """A view [layers, blocks, planes, kv_heads, BLOCK_TOKENS, width] of buffer: [blocks, bytes].
 
     Pages stride by their padded size and are compact inside. Head-major splits a page up, so it pads the layer's end.
-    A recurrent layer's page has its state's rows in place of the tokens.
     """
-    dtype, rows = (torch.float32, spec.state_rows) if spec.state_rows else (dtype, BLOCK_TOKENS)
     row, page = (size(dtype_name(dtype)) // dtype.itemsize for size in (spec.row_bytes, spec.page_bytes))
-    (blocks, block), head = buffer.view(dtype).shape, rows * row
+    (blocks, block), head = buffer.view(dtype).shape, BLOCK_TOKENS * row
     strides = {
         "layer-major": (blocks * page, page, spec.kv_heads * head, head),
         "block-major": (page, block, spec.kv_heads * head, head),
         "head-major": (blocks * page, head, spec.kv_heads * blocks * head, blocks * head),
     }[layout]
-    return buffer.view(dtype).as_strided((layers, blocks, spec.planes, spec.kv_heads, rows, row), (*strides, row, 1))
+    shape = (layers, blocks, spec.planes, spec.kv_heads, BLOCK_TOKENS, row)
+    return buffer.view(dtype).as_strided(shape, (*strides, row, 1))

@@ -58,9 +58,8 @@ class Move:
         sources, blocks = (torch.from_numpy(part).to(pool.device) for part in (self.sources, self.blocks))
         order = torch.arange(len(self), device=pool.device)
         turned: dict[int, Rotation] = {}
-        for pages, (group, _), layer in zip(pool.pages, pool.config.layer_to_group, model.layers, strict=True):
-            if not layer.spec.has_kv:
-                continue
+        for layer in (layer for layer in model.attending.values() if layer.spec.has_kv):
+            pages, (group, _) = pool.pages[layer.index], pool.config.layer_to_group[layer.index]
             kv = pages[blocks[group], :, :, sources % BLOCK_TOKENS].permute(1, 2, 0, 3).contiguous()
             if layer.rotation and id(layer.rotation) not in turned:
                 turned[id(layer.rotation)] = _between(layer.rotation, sources, mapping.positions)

@@ -1,13 +1,15 @@
 """The blocks that all sequences' KV lives in.
 
 Layers with the same cache spec form groups, and a block holds a page for each layer of a group. All blocks have one
-size, so a sliding group can give its early ones back to any other while a full group keeps its own.
+size, so a sliding group can give its early ones back to any other while a full group keeps its own. Recurrent
+layers' states take blocks too, with as many heads in each as fit.
 """
 
 import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from blender.errors import PoolFullError
 from blender.kernels.interface import Layout
 from blender.kvcache.layouts import dtype_name, lay_out
 from blender.models.model import Model
-from blender.specs import BLOCK_TOKENS, CacheSpec
+from blender.specs import BLOCK_TOKENS, ITEM_BYTES, MOST_STATES, CacheSpec
 
 _SPARE_BLOCKS = 3  # per group: the probe's own tokens, and a shared block with its copy
 _PADDING = 1.05  # so much is spent on having fewer groups
@@ -45,11 +47,18 @@ class KVCacheConfig:
     ) -> None:
         self.model, self.codes, self.dtype = model, codes, dtype or model.kernels.dtype
         specs, name = model.geometry.specs, dtype_name(self.dtype)
-        counts = Counter(sorted((spec for spec in specs if spec.source is None), key=lambda s: s.sliding_window or 0))
+        counts = Counter(sorted((spec for spec in specs if spec.has_kv), key=lambda s: s.sliding_window or 0))
+        recurrent = [spec for spec in specs if spec.is_recurrent]
         # In any other layout, pages of two shapes would put a block's bytes in different places.
-        is_uniform = len({replace(spec, sliding_window=None) for spec in counts}) == 1
+        is_uniform = len({replace(spec, sliding_window=None) for spec in [*counts, *recurrent]}) == 1
         self.layout: Layout = (layout or model.kernels.layout) if is_uniform else "block-major"
-        self.kv_bytes = _block_size(counts, name)
+        self.state_width = max((spec.width for spec in recurrent), default=0)
+        head_bytes = self.state_width * ITEM_BYTES["float32"]
+        self.kv_bytes = max(_block_size(counts, name), head_bytes)
+        self.states_a_block = self.kv_bytes // head_bytes if recurrent else 0
+        *self.first_heads, heads = accumulate((spec.kv_heads * spec.is_recurrent for spec in specs), initial=0)
+        self.state_blocks = -(-heads // self.states_a_block) if recurrent else 0
+        """How many hold one state of all recurrent layers, whose heads are numbered through from `first_heads`."""
         self.depths = {spec: self.kv_bytes // spec.page_bytes(name) for spec in counts}
         self.groups: list[CacheSpec] = []
         places = {}
@@ -57,14 +66,14 @@ class KVCacheConfig:
             for number, layer in enumerate(layer for layer, own in enumerate(specs) if own == spec):
                 self.groups += [] if number % depth else [spec]
                 places[layer] = (len(self.groups) - 1, number % depth)
-        self.layer_to_group = [places[model.geometry.owner(layer)] for layer in range(len(specs))]
-        """Each layer's group, and its page in that group's blocks."""
+        self.layer_to_group = {layer: places[model.geometry.owner(layer)] for layer in model.geometry.attending}
+        """Each attention layer's group, and its page in that group's blocks."""
         self.coded_pages = sorted({self.layer_to_group[layer][1] for layer in codes.layers})
         self.coded_heads = max((specs[layer].kv_heads for layer in codes.layers), default=0)
         self.block_bytes = self.kv_bytes + len(self.coded_pages) * self.coded_heads * BLOCK_TOKENS * codes.bytes
 
     def blocks_to_hold(self, tokens: int) -> int:
-        return len(self.groups) * (-(-tokens // BLOCK_TOKENS) + _SPARE_BLOCKS)
+        return len(self.groups) * (-(-tokens // BLOCK_TOKENS) + _SPARE_BLOCKS) + MOST_STATES * self.state_blocks
 
 
 class Pool:
@@ -79,7 +88,9 @@ class Pool:
         self._kv = [lay_out(config.layout, spec, config.depths[spec], buffer, config.dtype) for spec in config.groups]
         shape = (len(config.coded_pages), config.coded_heads, blocks, BLOCK_TOKENS, config.codes.bytes)
         self._codes = torch.empty(shape, dtype=torch.uint8, device=self.device)
-        self.pages = [self._kv[group][page] for group, page in config.layer_to_group]
+        self.pages = {layer: self._kv[group][page] for layer, (group, page) in config.layer_to_group.items()}
+        states = buffer.view(torch.float32)[:, : config.states_a_block * config.state_width]
+        self.states = states.unflatten(1, (config.states_a_block, config.state_width))
         self.codes = {
             layer: self._codes[config.coded_pages.index(config.layer_to_group[layer][1])].flatten(1, 2)
             for layer in config.codes.layers
@@ -100,7 +111,7 @@ class Pool:
     @property
     def longest(self) -> int:
         """The most tokens that a sequence can have, if it is the only one."""
-        return (self.blocks // len(self.config.groups) - _SPARE_BLOCKS) * BLOCK_TOKENS
+        return (self.blocks - self.config.blocks_to_hold(0)) // len(self.config.groups) * BLOCK_TOKENS
 
     def references(self, blocks: np.ndarray) -> np.ndarray:
         counts: np.ndarray = self.in_sequences[blocks] + self.in_cache[blocks]

@@ -15,6 +15,7 @@ from blender.kvcache.history import Repeat, repeats
 from blender.kvcache.moving import Move, no_positions
 from blender.kvcache.pool import Pool
 from blender.kvcache.radix_tree import Entry, Lineage, RadixTree, Tokens
+from blender.kvcache.snapshots import Snapshots
 from blender.kvcache.turns import Turn, Turns
 from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
@@ -56,6 +57,10 @@ class PrefixMatch:
     blocks: np.ndarray
     """[groups, blocks]."""
     provenance: Provenance
+    state: Entry | None = None
+    """The recurrent layers' after these tokens."""
+    branch: int = 0
+    """How many tokens had KV. If that is more, other prompts part from this one at a place that lacks a state."""
 
 
 class PrefixCache:
@@ -64,7 +69,7 @@ class PrefixCache:
     def __init__(self, pool: Pool, size_bytes: int | None) -> None:
         self.pool, self._tree, self._turns = pool, RadixTree(pool), Turns()
         self._most_blocks = pool.blocks if size_bytes is None else size_bytes // pool.config.block_bytes
-        pool.reclaim = self._tree.reclaim
+        self._snapshots, pool.reclaim = Snapshots(self._tree), self._tree.reclaim
 
     def match(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
         """As much of the prompt as its settings let it take."""
@@ -86,23 +91,35 @@ class PrefixCache:
 
     def longest(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> PrefixMatch:
         path, length = self._tree.match(scope, tokens, lineage)
-        length = continuable(self.pool.config, blocks := self._blocks(path), length)
+        length = branch = continuable(self.pool.config, blocks := self._blocks(path), length)
+        state = None
+        if self.pool.config.state_blocks:
+            snapshot = self._snapshots.last(scope, tokens[:length], lineage)
+            length, state = (snapshot.tokens, snapshot.entry) if snapshot else (0, None)
         path = path[: blocks_for(length)]
-        first = next((index for index, entry in enumerate(path) if not self._tree.is_exact(entry)), None)
+        entries = [*path, state] if state else path
+        first = next((index for index, entry in enumerate(entries) if not self._tree.is_exact(entry)), None)
         provenance = Provenance()
         if first is not None:
-            plan = next((entry.plan for entry in reversed(path) if entry.plan), None)
+            plan = next((entry.plan for entry in reversed(entries) if entry.plan), None)
             moved_from = lineage[1] if isinstance(lineage, tuple) else None
-            provenance = Provenance(first * BLOCK_TOKENS, plan, np.flatnonzero(_stale(path)[:length]), moved_from)
-        return PrefixMatch(length, path, blocks[:, : len(path)], provenance)
+            stale = np.flatnonzero(_stale(path)[:length])
+            provenance = Provenance(min(first * BLOCK_TOKENS, length - 1), plan, stale, moved_from)
+        return PrefixMatch(length, path, blocks[:, : len(path)], provenance, state, branch)
 
     def _blocks(self, path: Sequence[Entry]) -> np.ndarray:
         return np.array([entry.blocks for entry in path], dtype=np.int64).reshape(-1, len(self.pool.config.groups)).T
 
     def take(self, match: PrefixMatch) -> BlockTable:
+        """As `share`, and it counts as a use."""
+        self._tree.touch([*match.path, match.state] if match.state else match.path[: match.tokens // BLOCK_TOKENS])
+        return self.share(match)
+
+    def share(self, match: PrefixMatch) -> BlockTable:
         """A new cache that shares the match's blocks."""
-        self._tree.touch(match.path[: match.tokens // BLOCK_TOKENS])
-        return BlockTable.sharing(self.pool, match.blocks)
+        cache = BlockTable.sharing(self.pool, match.blocks)
+        cache.states.share(match.tokens, np.array(match.state.blocks) if match.state else None)
+        return cache
 
     def make_writable(self, cache: BlockTable, positions: np.ndarray) -> None:
         """For a top-up, which must change no other request's KV. In a full pool, blocks that none has will do."""
@@ -115,6 +132,8 @@ class PrefixCache:
 
     def moved_history(self, prompt: Prompt, known: int, settings: BlendSettings) -> Move:
         """The KV that the prompt's conversation has for its tokens past the `known` ones."""
+        if self.pool.config.state_blocks:  # a recurrent state cannot be cut or moved
+            return Move()
         if settings.is_exact or not settings.prefix_cache or not (parent := self._turns.parent(prompt)):
             return Move()
         by_turn = groupby(repeats(prompt, known, parent), lambda repeat: repeat.turn)
@@ -144,13 +163,30 @@ class PrefixCache:
             bits = np.packbits(stale, bitorder="little").view("<u8").tolist()
             entries = (Entry(blocks, provenance.plan, own) for blocks, own in zip(columns, bits, strict=True))
             paths.append(self._tree.insert(scope, tokens, lineage_of(settings, provenance.moved_from), entries))
+        for length in sorted(cache.states.held.keys() & {*cache.states.snapshots, len(tokens)}):
+            if length <= len(exact):
+                paths.append(self._keep_state(scope, tokens[:length], cache, None, None))
+            elif settings and length <= len(tokens):
+                paths.append(self._keep_state(scope, tokens[:length], cache, settings, provenance.plan))
         for path in reversed(paths):
             self._tree.touch(path)
         self._tree.shrink(self._most_blocks)
 
-    def make_exact(self, scope: Scope, tokens: Tokens, cache: BlockTable) -> None:
-        """Puts exact KV in the place of approximate KV, which does not count as a use."""
+    def _keep_state(
+        self, scope: Scope, tokens: Tokens, cache: BlockTable, lineage: Lineage, plan: BlendPlan | None
+    ) -> list[Entry]:
+        entry = Entry(tuple(cache.states.held[len(tokens)].tolist()), plan)
+        return self._snapshots.insert(scope, tokens, lineage, entry)
+
+    def make_exact(self, scope: Scope, tokens: Tokens, cache: BlockTable, *, goes_on: bool) -> None:
+        """Puts exact KV in the place of approximate KV, which does not count as a use.
+
+        If the caller `goes_on` from there, the recurrent state is for it alone, and must not crowd others out.
+        """
         self._tree.insert(scope, tokens, None, (Entry(tuple(blocks)) for blocks in cache.blocks.T.tolist()))
+        for entry in self._keep_state(scope, tokens, cache, None, None) if cache.states.held else ():
+            if goes_on:
+                self._tree.put_last(entry)
         self._tree.shrink(self._most_blocks)
 
     def keep_turn(

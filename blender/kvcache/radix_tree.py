@@ -32,7 +32,7 @@ _TOKENS = attrgetter("tokens")
 @dataclass(eq=False)
 class Entry:
     blocks: tuple[int, ...]
-    """One for each group of layers."""
+    """One for each group of layers, or those of a snapshot."""
     plan: BlendPlan | None = None
     stale: int = 0
     """A bit for each token whose KV was computed in another context."""
@@ -78,6 +78,12 @@ class RadixTree:
             path.append(entry)
             node, length = child if shared == BLOCK_TOKENS else None, length + shared
         return path, length
+
+    def openings(self, scope: Scope, low: Tokens, high: Tokens) -> list[Tokens]:
+        """The tokens of the first nodes that sort from `low` up to `high`."""
+        nodes = self._roots[scope].children if scope in self._roots else []
+        start, end = (bisect.bisect_left(nodes, bound, key=_TOKENS) for bound in (low, high))
+        return [node.tokens for node in nodes[start:end]]
 
     def is_exact(self, entry: Entry) -> bool:
         return self._by_use[entry][1] is None
@@ -131,6 +137,10 @@ class RadixTree:
         """A block counts as used after those that follow it, so a path is evicted from its end."""
         for entry in reversed(path):
             self._by_use.move_to_end(entry)
+
+    def put_last(self, entry: Entry) -> None:
+        """Makes it the first to be given back."""
+        self._by_use.move_to_end(entry, last=False)
 
     def drop_approximate(self, path: Sequence[Entry]) -> None:
         for entry in reversed(path):

@@ -38,7 +38,7 @@ class SegmentKeys:
         self._fingerprint, self.recipe, self.kv_dtype = fingerprint, recipe, kv_dtype
         self._is_without_bias = geometry.has_key_bias and kv_dtype == "int8"
         self._layers = tuple(
-            LayerShape(spec.planes if spec.source is None else 0, spec.kv_heads, spec.width, spec.state_rows)
+            LayerShape(spec.planes if spec.has_kv else 0, spec.kv_heads, spec.width)
             for spec in geometry.specs[: geometry.cached_layers]
         )
         self._recipe_hash = hashlib.sha256(repr(astuple(recipe)).encode()).hexdigest()

@@ -40,14 +40,9 @@ class Staging:
             self._kept = torch.from_numpy(np.concatenate(kept)).to(device)
 
     def kv(self, layer: int, planes: int | None = None) -> Tensor:
-        """[planes, kv_heads, stored tokens, width], as stored. It waits only for so many planes.
-
-        A recurrent layer has each segment's end state in turn, in place of the tokens.
-        """
+        """[planes, kv_heads, stored tokens, width], as stored. It waits only for so many planes."""
         shape = self._segments[0].shape.layers[layer]
         self._loading.wait(*layer_parts(layer, planes := planes or shape.planes))
-        if shape.state_rows:
-            return self._join(layer, planes, [slice(None)] * len(self._segments))
         joined = self._join(layer, planes, self._matched)
         return joined if self._kept is None else joined.index_select(2, self._kept)
 

@@ -49,4 +49,4 @@ class StoredForm:
         cache.store_kv(layer, stored, slots, shift, self.channels.get(layer))
 
     def _bias(self, layer: int) -> Tensor | None:
-        return self.model.layers[layer].key_bias if self.dtype == torch.int8 else None
+        return self.model.attending[layer].key_bias if self.dtype == torch.int8 else None

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from blender.gguf.config import HYBRIDS
 from blender.gguf.file import is_gguf, open_gguf
 from blender.kernels.choice import choose_kernels
 from blender.loading import source
+from blender.loading.gguf_hybrids import HybridGgufWeights
 from blender.loading.gguf_weights import GgufWeights
 from blender.loading.mxfp4 import Mxfp4Weights
 from blender.loading.self_check import check_against_source, source_kv
@@ -40,7 +42,8 @@ class Checkpoint:
         source.refuse_quantized(name, config := source.read_config(name, file := open_gguf(name)))
         tokenizer = Tokenizer(name, file, chat_template)
         if file:
-            in_file = GgufWeights(file, config, tokenizer.vocabulary(), quantization)
+            reader = HybridGgufWeights if file.values["general.architecture"] in HYBRIDS else GgufWeights
+            in_file = reader(file, config, tokenizer.vocabulary(), quantization)
             return cls(name, tokenizer, in_file, in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start))
         if source.is_mxfp4(config):
             weights: Weights = Mxfp4Weights(name, config, quantization)
@@ -68,7 +71,8 @@ class Checkpoint:
         resume_collection()
         decoder, geometry, weights = self.source.get_decoder(), self.geometry, self.weights
         sources = list(zip(decoder.layers, geometry.specs, strict=True))
-        kinds = {(replace(spec, source=None), weights.family.scoring(layer.self_attn)) for layer, spec in sources}
+        attending = map(sources.__getitem__, geometry.attending)
+        kinds = {(replace(spec, source=None), weights.family.scoring(layer.self_attn)) for layer, spec in attending}
         kernels = choose_kernels(device, dtype, geometry.heads, kinds, compiled=compiled)
         if weights.is_quantized and not kernels.has_int8:
             log.warning(

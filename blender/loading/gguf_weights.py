@@ -1,6 +1,7 @@
 """A GGUF file's weights, under the names of a transformers model that holds none of its matrices."""
 
 import hashlib
+from functools import cached_property
 from typing import Any
 
 import gguf
@@ -71,26 +72,39 @@ class GgufWeights(Weights):
     def _match(self) -> dict[str, list[gguf.ReaderTensor]]:
         """A tensor that is left over would be a feature that the runner ignores."""
         file, found = self._file, {}
-        (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
-        names = gguf.get_tensor_name_map(architecture, self.source.config.num_hidden_layers)
         for name, weight in self.named():
-            *_, layer, within = name.split(".", 3)
-            own = [f"blk.{layer}.{part}" for part in _IN_A_LAYER.get(within, ())]
-            own = own or [names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
-            if self._architecture == "gpt-oss":
-                own = [one.replace("ffn_norm", "post_attention_norm") for one in own]
-            if missing := [one for one in own if one not in file.tensors]:
+            if missing := [one for one in self._names_in_file(name) if one not in file.tensors]:
                 raise file.refusal(f"it has no tensor {missing[0]}")
-            found[name] = [file.tensors[one] for one in own]
-            inputs = weight.shape[1] if name.endswith(self.family.transposed) else weight.shape[-1]
+            found[name] = [file.tensors[one] for one in self._names_in_file(name)]
             for tensor in found[name]:
-                is_as_wide = inputs == tensor.shape[0] * (len(own) if name.endswith("bias") else 1)
-                if weight.numel() != len(own) * tensor.n_elements or not is_as_wide:
+                if not self._fits(name, weight, tensor, len(found[name])):
                     raise file.refusal(f"its tensor {tensor.name} has another shape than its metadata says")
         used = {tensor.name for own in found.values() for tensor in own}
-        if others := [name for name in file.tensors if name not in used and not name.startswith("rope_")]:
+        if others := [name for name in file.tensors if name not in used and not self._is_needless(name)]:
             raise file.refusal(f"its tensor {others[0]} is of a feature that is not supported")
         return found
+
+    @cached_property
+    def _usual_names(self) -> gguf.TensorNameMap:
+        (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
+        return gguf.get_tensor_name_map(architecture, self.source.config.num_hidden_layers)
+
+    def _names_in_file(self, name: str) -> list[str]:
+        *_, layer, within = name.split(".", 3)
+        own = [f"blk.{layer}.{part}" for part in _IN_A_LAYER.get(within, ())]
+        own = own or [self._usual_names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
+        return (
+            [one.replace("ffn_norm", "post_attention_norm") for one in own] if self._architecture == "gpt-oss" else own
+        )
+
+    def _fits(self, name: str, weight: Tensor, tensor: gguf.ReaderTensor, parts: int) -> bool:
+        """Whether the tensor can be one of the weight's so many parts."""
+        inputs = weight.shape[1] if name.endswith(self.family.transposed) else weight.shape[-1]
+        is_as_wide = inputs == tensor.shape[0] * (parts if name.endswith("_proj_bias") else 1)
+        return bool(is_as_wide and weight.numel() == parts * tensor.n_elements)
+
+    def _is_needless(self, name_in_file: str) -> bool:
+        return name_in_file.startswith("rope_")
 
     def _fill(self) -> None:
         """All that is no matrix goes into the source."""

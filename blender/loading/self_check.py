@@ -27,13 +27,13 @@ def _trial(tokenizer: Tokenizer, geometry: Geometry) -> tuple[Tensor, Tensor]:
     return tokens, torch.arange(end - len(tokens), end)
 
 
-def check_against_source(model: Model, source: list[Tensor]) -> None:
+def check_against_source(model: Model, source: dict[int, Tensor]) -> None:
     """`source` is from `source_kv`."""
     tokens, far = _trial(model.tokenizer, model.geometry)
     moved = BlockTable.alone(model, len(tokens))
     slot_mapping = replace(moved.slot_mapping(torch.arange(len(tokens))), positions=far.to(model.kernels.device))
     observe_kv(model, tokens, lambda layer, kv: moved.store_kv(layer, kv, slot_mapping))
-    for layer, expected in enumerate(source):
+    for layer, expected in source.items():
         found = moved.read(layer, len(tokens)).float().cpu()
         # The median leaves out a token whose choice of experts was tipped by rounding.
         errors = ((found - expected).norm(dim=(1, 3)) / expected.norm(dim=(1, 3)).clamp(min=1e-9)).median(dim=1).values
@@ -44,10 +44,12 @@ def check_against_source(model: Model, source: list[Tensor]) -> None:
             )
 
 
-def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> list[Tensor]:
-    """What transformers computes on the weights as they are kept. Per layer, [planes, kv_heads, tokens, width]."""
+def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> dict[int, Tensor]:
+    """What transformers computes on the weights as they are kept. By layer, [planes, kv_heads, tokens, width]."""
     decoder, (tokens, positions) = weights.source.get_decoder(), _trial(tokenizer, geometry)
-    cache, whole, table = transformers.DynamicCache(), decoder.layers, decoder.embed_tokens
+    # Without a config, it keeps what has left a sliding window.
+    cache = transformers.DynamicCache(config=decoder.config if geometry.is_hybrid else None)
+    whole, table = decoder.layers, decoder.embed_tokens
     state = widen(weights.ahead(table.weight)[tokens]).to(device := decoder.norm.weight.device, table.weight.dtype)
     state *= getattr(table, "scalar_embed_scale", 1.0)
     inputs = {"inputs_embeds": state[None], **weights.family.stock_inputs(weights, tokens[None].to(device))}
@@ -58,4 +60,5 @@ def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> lis
     finally:
         decoder.layers = whole
     stock_kv = partial(weights.family.stock_kv, decoder.config)
-    return [stock_kv(layer.keys.float().cpu(), layer.values.float().cpu()) for layer in cache.layers]
+    layers = {layer: own for layer, own in enumerate(cache.layers[:_LAYERS]) if layer in geometry.attending}
+    return {layer: stock_kv(own.keys.float().cpu(), own.values.float().cpu()) for layer, own in layers.items()}

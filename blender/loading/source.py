@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from blender.models.families import FAMILIES
 from blender.settings import Sampling
 
 _METHODS = {name: name.upper() for name in ("awq", "gptq", "fp8")}
-_RECURRENT = re.compile(r"mamba|rwkv|recurrent|linear_attention|linear_attn|linear_conv|ssm_|xlstm|conv_L_cache")
 
 
 def read_config(name: str, file: GgufFile | None = None) -> Any:
@@ -31,12 +29,7 @@ def read_config(name: str, file: GgufFile | None = None) -> Any:
         raise ModelError(f"The model {name!r} cannot be loaded: it is no .gguf file and no folder with a config.json.")
     go_offline_if_unreachable(name)
     with loading(name):
-        if (kind := str((fields := _config_file(name)).get("model_type"))) not in FAMILIES:
-            if _RECURRENT.search(json.dumps(fields)):
-                raise ModelError(
-                    f"The model {name!r} cannot be blended: it has recurrent layers, whose state sums up all earlier "
-                    "tokens, so a passage has no KV of its own that could be moved to another place."
-                )
+        if (kind := str(_config_file(name).get("model_type"))) not in FAMILIES:
             raise ModelError(f"The model {name!r} has the architecture {kind!r}. Supported: {', '.join(FAMILIES)}.")
         return _supported(name, transformers.AutoConfig.from_pretrained(name))
 

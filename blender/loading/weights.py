@@ -30,6 +30,10 @@ class Weights:
         self._mappings = Mappings(weight.data_ptr() for weight in source.parameters())
         self._ahead: dict[tuple[int, int | None], Matrix] = {}
 
+    @property
+    def has_tiled_heads(self) -> bool:
+        return False
+
     def is_matrix(self, name: str, weight: Tensor) -> bool:
         return weight.ndim > 1 and not name.endswith(self.family.unquantized)
 

@@ -29,7 +29,8 @@ class _BlendRows(ContextRows):
     """In the profile's `full_layers`, all stored tokens are among the rows."""
 
     def __init__(self, context: Context, chosen: Tensor, samples: Tensor) -> None:
-        self._wanted, self._full_layers = chosen | context.fresh, context.profile.full_layers
+        self._wanted, full = chosen | context.fresh, context.profile.full_layers
+        self._full_layers = full and min(layer for layer in context.model.geometry.attending if layer >= full)
         taken = self._wanted | context.stored if self._full_layers else self._wanted
         super().__init__(context, taken.nonzero()[:, 0], outputs=1)
         self._shifter = _Shifter(context, samples, self._wanted) if samples.any() else None

@@ -124,8 +124,8 @@ class ContextRows(PrefillRows):
     def __init__(self, context: Context, taken: Tensor, positions: Tensor | None = None, outputs: int = 0) -> None:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand if elsewhere."""
         self.context, options = context, context.profile.arithmetic
-        at = taken if positions is None else positions
-        super().__init__(context.cache, context.tokens[taken], at, outputs, in_place=context.prompt.prefix, **options)
+        at, part = taken if positions is None else positions, range(context.prompt.prefix, len(context.tokens))
+        super().__init__(context.cache, context.tokens[taken], at, outputs, part=part, **options)
 
     def pending(self) -> Future[None] | None:
         return self.context.pending_layer(self.layer)

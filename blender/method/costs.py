@@ -1,7 +1,6 @@
 """Measured load and compute rates, from which `mode: auto` predicts how long each way to the first token takes."""
 
 import random
-import statistics
 import time
 from dataclasses import dataclass
 
@@ -62,5 +61,6 @@ def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
     geometry = model.geometry
     rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.max_model_len)
     one, many = min(seconds(1) for _ in range(3)), min(seconds(rows) for _ in range(2))
-    key_share = 2 * geometry.heads * statistics.fmean(spec.width for spec in geometry.specs) / geometry.layer_weights
+    width = sum(geometry.specs[layer].width for layer in geometry.attending) / geometry.layers
+    key_share = 2 * geometry.heads * width / geometry.layer_weights
     return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)

@@ -59,6 +59,18 @@ class Plan:
         return len(self.prompt.tokens) - self.known.tokens - self.reused + (self.top_up.tokens if self.top_up else 0)
 
     @property
+    def snapshots(self) -> set[int]:
+        """Where later prompts are likely to part from this one, and so recurrent layers leave their states.
+
+        That is where one already has, where the question begins, and where the messages end, since a template may
+        write the answer otherwise in the next turn. A blend's state suits only its own question.
+        """
+        whole, blended = self.whole, range(self.prompt.prefix + 1, self.whole.tail_start + 1)
+        places = {self.known.branch, len(whole.tokens) - whole.header}
+        places.add(self.prompt.prefix if self.blending else max(len(whole.context), whole.history.stop))
+        return {at for at in places if at > self.known.tokens and not (self.blending and at in blended)}
+
+    @property
     def reason(self) -> str:
         """Why it goes this way, for the user."""
         mode = self.settings.mode
@@ -106,10 +118,12 @@ class Planner:
         if unsafe:
             return self._without_stored_kv(Plan(whole, settings, known, prompt, lookups, history, None, None, unsafe))
         prompt, lookups, history = _with_history(prompt, lookups, history)
+        prompt = _needed_from_starts(prompt) if self._geometry.is_hybrid else prompt
         size = self._size(prompt, lookups, history)
         blend = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
         # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
         is_open, stale = known.tokens < len(whole.tokens) - 1 and GONE not in known.blocks, known.provenance.stale
+        is_open &= not self._geometry.is_hybrid
         top_up = choose_top_up(settings, len(stale), _needed(whole, stale), self.profile) if is_open else None
         plan = Plan(whole, settings, known, prompt, lookups, history, blend, top_up)
         if plan.reused or settings.mode != "auto" or not size.disk_bytes:
@@ -145,7 +159,8 @@ class Planner:
             return known if is_same else self._prefixes.longest(prompt.scope, prompt.tokens[: again.exact_until], None)
         needed = _needed(prompt, known.provenance.stale)
         # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
-        is_for_another = settings.follows_needs and needed.alike and needed.tokens
+        # A hybrid has no top-ups, since it has no state to start one from.
+        is_for_another = settings.follows_needs and needed.tokens and (needed.alike or self._geometry.is_hybrid)
         return self._prefixes.match(prompt, replace(settings, mode="full")) if is_for_another or is_unsafe else known
 
     def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
@@ -188,6 +203,13 @@ def _with_history(prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> t
         needs = Needs(passages, prompt.needs.alike and bool(passages))
         prompt = replace(prompt, prefix=prefix, history=range(prompt.history.start, end), needs=needs)
     return prompt, lookups, history
+
+
+def _needed_from_starts(prompt: Prompt) -> Prompt:
+    """Recurrent layers must meet a passage's start before any later part of it."""
+    spans = [span.positions for span in prompt.spans]
+    passages = (range(span.start, one.stop) for one in prompt.needs.passages for span in spans if one.stop - 1 in span)
+    return replace(prompt, needs=replace(prompt.needs, passages=tuple(passages)))
 
 
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:

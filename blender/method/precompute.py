@@ -89,7 +89,8 @@ class Precomputer:
             tokens = tokenizer.encode(f"{header}{lead_in}\n\nA", controls=True).ids[:-1]
             tokens = tokens[: self._model.geometry.max_model_len // 4]
         config, beside = KVCacheConfig(self._model), _MOST_SEGMENTS * (len(self._instruction) + 2 * BLOCK_TOKENS)
-        cache = BlockTable(Pool(config, config.blocks_to_hold(len(tokens) + room + beside)))
+        blocks = config.blocks_to_hold(len(tokens) + room + beside) + 2 * _MOST_SEGMENTS * config.state_blocks
+        cache = BlockTable(Pool(config, blocks))
         if tokens:
             yield from extend(cache, tokens, 0, outputs=0)
         return cache, len(tokens)

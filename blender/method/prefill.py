@@ -82,6 +82,7 @@ class Prefiller:
         cache = self._prefixes.take(plan.known)
         try:
             cache.reserve(plan.known.tokens, len(plan.whole.tokens) + max(room, LEAD_TOKENS))
+            cache.states.want([*plan.snapshots, len(plan.whole.tokens)])
             if plan.history:  # that may have evicted some of it
                 plan = replace(plan, history=plan.history.where(cache.pool.in_cache[plan.history.blocks].all(0)))
             if plan.slow_disk:

@@ -32,8 +32,8 @@ def seeing_layers(geometry: Geometry, tokens: int) -> tuple[int, ...]:
 
     Any other would score the early passages 0, and give the late ones all of its attention.
     """
-    sights = [min(spec.sliding_window or tokens, tokens) for spec in geometry.specs]
-    return tuple(layer for layer, sight in enumerate(sights) if sight == max(sights))
+    sights = {layer: min(geometry.specs[layer].sliding_window or tokens, tokens) for layer in geometry.attending}
+    return tuple(layer for layer, sight in sights.items() if sight == max(sights.values()))
 
 
 class FullViewProbe(ContextRows):

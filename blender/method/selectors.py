@@ -116,13 +116,25 @@ def choose_tokens(
     """The scores, and the tokens that with the edges make up `count`: [prompt tokens] each."""
     count, candidates = max(0, count - len(edges)), context.stored | context.stale
     scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
-    return scores, best_tokens(scores, candidates.index_fill(0, torch.tensor(edges).long(), False), count, passages)
+    ranks = _from_starts(scores, context.prompt) if context.model.geometry.is_hybrid else scores
+    return scores, best_tokens(ranks, candidates.index_fill(0, torch.tensor(edges).long(), False), count, passages)
+
+
+def _from_starts(scores: Tensor, prompt: Prompt) -> Tensor:
+    """Gives each token the best score of the rest of its span, so that a span is taken from its start.
+
+    A recurrent layer meets only the recomputed tokens. One without those before it would follow another passage's.
+    """
+    ranks = scores.nan_to_num()
+    for own in (ranks[span.positions.start : span.positions.stop] for span in prompt.spans):
+        own.copy_(own.flip(0).cummax(0).values.flip(0))
+    return ranks
 
 
 def best_tokens(scores: Tensor, stored: Tensor, count: int, passages: Sequence[range] = ()) -> Tensor:
     """scores, stored: [prompt tokens]. True for `count` stored tokens: the passages' in turn, then the best-scored."""
     turns = torch.full(scores.shape, len(passages))
-    for turn, passage in enumerate(passages):
+    for turn, passage in reversed(list(enumerate(passages))):
         turns[passage.start : passage.stop] = turn
     order = scores.nan_to_num().argsort(descending=True, stable=True)
     order = order[turns.masked_fill(~stored, len(passages) + 1)[order].argsort(stable=True)]

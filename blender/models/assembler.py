@@ -24,6 +24,10 @@ class Matrices(Protocol):
     source: Any
     """transformers' model."""
 
+    @property
+    def has_tiled_heads(self) -> bool:
+        """Whether a recurrent layer's output matrix takes the first head of each group, then the second, and so on."""
+
     def matrix(self, weight: Tensor, expert: int | None = None) -> Matrix:
         """One of its parameters, in the form that is to be kept. Whoever keeps it copies it."""
 
@@ -58,17 +62,19 @@ class Assembler:
     def linear(
         self, *linears: Any, norm: Norm | None = None, gated: bool = False, rows: Tensor | None = None
     ) -> Linear:
-        """Stacks the layers' outputs, and takes `rows` of them."""
+        """Stacks the layers' outputs. Of the first layer's it takes only `rows`."""
         matrices, gate = [self.weights.matrix(linear.weight) for linear in linears], self._gate if gated else None
-        pairs = zip(matrices if self.kernels.has_int8 else map(widen, matrices), linears, strict=True)
+        biases = [linear.bias for linear in linears]
+        if rows is not None:
+            matrices[0], biases[0] = matrices[0][rows], None if biases[0] is None else biases[0][rows]
+        pairs = zip(matrices if self.kernels.has_int8 else map(widen, matrices), biases, strict=True)
         runs = [list(run) for _, run in groupby(pairs, lambda pair: form_of(pair[0]))]
 
         def joined(run: Sequence[tuple[Matrix, Any]], gate: Gate | None) -> Linear:
-            matrix, biases = stack([matrix for matrix, _ in run]), [linear.bias for _, linear in run]
-            bias = None if biases[0] is None else torch.cat(biases)
-            if rows is not None:
-                matrix, bias = matrix[rows], None if bias is None else bias[rows]
-            return self.kernels.linear(Projection(matrix, bias, norm, gate), int8=self._int8)
+            bias = None if run[0][1] is None else torch.cat([bias for _, bias in run])
+            return self.kernels.linear(
+                Projection(stack([matrix for matrix, _ in run]), bias, norm, gate), int8=self._int8
+            )
 
         return joined(runs[0], gate) if len(runs) == 1 else SideBySide(tuple(joined(run, None) for run in runs), gate)
 

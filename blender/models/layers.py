@@ -7,7 +7,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from blender.kernels.interface import Gate, GroupedLinear, Kernels, Linear, Norm, Rotation, Scoring
+from blender.kernels.interface import (
+    DeltaInputs,
+    DeltaRule,
+    Gate,
+    GroupedLinear,
+    Kernels,
+    Linear,
+    Norm,
+    Rotation,
+    Scoring,
+)
 from blender.kernels.plain import gated
 from blender.specs import CacheSpec
 
@@ -27,6 +37,18 @@ class Batch(Protocol):
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         """Puts the KV in the caches, and returns [rows, heads * value width]. It may drop some rows, or all."""
+
+    def recur(self, layer: int, rule: DeltaRule, inputs: DeltaInputs) -> Tensor:
+        """Takes the rows through the caches' recurrent states, and returns [rows, heads * value width]."""
+
+
+Layer = Callable[[Batch], None]
+
+
+def feed(feed_forward: FeedForward, batch: Batch) -> None:
+    state, most = batch.state, _MLP_ROWS if batch.state.is_cpu else _MLP_ROWS_ELSEWHERE
+    for part in state.split(most) if state.shape[0] > most else (state,):
+        feed_forward(part, batch.int8)
 
 
 class Attention(Protocol):
@@ -55,9 +77,7 @@ class DecoderLayer:
         attended = batch.attend(self.index, *self.attention.project(batch.state, batch.int8))
         if attended.shape[0]:
             self.attention.output(attended, batch.state, batch.int8)
-            state, most = batch.state, _MLP_ROWS if attended.is_cpu else _MLP_ROWS_ELSEWHERE
-            for part in state.split(most) if state.shape[0] > most else (state,):
-                self.feed_forward(part, batch.int8)
+            feed(self.feed_forward, batch)
 
 
 @dataclass(frozen=True)
@@ -94,7 +114,7 @@ class GroupedAttention:
     heads: int
     width: int
     qkv: Linear
-    output: Residual
+    output: Callable[[Tensor, Tensor, bool], None]
     norms: tuple[Norm, ...]
     """Of the queries, the keys and the values, as far as they have any."""
 
@@ -142,7 +162,7 @@ class Experts:
 class Mixture:
     norm: Norm
     experts: Experts
-    shared: Dense | None
+    shared: FeedForward | None
 
     def __call__(self, state: Tensor, int8: bool) -> None:
         routed = self.experts(x := self.norm(state), x, int8)

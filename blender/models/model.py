@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from blender.kernels.interface import Embedding, Kernels, Linear
-from blender.models.layers import DecoderLayer
+from blender.models.layers import DecoderLayer, Layer
 from blender.settings import Sampling
 from blender.specs import CacheSpec
 from blender.tokenizer.tokenizer import Tokenizer
@@ -36,6 +36,15 @@ class Geometry:
         """How many a token must go through to leave all its KV. Any later ones share that of earlier ones."""
         return 1 + max(layer for layer, spec in enumerate(self.specs) if spec.source is None)
 
+    @cached_property
+    def attending(self) -> tuple[int, ...]:
+        """The layers that are not recurrent. The last is among them."""
+        return tuple(layer for layer, spec in enumerate(self.specs) if not spec.is_recurrent)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return len(self.attending) < self.layers
+
     def owner(self, layer: int) -> int:
         """The layer whose cache this one reads, which as a rule is itself."""
         return layer if (source := self.specs[layer].source) is None else source
@@ -53,7 +62,7 @@ class Model:
     geometry: Geometry
     embedding: Embedding
     embedding_scale: float
-    layers: tuple[DecoderLayer, ...]
+    layers: tuple[Layer, ...]
     head: Linear
     logit_cap: float | None
     stop_tokens: frozenset[int]
@@ -61,6 +70,10 @@ class Model:
     """The defaults of its generation config."""
     int8: bool
     """Whether the layers can compute in int8. Unless their weights are quantised, they hold a second copy for it."""
+
+    @cached_property
+    def attending(self) -> dict[int, DecoderLayer]:
+        return {layer.index: layer for layer in self.layers if isinstance(layer, DecoderLayer)}
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[tokens] on the device -> [tokens, features]."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from blender.specs import BLOCK_TOKENS, CacheSpec, blocks_for
+from blender.specs import BLOCK_TOKENS, ITEM_BYTES, MOST_STATES, CacheSpec, blocks_for
 
 _INDEX_BYTES = 4
 _PLANE_HEADER_BYTES = 125
@@ -93,6 +93,22 @@ class RecurrentState:
         return self.page_bytes
 
     paged = peak = stored = exact
+
+
+@dataclass(frozen=True)
+class DeltaNetState(RecurrentState):
+    """The recurrent layer that is served. A decode step reads one state and writes another, and a segment has none."""
+
+    spec: CacheSpec
+
+    def paged(self, tokens: int) -> int:
+        return 2 * self.spec.kv_heads * self.spec.width * ITEM_BYTES["float32"]
+
+    def peak(self, tokens: int) -> int:
+        return self.paged(tokens) // 2 * MOST_STATES
+
+    def stored(self, tokens: int) -> int:
+        return 0
 
 
 Cache = AttentionCache | Slots | RecurrentState

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from blender.sizing import families
-from blender.sizing.caches import AttentionCache, Cache, RecurrentState, Slots
+from blender.sizing.caches import AttentionCache, Cache, DeltaNetState, RecurrentState, Slots
 from blender.sizing.config import Config
 from blender.specs import ITEM_BYTES, CacheSpec
 from storage.errors import UserError
@@ -92,21 +92,22 @@ class Rank:
         return ratio, ratio == _INDEXED_RATIO
 
     def _recurrent(self, kind: str) -> RecurrentState:
-        """A convolution's last inputs in the compute dtype, and a state that accumulates in float32."""
         number = self.config.number
         if kind == families.LINEAR:
             key_heads = self._split(number("linear_num_key_heads"), "linear attention key heads")
-            value_heads = self._split(number("linear_num_value_heads"), "linear attention value heads")
-            key_width, values = number("linear_key_head_dim"), value_heads * number("linear_value_head_dim")
-            inputs = (2 * key_heads * key_width + values) * number("linear_conv_kernel_dim")
-            state = values * key_width
+            heads = self._split(number("linear_num_value_heads"), "linear attention value heads")
+            keys, values, taps = map(number, ("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"))
+            size = self._state_bytes((2 * key_heads * keys + heads * values) * taps, heads * keys * values)
+            return DeltaNetState(kind, size, CacheSpec.delta_net(heads, keys, values, taps))
+        if kind == families.MAMBA2:
+            channels = self._split(number("num_heads"), "Mamba heads") * number("head_dim")
+            groups = self._split(number("n_groups"), "Mamba groups", replicable=True)
         else:
-            if kind == families.MAMBA2:
-                channels = self._split(number("num_heads"), "Mamba heads") * number("head_dim")
-                groups = self._split(number("n_groups"), "Mamba groups", replicable=True)
-            else:
-                inner = self.config.optional("intermediate_size") or number("expand") * number("hidden_size")
-                channels, groups = self._split(inner, "Mamba channels"), 0
-            inputs = (channels + 2 * groups * number("state_size")) * number("conv_kernel")
-            state = channels * number("state_size")
-        return RecurrentState(kind, inputs * ITEM_BYTES[self.dtype] + state * ITEM_BYTES["float32"])
+            inner = self.config.optional("intermediate_size") or number("expand") * number("hidden_size")
+            channels, groups = self._split(inner, "Mamba channels"), 0
+        inputs = (channels + 2 * groups * number("state_size")) * number("conv_kernel")
+        return RecurrentState(kind, self._state_bytes(inputs, channels * number("state_size")))
+
+    def _state_bytes(self, inputs: int, state: int) -> int:
+        """A convolution's last inputs in the compute dtype, and a state that accumulates in float32."""
+        return inputs * ITEM_BYTES[self.dtype] + state * ITEM_BYTES["float32"]

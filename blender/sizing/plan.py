@@ -9,7 +9,7 @@ from pathlib import Path
 from blender.gguf.config import config_of
 from blender.gguf.file import FLOAT_TYPES, GgufFile, open_gguf
 from blender.sizing import families
-from blender.sizing.caches import AttentionCache, Cache, RecurrentState
+from blender.sizing.caches import AttentionCache, Cache, DeltaNetState, RecurrentState
 from blender.sizing.config import Config, read_config
 from blender.sizing.images import image_tokens
 from blender.sizing.layers import INDEXER, Rank
@@ -87,7 +87,7 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     longest = requests[0].tokens
     held = [(cache, request.tokens, request.count_per_device) for request in requests for cache in on_device]
     pool_bytes = sum(count * cache.paged(tokens) for cache, tokens, count in held)
-    weights, about_weights = _weights(config, file, workload)
+    weights, about_weights = _weights(config, kinds, file, workload)
     return MemoryPlan(
         model_type=config.values["model_type"],
         kv_dtype=stored_dtype,
@@ -116,7 +116,7 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     )
 
 
-def _weights(config: Config, file: GgufFile | None, workload: Workload) -> tuple[int | None, str]:
+def _weights(config: Config, kinds: list[str], file: GgufFile | None, workload: Workload) -> tuple[int | None, str]:
     """Their bytes, and a note."""
     counted = "Activations are not included."
     if file and file.types - {*FLOAT_TYPES}:
@@ -124,7 +124,7 @@ def _weights(config: Config, file: GgufFile | None, workload: Workload) -> tuple
             raise UserError(f"--quantization was given, but the file's weights are {file.form} already.")
         return file.weight_bytes, counted
     try:
-        size, reason = weight_bytes(config, ITEM_BYTES[workload.dtype], workload.quantization), ""
+        size, reason = weight_bytes(config, kinds, ITEM_BYTES[workload.dtype], workload.quantization), ""
     except UserError as error:
         size, reason = None, f" {error}"
     if size is None and workload.quantization:
@@ -166,7 +166,7 @@ def _bandwidth(caches: list[Cache], workload: Workload) -> int | None:
 
 def _notes(config: Config, caches: list[Cache], longest: int) -> list[str]:
     notes = []
-    if unserved := dict.fromkeys(cache.kind for cache in caches if not isinstance(cache, AttentionCache)):
+    if unserved := dict.fromkeys(one.kind for one in caches if not isinstance(one, AttentionCache | DeltaNetState)):
         notes.append(
             f"kvblend cannot serve this model, because of its {', '.join(unserved)} layers. "
             "Pool and disk figures are what they would take."

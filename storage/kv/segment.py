@@ -1,7 +1,6 @@
 """A segment's KV in memory, and the parts that it is read in."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple, Self
@@ -27,8 +26,6 @@ class LayerShape(NamedTuple):
     planes: int
     heads: int
     width: int
-    state_rows: int = 0
-    """A recurrent layer has so many rows in float32, in place of one for each token, and no digest."""
 
 
 class Slice(NamedTuple):
@@ -52,17 +49,16 @@ class SegmentShape:
 
     @cached_property
     def kv(self) -> list[Slice]:
-        return self._lay_out([layer.state_rows or self.tokens for layer in self.layers])
+        return self._lay_out(self.tokens)
 
     @cached_property
     def digests(self) -> list[Slice]:
-        return self._lay_out([0 if layer.state_rows else self.digest_tokens for layer in self.layers])
+        return self._lay_out(self.digest_tokens)
 
-    def _lay_out(self, rows: Sequence[int]) -> list[Slice]:
-        slices, start = [], 0
-        for layer, count in zip(self.layers, rows, strict=True):
-            dtype = torch.float32 if layer.state_rows else self.dtype
-            size = (layer.planes, layer.heads, count, stored_width(layer.width, dtype))
+    def _lay_out(self, rows: int) -> list[Slice]:
+        slices, start, dtype = [], 0, self.dtype
+        for layer in self.layers:
+            size = (layer.planes, layer.heads, rows, stored_width(layer.width, dtype))
             slices.append(Slice(start, start := start + math.prod(size) * dtype.itemsize, size, dtype))
         return slices
 

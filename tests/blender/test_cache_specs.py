@@ -22,7 +22,7 @@ from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
 from tests.support.rig import built
 
-NARROW, WIDE, STATE = CacheSpec(2, 2, 16, 70), CacheSpec(2, 1, 48), CacheSpec.recurrent(3, 8, 20)
+NARROW, WIDE, STATE = CacheSpec(2, 2, 16, 70), CacheSpec(2, 1, 48), CacheSpec.delta_net(3, 16, 32, 4)
 SPECS = (NARROW, STATE, replace(NARROW, source=0), WIDE, STATE, replace(WIDE, source=3))
 
 
@@ -30,24 +30,27 @@ def with_specs(llama, specs):
     return replace(model := built(llama), geometry=replace(model.geometry, specs=specs))
 
 
-def test_a_fork_has_its_own_state_and_a_sequence_keeps_only_its_last(llama):
+def test_a_fork_shares_a_state_and_a_sequence_keeps_only_those_that_it_needs(llama):
     pool = Pool(KVCacheConfig(with_specs(llama, SPECS)), 60)
     assert (pool.pages[2].data_ptr(), pool.pages[5].data_ptr()) == (pool.pages[0].data_ptr(), pool.pages[3].data_ptr())
     with BlockTable(pool) as first:
-        first.reserve(0, 200)
-        for layer in (1, 4):
-            first.state(layer, 199).fill_(layer)
-        for layer in (0, 3):
-            pool.pages[layer][first.table(layer)] = -1
-        first.trim(200)
-        assert (first.blocks[pool.config.layer_to_group[1][0]] >= 0).tolist() == [False, False, False, True]
+        first.states.want([100])
+        for start, ends in ((0, [100, 150]), (150, [200]), (200, [201])):
+            first.states.reserve(start, ends)
+        assert (sorted(first.states.held), free := pool.free) == ([100, 200, 201], 60 - 3 * pool.config.state_blocks)
         with first.fork(200) as second:
-            second.reserve(200, 201)
-            second.state(1, 200).add_(10)
-            states = [cache.state(layer, 200) for cache in (first, second) for layer in (1, 4)]
-            assert [state.unique().tolist() for state in states] == [[1], [4], [11], [4]]
-            assert states[0].shape == (1, 3, 8, 20)
+            assert (list(second.states.held), pool.free) == ([200], free)
+            with pytest.raises(ValueError, match="no recurrent state"):
+                second.states.reserve(150, [151])
     assert pool.free == pool.blocks
+
+
+@pytest.mark.parametrize(("layers", "heads", "kv_heads"), [(24, 16, 2), (48, 32, 2), (64, 48, 4)])
+def test_the_states_of_qwens_sizes_nearly_fill_their_blocks(llama, layers, heads, kv_heads):
+    state = CacheSpec.delta_net(heads, 128, 128, 4)
+    specs = (state, state, state, CacheSpec(2, kv_heads, 256)) * (layers // 4)
+    config, needed = KVCacheConfig(with_specs(llama, specs), torch.bfloat16), layers * 3 * heads * state.width
+    assert needed <= config.state_blocks * config.block_bytes < 1.06 * needed
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
@@ -68,17 +71,17 @@ def test_each_layer_comes_back_from_its_file_in_its_own_shape(llama, tmp_path):
     with closing(Catalog(tmp_path)) as catalog:
         for hit in hits:
             written.append(segment := SegmentKV.blank(keys.shape(len(hit.span.segment))))
-            for layer in (0, 1, 3, 4):
+            for layer in (0, 3):
                 segment.layer(layer).normal_()
             SegmentWriter(catalog.disk).write(hit.key, segment)
         shapes = {hit.key: segment.shape for hit, segment in zip(hits, written, strict=True)}
         with Loading(SegmentStore(catalog.disk, 0), shapes, runs_of(keys.shape(1))) as loading:
-            staged = {layer: Staging(hits, loading, torch.device("cpu")).kv(layer) for layer in (0, 1, 3, 4)}
+            staged = {layer: Staging(hits, loading, torch.device("cpu")).kv(layer) for layer in (0, 3)}
     for layer, found in staged.items():
         first, second = (segment.layer(layer) for segment in written)
-        assert torch.equal(found, torch.cat([first[:, :, 1:4] if SPECS[layer].has_kv else first, second], dim=2))
-    assert (staged[3].shape, staged[4].shape, staged[4].dtype) == ((2, 1, 12, 48), (1, 3, 16, 20), torch.float32)
-    assert not any(name.startswith(("layer.002", "layer.005")) for name in written[0].parts())
+        assert torch.equal(found, torch.cat([first[:, :, 1:4], second], dim=2))
+    assert staged[3].shape == (2, 1, 12, 48)
+    assert not any(name.startswith(("layer.001", "layer.002", "layer.004", "layer.005")) for name in written[0].parts())
 
 
 def test_the_correction_has_a_table_for_each_layer_with_kv_of_its_own(llama):

@@ -38,8 +38,8 @@ def edit_config(folder, **changes):
         ({"model_type": "gpt2"}, "gpt2"),
         ({"model_type": "never-heard-of"}, "never-heard-of"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
-        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "recurrent layers"),
-        ({"model_type": "falcon_mamba"}, "recurrent layers"),
+        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"] * 4}, "last layer without attention"),
+        ({"model_type": "falcon_mamba"}, "falcon_mamba"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*--quantization"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "GPTQ.*GGUF"),
@@ -82,7 +82,7 @@ def test_the_fingerprint_follows_weights_and_config_but_not_the_folder(llama, co
     assert Checkpoint.load(tiny.save_model(tmp_path / "other", seed=1)).fingerprint != original
 
 
-@pytest.mark.parametrize("variant", ["llama", "gemma3", "gemma4", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "gemma4", "deepseek-v3", "qwen3.5"])
 def test_the_self_check_stops_a_model_whose_keys_do_not_move_as_we_think(model_folder, variant, monkeypatch):
     monkeypatch.setattr("blender.models.assembler.Rotation", lambda cos, sin, start: Rotation(cos, -sin, start))
     with pytest.raises(ModelError, match="self-check"):
@@ -129,13 +129,17 @@ def test_stop_tokens_and_sampling_defaults_come_from_the_generation_config(llama
     )
 
 
-def test_the_text_of_a_mistral_that_also_sees_images_is_served(tmp_path, model_folder):
-    text = tiny.load_stock(model_folder("ministral3"))
+@pytest.mark.parametrize(
+    ("variant", "kind"), [("ministral3", "mistral3"), ("qwen3.5", "qwen3_5"), ("qwen3.5-moe", "qwen3_5_moe")]
+)
+def test_the_text_of_a_model_that_also_sees_images_is_served(tmp_path, model_folder, variant, kind):
+    text = tiny.load_stock(model_folder(variant))
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Mistral3Config(
-        text_config=text.config.to_dict(), vision_config=sizes, tie_word_embeddings=False
+    sizes |= {"depth": 1, "num_heads": 1, "out_hidden_size": 96} if "qwen" in kind else {}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text.config.to_dict(), vision_config=sizes, tie_word_embeddings=False
     )
-    whole = transformers.Mistral3ForConditionalGeneration(config)
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
     whole.get_decoder().load_state_dict(text.get_decoder().state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     whole.save_pretrained(tmp_path)

@@ -1,6 +1,5 @@
 """Random conversations, against a plain prefix cache and against stock transformers."""
 
-import json
 import random
 from collections import OrderedDict
 from functools import partial
@@ -17,11 +16,9 @@ from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.keys import place_of
 from tests.support import tiny
-from tests.support.conversations import Talk, always_blend
+from tests.support.conversations import Talk, always_blend, next_messages
 from tests.support.engines import ask, blocks, run
 from tests.support.rig import DOCUMENTS, Rig, stock_pass
-
-WORDS = " ".join(document.text for document in DOCUMENTS).split()
 
 
 class PlainCache:
@@ -40,39 +37,6 @@ class PlainCache:
             self.held.move_to_end(tokens[:end])
         while len(self.held) > self.blocks:
             self.held.popitem(last=False)
-
-
-def next_messages(chance, earlier):
-    """A new conversation, or a branch of an earlier one that is edited or goes on."""
-
-    def words(most=12):
-        return " ".join(chance.choices(WORDS, k=chance.randint(1, most)))
-
-    def passages():
-        return chance.sample(DOCUMENTS, chance.randint(0, 3))
-
-    def system():
-        return Message("system", "\n\n".join(["Be brief.", *(document.body for document in passages())]))
-
-    short = [messages for messages in earlier if sum(len(message.text) for message in messages) < 2000]
-    if not short or chance.random() < 0.15:
-        return [system(), Message("user", words(), passages())]
-    *messages, answer = chance.choice(short[-3:])
-    match chance.choice(["go on", "go on", "quote", "edit", "again", "other question", "other passages", "tool"]):
-        case "quote":
-            answer = Message("assistant", f"{answer.content} {chance.choice(DOCUMENTS).text[10:140]}")
-        case "edit":
-            at = chance.randrange(len(messages))
-            messages[at] = Message(messages[at].role, words(40))
-        case "again":
-            return messages
-        case "other question":
-            return [*messages[:-1], Message("user", words(), messages[-1].documents)]
-        case "other passages":
-            messages[0] = system()
-        case "tool":
-            return [*messages, answer, Message("tool", json.dumps([document.body for document in passages()]))]
-    return [*messages, answer, Message("user", words(), passages()[: chance.randint(0, 1)])]
 
 
 @pytest.mark.parametrize("blocks", [14, 400])

@@ -10,9 +10,11 @@ from blender.runner import PrefillRows, Runner
 from blender.settings import BlendSettings
 from blender.work import finish
 from tests.support import tiny
-from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
+from tests.support.rig import DOCUMENTS, TARGETS, Rig, kv_layers, snapshot, stock_pass
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
+
+ATTENDING = [name for name in tiny.VARIANTS if name not in tiny.HYBRIDS]  # test_hybrids.py has the others' blends
 
 
 @pytest.fixture(params=tiny.VARIANTS)
@@ -42,14 +44,15 @@ def test_a_stored_key_moved_to_any_position_is_the_key_computed_there(folder, ta
     cache = BlockTable.alone(rig.model, 2048)
     for start in (0, 1, 333, 2048 - len(tokens)):
         slot_mapping = cache.slot_mapping(torch.arange(start, start + len(tokens)))
-        for layer in range(rig.model.geometry.cached_layers):
+        for layer in kv_layers(rig.model):
             cache.store_kv(layer, segment.layer(layer).to(cache.pool.device), slot_mapping)
         placed, expected = snapshot(cache, start + len(tokens))[:, :, :, start:], stock_pass(stock, tokens, start)[1]
-        close(placed[0], expected[0], 1e-5)
+        close(placed[0], expected[0], 1e-4 if rig.model.geometry.is_hybrid else 1e-5)
         if start + len(tokens) <= (rig.model.geometry.scaled_from or 2048):
             close(placed, expected, 1e-3)  # stock's float32 angles lose digits at late positions, which layers pass on
 
 
+@pytest.mark.parametrize("folder", ATTENDING, indirect=True)
 def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, target, tmp_path):
     rig = Rig(folder, tmp_path, target)
     tokens = rig.prompt().tokens
@@ -70,6 +73,7 @@ def test_recomputing_any_scattered_subset_over_exact_kv_changes_nothing(folder, 
 @pytest.mark.parametrize(
     ("kv_dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3), ("bfloat16", 5e-2), ("int8", 0.15)]
 )
+@pytest.mark.parametrize("folder", ATTENDING, indirect=True)
 def test_blending_segments_stored_with_their_true_context_gives_stock_logits(
     folder, target, tmp_path, kv_dtype, tolerance
 ):

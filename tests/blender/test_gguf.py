@@ -34,6 +34,9 @@ FAMILIES = {
     "qwen3-moe": {"mlp_only_layers": [], "moe_intermediate_size": 32},
     "gemma4": {"hidden_size_per_layer_input": 256},
     "gemma4-moe": {},
+    "qwen3.5": {},
+    "qwen3.5-moe": {},
+    "qwen3-next": {"mlp_only_layers": [], "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "gpt-oss": {"swiglu_limit": 7.0},
     "gemma2": SCALED_BY_WIDTH,
     "gemma3": SCALED_BY_WIDTH
@@ -78,7 +81,9 @@ def test_each_family_is_read_as_its_checkpoint(variant, tmp_path):
     folder = tiny.save_model(tmp_path, kind, **overrides | SMALL | FAMILIES[variant])
     check(
         tmp_path / "m.gguf",
-        write_gguf(folder, tmp_path / "m.gguf", "F32" if "mo" in variant or variant == "gpt-oss" else "Q8_0"),
+        write_gguf(
+            folder, tmp_path / "m.gguf", "F32" if "num_experts_per_tok" in overrides or "mo" in variant else "Q8_0"
+        ),
     )
     ours, theirs = (make_plan(name, Workload((999,))) for name in (tmp_path / "m.gguf", folder))
     assert ours.kv_bytes == theirs.kv_bytes

@@ -9,10 +9,13 @@ from blender.kernels.choice import choose_kernels
 from blender.kernels.interface import (
     BlockSearch,
     DecodeMetadata,
+    DeltaInputs,
+    DeltaRule,
     Norm,
     PrefillMetadata,
     Projection,
     Rotation,
+    Runs,
     Scoring,
     Shift,
 )
@@ -279,3 +282,39 @@ def test_the_compiled_kernels_are_the_default_where_they_fit():
     assert choose("auto", 64).name == "compiled"
     assert choose("auto", 24).name == "torch"
     assert choose("float16", 64).dtype == torch.float16
+
+
+def delta_net(rule, inputs, head):
+    """A token at a time, from a state of zeros."""
+    width, values, group = rule.key_width, rule.value_width, rule.heads // rule.key_heads
+    padded = torch.nn.functional.pad(inputs.qkv.double(), (0, 0, len(rule.taps) - 1, 0))
+    mixed = sum(tap * padded[n : n + len(inputs.qkv)] for n, tap in enumerate(rule.taps))
+    queries, keys, own = (mixed * mixed.sigmoid()).split([rule.key_heads * width] * 2 + [rule.heads * values], dim=1)
+    matrix, outputs = torch.zeros(width, values).double(), []
+    for row, steps in enumerate(inputs.steps.double()):
+        query, key = (one[row].view(-1, width)[head // group] for one in (queries, keys))
+        query, key = (one / (one @ one + 1e-6).sqrt() for one in (query, key))
+        matrix *= (1 + (steps[rule.heads + head] + rule.decay_bias[head]).exp()) ** -rule.decay_rates[head]
+        matrix += steps[head].sigmoid() * key.outer(own[row].view(-1, values)[head] - key @ matrix)
+        output, gate = query @ matrix / width**0.5, inputs.gates[row].view(-1, values)[head]
+        outputs.append(output / (output.square().mean() + 1e-6).sqrt() * rule.norm.weight * gate * gate.sigmoid())
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize("name", ["torch", *(name for name in COMPILED if "bfloat16" not in name)])
+@pytest.mark.parametrize(
+    ("width", "values", "taps", "ends"), [(16, 48, 4, [1, 1, 2, 75, 80]), (32, 16, 2, [7]), (128, 128, 4, [9, 10, 11])]
+)
+def test_the_delta_rule_goes_on_from_each_runs_state(name, width, values, taps, ends):
+    torch.manual_seed(0)
+    rates, norm, rows = torch.tensor([0.01, 0.1, 1, 60]), Norm(torch.rand(values) + 0.5, 1e-6), ends[-1]
+    rule = DeltaRule(2, width, torch.randn(taps, 4 * (width + values)), rates, torch.randn(4), norm)
+    inputs = DeltaInputs(*(torch.randn(rows, columns) for columns in (4 * (width + values), 4 * values, 8)))
+    blocks = torch.randperm(2 * len(ends) + 2).view(-1, 2)
+    states = torch.full((blocks.numel(), 4, CacheSpec.delta_net(4, width, values, taps).width), torch.nan)[:, :3]
+    states[blocks[0]] = 0
+    runs = Runs(ends, torch.stack([blocks[:-1], blocks[1:]], dim=1))
+    found = kernels_for(name).recur(rule, inputs, states, 1, runs)
+    assert error(found, torch.cat([delta_net(rule, inputs, head) for head in range(4)], dim=1)) < 2e-5
+    assert not states[blocks[0]].any()
+    assert states[blocks[1:]].isnan().all(3).flatten(1).tolist() == [[True, *[False] * 4, True]] * len(ends)

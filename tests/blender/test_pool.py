@@ -47,7 +47,7 @@ def test_forks_writes_and_releases_leave_each_sequence_its_own_kv(model_folder, 
             except PoolFullError:
                 continue
             marks[start:end], slots = [mark] * (end - start), cache.slot_mapping(torch.arange(start, end)).slots
-            for layer, (group, _) in enumerate(pool.config.layer_to_group[:4]):
+            for layer, (group, _) in list(pool.config.layer_to_group.items())[:4]:
                 spec = model.geometry.specs[layer]
                 rows = torch.full((spec.planes, spec.kv_heads, end - start, spec.width), mark + layer / 4)
                 model.kernels.store_kv(rows, pool.pages[layer], slots[group])
@@ -67,12 +67,15 @@ def test_the_plan_is_what_the_pool_holds_and_what_the_store_writes(model_folder,
     rig = Rig(folder, tmp_path, kv_dtype=kv_dtype, pool=MemorySettings(8 << 20, kv_dtype == "int8", 0), sparse=sparse)
     prompt, pool = rig.prompt(), rig.runtime.pool
     for _ in range(3):
-        rig.prefill(prompt, BlendSettings("full")).cache.trim(len(prompt.tokens))
+        (cache := rig.prefill(prompt, BlendSettings("full")).cache).trim(length := len(prompt.tokens))
+        cache.states.release(but=length)
+        cache.states.reserve(length, [length + 1])
     finish(precompute(rig.runtime, prompt.scope, [prompt.tokens[:300]]))
 
     sizes = {"tokens": (len(prompt.tokens),), "concurrency": (3,), "corpus_tokens": 300}
     plan = make_plan(Path(folder), Workload(**sizes, kv_dtype=kv_dtype, code_bits=bits))
     padding = 0.1 if "gemma4" in variant and kv_dtype == "int8" else 0  # its two pages' scales are of one size
+    padding = 0.35 if variant in tiny.HYBRIDS else padding  # a tiny state fills few blocks, and the last one in part
     assert plan.pool_bytes == pytest.approx((pool.blocks - pool.free) * pool.nbytes // pool.blocks, rel=padding)
     assert plan.disk_bytes == pytest.approx(sum(on_disk(tmp_path).values()), rel=0.02)
 

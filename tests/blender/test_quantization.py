@@ -78,7 +78,9 @@ def test_rounding_loses_no_more_than_gguf_does_with_as_many_levels(form, peer):
     assert (widen(quantize(weight, form)) - weight).norm() <= (theirs - weight).norm()
 
 
-@pytest.mark.parametrize("variant", ["llama-bias", "qwen3", "gemma2", "phi3", "qwen3-moe", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "variant", ["llama-bias", "qwen3", "gemma2", "phi3", "qwen3-moe", "deepseek-v3", "gemma4", *tiny.HYBRIDS]
+)
 def test_full_prefill_is_exact_for_the_quantised_weights_and_plan_counts_them(variant, tmp_path):
     kind, overrides = tiny.VARIANTS[variant]
     folder = tiny.save_model(
@@ -97,6 +99,9 @@ def test_full_prefill_is_exact_for_the_quantised_weights_and_plan_counts_them(va
     for (name, weight), own in zip(stock.named_parameters(), checkpoint.source.parameters(), strict=True):
         for expert, rows in _parts(weight) if checkpoint.weights.is_matrix(name, weight) else ():
             rows.copy_(widen(blocks := checkpoint.weights.matrix(own, expert)))
+            if isinstance(blocks, torch.Tensor):
+                kept += blocks.nbytes // 2
+                continue
             kept += blocks.levels.numel() * blocks.form.bits // 8 + blocks.units.nbytes
             kept += 0 if blocks.factors is None else blocks.factors.nbytes
     found, expected = all_logits(checkpoint.build("cpu", "float32"), TOKENS), stock(torch.tensor([TOKENS])).logits[0]

@@ -23,12 +23,15 @@ from tests.support.rig import DOCUMENTS, TARGETS, Rig, stock_pass
 
 @pytest.fixture
 def passes(monkeypatch):
-    """How many rows each pass has brought to the first layer. Every turn takes the same time, so turns alternate."""
+    """How many rows each pass has in the first attention layer. Every turn takes the same time, so turns alternate."""
     monkeypatch.setattr("blender.engine.loop.time", Mock(perf_counter=itertools.count().__next__))
     sizes, step = [], DecoderLayer.__call__
 
+    def first(batch):
+        return getattr(batch, "_members", [batch])[0]
+
     def noting(layer, batch):
-        sizes.extend([] if layer.index else [len(batch.state)])
+        sizes.extend([len(batch.state)] if layer.index == first(batch).model.geometry.attending[0] else [])
         step(layer, batch)
 
     monkeypatch.setattr(DecoderLayer, "__call__", noting)
@@ -45,7 +48,7 @@ def check(folder, request):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("variant", ["llama", "gemma4", "gemma4-moe", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["llama", "gemma4", "gemma4-moe", "deepseek-v3", "qwen3.5"])
 def test_short_prompts_share_a_pass_within_the_budget(model_folder, variant, target, tmp_path, passes):
     rig, requests = Rig(model_folder(variant), tmp_path, target), prompts(20, 9, 30, 25, 25)
     passes.clear()
@@ -84,7 +87,7 @@ def test_one_that_is_cancelled_or_fails_leaves_the_pass_and_the_others_go_on(lla
     assert (leaving.listener.tokens, type(failing.listener.error), under_way()) == ({}, ZeroDivisionError, [])
 
 
-@pytest.mark.parametrize("variant", ["llama", "gemma4"])
+@pytest.mark.parametrize("variant", ["llama", "gemma4", "qwen3.5"])
 def test_segments_that_share_a_pass_get_the_kv_that_they_do_alone(model_folder, variant, tmp_path, passes):
     compute = Rig(model_folder(variant), tmp_path, kv_dtype="int8").runtime.precomputer.compute
     segments = [range(5, 5 + length) for length in (60, 1, 200, 64, 187, 512, *[70] * 7, *[1] * 3)]
@@ -140,7 +143,7 @@ def masked_step(kernels, queries, pages, metadata, scoring, chosen):
     return torch.cat(rows)
 
 
-@pytest.mark.parametrize("variant", ["llama", "gemma4", "gemma4-moe", "qwen3-moe", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["llama", "gemma4", "gemma4-moe", "qwen3-moe", "deepseek-v3", "qwen3-next"])
 def test_a_decode_step_that_is_captured_once_gives_stock_logits_at_other_lengths(
     model_folder, variant, tmp_path, monkeypatch
 ):

@@ -31,6 +31,7 @@ FAMILIES = [
     "qwen3-moe",
     "deepseek-v2",
     "deepseek-v3",
+    *("gpt-oss", "granite", "ministral3", *tiny.HYBRIDS),
 ]
 
 
@@ -57,7 +58,7 @@ def test_a_batch_of_unequal_lengths_gives_stock_logits_with_every_block_selected
             torch.testing.assert_close(torch.stack(request.listener.logits[choice]), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", ["llama", "gemma3"])
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen3.5"])
 def test_in_a_short_pool_requests_wait_or_are_pre_empted_and_answer_as_they_do_alone(model_folder, variant, tmp_path):
     roomy = Rig(model_folder(variant), tmp_path)
     roomy.store()

@@ -1,5 +1,6 @@
 """Turns of a conversation, one after another through the engine's loop."""
 
+import json
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,12 @@ import torch
 from blender.method.report import Report
 from blender.prompt import Prompt
 from service.prompts.layout import Finding
+from service.prompts.messages import Message
 from storage.keys import Scope
 from tests.support.engines import Loop, ask
+from tests.support.rig import DOCUMENTS
+
+WORDS = " ".join(document.text for document in DOCUMENTS).split()
 
 
 def always_blend(rig):
@@ -60,3 +65,36 @@ class Talk:
         """Every block must come back."""
         self.loop.scheduler.forget("default")
         assert self.rig.runtime.pool.free == self.rig.runtime.pool.blocks
+
+
+def next_messages(chance, earlier):
+    """A new conversation, or a branch of an earlier one that is edited or goes on."""
+
+    def words(most=12):
+        return " ".join(chance.choices(WORDS, k=chance.randint(1, most)))
+
+    def passages():
+        return chance.sample(DOCUMENTS, chance.randint(0, 3))
+
+    def system():
+        return Message("system", "\n\n".join(["Be brief.", *(document.body for document in passages())]))
+
+    short = [messages for messages in earlier if sum(len(message.text) for message in messages) < 2000]
+    if not short or chance.random() < 0.15:
+        return [system(), Message("user", words(), passages())]
+    *messages, answer = chance.choice(short[-3:])
+    match chance.choice(["go on", "go on", "quote", "edit", "again", "other question", "other passages", "tool"]):
+        case "quote":
+            answer = Message("assistant", f"{answer.content} {chance.choice(DOCUMENTS).text[10:140]}")
+        case "edit":
+            at = chance.randrange(len(messages))
+            messages[at] = Message(messages[at].role, words(40))
+        case "again":
+            return messages
+        case "other question":
+            return [*messages[:-1], Message("user", words(), messages[-1].documents)]
+        case "other passages":
+            messages[0] = system()
+        case "tool":
+            return [*messages, answer, Message("tool", json.dumps([document.body for document in passages()]))]
+    return [*messages, answer, Message("user", words(), passages()[: chance.randint(0, 1)])]

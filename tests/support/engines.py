@@ -6,6 +6,7 @@ from collections import defaultdict
 from blender.engine.loop import EngineLoop
 from blender.engine.request import Request
 from blender.settings import BlendSettings, MemorySettings, Sampling, SchedulerSettings
+from blender.specs import MOST_STATES
 
 FULL, BLEND = BlendSettings("full"), BlendSettings("blend", 0.2)
 
@@ -75,4 +76,5 @@ def run(rig, *requests, **settings):
 
 
 def blocks(rig, count):
-    return MemorySettings(count * len(rig.runtime.pool.config.groups) * rig.runtime.pool.config.block_bytes)
+    config = rig.runtime.pool.config
+    return MemorySettings((count * len(config.groups) + MOST_STATES * config.state_blocks) * config.block_bytes)

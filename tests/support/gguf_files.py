@@ -16,6 +16,9 @@ _ARCHITECTURES = {
     "ministral3": "mistral3",
     "gemma4_text": "gemma4",
     "gpt_oss": "gpt-oss",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
 }
 _IN_GEMMA4 = {
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
@@ -51,7 +54,8 @@ def _metadata(out, config):
     out.add_block_count(config.num_hidden_layers)
     out.add_context_length(config.max_position_embeddings)
     out.add_embedding_length(config.hidden_size)
-    out.add_feed_forward_length(config.intermediate_size)
+    if hasattr(config, "intermediate_size"):
+        out.add_feed_forward_length(config.intermediate_size)
     out.add_head_count(config.num_attention_heads)
     out.add_head_count_kv(config.num_key_value_heads)
     out.add_key_length(config.head_dim)
@@ -78,6 +82,8 @@ def _metadata(out, config):
         (vars(config), "attn_logit_softcapping", out.add_attn_logit_softcapping),
         (vars(config), "final_logit_softcapping", out.add_final_logit_softcapping),
         (vars(config), "num_local_experts", out.add_expert_count),
+        (vars(config), "num_experts", out.add_expert_count),
+        (vars(config), "shared_expert_intermediate_size", out.add_expert_shared_feed_forward_length),
         (vars(config), "num_experts_per_tok", out.add_expert_used_count),
         (
             vars(config),
@@ -123,6 +129,46 @@ def _gpt_oss_views(name, weight):
     return own and {f"blk.{layer}.{own}.weight": weight}
 
 
+def _hybrid_metadata(out, config):
+    out.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    out.add_ssm_state_size(config.linear_key_head_dim)
+    out.add_ssm_group_count(config.linear_num_key_heads)
+    out.add_ssm_time_step_rank(config.linear_num_value_heads)
+    out.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+    out.add_rope_dimension_count(config.head_dim // 4)
+    out.add_block_count(config.num_hidden_layers + 1)
+    out.add_nextn_predict_layers(1)
+    out.add_tensor(f"blk.{config.num_hidden_layers}.nextn.enorm.weight", np.ones(config.hidden_size, np.float32))
+
+
+def _write_delta_net(out, net, write):
+    """Qwen3.5's files have the first value head of each key head, then the second, and so on."""
+    at = f"blk.{net.layer_idx}."
+
+    def tiled(size, shared=0):
+        order = torch.arange(size).view(net.num_k_heads, net.num_v_heads // net.num_k_heads, -1)
+        order = order if hasattr(net, "in_proj_ba") else order.transpose(0, 1)
+        return torch.cat([torch.arange(shared), shared + order.flatten()])
+
+    def matrix(name, weight, order):
+        weight[order] = write(at + name, weight[order])
+
+    heads, values, channels = tiled(net.num_v_heads), tiled(net.value_dim), tiled(net.value_dim, 2 * net.key_dim)
+    out.add_tensor(f"{at}ssm_a", -net.A_log[heads].exp().numpy())
+    out.add_tensor(f"{at}ssm_dt.bias", net.dt_bias[heads].numpy())
+    out.add_tensor(f"{at}ssm_conv1d.weight", net.conv1d.weight[channels, 0].numpy())
+    out.add_tensor(f"{at}ssm_norm.weight", net.norm.weight.numpy())
+    matrix("ssm_out.weight", net.out_proj.weight, (slice(None), values))
+    if hasattr(net, "in_proj_ba"):
+        matrix("ssm_in.weight", net.in_proj_qkvz.weight, slice(None))
+        matrix("ssm_ba.weight", net.in_proj_ba.weight, slice(None))
+        return
+    matrix("attn_qkv.weight", net.in_proj_qkv.weight, channels)
+    matrix("attn_gate.weight", net.in_proj_z.weight, values)
+    both = torch.cat([net.in_proj_b.weight[heads], net.in_proj_a.weight[heads]])
+    net.in_proj_b.weight[heads], net.in_proj_a.weight[heads] = write(f"{at}ssm_beta_alpha.weight", both).chunk(2)
+
+
 def _vocabulary(out, size):
     model = json.loads(tiny.make_tokenizer().backend_tokenizer.to_str())["model"]
     tokens = sorted(model["vocab"], key=model["vocab"].get)
@@ -150,7 +196,19 @@ def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         out.add_tensor("rope_freqs.weight", (plain / stock.model.rotary_emb.inv_freq).numpy())
     scalars = [(name, buffer) for name, buffer in stock.named_buffers() if "layer_scalar" in name]
+
+    def write(target, rows):
+        own = gguf.GGMLQuantizationType[values if values and "attn_v" in target else kind]
+        out.add_tensor(target, encoded := _encode(rows.contiguous().numpy().copy(), own, chance), raw_dtype=own)
+        return torch.tensor(gguf.dequantize(encoded, own))
+
+    if nets := [layer.linear_attn for layer in stock.model.layers if hasattr(layer, "linear_attn")]:
+        _hybrid_metadata(out, config)
+    for net in nets:
+        _write_delta_net(out, net, write)
     for name, weight in [*stock.named_parameters(), *scalars]:
+        if "linear_attn" in name:
+            continue
         if own := _IN_GEMMA4.get(name.split(".", 3)[-1]):
             views = {f"blk.{name.split('.')[2]}.{own}": weight}
         elif architecture == "gpt-oss" and (views := _gpt_oss_views(name, weight)):
@@ -168,13 +226,12 @@ def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None
         else:
             views = {names.get_name(name, (".weight", ".bias")): weight}
         for target, view in views.items():
-            rows = view.reshape(view.shape if "experts" in name else weight.shape).contiguous().numpy()
+            rows = view.reshape(view.shape if "experts" in name else weight.shape).contiguous()
             if weight.ndim == 1 or "gate_inp" in target or target.endswith("bias"):
-                out.add_tensor(target, rows + np.float32(architecture in ("gemma2", "gemma3")))
-                continue
-            own = gguf.GGMLQuantizationType[values if values and "attn_v" in target else kind]
-            out.add_tensor(target, encoded := _encode(rows.copy(), own, chance), raw_dtype=own)
-            view.copy_(torch.tensor(gguf.dequantize(encoded, own)).view(view.shape))
+                adds_one = architecture in ("gemma2", "gemma3") or (bool(nets) and "norm" in name)
+                out.add_tensor(target, rows.numpy() + np.float32(adds_one))
+            else:
+                view.copy_(write(target, rows).view(view.shape))
     change(out)
     out.write_header_to_file()
     out.write_kv_data_to_file()

@@ -102,7 +102,11 @@ class Rig:
 
 def snapshot(cache, tokens):
     """[layers with KV of their own, planes, kv_heads, tokens, width]."""
-    return stacked([cache.read(layer, tokens) for layer in range(cache.pool.config.model.geometry.cached_layers)]).cpu()
+    return stacked([cache.read(layer, tokens) for layer in kv_layers(cache.pool.config.model)]).cpu()
+
+
+def kv_layers(model):
+    return [layer for layer, spec in enumerate(model.geometry.specs) if spec.has_kv]
 
 
 def stacked(layers):
@@ -113,10 +117,11 @@ def stacked(layers):
 
 def stock_pass(stock, tokens, start=0, **options):
     """Stock transformers' output, and its cache in the form of `snapshot`."""
-    cache = transformers.DynamicCache()  # without a config it keeps what has left a sliding window
+    # Without a config it keeps what has left a sliding window.
+    cache = transformers.DynamicCache(config=stock.config if hasattr(stock.config, "linear_key_head_dim") else None)
     positions = torch.arange(start, start + len(tokens))[None]
     output = stock(torch.tensor([tokens]), position_ids=positions, cache=cache, use_cache=True, **options)
-    pairs = [[layer.keys, layer.values] for layer in cache.layers]
+    pairs = [[layer.keys, layer.values] for layer in cache.layers if hasattr(layer, "keys")]
     if stock.config.model_type == "deepseek_v2":
         pairs = [[latent, rotary[..., 0::2], rotary[..., 1::2]] for latent, rotary in pairs]
     return output, stacked([torch.cat(pair, dim=3 if "deepseek" in stock.config.model_type else 0) for pair in pairs])

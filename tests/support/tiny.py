@@ -26,8 +26,20 @@ GEMMA4 = {
     **{"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 70},
     **{"global_head_dim": 32, "final_logit_softcapping": 3.0, "pad_token_id": None},
 }
-CORE_VARIANTS = ("llama", "gemma4", "deepseek-v3")
+HYBRID = {
+    **{"layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention", "full_attention"]},
+    **{"num_hidden_layers": 5, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+}
+SHARED_EXPERT = EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 48}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT | {"linear_num_value_heads": 2}),
+    "qwen3-next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"linear_value_head_dim": 48, "mlp_only_layers": [1]}),
+}
+CORE_VARIANTS = ("llama", "gemma4", "deepseek-v3", "qwen3.5")
 VARIANTS = {
+    **HYBRIDS,
     "gemma4": (
         "gemma4_text",
         GEMMA4
@@ -152,17 +164,20 @@ def save_model(folder, kind="llama", seed=0, dtype=torch.float32, **overrides):
     )
     with torch.no_grad():
         for name, weight in model.state_dict().items():
-            if name.endswith(("sinks", "_proj_bias")):
+            if name.endswith(("A_log", "dt_bias")):  # some heads forget within a few tokens, and some in hundreds
+                weight.uniform_(-3, 0.5)
+            elif name.endswith("conv1d.weight"):
+                weight.normal_(0, 0.5)
+            elif name.endswith(("sinks", "_proj_bias")):
                 weight.normal_(0, 2 if "sinks" in name else 0.2)
             elif weight.ndim == 1 and "gemma4" in kind:  # it does not scale its scores, so its queries must be small
                 weight.normal_(1, 0.2).mul_(0.25 if "q_norm" in name else 1)
-            elif weight.ndim == 1:  # the other Gemmas add 1 to a norm's weight
-                weight.normal_(float("norm" in name and "gemma" not in kind), 0.2)
+            elif weight.ndim == 1:  # the other Gemmas and the hybrids add 1 to a norm's weight
+                adds_one = "gemma" in kind or ("linear_key_head_dim" in overrides and "linear_attn" not in name)
+                weight.normal_(float("norm" in name and not adds_one), 0.2)
             elif name.endswith(("mlp.gate.weight", "router.weight")):
                 weight.normal_(0, 0.2)
-            elif name.endswith(
-                ("router.proj.weight", "router.weight")
-            ):  # so that a choice which rounding can tip has little weight
+            elif name.endswith("router.proj.weight"):  # so that a choice which rounding can tip has little weight
                 weight.normal_(0, 6)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)

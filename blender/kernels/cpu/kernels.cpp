@@ -4,6 +4,7 @@
 #include "linear.h"
 #include "place.h"
 #include "quantized.h"
+#include "recurrence.h"
 #include "sparse.h"
 #include "step.h"
 
@@ -66,6 +67,8 @@ void step(const AttentionArguments* a, int threads) {
         case INT8: return Step<INT8>(*a).attend(threads);
     }
 }
+
+void recur(const Recurrence* r, int threads) { recur_heads(*r, threads); }
 
 void store_kv(const Placement* p, int threads) { place_rows(*p, threads); }
 

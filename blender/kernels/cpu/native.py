@@ -10,10 +10,12 @@ from torch import Tensor
 
 from blender.kernels.blocks import Blocks, Matrix
 from blender.kernels.cpu.packing import PackedLinear, QuantizedLinear
-from blender.kernels.cpu.structures import AttentionArguments, Choice, Hashing, Placement, address, pages_of
+from blender.kernels.cpu.structures import AttentionArguments, Choice, Hashing, Placement, Recurrence, address, pages_of
 from blender.kernels.interface import (
     BlockSearch,
     DecodeMetadata,
+    DeltaInputs,
+    DeltaRule,
     Embedding,
     GroupedLinear,
     Layout,
@@ -22,6 +24,7 @@ from blender.kernels.interface import (
     PrefillMetadata,
     Projection,
     Rotation,
+    Runs,
     Scoring,
     Shift,
 )
@@ -117,6 +120,19 @@ class NativeKernels:
         sizes = (rows, heads, dim, scoring.value_width, metadata.tables.shape[1], metadata.end, most)
         attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
         self._library.step(byref(attention), torch.get_num_threads())
+        return out
+
+    def recur(self, rule: DeltaRule, inputs: DeltaInputs, states: Tensor, first_head: int, runs: Runs) -> Tensor:
+        out, ends = torch.empty_like(inputs.gates), torch.tensor(runs.ends)
+        weights = (rule.taps, rule.decay_rates, rule.decay_bias, rule.norm.weight)
+        recurrence = Recurrence(
+            *map(address, (*inputs, *weights, ends, runs.blocks, out)),
+            states.data_ptr(),
+            *(len(ends), runs.blocks.shape[2], states.stride(0), states.shape[1], first_head),
+            *(rule.key_heads, rule.heads, rule.key_width, rule.value_width, rule.taps.shape[0]),
+            rule.norm.epsilon,
+        )
+        self._library.recur(byref(recurrence), torch.get_num_threads())
         return out
 
     def hash_keys(self, pages: Tensor, slots: Tensor, matrix: Tensor, codes: Tensor) -> None:

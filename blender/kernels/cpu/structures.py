@@ -45,6 +45,14 @@ class Placement(ctypes.Structure):
     )
 
 
+class Recurrence(ctypes.Structure):
+    _fields_ = _fields(
+        "qkv gates steps taps decay_rates decay_bias norm ends blocks out states",
+        "runs state_blocks block_stride heads_a_block first_head key_heads heads key_width value_width tap_count",
+        "epsilon",
+    )
+
+
 class Hashing(ctypes.Structure):
     _fields_ = _fields("matrix codes", "dim bits kv_heads slots")
 

@@ -9,10 +9,8 @@ from blender.models.families.llama import Llama
 from blender.models.families.ministral import Ministral3
 from blender.models.families.mistral import Mistral
 from blender.models.families.phi3 import Phi3
+from blender.models.families.qwen3_5 import Qwen3Next, Qwen35
 from blender.models.families.smollm3 import SmolLM3
 
-FAMILIES: dict[str, type[Llama]] = {
-    name: family
-    for family in (Llama, Mistral, Ministral3, Gemma2, Gemma3, Gemma4, GptOss, Granite, Phi3, SmolLM3, DeepSeek)
-    for name in family.model_types
-}
+_ALL = (Llama, Mistral, Ministral3, Qwen35, Qwen3Next, Gemma2, Gemma3, Gemma4, GptOss, Granite, Phi3, SmolLM3, DeepSeek)
+FAMILIES: dict[str, type[Llama]] = {name: family for family in _ALL for name in family.model_types}

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from blender.kernels.interface import Linear, Norm, Rotation, Scoring
 from blender.models.assembler import GATES, Assembler, Matrices, activation_of
-from blender.models.layers import Attention, DecoderLayer, Dense, FeedForward, GroupedAttention, Mixture, Residual
+from blender.models.layers import (
+    Attention,
+    DecoderLayer,
+    Dense,
+    FeedForward,
+    GroupedAttention,
+    Layer,
+    Mixture,
+    Residual,
+)
 from blender.models.model import Geometry
 from blender.specs import CacheSpec
 
@@ -44,7 +53,7 @@ class Llama(Assembler):
         longest, rope = config.max_position_embeddings, config.rope_parameters
         if rope.get("rope_type") == "longrope":  # past this length all frequencies change, and so would every key
             longest = rope["original_max_position_embeddings"]
-        specs = tuple(cls.spec(layer.self_attn, longest) for layer in decoder.layers)
+        specs = tuple(cls.layer_spec(layer, longest) for layer in decoder.layers)
         met = (weight[: cls.active_experts(config)] if weight.ndim == 3 else weight for weight in last.parameters())
         has_key_bias = _key_bias(last.self_attn) is not None
         return Geometry(specs, config.num_attention_heads, longest, sum(map(Tensor.numel, met)), has_key_bias)
@@ -52,6 +61,10 @@ class Llama(Assembler):
     @classmethod
     def active_experts(cls, config: Any) -> int:
         return int(config.num_experts_per_tok)
+
+    @classmethod
+    def layer_spec(cls, layer: Any, longest: int) -> CacheSpec:
+        return cls.spec(layer.self_attn, longest)
 
     @classmethod
     def spec(cls, attention: Any, longest: int) -> CacheSpec:
@@ -85,7 +98,7 @@ class Llama(Assembler):
     def logit_cap(self) -> float | None:
         return getattr(self.weights.source.config, "final_logit_softcapping", None)
 
-    def layer(self, layer: Any, spec: CacheSpec) -> DecoderLayer:
+    def layer(self, layer: Any, spec: CacheSpec) -> Layer:
         source, bias = layer.self_attn, _key_bias(layer.self_attn)
         return DecoderLayer(
             source.layer_idx,
