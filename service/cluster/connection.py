@@ -13,6 +13,7 @@ from storage.errors import UserError
 _JOINING_SECONDS = 120
 # Replicas' log lines are to arrive as they were written.
 _DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
+_DEFAULTS["RAY_worker_niceness"] = "0"  # at Ray's own 15, any other process on the machine would starve a replica
 
 log = logging.getLogger(__name__)
 

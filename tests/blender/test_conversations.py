@@ -75,6 +75,8 @@ def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix
             torch.testing.assert_close(turn.logits, expected, atol=2e-4, rtol=0)
         kinds.add(turn.report.exact)
         plain.add((*turn.prompt.tokens, *turn.answer[:-1]))
+        if "where it now stands" in turn.report.reason:  # such KV takes room twice, and serves only its conversation
+            plain.held.clear()
         earlier.append([*messages, Message("assistant", talk.decode(turn.answer))])
         for _ in range(chance.choice([0, 0, 5, 99])):
             if talk.loop.has_spare_work:
