@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -23,6 +24,8 @@ import numpy as np
 import typer
 
 from benchmarks.decoding import served
+from blender.kernels.choice import choose_device
+from blender.models.reranker import Reranker
 from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
@@ -63,6 +66,10 @@ def labelled(file: Path) -> tuple[list[Document], list[tuple[str, set[str]]]]:
     lines = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
     if "document" in lines[0]:
         return built_in_documents(), [(line["question"], {line["document"]}) for line in lines]
+    if "documents" not in lines[0]:  # each is to be found by its id
+        return [Document(line["text"], line["id"]) for line in lines], [
+            (f"What about {line['id']}?", {line["id"]}) for line in lines
+        ]
     documents, asked = dict[str, Document](), []
     for question in read_questions(file):
         own = [documents.setdefault(d.body, Document(d.text, str(len(documents)), d.title)) for d in question.documents]
@@ -73,24 +80,44 @@ def labelled(file: Path) -> tuple[list[Document], list[tuple[str, set[str]]]]:
 
 @app.command()
 def recall(
-    files: Annotated[list[Path] | None, typer.Argument()] = None, embedding_model: str = DEFAULT_EMBEDDING_MODEL
+    files: Annotated[list[Path] | None, typer.Argument()] = None,
+    embedding_model: str = DEFAULT_EMBEDDING_MODEL,
+    rerank_model: str | None = None,
 ) -> None:
-    """At 3. In a question file, a paragraph answers a question if it is of its context and holds a labelled answer."""
+    """At 1 and at 3. A paragraph answers a question if it is of its context and holds a labelled answer.
+
+    `answered` is the share of questions for which `retrieve` gives any passage, and `unrelated` the same for the
+    questions on the built-in sample documents.
+    """
     builder = PromptBuilder(Tokenizer(DEFAULT_MODEL), 8192)
+    reranker = Reranker(rerank_model, choose_device("auto")) if rerank_model else None
+    ways = {mode: Search("", [], [], 3, mode) for mode in get_args(SearchMode)}
+    ways |= {"reranked": replace(ways["hybrid"], rerank=True)} if reranker else {}
     with _store(embedding_model) as (catalog, embeddings):
         for file in files or [_PARAPHRASES]:
             documents, asked = labelled(file)
             cut = [(d, [SegmentRow(d.body[s.start : s.end], 1, "") for s in builder.cut(d)]) for d in documents]
             for some in in_parts(catalog.put("", file.name, cut), PASSAGES_A_TURN):
                 embeddings.vectors.add(finish(embeddings.of_passages(embeddings.vectors.lacking(some))))
-            figures: dict[str, Any] = {"file": file.name, "documents": len(documents), "questions": len(asked)}
-            for mode in get_args(SearchMode):
-                searcher = Searcher(catalog, embeddings)
-                found = ((searcher.search(Search("", [file.name], [text], 3, mode), []), ids) for text, ids in asked)
-                figures[mode] = round(
-                    statistics.mean(any(f.hit.document_id in ids for f in own) for own, ids in found), 3
-                )
-            print(json.dumps(figures), flush=True)
+            print(json.dumps({"file": file.name, "documents": len(documents), "questions": len(asked)}), flush=True)
+            searcher = Searcher(catalog, embeddings, reranker=reranker)
+            for name, way in ways.items():
+                figures = _measure(searcher, replace(way, collections=[file.name]), asked)
+                print(json.dumps({"search": name} | {key: round(one, 3) for key, one in figures.items()}), flush=True)
+
+
+def _measure(searcher: Searcher, way: Search, asked: Sequence[tuple[str, set[str]]]) -> dict[str, float]:
+    started = time.perf_counter()
+    found = [searcher.judged(replace(way, questions=[text]), []) for text, _ in asked]
+    seconds = (time.perf_counter() - started) / len(asked)
+    rights = [[one.hit.document_id in ids for one in hits] for (hits, _), (_, ids) in zip(found, asked, strict=True)]
+    others = (searcher.judged(replace(way, questions=[one.text]), [])[1] for one in sample_questions(1))
+    return {
+        **{f"at {count}": statistics.fmean(any(own[:count]) for own in rights) for count in (1, 3)},
+        "answered": statistics.fmean(is_related for _, is_related in found),
+        "unrelated": statistics.fmean(others),
+        "seconds": seconds,
+    }
 
 
 def _fill(catalog: Catalog, embeddings: Embeddings, texts: Sequence[str], segments: int) -> None:

@@ -52,6 +52,7 @@ class ServerSettings:
         (), "Another name for the model in requests. Repeatable.", flag="--served-model-name"
     )
     embedding_model: str = setting(DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP)
+    rerank_model: str = setting("none", "A cross-encoder that reorders hits: a Hugging Face name, a folder, or none.")
     reasoning_parser: Literal["none", "auto"] = setting("none", "auto moves a thinking block to reasoning_content.")
     learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
     tune: bool = setting(True, "Measure a profile in spare time, if the model has none.", flag="--tune/--no-tune")

@@ -1,11 +1,16 @@
 """A user's document, and its segments' texts. Text is the source of truth, from which all KV can be rebuilt."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 MAX_LABEL, MAX_METADATA = 1 << 14, 1 << 18
 """Characters: of a title, a source or a salt, and of metadata as JSON."""
+
+TABLES = (".csv", ".tsv", ".tab")
+_LONGEST_COLUMN, _LONGEST_COLUMNS = 256, 2048
+_ROW_NUMBER = re.compile(r"(?i)\.(csv|tsv|tab)#\d+$")
 
 Cuts = Sequence[Sequence[int]]
 """Each segment's start and end in a document's body."""
@@ -41,6 +46,17 @@ class Document:
         return [start and start + self.text_start for start in self.page_starts]
 
     @property
+    def columns(self) -> str | None:
+        """For a table's row, its own id and its other cells, a line each. Without them its text says little."""
+        if not (self.source or "").lower().endswith(TABLES) or (self.id or "").lower().endswith(TABLES):
+            return None
+        cells = ({} if _ROW_NUMBER.search(self.id or "") else {"id": self.id}) | self.metadata
+        lines = (
+            f"{name}: {cell}" for name, cell in cells.items() if isinstance(cell, str | int | float) and cell != ""
+        )
+        return "\n".join(" ".join(line[:_LONGEST_COLUMN].split()) for line in lines)[:_LONGEST_COLUMNS] or None
+
+    @property
     def body(self) -> str:
         """What a prompt holds: the title line if there is one, and the text."""
         return f"{self.title}\n{self.text}" if self.title else self.text
@@ -57,3 +73,6 @@ class Passage:
     """For text that was learned where prompts began alike, a hash of all that stood before it."""
     salt: str | None = None
     """For a document's that was found in a prompt, the salt that the document was stored with."""
+    page: int | None = field(default=None, compare=False)
+    context: str | None = field(default=None, compare=False)
+    """For one that was retrieved, what stands before it in a prompt."""

@@ -4,8 +4,10 @@ import bisect
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 
 from storage.document import Document
+from storage.source_code import definitions, is_source_code
 
 # Every repeat is bounded or possessive, so the time is linear.
 _MARKS = re.compile(
@@ -14,7 +16,7 @@ _MARKS = re.compile(
     | ^[ \t]*+ (?P<fence>`{3,}+|~{3,}+) [^\n`]*+ \n
     | ^(?:\#{1,6}+|={1,6}+) [ \t]++ (?P<opened>\S[^\n]{0,255}+) $
     | ^(?:={3,}+\r?\n)? (?P<underlined>\w[^\n|]{0,255}+) \n (?:={3,}+|-{3,}+|~{3,}+|\^{3,}+) [ \t\r]*+ $
-    | ^[^\n|]*+ \| [^\n]*+ (?:\n [^\n|]*+ \| [^\n]*+)++
+    | ^(?P<table> [^\n|]*+ \| [^\n]*+ (?:\n [^\n|]*+ \| [^\n]*+)++ )
     """,
     re.MULTILINE | re.VERBOSE,
 )
@@ -22,6 +24,8 @@ _CLOSING = re.compile(r"[ \t]*+([`~]++)[ \t\r]*+")
 _LINE = re.compile(r"[^\n]++")
 _FRONT_TITLE = re.compile(r"^title:[ \t]*+(\S.{0,255})", re.MULTILINE)
 _SPACE = re.compile(r"\s*+")
+_RULE = re.compile(r"[\s|:=+-]*+")
+_HEADER_WITHIN, _HEADER_ROWS = 1 << 12, 5
 _TITLE_WITHIN, _LONGEST_TITLE = 1 << 13, 120
 
 
@@ -32,6 +36,7 @@ class Mark:
     start: int
     end: int
     heading: str | None
+    is_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,16 @@ class Location:
     start: int = 0
     heading: str | None = None
     page: int | None = None
+    context: str | None = None
+    """The header of a table that it begins in, and its document's `columns`."""
 
 
-def marks_of(text: str) -> Iterator[Mark]:
+def marks_of(text: str, *, is_code: bool = False) -> Iterator[Mark]:
+    """In source code, the definitions are the headings."""
+    return starmap(Mark, definitions(text)) if is_code else _prose_marks(text)
+
+
+def _prose_marks(text: str) -> Iterator[Mark]:
     """A line at a time: one search through a long text would hold the GIL for seconds."""
     at = 0
     while line := _LINE.search(text, at):
@@ -52,7 +64,7 @@ def marks_of(text: str) -> Iterator[Mark]:
             at = _end_of_code(text, found["fence"], found.end()) if found["fence"] else found.end()
             words = (found["opened"] or found["underlined"] or "").split()
             words = words[:-1] if len(words) > 1 and not words[-1].strip("#=") else words
-            yield Mark(found.start(), at, " ".join(words) or None)
+            yield Mark(found.start(), at, " ".join(words) or None, found.start("table") >= 0)
 
 
 def _end_of_code(text: str, fence: str, start: int) -> int:
@@ -67,28 +79,43 @@ def after_space(text: str, at: int) -> int:
     return found.end() if (found := _SPACE.match(text, at)) else at
 
 
-def own_title(text: str, *, paged: bool = False) -> str | None:
-    """The one in the front matter, or else a heading near the start, or else if it is `paged` its first line."""
-    head = text[:_TITLE_WITHIN]
+def own_title(document: Document) -> str | None:
+    """The one in the front matter, or else a heading near the start, or else if it has pages its first line."""
+    if is_source_code(document.source):
+        return None
+    head = document.text[:_TITLE_WITHIN]
     if (first := _MARKS.match(head)) and (named := _FRONT_TITLE.search(first["front"] or "")):
         return named[1].strip().strip("\"'") or None
     heading = next((mark for mark in marks_of(head) if mark.heading), None)
     if heading and head.count("\n\n", 0, heading.start) <= 3:
         return heading.heading
-    return head.strip().partition("\n")[0][:_LONGEST_TITLE] if paged else None
+    return head.strip().partition("\n")[0][:_LONGEST_TITLE] if document.page_starts else None
+
+
+def _header(text: str, table: Mark) -> str:
+    """Its first row that is mostly filled, since a title may stand above that; and the rule under it."""
+    *rows, _ = text[table.start : min(table.end, table.start + _HEADER_WITHIN)].split("\n", _HEADER_ROWS + 1)
+    cells = ([cell.strip() for cell in row.strip().removeprefix("|").removesuffix("|").split("|")] for row in rows)
+    filled = (n for n, own in enumerate(cells) if 2 * sum(map(bool, own)) > len(own) and not _RULE.fullmatch(rows[n]))
+    first = 0 if rows[1:] and _RULE.fullmatch(rows[1]) else next(filled, 0)
+    return "\n".join([*rows[first : first + 1], *filter(_RULE.fullmatch, rows[first + 1 : first + 2])])
 
 
 def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
     """The segments are the body's, in order. One that opens with headings lies under the last of them."""
-    body, at, heading = document.body, 0, None
-    text, shift = document.text, document.text_start
-    headings, pages = (mark for mark in marks_of(text) if mark.heading), document.page_starts
-    coming = next(headings, None)
+    body, at, heading, table = document.body, 0, None, None
+    text, shift, pages, columns = document.text, document.text_start, document.page_starts, document.columns
+    marks = (mark for mark in marks_of(text, is_code=is_source_code(document.source)) if mark.heading or mark.is_table)
+    coming = next(marks, None)
     for segment in segments:
         start = max(at, body.find(segment, at))
         at = start + len(segment)
         content, last = after_space(text, max(0, start - shift)), at - 1 - shift  # both within the text
         while coming and coming.start <= min(content, last):
-            heading, content = coming.heading, max(content, after_space(text, coming.end))
-            coming = next(headings, None)
-        yield Location(start, heading, max(1, bisect.bisect_right(pages, min(content, last))) if pages else None)
+            if coming.heading:
+                heading, content = coming.heading, max(content, after_space(text, coming.end))
+            table, coming = coming if coming.is_table else None, next(marks, None)
+        header = _header(text, table) if table and table.start < start - shift < table.end else ""
+        context = "\n".join(filter(None, (columns, header not in segment and header))) or None
+        page = max(1, bisect.bisect_right(pages, min(content, last))) if pages else None
+        yield Location(start, heading, page, context)

@@ -13,7 +13,7 @@ from itertools import chain, pairwise
 import regex
 
 from blender.prompt import Needs, Prompt
-from storage.search.terms import UNSPACED, terms_of
+from storage.search.terms import UNSPACED, stem, words_of
 
 _PART_TOKENS = 256  # a longer passage that resembles no other is taken in parts
 _ALIKE = 0.3  # the share of a passage's phrases that others must have too
@@ -26,7 +26,8 @@ _OPENING = 1 / 4  # of a passage
 _WORDS = regex.compile(rf"[\p{{L}}--[{UNSPACED}]]+|\S|\n", regex.VERSION1)
 _NUMBERS = regex.compile(r"\d+(?:[.,:]\d+)*")
 _COMMON = frozenset(
-    terms_of(
+    stem(word)
+    for word in words_of(
         "a about all also an and answer any are as at be been between both but by can could did do does each for from "
         "had has have he her his how i if in into is it its many me more most much not of on one or other please "
         "question s she should so some tell than that the their them there these they this those to us was we were "
@@ -70,7 +71,7 @@ def find_needs(prompt: Prompt, decode: Decode) -> Needs:
 
 def _terms(text: str) -> set[str]:
     """Pairs count too, since an identifier such as "Plan B" or "v2.1" is rare only as a whole."""
-    words = terms_of(text)
+    words = list(map(stem, words_of(text)))
     pairs = (f"{first} {second}" for first, second in pairwise(words) if first not in _COMMON)
     return {*words, *pairs} - _COMMON
 

@@ -26,17 +26,41 @@ _LONGEST_WINDOW, _OVERLAP = 512, 32
 _TOKENS_A_STEP = 1024
 
 
+def model_folder(name: str) -> Path:
+    transformers.logging.disable_progress_bar()
+    go_offline_if_unreachable(name)
+    return Path(name if Path(name).is_dir() else huggingface_hub.snapshot_download(name, allow_patterns=_FILES))
+
+
+def plain_tokenizer(source: Any) -> tokenizers.Tokenizer:
+    """It neither cuts nor pads, and users' text stays text."""
+    tokenizer = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def window_of(config: Any, tokenizer: Any) -> int:
+    """RoBERTa and its like keep two positions for themselves."""
+    positions = getattr(config, "max_position_embeddings", _LONGEST_WINDOW) - 2 * (config.model_type != "bert")
+    return int(min(tokenizer.model_max_length, positions, _LONGEST_WINDOW))
+
+
+def even_windows(tokens: int, room: int) -> list[slice]:
+    """They cover all of the tokens, are about equally long, and overlap a little."""
+    overlap = min(_OVERLAP, room // 4)
+    count = max(1, math.ceil((tokens - overlap) / (room - overlap)))
+    step = max(1, math.ceil((tokens - overlap) / count))
+    return [slice(n * step, (n + 1) * step + overlap) for n in range(count)]
+
+
 class Embedder:
     """Any thread may cut texts into windows. The thread that loaded it runs them."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        transformers.logging.disable_progress_bar()
-        go_offline_if_unreachable(name)
         with loading(name):
-            folder = Path(
-                name if Path(name).is_dir() else huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
-            )
-            source = transformers.AutoTokenizer.from_pretrained(folder)
+            source = transformers.AutoTokenizer.from_pretrained(folder := model_folder(name))
             self._model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
             pooling = _settings(folder / "1_Pooling/config.json") or {"pooling_mode_mean_tokens": True}
             prompts = _settings(folder / "config_sentence_transformers.json").get("prompts") or {}
@@ -45,17 +69,12 @@ class Embedder:
         modes += [_POOLINGS.get(named, named)] if isinstance(named := pooling.get("pooling_mode"), str) else []
         if len(modes) != 1 or modes[0] not in _POOLINGS.values() or any(folder.glob("*_Dense")):
             raise ModelError(f"The embedding model {name!r} does not end in mean, first-token or last-token pooling.")
-        self._pooling, self._device = modes[0], device
-        self._tokenizer = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True  # users' text stays text
+        self._pooling, self._device, self._tokenizer = modes[0], device, plain_tokenizer(source)
+        self._unknown = source.unk_token_id
         if "e5-" in Path(name).name.lower() and not any(prompts.values()):  # only its model card names them
             prompts = {"query": "query: ", "passage": "passage: "}
         self._prefixes = {"query": prompts.get("query"), "passage": prompts.get("passage") or prompts.get("document")}
-        config = self._model.config  # RoBERTa and its like keep two positions for themselves
-        positions = getattr(config, "max_position_embeddings", _LONGEST_WINDOW) - 2 * (config.model_type != "bert")
-        self._window = min(trained_for, source.model_max_length, positions, _LONGEST_WINDOW)
+        self._window = min(trained_for, window_of(self._model.config, source))
         digest = xxhash.xxh3_64(json.dumps([self._pooling, self._prefixes, self._window]).encode())
         for part, weight in sorted(self._model.named_parameters()):
             if "pooler" not in part:  # it is unused, and random if the checkpoint lacks it
@@ -65,17 +84,18 @@ class Embedder:
         self.dimensions = self._forward(self.windows("A trial.", "text")).shape[1]
 
     def windows(self, text: str, role: Role) -> Windows:
-        """They cover the whole text, are about equally long, and overlap a little."""
         texts = [text, self._prefixes.get(role) or ""]
         ids, prefix = (one.ids for one in self._tokenizer.encode_batch(texts, add_special_tokens=False))
         sample = self._tokenizer.encode("a")
         at = sample.special_tokens_mask.index(0)
         head, tail = sample.ids[:at] + prefix, sample.ids[at + sample.special_tokens_mask.count(0) :]
-        room = self._window - len(head) - len(tail)
-        overlap = min(_OVERLAP, room // 4)
-        count = max(1, math.ceil((len(ids) - overlap) / (room - overlap)))
-        step = max(1, math.ceil((len(ids) - overlap) / count))
-        return [head + ids[n * step : (n + 1) * step + overlap] + tail or sample.ids for n in range(count)]
+        windows = even_windows(len(ids), self._window - len(head) - len(tail))
+        return [head + ids[own] + tail or sample.ids for own in windows]
+
+    def knows(self, word: str) -> bool:
+        """Whether its vocabulary has the word, rather than pieces to spell it with."""
+        ids = self._tokenizer.encode(f" {word}", add_special_tokens=False).ids
+        return self._unknown not in ids and len(ids) <= 1 + len(word) * (len(word) <= 2)
 
     def embed(self, texts: Sequence[Windows]) -> Work[list[np.ndarray]]:
         """Each text's unit vectors: [windows, dimensions]."""

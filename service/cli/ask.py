@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,6 +19,7 @@ def ask(
     url: Annotated[str, option("--url", "The server.")] = "http://127.0.0.1:8000",
     api_key: Annotated[str | None, option("--api-key", "The server's API key.")] = None,
     top_k: Annotated[int, option("--top-k", "How many segments to retrieve.", min=1)] = 8,
+    mode: Annotated[Literal["hybrid", "keyword", "vector"], option("--mode", "How to search.")] = "hybrid",
     max_tokens: Annotated[int, option("--max-tokens", "The longest answer.", min=1)] = 256,
     as_json: options.Json = False,
 ) -> None:
@@ -30,7 +31,7 @@ def ask(
     request = {
         "messages": [{"role": "user", "content": question}],
         "collection": collection,
-        "retrieve": {"top_k": top_k},
+        "retrieve": {"top_k": top_k, "mode": mode},
         "max_tokens": max_tokens,
     }
     with closing(Client(url, api_key)) as client:

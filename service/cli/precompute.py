@@ -42,6 +42,7 @@ def precompute(
     prune: Annotated[bool, option("--prune", "Delete documents whose files or rows have gone from the paths.")] = False,
     kv: Annotated[bool, option("--kv/--no-kv", "Compute the KV that fits. Without, it is left to demand.")] = True,
     watch: Annotated[bool, option("--watch", "Keep running, and sync the files that change.")] = False,
+    gitignore: Annotated[bool, option("--gitignore/--no-gitignore", "Leave out what git ignores.")] = True,
     id_prefix: Annotated[str, option("--id-prefix", "Put this before each id, to keep folders apart.")] = "",
     text_field: Annotated[str | None, option("--text-field", "The field or column with a row's text.")] = None,
     id_field: Annotated[str | None, option("--id-field", "The one with its id.")] = None,
@@ -82,7 +83,10 @@ def precompute(
     if not kv:
         options.refuse(context, ["ray"], "computes KV, and --no-kv does not. Give one of them")
     fields = Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix)
-    corpus, stamps = read_corpus(paths, fields), watching.stamps(paths if watch else ())
+    corpus, stamps = (
+        read_corpus(paths, fields, gitignore=gitignore),
+        watching.stamps(paths if watch else (), gitignore=gitignore),
+    )
     with ExitStack() as stack:
         target: Target
         spread = None
@@ -113,8 +117,8 @@ def precompute(
             return found
 
         summary = sync(corpus)
-        for changed in watching.changes(paths, stamps) if watch and not dry_run else ():
-            sync(read_corpus(paths, fields, changed))
+        for changed in watching.changes(paths, stamps, gitignore=gitignore) if watch and not dry_run else ():
+            sync(read_corpus(paths, fields, changed, gitignore=gitignore))
     if summary["errors"]:
         raise typer.Exit(1)
     if not summary["documents"] and not summary["pruned"]:

@@ -22,6 +22,7 @@ from service.http.routes import (
     messages,
     models,
     playground,
+    rerank,
     responses,
     search,
     status,
@@ -48,6 +49,6 @@ def create_app(state: AppState) -> ASGIApp:
     app.state.kvblend = state
     handle_failures(app)
     queries = (chat, responses, messages, completions)
-    for module in (status, models, uploads, documents, jobs, search, *queries, audits, playground):
+    for module in (status, models, uploads, documents, jobs, search, rerank, *queries, audits, playground):
         app.include_router(module.router)
     return traced(bounded(app, state.settings), state.worker.metrics)

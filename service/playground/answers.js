@@ -1,38 +1,50 @@
-// Asks with and without blending, and shows the answers with their passages.
+// The conversation: each question with its blended answer, its passages, and on request the answer of full prefill.
 
 import { call, chunks } from "./api.js";
-import { $, element } from "./page.js";
+import { $, element, reporting } from "./page.js";
 
 export const ANSWER_TOKENS = 160;
-let asking = null;
+export const TURNS_SENT = 3; // of the earlier ones
+const CITATIONS = /(?<![\w)\]])(\[[\d,\s]+\])+/g; // items[1] is none
+const turns = [];
 
-export function clearAnswers() {
-  asking?.abort();
-  document.querySelectorAll(".answers p, #passages").forEach((part) => part.replaceChildren());
+export function clearConversation() {
+  turns.splice(0).forEach((turn) => turn.stopping.abort());
+  $("#turns").replaceChildren();
+}
+
+// Takes the last question out of the conversation, and returns it.
+export function takeBack() {
+  const turn = turns.pop();
+  turn?.stopping.abort();
+  turn?.view.remove();
+  return turn?.question;
 }
 
 // Streams one answer into its card. Returns the seconds to its first token, and the last chunk.
-async function answer(request, blend, signal) {
-  const card = $(`#${blend.mode}`);
-  card.querySelector(".work").textContent = "Working …";
+async function answer(card, request, blend, signal) {
+  const part = (name) => card.querySelector(`.${name}`);
+  card.querySelectorAll("p").forEach((one) => one.replaceChildren());
+  part("work").textContent = "Working …";
   const started = performance.now();
-  const response = await call("v1/chat/completions", { method: "POST", body: { ...request, blend }, signal });
-  const seconds = (performance.now() - started) / 1000; // the server sends its headers with the first token
-  card.querySelector(".time").textContent = `First token in ${seconds.toFixed(2)} s`;
-  let last;
-  for await (last of chunks(response)) {
-    signal.throwIfAborted();
-    card.querySelector(".answer").append(last.choices[0].delta.content ?? "");
+  try {
+    const response = await call("v1/chat/completions", { method: "POST", body: { ...request, blend }, signal });
+    const seconds = (performance.now() - started) / 1000; // the server sends its headers with the first token
+    part("time").textContent = `${blend.mode === "full" ? "Full prefill" : "Blended"}: first token in ${seconds.toFixed(2)} s`;
+    let last;
+    for await (last of chunks(response)) part("answer").append(last.choices[0].delta.content ?? "");
+    const { context_tokens: tokens, reused_tokens: reused, segments, warnings } = last.blend;
+    part("work").textContent = `${(tokens - reused).toLocaleString()} of ${tokens.toLocaleString()} tokens computed`;
+    part("note").textContent = [
+      segments.length ? "" : "No passage was used, so this answer is the model's own.",
+      last.choices[0].finish_reason === "length" ? `The answer was cut off after ${last.usage.completion_tokens} tokens.` : "",
+      ...warnings,
+    ].filter(Boolean).join(" ");
+    return { seconds, last, text: part("answer").textContent };
+  } catch (error) {
+    part("work").textContent = "This answer did not come to its end.";
+    throw error;
   }
-  signal.throwIfAborted();
-  const { context_tokens: tokens, reused_tokens: reused, segments, warnings } = last.blend;
-  card.querySelector(".work").textContent = `${(tokens - reused).toLocaleString()} of ${tokens.toLocaleString()} tokens computed`;
-  card.querySelector(".note").textContent = [
-    segments.length ? "" : "No passage was used, so this answer is the model's own.",
-    last.choices[0].finish_reason === "length" ? `The answer was cut off after ${last.usage.completion_tokens} tokens.` : "",
-    ...warnings,
-  ].filter(Boolean).join(" ");
-  return { seconds, last };
 }
 
 function passage(segment, caption, cited) {
@@ -52,39 +64,51 @@ function passage(segment, caption, cited) {
   return element("article", { className: cited ? "cited" : "" }, ...head, text);
 }
 
-function showPassages({ blend, sources = [] }, titles) {
-  const numbers = [...$("#blend .answer").textContent.matchAll(/\[([\d,\s]+)\]/g)];
-  const cited = new Set(numbers.flatMap((found) => found[1].split(",").map(Number)));
+function passages({ text, last: { blend, sources = [] } }, titles) {
+  const cited = new Set((text.match(CITATIONS) ?? []).flatMap((found) => found.match(/\d+/g) ?? []).map(Number));
   let next = 0;
-  for (const segment of blend.segments) {
+  return blend.segments.map((segment) => {
     const id = segment.document_id;
     const index = sources.findIndex((source, at) => at >= next && source.document_id === id);
-    let caption = titles.get(id) ?? id ?? "From the question";
-    if (index >= 0) {
-      const { title, heading, page } = sources[index];
-      const place = [title ?? id, heading !== title && heading, page && `page ${page}`];
-      caption = `[${(next = index + 1)}] ${place.filter(Boolean).join(" · ")}`;
-    }
-    $("#passages").append(passage(segment, caption, cited.has(index + 1)));
-  }
+    const { title, heading, page } = sources[index] ?? { title: titles.get(id), page: segment.page };
+    const place = [title ?? id ?? "From the conversation", heading !== title && heading, page && `page ${page}`];
+    const number = index < 0 ? "" : `[${(next = index + 1)}] `;
+    return passage(segment, number + place.filter(Boolean).join(" · "), index >= 0 && cited.has(index + 1));
+  });
 }
 
-// `context` has the request's collection and its documents or search. `blended` hears which ratio was used.
-export async function ask(question, context, ratio, titles, blended) {
-  clearAnswers();
-  const { signal } = (asking = new AbortController());
-  const messages = [{ role: "user", content: question }];
+// `context` has the request's collection and its documents or search. Returns the ratio that was used.
+export async function ask(question, context, ratio, titles) {
+  const view = $("#turn").content.firstElementChild.cloneNode(true);
+  const [blended, full, compare, details] = [".blend", ".full", "button", "details"].map((one) => view.querySelector(one));
+  const earlier = turns.filter((one) => one.text).slice(-TURNS_SENT);
+  const history = earlier.flatMap((one) => [{ role: "user", content: one.question }, { role: "assistant", content: one.text }]);
+  const messages = [...history, { role: "user", content: question }];
   const request = { messages, ...context, max_tokens: ANSWER_TOKENS, temperature: 0, stream: true };
-  try {
-    const first = await answer(request, { mode: "blend", ratio, explain: true, prefix_cache: false }, signal);
-    showPassages(first.last, titles);
-    blended(first.last.blend.ratio);
-    const full = await answer(request, { mode: "full", prefix_cache: false }, signal);
-    const gain = full.seconds / first.seconds;
-    if (gain >= 1.05) $("#blend .time").append(`, ${gain.toFixed(1)}× sooner`);
-  } catch (error) {
-    if (signal.aborted) return;
-    document.querySelectorAll(".work").forEach((part) => part.textContent === "Working …" && part.replaceChildren());
-    throw error;
-  }
+  const turn = { question, view, stopping: new AbortController() };
+  const { signal } = turn.stopping;
+  document.querySelectorAll("#turns details").forEach((one) => (one.open = false));
+  view.querySelector(".question").textContent = question;
+  turns.push(turn);
+  $("#turns").append(view);
+  $("#ask").scrollIntoView({ block: "nearest" });
+
+  // Neither answer takes anything from the prefix cache, so that their times can be compared.
+  const first = await answer(blended, request, { mode: "blend", ratio, explain: true, prefix_cache: false }, signal);
+  turn.text = first.text;
+  details.append(...passages(first, titles));
+  details.hidden = !first.last.blend.segments.length;
+  compare.hidden = false;
+  compare.onclick = reporting(async () => {
+    [compare.hidden, full.hidden] = [true, false];
+    try {
+      const gain = (await answer(full, request, { mode: "full", prefix_cache: false }, signal)).seconds / first.seconds;
+      if (gain >= 1.05) blended.querySelector(".time").append(`, ${gain.toFixed(1)}× sooner`);
+    } catch (error) {
+      compare.hidden = false;
+      throw error;
+    }
+  });
+  $("#ask").scrollIntoView({ block: "nearest" });
+  return first.last.blend.ratio;
 }

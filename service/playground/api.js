@@ -1,6 +1,9 @@
 // Calls the server, and words what can go wrong on the way.
 
-const DOWN = "The server cannot be reached. Check that it is running, and try again.";
+export const DOWN = "The server cannot be reached. Check that it is running, and try again.";
+
+// What the page shows belongs to these, whatever is being typed in their fields.
+export const session = { key: "", collection: "default" };
 
 export class Refusal extends Error {
   constructor(message, status) {
@@ -14,7 +17,7 @@ const unlessAborted = (message) => (error) => {
 };
 
 export async function call(path, { method = "GET", body, signal } = {}) {
-  const key = document.querySelector("#key").value.trim();
+  const { key } = session;
   if (/[^ -~]/.test(key)) throw new Refusal("That API key was refused: a key is plain ASCII.", 401);
   const isForm = body instanceof FormData;
   const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...(!isForm && { "Content-Type": "application/json" }) };

@@ -48,8 +48,8 @@ class Segment:
 class _Structure:
     """Where in a text a cut belongs, and where it does not. A run of each list holds the places within it."""
 
-    def __init__(self, text: str) -> None:
-        marks = list(marks_of(text))
+    def __init__(self, text: str, is_code: bool) -> None:
+        marks = list(marks_of(text, is_code=is_code))
         self.blocks = [(mark.start + 1, mark.end) for mark in marks if not mark.heading]
         # From within a heading to the start of what it heads. Headings in a row make one run.
         self.leads = joined((mark.start, after_space(text, mark.end)) for mark in marks if mark.heading)
@@ -59,7 +59,9 @@ class _Structure:
         return covers(self.leads, (at - 1, at))
 
 
-def cut(text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = ()) -> Iterator[Segment]:
+def cut(
+    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), *, is_code: bool = False
+) -> Iterator[Segment]:
     """Segments of about `limit` tokens at most, in order. They cover all but the white space between them.
 
     `pages` has the places where pages start.
@@ -67,7 +69,7 @@ def cut(text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = ()) 
     start = 0
     while start < len(text):
         part = text[start : start + _PART_CHARACTERS]
-        structure = _Structure(part)
+        structure = _Structure(part, is_code)
         if start + len(part) < len(text):
             avoided = [joined([*structure.leads, *structure.blocks]), structure.leads, []]
             found = (_best(part, len(part) // 2, len(part), _BOUNDARIES, runs) for runs in avoided)

@@ -1,5 +1,6 @@
 """Decides which runs of a request's texts are segments: documents, marked segments and pasted passages."""
 
+import bisect
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from blender.tokenizer.tokenizer import Encoding
 from service.errors import RequestError
 from service.prompts.cutting import Segment
 from service.prompts.matching import Matcher, preamble_hash
-from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, joined, runs_of
+from service.prompts.messages import Layout, Message, Piece, Run, as_line, covers, gaps, joined, runs_of
 from storage.document import Document, Passage
 
 Cut = Callable[[str | Document], Iterable[Segment]]
@@ -60,9 +61,10 @@ def _is_quote(piece: Piece) -> bool:
 
 
 def _own_pieces(document: Document, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
-    text = document.body
+    text, pages = document.body, document.page_starts_in_body
     for segment in cut(document):
-        passage = replace(source, text=text[segment.start : segment.end])
+        page = bisect.bisect_left(pages, segment.end) or None
+        passage = replace(source, text=text[segment.start : segment.end], page=page)
         encoding = Encoding(list(segment.tokens), segment.ranges)
         yield Piece(start + segment.start, start + segment.end, passage, 0, encoding)
 
@@ -82,6 +84,7 @@ def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Seq
     at = 0
     for document in message.documents:
         found = in_inline[document.body] if document.collection is None else ()
+        at += len(as_line(document.columns))
         pieces += [piece.moved(at) for piece in _document_pieces(document, found, cut)]
         at += len(document.body) + 2
     for index, passage in enumerate(message.retrieved):

@@ -12,6 +12,10 @@ Run = tuple[int, int]
 """The characters [start, end) of a text."""
 
 
+def as_line(text: str | None) -> str:
+    return f"{text}\n" if text else ""
+
+
 @dataclass(frozen=True)
 class Message:
     role: str
@@ -25,12 +29,12 @@ class Message:
 
     def label(self, index: int) -> str:
         """What stands before a retrieved passage. It ends its line, so that the passage keeps its tokens."""
-        return f"[{index + 1}]\n" if self.cites else ""
+        return f"[{index + 1}]\n" * self.cites + as_line(self.retrieved[index].context)
 
     @property
     def context(self) -> str:
         """What stands before the content."""
-        bodies = [document.body for document in self.documents]
+        bodies = [as_line(document.columns) + document.body for document in self.documents]
         bodies += [self.label(index) + passage.text for index, passage in enumerate(self.retrieved)]
         return "".join(f"{body}\n\n" for body in bodies)
 

@@ -13,6 +13,8 @@ from prometheus_client.core import Metric
 
 from blender.engine.runtime import Runtime
 from blender.engine.thread import Engine
+from blender.kernels.choice import choose_device
+from blender.models.reranker import Reranker
 from service.admission import Admission
 from service.answers.answering import Delta, Ending, Query, answer
 from service.answers.fetching import Fetched, fetch
@@ -90,6 +92,7 @@ class Worker:
             settings.model.model, self.engine, lambda: self.admitted, self._learner, self.demand, store
         )
         self.responses = RecentResponses()
+        self.reranker: Reranker | None = None
         self.tuner = Tuner(settings, self.engine, catalog)
         self._audits = Audits(settings.audit_share, lambda: engine.profile.kl_budget, self.metrics)
         engine.expects_requests = lambda: self._queries.admitted > 0
@@ -107,6 +110,8 @@ class Worker:
             runtime = load_runtime(settings, catalog)
             embeddings = load_embeddings(settings.embedding_model, settings.model.device, catalog)
             made.result().ingestor.vectorizer.model = embeddings
+            if settings.rerank_model != "none":
+                made.result().reranker = Reranker(settings.rerank_model, choose_device(settings.model.device))
             return runtime
 
         made.set_result(cls(settings, Engine(load, settings.scheduler), catalog))
@@ -115,7 +120,7 @@ class Worker:
     @property
     def searcher(self) -> Searcher:
         self.engine.check_loaded()
-        return Searcher(self.catalog, self.ingestor.vectorizer.model, self.engine.run_now)
+        return Searcher(self.catalog, self.ingestor.vectorizer.model, self.engine.run_now, self.reranker)
 
     def drain(self) -> None:
         """Answers that outlast the drain time end with an error, and not with a connection that is just cut."""

@@ -1,8 +1,9 @@
 """The embedding model with its vectors in a catalog, or the reason why there is none."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,9 +12,12 @@ from blender.models.embedder import Embedder
 from blender.work import Work
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError
+from storage.search.languages import COMMON, ENGLISH, LATIN, language_of
+from storage.search.terms import words_of
 from storage.search.vectors import Vectors
 
 PASSAGES_A_TURN = 16
+_TELLING_LETTERS = 5  # shorter words of other languages are in any English vocabulary, as parts of names
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,19 @@ class Embeddings:
     name: str
     embedder: Embedder
     vectors: Vectors
+
+    @cached_property
+    def languages(self) -> set[str]:
+        """Those that the model reads, going by whether it knows most of their common words."""
+
+        def is_read(name: str, words: Collection[str]) -> bool:
+            telling = [word for word in words if name not in LATIN or len(word) >= _TELLING_LETTERS]
+            return 3 * sum(map(self.embedder.knows, telling)) >= 2 * len(telling)
+
+        return {ENGLISH, *(name for name, words in COMMON.items() if is_read(name, words))}
+
+    def reads(self, text: str) -> bool:
+        return language_of(words_of(text)) in self.languages
 
     def of_passages(self, texts: Mapping[int, str]) -> Work[dict[int, np.ndarray]]:
         """It tokenises at once, and leaves the rest to whoever runs the work."""

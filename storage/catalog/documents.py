@@ -76,7 +76,7 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
     content = {
         **{name: getattr(document, name) for name in ("title", "text", "metadata", "source")},
         "page_starts": document.page_starts,
-        "own_title": None if document.source is None else own_title(document.text, paged=bool(document.page_starts)),
+        "own_title": None if document.source is None else own_title(document),
         "salt": scope.salt,
     }
     earlier = sa.select(*documents.c["number", "title", "metadata"]).filter_by(**address)
@@ -116,7 +116,7 @@ def put_segments(
 
 
 def is_cut_so(connection: sa.Connection, number: int, rows: Sequence[PassageRow]) -> bool:
-    cut = sa.select(*passages.c["text", "tokens", "start", "heading", "page"]).filter_by(document=number)
+    cut = sa.select(*passages.c["text", "tokens", "start", "heading", "page", "context"]).filter_by(document=number)
     with connection.execute(cut.order_by(passages.c.number)) as found:
         stored = (PassageRow(text, tokens, Location(*place)) for text, tokens, *place in found)
         return all(one == other for one, other in zip_longest(stored, rows))

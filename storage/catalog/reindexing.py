@@ -3,14 +3,14 @@
 import sqlalchemy as sa
 
 from storage.catalog.documents import document_of
-from storage.db.schema import anchors, attributes, documents, passages, postings
+from storage.db.schema import anchors, attributes, documents, passages, postings, vectors
 from storage.document import Document
 from storage.keys import place_of
 from storage.outline import Location, locate, own_title
 from storage.search.filters import index_metadata
 from storage.search.indexing import Indexed, PassageRow, index
 
-_INDEXED_AS_TODAY = 4
+_INDEXED_AS_TODAY = 5
 """The first format whose indexes are those of today's code. A change to them needs a new format here."""
 
 
@@ -25,7 +25,7 @@ def reindex(connection: sa.Connection, version: int) -> None:
         document = document_of(row := connection.execute(sa.select(documents).filter_by(number=number)).one())
         index_metadata(connection, number, place_of(row.tenant, row.collection), document.metadata)
         if document.source is not None:
-            connection.execute(documents.update().filter_by(number=number).values(own_title=own_title(document.text)))
+            connection.execute(documents.update().filter_by(number=number).values(own_title=own_title(document)))
         _index(connection, number, document)
 
 
@@ -38,3 +38,5 @@ def _index(connection: sa.Connection, number: int | None, document: Document | N
         placed = passages.update().filter_by(number=row.number)
         connection.execute(placed.values(terms=indexed.terms.total(), **vars(place)))
         index(connection, {row.number: indexed})
+        if (place.heading, place.context) != (row.heading, row.context):  # they are embedded with it
+            connection.execute(vectors.delete().filter_by(passage=row.number))

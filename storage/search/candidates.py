@@ -8,7 +8,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from storage.db.numbers import among, numbers_of
-from storage.db.schema import passages
+from storage.db.schema import documents, passages
 from storage.keys import place_of
 from storage.search.counts import counted
 from storage.search.filters import Filter, matching
@@ -25,13 +25,28 @@ class Candidates:
     """With a filter, the numbers of those that pass it."""
 
     @classmethod
-    def of(cls, connection: sa.Connection, tenant: str, collections: Sequence[str], wanted: Filter | None) -> Self:
+    def of(
+        cls,
+        connection: sa.Connection,
+        tenant: str,
+        collections: Sequence[str],
+        wanted: Filter | None,
+        excluded: Sequence[str] = (),
+    ) -> Self:
+        """`excluded` has the ids of documents to leave out."""
         shelves, allowed = [place_of(tenant, name) for name in collections], None
         sizes = sa.select(sa.func.count(), sa.func.avg(passages.c.terms)).where(passages.c.shelf.in_(shelves))
         count, mean_terms = counted(connection, ("shelves", *shelves), sizes)
-        if wanted:
-            documents = matching(connection, wanted, tenant, collections)
-            allowed = numbers_of(connection, passages.c.number, among(connection, passages.c.document, documents))
+        if wanted or excluded:
+            passing = matching(connection, wanted or Filter("$and", ()), tenant, collections)
+            if excluded:
+                own = (
+                    documents.c.tenant == tenant,
+                    documents.c.collection.in_(collections),
+                    documents.c.id.in_(excluded),
+                )
+                passing = np.setdiff1d(passing, numbers_of(connection, documents.c.number, *own))
+            allowed = numbers_of(connection, passages.c.number, among(connection, passages.c.document, passing))
         ownerless = numbers_of(connection, passages.c.number, passages.c.document.is_(None))
         return cls(shelves, count, float(mean_terms or 1), ownerless, allowed)
 

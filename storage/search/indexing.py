@@ -18,7 +18,7 @@ from storage.outline import Location
 from storage.search.anchors import anchors_of
 from storage.search.passages import HIDDEN
 from storage.search.terms import term_key, terms_of
-from storage.search.vectors import with_heading
+from storage.search.vectors import as_searched
 
 T = TypeVar("T")
 
@@ -47,12 +47,15 @@ class Indexed:
 
     @classmethod
     def of(cls, row: PassageRow, space: int, shelf: int | None = None) -> Self:
-        terms = Counter[str]() if shelf is None else Counter(terms_of(with_heading(row.location.heading, row.text)))
+        searched = as_searched(row.location.heading, row.location.context, row.text)
+        terms = Counter[str]() if shelf is None else Counter(terms_of(searched))
         return cls(row, space, shelf, dict(reversed(anchors_of(row.text))), terms)
 
     @classmethod
     def stored(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
-        return cls.of(PassageRow(row.text, row.tokens, Location(heading=row.heading)), row.space, row.shelf)
+        return cls.of(
+            PassageRow(row.text, row.tokens, Location(heading=row.heading, context=row.context)), row.space, row.shelf
+        )
 
     def add(self, connection: sa.Connection, **columns: Any) -> int:
         """Returns its number."""

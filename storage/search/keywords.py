@@ -1,6 +1,9 @@
 """BM25, with the statistics of the searched collections alone."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import sqlalchemy as sa
@@ -9,27 +12,44 @@ from storage.db.numbers import among, columns_of
 from storage.db.schema import postings
 from storage.search.candidates import Candidates, best
 from storage.search.counts import counted
-from storage.search.terms import term_key, terms_of
+from storage.search.languages import COMMON, language_of
+from storage.search.terms import identifiers_in, names_in, query_terms, stem, term_key, words_of
 
 _K1, _B = 1.2, 0.75
 _TERMS_SCORED = 64  # the rarest
 _POSTINGS_READ = 30_000
 _RESCORED = 4  # times the passages that are wanted
+_IDENTIFIER_WEIGHT = 3  # more than its parts, which count as words too
+_NAMED, _NAMED_SHARE = 3, 0.002  # a name that more passages have singles none out
 
 
-def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, count: int) -> tuple[list[int], float]:
-    """The best passages' numbers, and the first one's share of the highest possible score. Each has one of the terms.
+@dataclass(frozen=True)
+class Matches:
+    numbers: Sequence[int] = ()
+    """The best passages. Each has one of the terms."""
+    share: float = 0
+    """The first one's, of the highest possible score."""
+    named: Sequence[int] = ()
+    """Those that hold a rare identifier of the query, or else the first ones as far as they hold a rare name."""
+    is_telling: bool = False
+    """Whether any passage has a word that is not one of its language's commonest."""
 
-    The rarest terms' postings are read whole. In a large collection, the common ones only reorder the best of those.
-    """
-    keys = {term: [term_key(shelf, term) for shelf in candidates.shelves] for term in set(terms_of(text))}
+
+def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, count: int) -> Matches:
+    """The rarest terms' postings are read whole. In a large collection, common ones only reorder the best of those."""
+    keys = {
+        term: [term_key(shelf, form) for shelf in candidates.shelves for form in sorted(forms)]
+        for term, forms in query_terms(text).items()
+    }
     counting = sa.select(sa.func.count()).select_from(postings)
     having = {
         t: counted(connection, tuple(own), counting.where(postings.c.term.in_(own)))[0] for t, own in keys.items()
     }
     rarity = {term: math.log((max(candidates.count, own) + 1) / (own + 0.5)) for term, own in having.items()}
+    identifiers = set(filter(having.get, identifiers_in(text)))
+    rarity |= {term: _IDENTIFIER_WEIGHT * rarity[term] for term in identifiers}
     scores: np.ndarray = np.zeros(0)
-    numbers, read, narrowed = np.zeros(0, np.int64), 0, False
+    numbers, read, narrowed, holding = np.zeros(0, np.int64), 0, False, dict[str, np.ndarray]()
     for term in sorted(filter(having.get, having), key=lambda term: (having[term], term))[:_TERMS_SCORED]:
         read += having[term]
         if not narrowed and read > _POSTINGS_READ and len(numbers) >= count:
@@ -43,7 +63,17 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
         columns = (postings.c.passage, postings.c.occurrences, postings.c.length)
         found, occurrences, lengths = columns_of(connection, columns, *conditions)
         gains = rarity[term] * occurrences / (occurrences + _K1 * (1 - _B + _B * lengths / candidates.mean_terms))
-        admitted = candidates.admit(found)
-        numbers, places = np.unique(np.concatenate([numbers, found[admitted]]), return_inverse=True)
+        holding[term] = found[admitted := candidates.admit(found)]
+        numbers, places = np.unique(np.concatenate([numbers, holding[term]]), return_inverse=True)
         scores = np.bincount(places, np.concatenate([scores, gains[admitted]]), len(numbers))
-    return best(numbers, scores, count), float(scores.max() / sum(rarity.values())) if len(scores) else 0
+    if not len(scores):
+        return Matches()
+    ranking, common = best(numbers, scores, count), set(map(stem, COMMON[language_of(words_of(text))]))
+    rare = {term for term in holding if having[term] <= max(_NAMED, _NAMED_SHARE * candidates.count)}
+    identified, named = (
+        {n for term in own & rare for n in holding[term].tolist()} for own in (identifiers, names_in(text))
+    )
+    first = [number for number in ranking if number in identified] or list(takewhile(named.__contains__, ranking))
+    is_telling = any(len(own) for term, own in holding.items() if term not in common)
+    share = float(scores.max() / sum(rarity.values()))
+    return Matches(ranking, share, first, is_telling)

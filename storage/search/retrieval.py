@@ -1,7 +1,7 @@
 """Searches collections by keywords, by vectors, or by both with their ranks fused."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,14 @@ from storage.db.schema import documents, passages
 from storage.document import Document, Passage
 from storage.search.candidates import Candidates
 from storage.search.filters import Filter
-from storage.search.keywords import by_keywords
+from storage.search.keywords import Matches, by_keywords
 from storage.search.vectors import Vectors
 
 _DEPTH = 50  # of each ranking, at least
 _RANK_OFFSET = 2
 _TRUSTED_SHARE = 0.3
+_NAMED_WEIGHT, _FOREIGN_WEIGHT = 3, 0.05
+_RELATED_COSINE, _RELATED_SHARE = 0.28, 0.2
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Wording:
     text: str | None
     vector: np.ndarray | None = None
     weight: float = 1
+    is_foreign: bool = False
+    """Whether it is in a language that the embedding model does not read."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,11 @@ class Hit:
     end: int
     heading: str | None
     page: int | None
+    context: str | None
+    """What explains it: its table's header, or its row's other columns."""
     metadata: dict[str, Any]
     score: float
-    """From 0 to 1, which is first in every ranking."""
+    """From 0 to 1, which is first in every ranking. If it is reranked, the rerank model's."""
 
 
 @dataclass(frozen=True)
@@ -55,37 +61,48 @@ class Found:
     """As it goes into a prompt, which for a document's first is behind the title line."""
 
 
+@dataclass(frozen=True)
+class Extent:
+    """What is searched."""
+
+    tenant: str
+    collections: Sequence[str]
+    filter: Filter | None = None
+    excluded: Sequence[str] = ()
+    """Documents' ids."""
+
+
 def search(
-    database: Database,
-    vectors: Vectors | None,
-    place: tuple[str, Sequence[str]],
-    wordings: Sequence[Wording],
-    wanted: Filter | None,
-    count: int,
-) -> list[Found]:
-    """`place` is the tenant and the collections. Best first, by reciprocal rank fusion."""
-    depth = max(count, _DEPTH)
-
-    def by_vector(one: Wording) -> tuple[float, list[int]]:
-        if one.vector is None or vectors is None:
-            return 0, []
-        return one.weight, vectors.nearest(connection, candidates, one.vector, depth)
-
-    def by_words(one: Wording) -> tuple[float, list[int]]:
-        if one.text is None:
-            return 0, []
-        numbers, share = by_keywords(connection, candidates, one.text, depth)
-        # A paraphrase shares only common words with any passage, and their ranking is noise.
-        return one.weight * (1 if one.vector is None else min(1, share / _TRUSTED_SHARE) ** 2), numbers
-
+    database: Database, vectors: Vectors | None, extent: Extent, wordings: Sequence[Wording], count: int
+) -> tuple[list[Found], bool]:
+    """Best first, by reciprocal rank fusion; and whether any passage seems to be about the query."""
+    depth, rankings, is_related = max(count, _DEPTH), list[tuple[float, Sequence[int]]](), False
     with database.snapshot() as connection:
-        candidates = Candidates.of(connection, *place, wanted)
-        rankings = [*map(by_vector, wordings), *map(by_words, wordings)]
+        candidates = Candidates.of(connection, extent.tenant, extent.collections, extent.filter, extent.excluded)
+        for one in wordings:
+            matches = Matches() if one.text is None else by_keywords(connection, candidates, one.text, depth)
+            if one.vector is None or vectors is None:
+                rankings.append((one.weight, matches.numbers))
+                is_related |= matches.is_telling
+            else:
+                nearest, cosine = vectors.nearest(connection, candidates, one.vector, depth)
+                rankings += [(one.weight * weight, numbers) for weight, numbers in _weighed(one, nearest, matches)]
+                is_related |= cosine >= _RELATED_COSINE or matches.share >= _RELATED_SHARE or bool(matches.named)
         scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
         for weight, numbers in rankings:
             for rank, number in enumerate(numbers):
                 scores[number] += weight / total * _RANK_OFFSET / (_RANK_OFFSET + rank)
-        return _read(connection, place[0], dict(sorted(scores.items(), key=lambda pair: -pair[1])[:count]))
+        first = dict(sorted(scores.items(), key=lambda pair: -pair[1])[:count])
+        return _read(connection, extent.tenant, first), is_related
+
+
+def _weighed(wording: Wording, nearest: Sequence[int], matches: Matches) -> Iterator[tuple[float, Sequence[int]]]:
+    """The rankings of a search with a vector, each by how far it can be trusted."""
+    yield _FOREIGN_WEIGHT if wording.is_foreign else 1, nearest
+    # A paraphrase shares only common words with any passage, and their ranking is noise.
+    yield 1 if wording.is_foreign else min(1, matches.share / _TRUSTED_SHARE) ** 2, matches.numbers
+    if matches.named:  # to an embedding, one id is much like another
+        yield _NAMED_WEIGHT, matches.named
 
 
 def _read(connection: sa.Connection, tenant: str, scores: dict[int, float]) -> list[Found]:
@@ -97,7 +114,9 @@ def _read(connection: sa.Connection, tenant: str, scores: dict[int, float]) -> l
         if (owner := owners.get(row.document)) and owner.tenant == tenant:
             start = row.start - Document("", title=owner.title).text_start
             text, start, title = row.text[max(0, -start) :], max(0, start), owner.title or owner.own_title
-            where = (start, start + len(text), row.heading, row.page)
+            where = (start, start + len(text), row.heading, row.page, row.context)
             hit = Hit(owner.collection, owner.id, title, text, *where, owner.metadata, round(scores[row.number], 6))
-            found[row.number] = Found(hit, Passage(row.text, owner.id, owner.collection))
+            found[row.number] = Found(
+                hit, Passage(row.text, owner.id, owner.collection, page=row.page, context=row.context)
+            )
     return [found[number] for number in scores if number in found]

@@ -66,8 +66,10 @@ class Vectors:
             if rows:
                 connection.execute(vectors.insert(), rows)
 
-    def nearest(self, connection: sa.Connection, candidates: Candidates, query: np.ndarray, count: int) -> list[int]:
-        """The best passages' numbers, each by the cosine of its best window."""
+    def nearest(
+        self, connection: sa.Connection, candidates: Candidates, query: np.ndarray, count: int
+    ) -> tuple[list[int], float]:
+        """The best passages' numbers, each by the cosine of its best window; and the first one's cosine."""
         allowed, size = candidates.allowed, max(_SHORTLIST, 4 * count)
         share = 1 if allowed is None else len(allowed) / max(1, candidates.count)
         numbers = np.zeros(0, np.int64)
@@ -80,7 +82,7 @@ class Vectors:
         levels = np.frombuffer(b"".join(row[1] for row in rows), np.int8).reshape(-1, self._dimensions).astype("f4")
         # Without BLAS, whose threads would compete with the engine's.
         cosines = np.einsum("wd,d->w", levels, query) / np.sqrt(np.einsum("wd,wd->w", levels, levels)).clip(1)
-        return best(np.array([row[0] for row in rows], np.int64), cosines, count)
+        return best(np.array([row[0] for row in rows], np.int64), cosines, count), float(cosines.max(initial=0))
 
     def _shortlist(
         self,
@@ -100,14 +102,14 @@ class Vectors:
 
 
 def _texts(connection: sa.Connection, count: int, *conditions: sa.ColumnElement[bool]) -> dict[int, str]:
-    query = sa.select(passages.c.number, passages.c.heading, passages.c.text).where(*conditions)
+    query = sa.select(passages.c.number, passages.c.heading, passages.c.context, passages.c.text).where(*conditions)
     rows = connection.execute(query.order_by(passages.c.number).limit(count))
-    return {number: with_heading(heading, text) for number, heading, text in rows}
+    return {number: as_searched(*parts) for number, *parts in rows}
 
 
-def with_heading(heading: str | None, text: str) -> str:
+def as_searched(heading: str | None, context: str | None, text: str) -> str:
     """What a search sees of a passage."""
-    return text if not heading or heading in text else f"{heading}\n{text}"
+    return "\n".join([*(part for part in (heading, context) if part and part not in text), text])
 
 
 def _encoded(vector: np.ndarray) -> dict[str, bytes]:

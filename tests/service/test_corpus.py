@@ -180,7 +180,6 @@ def test_a_broken_first_line_does_not_lose_the_rest_of_jsonl(read):
     ("name", "content", "cause"),
     [
         ("a.csv", "text,content\na,b\n", "--text-field"),
-        ("a.csv", "n,kind,body\n1,text,a\n2,image,b\n", "--text-field"),
         ("a.csv", "id^text\n1^a\n", "--delimiter"),
         ("a.csv", "id,text\n", "no rows"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "'train', 'test'"),
@@ -318,3 +317,32 @@ def test_format_libraries_wait_for_their_first_file():
     code = "import sys, service.ingestion.readers.reading\n"
     code += "print({'bs4', 'docx', 'docling', 'pypdfium2', 'chardet'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table_without_a_text_column_is_one_document(read, delimiter):
+    content = 'Fees of 2025\n\nberth,fee,note\nB1,511,"wide, deep"\nB2,522\nTotal,1033,\n'.replace(",", delimiter)
+    (document,), problems = read("fees.csv", content)
+    rows = f"| berth | fee | note |\n| B1 | 511 | {' '.join(f'wide{delimiter} deep'.split())} |\n| B2 | 522 |  |"
+    assert (document.id, document.text, problems) == ("fees.csv", f"Fees of 2025\n\n{rows}\n| Total | 1033 |  |", [])
+
+
+@pytest.mark.parametrize("last", ["Total,,30", "Grand total,30", ",,€30.50", "Summe:,,30"])
+def test_a_row_of_totals_is_left_out_with_a_warning(tmp_path, last):
+    documents, (problem,) = scan(write(tmp_path / "a.csv", f"id,text,cost\na,Paint,10\nb,Rope,20\n{last}\n"))
+    assert ([one.id for one in documents], problem.is_warning, problem.line) == (["a", "b"], True, 4)
+
+
+def test_a_folder_gives_code_and_settings_but_no_secret_and_nothing_that_git_ignores(tmp_path):
+    key = "-----BEGIN PRIVATE KEY-----\n" + "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC" * 2
+    kept = {"Makefile": "all:", "app/keep.log.md": "a", "app/main.py": "# a\nb = 1", "package.json": '{"name": "a"}'}
+    kept |= {"tls.md": "It begins with -----BEGIN PRIVATE KEY-----\n...", "tokenizer.py": "a"}
+    others = {"build/a.md": "a", "app/a.log.md": "a", "app/local.py": "a", "app/__init__.py": "", ".env": "A=1"}
+    others |= {"prod.env": "A=1", "secrets.yaml": "a: 1", "id_rsa": key, "account.json": json.dumps({"key": key})}
+    others |= {"../.git/HEAD": "", "../.gitignore": "build/\n*.log.md", "app/.gitignore": "\ufeff/local.py\r\n!keep*"}
+    for name, content in (kept | others).items():
+        write(tmp_path / "repository" / "src" / name, content)
+    documents, problems = scan(folder := tmp_path / "repository" / "src")
+    assert ({one.id: one.text for one in documents}, problems) == (kept, [])
+    assert [one.id for one in scan(folder / "build")[0]] == ["a.md"]
+    assert sum(isinstance(one, Entry) for one in read_corpus([folder], Fields(), gitignore=False)) == len(kept) + 3

@@ -83,7 +83,7 @@ def test_a_page_starts_a_segment_and_takes_the_heading_before_it(tokenizer):
     ],
 )
 def test_a_texts_own_title(text, title):
-    assert own_title(text) == title
+    assert own_title(Document(text)) == title
 
 
 @pytest.mark.parametrize("text", [" ".join(WORDS * 9), "語🚢 é\n\n" * 900, "x" * 5000 + " " * 5000], ids=len)

@@ -1,5 +1,6 @@
 """The playground in headless Chromium."""
 
+import json
 import os
 import shutil
 
@@ -10,8 +11,9 @@ from blender.loading.checkpoint import Checkpoint
 from blender.profile import CAUTIOUS_RATIO
 from storage.catalog.profiles import Profiles
 from storage.document import Document
+from tests.support.pdfs import at, save_pdf
 from tests.support.rig import DOCUMENTS, half_profile
-from tests.support.servers import serving, store
+from tests.support.servers import serving, store, until
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 HOSTILE = '🚢 <img src="x" onerror="document.title = 1"> and <b>bold</b> 🚢 stay text.'
@@ -31,6 +33,15 @@ def page():
         browser.close()
 
 
+def ask(page, question):
+    """Returns the request's body."""
+    page.get_by_label("Question").fill(question)
+    with page.expect_request("**/chat/completions") as sent:
+        page.get_by_role("button", name="Ask").click()
+    expect(page.locator(".blend .work").last).to_contain_text("tokens computed")
+    return sent.value.post_data_json
+
+
 def test_a_visitor_adds_documents_asks_and_moves_the_ratio(page, llama, tmp_path):
     requested, faults = [], []
     page.on("request", lambda request: requested.append(request.url))
@@ -48,25 +59,27 @@ def test_a_visitor_adds_documents_asks_and_moves_the_ratio(page, llama, tmp_path
             page.get_by_role("button", name="Add document").click()
             expect(page.locator("#documents li")).to_have_count(count)
             expect(page.get_by_label("Title")).to_be_empty()
-        page.get_by_label("Question").fill("How many cars fit?")
-        page.get_by_role("button", name="Ask").click()
-        expect(page.locator("#full .work")).to_contain_text("tokens computed")
-        for card in ("#blend", "#full"):
-            expect(page.locator(f"{card} .time")).to_contain_text("First token in")
-            assert page.locator(f"{card} .answer").text_content()
+        ask(page, "How many cars fit?")
+        expect(page.locator(".full")).to_be_hidden()
         passages = page.locator(".passage").all_text_contents()
         assert sorted(passages) == [f"<i>One</i>\n{HOSTILE}", f"Two\n{DOCUMENTS[0].text}"]
         assert 0 < len("".join(page.locator(".passage mark").all_text_contents())) < len("".join(passages))
 
-        page.get_by_label("Ratio").fill("1")
-        expect(page.locator("#full .work")).to_contain_text("tokens computed")
+        with page.expect_request("**/chat/completions"):
+            page.get_by_label("Ratio").fill("1")
+        page.get_by_role("button", name="Compare with full prefill").click()
+        expect(page.locator(".full .work")).to_contain_text("tokens computed")
+        expect(page.locator(".time")).to_contain_text(["Blended: first token in", "Full prefill: first token in"])
         assert "".join(page.locator(".passage mark").all_text_contents()) == "".join(passages)
-        assert page.locator("#blend .answer").text_content() == page.locator("#full .answer").text_content()
+        assert (first := page.locator(".blend .answer").text_content()) == page.locator(".full .answer").text_content()
+
+        sent = [message["content"] for message in ask(page, "And why?")["messages"]]
+        assert (sent, page.locator(".turn").count()) == (["How many cars fit?", first, "And why?"], 2)
 
         page.on("dialog", lambda dialog: dialog.accept())
         page.get_by_role("button", name="Delete Two").click()
         expect(page.locator("#documents li")).to_have_count(1)
-        expect(page.locator("#passages")).to_be_empty()
+        expect(page.locator("#turns")).to_be_empty()
     assert (page.title(), faults, page.locator("main img, main b, main i").count()) == ("kvblend playground", [], 0)
     assert all(url.startswith(str(client.base_url)) for url in requested)
 
@@ -83,10 +96,6 @@ def test_on_a_phone_it_searches_a_large_collection_and_says_what_went_wrong(page
         page.get_by_label(label, exact=True).fill(value)
         page.get_by_label(label, exact=True).press("Enter")
 
-    def ask(question):
-        change("Question", question)
-        expect(page.locator("#full .work")).to_contain_text("tokens computed")
-
     def expect_alert(text):
         expect(page.get_by_role("alert")).to_contain_text(text)
         expect(page.get_by_role("alert")).to_be_in_viewport()
@@ -102,19 +111,32 @@ def test_on_a_phone_it_searches_a_large_collection_and_says_what_went_wrong(page
         change("API key", "secret")
         expect(page.locator("#scope")).to_contain_text("does not fit")
         expect(page.locator("#ratio-value")).to_have_text(f"{CAUTIOUS_RATIO:.2f}, the model's default")
-        ask("item149?")
-        expect(page.locator("#passages h3")).to_have_text(["[1] Title 149"])
-        expect(page.locator("#blend .note")).to_contain_text("cut off")
-        expect(page.locator("#blend .note")).to_be_in_viewport()
+        ask(page, "item149?")
+        expect(page.locator("details h3")).to_have_text(["[1] Title 149"])
+        expect(page.locator(".blend .note")).to_contain_text("cut off")
+        expect(page.locator(".blend .note")).to_be_in_viewport()
+
+        page.get_by_role("button", name="Show more").click()
+        page.get_by_label("Title 149").uncheck()
+        expect(page.get_by_label("Search the collection")).to_be_checked()
+        page.get_by_role("button", name="New conversation").click()
+        ask(page, "item149 or item148?")
+        expect(page.locator("details h3")).to_have_text(["[1] Title 148"])
 
         change("Collection", "mine")
-        expect(page.locator("#blend .answer")).to_be_empty()
-        ask("Anything?")
-        expect(page.locator("#blend .note")).to_contain_text("No passage was used")
+        expect(page.locator("#turns")).to_be_empty()
+        ask(page, "Anything?")
+        expect(page.locator(".blend .note")).to_contain_text("No passage was used")
         page.evaluate(DROP, ["a.exe", "Text."])
         expect_alert("a.exe: is not of a kind")
         page.evaluate(DROP, ["guide.md", "# Guide\n\nBoats leave at noon."])
         expect(page.locator("#documents li")).to_contain_text(["Guide"])
+
+        for answer, kept in (("dismiss", "noon"), ("accept", "six")):
+            page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
+            with page.expect_event("dialog"):
+                page.evaluate(DROP, ["guide.md", "# Guide\n\nBoats leave at six."])
+            until(lambda kept=kept: kept in client.get("/v1/documents/guide.md?collection=mine").json()["text"])
 
         held = []
         page.route("**/v1/documents", lambda route: held.append(route))
@@ -142,3 +164,47 @@ def test_the_page_says_how_far_tuning_has_come(page, model_folder, tmp_path):
         expect(page.locator("#tuning")).to_contain_text("being tuned (another server")
         profiles.put(fingerprint, half_profile(model, fingerprint, 4).to_bytes())
         expect(page.locator("#tuning")).to_be_hidden()
+
+
+def test_the_first_click_counts_pages_show_and_the_list_follows_the_server(page, llama, tmp_path):
+    def cited(answer):
+        """The server's own answer, with this text."""
+
+        def rewrite(route):
+            *_, last, done, _ = route.fetch().text().split("\n\n")
+            (chunk := json.loads(last.removeprefix("data: ")))["choices"][0]["delta"] = {"content": answer}
+            route.fulfill(body=f"data: {json.dumps(chunk)}\n\n{done}\n\n")
+
+        page.route("**/chat/completions", rewrite, times=1)
+        ask(page, "When do boats leave or dock?")
+        return page.locator(".turn").last.locator(".cited h3").all_text_contents()
+
+    pdf = save_pdf(tmp_path / "a.pdf", [at(72, 700, "Boats leave at noon."), at(72, 700, "Boats dock.")], title="Times")
+    with serving(llama, tmp_path / "store", "--api-key", "secret") as client:
+        client.headers["Authorization"], port = "Bearer secret", str(client.base_url.port)
+        client.post(
+            "/v1/documents/upload", files={"file": ("a.pdf", pdf.read_bytes())}, data={"collection": "a"}
+        ).raise_for_status()
+        page.goto(str(client.base_url))
+        page.get_by_label("Question").fill("When?")
+        page.get_by_label("API key").fill("secret")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("details h3")).to_have_text(["Times · page 1", "Times · page 2"])
+        assert cited("See items[0] [0].") == []
+        page.get_by_label("Search the collection").check()
+        assert [caption[:3] for caption in cited("See items[1] in [2].")] == ["[2]"]
+
+        page.get_by_label("Text").fill("Gulls follow.")
+        page.get_by_label("Collection", exact=True).fill("b")
+        page.get_by_role("button", name="Add document").click()
+        until(lambda: page.locator("#documents li").count() and client.get("/v1/documents?collection=b").json()["data"])
+        store(client, [Document("Tea is free.", "tea")], collection="b", kv=False).raise_for_status()
+        expect(page.locator("#documents li").last).to_contain_text("tea (")
+        store(client, [Document("Tea is free.", "tea")], collection="b").raise_for_status()
+        expect(page.locator("#documents label").last).to_have_text("tea")
+    page.get_by_role("button", name="Add samples").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    with serving(llama, tmp_path / "store", "--api-key", "secret", "--port", port) as client:
+        client.delete("/v1/documents/tea?collection=b", headers={"Authorization": "Bearer secret"}).raise_for_status()
+        expect(page.locator("#documents li")).to_have_count(1)
+        expect(page.get_by_role("alert")).to_be_hidden()

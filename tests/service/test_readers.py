@@ -1,10 +1,14 @@
 """No reader changes a fact."""
 
+import io
+import json
 import zipfile
+from email.message import EmailMessage
 from pathlib import Path
 
 import docx
 import openpyxl
+import PIL.Image
 import pptx
 import pytest
 from docx.opc.constants import CONTENT_TYPE, RELATIONSHIP_TYPE
@@ -15,6 +19,8 @@ from docx.oxml.ns import nsdecls
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.styles import Font
+from pptx.chart.data import XyChartData
+from pptx.enum.chart import XL_CHART_TYPE
 
 from service.ingestion.readers import packages
 from storage.outline import own_title
@@ -45,6 +51,13 @@ def read(path):
         ("hyphenated.pdf", "Staff who travel may ask for reimbursement\nwithin thirty days."),
         ("strict.docx", "The ferry leaves at noon."),
         ("missing-picture.docx", "The ferry leaves at noon."),
+        ("sheet-with-logo.xlsx", "# Fares\n\n| Route | Fare |\n| Skerry Sound | 14 |\n| Long Holm | 22 |"),
+        ("number-formats.xlsx", "# Sheet1\n\n| Item | Value |\n| Mooring fee | CHF 750 |\n| Due | 2025-03-04 |"),
+        ("arabic-lam-alef.pdf", "تغادر السفينة الميناء خلال ثلاث ساعات\n\nلا يسمح بدخول الأطفال إلى غرفة الآلات"),
+        (
+            "arabic-with-latin-name.pdf",
+            "تحمل سفينة Petrel نحو 22 سيارة في كل رحلة\n\nوتحمل سفينة Tern نحو 15 سيارة في كل رحلة",
+        ),
     ],
 )
 def test_a_file_gives_what_a_reader_sees(name, text):
@@ -59,6 +72,10 @@ def test_a_file_gives_what_a_reader_sees(name, text):
         ("numbered-clauses.docx", ["1. ", "\n2. ", "\n3. "]),
         ("czech-1250.txt", ["činí"]),
         ("units-1252.txt", ["5m³h"]),
+        ("centred-row-label.pdf", ["| Summer | Adult | 14 | 25 |\n| Summer | Child | 7 | 12 |\n| Winter | Adult |"]),
+        ("justified-columns.pdf", ["vehicle\nmust", "crossing.\n\nRefunds are paid within ten\nworking days"]),
+        ("comparison-slide.pptx", ["Basic plan\n\n- 10 trips\n- No car\n\nGold plan\n\n- Unlimited trips"]),
+        ("chart-two-level-axis.pptx", ["| 2024 H1 | 310 |\n| 2024 H2 | 420 |\n| 2025 H1 | 335 |\n| 2025 H2 | 460 |"]),
     ],
 )
 def test_a_file_keeps_its_facts(name, parts):
@@ -180,6 +197,13 @@ def test_a_sheets_numbers_keep_their_leading_zeros_and_their_units(tmp_path):
         ('#,##0,"k"', 1200, "1200"),
         ("00000", "none", "none"),
         ("0.00", 1.5, "1.5"),
+        ("[$CHF-807]\\ #,##0.00;[Red][$CHF-807]\\ \\-#,##0.00", -7.5, "CHF -7.5"),
+        ('_-* #,##0.00\\ "kr"_-;\\-* #,##0.00\\ "kr"_-;_-* "-"??\\ "kr"_-', 12, "12 kr"),
+        ('"R$"\\ #,##0', 30, "R$ 30"),
+        ("#,##0円", 500, "500円"),
+        ("[h]:mm", 1.5625, "37:30"),
+        ("[h]:mm:ss", 2.0, "48:00:00"),
+        ("[mm]:ss", 0.0625, "90:00"),
     ]
     book = openpyxl.Workbook()
     for row, (code, value, _) in enumerate(cases, 1):
@@ -219,6 +243,7 @@ def test_a_book_is_read_in_its_spines_order(tmp_path):
 
 
 CELLS = [(72 + 100 * c, 700 - 18 * r, text) for r, row in enumerate(FARE_ROWS) for c, text in enumerate(row) if text]
+FIGURES = [(x, 700 - 18 * row, row) for row in range(6) for x in (172, 272)]
 PROSE = [f"line {n} of a column that runs on for a while" for n in range(24)]
 
 
@@ -236,10 +261,15 @@ PROSE = [f"line {n} of a column that runs on for a while" for n in range(24)]
         (at(72, 686, "T", 36) + at(96, 700, "he ferry leaves") + at(96, 686, "at noon."), "The ferry leaves\nat noon."),
         (at(72, 700, "4025 pounds") + "72 704 m 85.3 704 l S", "~~40~~ 25 pounds"),
         (at(72, 700, "1.") + at(110, 700, "Pay") + at(72, 686, "2.") + at(110, 686, "Go"), "1. Pay\n2. Go"),
+        ("".join(at(40, 700 - 14 * n, PROSE[n]) + at(320, 700 - 14 * n, PROSE[12 + n]) for n in range(12)),
+         "\n".join(PROSE[:12]) + "\n\n" + "\n".join(PROSE[12:])),
+        ("".join(at(*cell) for cell in [(72, 700, "Season"), *FIGURES[:2], (72, 664, "Summer"), *FIGURES[2:8],
+                                        (72, 619, "Winter"), *FIGURES[8:]]),
+         "\n".join(f"| {label} | {n} | {n} |" for n, label in enumerate(["Season", *["Summer"] * 3, *["Winter"] * 2]))),
         (at(72, 700, "It is well known, a well-") + at(72, 686, "known fact"), "It is well known, a well-known\nfact"),
     ],
     ids=["by columns", "set right", "turned", "prose in columns",
-         "far rows", "no corner", "dash", "drop cap", "struck", "list", "compound"],
+         "far rows", "no corner", "dash", "drop cap", "struck", "list", "prose by lines", "centred labels", "compound"],
 )  # fmt: skip
 def test_a_pdf_page_keeps_its_facts(tmp_path, content, text):
     assert read(save_pdf(tmp_path / "a.pdf", [content])).text == text
@@ -249,7 +279,7 @@ def test_a_pdf_has_a_title_headings_and_pages_and_a_page_without_text_is_reporte
     pages = [at(72, 760, "Ferries", 24) + at(72, 700, "They leave at noon."), "", at(72, 700, "And come back.")]
     (document,), (warning,) = scan(save_pdf(tmp_path / "a.pdf", pages, title="Microsoft Word - a.doc"))
     assert document.text == "# Ferries\n\nThey leave at noon.\n\nAnd come back."
-    assert (document.title, own_title(document.text), document.page_starts) == (None, "Ferries", (0, 32, 32))
+    assert (document.title, own_title(document), document.page_starts) == (None, "Ferries", (0, 32, 32))
     assert (warning.is_warning, "page 2;" in warning.message) == (True, True)
     assert read(save_pdf(tmp_path / "b.pdf", pages[:1], title="Timetable")).title == "Timetable"
 
@@ -257,3 +287,94 @@ def test_a_pdf_has_a_title_headings_and_pages_and_a_page_without_text_is_reporte
 def test_a_package_that_unpacks_to_too_much_is_refused(monkeypatch):
     monkeypatch.setattr(packages, "MAX_UNPACKED", 10_000)
     assert "unpacks to over" in scan(FILES / "strict.docx")[1][0].message
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("minus-sign.pdf", "at \ufffd18 degrees", "page 1 that its fonts"),
+        ("scan-with-page-number.pdf", "2 of 2", "page 2;"),
+    ],
+)
+def test_what_a_pdf_does_not_say_in_text_is_reported(name, text, warning):
+    (document,), (problem,) = scan(FILES / name)
+    assert (text in document.text, problem.is_warning, warning in problem.message) == (True, True, True)
+
+
+def test_a_workbook_with_a_picture_is_read(tmp_path):
+    PIL.Image.new("RGB", (2, 2)).save(picture := io.BytesIO(), "jpeg")
+    (book := openpyxl.Workbook()).active.append(["Fare", 14])
+    book.active.add_image(openpyxl.drawing.image.Image(picture), "D2")
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx").text == "# Sheet\n\n| Fare | 14 |"
+
+
+def test_a_scatter_charts_series_keep_their_own_x_values_and_a_grid_of_labels_its_rows(tmp_path):
+    deck, data = pptx.Presentation(), XyChartData()
+    for name, points in {"Tern": [(10, 1), (20, 2)], "Skua": [(20, 7), (35, 8)]}.items():
+        series = data.add_series(name)
+        for point in points:
+            series.add_data_point(*point)
+    chart, grid = (deck.slides.add_slide(deck.slide_layouts[6]).shapes for _ in range(2))
+    chart.add_chart(XL_CHART_TYPE.XY_SCATTER, 0, 0, 900_000, 900_000, data)
+    for number, text in enumerate(["Fare", "14", "Cars", "22"]):
+        grid.add_textbox(number % 2 * 2_000_000, number // 2 * 500_000, 1_000_000, 400_000).text = text
+    deck.save(tmp_path / "a.pptx")
+    table = "|  | Tern | Skua |\n| 10 | 1 |  |\n| 20 | 2 | 7 |\n| 35 |  | 8 |"
+    assert read(tmp_path / "a.pptx").text == f"{table}\n\nFare\n\n14\n\nCars\n\n22"
+
+
+def test_words_automatic_numbers_count_on_through_a_table(tmp_path):
+    word = docx.Document()
+    word.add_paragraph("Before", "List Number")
+    for row, text in zip(word.add_table(2, 2).rows, ("", "Pay"), strict=True):
+        row.cells[0].text, row.cells[1].text = text, "x"
+        row.cells[0].paragraphs[0].style = "List Number"
+    word.add_paragraph("After", "List Number")
+    word.save(tmp_path / "a.docx")
+    assert read(tmp_path / "a.docx").text == "1. Before\n\n| 2. | x |\n| 3. Pay | x |\n\n4. After"
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_an_email_gives_its_subject_senders_and_text_and_names_its_attachments(tmp_path, plain):
+    message = EmailMessage()
+    message["From"], message["Subject"] = "Zoë <office@example.org>", "Café hours"
+    message.set_content("The café closes at 10^5." * plain, charset="latin-1", cte="quoted-printable")
+    message.add_alternative("<p>The café closes at 10<sup>5</sup>.</p>", subtype="html")
+    message.add_attachment(b"%PDF", "application", "pdf", filename="menu.pdf")
+    (document,), problems = scan(write(tmp_path / "a.eml", message.as_bytes().replace(b"\n", b"\r\n")))
+    assert (
+        document.body == "Café hours\nFrom: Zoë <office@example.org>\nAttachments: menu.pdf\n\nThe café closes at 10^5."
+    )
+    assert [(one.is_warning, "menu.pdf" in one.message) for one in problems] == [(True, True)]
+
+
+def test_a_notebook_gives_its_cells_and_what_they_put_out(tmp_path):
+    outputs = [
+        {"output_type": "stream", "text": ["\x1b[1m1560\x1b[0m\n"]},
+        {"output_type": "display_data", "data": {"image/png": "AAAA"}},
+        {"output_type": "error", "ename": "KeyError", "evalue": "'a'"},
+    ]
+    cells = [
+        {"cell_type": "markdown", "source": "# Fuel"},
+        {"cell_type": "code", "source": ["f()"], "outputs": outputs},
+    ]
+    text = read(write(tmp_path / "a.ipynb", json.dumps({"cells": cells}))).text
+    assert text == "# Fuel\n\n```\nf()\n```\n\nOutput:\n```\n1560\nKeyError: 'a'\n```"
+
+
+@pytest.mark.parametrize(
+    ("front", "metadata"),
+    [
+        ("---\nteam: ops\nv: 1.10\nn: 3\ncountry: no\nday: 2025-03-04\ntags: [a, '7']\nold: false\n---",
+         {"team": "ops", "v": "1.10", "n": 3, "country": "no", "day": "2025-03-04", "tags": ["a", "7"], "old": False}),
+        ('+++\nteam = "ops"\nday = 2025-03-04\n+++', {"team": "ops", "day": "2025-03-04"}),
+        ("---\nJust a line between rules.\n---", {}),
+        ("---\na: &a [1]\nb: [*a, *a]\n---", None),
+        ("---\ntitle: a: b\n---", None),
+    ],
+)  # fmt: skip
+def test_front_matter_becomes_metadata_as_it_is_written(tmp_path, front, metadata):
+    (document,), problems = scan(write(tmp_path / "a.md", f"{front}\nText.".replace("\n", "\r\n")))
+    assert (document.text, document.metadata) == (f"{front}\nText.", metadata or {})
+    assert [problem.is_warning for problem in problems] == [True] * (metadata is None)

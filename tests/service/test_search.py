@@ -2,6 +2,7 @@
 
 import base64
 import io
+import random
 import zipfile
 
 import numpy as np
@@ -25,6 +26,7 @@ NOTES = {
     "password.md": ("To change your password, open the account page.", {"year": 2025, "audience": "staff"}),
     "pets.md": ("Dogs and cats may ride on the upper deck.", {"year": 2025, "audience": "all"}),
 }
+RERANKING = ["--rerank-model", "cross-encoder/ms-marco-MiniLM-L6-v2"]
 LIMITS = ["--max-body-size", "1MB", "--max-precompute-documents", "20"]
 
 
@@ -40,7 +42,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(llama, folder):
-    with serving(llama, folder, "--embedding-model", DEFAULT_EMBEDDING_MODEL, "--no-learn", *LIMITS) as client:
+    with serving(
+        llama, folder, "--embedding-model", DEFAULT_EMBEDDING_MODEL, "--no-learn", *LIMITS, *RERANKING
+    ) as client:
         fill(client)
         yield client
 
@@ -185,3 +189,141 @@ def test_what_was_stored_without_vectors_is_embedded_in_the_background(client, l
     body = {"query": "dogs", "collection": "old", "mode": "vector"}
     until(lambda: not client.post("/v1/search", json=body).json()["warnings"])
     assert "terriers" in search(client, "dogs", collection="old", mode="vector")[0]["text"]
+
+
+def prompt_of(client, question, **fields):
+    body = {"messages": [{"role": "user", "content": question}], **fields}
+    return client.post("/detokenize", json=client.post("/tokenize", json=body).json()).json()["prompt"]
+
+
+def test_an_exact_identifier_or_name_comes_first(client):
+    chance = random.Random(0)
+    names = {f"TKT-{chance.randrange(1000, 9999)}": f"{one}{other}ell" for one in "BKMZ" for other in "aeiou"}
+    texts = [
+        {"id": n, "text": f"Ticket {n}: {who} had the {chance.choice(['ramp', 'radar'])} mended."}
+        for n, who in names.items()
+    ]
+    client.post("/v1/documents", json={"collection": "tickets", "documents": texts, "kv": False}).raise_for_status()
+    for question in ("What is the status of ticket {0}?", "Was the ramp of {1} mended?"):
+        found = [
+            ids(search(client, question.format(*pair), collection="tickets", top_k=1))[0] for pair in names.items()
+        ]
+        assert found == list(names)
+    assert (first := next(iter(names))) not in ids(search(client, first, collection="tickets", exclude_ids=[first]))
+
+
+def test_keywords_decide_in_a_language_that_the_embedding_model_does_not_read(client):
+    texts = ["Паром уходит в полдень.", "Собаки едут на палубе.", "Билеты продают в кассе.", "Кафе закрыто зимой."]
+    client.post("/v1/documents", json={"collection": "ru", "documents": texts}).raise_for_status()
+    asked = [
+        "Когда уходят паромы?",
+        "Можно ли взять с собой собаку?",
+        "Сколько стоит билет?",
+        "Работает ли зимой буфет?",
+    ]
+    assert [search(client, question, collection="ru")[0]["text"] for question in asked] == texts
+
+
+@pytest.mark.parametrize(
+    ("first", "following", "other"),
+    [
+        ("Welchen Port nutzt der Server?", "Wie kann ich ihn später ändern?", "Gibt es auf dem Schiff ein Café?"),
+        ("Quel port utilise le serveur ?", "Comment est-ce que je change cela ?", "Où est le café du bateau ?"),
+        ("Какой порт использует сервер?", "Как мне потом его изменить?", "Можно ли взять собаку на паром?"),
+        ("服务器使用哪个端口", "我怎样才能修改它的值", "渡轮上可以带狗吗"),
+    ],
+)
+def test_follow_ups_are_told_from_new_subjects_in_other_languages(first, following, other):
+    assert [search_texts([first, last])[0][0] for last in (following, other)] == [f"{first}\n{following}", other]
+
+
+def test_a_passage_comes_with_its_tables_header_or_its_rows_columns(client):
+    header = "| Berth | Winter fee | Summer fee |\n|---|---|---|"
+    table = f"---\nteam: ops\n---\n# Berths\n\n{header}\n" + "".join(f"| B{n} | {n}0 | {n}1 |\n" for n in range(90))
+    rows = "id,text,vessel\nINC-4471,The ramp jammed.,Petrel\nINC-4472,The radar failed.,Tern\nTotal,,2\n"
+    upload(client, ("berths.md", table), ("log.csv", rows), collection="tables").raise_for_status()
+    (hit,) = search(
+        client, question := "What is the summer fee of B80?", collection="tables", top_k=1, filter={"team": "ops"}
+    )
+    assert (hit["context"], "| B80 |" in hit["text"], "Summer" in hit["text"]) == (header, True, False)
+    given = {"collection": "tables", "retrieve": {"top_k": 1}}
+    assert f"{header}\n{hit['text']}" in prompt_of(client, question, **given)
+    row, named = (
+        "id: INC-4472\nvessel: Tern\nThe radar failed.",
+        {"collection": "tables", "documents": [{"id": "INC-4472"}]},
+    )
+    for question, fields in (("INC-4472", given), ("What happened on the Tern?", given), ("So?", named)):
+        assert row in prompt_of(client, question, **fields)
+        assert sources(chat(client, question, **fields, blend={"mode": "blend", "prefix_cache": False}))[0] != "miss"
+
+
+def test_source_code_is_cut_at_its_definitions(client):
+    steps = "".join(f"    # step {n}\n    total += {n}\n\n" for n in range(9))
+    parts = [
+        f"# The {name} fare.\n@cached\ndef {name}_fare(total):\n{steps}    return total" for name in ("child", "dog")
+    ]
+    upload(client, ("fares.py", "\n\n\n".join(parts)), collection="code").raise_for_status()
+    hits = search(client, "dog_fare", collection="code")
+    assert [(hit["text"], hit["heading"], hit["title"]) for hit in hits] == [
+        (parts[1], "def dog_fare(total)", None),
+        (parts[0], "def child_fare(total)", None),
+    ]
+
+
+@pytest.mark.parametrize("retrieve", [{}, {"mode": "keyword"}, {"rerank": True}])
+def test_an_unrelated_question_gets_no_sources(client, retrieve):
+    unrelated, related = (
+        chat(client, question, collection="notes", retrieve=retrieve).json()
+        for question in ("Who was the first emperor of Rome?", "Can I bring my dog?")
+    )
+    assert (unrelated["sources"], "suits the question" in unrelated["blend"]["warnings"][0]) == ([], True)
+    assert ids(related["sources"])[0] == "pets.md"
+
+
+def test_retrieval_takes_only_the_passages_that_fit_and_says_so(client):
+    documents = [f"Meeting {number}. {FILLER * 6}" for number in range(20)]
+    client.post("/v1/documents", json={"collection": "long", "documents": documents, "kv": False}).raise_for_status()
+    given = {"collection": "long", "retrieve": {"top_k": 20, "cite": True}, "max_tokens": 3}
+    for answer in (
+        chat(client, "committee", **given),
+        client.post("/v1/completions", json={"prompt": "minutes"} | given),
+    ):
+        count, tokens = len(answer.json()["sources"]), answer.json()["usage"]["prompt_tokens"]
+        assert tokens + 3 <= 2048 < tokens + 2 * tokens / count
+        assert f"Only {count} of the 20 passages" in answer.json()["blend"]["warnings"][-1]
+
+
+def test_reranking_gives_stock_transformers_scores_and_reads_a_long_text_to_its_end(client):
+    query, texts, name = "Can I bring my dog?", [text for text, _ in NOTES.values()], RERANKING[1]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name).requires_grad_(False)
+    pairs = transformers.AutoTokenizer.from_pretrained(name)([query] * 4, texts, padding=True, return_tensors="pt")
+    expected = model(**pairs).logits[:, 0].sigmoid().tolist()
+    for path, documents in (("/v1/rerank", texts), ("/v2/rerank", [{"text": text} for text in texts])):
+        results = client.post(path, json={"model": name, "query": query, "documents": documents, "top_n": 3}).json()[
+            "results"
+        ]
+        assert [one["relevance_score"] for one in results] == pytest.approx(sorted(expected)[:0:-1], rel=1e-3)
+        assert (results[0]["index"], results[0]["document"]) == (3, {"text": texts[3]})
+    (hit,) = search(client, query, rerank=True, top_k=1)
+    assert (hit["document_id"], hit["score"]) == ("pets.md", pytest.approx(expected[3], abs=1e-5))
+    long = {
+        "query": "Where may dogs ride?",
+        "documents": [FILLER * 60, FILLER * 60 + texts[3]],
+        "return_documents": False,
+    }
+    first, second = client.post("/v1/rerank", json=long).json()["results"]
+    assert (first["index"], "document" in first, first["relevance_score"] > 5 * second["relevance_score"]) == (
+        1,
+        False,
+        True,
+    )
+    assert client.post("/v1/rerank", json=long | {"model": "other"}).status_code == 404
+
+
+def test_reranking_without_its_model_is_refused(llama, tmp_path):
+    with serving(llama, tmp_path) as plain:
+        answers = [
+            chat(plain, retrieve={"rerank": True}),
+            plain.post("/v1/rerank", json={"query": "a", "documents": ["b"]}),
+        ]
+    assert [(one.status_code, one.json()["error"]["code"]) for one in answers] == [(400, "no_rerank_model")] * 2

@@ -94,3 +94,14 @@ def test_watch_syncs_what_changes(llama, tmp_path):
         process.wait()
     assert [(run["documents"], run["stored"], run["pruned"]) for run in runs()] == [(6, 6, 0), (1, 1, 1)]
     assert stored(store).keys() == {path.name for path in corpus.iterdir()}
+
+
+def test_prune_takes_what_git_now_ignores_unless_that_is_everything(sync, tmp_path):
+    sync(corpus := write(tmp_path / "corpus", NOTES[:2]), "--no-kv")
+    (corpus / ".gitignore").write_text("n10.txt")
+    assert sync(corpus, "--no-kv", "--prune")["pruned_ids"] == ["n10.txt"]
+    (corpus / ".gitignore").write_text("*")
+    with pytest.raises(AssertionError, match="no documents"):
+        sync(corpus, "--no-kv", "--prune")
+    assert list(stored(tmp_path / "store")) == ["n11.txt"]
+    assert sync(corpus, "--no-kv", "--no-gitignore")["documents"] == 2

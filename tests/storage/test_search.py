@@ -136,12 +136,13 @@ def check_vectors(catalog, monkeypatch):
     assert not index.backlog(5)
     for low, query in [(0, own[3, 1]), (300, own[3, 1]), (590, own[3, 1])]:
         wanted, wordings = parse_filter({"n": {"$gte": low}}), [retrieval.Wording(None, query)]
-        found = retrieval.search(catalog.database, index, ("t", ["c"]), wordings, wanted if low else None, 5)
+        extent = retrieval.Extent("t", ["c"], wanted if low else None)
+        found, _ = retrieval.search(catalog.database, index, extent, wordings, 5)
         cosines = (own @ query).max(1)
         assert cosines[[int(one.hit.document_id) for one in found]] == pytest.approx(
             np.sort(cosines[low:])[::-1][:5], abs=0.005
         )
-    assert not retrieval.search(catalog.database, index, ("other", ["c"]), wordings, None, 5)
+    assert not retrieval.search(catalog.database, index, retrieval.Extent("other", ["c"]), wordings, 5)[0]
     return index
 
 
@@ -175,10 +176,35 @@ def check_one_snapshot(catalog, monkeypatch):
     put("A ferry note.", "ann")
     monkeypatch.setattr(retrieval, "by_keywords", rewriting)
     wordings, wanted = [retrieval.Wording("ferry")], parse_filter({"owner": "ann"})
-    (found,) = retrieval.search(catalog.database, None, ("t", ["versions"]), wordings, wanted, 8)
+    (found,), _ = retrieval.search(catalog.database, None, retrieval.Extent("t", ["versions"], wanted), wordings, 8)
     assert (found.hit.text, found.hit.metadata) == ("A ferry note.", {"owner": "ann"})
 
 
 def test_a_search_sees_one_version_of_a_document_that_is_being_rewritten(tmp_path, monkeypatch):
     with closing(Catalog(tmp_path)) as catalog:
         check_one_snapshot(catalog, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "query"),
+    [
+        ("Firmware v2.1.4 is out.", "Firmware 4.1.2, 1 or 2 is out.", "firmware 2.1.4"),
+        ("See clause 12.3.", "See clause 3.12.", "clause 12.3"),
+        ("It cost 1,250,000.", "It cost 250,100 or 1.", "1250000"),
+        ("It cost 1250000.", "It cost 250,100 or 1.", "1.250.000,00"),
+        ("It cost 1\u202f250\u202f000,50.", "It cost 1 250 000.", "1,250,000.50"),
+        ("Ticket TKT-8364.", "Ticket 8364 of TKT.", "tkt8364"),
+        ("Die Häuser sind aus Holz.", "Die Boote sind aus Holz.", "Haus"),
+        ("Les bateaux partent à midi.", "Les trains partent à midi.", "bateau"),
+        ("Los barcos salen de la isla.", "Los trenes salen de la isla.", "¿Y el barco?"),
+        ("Новый паром у причала.", "Старый катер у причала.", "новые паромы"),
+        ("لا يسمح بدخول الأطفال", "لا يسمح بدخول السيارات", "أطفال"),
+    ],
+)
+def test_identifiers_match_whole_and_other_languages_by_their_stems(catalog, right, wrong, query):
+    texts = {"wrong": wrong, "right": right}
+    catalog.put("t", "c", [(Document(text, name), [SegmentRow(text, 1, "")]) for name, text in texts.items()])
+    assert search(catalog, query)[0].document_id == "right"
+    catalog.delete_collection("t", "c")
+    with catalog.database.transaction() as connection:
+        assert connection.exec_driver_sql("SELECT * FROM postings").all() == []

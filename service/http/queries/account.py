@@ -52,7 +52,7 @@ def _segment(origin: Origin, span: SpanReport, explain: bool) -> dict[str, Any]:
         "source": span.source,
     }
     if explain:
-        segment["text"] = origin.piece.text
+        segment |= {"text": origin.piece.text, "page": passage.page}
         segment["ranges"] = [
             {"start": origin.ranges[token][0], "end": origin.ranges[token][1], "score": score}
             for token, score in span.recomputed.items()

@@ -1,9 +1,11 @@
 """What the routes for queries do alike: checks, the context's texts, running the query and sending the answer."""
 
+import bisect
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, fields, replace
+from itertools import accumulate
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -25,8 +27,12 @@ from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
 from service.prompts.messages import Message
+from service.search.searcher import Search
 from storage.document import Document
 from storage.keys import Scope
+from storage.search.retrieval import Found
+
+_ANSWER_TOKENS = 512  # that retrieval leaves room for, unless the request says
 
 
 def check_document_count(request: Request, count: int, param: str = "documents") -> None:
@@ -56,6 +62,9 @@ class Exchange:
         self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
         self.scope = Scope(request.state.tenant, body.cache_salt)
         self._named_bytes, self._sources = 0, list[Json]()
+        self._found: dict[str, list[Found]] = {}
+        self._room: int | None = None
+        """The tokens that retrieved passages may take, if they do not all fit. Below 0 it is only a trial."""
 
     def finding(self, *, of_ids: bool = False) -> Finding:
         separator = self._body.blend.separator
@@ -87,22 +96,55 @@ class Exchange:
         """Adds the passages for its content, which follows these `earlier` questions."""
         if (retrieval := self._body.retrieve) is None:
             return message
-        asked = retrieval.as_search(self.scope.tenant, self._body.collection, [*earlier, message.content])
-        found = self._state.worker.searcher.search(asked, self.warnings)
-        if not found:
-            where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
-            self.warnings.append(f"Nothing was retrieved from {where}{' under this filter' * bool(asked.filter)}.")
-        absent = (name for name in asked.collections if not self._state.catalog.has_collection(asked.tenant, name))
-        self.warnings += [str(no_collection(name, "collection")) for name in absent]
+        if (found := self._found.get(message.content)) is None:
+            asked = retrieval.as_search(self.scope.tenant, self._body.collection, [*earlier, message.content])
+            found = self._found[message.content] = self._search(asked)
+        if self._room is not None:
+            whole = replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
+            texts = (f"{whole.label(index)}{one.passage.text}\n\n" for index, one in enumerate(found))
+            count = bisect.bisect_right(
+                list(accumulate(len(self.prompts.encode(text)) + 1 for text in texts)), self._room
+            )
+            if count < len(found) and self._room >= 0:
+                self.warnings.append(
+                    f"Only {count} of the {len(found)} passages that were found fit the model's window."
+                )
+            found = found[:count]
         self._sources += [vars(one.hit) for one in found]
         return replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
+
+    def _search(self, asked: Search) -> list[Found]:
+        if not (found := self._state.worker.searcher.retrieve(asked, self.warnings)):
+            where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
+            self.warnings.append(f"Nothing in {where} suits the question{' under this filter' * bool(asked.filter)}.")
+        absent = (name for name in asked.collections if not self._state.catalog.has_collection(asked.tenant, name))
+        self.warnings += [str(no_collection(name, "collection")) for name in absent]
+        return found
+
+    def _fitted(self, build: Callable[[], Prepared]) -> Prepared:
+        """With as many of the retrieved passages as leave room for the answer."""
+        body, longest = self._body, self.info.longest
+        limit = longest - min(body.max_completion_tokens or body.max_tokens or _ANSWER_TOKENS, longest // 4)
+
+        def built(room: int | None) -> tuple[Prepared, int]:
+            self._room, self._named_bytes, self._sources = room, 0, []
+            return (prepared := build()), max(len(one.prompt.tokens) for one in prepared.prompts)
+
+        try:
+            prepared, length = built(None)
+            if length <= limit or not self._sources:
+                return prepared
+        except RequestError as error:
+            if error.code != "context_length_exceeded" or not self._sources:
+                raise
+        return built(max(0, limit - built(-1)[1]))[0]
 
     async def respond(
         self, build: Callable[[], Prepared], reply: Reply, max_tokens: int, top_log_probs: int | None
     ) -> Response:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
         prepared, query = await self._state.worker.read(
-            self.scope.tenant, lambda: (one := build(), self._query(one, max_tokens, top_log_probs))
+            self.scope.tenant, lambda: (one := self._fitted(build), self._query(one, max_tokens, top_log_probs))
         )
         tokenized, pieces = prepared.prompts, self._state.workers.answer(prepared.prompts, query)
         if not self._body.stream:

@@ -38,6 +38,7 @@ async def ready(request: Request) -> dict[str, str]:
         "profile": tuner.state,
         **({"tuning": progress} if (progress := tuner.progress) else {}),
         "embedding_model": embeddings.name if isinstance(embeddings, Embeddings) else "none",
+        "rerank_model": state.settings.rerank_model,
     }
 
 

@@ -12,7 +12,7 @@ from service.errors import RequestError
 from service.http.schemas.fields import Body, Name, Salt, Text, or_bare_text
 from service.http.schemas.formats import ResponseFormat, StructuredOutputs
 from service.search.searcher import Search, SearchMode
-from storage.search.filters import FilterError, parse_filter
+from storage.search.filters import MAX_LISTED, FilterError, parse_filter
 
 MAX_CHOICES = 128
 _MOST_COLLECTIONS = 64
@@ -126,12 +126,15 @@ class Retrieval(Body):
     ] = None
     mode: SearchMode = "hybrid"
     filter: Annotated[dict[str, Any], AfterValidator(_check_filter)] = {}
+    exclude_ids: Annotated[list[Name], Field(max_length=MAX_LISTED, fail_fast=True)] = []
+    rerank: bool = False
 
     def as_search(self, tenant: str, collection: str, questions: Sequence[str]) -> Search:
         """`collection` and `questions` hold unless it has its own."""
         names, wanted = list(dict.fromkeys(self.collection or [collection])), parse_filter(self.filter)
         questions = [self.query] if self.query else questions
-        return Search(tenant, names, questions, self.top_k, self.mode, wanted if self.filter else None)
+        narrowing = (wanted if self.filter else None, self.exclude_ids)
+        return Search(tenant, names, questions, self.top_k, self.mode, *narrowing, self.rerank)
 
 
 class CitedRetrieval(Retrieval):

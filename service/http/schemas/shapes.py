@@ -25,7 +25,8 @@ class BlendSegment(_Shape):
     recomputed: int
     source: Literal["memory", "disk", "remote", "prefix", "miss"]
     text: str | None = None
-    """Only with `blend.explain`, as is the next."""
+    """Only with `blend.explain`, as are the next two."""
+    page: int | None = None
     ranges: list[RecomputedRange] | None = None
 
 

@@ -17,6 +17,8 @@ class Sources:
         self._ids: set[str] = set()
         self._read: set[str] = set()
         self.troubled: set[str] = set()
+        self.barred: set[Path] = set()
+        """Files and folders that are there, but are not to be stored."""
         self.moved: set[str] = set()
         self._met: defaultdict[tuple[Path, Path], list[bool]] = defaultdict(list)
         self.left_behind: dict[Path, int] = {}
@@ -80,6 +82,9 @@ class Sources:
         ]
         if name in self._ids or not file_ids or str(source) in self.troubled:
             return False
+        # Rules that leave nothing were made to keep a data folder out of git.
+        if self._read and not self.barred.isdisjoint([source, *source.parents]):
+            return True
         # A run over a part of a folder leaves the ids that a run over all of it gave.
         stem = re.sub(r"#\d+$", "", name.removeprefix(self._id_prefix))
         from_wider_root = str(source).endswith(f"/{stem}") and len(stem) > max(map(len, file_ids))

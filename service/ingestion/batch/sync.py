@@ -101,6 +101,7 @@ class Sync:
             if isinstance(found, Skipped):
                 self._summary.skipped_files += 1
                 self._summary.skipped += [source_of(found.file)] * (self._summary.skipped_files <= _SKIPPED_NAMED)
+                self._sources.barred.update([Path(source_of(found.file))] * found.is_barred)
             elif isinstance(found, Problem):
                 self._fail(found)
             else:

@@ -13,10 +13,10 @@ _POLL_SECONDS = 1
 Stamps = dict[Path, tuple[int, int, int]]
 
 
-def stamps(paths: Sequence[Path]) -> Stamps:
+def stamps(paths: Sequence[Path], *, gitignore: bool = True) -> Stamps:
     found = Stamps()
-    for root in map(Path.absolute, paths):
-        for file in files_under(root) if root.is_dir() else [root]:
+    for root in (Path(os.path.abspath(path)) for path in paths):
+        for file in files_under(root, gitignore=gitignore) if root.is_dir() else [root]:
             if isinstance(file, Path):
                 with suppress(OSError):
                     stat = file.stat()
@@ -24,7 +24,7 @@ def stamps(paths: Sequence[Path]) -> Stamps:
     return found
 
 
-def changes(paths: Sequence[Path], synced: Stamps) -> Iterator[set[Path]]:
+def changes(paths: Sequence[Path], synced: Stamps, *, gitignore: bool = True) -> Iterator[set[Path]]:
     """For ever: the files that are new or changed, once all have stayed as they are for a moment.
 
     The set is empty if files have only gone. A path that is missing altogether is waited for, as during a checkout.
@@ -32,7 +32,7 @@ def changes(paths: Sequence[Path], synced: Stamps) -> Iterator[set[Path]]:
     last = synced
     while True:
         time.sleep(_POLL_SECONDS)
-        before, last = last, stamps(paths)
+        before, last = last, stamps(paths, gitignore=gitignore)
         if synced != last == before and all(path.exists() for path in paths):
             yield {file for file, stamp in last.items() if synced.get(file) != stamp}
             synced = last

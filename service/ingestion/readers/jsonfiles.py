@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from service.ingestion.readers.records import Fields, UnreadableError
-from service.ingestion.readers.rows import Row, is_blank, listed, names_for
+from service.ingestion.readers.rows import NoRowsError, Row, is_blank, listed, names_for
 
 _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one reading
@@ -17,10 +17,20 @@ def json_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
     spans_lines = _spans_lines(list(islice(filter(str.strip, stream), 3)))
     stream.seek(0)
     values = _spanning_values(stream.read()) if spans_lines else _line_values(stream)
-    head = list(islice(values, 2))
+    if len(head := list(islice(values, 2))) == 1 and _is_settings(head[0][1], fields):
+        raise NoRowsError
     items = _items(head[0][1], fields) if len(head) == 1 else None
     for line, value in chain(head, values) if items is None else ((None, item) for item in items):
         yield from _row(line, value, fields)
+
+
+def _is_settings(value: Any, fields: Fields) -> bool:
+    """A file's only value is, if it is an object with no text, no id and no list that could be of documents."""
+    if not isinstance(value, dict) or fields.text or any(names_for(role, value, fields) for role in ("text", "id")):
+        return False
+    lists = [items for items in value.values() if isinstance(items, list)]
+    wraps = any(len(value) == 1 or any(isinstance(item, dict) for item in items) for items in lists)
+    return not wraps and not all(map(is_blank, value.values()))
 
 
 def _spans_lines(head: list[str]) -> bool:

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 from service.ingestion.readers.scripts import spelled
 
 LINE_BREAK, PARAGRAPH_BREAK = "\ufdd6", "\ufdd7"
 """Noncharacters that stand for them within a text. As elements, many of them take the converter very long."""
 _BREAKS = re.compile(f" ?[{LINE_BREAK}{PARAGRAPH_BREAK}][ {LINE_BREAK}{PARAGRAPH_BREAK}]*+")
+_ROMAN = dict(m=1000, cm=900, d=500, cd=400, c=100, xc=90, l=50, xl=40, x=10, ix=9, v=5, iv=4, i=1)  # noqa: C408
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Converted:
     text: str
     title: str | None = None
     page_starts: tuple[int, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of_pages(cls, pages: Iterable[str], title: str | None = None) -> Self:
@@ -32,6 +34,14 @@ def with_breaks(text: str) -> str:
         return "\n\n" if PARAGRAPH_BREAK in found[0] or found[0].count(LINE_BREAK) > 1 else "\n"
 
     return _BREAKS.sub(spell, text).strip("\n")
+
+
+def numeral(number: int, kind: str) -> str:
+    """Of a list item. The kinds are HTML's: a, A, i, I, or any other for digits."""
+    marker, left = chr(ord("a") + number - 1) if kind in ("a", "A") and 0 < number <= 26 else "", number
+    for letters, value in _ROMAN.items() if kind in ("i", "I") and 0 < number < 4000 else ():
+        marker, left = marker + letters * (left // value), left % value
+    return (marker.upper() if kind.isupper() else marker) or str(number)
 
 
 def heading(text: str, level: int) -> str:

@@ -3,36 +3,42 @@
 import posixpath
 import re
 from collections.abc import Collection, Iterable
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import unquote
 
 from lxml import etree
 
+from service.ingestion.readers.charts import label_values
 from service.ingestion.readers.converter import Writer, convert
 from service.ingestion.readers.markdown import Converted
-from service.ingestion.readers.number_formats import shown
+from service.ingestion.readers.number_formats import BUILT_IN, REGIONAL, shown
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled, within
+from service.ingestion.readers.word_numbers import Numbering, attribute
 
-_BACKENDS = {"docx": "MsWord", "pptx": "MsPowerpoint", "xlsx": "MsExcel"}
+_BACKENDS = {
+    "docx": "docling.backend.msword_backend:MsWordDocumentBackend",
+    "pptx": "service.ingestion.readers.slides:SlideBackend",
+    "xlsx": "docling.backend.msexcel_backend:MsExcelDocumentBackend",
+}
 _SCRIPTS = {"superscript": RAISED, "subscript": LOWERED}
 _OFF = ("0", "false", "off", "noStrike")
 _SHIFTED_CHARACTERS = 4  # a longer run that is moved off the line is layout
 _LONGEST_FORMAT = 255  # as in Excel
 _NOTES = {"footnote": "", "endnote": "e"}
-_WITH_TEXT = re.compile(
-    r"word/(document\d*|footnotes|endnotes)\.xml|ppt/(notesS|s)lides/[^/]+\.xml|xl/(sharedStrings|worksheets/[^/]+)\.xml"
+_DOCUMENT, _CHART = re.compile(r"word/document\d*\.xml"), re.compile(r"(word|ppt)/charts/chart\d*\.xml")
+_REWRITTEN = re.compile(
+    r"(word/(document\d*|footnotes|endnotes)|ppt/(notesS|s)lides/[^/]+|xl/(sharedStrings|styles|(worksheets|drawings)/[^/]+))"
+    r"\.xml|.*\.rels"
 )
 _PARSER = etree.XMLParser(resolve_entities=False, huge_tree=True)
 
 
 def read_office(file: Path, kind: str, warnings: list[str]) -> Converted:
-    name, styles = _BACKENDS[kind], _Styles()
-    repack(file, kind, styles.note)
-    backend = getattr(import_module(f"docling.backend.{name.lower()}_backend"), f"{name}DocumentBackend")
-    document = convert(repack(file, kind, styles.rewrite), kind, backend)
+    repack(file, kind, (styles := _Styles()).note)
+    document = convert(repack(file, kind, styles.rewrite), kind, resolve_name(_BACKENDS[kind]))
     if styles.unsaved_formulas:
         warnings.append("has formulas without saved results, which are read as empty; open it and save it again")
     writer = Writer(document, with_notes=kind == "pptx")
@@ -42,19 +48,14 @@ def read_office(file: Path, kind: str, warnings: list[str]) -> Converted:
     return Converted.of_pages(writer.text(group) for group in groups if getattr(group, "name", "").startswith("slide"))
 
 
-def _value(element: Any, name: str = "val") -> str | None:
-    """Of an attribute, in whatever namespace."""
-    return next((value for key, value in element.items() if key.rpartition("}")[2] == name), None)
-
-
 def _marks(properties: Iterable[Any]) -> list[str]:
     """For a run's properties or a font. Word and Excel give them as children, and PowerPoint as attributes."""
     found: dict[str, str | None] = {}
     for own in properties:
         for child in own.iterchildren("{*}vertAlign"):
-            found["script"] = _SCRIPTS.get(_value(child) or "")
+            found["script"] = _SCRIPTS.get(attribute(child) or "")
         for child in own.iterchildren("{*}strike", "{*}dstrike"):
-            found[child.tag] = None if _value(child) in _OFF else STRUCK
+            found[child.tag] = None if attribute(child) in _OFF else STRUCK
         if (baseline := own.get("baseline", "0").rstrip("%")).strip("-0."):
             found["script"] = LOWERED if baseline.startswith("-") else RAISED
         if own.get("strike", "0") not in _OFF:
@@ -69,37 +70,50 @@ class _Styles:
         self._character: dict[str | None, list[Any]] = {}
         self._struck_cells: set[str] = set()
         self._number_formats: dict[str, str] = {}
+        self._codes: dict[str, str] = {}
+        self._word_parts: dict[str, Any] = {}
         self.unsaved_formulas = False
         self._numbers: dict[str, dict[str | None, int]] = {kind: {} for kind in _NOTES}
 
     def note(self, name: str, content: bytes, _: Collection[str]) -> bytes:
-        if name == "word/styles.xml":
-            styles = etree.fromstring(content, _PARSER).iterchildren("{*}style")
-            self._character = {_value(style, "styleId"): style.findall("{*}rPr") for style in styles}
+        if name == "word/numbering.xml":
+            self._word_parts["numbering"] = etree.fromstring(content, _PARSER)
+        elif name == "word/styles.xml":
+            self._word_parts["styles"] = etree.fromstring(content, _PARSER)
+            styles = self._word_parts["styles"].iterchildren("{*}style")
+            self._character = {attribute(style, "styleId"): style.findall("{*}rPr") for style in styles}
         elif name == "xl/styles.xml":
             root = etree.fromstring(content, _PARSER)
             fonts = {str(n) for n, font in enumerate(root.iterfind("{*}fonts/{*}font")) if STRUCK in _marks([font])}
             formats = list(enumerate(root.iterfind("{*}cellXfs/{*}xf")))
             codes = {one.get("numFmtId"): one.get("formatCode", "") for one in root.iterfind("{*}numFmts/{*}numFmt")}
+            self._codes = codes = BUILT_IN | codes
             self._number_formats = {str(n): codes.get(own.get("numFmtId"), "")[:_LONGEST_FORMAT] for n, own in formats}
             self._struck_cells = {str(n) for n, own in formats if own.get("fontId") in fonts}
-        elif re.fullmatch(r"word/document\d*\.xml", name) and b"noteReference" in content:
+        elif _DOCUMENT.fullmatch(name) and b"noteReference" in content:
             root = etree.fromstring(content, _PARSER)
             for kind in _NOTES:
-                ids = dict.fromkeys(_value(one, "id") for one in root.iter(f"{{*}}{kind}Reference"))
+                ids = dict.fromkeys(attribute(one, "id") for one in root.iter(f"{{*}}{kind}Reference"))
                 self._numbers[kind] = {own: number for number, own in enumerate(ids, 1)}
         return b""
 
     def rewrite(self, name: str, content: bytes, members: Collection[str]) -> bytes:
-        if not (name.endswith(".rels") or _WITH_TEXT.fullmatch(name)):
+        if not (_REWRITTEN.fullmatch(name) or _CHART.fullmatch(name)):
             return content
         root = etree.fromstring(content, _PARSER)
+        if _CHART.fullmatch(name):
+            label_values(root)
+        for style in root.iterfind("{*}cellXfs/{*}xf"):
+            if style.get("numFmtId") in REGIONAL.keys() - self._codes.keys():
+                style.set("numFmtId", REGIONAL[style.get("numFmtId")])
         folder = posixpath.dirname(posixpath.dirname(name))
         for link in list(root.iter("{*}Relationship")):
             target = posixpath.normpath(posixpath.join("/", folder, link.get("Target", ""))).lstrip("/")
             if link.get("TargetMode") != "External" and target not in members and unquote(target) not in members:
                 root.remove(link)
-        etree.strip_elements(root, "{*}pic", "{*}moveFrom", with_tail=False)
+        etree.strip_elements(root, "{*}pic", "{*}moveFrom", *["{*}blipFill"] * name.startswith("xl/"), with_tail=False)
+        if _DOCUMENT.fullmatch(name) and len(self._word_parts) == 2:
+            Numbering(self._word_parts["numbering"], self._word_parts["styles"]).write_out(root)
         for control in root.iterfind(".//{*}p/{*}sdt"):
             if control.find("{*}sdtPr/{*}checkbox") is None:
                 control[:], control.tag = control.findall("{*}sdtContent/*"), "unwrapped"
@@ -111,7 +125,7 @@ class _Styles:
         for kind, prefix in _NOTES.items():
             for one in list(root.iter(f"{{*}}{kind}Reference", f"{{*}}{kind}Ref")):
                 note = next(one.iterancestors(f"{{*}}{kind}"), None)
-                number = self._numbers[kind].get(_value(one if note is None else note, "id"), "")
+                number = self._numbers[kind].get(attribute(one if note is None else note, "id"), "")
                 one.tag, one.text = (
                     f"{{{etree.QName(one).namespace}}}t",
                     f"[^{prefix}{number}]{'' if note is None else ':'}",
@@ -130,10 +144,10 @@ class _Styles:
             cell.find("{*}v").text = text
 
     def _mark(self, run: Any) -> None:
-        named = [own for style in run.iterfind("{*}rPr/{*}rStyle") for own in self._character.get(_value(style), ())]
+        named = [own for style in run.iterfind("{*}rPr/{*}rStyle") for own in self._character.get(attribute(style), ())]
         found = _marks([*named, *run.iterchildren("{*}rPr")])
         if not found and len("".join(run.itertext())) <= _SHIFTED_CHARACTERS:
-            shifts = (_value(one) or "0" for one in run.iterfind("{*}rPr/{*}position"))
+            shifts = (attribute(one) or "0" for one in run.iterfind("{*}rPr/{*}position"))
             found = [LOWERED if shift.startswith("-") else RAISED for shift in shifts if shift.lstrip("-") not in "012"]
         for marks in found:
             for text in run.iterchildren("{*}t"):

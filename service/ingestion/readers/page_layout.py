@@ -9,11 +9,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from service.ingestion.readers import markdown
-from service.ingestion.readers.page_tables import Cell, Line, lines_up, tables_in
+from service.ingestion.readers.page_tables import Cell, Line, in_reading_order, is_right_to_left, lines_up, tables_in
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, within
 
 _NEW_LINE, _NEW_CELL, _NEW_WORD, _NEW_PARAGRAPH = 0.7, 0.9, 0.2, 1.7
 _AFTER_LIST_MARK, _DROP_CAP = 2.5, 1.8
+_BACK, _DOWN = 2, 0.3  # text that starts so much further back, on another baseline, is another line
 _MARGIN_LINES = 3  # a page's header or footer, and one more
 _LIST_MARK = re.compile(r"[^\w$€£¥]|\(?(\d{1,2}|[a-z]|[ivx]+)[.)]")
 
@@ -32,6 +33,8 @@ class Glyph(NamedTuple):
     baseline: float
     size: float
     after_space: bool
+    is_guessed: bool = False
+    """Whether its font does not say which character it is."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ def blocks_of(
     """`rules` may strike text through, and `values` were filled in or typed over it. `before` is the last page."""
     heights = sorted(((box.bottom + box.top) / 2, box.left, box.right) for box in rules)
     lines = [_line(own, heights) for own in _by_line(glyphs)]
+    _join_justified(lines)
     for box, value in values:
         _fill_in(lines, box, value)
     _continue_table(lines, next((block.header for block in reversed(before[-_MARGIN_LINES:]) if block.header), ()))
@@ -58,13 +62,32 @@ def blocks_of(
             blocks.append(Block(markdown.table(found.rows), found.size, found.header))
             above = None
             continue
-        text = " ".join(cell.text for cell in found.cells)
+        text = " ".join(cell.text for cell in in_reading_order(found.cells))
         if above and abs(above.size - found.size) < 0.1 * found.size and _runs_on(above, found):
             blocks[-1] = Block(f"{blocks[-1].text}\n{text}", blocks[-1].size)
         else:
             blocks.append(Block(text, found.size))
         above = found
     return blocks
+
+
+def _join_justified(lines: list[Line]) -> None:
+    """Single words that are evenly spread over the width of the prose above or below them are no cells."""
+    for line, neighbour in [*pairwise(lines[::-1]), *pairwise(lines), *pairwise(lines[::-1])]:
+        first, last, other, size = line.cells[0], line.cells[-1], neighbour.cells[0], line.size
+        gaps = [after.left - before.right for before, after in pairwise(line.cells)]
+        if not gaps or max(gaps) - min(gaps) > _NEW_WORD * size or any(" " in cell.text for cell in line.cells):
+            continue
+        is_prose = len(neighbour.cells) == 1 and " " in other.text
+        is_near = abs(line.baseline - neighbour.baseline) < _NEW_PARAGRAPH * size
+        if (
+            is_prose
+            and is_near
+            and abs(last.right - other.right) < size / 2
+            and abs(first.left - other.left) < 3 * size
+        ):
+            text = " ".join(cell.text for cell in in_reading_order(line.cells))
+            line.cells = [first._replace(text=text, right=last.right)]
 
 
 def _continue_table(lines: list[Line], header: Sequence[Cell]) -> None:
@@ -87,7 +110,9 @@ def _by_line(glyphs: Iterable[Glyph]) -> Iterator[list[Glyph]]:
             line[0] = largest = line[0]._replace(baseline=glyph.baseline, size=glyph.size, right=glyph.left)
         if not line:
             largest = glyph
-        elif abs(glyph.baseline - largest.baseline) > _NEW_LINE * max(glyph.size, largest.size):
+        elif abs(glyph.baseline - largest.baseline) > _NEW_LINE * max(glyph.size, largest.size) or _returns(
+            line, glyph
+        ):
             yield line
             line, largest = [], glyph
         largest = glyph if glyph.size > largest.size else largest
@@ -96,13 +121,29 @@ def _by_line(glyphs: Iterable[Glyph]) -> Iterator[list[Glyph]]:
         yield line
 
 
+def _returns(line: list[Glyph], glyph: Glyph) -> bool:
+    last = line[-1]
+    if abs(last.baseline - glyph.baseline) <= _DOWN * last.size or min(last.size, glyph.size) < 0.9 * max(
+        last.size, glyph.size
+    ):
+        return False
+    back = glyph.left - last.right if is_right_to_left(line[0].text) else last.left - glyph.right
+    return back > _BACK * last.size
+
+
 def _line(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Line:
-    groups = [[glyphs[0]]]
-    for before, glyph in pairwise(glyphs):
-        is_mark = len(groups) == 1 and len(groups[0]) < 6 and _LIST_MARK.fullmatch("".join(g.text for g in groups[0]))
-        if _gap(before, glyph) > (_AFTER_LIST_MARK if is_mark else _NEW_CELL) * max(before.size, glyph.size):
-            groups.append([])
-        groups[-1].append(glyph)
+    """Where the writing changes direction, characters that follow each other are far apart. So places decide there."""
+    order = list(range(len(glyphs)))
+    if any(is_right_to_left(glyph.text) for glyph in glyphs):
+        order.sort(key=lambda at: glyphs[at].left)
+    runs = [order[:1]]
+    for before, at in pairwise(order):
+        is_mark = len(runs) == 1 and len(runs[0]) < 6 and _LIST_MARK.fullmatch("".join(glyphs[n].text for n in runs[0]))
+        size = max(glyphs[before].size, glyphs[at].size)
+        if _gap(glyphs[before], glyphs[at]) > (_AFTER_LIST_MARK if is_mark else _NEW_CELL) * size:
+            runs.append([])
+        runs[-1].append(at)
+    groups = [[glyphs[at] for at in sorted(run)] for run in runs]
     baseline, size = _usual(glyphs)
     crossing = rules[bisect.bisect(rules, (baseline + 0.15 * size,)) : bisect.bisect(rules, (baseline + 0.55 * size,))]
     return Line([_cell(group, crossing) for group in groups], baseline, size)
@@ -134,12 +175,12 @@ def _cell(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Cell:
             text = within(text, STRUCK)
         pieces.append(text)
     # Where a character is 16 bits wide, PDFium gives the two halves of one that is wider.
-    return Cell("".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace"), left, right)
+    return Cell("".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace"), left, right, baseline)
 
 
 def _fill_in(lines: list[Line], box: Box, value: str) -> None:
     """It joins the line that it stands on, and otherwise follows the nearest one above it."""
-    cell = Cell(value, box.left, box.right)
+    cell = Cell(value, box.left, box.right, box.bottom)
     if beside := [line for line in lines if box.bottom - 0.3 * line.size < line.baseline < box.top]:
         line = min(beside, key=lambda one: min(max(c.left - box.right, box.left - c.right) for c in one.cells))
         line.cells.insert(sum(other.left <= cell.left for other in line.cells), cell)

@@ -1,20 +1,25 @@
 """Finds the tables on a PDF page by how its text lines up, whether or not they have rules."""
 
+import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 _SHORT_WORDS = 4
 _NEAR_LINES = 8
 _ROW_GAP, _ALIGNED_ROW_GAP = 4, 10  # font sizes
+_PROSE_GAP, _OFF_ROW = 1.7, 0.3  # the same
+_PROSE_LINES, _PROSE_WORDS, _MOSTLY = 3, 4, 0.7
 
 
 class Cell(NamedTuple):
     text: str
     left: float
     right: float
+    baseline: float
 
 
 @dataclass(eq=False)
@@ -42,10 +47,41 @@ def tables_in(lines: Sequence[Line]) -> Iterator[Line | Table]:
             if band := _band(lines, index, rows):
                 taken.update(line for row in band for line in row)
                 band.sort(key=lambda row: -row[0].baseline)
-                yield Table(_grid(band), lines[index].size, _cells(band[0]))
+                yield from _as_prose(band) or [Table(_grid(band), lines[index].size, _cells(band[0]))]
             else:
                 yield lines[index]
         index += 1
+
+
+def is_right_to_left(text: str) -> bool:
+    """By most of its letters."""
+    kinds = [] if text.isascii() else list(map(unicodedata.bidirectional, text))
+    return kinds.count("R") + kinds.count("AL") > kinds.count("L")
+
+
+def in_reading_order(cells: Sequence[Cell]) -> Sequence[Cell]:
+    return cells[::-1] if is_right_to_left("".join(cell.text for cell in cells)) else cells
+
+
+def _as_prose(band: Sequence[Sequence[Line]]) -> list[Line]:
+    """A column at a time, if these are columns of running text that were written a line at a time across the page."""
+    first, size = _cells(band[0]), band[0][0].size
+    cells, places = [cell for row in band for cell in _cells(row)], [(one.left, one.right) for one in first]
+    columns = [[cell for cell in cells if _overlapped(places, cell) == [number]] for number in range(len(first))]
+
+    def is_running(column: list[Cell]) -> bool:
+        width = max((cell.right - cell.left for cell in column), default=0)
+        full = [len(one.text.split()) >= _PROSE_WORDS and one.right - one.left > 0.8 * width for one in column[:-1]]
+        going_on = [
+            above.baseline - one.baseline < _PROSE_GAP * size and one.text[0].isalpha() and not one.text[0].isupper()
+            for above, one in pairwise(column)
+        ]
+        return len(column) >= _PROSE_LINES and statistics.mean(full) >= _MOSTLY and statistics.mean(going_on) >= 0.5
+
+    if sum(map(len, columns)) < len(cells) or not all(map(is_running, columns)):
+        return []
+    columns = columns[::-1] if in_reading_order(first)[0] is not first[0] else columns
+    return [Line([cell], cell.baseline, size) for column in columns for cell in column]
 
 
 def lines_up(cells: Sequence[Cell], header: Sequence[Cell]) -> bool:
@@ -65,10 +101,20 @@ def _rows(lines: Sequence[Line]) -> dict[Line, list[Line]]:
     def is_short(line: Line) -> bool:
         return all(len(cell.text.split()) <= _SHORT_WORDS and len(cell.text) <= 8 * _SHORT_WORDS for cell in line.cells)
 
+    def ends_prose(index: int) -> bool:
+        """Whether it goes on from a long line just above, and so is short only because its paragraph ends."""
+        above, line = lines[max(0, index - 1)], lines[index]
+        is_below = 0 < above.baseline - line.baseline < _PROSE_GAP * line.size and not is_short(above)
+        is_single = len(above.cells) == len(line.cells) == 1
+        return is_below and is_single and abs(above.cells[0].left - line.cells[0].left) < line.size
+
     for index, line in enumerate(lines):
         height = round(line.baseline)
         for at, other in (pair for near in (0, -1, 1) for pair in by_height[height + near][-1:]):
-            short, row = is_short(line) + is_short(other), rows[other]
+            short, row = (
+                (is_short(line) + is_short(other)) * (not ends_prose(index) and not ends_prose(at)),
+                rows[other],
+            )
             if (short == 2 or (short and index - at <= _NEAR_LINES)) and _cells(row)[-1].right < line.cells[0].left:
                 row.append(line)
                 break
@@ -104,7 +150,7 @@ def _overlapped(columns: Sequence[Column], cell: Cell) -> list[int]:
 
 
 def _grid(band: Sequence[Sequence[Line]]) -> list[list[str]]:
-    rows, columns = [_cells(row) for row in band], list[Column]()
+    rows, columns = _with_labels([_cells(row) for row in band], band[0][0].size), list[Column]()
     for cell in (cell for row in sorted(rows, key=len, reverse=True) for cell in row):
         if not (own := _overlapped(columns, cell)):
             columns = sorted([*columns, (cell.left, cell.right)])
@@ -122,4 +168,23 @@ def _grid(band: Sequence[Sequence[Line]]) -> list[list[str]]:
             for texts in grid:
                 texts[free[0]] += texts[index]
                 del texts[index]
-    return grid
+    return [texts[::-1] for texts in grid] if is_right_to_left("".join(map("".join, grid))) else grid
+
+
+def _with_labels(rows: list[list[Cell]], size: float) -> list[list[Cell]]:
+    """A label in the first column that is centred on several rows goes into each of them, if all fit that way."""
+    (header, *body), others = rows, rows[0][1].left if len(rows[0]) > 1 else 0
+    labels = [row[0] for row in body if row[0].right < others and row[0].left <= header[0].right]
+    rests = [rest for row in body if (rest := [cell for cell in row if cell not in labels])]
+    heights, labelled = [statistics.median(cell.baseline for cell in rest) for rest in rests], list[list[Cell]]()
+    for label in labels:
+        start = len(labelled)
+        ends = (
+            end
+            for end in range(start, len(rests))
+            if abs((heights[start] + heights[end]) / 2 - label.baseline) < _OFF_ROW * size
+        )
+        if (end := next(ends, None)) is None:
+            return rows
+        labelled += ([label, *rest] for rest in rests[start : end + 1])
+    return [header, *labelled] if len(labelled) == len(rests) > len(labels) else rows

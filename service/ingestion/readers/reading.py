@@ -8,30 +8,34 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from service.ingestion.readers.decoding import open_text
+from service.ingestion.readers.front_matter import front_matter
 from service.ingestion.readers.jsonfiles import json_rows
+from service.ingestion.readers.mail import read_mail
 from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.notebooks import read_notebook
 from service.ingestion.readers.packages import MAX_UNPACKED
 from service.ingestion.readers.records import Entry, Fields, Problem, Skipped, UnreadableError, place, printable
-from service.ingestion.readers.rows import Row, document_of, names_for
-from service.ingestion.readers.tables import table_rows
-from service.ingestion.readers.walking import files_under, is_store
-from storage.document import MAX_LABEL, MAX_METADATA, Document
+from service.ingestion.readers.rows import NoRowsError, Row, check_metadata, document_of, names_for
+from service.ingestion.readers.tables import table_rows, whole_table
+from service.ingestion.readers.walking import files_under, holds_private_key, is_for_secrets, is_store
+from storage.document import MAX_LABEL, MAX_METADATA, TABLES, Document
 from storage.errors import UserError
+from storage.source_code import is_source_code
 
 __all__ = ["Entry", "Fields", "Problem", "Skipped", "checked_options", "read_corpus", "read_file"]
 
 _TEXT = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".asciidoc", ".org")
 _HTML = (".html", ".htm", ".xhtml")
-_TABLES = (".csv", ".tsv", ".tab")
 _JSON = (".json", ".jsonl", ".ndjson")
 _OFFICE = (".docx", ".pptx", ".xlsx")
 _OTHER_FORMATS = ("%PDF-", "{\\rtf")
-_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", *_OFFICE, *_TABLES, *_JSON)
+_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", *_OFFICE, *TABLES, *_JSON)
+_GENERATED = ("package-lock.json", "pnpm-lock.yaml", ".min.js", ".min.css")
 _MAX_ID = 1024
 
 
 def read_corpus(
-    paths: Sequence[Path], fields: Fields, only: Container[Path] | None = None
+    paths: Sequence[Path], fields: Fields, only: Container[Path] | None = None, *, gitignore: bool = True
 ) -> Iterator[Entry | Problem | Skipped]:
     """Lazily, in the order of `paths` and by name within a folder. A bad path or option raises UserError at once.
 
@@ -46,7 +50,7 @@ def read_corpus(
         except OSError as error:
             raise UserError(f"{printable(path)} cannot be read: {error.strerror}.") from None
     roots = [Path(os.path.abspath(path)) for path in paths]
-    return _once_each(item for root in roots for item in _read_path(root, fields, only))
+    return _once_each(item for root in roots for item in _read_path(root, fields, only, gitignore))
 
 
 def checked_options(fields: Fields) -> Fields:
@@ -61,38 +65,57 @@ def checked_options(fields: Fields) -> Fields:
     return replace(fields, delimiter=delimiter)
 
 
-def _read_path(root: Path, fields: Fields, only: Container[Path] | None) -> Iterator[Entry | Problem | Skipped]:
+def _read_path(
+    root: Path, fields: Fields, only: Container[Path] | None, gitignore: bool
+) -> Iterator[Entry | Problem | Skipped]:
     if is_store(root):
         yield Problem(root, None, "is a kvblend store, not a folder of documents")
     elif root.is_dir():
-        for found in files_under(root):
-            if isinstance(found, Problem):
+        for found in files_under(root, gitignore=gitignore):
+            if not isinstance(found, Path):
                 yield found
-            elif only is not None and found not in only:
-                continue
-            elif found.suffix.lower() in _KNOWN:
-                yield from read_file(found, printable(found.relative_to(root).as_posix()), fields)
-            else:
-                yield Skipped(found)
+            elif only is None or found in only:
+                yield from _read_found(found, printable(found.relative_to(root).as_posix()), fields)
     elif not root.is_file():
         yield Problem(root, None, "is a pipe or a device; save its content to a file")
     elif only is None or root in only:
         yield from read_file(root, printable(root.name), fields)
 
 
+def _read_found(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem | Skipped]:
+    """Nobody has named this file, so it is left out if it may hold a secret."""
+    is_empty_code = is_source_code(file.name) and os.path.isfile(file) and not os.path.getsize(file)
+    if is_for_secrets(file):
+        yield Skipped(file, is_barred=True)
+    elif is_empty_code or file.name.endswith(_GENERATED) or not _is_known(file.name):
+        yield Skipped(file)
+    else:
+        for item in read_file(file, file_id, fields):
+            is_whole_file = isinstance(item, Entry) and item.document.id == fields.id_prefix + file_id
+            is_key = isinstance(item, Entry) and is_whole_file and holds_private_key(item.document.text)
+            yield Skipped(file, is_barred=True) if is_key else item
+
+
+def _is_known(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in _KNOWN or is_source_code(name)
+
+
 def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
     """The id's extension says what kind of file it is."""
     suffix, warnings = PurePosixPath(file_id).suffix.lower(), list[str]()
     try:
-        if suffix not in _KNOWN:
-            raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}")
-        if suffix in _TABLES or suffix in _JSON:
+        if not _is_known(file_id):
+            raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}, or source code")
+        try:
+            if suffix not in (*TABLES, *_JSON):
+                raise NoRowsError
             with open_text(file, fields.encoding, warnings) as stream:
-                rows = table_rows(stream, fields) if suffix in _TABLES else json_rows(stream, fields)
+                rows = table_rows(stream, fields) if suffix in TABLES else json_rows(stream, fields)
                 yield from _read_rows(rows, file, file_id, fields)
-        else:
-            read = _whole(file, suffix, fields.encoding, warnings)
-            document = Document(read.text, file_id, read.title and read.title[:MAX_LABEL], page_starts=read.page_starts)
+        except NoRowsError:
+            read = _whole(file, suffix, fields, warnings := [])
+            title = read.title and read.title[:MAX_LABEL]
+            document = Document(read.text, file_id, title, read.metadata, page_starts=read.page_starts)
             yield Entry(file, None, _checked(document, fields))
         yield from (Problem(file, None, warning, is_warning=True) for warning in warnings)
     except UnreadableError as error:
@@ -107,9 +130,10 @@ def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Prob
         yield Problem(file, None, f"is damaged, or cannot be read: {error!r:.300}")
 
 
-def _whole(file: Path, suffix: str, encoding: str | None, warnings: list[str]) -> Converted:
+def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Converted:
     """A format's library is slow to import, so it waits for its first file."""
-    if suffix in (*_TEXT, *_HTML) and file.stat().st_size > MAX_UNPACKED:
+    encoding = fields.encoding
+    if suffix not in (".pdf", ".epub", *_OFFICE) and file.stat().st_size > MAX_UNPACKED:
         raise UnreadableError(f"is over {MAX_UNPACKED >> 20} MiB; split it")
     if suffix in (*_HTML, ".epub"):
         from service.ingestion.readers.webpage import read_epub, read_html
@@ -123,14 +147,24 @@ def _whole(file: Path, suffix: str, encoding: str | None, warnings: list[str]) -
         from service.ingestion.readers.office import read_office
 
         return read_office(file, suffix[1:], warnings)
+    if suffix == ".eml":
+        return read_mail(file, encoding, warnings)
     with open_text(file, encoding, warnings) as stream:
-        return Converted(stream.read().rstrip().lstrip("\n"))
+        if suffix in TABLES:
+            return Converted(whole_table(stream, fields))
+        text = stream.read().rstrip().lstrip("\n")
+    if suffix == ".ipynb":
+        return read_notebook(text)
+    return Converted(text, metadata=check_metadata(front_matter(text, warnings)) if suffix in _TEXT else {})
 
 
 def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
     number, title_found = 0, fields.title is None
     for number, row in enumerate(rows, 1):
         try:
+            if row.is_total:
+                yield Problem(file, row.line, "a row of totals is left out", is_warning=True)
+                continue
             if isinstance(row.values, UnreadableError):
                 raise row.values
             title_found = title_found or bool(names_for("title", row.values, fields))

@@ -43,9 +43,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A file of an unknown kind inside a folder."""
+    """Something inside a folder that is not read, as a rule since it is of an unknown kind."""
 
     file: Path
+    is_barred: bool = False
+    """Whether it must not be stored: git ignores it, or it holds a secret."""
 
 
 class UnreadableError(Exception):

@@ -21,6 +21,11 @@ class Row:
 
     line: int | None
     values: Mapping[str, Any] | UnreadableError
+    is_total: bool = False
+
+
+class NoRowsError(Exception):
+    """The file is one document, and not one for each row. It comes before any row."""
 
 
 def names_for(role: Role, names: Iterable[str], fields: Fields) -> list[str]:
@@ -55,9 +60,7 @@ def document_of(values: Mapping[str, Any], default_id: str, fields: Fields) -> D
     rest = dict(values)
     text, id, title = (_take(role, rest, fields) for role in ("text", "id", "title"))
     metadata = _take_metadata(rest)
-    metadata = rest | metadata
-    _check_metadata(metadata, _MAX_DEPTH)
-    return Document(text, id.strip() or default_id, title.strip() or None, metadata)
+    return Document(text, id.strip() or default_id, title.strip() or None, check_metadata(rest | metadata))
 
 
 def _take(role: Role, values: dict[str, Any], fields: Fields) -> str:
@@ -85,6 +88,11 @@ def _take_metadata(values: dict[str, Any]) -> dict[str, Any]:
                 del values[name]
                 return found or {}
     return {}
+
+
+def check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    _check_metadata(metadata, _MAX_DEPTH)
+    return metadata
 
 
 def _check_metadata(value: Any, depth: int) -> None:

@@ -2,47 +2,85 @@
 
 import csv
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import TextIO
 
+from service.ingestion.readers import markdown
 from service.ingestion.readers.records import Fields, UnreadableError
-from service.ingestion.readers.rows import Row, listed, name_for, names_for
+from service.ingestion.readers.rows import NoRowsError, Row, listed, name_for, names_for
 
 _DELIMITERS = ",\t;|"
 _HEADER_SEARCH = 50  # lines
 _MAX_CELL = 1 << 25  # characters; it bounds what an unclosed quote draws into memory
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_BAD_QUOTE = "a quote is left open, or is not doubled inside its cell; mend it, or check --delimiter"
+_TOTAL = re.compile(
+    r"(?i)\W*(grand |sub-?)?(tota+l|sum|gesamt|insgesamt|somme|razem|итог|всего|合计|合計|总计|總計|합계)"
+)
+_FIGURE = re.compile(r"\D{0,4}\d[\d\s.,:'-]*+\D{0,12}")
 
 Line = tuple[int, str]
 
 
-def table_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
+def _head(lines: Iterator[Line], fields: Fields) -> tuple[list[Line], list[Line], str]:
+    """The first lines, those of them that have cells, and the delimiters that there may be."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    lines = enumerate(stream, 1)
     head = list(islice(lines, _HEADER_SEARCH))
     filled = [line for line in head if line[1].strip(_DELIMITERS + ' "\n')]
     declared = _SEP_LINE.fullmatch(filled[0][1]) if filled else None
-    if declared:
-        del filled[0]
+    return head, filled[bool(declared) :], fields.delimiter or (declared[1] if declared else _DELIMITERS)
+
+
+def whole_table(stream: TextIO, fields: Fields) -> str:
+    """For one without a text column. The delimiter is the one that gives the most lines the same number of cells."""
+    head, filled, delimiters = _head(lines := enumerate(stream, 1), fields)
+
+    def regularity(delimiter: str) -> tuple[int, int]:
+        counts = Counter(len(next(csv.reader([line], delimiter=delimiter))) for _, line in filled)
+        return max(((lines, cells) for cells, lines in counts.items() if cells > 1), default=(0, 0))
+
+    rows = []
+    for line, cells in _records(chain(head[filled[0][0] - 1 :], lines), max(delimiters, key=regularity)):
+        if cells is None:
+            raise UnreadableError(_BAD_QUOTE, line)
+        rows += filter(None, [_trimmed(cells)])
+    start = next((number for number, row in enumerate(rows) if sum(map(bool, row)) > 1), 0)
+    titles, header, width = [" ".join(row).strip() for row in rows[:start]], rows[start], max(map(len, rows))
+    body = (row + [""] * (width - len(row)) for row in [header, *(row for row in rows[start:] if row != header)])
+    return "\n\n".join([*titles, markdown.table(body)])
+
+
+def table_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
+    head, filled, delimiters = _head(lines := enumerate(stream, 1), fields)
     if not filled:
         return
-    start, delimiter = _find_header(filled, fields.delimiter or (declared[1] if declared else _DELIMITERS), fields)
+    start, delimiter = _find_header(filled, delimiters, fields)
     records = _records(chain(head[start - 1 :], lines), delimiter)
     header: list[str] = []
     names: list[str] = []
     for line, cells in records:
         if cells is None:
-            message = "a quote is left open, or is not doubled inside its cell; mend it, or check --delimiter"
             if not header:
-                raise UnreadableError(message, line)
-            yield Row(line, UnreadableError(message))
+                raise UnreadableError(_BAD_QUOTE, line)
+            yield Row(line, UnreadableError(_BAD_QUOTE))
         elif not header:
             header = _trimmed(cells)
             names = _column_names(header, line, fields)
         elif (used := _trimmed(cells)) and used != header:  # joined exports repeat their header
-            yield _row(line, cells, names, len(used))
+            row = _row(line, cells, names, len(used))
+            yield replace(row, is_total=True) if _is_total(row, used, fields) else row
+
+
+def _is_total(row: Row, cells: list[str], fields: Fields) -> bool:
+    """It would be a bad row, and has nothing but figures, or those behind a word such as "Total"."""
+    if not isinstance(row.values, UnreadableError) and row.values[names_for("text", row.values, fields)[0]]:
+        return False
+    first, *others = filter(None, cells)
+    is_labelled = bool(_TOTAL.match(first))
+    return (is_labelled or not cells[0]) and all(map(_FIGURE.fullmatch, others if is_labelled else [first, *others]))
 
 
 def _row(line: int, cells: list[str], names: list[str], used: int) -> Row:
@@ -71,6 +109,8 @@ def _find_header(lines: list[Line], delimiters: str, fields: Fields) -> tuple[in
         named = names_for("id", cells, fields) or names_for("title", cells, fields)
         if names_for("text", cells, fields) and (named or above < max(2, sum(map(bool, cells)))):
             return number, delimiter
+    if not (fields.text or fields.id or fields.title) and any(len(cells) > 1 for *_, cells in splits):
+        raise NoRowsError
     number, _, cells = next((split for split in splits if len(split[2]) > 1), splits[0])
     what = "text column" if fields.text is None else f"column {fields.text!r}"
     fix = "name it with --text-field" + (", or set --delimiter" if len(cells) < 2 else "")

@@ -1,20 +1,77 @@
-"""Finds the files in a folder, in a fixed order."""
+"""Finds the files in a folder, in a fixed order, and which of them a sync must leave out."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from service.ingestion.readers.records import Problem
+from pathspec import GitIgnoreSpec
+
+from service.ingestion.readers.records import Problem, Skipped
 
 _HIDDEN_AND_LOCKS = (".", "~$")
+_FOR_SECRETS = re.compile(
+    r"(?i)(^|[._-])(secrets?|credentials?|passwords?|api[_-]?keys?|tokens?|env|kubeconfig)([._-]|$)"
+)
+_SETTINGS = (".json", ".jsonc", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".xml", ".sh")
+_PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\+[rn]|[\"'+,]|[\w-]+:[^\n]*+){1,64}+[A-Za-z0-9+/]{40}")
 
 
 def is_store(folder: Path) -> bool:
     return os.path.isfile(folder / "catalog.sqlite")
 
 
-def files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path | Problem]:
+def is_for_secrets(file: Path) -> bool:
+    return file.suffix.lower() in _SETTINGS and bool(_FOR_SECRETS.search(file.stem))
+
+
+def holds_private_key(text: str) -> bool:
+    """A manual that only shows how one begins does not."""
+    return bool(_PRIVATE_KEY.search(text))
+
+
+@dataclass(frozen=True)
+class _Rules:
+    folder: Path
+    patterns: GitIgnoreSpec
+
+
+def _rules_in(folder: Path) -> list[_Rules]:
+    with suppress(OSError):
+        patterns = GitIgnoreSpec([])
+        for line in (folder / ".gitignore").read_text("utf-8-sig", "surrogateescape").splitlines():
+            with suppress(ValueError):  # git passes over a bad pattern too
+                patterns += GitIgnoreSpec.from_lines([line])
+        return [_Rules(folder, patterns)]
+    return []
+
+
+def _is_ignored(path: Path, rules: Sequence[_Rules]) -> bool:
+    """The nearest file that speaks of it decides."""
+    end = "/" * os.path.isdir(path) if rules else ""
+    verdicts = (one.patterns.check_file(path.relative_to(one.folder).as_posix() + end).include for one in rules[::-1])
+    return bool(next((verdict for verdict in verdicts if verdict is not None), False))
+
+
+def _rules_above(folder: Path) -> list[_Rules]:
+    """Those of the repository around it. None count if they leave out the folder itself, since it was asked for."""
+    chain = [folder, *folder.parents]
+    top = next((count for count, one in enumerate(chain) if os.path.exists(one / ".git")), 0)
+    rules: list[_Rules] = []
+    for count in range(top, 0, -1):
+        if _is_ignored(chain[count - 1], rules := rules + _rules_in(chain[count])):
+            return []
+    return rules
+
+
+def files_under(folder: Path, *, gitignore: bool = True) -> Iterator[Path | Problem | Skipped]:
     """Follows links, except those that lead back up. A broken link is given as a file, so that it gets reported."""
+    return _walk(folder, (), _rules_above(folder) if gitignore else None)
+
+
+def _walk(folder: Path, ancestors: tuple[Path, ...], rules: list[_Rules] | None) -> Iterator[Path | Problem | Skipped]:
     real = Path(os.path.realpath(folder))
     if is_store(folder) or any(ancestor.is_relative_to(real) for ancestor in ancestors):
         return
@@ -23,8 +80,11 @@ def files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path
     except OSError as error:
         yield Problem(folder, None, f"the folder cannot be listed: {error.strerror}")
         return
+    rules = None if rules is None else rules + _rules_in(folder)
     for path in (folder / name for name in names if not name.startswith(_HIDDEN_AND_LOCKS)):
-        if os.path.isdir(path):
-            yield from files_under(path, (*ancestors, real))
+        if _is_ignored(path, rules or ()):
+            yield Skipped(path, is_barred=True)
+        elif os.path.isdir(path):
+            yield from _walk(path, (*ancestors, real), rules)
         elif os.path.isfile(path) or not os.path.exists(path):
             yield path

@@ -16,7 +16,7 @@ from lxml import etree
 
 from service.ingestion.readers.converter import Writer, convert
 from service.ingestion.readers.decoding import encoding_of, open_text
-from service.ingestion.readers.markdown import LINE_BREAK, PARAGRAPH_BREAK, Converted
+from service.ingestion.readers.markdown import LINE_BREAK, PARAGRAPH_BREAK, Converted, numeral
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.records import UnreadableError
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled
@@ -40,12 +40,15 @@ _AROUND_CHILDREN = {
     **{"msup": ("  ", RAISED), "msub": ("  ", LOWERED), "msubsup": ("  ", LOWERED, RAISED)},
     **{"mover": ("  ", RAISED), "munder": ("  ", LOWERED), "munderover": ("  ", LOWERED, RAISED)},
 }
-_NUMERALS = dict(m=1000, cm=900, d=500, cd=400, c=100, xc=90, l=50, xl=40, x=10, ix=9, v=5, iv=4, i=1)  # noqa: C408
 
 
 def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
     with open_text(file, encoding or _declared_encoding(file), warnings) as stream:
-        page = _parse(stream.read())
+        return read_page(stream.read())
+
+
+def read_page(text: str) -> Converted:
+    page = _parse(text)
     in_pictures = {id(title) for picture in page.iter("svg") for title in picture.iter("title")}
     title = next(("".join(one.itertext()) for one in page.iter("title") if id(one) not in in_pictures), "")
     options = HTMLBackendOptions(add_title=False, infer_furniture=False)
@@ -173,11 +176,8 @@ def _number_items(listed: Element) -> None:
     items, step, kind = listed.findall("li"), -1 if "reversed" in listed.attrib else 1, listed.get("type", "1")
     number = given(listed, "start", len(items) if step < 0 else 1) - step
     for item in items:
-        left = number = given(item, "value", number + step)
-        marker = chr(ord("a") + number - 1) if kind in ("a", "A") and 0 < number <= 26 else ""
-        for numeral, value in _NUMERALS.items() if kind in ("i", "I") and 0 < number < 4000 else ():
-            marker, left = marker + numeral * (left // value), left % value
-        item.set(_MARKER, (marker.upper() if kind.isupper() else marker) or str(number))
+        number = given(item, "value", number + step)
+        item.set(_MARKER, numeral(number, kind))
 
 
 def _escaped(text: str | None, marks: str) -> str:

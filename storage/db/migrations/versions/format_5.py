@@ -1,4 +1,6 @@
-"""Stores the first rules' cuts, gives learned text an owner, marks KV without a key bias, and counts segments' uses."""
+"""Stores the cuts that today's rules would not make, gives learned text an owner, marks KV without a key bias, counts
+segments' uses, and gives passages their context.
+"""
 
 import hashlib
 import json
@@ -11,6 +13,7 @@ from alembic import context, op
 
 from storage.db.schema import TEXT
 from storage.keys import place_of
+from storage.source_code import is_source_code
 
 revision = "5"
 down_revision = "4"
@@ -21,6 +24,7 @@ _documents = sa.table("documents", sa.column("number"), sa.column("cuts", sa.JSO
 def upgrade() -> None:
     _store_cuts(connection := op.get_bind())
     _find_owners(connection)
+    op.add_column("passages", sa.Column("context", TEXT))
     op.add_column("segments", sa.Column("model", sa.BigInteger))
     op.add_column("segments", sa.Column("tokens", sa.Integer))
     op.add_column("segments", sa.Column("computed", sa.Boolean, nullable=False, server_default=sa.true()))
@@ -35,7 +39,8 @@ def _store_cuts(connection: sa.Connection) -> None:
     op.add_column("documents", sa.Column("cuts", sa.JSON))
     texts = sa.text("SELECT title, text FROM documents WHERE number = :number").columns(title=TEXT, text=TEXT)
     passages = sa.text("SELECT text FROM passages WHERE document = :number ORDER BY number").columns(text=TEXT)
-    for number in connection.scalars(sa.text("SELECT number FROM documents WHERE cutting = 1")).all():
+    rules = connection.execute(sa.text("SELECT number, cutting, source FROM documents").columns(source=TEXT))
+    for number in [number for number, cutting, source in rules if cutting == 1 or is_source_code(source)]:
         (title, text), cuts, end = connection.execute(texts, {"number": number}).one(), [], 0
         body = f"{title}\n{text}" if title else text
         for passage in connection.scalars(passages, {"number": number}):
