@@ -74,7 +74,7 @@ class _Stored(PrefillRows):
 
         def from_matrix(matrix: Tensor) -> Tensor:
             at_seam[:, :size] = matrix.flatten()
-            return _run(rule, inputs, slice(self._seam_end, None), at_seam)[1][:, :size].unflatten(1, matrix.shape)
+            return _run(rule, inputs, slice(self._seam_end, None), at_seam)[1][:, :size].view(-1, *matrix.shape)
 
         added = from_matrix(0 * (identity := torch.eye(rule.key_width)))
         self._ends[layer] = end, added, from_matrix(identity) - added

@@ -5,7 +5,7 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import (
@@ -135,7 +135,7 @@ class Profile(BaseModel):
     source: ProfileSource = Field("given", exclude=True)
 
     @property
-    def arithmetic(self) -> dict[str, bool]:
+    def arithmetic(self) -> dict[str, Any]:
         """Of the rows that are blended or precomputed."""
         return {"int8": self.int8, "int8_attention": self.int8 and self.int8_attention}
 

@@ -165,7 +165,7 @@ class _Together:
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         kvs = [None] * len(self._counts) if kv is None else kv.split(self._counts, 2)
         own = zip(self._members, queries.split(self._counts, 1), kvs, strict=True)
-        return self._each(partial(rows.attend, layer, *parts) for rows, *parts in own)
+        return self._each(partial(rows.attend, layer, own_queries, own_kv) for rows, own_queries, own_kv in own)
 
     def recur(self, layer: int, rule: DeltaRule, inputs: DeltaInputs) -> Tensor:
         own = zip(self._members, *(part.split(self._counts) for part in inputs), strict=True)

@@ -116,6 +116,6 @@ def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
                 heading, content = coming.heading, max(content, after_space(text, coming.end))
             table, coming = coming if coming.is_table else None, next(marks, None)
         header = _header(text, table) if table and table.start < start - shift < table.end else ""
-        context = "\n".join(filter(None, (columns, header not in segment and header))) or None
+        context = "\n".join(filter(None, (columns, "" if header in segment else header))) or None
         page = max(1, bisect.bisect_right(pages, min(content, last))) if pages else None
         yield Location(start, heading, page, context)

@@ -34,7 +34,7 @@ class HybridGgufWeights(GgufWeights):
     @property
     def has_tiled_heads(self) -> bool:
         """Its other weights are put back in order. A quantised matrix's columns cannot be."""
-        return self._architecture != "qwen3next" and self._net.num_v_heads > self._net.num_k_heads
+        return self._architecture != "qwen3next" and bool(self._net.num_v_heads > self._net.num_k_heads)
 
     def _names_in_file(self, name: str) -> list[str]:
         places = next((places for end, places in _PLACES.items() if name.endswith(end)), ())
@@ -73,7 +73,7 @@ class HybridGgufWeights(GgufWeights):
         if not self.has_tiled_heads:
             return values
         tiled = values.unflatten(-1, (self._net.num_v_heads // self._net.num_k_heads, self._net.num_k_heads, -1))
-        return tiled.transpose(-3, -2).flatten(-3)
+        return torch.flatten(tiled.transpose(-3, -2), -3)
 
     def _widened(self, weight: Tensor) -> Tensor:
         wide = super()._widened(weight)

@@ -160,8 +160,8 @@ const settled = (action) => reporting(async (event) => action(event, await settl
 async function poll() {
   if (!document.hidden && !isRefused && !isPressing) {
     await settling.catch(() => {});
-    const wasAway = maxTokens === null;
-    await refresh().then(() => wasAway && $("#error span").textContent.includes(DOWN) && alertOf(""), () => {});
+    const wasAway = () => !$("#error").hidden && $("#error span").textContent.includes(DOWN);
+    await refresh().then(() => wasAway() && alertOf("The server was away, and is back. Try again."), () => {});
   }
   setTimeout(poll, POLL_MS);
 }

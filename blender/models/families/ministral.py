@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -26,7 +26,7 @@ class Ministral3(Mistral):
         return replace(super().geometry(decoder), scaled_from=_scaled_from(decoder.config))
 
     def layer(self, layer: Any, spec: CacheSpec) -> DecoderLayer:
-        return replace(super().layer(layer, spec), query_rotation=self._query_rotation)
+        return replace(cast(DecoderLayer, super().layer(layer, spec)), query_rotation=self._query_rotation)
 
     @cached_property
     def _query_rotation(self) -> Rotation | None:

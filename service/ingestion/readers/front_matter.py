@@ -24,7 +24,7 @@ def front_matter(text: str, warnings: list[str]) -> dict[str, Any]:
             )
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(source, yaml.SafeLoader)):
             raise ValueError("it has an alias")  # a few of them can spell gigabytes
-        return fields if isinstance(fields := _value(yaml.compose(source, yaml.SafeLoader)), dict) else {}
+        return dict(_value(top)) if isinstance(top := yaml.compose(source, yaml.SafeLoader), yaml.MappingNode) else {}
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         warnings.append(f"its front matter is not taken as metadata: {' '.join(str(error).split()):.200}")
         return {}

@@ -49,7 +49,7 @@ def _without_layout(found: re.Match[str]) -> str:
 
 
 def _duration(days: float, unit: int, later_parts: int) -> str:
-    count, parts = round(abs(days) * 86400) * 60**later_parts // unit, []
+    count, parts = round(abs(days) * 86400) * 60**later_parts // unit, list[str]()
     for _ in range(later_parts):
         count, part = divmod(count, 60)
         parts.insert(0, f"{part:02}")

@@ -47,7 +47,10 @@ def tables_in(lines: Sequence[Line]) -> Iterator[Line | Table]:
             if band := _band(lines, index, rows):
                 taken.update(line for row in band for line in row)
                 band.sort(key=lambda row: -row[0].baseline)
-                yield from _as_prose(band) or [Table(_grid(band), lines[index].size, _cells(band[0]))]
+                if prose := _as_prose(band):
+                    yield from prose
+                else:
+                    yield Table(_grid(band), lines[index].size, _cells(band[0]))
             else:
                 yield lines[index]
         index += 1

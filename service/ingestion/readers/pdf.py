@@ -109,7 +109,7 @@ def _is_picture(page: Any, text: Any) -> bool:
     margin = _MARGIN * (top - bottom)
     if len("".join(text.get_text_bounded(left, bottom + margin, right, top - margin).split())) >= _FEW_CHARACTERS:
         return False
-    return 2 * sum(map(_area, page.get_objects([api.FPDF_PAGEOBJ_IMAGE]))) > (right - left) * (top - bottom)
+    return 2 * sum(map(_area, page.get_objects([api.FPDF_PAGEOBJ_IMAGE]))) > float((right - left) * (top - bottom))
 
 
 def _area(picture: Any) -> float:

@@ -42,7 +42,7 @@ def whole_table(stream: TextIO, fields: Fields) -> str:
         counts = Counter(len(next(csv.reader([line], delimiter=delimiter))) for _, line in filled)
         return max(((lines, cells) for cells, lines in counts.items() if cells > 1), default=(0, 0))
 
-    rows = []
+    rows: list[list[str]] = []
     for line, cells in _records(chain(head[filled[0][0] - 1 :], lines), max(delimiters, key=regularity)):
         if cells is None:
             raise UnreadableError(_BAD_QUOTE, line)
