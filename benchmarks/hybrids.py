@@ -156,7 +156,7 @@ class _Methods:
 
 
 @app.command()
-def train(folder: Path, steps: int = 3000, seed: int = 0) -> None:
+def train(folder: Path, steps: int = 1000, seed: int = 0) -> None:
     lookup_task.train(folder, steps, seed)
 
 

@@ -335,12 +335,12 @@ def test_a_row_of_totals_is_left_out_with_a_warning(tmp_path, last):
 
 def test_a_folder_gives_code_and_settings_but_no_secret_and_nothing_that_git_ignores(tmp_path):
     key = "-----BEGIN PRIVATE KEY-----\n" + "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC" * 2
-    kept = {"Makefile": "all:", "app/keep.log.md": "a", "app/main.py": "# a\nb = 1", "package.json": '{"name": "a"}'}
+    kept = {"Makefile": "all:", "app/keep.log.md": "a", "app/main.py": "# a\nb = 1", "package.json": '{"name": "é"}'}
     kept |= {"tls.md": "It begins with -----BEGIN PRIVATE KEY-----\n...", "tokenizer.py": "a"}
     others = {"build/a.md": "a", "app/a.log.md": "a", "app/local.py": "a", "app/__init__.py": "", ".env": "A=1"}
     others |= {"prod.env": "A=1", "secrets.yaml": "a: 1", "id_rsa": key, "account.json": json.dumps({"key": key})}
     others |= {"../.git/HEAD": "", "../.gitignore": "build/\n*.log.md", "app/.gitignore": "\ufeff/local.py\r\n!keep*"}
-    for name, content in (kept | others).items():
+    for name, content in (kept | others | {"package.json": json.dumps({"name": "é"})}).items():
         write(tmp_path / "repository" / "src" / name, content)
     documents, problems = scan(folder := tmp_path / "repository" / "src")
     assert ({one.id: one.text for one in documents}, problems) == (kept, [])

@@ -342,7 +342,8 @@ def test_an_email_gives_its_subject_senders_and_text_and_names_its_attachments(t
     message.set_content("The café closes at 10^5." * plain, charset="latin-1", cte="quoted-printable")
     message.add_alternative("<p>The café closes at 10<sup>5</sup>.</p>", subtype="html")
     message.add_attachment(b"%PDF", "application", "pdf", filename="menu.pdf")
-    (document,), problems = scan(write(tmp_path / "a.eml", message.as_bytes().replace(b"\n", b"\r\n")))
+    saved = message.as_bytes().replace(b"printable", b"printable ").replace(b"\n", b"\r\n")
+    (document,), problems = scan(write(tmp_path / "a.eml", saved))
     assert (
         document.body == "Café hours\nFrom: Zoë <office@example.org>\nAttachments: menu.pdf\n\nThe café closes at 10^5."
     )
@@ -378,3 +379,8 @@ def test_front_matter_becomes_metadata_as_it_is_written(tmp_path, front, metadat
     (document,), problems = scan(write(tmp_path / "a.md", f"{front}\nText.".replace("\n", "\r\n")))
     assert (document.text, document.metadata) == (f"{front}\nText.", metadata or {})
     assert [problem.is_warning for problem in problems] == [True] * (metadata is None)
+
+
+def test_a_page_keeps_the_joiners_of_persian_and_emoji(tmp_path):
+    text = "\u0645\u06cc\u200c\u0631\u0648\u0645 \U0001f468\u200d\U0001f3a8"
+    assert scan(write(tmp_path / "a.html", f"<p>{text}</p>"))[0][0].text == text

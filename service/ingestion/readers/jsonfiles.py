@@ -10,6 +10,7 @@ from service.ingestion.readers.records import Fields, UnreadableError
 from service.ingestion.readers.rows import NoRowsError, Row, is_blank, listed, names_for
 
 _NOT_SPACE = re.compile(r"\S")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one reading
 
 
@@ -31,6 +32,11 @@ def _is_settings(value: Any, fields: Fields) -> bool:
     lists = [items for items in value.values() if isinstance(items, list)]
     wraps = any(len(value) == 1 or any(isinstance(item, dict) for item in items) for items in lists)
     return not wraps and not all(map(is_blank, value.values()))
+
+
+def unescaped(text: str) -> str:
+    """JSON as it is written, but with its strings' characters in place of their codes, so that a search finds them."""
+    return _STRING.sub(lambda found: json.dumps(_DECODER.decode(found[0]), ensure_ascii=False), text)
 
 
 def _spans_lines(head: list[str]) -> bool:

@@ -41,6 +41,8 @@ def _parts(part: EmailMessage) -> list[EmailMessage]:
 
 
 def _text(part: EmailMessage, encoding: str | None, warnings: list[str]) -> str:
+    if transfer := part["Content-Transfer-Encoding"]:  # it is not recognised with a space or a comment after it
+        part.replace_header("Content-Transfer-Encoding", transfer.cte)
     raw = part.get_payload(decode=True)
     if not isinstance(raw, bytes) or not raw.strip():
         return ""

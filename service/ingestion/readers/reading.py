@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from service.ingestion.readers.decoding import open_text
 from service.ingestion.readers.front_matter import front_matter
-from service.ingestion.readers.jsonfiles import json_rows
+from service.ingestion.readers.jsonfiles import json_rows, unescaped
 from service.ingestion.readers.mail import read_mail
 from service.ingestion.readers.markdown import Converted
 from service.ingestion.readers.notebooks import read_notebook
@@ -153,6 +153,8 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
         if suffix in TABLES:
             return Converted(whole_table(stream, fields))
         text = stream.read().rstrip().lstrip("\n")
+    if suffix in _JSON:
+        return Converted(unescaped(text))
     if suffix == ".ipynb":
         return read_notebook(text)
     return Converted(text, metadata=check_metadata(front_matter(text, warnings)) if suffix in _TEXT else {})

@@ -40,6 +40,7 @@ _AROUND_CHILDREN = {
     **{"msup": ("  ", RAISED), "msub": ("  ", LOWERED), "msubsup": ("  ", LOWERED, RAISED)},
     **{"mover": ("  ", RAISED), "munder": ("  ", LOWERED), "munderover": ("  ", LOWERED, RAISED)},
 }
+_JOINERS = "\u200c\u200d", "\ufdd8\ufdd9"  # Persian needs them, and the converter drops them. These stand in.
 
 
 def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
@@ -53,7 +54,7 @@ def read_page(text: str) -> Converted:
     title = next(("".join(one.itertext()) for one in page.iter("title") if id(one) not in in_pictures), "")
     options = HTMLBackendOptions(add_title=False, infer_furniture=False)
     document = convert(_plain(page, ""), "html", HTMLDocumentBackend, options)
-    return Converted(spelled(Writer(document).text(document.body)), " ".join(title.split()) or None)
+    return Converted(_written(document), " ".join(title.split()) or None)
 
 
 def read_epub(file: Path) -> Converted:
@@ -80,7 +81,11 @@ def read_epub(file: Path) -> Converted:
 
     repack(file, "epub", note)
     document = convert(repack(file, "epub", rewrite), "epub", EpubDocumentBackend)
-    return Converted(spelled(Writer(document).text(document.body)), " ".join("".join(titles[:1]).split()) or None)
+    return Converted(_written(document), " ".join("".join(titles[:1]).split()) or None)
+
+
+def _written(document: Any) -> str:
+    return spelled(Writer(document).text(document.body)).translate(str.maketrans(*_JOINERS[::-1]))
 
 
 def _opened_and_closed(tag: re.Match[str]) -> str:
@@ -181,7 +186,7 @@ def _number_items(listed: Element) -> None:
 
 
 def _escaped(text: str | None, marks: str) -> str:
-    text = html.escape(text or "", quote=False)
+    text = html.escape(text or "", quote=False).translate(str.maketrans(*_JOINERS))
     return f"{marks[0]}{text}{marks[1]}" if marks and text.strip() else text
 
 
