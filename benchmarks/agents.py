@@ -120,7 +120,7 @@ def quality(
     model: str = DEFAULT_MODEL,
     quantization: Quantization | None = None,
     shape: list[Shape] | None = None,
-    tokens: int = 3200,
+    tokens: int = 2000,
     seed: list[int] | None = None,
     questions: int = 20,
 ) -> None:

@@ -55,6 +55,8 @@ def _run(rule: DeltaRule, inputs: DeltaInputs, rows: slice, state: Tensor | None
     width = CacheSpec.delta_net(rule.heads, rule.key_width, rule.value_width, len(rule.taps)).width
     states, own = torch.zeros(2, rule.heads, width), DeltaInputs(*(part[rows] for part in inputs))
     states[0] = 0 if state is None else state
+    if not len(own.qkv):
+        return own.gates, states[0]
     return recur(rule, own, states, 0, Runs([len(own.qkv)], torch.tensor([[[0], [1]]]))), states[1]
 
 
@@ -163,7 +165,7 @@ def train(folder: Path, steps: int = 1000, seed: int = 0) -> None:
 @app.command()
 def compare(folder: Path, questions: int = 200) -> None:
     model, profile = build_model(Checkpoint.load(str(folder)), ModelSettings(str(folder), dtype="float32"))
-    chance, builder = random.Random("held out"), PromptBuilder(model.tokenizer, model.geometry.max_model_len)
+    chance, builder = random.Random("report"), PromptBuilder(model.tokenizer, model.geometry.max_model_len)
     recipe = Recipe(" ".join(record.text for record in lookup_task.records(2, chance)))
     figures: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as store, closing(Catalog(Path(store))) as catalog:

@@ -96,10 +96,7 @@ def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str,
             config |= {"model_type": "mixtral", "num_local_experts": experts}
         elif read.architecture == "gpt-oss":
             config |= {"num_local_experts": experts, "intermediate_size": read("expert_feed_forward_length")}
-            config |= {
-                "sliding_window": read("attention.sliding_window"),
-                "rope_parameters": rope | {"truncate": False},
-            }
+            config["sliding_window"] = read("attention.sliding_window")
         else:
             size = read("expert_feed_forward_length")
             config |= {"num_experts": experts, "moe_intermediate_size": size, "norm_topk_prob": True}
@@ -210,4 +207,6 @@ def _rope(read: _Metadata, width: int) -> dict[str, Any]:
         rope |= {"rope_type": kind, "factor": factor}
     if rope["rope_type"] in ("longrope", "yarn"):
         rope["original_max_position_embeddings"] = read("rope.scaling.original_context_length")
+    if rope["rope_type"] == "yarn" and not read("rope.scaling.yarn_truncate", read.architecture != "gpt-oss"):
+        rope["truncate"] = False
     return rope

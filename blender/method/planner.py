@@ -118,7 +118,7 @@ class Planner:
         if unsafe:
             return self._without_stored_kv(Plan(whole, settings, known, prompt, lookups, history, None, None, unsafe))
         prompt, lookups, history = _with_history(prompt, lookups, history)
-        prompt = _needed_from_starts(prompt) if self._geometry.is_hybrid else prompt
+        prompt = _needed_whole(prompt) if self._geometry.is_hybrid else prompt
         size = self._size(prompt, lookups, history)
         blend = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
         # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
@@ -205,11 +205,13 @@ def _with_history(prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> t
     return prompt, lookups, history
 
 
-def _needed_from_starts(prompt: Prompt) -> Prompt:
-    """Recurrent layers must meet a passage's start before any later part of it."""
+def _needed_whole(prompt: Prompt) -> Prompt:
+    """A hybrid recomputes no part of a span without the rest."""
     spans = [span.positions for span in prompt.spans]
-    passages = (range(span.start, one.stop) for one in prompt.needs.passages for span in spans if one.stop - 1 in span)
-    return replace(prompt, needs=replace(prompt.needs, passages=tuple(passages)))
+    touched = (
+        span for one in prompt.needs.passages for span in spans if span.start < one.stop and one.start < span.stop
+    )
+    return replace(prompt, needs=replace(prompt.needs, passages=tuple(dict.fromkeys(touched))))
 
 
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:

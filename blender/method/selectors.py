@@ -116,19 +116,19 @@ def choose_tokens(
     """The scores, and the tokens that with the edges make up `count`: [prompt tokens] each."""
     count, candidates = max(0, count - len(edges)), context.stored | context.stale
     scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
-    ranks = _from_starts(scores, context.prompt) if context.model.geometry.is_hybrid else scores
-    return scores, best_tokens(ranks, candidates.index_fill(0, torch.tensor(edges).long(), False), count, passages)
+    candidates = candidates.index_fill(0, torch.tensor(edges).long(), False)
+    if not context.model.geometry.is_hybrid:
+        return scores, best_tokens(scores, candidates, count, passages)
+    # A recurrent layer meets only the recomputed tokens, and would take a part of a passage for a part of the next.
+    chosen = best_tokens(_best_of_span(scores.nan_to_num(), context.prompt), candidates, count, passages)
+    return scores, _best_of_span(chosen, context.prompt) & candidates
 
 
-def _from_starts(scores: Tensor, prompt: Prompt) -> Tensor:
-    """Gives each token the best score of the rest of its span, so that a span is taken from its start.
-
-    A recurrent layer meets only the recomputed tokens. One without those before it would follow another passage's.
-    """
-    ranks = scores.nan_to_num()
-    for own in (ranks[span.positions.start : span.positions.stop] for span in prompt.spans):
-        own.copy_(own.flip(0).cummax(0).values.flip(0))
-    return ranks
+def _best_of_span(values: Tensor, prompt: Prompt) -> Tensor:
+    values = values.clone()
+    for own in (values[span.positions.start : span.positions.stop] for span in prompt.spans):
+        own.fill_(own.max())
+    return values
 
 
 def best_tokens(scores: Tensor, stored: Tensor, count: int, passages: Sequence[range] = ()) -> Tensor:

@@ -29,7 +29,7 @@ from tests.support import tiny
 from tests.support.rig import DOCUMENTS, all_logits
 
 LLAMA_CPP = Path(os.environ["LLAMA_CPP"])
-TOLERANCE, COMPARED = 0.02, 100
+TOLERANCE, COMPARED = 1e-4, 100
 SIZES = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 4, "max_position_embeddings": 2048}
 REGULAR = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
@@ -37,6 +37,7 @@ REGULAR = {
     "full_attention_interval": 2,
 }
 SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+ROUNDED = tiny.YARN | {"truncate": True}  # llama.cpp always rounds the ends of the ramp, and gpt-oss does not
 QWEN = "qwen35", None, "Qwen3.5-4B"
 GEMMA = "gemma-4", None, "google-gemma-4-31B-it"
 # The vocabulary, the pre-tokenizer where that vocabulary is only a stand-in, the template, and what llama.cpp requires.
@@ -46,9 +47,9 @@ FAMILIES = {
     "qwen3-next": ("qwen2", None, "Qwen3-Coder", REGULAR | {"linear_value_head_dim": 16, "mlp_only_layers": []}),
     "gemma4": (*GEMMA, {"global_head_dim": 64, "vocab_size_per_layer_input": 1 << 18}),
     "gemma4-moe": (*GEMMA, {"global_head_dim": 64}),
-    "gpt-oss": ("llama-bpe", "gpt-4o", "openai-gpt-oss-120b", {"swiglu_limit": 7.0}),
+    "gpt-oss": ("llama-bpe", "gpt-4o", "openai-gpt-oss-120b", {"swiglu_limit": 7.0, "rope_parameters": ROUNDED}),
     "ministral3": ("llama-bpe", "tekken", "mistralai-Ministral-3-14B-Reasoning-2512", {}),
-    "granite": ("refact", None, "ibm-granite-granite-3.3-2B-Instruct", {}),
+    "granite": ("refact", None, "ibm-granite-granite-3.3-2B-Instruct", {"head_dim": 16}),
 }
 MESSAGES = [
     Message("system", "Be brief."),
@@ -66,11 +67,13 @@ def converted(variant, folder):
     vocabulary, splitting, template, changes = FAMILIES[variant]
     tokenizer = read_tokenizer(open_gguf(str(LLAMA_CPP / f"models/ggml-vocab-{vocabulary}.gguf")))
     tokenizer.chat_template = (LLAMA_CPP / f"models/templates/{template}.jinja").read_text()
-    tokenizer.add_tokens(re.findall(r"<\|\w+\|>|\[/?[A-Z_]+\]", tokenizer.chat_template), special_tokens=True)
+    controls = re.findall(r"<\|\w+\|?>|<\w+\|>|\[/?[A-Z_]+\]", tokenizer.chat_template)
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(controls))})
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")} | {"vocab_size": len(tokenizer)}
     kind, overrides = tiny.VARIANTS[variant]
     tokenizer.save_pretrained(tiny.save_model(folder, kind, **overrides | SIZES | changes | ids))
-    run("convert_hf_to_gguf.py", folder, "--outtype", "f32", "--outfile", path := folder / "m.gguf")
+    options = ["--outtype", "f32", *["--no-mtp"] * ("qwen" in variant)]
+    run("convert_hf_to_gguf.py", folder, "--outfile", path := folder / "m.gguf", *options)
     if splitting:
         run("gguf-py/gguf/scripts/gguf_new_metadata.py", path, path := folder / "n.gguf", "--pre-tokenizer", splitting)
     return str(path)
@@ -101,7 +104,9 @@ def test_a_chat_gives_llama_cpps_tokens_and_logits(variant, tmp_path):
     model = Checkpoint.load(path := converted(variant, tmp_path)).build("cpu", "float32")
     tokens = list(PromptBuilder(model.tokenizer, 1024).chat(MESSAGES, Scope()).prompt.tokens)
     with llama_server(path) as post:
-        text = post("/apply-template", messages=[{"role": one.role, "content": one.content} for one in MESSAGES])
+        messages = [{"role": one.role, "content": one.content} for one in MESSAGES]
+        thinking = {"enable_thinking": "gemma" not in variant}  # as each template has it, where llama.cpp turns it on
+        text = post("/apply-template", messages=messages, chat_template_kwargs=thinking)
         theirs = post("/tokenize", content=text["prompt"], add_special=True)["tokens"]
         assert list(map(model.tokenizer.piece, tokens)) == list(map(model.tokenizer.piece, theirs))
         answer = post("/completion", prompt=tokens, n_predict=1, n_probs=COMPARED, temperature=0)

@@ -84,7 +84,7 @@ def test_a_blends_recurrent_layers_meet_its_rows_and_its_attention_meets_all(
     prefill = rig.prefill(prompt := rig.prompt(), BlendSettings("blend", 0.3, selector))
     is_reused = torch.zeros(len(prompt.tokens), dtype=torch.bool)
     for span, report in zip(prompt.spans, prefill.report.spans, strict=True):
-        assert sorted(report.recomputed) == list(range(len(report.recomputed)))
+        assert len(report.recomputed) in (0, len(span.matched))
         is_reused[list(span.matched[len(report.recomputed) :])] = True
     reused, rows = is_reused.nonzero()[:, 0], (~is_reused).nonzero()[:, 0]
     assert len(reused) == prefill.report.cached_tokens > 100
