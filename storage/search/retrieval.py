@@ -21,7 +21,8 @@ _DEPTH = 50  # of each ranking, at least
 _RANK_OFFSET = 2
 _TRUSTED_SHARE = 0.3
 _NAMED_WEIGHT, _FOREIGN_WEIGHT = 3, 0.05
-_RELATED_COSINE, _RELATED_SHARE = 0.28, 0.2
+_RELATED_SHARE = 0.2
+_RELATED_COSINES = {20: 0.245, 2000: 0.32}  # by the number of passages: among more, some are near by chance
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def search(
     depth, rankings, is_related = max(count, _DEPTH), list[tuple[float, Sequence[int]]](), False
     with database.snapshot() as connection:
         candidates = Candidates.of(connection, extent.tenant, extent.collections, extent.filter, extent.excluded)
+        near = np.interp(np.log1p(candidates.count), np.log([*_RELATED_COSINES]), [*_RELATED_COSINES.values()]).item()
         for one in wordings:
             matches = Matches() if one.text is None else by_keywords(connection, candidates, one.text, depth)
             if one.vector is None or vectors is None:
@@ -87,7 +89,7 @@ def search(
             else:
                 nearest, cosine = vectors.nearest(connection, candidates, one.vector, depth)
                 rankings += [(one.weight * weight, numbers) for weight, numbers in _weighed(one, nearest, matches)]
-                is_related |= cosine >= _RELATED_COSINE or matches.share >= _RELATED_SHARE or bool(matches.named)
+                is_related |= cosine >= near or matches.share >= _RELATED_SHARE or bool(matches.named)
         scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
         for weight, numbers in rankings:
             for rank, number in enumerate(numbers):
@@ -100,7 +102,7 @@ def _weighed(wording: Wording, nearest: Sequence[int], matches: Matches) -> Iter
     """The rankings of a search with a vector, each by how far it can be trusted."""
     yield _FOREIGN_WEIGHT if wording.is_foreign else 1, nearest
     # A paraphrase shares only common words with any passage, and their ranking is noise.
-    yield 1 if wording.is_foreign else min(1, matches.share / _TRUSTED_SHARE) ** 2, matches.numbers
+    yield 1 if wording.is_foreign else min(1, matches.share / _TRUSTED_SHARE) ** 3, matches.numbers
     if matches.named:  # to an embedding, one id is much like another
         yield _NAMED_WEIGHT, matches.named
 

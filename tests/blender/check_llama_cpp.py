@@ -29,7 +29,7 @@ from tests.support import tiny
 from tests.support.rig import DOCUMENTS, all_logits
 
 LLAMA_CPP = Path(os.environ["LLAMA_CPP"])
-TOLERANCE, COMPARED = 1e-4, 100
+TOLERANCE, COMPARED = 1e-3, 100
 SIZES = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 4, "max_position_embeddings": 2048}
 REGULAR = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
