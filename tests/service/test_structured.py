@@ -172,7 +172,7 @@ def test_what_has_no_effect_is_warned_of(client):
     assert chat(client, user="me", store=False).json()["blend"]["warnings"] == []
     idle = {"blend": {"mode": "full", "ratio": 0.1}, "length_penalty": 2, "reasoning_effort": "high", "retrieve": {}}
     warnings = " ".join(chat(client, **idle).json()["blend"]["warnings"])
-    assert all(name in warnings for name in ("blend.ratio", "length_penalty", "reasoning_effort", "Nothing was"))
+    assert all(name in warnings for name in ("blend.ratio", "length_penalty", "reasoning_effort", "Nothing in"))
 
 
 class Deck(enum.Enum):
