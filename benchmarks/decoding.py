@@ -70,9 +70,9 @@ def rate(
     repeats: int = 3,
     new_tokens: int = 48,
 ) -> None:
-    """Beside a server of the same file. Decoding is dense, and prompt lookup is off."""
+    """Beside a server of the same file. Decoding is dense, and prompt lookup and tuning are off."""
     builder = PromptBuilder(Tokenizer(model), 1 << 20)
-    with served(model, "--speculative-tokens", "0") as client, closing(Client(peer_url)) as peer:
+    with served(model, "--speculative-tokens", "0", "--no-tune") as client, closing(Client(peer_url)) as peer:
         for length in tokens or (500, 4000):
             (question,) = make_rounds(sample_questions(1), length, 1, builder)
             question = replace(question, text="Retell all of this at length.")
