@@ -60,7 +60,7 @@ class Move:
         turned: dict[int, Rotation] = {}
         for layer in (layer for layer in model.attending.values() if layer.spec.has_kv):
             pages, (group, _) = pool.pages[layer.index], pool.config.layer_to_group[layer.index]
-            kv = pages[blocks[group], :, :, sources % BLOCK_TOKENS].permute(1, 2, 0, 3).contiguous()
+            kv = pages.permute(1, 2, 0, 3, 4)[:, :, blocks[group], sources % BLOCK_TOKENS].contiguous()
             if layer.rotation and id(layer.rotation) not in turned:
                 turned[id(layer.rotation)] = _between(layer.rotation, sources, mapping.positions)
             rope = (turned[id(layer.rotation)], order) if layer.rotation else None

@@ -17,6 +17,7 @@ from blender.models.model import Model
 from blender.profile import Profile
 from blender.prompt import Lookup, Needs, Prompt
 from blender.settings import BlendPlan, BlendSettings, TokenSelectorName
+from blender.specs import BLOCK_TOKENS
 from storage.kv.disk import read_rate
 from storage.kv.segment_store import SegmentStore
 
@@ -198,7 +199,8 @@ def _with_history(prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> t
     stored[list(stored_positions(lookups))] = True
     if history := history.where(~history.due & ~stored[history.targets]):
         first, end = int(history.targets.min()), max(prompt.history.stop, int(history.targets.max()) + 1)
-        prefix = min(prompt.prefix, first) if prompt.spans else first
+        # An exact prefix takes a pass of its own, which is not worth it for less than a block.
+        prefix = min(prompt.prefix, first) if prompt.spans or first - prompt.prefix < BLOCK_TOKENS else first
         passages = tuple(passage for passage in prompt.needs.passages if not settled[passage].all())
         needs = Needs(passages, prompt.needs.alike and bool(passages))
         prompt = replace(prompt, prefix=prefix, history=range(prompt.history.start, end), needs=needs)
