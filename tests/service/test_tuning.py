@@ -115,3 +115,16 @@ def test_a_failure_leaves_the_server_exact_and_serving(stranger, tmp_path, monke
 def test_a_model_with_a_profile_is_not_tuned(llama, tmp_path):
     with serving(llama, tmp_path, "--tune") as client:
         assert (state(client), "tuning" in client.get("/ready").json()) == ("given", False)
+
+
+@pytest.mark.slow
+def test_a_hybrid_tunes_itself_and_its_blends_are_audited(tmp_path):
+    kind, overrides = tiny.VARIANTS["qwen3.5"]
+    hybrid = tiny.save_model(tmp_path / "model", kind, **overrides, initializer_range=0.01)
+    with serving(hybrid, tmp_path / "store", "--tune", "--audit-share", "1") as client:
+        store(client, DOCUMENTS)
+        until(lambda: state(client) == "tuned")
+        found = account(client, mode="blend")
+        assert 0 < found["reused_tokens"] < found["context_tokens"]
+        assert all(one["recomputed"] in (0, one["tokens"]) for one in found["segments"])
+        until(lambda: client.get("/v1/audits").json()["data"])
