@@ -21,6 +21,7 @@ _RARE = 1 / 3  # a term that is in a larger share of the passages singles none o
 _RIVAL = 0.5  # of the best passage's score, for a look-alike to be as likely meant
 _FIRST, _FURTHER = 1.0, 2.5  # the score that an ordinary passage needs, in terms that no other has
 _MOST_ORDINARY = 3
+_ROWS = 8
 _OPENING = 1 / 4  # of a passage
 
 _WORDS = regex.compile(rf"[\p{{L}}--[{UNSPACED}]]+|\S|\n", regex.VERSION1)
@@ -82,6 +83,14 @@ def _phrases(text: str) -> set[Phrase]:
     return set(zip(words, words[1:], words[2:], strict=False))
 
 
+def _has_rows(text: str) -> bool:
+    """Whether its own lines look alike, as in a table of figures or a log."""
+    lines = [_phrases(line) for line in text.splitlines() if _NUMBERS.search(line)]
+    counts = Counter(chain.from_iterable(lines))
+    alike = sum(2 * sum(counts[phrase] >= _ROWS for phrase in own) > len(own) for own in lines)
+    return alike >= max(_ROWS, _ALIKE * text.count("\n"))
+
+
 def _passages(spans: Sequence[range], asked: set[str], text: Text) -> Iterator[_Passage]:
     """Of a passage that stands there twice, only the last copy counts."""
     copies = {text(span): span for span in spans}
@@ -89,7 +98,7 @@ def _passages(spans: Sequence[range], asked: set[str], text: Text) -> Iterator[_
     phrases = list(map(_phrases, texts))
     shared = {phrase for phrase, count in Counter(chain.from_iterable(phrases)).items() if count > 1}
     for whole, own in zip(texts, phrases, strict=True):
-        span, is_alike = copies[whole], len(own & shared) > _ALIKE * len(own)
+        span, is_alike = copies[whole], len(own & shared) > _ALIKE * len(own) or _has_rows(whole)
         count = 1 if is_alike else math.ceil(len(span) / _PART_TOKENS)
         for number in range(count):
             part = span[number * len(span) // count : (number + 1) * len(span) // count]

@@ -156,3 +156,11 @@ def test_auto_prefills_exactly_where_no_blend_is_safe_and_takes_no_blended_prefi
     assert "look alike" in turn.report.reason
     expected = stock_pass(tiny.load_stock(llama), turn.prompt.tokens)[0].logits[0, -1]
     torch.testing.assert_close(turn.logits, expected, atol=2e-4, rtol=0)
+
+
+def test_a_table_is_needed_whole_though_no_other_passage_resembles_it():
+    form, names, question = FORMS["row"]
+    table, prose = "\n".join(records(form, names)), [document.text for document in sample_documents()[:6]]
+    assert needed([table], question.format("B74")) == ([0], True)
+    assert needed([*prose, table], question.format("B74")) == ([6], True)
+    assert needed([*prose, table], "How many bicycles does the Kittiwake take?") == ([3], False)
