@@ -73,11 +73,12 @@ class GgufWeights(Weights):
         """A tensor that is left over would be a feature that the runner ignores."""
         file, found = self._file, {}
         for name, weight in self.named():
-            if missing := [one for one in self._names_in_file(name) if one not in file.tensors]:
+            own = self._names_in_file(name)
+            if missing := [one for one in own if one not in file.tensors]:
                 raise file.refusal(f"it has no tensor {missing[0]}")
-            found[name] = [file.tensors[one] for one in self._names_in_file(name)]
+            found[name] = [file.tensors[one] for one in own]
             for tensor in found[name]:
-                if not self._fits(name, weight, tensor, len(found[name])):
+                if not self._fits(name, weight, tensor, len(own)):
                     raise file.refusal(f"its tensor {tensor.name} has another shape than its metadata says")
         used = {tensor.name for own in found.values() for tensor in own}
         if others := [name for name in file.tensors if name not in used and not self._is_needless(name)]:

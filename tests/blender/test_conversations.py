@@ -78,9 +78,7 @@ def test_a_turn_costs_only_what_its_question_needs_more_than_with_a_plain_prefix
         if "where it now stands" in turn.report.reason:  # such KV takes room twice, and serves only its conversation
             plain.held.clear()
         earlier.append([*messages, Message("assistant", talk.decode(turn.answer))])
-        for _ in range(chance.choice([0, 0, 5, 99])):
-            if talk.loop.has_spare_work:
-                talk.loop.spare_step()
+        talk.idle(chance.choice([0, 0, 5, 99]))
     assert kinds == {True, mode == "full"}
     talk.close()
 

@@ -65,9 +65,7 @@ def test_what_is_called_exact_in_a_random_conversation_is_stocks(model_folder, v
         turn = talk.chat(messages := next_messages(chance, earlier), BlendSettings(mode), chance.randint(1, 20))
         kinds.add((check(folder, turn) if turn.report.exact else turn).report.exact)
         earlier.append([*messages, Message("assistant", talk.decode(turn.answer))])
-        for _ in range(chance.choice([0, 0, 5, 99])):
-            if talk.loop.has_spare_work:
-                talk.loop.spare_step()
+        talk.idle(chance.choice([0, 0, 5, 99]))
     assert kinds == {True, mode == "full"}
     talk.close()
 

@@ -61,6 +61,11 @@ class Talk:
     def chat(self, messages, settings, tokens=6):
         return self.run(self.rig.builder.chat(messages, Scope(), self.finding).prompt, settings, tokens)
 
+    def idle(self, steps):
+        for _ in range(steps):
+            if self.loop.has_spare_work:
+                self.loop.spare_step()
+
     def close(self):
         """Every block must come back."""
         self.loop.scheduler.forget("default")
