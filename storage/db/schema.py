@@ -5,7 +5,7 @@ import re
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import BIT
 
-FORMAT = 5
+FORMAT = 6
 
 
 class _WithoutNul(sa.TypeDecorator[str]):
@@ -48,6 +48,7 @@ documents = sa.Table(
     sa.Column("metadata", sa.JSON, nullable=False),
     sa.Column("text", TEXT, nullable=False),
     sa.Column("source", TEXT),
+    sa.Column("origin", TEXT),  # the folder or upload that may replace it
     sa.Column("own_title", TEXT),  # the one in a file's text, which is shown if it has no other
     sa.Column("page_starts", sa.JSON),
     sa.Column("cuts", sa.JSON),
