@@ -19,9 +19,9 @@ def removed_afterwards(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def taken(path: Path) -> Iterator[None]:
-    """Raises BlockingIOError if another process has taken this file or folder."""
-    descriptor = os.open(path, os.O_RDONLY)
+def taken(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if another process has taken it."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield

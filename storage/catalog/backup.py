@@ -31,19 +31,30 @@ def back_up(store: Path, file: Path) -> dict[str, int]:
         raise NoStoreError(f"There is no store in {store}.")
     if file.exists() and not _is_backup(file):
         raise UserError(f"{file} exists, and is not an earlier backup. Choose another name.")
-    partial = file.with_name(f"{file.name}.kvblend-partial")
-    with _explained(f"The backup {file} cannot be written"):
-        partial.touch(0o600)  # it holds every tenant's text
-        with taken(partial), removed_afterwards(partial):
-            partial.chmod(0o600)
-            os.truncate(partial, 0)
-            with closing(sqlite3.connect(_read_only(store / CATALOG), 30, uri=True)) as source:
-                source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(partial.absolute())])
-            with closing(sqlite3.connect(partial)) as copy:
-                copy.execute(f"PRAGMA application_id={_BACKUP_MARK}")
-                (count,) = copy.execute("SELECT count(*) FROM documents").fetchone()
-            _settle(partial, file)
+    with _explained(f"The backup {file} cannot be written"), _partial_copy(file) as partial:
+        with closing(sqlite3.connect(_read_only(store / CATALOG), 30, uri=True)) as source:
+            source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(partial.absolute())])
+        with closing(sqlite3.connect(partial)) as copy:
+            copy.execute(f"PRAGMA application_id={_BACKUP_MARK}")
+            (count,) = copy.execute("SELECT count(*) FROM documents").fetchone()
+        _settle(partial, file)
     return {"documents": count, "backup_bytes": file.stat().st_size}
+
+
+@contextmanager
+def _partial_copy(file: Path) -> Iterator[Path]:
+    """An empty file in a locked folder. On macOS a lock on the file itself would collide with SQLite's own."""
+    folder = file.with_name(f"{file.name}.kvblend-partial")
+    if folder.is_symlink() or folder.is_file():
+        folder.unlink()
+    folder.mkdir(0o700, exist_ok=True)
+    with taken(folder), removed_afterwards(folder):
+        folder.chmod(0o700)
+        for leftover in folder.iterdir():
+            leftover.unlink()
+        partial = folder / CATALOG
+        partial.touch(0o600)  # it holds every tenant's text
+        yield partial
 
 
 def _read_only(catalog: Path) -> str:

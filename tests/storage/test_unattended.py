@@ -1,8 +1,10 @@
 """Backups, a store that goes away, a disk that fills, what a delete leaves, and whose KV is evicted."""
 
+import fcntl
 import random
 import shutil
 import sqlite3
+import struct
 import subprocess
 import sys
 import threading
@@ -20,6 +22,7 @@ from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
+from storage.scratch import taken
 from tests.support.servers import until
 from tests.support.synthetic import FILE_BYTES, key_of, kv_of, on_disk, put, put_job, texts
 
@@ -314,3 +317,35 @@ def test_a_replacement_leaves_no_kv_of_the_old_text_even_if_its_job_never_runs(c
     assert len(on_disk(folder)) == 1
     put_job(catalog, Scope("t"), "c", [Document(OTHER, "a")])
     assert not on_disk(folder)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It stands in for macOS with a kind of lock that only Linux has.")
+def test_a_store_is_backed_up_where_flock_and_sqlites_locks_collide(folder, tmp_path, monkeypatch):
+    """They do on macOS. On Linux an open file's own lock collides with SQLite's in the same way."""
+    flock = fcntl.flock
+
+    def colliding_flock(file, operation):
+        flock(file, operation)
+        if operation != fcntl.LOCK_UN:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi", fcntl.F_RDLCK, 0, 0, 0, 0))
+
+    monkeypatch.setattr(fcntl, "flock", colliding_flock)
+    with closing(Catalog(folder)) as catalog:
+        keep(catalog, "a", SECRET)
+        back_up(folder, tmp_path / "backup")
+    assert restore(tmp_path / "backup", tmp_path / "new") == {"documents": 1}
+    assert (tmp_path / "backup").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_backup_replaces_what_a_power_cut_left_but_not_one_that_is_being_written(catalog, folder, tmp_path):
+    keep(catalog, "a", SECRET)
+    partial = tmp_path / "b.kvblend-partial"
+    partial.mkdir()
+    (partial / "catalog.sqlite").write_text("Half a copy.")
+    with taken(partial), pytest.raises(StoreError, match="cannot be written"):
+        back_up(folder, tmp_path / "b")
+    assert (partial / "catalog.sqlite").exists()
+    assert back_up(folder, tmp_path / "b")["documents"] == 1
+    partial.write_text("Half a copy.")
+    assert back_up(folder, tmp_path / "b")["documents"] == 1
+    assert not partial.exists()
