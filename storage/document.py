@@ -46,9 +46,16 @@ class Document:
         return [start and start + self.text_start for start in self.page_starts]
 
     @property
+    def is_row(self) -> bool:
+        """Whether it is one of a CSV or TSV file. The first releases kept no source."""
+        if self.source is None:
+            return bool(_ROW_NUMBER.search(self.id or ""))
+        return self.source.lower().endswith(TABLES) and not (self.id or "").lower().endswith(TABLES)
+
+    @property
     def columns(self) -> str | None:
         """For a table's row, its own id and its other cells, a line each. Without them its text says little."""
-        if not (self.source or "").lower().endswith(TABLES) or (self.id or "").lower().endswith(TABLES):
+        if self.source is None or not self.is_row:
             return None
         cells = ({} if _ROW_NUMBER.search(self.id or "") else {"id": self.id}) | self.metadata
         lines = (

@@ -91,7 +91,7 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
         change.drops_text |= old.metadata != document.metadata
         # Not through `values`: SQLAlchemy caches the statement, and would keep the text with it.
         connection.execute(documents.update().filter_by(number=(number := old.number)), content)
-    index_metadata(connection, number, place_of(scope.tenant, collection), document.metadata)
+    index_metadata(connection, number, place_of(scope.tenant, collection), document)
     return number
 
 

@@ -148,6 +148,7 @@ jobs = sa.Table(
     sa.Column("total", sa.Integer, nullable=False),
     sa.Column("completed", sa.Integer, nullable=False),
     sa.Column("finished", sa.BigInteger, index=True),
+    sa.Column("bounds", sa.BigInteger),  # a hash of those of the key that sent it, if it has any
 )
 # A job's documents that are still to do, and those that failed.
 job_documents = sa.Table(

@@ -1,4 +1,4 @@
-"""Filters on documents' metadata.
+"""Filters on documents' metadata and ids.
 
 Each value in the metadata is a row of `attributes`, spelled so that it sorts within its type. A filter's fields and
 values are only ever parameters of one fixed statement, and `$and`, `$or` and `$ne` are worked out on sets of numbers.
@@ -6,10 +6,13 @@ The spelling is stored, so a change to it needs a migration.
 """
 
 import hashlib
+import json
 import math
+import operator
+import re
 import struct
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import count
@@ -20,13 +23,21 @@ import sqlalchemy as sa
 
 from storage.db.numbers import numbers_of
 from storage.db.schema import attributes, documents
+from storage.document import Document
 from storage.errors import UserError
 from storage.keys import place_of
 from storage.kv.references import in_parts
 
 MAX_CONDITIONS, MAX_LISTED = 256, 10_000
 _SORTED_CHARACTERS, _LONGEST_FIELD = 128, 512
-_ORDERINGS = ("$gt", "$gte", "$lt", "$lte")
+_ID = "$id"
+_ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
+    "$gt": operator.gt,
+    "$gte": operator.ge,
+    "$lt": operator.lt,
+    "$lte": operator.le,
+}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,37})(\.[0-9]{1,38})?([eE][+-]?[0-9]{1,2})?")  # so 007 stays a code
 _EXACT_INTEGERS = 1 << 53
 
 
@@ -39,6 +50,7 @@ class Comparison:
     field: str
     operator: str
     values: tuple[str, ...]
+    """As they are `spelled`, unless they are ids."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +84,21 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
         yield path, spelled(value)
 
 
-def index_metadata(connection: sa.Connection, document: int, shelf: int, metadata: Mapping[str, Any]) -> None:
-    found = {leaf for name, value in metadata.items() for leaf in _leaves(value, name)}
+def _attributes_of(document: Document) -> set[tuple[str, str]]:
+    """A table's cells have no type, so one that spells a number is both that and a string."""
+    values = list(document.metadata.items())
+    if document.is_row:
+        cells = [(name, cell) for name, cell in values if isinstance(cell, str)]
+        values += [(name, json.loads(cell)) for name, cell in cells if _NUMBER.fullmatch(cell)]
+    return {leaf for name, value in values for leaf in _leaves(value, name)}
+
+
+def index_metadata(connection: sa.Connection, number: int, shelf: int, document: Document) -> None:
+    found = _attributes_of(document)
     fields = {path: place_of(str(shelf), path) for path in {path for path, _ in found}}
-    connection.execute(attributes.delete().filter_by(document=document))
+    connection.execute(attributes.delete().filter_by(document=number))
     for some in in_parts(found):
-        rows = [{"field": fields[path], "value": value, "document": document} for path, value in some]
+        rows = [{"field": fields[path], "value": value, "document": number} for path, value in some]
         connection.execute(attributes.insert(), rows)
 
 
@@ -89,7 +110,11 @@ def parse_filter(given: Any) -> Filter:
             raise FilterError(f"{field!r:.80} is compared with a list or an object. Use $in, or a field such as a.b")
         if next(listed) > MAX_LISTED:
             raise FilterError(f"a filter may have {MAX_LISTED:,} values at most")
-        return spelled(value)
+        if field != _ID:
+            return spelled(value)
+        if not isinstance(value, str):
+            raise FilterError("$id is compared with strings. Put the id in quotes")
+        return value
 
     def comparison(field: str, operator: str, value: Any) -> Comparison:
         if operator not in ("$eq", "$ne", "$in", *_ORDERINGS):
@@ -105,8 +130,8 @@ def parse_filter(given: Any) -> Filter:
             if not value or not isinstance(value, list):
                 raise FilterError(f"{name} takes a list of filters")
             return Filter("$or" if name == "$or" else "$and", tuple(map(group, value)))
-        if name.startswith("$"):
-            raise FilterError(f"{name!r:.80} is neither a field, $and nor $or")
+        if name.startswith("$") and name != _ID:
+            raise FilterError(f"{name!r:.80} is neither a field, $id, $and nor $or")
         if len(name) > _LONGEST_FIELD:
             raise FilterError(f"a field's name may have {_LONGEST_FIELD} characters at most")
         operators = value if isinstance(value, dict) and value else {"$eq": value}
@@ -122,13 +147,35 @@ def parse_filter(given: Any) -> Filter:
     return group(given)
 
 
+def passes(wanted: Filter, document: Document) -> bool:
+    """As `matching` would find, for a document that need not be stored."""
+    values = {_ID: [str(document.id)]}
+    for path, value in _attributes_of(document):
+        if path != _ID:
+            values.setdefault(path, []).append(value)
+
+    def holds(part: Filter | Comparison) -> bool:
+        if isinstance(part, Filter):
+            results = map(holds, part.parts)
+            return any(results) if part.operator == "$or" else all(results)
+        own = values.get(part.field, [])
+        if part.operator in _ORDERINGS:
+            bound = part.values[0]
+            of_its_type = [value for value in own if part.field == _ID or value[0] == bound[0]]
+            return any(_ORDERINGS[part.operator](value, bound) for value in of_its_type)
+        is_listed = any(value in part.values for value in own)
+        return not is_listed if part.operator == "$ne" else is_listed
+
+    return holds(wanted)
+
+
 def matching(connection: sa.Connection, wanted: Filter, tenant: str, collections: Sequence[str]) -> np.ndarray:
     """The numbers of the documents that pass."""
     shelves = [place_of(tenant, name) for name in collections]
+    own = (documents.c.tenant == tenant, documents.c.collection.in_(collections))
 
     @cache
     def all_documents() -> np.ndarray:
-        own = (documents.c.tenant == tenant, documents.c.collection.in_(collections))
         return numbers_of(connection, documents.c.number, *own)
 
     def evaluate(part: Filter | Comparison) -> np.ndarray:
@@ -137,11 +184,20 @@ def matching(connection: sa.Connection, wanted: Filter, tenant: str, collections
                 return all_documents()
             sets = map(evaluate, part.parts)
             return reduce(np.union1d if part.operator == "$or" else lambda a, b: a[np.isin(a, b)], sets)
-        field = attributes.c.field.in_([place_of(str(shelf), part.field) for shelf in shelves])
-        found = numbers_of(connection, attributes.c.document, field, _compared(part))
+        if part.field == _ID:
+            found = numbers_of(connection, documents.c.number, *own, _compared_id(part))
+        else:
+            field = attributes.c.field.in_([place_of(str(shelf), part.field) for shelf in shelves])
+            found = numbers_of(connection, attributes.c.document, field, _compared(part))
         return np.setdiff1d(all_documents(), found) if part.operator == "$ne" else found
 
     return np.unique(evaluate(wanted))
+
+
+def _compared_id(comparison: Comparison) -> sa.ColumnElement[bool]:
+    if comparison.operator not in _ORDERINGS:
+        return documents.c.id.in_(comparison.values)
+    return sa.and_(_ORDERINGS[comparison.operator](documents.c.id, comparison.values[0]))
 
 
 def _compared(comparison: Comparison) -> sa.ColumnElement[bool]:

@@ -25,7 +25,7 @@ from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
 from tests.service.test_tuning import few_questions, state, stranger  # noqa: F401
-from tests.storage.test_search import check_one_snapshot, check_vectors
+from tests.storage.test_search import check_cells, check_one_snapshot, check_vectors
 from tests.support.clusters import flags, objects
 from tests.support.commands import command, command_json, fresh_command
 from tests.support.servers import chat, serving, sources, until
@@ -228,6 +228,11 @@ def test_vector_search_works_with_and_without_pgvector(address, monkeypatch, ind
     with closing(SharedCatalog(address, None)) as catalog:
         if check_vectors(catalog, monkeypatch).signs.name != index:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("It needs pgvector.")
+
+
+def test_a_filter_compares_ids_and_a_tables_numbers(address):
+    with closing(SharedCatalog(address, None)) as catalog:
+        check_cells(catalog)
 
 
 def test_objects_are_deleted_in_one_call_outside_the_lock_and_a_refusal_stops_no_read(backends, address):

@@ -11,10 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from storage.catalog.catalog import Catalog, SegmentRow
+from storage.catalog.reindexing import reindex
+from storage.db.schema import attributes
 from storage.document import Document
 from storage.keys import place_of
 from storage.search import keywords, retrieval, vectors
 from storage.search.filters import FilterError, parse_filter
+from storage.search.filters import passes as passes_unstored
 from tests.support.synthetic import search
 
 FIELDS = ["a", "b", "x') OR 1=1 --", '$"%']
@@ -53,8 +56,15 @@ comparisons = st.one_of(
         st.sampled_from(list(ORDERINGS)), st.sampled_from([-3, 0, 1.0, 2**60, float("inf"), "", "a"]), min_size=1
     ),
 )
+ids = st.sampled_from(["", "1", "17", "3", "3\0", "é"])
+id_comparisons = st.one_of(
+    ids,
+    st.fixed_dictionaries({"$in": st.lists(ids, max_size=3)}),
+    st.dictionaries(st.sampled_from(["$ne", *ORDERINGS]), ids, min_size=1, max_size=2),
+)
 filters = st.recursive(
-    st.dictionaries(st.sampled_from(FIELDS[:3]), comparisons, max_size=2),
+    st.dictionaries(st.sampled_from(FIELDS[:3]), comparisons, max_size=2)
+    | st.fixed_dictionaries({"$id": id_comparisons}),
     lambda inner: st.dictionaries(st.sampled_from(["$and", "$or"]), st.lists(inner, min_size=1, max_size=3)),
     max_leaves=4,
 )
@@ -102,13 +112,44 @@ def catalog(tmp_path):
 @given(filters)
 def test_a_filter_lets_through_what_python_does(described, wanted):
     found = search(described, "word", 100, wanted=parse_filter(wanted))
-    assert [int(hit.document_id) for hit in found] == [n for n, own in enumerate(METADATA) if passes(own, wanted)]
+    expected = [str(n) for n, own in enumerate(METADATA) if passes(own | {"$id": str(n)}, wanted)]
+    assert [hit.document_id for hit in found] == expected
+    unstored = [Document("", str(n), metadata=own | {"$id": "1"}) for n, own in enumerate(METADATA)]
+    assert [one.id for one in unstored if passes_unstored(parse_filter(wanted), one)] == expected
+
+
+def check_cells(catalog):
+    cells = {"a": "2024", "b": "987", "c": "-1.50", "d": "02024", "e": "1.2E+11", "f": "2024 AD"}
+    documents = [Document("word", name, metadata={"n": cell}, source="t.csv") for name, cell in cells.items()]
+    documents.append(Document("word", "typed", metadata={"n": "2024"}, source="t.jsonl"))
+    documents.append(Document("word", "old.csv#1", metadata={"n": "5"}))
+    catalog.put("t", "c", [(one, [SegmentRow(one.text, 1, "k")]) for one in documents])
+
+    def found(wanted):
+        return sorted(hit.document_id for hit in search(catalog, "word", 100, wanted=parse_filter(wanted)))
+
+    def check():
+        assert found({"n": 2024}) == ["a"]
+        assert found({"n": "2024"}) == ["a", "typed"]
+        assert found({"n": {"$gte": 1000}}) == ["a", "e"]
+        assert found({"n": {"$in": [-1.5, 5]}}) == ["c", "old.csv#1"]
+        assert found({"n": {"$ne": 2024}, "$id": {"$lt": "c"}}) == ["b"]
+
+    check()
+    with catalog.database.writing() as connection:
+        connection.execute(attributes.delete().where(attributes.c.value.startswith("n")))  # as format 5 had them
+        reindex(connection, 5)
+    check()
+
+
+def test_a_tables_cells_are_compared_as_numbers_and_as_strings(catalog):
+    check_cells(catalog)
 
 
 @pytest.mark.parametrize(
     "wanted",
     [{"a": [1]}, {"a": {"b": 1}}, {"a": {"$in": 1}}, {"a": {"$gt": None}}, {"$not": {}}, {"$or": []}, {"$or": [1]},
-     {"a" * 600: 1},
+     {"a" * 600: 1}, {"$id": 1}, {"$id": {"$in": [None]}},
      {"$or": [{"a": 1}] * 300}, {"a": {"$in": [1] * 10_001}}],
 )  # fmt: skip
 def test_a_malformed_filter_is_refused(wanted):

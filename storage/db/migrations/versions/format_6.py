@@ -1,4 +1,4 @@
-"""Records which source each document belongs to."""
+"""Records which source each document belongs to, and the bounds of the key that sent a job."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -11,6 +11,7 @@ down_revision = "5"
 
 def upgrade() -> None:
     _add_origins()
+    op.add_column("jobs", sa.Column("bounds", sa.BigInteger))
 
 
 def _add_origins() -> None:
