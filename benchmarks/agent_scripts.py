@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import accumulate
 
-from service.measure.evaluation.questions import Question
+from service.measure.questions.question import Question
 from service.prompts.messages import Message
 
 TURNS = 20

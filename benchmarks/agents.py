@@ -19,8 +19,6 @@ import typer
 
 from benchmarks.agent_scripts import ASKED_AT, TURNS, Script, Shape
 from blender.engine.runtime import Runtime
-from blender.evaluation.greedy import greedy
-from blender.evaluation.trial import follow
 from blender.loading.checkpoint import Checkpoint
 from blender.method.prefill import Prefill
 from blender.prompt import Prompt
@@ -30,7 +28,9 @@ from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
 from service.child_server import child_server
 from service.client import Client
-from service.measure.evaluation.question_files import read_questions
+from service.measure.questions.files import read_questions
+from service.measure.trials.greedy import greedy
+from service.measure.trials.trial import follow
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog

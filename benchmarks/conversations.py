@@ -22,9 +22,6 @@ import torch
 import typer
 
 from blender.engine.runtime import Runtime
-from blender.evaluation.greedy import greedy
-from blender.evaluation.reference import ANSWER_TOKENS, Reference, References
-from blender.evaluation.trial import follow, precompute_all
 from blender.loading.checkpoint import Checkpoint
 from blender.prompt import Prompt
 from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings
@@ -33,8 +30,11 @@ from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
 from service.child_server import child_server
 from service.client import Client, TimedAnswer
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import Question
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import Question
+from service.measure.trials.greedy import greedy
+from service.measure.trials.reference import ANSWER_TOKENS, Reference, References
+from service.measure.trials.trial import follow, precompute_all
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog

@@ -17,7 +17,7 @@ import typer
 
 from blender.settings import DEFAULT_MODEL
 from service.child_server import KVBLEND, child_server
-from service.measure.evaluation.questions import built_in_documents
+from service.measure.questions.question import built_in_documents
 
 app = typer.Typer(add_completion=False)
 

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from benchmarks import lookup_task
 from blender.engine.runtime import Runtime
-from blender.evaluation.trial import precompute_all
 from blender.kernels.interface import DeltaInputs, DeltaRule, Runs
 from blender.kernels.plain_recurrence import recur
 from blender.kvcache.block_table import BlockTable
@@ -34,6 +33,7 @@ from blender.settings import BlendSettings, MemorySettings, ModelSettings
 from blender.specs import CacheSpec
 from blender.startup import build_model
 from blender.work import finish
+from service.measure.trials.trial import precompute_all
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 
 MIB = 1 << 20
 _WORDS = " ".join(document.text for document in sample_documents()).encode("ascii", "ignore").decode().split()

@@ -19,7 +19,7 @@ from benchmarks import backends
 from blender.settings import DEFAULT_MODEL
 from service.child_server import child_server
 from service.client import Client
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from service.settings import Routing
 from storage.document import Document
 

@@ -30,8 +30,8 @@ from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
 from service.measure.benchmark.workload import make_rounds
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import SYSTEM, built_in_documents, sample_questions
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import SYSTEM, built_in_documents, sample_questions
 from service.prompts.builder import PromptBuilder
 from service.search.embeddings import PASSAGES_A_TURN, Embeddings, load_embeddings
 from service.search.searcher import Search, Searcher, SearchMode

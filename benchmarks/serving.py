@@ -27,8 +27,8 @@ from blender.tokenizer.tokenizer import Tokenizer
 from service.child_server import child_server
 from service.client import Client
 from service.measure.benchmark.workload import make_rounds
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import Question, sample_questions
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import Question, sample_questions
 from service.prompts.builder import PromptBuilder
 
 app = typer.Typer(add_completion=False)

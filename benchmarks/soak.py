@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from blender.settings import DEFAULT_MODEL
 from service.child_server import child_server
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 
 _RUNNING, _WAITING = 8, 4
 

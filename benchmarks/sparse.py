@@ -23,9 +23,6 @@ from torch import Tensor
 from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
-from blender.evaluation.greedy import greedy
-from blender.evaluation.reference import KL_TOKENS
-from blender.evaluation.trial import follow, precompute_all
 from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
@@ -39,8 +36,11 @@ from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings
 from blender.startup import build_model
 from blender.work import finish
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import Question
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import Question
+from service.measure.trials.greedy import greedy
+from service.measure.trials.reference import KL_TOKENS
+from service.measure.trials.trial import follow, precompute_all
 from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
 from storage.catalog.catalog import Catalog

@@ -21,7 +21,6 @@ from pathlib import Path
 import torch
 import typer
 
-from blender.evaluation.stock import load_stock
 from blender.kvcache.block_table import BlockTable
 from blender.loading.checkpoint import Checkpoint
 from blender.runner import extend
@@ -31,8 +30,9 @@ from service.child_server import KVBLEND, child_server
 from service.client import Client
 from service.ingestion.batch.local import LocalTarget
 from service.ingestion.stores import apply_settings
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import sample_documents
+from service.measure.benchmark.stock import load_stock
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import sample_documents
 from storage.allocator import keep_freed_memory
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.document import Document

@@ -18,8 +18,8 @@ import typer
 
 from blender.settings import DEFAULT_MODEL
 from service.child_server import child_server
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import SYSTEM, Question
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import SYSTEM, Question
 
 _PAUSE_SECONDS = (1.5, 2.5)  # between timed requests, so that each meets spare work under way
 

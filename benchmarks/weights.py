@@ -20,7 +20,7 @@ from blender.runner import extend
 from blender.settings import DEFAULT_MODEL, Quantization
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
-from service.measure.evaluation.question_files import read_questions
+from service.measure.questions.files import read_questions
 
 
 def _logits(checkpoint: Checkpoint, texts: list[list[int]]) -> list[Tensor]:

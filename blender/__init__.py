@@ -1,1 +1,1 @@
-"""The model, the three phases, decoding and evaluation. Internal: kvblend has no public Python API."""
+"""The model, the three phases and decoding. Internal: kvblend has no public Python API."""

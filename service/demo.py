@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 
 from service.child_server import child_server
 from service.client import Client
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from storage.errors import UserError
 
 _QUESTION = "What is the cafeteria's best-selling dish?"

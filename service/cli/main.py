@@ -11,7 +11,7 @@ import typer
 from blender.settings import SelectorName
 from service.cli import ask, measure, plan, precompute, serve, store
 from service.cli.options import ignore_service_links, spread_lists
-from service.measure.evaluation.settings import TaskName
+from service.measure.settings import TaskName
 from service.runtime import logs
 from storage.allocator import keep_freed_memory, put_off_collection
 from storage.errors import UserError

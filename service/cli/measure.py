@@ -17,7 +17,7 @@ from blender.settings import (
 from service.cli import options
 from service.cli.options import choices, option, share
 from service.measure.calibration.effort import QUICK, THOROUGH
-from service.measure.evaluation.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
+from service.measure.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
 from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP
 from storage.errors import UserError
 

@@ -13,7 +13,7 @@ from blender.startup import in_force
 from blender.work import Work, aside
 from service.engine import EngineClient
 from service.measure.calibration.steps import Aim, Calibration, Step
-from service.measure.evaluation.laboratory import Laboratory
+from service.measure.trials.laboratory import Laboratory
 from service.settings import ServerSettings
 from storage.allocator import release_freed_memory
 from storage.catalog.catalog import Catalog

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from blender.errors import ModelError
-from blender.evaluation import regression
 from blender.kvcache.segment_keys import Recipe
 from blender.loading.checkpoint import Checkpoint
 from blender.method.correction import as_matrix, interpolation, pack, unpack
@@ -17,6 +16,7 @@ from blender.prompt import Span
 from blender.settings import BlendSettings, ModelSettings
 from blender.startup import build_model
 from blender.work import finish
+from service.measure.calibration import regression
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 

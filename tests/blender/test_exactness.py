@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from blender.evaluation.greedy import greedy
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import Recipe
 from blender.runner import PrefillRows, Runner
 from blender.settings import BlendSettings
 from blender.work import finish
+from service.measure.trials.greedy import greedy
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, kv_layers, snapshot, stock_pass
 

@@ -9,7 +9,7 @@ import torch
 from blender.method.needs import find_needs
 from blender.prompt import Prompt, Span
 from blender.settings import BlendSettings
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from service.prompts.messages import Message
 from storage.document import Document
 from tests.support import tiny

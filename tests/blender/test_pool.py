@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from blender.errors import PoolFullError
-from blender.evaluation.trial import precompute
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.budget import room_in_cgroups
 from blender.kvcache.pool import KVCacheConfig, Pool
@@ -17,6 +16,7 @@ from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
 from blender.work import finish
+from service.measure.trials.trial import precompute
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig, all_logits, built
 from tests.support.synthetic import on_disk

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from botocore.exceptions import ClientError
 
 from benchmarks.backends import program
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.cluster import signs, upkeep
 from storage.cluster.catalog import SharedCatalog

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from storage.document import Document
 from tests.support import tiny
 from tests.support.commands import command, command_json

@@ -13,7 +13,7 @@ from llama_index.core import Document, MockEmbedding, VectorStoreIndex
 from llama_index.core.node_parser import SentenceSplitter
 
 from blender.settings import DEFAULT_MODEL
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from tests.support import tiny
 from tests.support.servers import learning_done, metric, serving, store
 

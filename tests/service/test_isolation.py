@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from storage.document import Document
 from tests.support.servers import chat, learning_done, server_process, serving, sources, store, until
 

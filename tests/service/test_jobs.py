@@ -9,7 +9,7 @@ import pytest
 
 from blender.method.precompute import Precomputer
 from service.ingestion.jobs import JobRunner
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from storage.document import Document
 from tests.service.test_matching import FORMS
 from tests.support.files import stats_of

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from blender.tokenizer.tokenizer import Tokenizer
 from service.ingestion.learning.recurrence import Recurrences
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.layout import Finding
 from service.prompts.matching import Matcher

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 from blender.work import finish
+from service.measure.budget import Tally, excess
 from service.measure.calibration import fitting
 from service.measure.calibration.effort import THOROUGH
 from service.measure.calibration.ratios import smallest_ratio
-from service.measure.evaluation import records, tasks
-from service.measure.evaluation.budget import Tally, excess
-from service.measure.evaluation.laboratory import Laboratory
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import built_in_documents
-from service.measure.evaluation.settings import StoreSource
+from service.measure.questions import records, tasks
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import built_in_documents
+from service.measure.settings import StoreSource
+from service.measure.trials.laboratory import Laboratory
 from storage.errors import UserError
 from tests.support.commands import command, command_json
 from tests.support.rig import DOCUMENTS, built

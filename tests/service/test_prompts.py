@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.text_stream import TextStream
 from service.errors import RequestError
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from service.prompts.builder import PromptBuilder
 from service.prompts.cutting import cut
 from service.prompts.messages import Message

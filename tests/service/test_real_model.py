@@ -3,7 +3,7 @@
 from blender.loading.checkpoint import Checkpoint
 from blender.profile import find_profile
 from blender.settings import BlendSettings
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 from tests.support import tiny
 from tests.support.rig import Rig, stock_pass
 from tests.support.servers import by_id, chat, server_process, serving, sources, store, text

@@ -8,7 +8,6 @@ import transformers
 from torch.nn.functional import pad
 
 from blender.engine.runtime import Runtime
-from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.loading.checkpoint import Checkpoint
@@ -18,7 +17,8 @@ from blender.profile import cautious_profile, user_profile_path
 from blender.runner import extend
 from blender.settings import MemorySettings, TokenSelectorName
 from blender.work import finish
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
+from service.measure.trials.trial import keep_prefix, precompute
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog

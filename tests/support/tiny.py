@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 
 from blender.settings import DEFAULT_SELECTOR
 from service.http.state import state_of
-from service.measure.evaluation.questions import sample_documents
+from service.measure.questions.question import sample_documents
 
 _FILES = Path(__file__).parents[2] / "playground"
 _HEADERS = {

@@ -10,9 +10,9 @@ from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import Any
 
-from blender.evaluation.stock import load_stock
 from service.client import Client, TimedAnswer
-from service.measure.evaluation.questions import Question
+from service.measure.benchmark.stock import load_stock
+from service.measure.questions.question import Question
 from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
 from storage.document import Document

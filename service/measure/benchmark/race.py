@@ -11,7 +11,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from blender.evaluation.shape_race import INT8_BASELINE, INT8_BASELINE_NAME, ShapeRace
 from blender.gguf.file import is_gguf
 from blender.loading.source import read_config
 from blender.settings import BlendSettings
@@ -20,11 +19,12 @@ from service.child_server import child_server
 from service.client import Client
 from service.measure.benchmark import contenders
 from service.measure.benchmark.contenders import Contender, Timing
+from service.measure.benchmark.shape_race import INT8_BASELINE, INT8_BASELINE_NAME, ShapeRace
 from service.measure.benchmark.workload import make_rounds
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import Question, sample_questions
-from service.measure.evaluation.settings import BenchSettings
-from service.measure.evaluation.tables import markdown_table
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import Question, sample_questions
+from service.measure.settings import BenchSettings
+from service.measure.tables import markdown_table
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog
 from storage.durable import make_folder

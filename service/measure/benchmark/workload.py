@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from service.measure.evaluation.questions import Question
-from service.measure.evaluation.tasks import filler
+from service.measure.questions.question import Question
+from service.measure.questions.tasks import filler
 from service.prompts.builder import PromptBuilder
 from storage.document import Document
 

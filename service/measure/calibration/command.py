@@ -12,9 +12,9 @@ from service.measure.calibration import fitting
 from service.measure.calibration.effort import Effort
 from service.measure.calibration.groups import warn_of_few
 from service.measure.calibration.steps import Aim, Calibration
-from service.measure.evaluation.laboratory import Laboratory
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.settings import Study
+from service.measure.questions.files import read_questions
+from service.measure.settings import Study
+from service.measure.trials.laboratory import Laboratory
 from storage.durable import make_folder, write_atomically
 
 log = logging.getLogger(__name__)

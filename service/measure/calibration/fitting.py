@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from blender.engine.runtime import Runtime
-from blender.evaluation import regression
-from blender.evaluation.trial import precompute_all
 from blender.profile import Correction
 from blender.prompt import Prompt
 from blender.work import Work
 from service.ingestion.stores import open_store
-from service.measure.evaluation.laboratory import Laboratory
-from service.measure.evaluation.questions import SYSTEM, Question
-from service.measure.evaluation.settings import StoreSource
+from service.measure.calibration import regression
+from service.measure.questions.question import SYSTEM, Question
+from service.measure.settings import StoreSource
+from service.measure.trials.laboratory import Laboratory
+from service.measure.trials.trial import precompute_all
 from service.prompts.builder import PromptBuilder
 from storage.document import Document, Passage
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from blender.evaluation.trial import Case
-from service.measure.evaluation.questions import Question
+from service.measure.questions.question import Question
+from service.measure.trials.trial import Case
 
 SPOT_CHECKS = 8
 _ENOUGH_QUESTIONS = 16

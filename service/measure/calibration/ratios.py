@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from blender.engine.runtime import Runtime
-from blender.evaluation import metrics
-from blender.evaluation.trial import Trial
 from blender.profile import CAUTIOUS_RATIO
 from blender.settings import BlendSettings, SelectorName
 from blender.work import Work
+from service.measure import metrics
+from service.measure.budget import Tally, excess
 from service.measure.calibration.effort import Effort
 from service.measure.calibration.groups import Group, ordinary, stored_tokens
-from service.measure.evaluation.budget import Tally, excess
-from service.measure.evaluation.laboratory import Laboratory
+from service.measure.trials.laboratory import Laboratory
+from service.measure.trials.trial import Trial
 
 _RATIOS = (0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 _ALIKE_RATIOS = (0, 0.2, 0.3, 0.5, 1)

@@ -6,17 +6,17 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from blender.engine.runtime import Runtime
-from blender.evaluation import metrics
-from blender.evaluation.layers import layer_merits
-from blender.evaluation.trial import Case
 from blender.method.probe import seeing_layers
 from blender.profile import Correction, Edges
 from blender.settings import BlendSettings, SelectorName
 from blender.work import Work
+from service.measure import metrics
 from service.measure.calibration.effort import Effort
 from service.measure.calibration.groups import SPOT_CHECKS, Group, ordinary
+from service.measure.calibration.layers import layer_merits
 from service.measure.calibration.ratios import FIRST_GUESS
-from service.measure.evaluation.laboratory import Laboratory
+from service.measure.trials.laboratory import Laboratory
+from service.measure.trials.trial import Case
 
 _SCORING_LAYERS = 3
 _INT8_SHARE_OF_BUDGET = 1 / 3

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from blender.engine.runtime import Runtime
-from blender.evaluation.trial import Case, precompute_all
 from blender.profile import Edges, Profile
 from blender.settings import KL_BUDGET, TokenSelectorName
 from blender.work import Work
@@ -17,9 +16,10 @@ from service.measure.calibration.effort import QUICK, Effort
 from service.measure.calibration.groups import Group, make_groups
 from service.measure.calibration.ratios import RatioSearch
 from service.measure.calibration.remedies import RemedySearch
-from service.measure.evaluation import records
-from service.measure.evaluation.laboratory import Laboratory
-from service.measure.evaluation.questions import Question, built_in_documents, built_in_questions
+from service.measure.questions import records
+from service.measure.questions.question import Question, built_in_documents, built_in_questions
+from service.measure.trials.laboratory import Laboratory
+from service.measure.trials.trial import Case, precompute_all
 from storage.allocator import release_freed_memory
 from storage.document import Document
 from storage.errors import UserError

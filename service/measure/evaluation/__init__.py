@@ -1,1 +1,1 @@
-"""Questions for eval, calibrate and bench, and their reports."""
+"""`kvblend eval`."""

@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from blender.engine.runtime import Runtime
-from blender.evaluation.trial import Case, Trial
 from blender.kvcache.segment_keys import Recipe
 from blender.loading.checkpoint import Checkpoint
 from blender.profile import Edges, Profile
 from blender.settings import DEFAULT_SELECTOR, BlendSettings
 from blender.startup import build_model, describe
 from blender.work import finish
-from service.measure.evaluation import follow_ups, records, tasks
-from service.measure.evaluation.laboratory import Laboratory
 from service.measure.evaluation.plot import draw
-from service.measure.evaluation.question_files import read_questions
-from service.measure.evaluation.questions import Question
-from service.measure.evaluation.settings import EvalSettings, NeedleTask
 from service.measure.evaluation.summary import Outcome, summarize
 from service.measure.evaluation.write_up import markdown
+from service.measure.questions import follow_ups, records, tasks
+from service.measure.questions.files import read_questions
+from service.measure.questions.question import Question
+from service.measure.settings import EvalSettings, NeedleTask
+from service.measure.trials.laboratory import Laboratory
+from service.measure.trials.trial import Case, Trial
 from service.progress import progress_bar
 from storage.catalog.profiles import Profiles
 from storage.durable import make_folder, write_atomically

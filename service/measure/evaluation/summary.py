@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from blender.evaluation import metrics
-from blender.evaluation.trial import Trial
-from service.measure.evaluation.budget import Tally, excess
-from service.measure.evaluation.questions import Question
+from service.measure import metrics
+from service.measure.budget import Tally, excess
+from service.measure.questions.question import Question
+from service.measure.trials.trial import Trial
 
 POOLED = "all sets"
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from service.measure.evaluation.summary import POOLED, Json
-from service.measure.evaluation.tables import markdown_table
+from service.measure.tables import markdown_table
 
 _HEADER = ["method", "ratio", "first token", "speed-up", "KL", "top-1", "containment, of full", "F1, of full"]
 

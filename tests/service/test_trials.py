@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from blender.evaluation import metrics
-from blender.evaluation.greedy import greedy
-from blender.evaluation.reference import References
-from blender.evaluation.trial import Case, run_trials
 from blender.runner import extend
 from blender.settings import BlendSettings, MemorySettings
 from blender.work import finish
+from service.measure import metrics
+from service.measure.trials.greedy import greedy
+from service.measure.trials.reference import References
+from service.measure.trials.trial import Case, run_trials
 from tests.support import tiny
 from tests.support.rig import Rig
 
@@ -46,7 +46,7 @@ def test_one_prefill_serves_all_of_a_contexts_references_and_they_are_stocks(
     model_folder, tmp_path, variant, monkeypatch
 ):
     rig, lengths = Rig(model_folder(variant), tmp_path), []
-    for module in ("blender.evaluation.reference", "blender.runner"):
+    for module in ("service.measure.trials.reference", "blender.runner"):
         monkeypatch.setattr(
             f"{module}.extend", lambda *given, **named: lengths.append(len(given[1])) or extend(*given, **named)
         )

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from service.measure.evaluation.questions import Question
+from service.measure.questions.question import Question
 from service.prompts.messages import Message
 
 _REQUESTS = (

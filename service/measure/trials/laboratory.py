@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from blender.evaluation.reference import References
-from blender.evaluation.trial import Case
 from blender.loading.checkpoint import Checkpoint
 from blender.models.model import Model
 from blender.prompt import Prompt
 from blender.work import finish
-from service.measure.evaluation.questions import Question
-from service.measure.evaluation.settings import Study
-from service.measure.evaluation.trials import Trials
+from service.measure.questions.question import Question
+from service.measure.settings import Study
+from service.measure.trials.reference import References
+from service.measure.trials.results import Trials
+from service.measure.trials.trial import Case
 from service.progress import progress_bar
 from service.prompts.builder import PromptBuilder
 from storage.allocator import freeze_loaded_objects

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from service.measure.evaluation.questions import Question, in_turns
-from service.measure.evaluation.settings import RecordTask
-from service.measure.evaluation.tasks import filler
+from service.measure.questions.question import Question, in_turns
+from service.measure.questions.tasks import filler
+from service.measure.settings import RecordTask
 from storage.document import Document
 
 _RECORDS = 12  # a longer context has longer records, and more of them only when the form has no more clauses

@@ -9,9 +9,6 @@ from functools import partial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blender.engine.runtime import Runtime
-from blender.evaluation.greedy import greedy
-from blender.evaluation.stock import Stock
-from blender.evaluation.trial import keep_prefix, precompute
 from blender.kvcache.pool import KVCacheConfig
 from blender.loading.random_weights import random_checkpoint
 from blender.method.precompute import SEGMENT_TOKENS
@@ -19,6 +16,9 @@ from blender.prompt import Prompt, Span
 from blender.settings import BlendSettings, MemorySettings, ModelSettings
 from blender.startup import build_model
 from blender.work import finish
+from service.measure.benchmark.stock import Stock
+from service.measure.trials.greedy import greedy
+from service.measure.trials.trial import keep_prefix, precompute
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError
 from storage.kv.disk import drop_page_cache

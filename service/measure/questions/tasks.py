@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from service.measure.evaluation.questions import Question, sample_documents
-from service.measure.evaluation.settings import NeedleTask
+from service.measure.questions.question import Question, sample_documents
+from service.measure.settings import NeedleTask
 from storage.document import Document
 
 _COLOURS = ["amber", "crimson", "indigo", "olive", "silver", "violet", "ivory", "scarlet"]

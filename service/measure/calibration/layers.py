@@ -6,12 +6,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from blender.engine.runtime import Runtime
-from blender.evaluation.reference import Reference
 from blender.kvcache.block_table import BlockTable
 from blender.method.probe import DigestProbe
 from blender.method.selectors import Digest, best_tokens
 from blender.prompt import Prompt
 from blender.work import Work
+from service.measure.trials.reference import Reference
 
 
 def layer_merits(runtime: Runtime, prompt: Prompt, reference: Reference) -> Work[Tensor]:

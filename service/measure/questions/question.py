@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from blender.evaluation import metrics
 from blender.prompt import Prompt
 from service.errors import RequestError
+from service.measure import metrics
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.document import Document, Passage

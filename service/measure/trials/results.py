@@ -11,13 +11,13 @@ from importlib import resources
 from pathlib import Path
 
 from blender.engine.runtime import Runtime
-from blender.evaluation import regression
-from blender.evaluation.reference import Reference, References
-from blender.evaluation.trial import Case, Trial, precompute_all, run_trials
 from blender.method.policy import Needed, plan_of
 from blender.settings import BlendSettings
 from blender.startup import describe
 from blender.work import Work, aside
+from service.measure.calibration import regression
+from service.measure.trials.reference import Reference, References
+from service.measure.trials.trial import Case, Trial, precompute_all, run_trials
 from storage.durable import write_atomically
 from storage.kv.disk import drop_page_cache
 

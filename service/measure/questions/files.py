@@ -11,8 +11,8 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from service.ingestion.stores import open_store
-from service.measure.evaluation.questions import Question
-from service.measure.evaluation.settings import StoreSource
+from service.measure.questions.question import Question
+from service.measure.settings import StoreSource
 from service.search.embeddings import load_embeddings
 from service.search.searcher import Search, Searcher
 from storage.document import Document

@@ -12,8 +12,6 @@ from torch import Tensor
 from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
-from blender.evaluation.greedy import Continuation, greedy_batch
-from blender.evaluation.reference import Reference
 from blender.kvcache.block_table import BlockTable
 from blender.method.precompute import in_passes
 from blender.method.prefill import Prefill
@@ -21,6 +19,8 @@ from blender.prompt import Prompt
 from blender.runner import extend, extend_in_chunks
 from blender.settings import BlendSettings
 from blender.work import Work, aside
+from service.measure.trials.greedy import Continuation, greedy_batch
+from service.measure.trials.reference import Reference
 from storage.keys import Scope
 from storage.kv.segment_writer import SegmentWriter
 

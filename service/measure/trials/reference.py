@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from blender.evaluation.greedy import Continuation, greedy_batch
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.method.divergence import Likeliest, divergences, pooled
@@ -21,6 +20,7 @@ from blender.prompt import Prompt
 from blender.runner import extend, extend_in_chunks
 from blender.specs import blocks_for
 from blender.work import Work, aside, finish
+from service.measure.trials.greedy import Continuation, greedy_batch
 from storage.durable import write_atomically
 
 KL_TOKENS = 20

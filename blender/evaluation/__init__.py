@@ -1,1 +1,0 @@
-"""Measures blending against full prefill of the same tokens."""

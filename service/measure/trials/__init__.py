@@ -1,0 +1,1 @@
+"""Compares an answer with full prefill's answer to the same tokens."""
