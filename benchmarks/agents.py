@@ -8,9 +8,10 @@ import json
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,13 @@ def speed(
             for name, url in urls.items():
                 figures = defaultdict(list)
                 with closing(Client(url)) as client:
+                    answers: dict[str, str] = {}
                     for turn in range(1, TURNS + 1):
-                        messages = [
-                            {"role": one.role, "content": one.content} for one in script.messages(own, turn)[:-1]
-                        ]
-                        answer = client.ask({"messages": messages, "max_tokens": 2})
+                        messages = _with_answers(script.messages(own, turn)[:-1], answers)
+                        answer = client.ask(
+                            {"messages": messages, "min_tokens": _ANSWER_TOKENS, "max_tokens": _ANSWER_TOKENS}
+                        )
+                        answers[messages[-1]["content"]] = answer.text
                         length, details = map(
                             answer.last_chunk["usage"].get, ("prompt_tokens", "prompt_tokens_details")
                         )
@@ -76,6 +79,23 @@ def speed(
                         figures["computed"].append(length - details["cached_tokens"])
                 medians = {key: statistics.median(values[2:]) for key, values in figures.items()}
                 print(json.dumps({"shape": own, "server": name, "from_turn_3": medians, **figures}), flush=True)
+
+
+def _with_answers(messages: Sequence[Message], answers: Mapping[str, str]) -> list[dict[str, str]]:
+    """The server's `answers`, by what they followed, take the place of the script's. Else no history would move."""
+    sent = [{"role": one.role, "content": one.content} for one in messages]
+    for before, message in pairwise(sent):
+        message["content"] = answers.get(before["content"], message["content"])
+    return sent
+
+
+def _take_turn(runtime: Runtime, prompt: Prompt, answer: str) -> None:
+    """As if the model had written the answer."""
+    prompt, tokens = replace(prompt, scope=Scope(salt=_AUTO.mode)), runtime.model.tokenizer.encode(answer).ids
+    prefill = finish(runtime.prefiller.prefill(prompt, _AUTO, room=len(tokens)))
+    with prefill.cache as cache:
+        finish(follow(cache, len(prompt.tokens), tokens, None))
+        runtime.prefixes.keep_turn(prompt, _AUTO, tokens, cache, prefill.provenance, answer)
 
 
 def _prefill(runtime: Runtime, prompt: Prompt, settings: BlendSettings) -> Prefill:
@@ -106,7 +126,8 @@ def _replay(runtime: Runtime, script: Script, shape: Shape, most: int) -> Iterat
     runtime.prefixes.forget(Scope().tenant)
     for turn in range(1, TURNS + 1):
         messages = script.messages(shape, turn)
-        _prefill(runtime, builder.chat(messages[:-1], Scope()).prompt, _AUTO).cache.release()
+        for answer in (-3, -1):  # the tool's call, and what the model makes of its result
+            _take_turn(runtime, builder.chat(messages[:answer], Scope()).prompt, messages[answer].content)
         for tool, question in script.questions(shape, turn, most) if turn in ASKED_AT else ():
             asking = [*messages, Message("user", question.content)]
             kl, answers = _compare(runtime, builder.chat(asking, Scope()).prompt)

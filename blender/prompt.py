@@ -63,6 +63,14 @@ class Prompt:
     """Where the last answer of its history begins, with the markup that opens it. 0 if it has none."""
     numbering: Sequence[int] = ()
     """The positions of line numbers."""
+    user: str = ""
+    """Stands for the application's name for its user. History never moves between two."""
+    answers: Sequence[tuple[int, str]] = ()
+    """Where each answer of its history begins, as in `answered`, and its text without white space at the ends."""
+    last_call_ids: Sequence[str] = ()
+    """The ids of the last answer's tool calls."""
+    call_mark: str = ""
+    """Random letters that end the ids of its own answer's tool calls, by which the next turn shows that it has them."""
 
     @property
     def context(self) -> tuple[int, ...]:

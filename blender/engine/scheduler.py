@@ -211,8 +211,9 @@ class Scheduler:
             return
         if sequence.sparse:
             provenance = replace(provenance, exact_until=provenance.approximate_from(len(prompt.tokens)))
-        answer = sequence.answer[: sequence.request.listener.stops.get(sequence.choice)][:-1]
-        self._runtime.prefixes.keep_turn(prompt, settings, answer, sequence.cache, provenance)
+        written = sequence.answer[: sequence.request.listener.stops.get(sequence.choice)]
+        answer, text = written[:-1], self._runtime.model.tokenizer.decode(written)
+        self._runtime.prefixes.keep_turn(prompt, settings, answer, sequence.cache, provenance, text)
         if (length := sequence.blended_prefix) and settings.mode == "auto" and not sequence.number:
             end = None if length >= len(prompt.context) else length - length % BLOCK_TOKENS
             lineage = lineage_of(settings, provenance.moved_from)

@@ -13,7 +13,6 @@ from blender.prompt import Prompt
 _SHORTEST_COPY = 128  # records of one form share shorter runs, and must not get each other's KV
 _SEAM = 16  # a run's first tokens depend most on what stood before them
 _ENDING = 32  # of the prompt, which always goes through the model
-_MOST_MOVES = 32
 _MOST_TURNS = 8
 
 
@@ -40,7 +39,7 @@ def repeats(prompt: Prompt, known: int, parent: Parent) -> Iterator[Repeat]:
     targets = np.arange(max(known, parent.positions.start), min(parent.positions.stop, len(tokens) - 1))
     if len(targets):
         order, free[targets] = np.arange(len(targets)), False
-        due = (order < _SEAM) | (order * _MOST_MOVES // len(targets) == parent.turn.moves % _MOST_MOVES)
+        due = (order < _SEAM) | np.isin(targets, parent.renewal)
         yield Repeat(parent.turn, targets, targets - parent.shift, due, is_copy=False)
     for turn in islice(parent.turn.and_earlier(), _MOST_TURNS):
         yield from _copies(tokens, free, turn, np.arange(len(tokens)), np.arange(len(turn.tokens)))

@@ -190,11 +190,17 @@ class PrefixCache:
         self._tree.shrink(self._most_blocks)
 
     def keep_turn(
-        self, prompt: Prompt, settings: BlendSettings, answer: Sequence[int], cache: BlockTable, provenance: Provenance
+        self,
+        prompt: Prompt,
+        settings: BlendSettings,
+        answer: Sequence[int],
+        cache: BlockTable,
+        provenance: Provenance,
+        text: str = "",
     ) -> None:
-        """`answer` has the tokens that decoding has put in the cache."""
+        """`answer` has the tokens that decoding has put in the cache, and `text` all that the model wrote."""
         self.keep(prompt.scope, (*prompt.tokens, *answer), cache, provenance, settings)
-        parent = self._turns.add(prompt, settings, answer, provenance.moved_from) if self._most_blocks else None
+        parent = self._turns.add(prompt, settings, answer, text, provenance.moved_from) if self._most_blocks else None
         if parent and parent.turn.key == provenance.moved_from:
             self._drop_superseded(parent.turn)
 

@@ -137,7 +137,9 @@ class _Reader:
 
     def __init__(self, tokenizer: Tokenizer, query: Query, choice: int) -> None:
         self._tokenizer, self._ends, self._choice = tokenizer, query.rules.ends, choice
-        before = query.prompts[choice // query.choices].tokens[-4:] if query.parsing.continues else ()
+        prompt = query.prompts[choice // query.choices]
+        self._call_mark = prompt.call_mark
+        before = prompt.tokens[-4:] if query.parsing.continues else ()
         calling = query.parsing.calling
         form = "harmony" if query.parsing.channels else calling.form if calling else "bare"
         tags = () if form == "bare" else TAGS_OF[form]
@@ -172,4 +174,4 @@ class _Reader:
 
     def _delta(self, text: str, *, final: bool = False) -> Delta:
         reasoning, text, calls = self._parser.add(text, final=final)
-        return Delta(self._choice, text, calls, reasoning=reasoning)
+        return Delta(self._choice, text, [call.marked(self._call_mark) for call in calls], reasoning=reasoning)

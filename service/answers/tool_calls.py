@@ -6,9 +6,9 @@ import secrets
 import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from blender.tokenizer.template_habits import CALL_TAGS, GEMMA_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
 from service.answers.call_syntax import read_gemma, read_qwen_xml
@@ -17,6 +17,7 @@ from service.answers.reasoning import unfinished_tag
 MISTRAL_ID_LENGTH = 9
 """Its templates refuse any other id."""
 
+_MARK_LENGTH = 5
 _BARE_STARTS = ('{"name"', '{"type"', '{"parameters"')
 _MISTRAL_NAME = re.compile(r"(?s)\s*([^\[\s]+)(?:{}\w*)?{}\s*".format(*map(re.escape, MISTRAL_TAGS[1:])))
 
@@ -38,6 +39,10 @@ class ToolCall:
     arguments: str
     """JSON."""
     id: str
+
+    def marked(self, mark: str) -> Self:
+        """Its id ends in the mark, and keeps its length."""
+        return replace(self, id=self.id[: len(self.id) - len(mark)] + mark)
 
 
 class Parser(Protocol):
@@ -172,5 +177,13 @@ def as_call(index: int, parsed: Any, *, short_id: bool = False) -> ToolCall | No
         (name + spelled).encode()  # the name must be text, and JSON can spell half a character
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
-    letters = "".join(secrets.choice(string.ascii_letters) for _ in range(MISTRAL_ID_LENGTH))
-    return ToolCall(index, name, spelled, letters if short_id else f"call_{secrets.token_hex(12)}")
+    return ToolCall(index, name, spelled, _letters(MISTRAL_ID_LENGTH) if short_id else f"call_{secrets.token_hex(12)}")
+
+
+def new_call_mark() -> str:
+    """See `Prompt.call_mark`."""
+    return _letters(_MARK_LENGTH)
+
+
+def _letters(count: int) -> str:
+    return "".join(secrets.choice(string.ascii_letters) for _ in range(count))

@@ -110,7 +110,7 @@ class PromptBuilder:
         asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
         built = self._assemble(encoding, layouts, rendered.starts, asking, scope, finding)
         texts = {index: (at, at + len(layouts[index].text.rstrip())) for index, at in rendered.starts.items()}
-        prompt = with_turns(built.prompt, [one.role for one in messages], texts, encoding)
+        prompt = with_turns(built.prompt, messages, texts, encoding)
         prompt = replace(prompt, numbering=tokens_touching(encoding, line_numbers(rendered.text)))
         return self._with_needs(replace(built, prompt=prompt))
 

@@ -6,18 +6,23 @@ from dataclasses import replace
 from blender.prompt import Prompt
 from blender.tokenizer.tokenizer import Encoding
 from service.prompts.alignment import tokens_in
-from service.prompts.messages import Run
+from service.prompts.messages import Message, Run
 
 
-def with_turns(prompt: Prompt, roles: Sequence[str], texts: Mapping[int, Run], encoding: Encoding) -> Prompt:
+def with_turns(prompt: Prompt, messages: Sequence[Message], texts: Mapping[int, Run], encoding: Encoding) -> Prompt:
     """`texts` says where the messages stand that have a text. The question is the last user turn or tool result."""
+    roles = [message.role for message in messages]
     asking = max((index for index, role in enumerate(roles) if role in ("user", "tool")), default=0)
     earlier = [run for index, run in texts.items() if index < asking and roles[index] != "system"]
     if earlier and "assistant" in roles[:asking]:
-        answer = max(index for index in range(asking) if roles[index] == "assistant")
-        before = max((end for index, (_, end) in texts.items() if index < answer), default=earlier[0][0])
-        history, answered = tokens_in(encoding, earlier[0][0], earlier[-1][1]), tokens_in(encoding, 0, before).stop
-        prompt = replace(prompt, history=history, answered=max(1, answered))
+        answers, before = [], earlier[0][0]
+        for index, message in enumerate(messages[:asking]):
+            if message.role == "assistant":
+                answers.append((max(1, tokens_in(encoding, 0, before).stop), message.content.strip()))
+            if index in texts:
+                before = texts[index][1]
+        history = tokens_in(encoding, earlier[0][0], earlier[-1][1])
+        prompt = replace(prompt, history=history, answered=answers[-1][0], answers=tuple(answers))
     asked = [run for index, run in texts.items() if roles[index] == "user"]
     if asked and roles[asking] == "tool" and not prompt.spans:
         prompt = replace(prompt, lead=tokens_in(encoding, *asked[-1]))

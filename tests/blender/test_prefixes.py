@@ -126,13 +126,14 @@ def test_a_follow_up_recomputes_the_stale_tokens_that_its_own_question_attends_t
     assert talk.run(second.prompt, settings).computed == 1
 
 
-def conversation(talk, settings, orders, **options):
+def conversation(talk, settings, orders):
     """The passages stand in the system message."""
     history, turns = [], []
     for question, order in zip(QUESTIONS, orders, strict=False):
         history.append(Message("user", question))
-        turns.append(talk.chat([Message("system", "Be brief.", order), *history], settings, **options))
-        history.append(Message("assistant", f"{DOCUMENTS[len(turns)].text[:110]}, and that is all."))
+        answer = f"{DOCUMENTS[len(turns) + 1].text[:110]}, and that is all."
+        turns.append(talk.scripted([Message("system", "Be brief.", order), *history], settings, answer))
+        history.append(Message("assistant", answer))
     return turns
 
 

@@ -1,12 +1,14 @@
 """Turns of a conversation, one after another through the engine's loop."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from blender.method.report import Report
 from blender.prompt import Prompt
+from blender.runner import extend
+from blender.work import finish
 from service.prompts.layout import Finding
 from service.prompts.messages import Message
 from storage.keys import Scope
@@ -60,6 +62,17 @@ class Talk:
 
     def chat(self, messages, settings, tokens=6):
         return self.run(self.rig.builder.chat(messages, Scope(), self.finding).prompt, settings, tokens)
+
+    def scripted(self, messages, settings, answer, **fields):
+        """A turn in which the model writes this answer. `fields` are the prompt's."""
+        runtime = self.rig.runtime
+        prompt = replace(self.rig.builder.chat(messages, Scope(), self.finding).prompt, **fields)
+        tokens = self.rig.model.tokenizer.encode(answer).ids
+        prefill = finish(runtime.prefiller.prefill(prompt, settings, room=len(tokens)))
+        with prefill.cache as cache:
+            finish(extend(cache, tokens, len(prompt.tokens)))
+            runtime.prefixes.keep_turn(prompt, settings, tokens, cache, prefill.provenance, answer)
+        return Turn(prompt, tokens, prefill.logits[0], prefill.report, sparse=False)
 
     def idle(self, steps):
         for _ in range(steps):

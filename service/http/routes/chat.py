@@ -1,5 +1,6 @@
 """The chat completions route, and the way from a chat request to its prompt and grammar."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastapi import Depends, Request, Response
@@ -7,7 +8,7 @@ from fastapi import Depends, Request, Response
 from service.answers.grammars import GrammarWriter
 from service.answers.parsing import Parsing
 from service.answers.reasoning import Thinking
-from service.answers.tool_calls import MISTRAL_ID_LENGTH
+from service.answers.tool_calls import MISTRAL_ID_LENGTH, new_call_mark
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import Exchange, Prepared, check_document_count
@@ -152,6 +153,13 @@ class Chat:
 
     def _prepare(self) -> Prepared:
         tokenized = self._tokenize(self.exchange.prompts)
+        prompt = replace(
+            tokenized.prompt,
+            user=self._body.end_user,
+            last_call_ids=self._body.last_call_ids,
+            call_mark=new_call_mark(),
+        )
+        tokenized = replace(tokenized, prompt=prompt)
         thinking = self._thinking(tokenized)
         parted, has_channels = thinking if self._parts_reasoning else None, self._tokenizer.call_form == "harmony"
         parsing = Parsing(self._offer.calling, parted, self._body.continue_final_message, has_channels)

@@ -87,6 +87,14 @@ class ChatRequest(QueryRequest):
         return len(self.documents) + sum(len(message.documents) for message in self.messages)
 
     @property
+    def last_call_ids(self) -> list[str]:
+        """Those of the last answer among the messages."""
+        answers = [message for message in self.messages if message.role == "assistant"]
+        if not answers:
+            return []
+        return [call.id for call in answers[-1].tool_calls or () if call.id]
+
+    @property
     def conversation(self) -> str:
         first = next((message.content for message in self.messages if message.role == "user"), "")
         return str((self.model_extra or {}).get("prompt_cache_key") or first)

@@ -1,5 +1,7 @@
 """What the bodies of all queries have in common, and that of the completions route."""
 
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
@@ -186,6 +188,18 @@ class QueryRequest(Body):
         """Leaving `collection` out names none."""
         own = [self.collection] if "collection" in self.model_fields_set else []
         return [*own, *((self.retrieve and self.retrieve.collection) or ())]
+
+    @property
+    def end_user(self) -> str:
+        """A hash of all the names that the application has given its user, or "" without any."""
+        extra = self.model_extra or {}
+        metadata = extra.get("metadata")
+        anthropic_name = metadata.get("user_id") if isinstance(metadata, dict) else None
+        given = (extra.get("user"), extra.get("safety_identifier"), anthropic_name)
+        names = {json.dumps(name) for name in given if name not in (None, "")}
+        if not names:
+            return ""
+        return hashlib.sha256(json.dumps(sorted(names)).encode()).hexdigest()
 
     @property
     def conversation(self) -> str:
