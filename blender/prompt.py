@@ -23,6 +23,8 @@ class Span:
     """Those that have the segment's own tokens. Others have merged with a neighbour, or were escaped or re-spaced."""
     indices: Sequence[int]
     """Where each of the matched tokens is in `segment`. Both ascend."""
+    is_stored: bool = False
+    """Whether the segment is that of a stored document which the caller may read."""
 
     def after(self, known: int) -> Self:
         first = bisect.bisect_left(self.matched, known)
@@ -81,6 +83,10 @@ class Prompt:
     def tail_start(self) -> int:
         """Where the text after the last segment and the history starts."""
         return max(len(self.context), self.history.stop, self.prefix)
+
+    def scope_of(self, span: Span) -> Scope:
+        """The one in which its segment's KV is kept."""
+        return self.scope.shared if span.is_stored else self.scope
 
     def question(self, lead_tokens: int = LEAD_TOKENS) -> list[int]:
         """The positions of the lead's end and of the tail; of a long tail, its two ends."""

@@ -1,5 +1,6 @@
 """What an operator chooses for a server. A field with a `setting` is an option of `kvblend serve`, by its name."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -14,12 +15,29 @@ DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDING_HELP = "The model for search by meaning: a Hugging Face name, a folder, or none."
 
 LogFormat = Literal["auto", "json", "text"]
+Role = Literal["read", "write"]
 Routing = Literal["segments", "random"]
 
 
 def setting(default: T, about: str, **details: Any) -> T:
     """`flag` overrides the option's name, `size` takes sizes such as 2GiB, and `min` and `max` bound a number."""
     return field(default=default, metadata={"about": about, **details})
+
+
+def digest_of(secret: str) -> bytes:
+    return hashlib.sha256(secret.strip().encode()).digest()
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    name: str
+    digest: bytes = field(repr=False)
+    tenant: str = DEFAULT_TENANT
+    role: Role = "write"
+    bounds: str = ""
+    """Its collections and filter, as `spell_bounds` gives them."""
+    is_named: bool = False
+    """Whether it is one of a config file's `keys`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,7 @@ class ServerSettings:
     max_store_size: int | None = None
     cluster: ClusterAddress | None = None
     limits: Limits = field(default_factory=Limits)
+    keys: tuple[ApiKey, ...] = ()
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(8000, "0 picks a free one.", min=0, max=65535)
     api_keys: tuple[str, ...] = setting((), "KEY or TENANT:KEY. Repeatable.", flag="--api-key")
@@ -92,7 +111,8 @@ class ServerSettings:
 
     @property
     def tenants(self) -> int:
-        return len({key.partition(":")[0] if ":" in key else DEFAULT_TENANT for key in self.api_keys})
+        given = {key.partition(":")[0] if ":" in key else DEFAULT_TENANT for key in self.api_keys}
+        return len(given | {key.tenant for key in self.keys})
 
     @property
     def memory(self) -> MemorySettings:

@@ -83,3 +83,10 @@ class Passage:
     page: int | None = field(default=None, compare=False)
     context: str | None = field(default=None, compare=False)
     """For one that was retrieved, what stands before it in a prompt."""
+    is_as_sent: bool = field(default=False, compare=False)
+    """Whether it has a prompt's form of its document's text."""
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is one of a stored document's own segments."""
+        return not self.is_as_sent and (self.collection is not None or self.salt is not None)

@@ -33,6 +33,10 @@ class NameTooLongError(UserError):
     """The catalog cannot index a document under its tenant, collection and id."""
 
 
+class OutOfBoundsError(UserError):
+    """A key that is bound to some documents was used to change others."""
+
+
 class DamagedSegmentError(Exception):
     """A segment file is not what its key promises, or cannot be read. Only `lasting` damage gets it set aside."""
 

@@ -147,7 +147,7 @@ class Planner:
         return make_selector(name, self.profile, self._geometry, prompt)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self._keys.key(prompt.scope, span.segment) for span in prompt.spans]
+        keys = [self._keys.key(prompt.scope_of(span), span.segment) for span in prompt.spans]
         return [
             Lookup(span, key, "miss" if key in damaged or not span.matched else self._store.locate(key))
             for span, key in zip(prompt.spans, keys, strict=True)

@@ -26,7 +26,7 @@ class Fetched:
             return report
         spans = [
             replace(done, source="remote")
-            if done.source in ("disk", "memory") and segment_keys.key(prompt.scope, span.segment) in self.keys
+            if done.source in ("disk", "memory") and segment_keys.key(prompt.scope_of(span), span.segment) in self.keys
             else done
             for span, done in zip(prompt.spans, report.spans, strict=True)
         ]
@@ -36,7 +36,7 @@ class Fetched:
 def segment_tokens(segment_keys: SegmentKeys, prompts: Sequence[Prompt]) -> dict[str, int]:
     """How many of the prompts' tokens each key could stand for."""
     return {
-        segment_keys.key(prompt.scope, span.segment): len(span.matched)
+        segment_keys.key(prompt.scope_of(span), span.segment): len(span.matched)
         for prompt in prompts
         for span in prompt.spans
         if span.matched

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -101,9 +101,10 @@ def given(context: typer.Context, names: Iterable[str], source: str = "COMMANDLI
     return [f"--{name.replace('_', '-')}" for name in found]
 
 
-def refuse(context: typer.Context, names: Iterable[str], reason: str) -> None:
-    """The environment may be a server's own, so only the command line is held to it."""
-    if flags := given(context, names):
+def refuse(context: typer.Context, names: Collection[str], reason: str) -> None:
+    """The environment may be a server's own, so only the command line and a config file are held to it."""
+    flags = given(context, names) + given(context, names, "DEFAULT_MAP")
+    if flags:
         raise UserError(f"{flags[0]} {reason}.")
 
 

@@ -1,11 +1,13 @@
 """`kvblend serve`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from blender.settings import DEFAULT_MODEL, ModelSettings
 from service.cli import options
+from service.cli.config import keys_of, load
 from service.cli.declared import values_for, with_options
 from service.cli.options import option
 from service.runtime import logs
@@ -17,6 +19,10 @@ from storage.errors import UserError
 def serve(
     context: typer.Context,
     *,
+    config: Annotated[
+        Path | None,
+        option("--config", "A YAML file with options by their long names, and `keys`.", callback=load, is_eager=True),
+    ] = None,
     model: options.Model = DEFAULT_MODEL,
     store: options.Store = ServerSettings.store,
     max_store_size: options.MaxStoreSize = None,
@@ -41,6 +47,7 @@ def serve(
         max_store_size,
         options.cluster_address(catalog, object_store),
         Limits(**values_for(Limits, declared)),
+        keys_of(context),
         **values_for(ServerSettings, declared),
     )
     if replicas is None:

@@ -24,6 +24,7 @@ from service.settings import RoutingSettings, ServerSettings
 from storage.allocator import keep_freed_memory
 from storage.cluster.address import ClusterAddress
 from storage.cluster.catalog import SharedCatalog
+from storage.keys import Scope
 
 
 class Replica:
@@ -71,8 +72,8 @@ class Replica:
     async def measure(self) -> tuple[str, list[Metric]]:
         return self._name, await self._worker.measure()
 
-    async def list_audits(self, tenant: str) -> AuditList:
-        return await self._worker.list_audits(tenant)
+    async def list_audits(self, scope: Scope) -> AuditList:
+        return await self._worker.list_audits(scope)
 
     async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
         return await self._worker.recall(tenant, identities)

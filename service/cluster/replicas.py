@@ -104,9 +104,9 @@ class Replicas:
     async def measure(self) -> list[Metric]:
         return merge(dict(await self._broadcast("measure")) or {self._name: await self._worker.measure()})
 
-    async def list_audits(self, tenant: str) -> AuditList:
-        parts = await self._broadcast("list_audits", tenant)
-        return AuditList.merged(parts or [await self._worker.list_audits(tenant)])
+    async def list_audits(self, scope: Scope) -> AuditList:
+        parts = await self._broadcast("list_audits", scope)
+        return AuditList.merged(parts or [await self._worker.list_audits(scope)])
 
     async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
         """Each is with the replica that received its request."""

@@ -4,9 +4,11 @@ import time
 
 from fastapi import Request
 
-from service.http.middleware.access import parse_keys
+from service.http.middleware.access import all_keys
 from service.ingestion.uploads import UploadReader
 from service.runtime.worker import Worker, Workers
+from storage.catalog.view import View
+from storage.keys import Scope
 
 
 class AppState:
@@ -14,7 +16,7 @@ class AppState:
         """This process's own `worker` builds the prompts. In a cluster, any of `workers` may compute them."""
         self.worker, self.workers = worker, workers or worker
         self.settings, self.engine, self.catalog = worker.settings, worker.engine, worker.catalog
-        self.keys = parse_keys(self.settings.api_keys)
+        self.keys = all_keys(self.settings)
         self.reader = UploadReader(self.settings.limits)
         self.started = int(time.time())
 
@@ -22,3 +24,13 @@ class AppState:
 def state_of(request: Request) -> AppState:
     state: AppState = request.app.state.kvblend
     return state
+
+
+def scope_of(request: Request, salt: str = "") -> Scope:
+    """The caller's. All work for it gets this, and so keeps within its key's bounds."""
+    return Scope(request.state.key.tenant, salt, request.state.key.bounds)
+
+
+def view_of(request: Request) -> View:
+    """The catalog, as far as it exists for the caller."""
+    return View(state_of(request).worker.catalog, scope_of(request))

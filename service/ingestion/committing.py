@@ -90,7 +90,9 @@ class Committer:
                 elif files(row).has_room(size + (own := writer.file_bytes({row.key: row}))):
                     found[row], size = writer.prompts.encode(row.text), size + own
             # A prompt of token ids may spell a segment's text in other tokens.
-            return {row: own for row, own in found.items() if writer.segment_keys.key(writer.scope, own) == row.key}
+            return {
+                row: own for row, own in found.items() if writer.segment_keys.key(writer.scope.shared, own) == row.key
+            }
 
         def store(row: SegmentRow, segment: SegmentKV) -> None:
             with suppress(DoesNotFitError):

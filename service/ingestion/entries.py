@@ -13,6 +13,7 @@ from service.ingestion.estimate import Estimate, Stored
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.catalog.jobs import Job
+from storage.catalog.view import View
 from storage.document import Document
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
@@ -50,7 +51,7 @@ class CollectionWriter:
         return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant), heat=heat))
 
     def rows(self, document: Document) -> Iterator[SegmentRow]:
-        body, key, model = document.body, partial(self.segment_keys.key, self.scope), self.segment_keys.model
+        body, key, model = document.body, partial(self.segment_keys.key, self.scope.shared), self.segment_keys.model
         return (
             SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens), model) for s in self.prompts.cut(document)
         )
@@ -82,7 +83,11 @@ class CollectionWriter:
 
     def estimate(self, document: Document) -> Estimate:
         entry = self.cut(document)
-        new = self.never_computed(missing := self.lacking(entry.segments))
+        view, segments = View(self.catalog, self.scope), entry.segments
+        withheld = {key: segments[key] for key in view.withheld(segments)}
+        missing = self.lacking(segments) | withheld
+        new = self.never_computed(missing) | withheld
+        is_visible = not self.scope.bounds or bool(view.existing(self.collection, [str(document.id)]))
         return Estimate(
             id=str(document.id),
             tokens=entry.tokens,
@@ -91,7 +96,7 @@ class CollectionWriter:
             missing_tokens=sum(row.tokens for row in missing.values()),
             missing_bytes=self.file_bytes(missing),
             new_tokens=sum(row.tokens for row in new.values()),
-            unchanged=self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
+            unchanged=is_visible and self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
         )
 
     def stored(self, entry: CutDocument) -> Stored:
@@ -102,7 +107,7 @@ class CollectionWriter:
     def put(self, entries: Sequence[CutDocument]) -> list[int]:
         """Returns what `Catalog.put` does."""
         pairs = [(entry.document, entry.rows) for entry in entries]
-        return self.catalog.put(self.scope.tenant, self.collection, pairs, self.scope.salt)
+        return self.catalog.put(self.scope.tenant, self.collection, pairs, self.scope.salt, self.scope.bounds)
 
     def put_with_job(self, entries: Sequence[CutDocument], *, kv: bool) -> Job:
         pairs = [(entry.document, entry.rows) for entry in entries]

@@ -223,7 +223,8 @@ def _origin(piece: Piece, span: Span, encoding: Encoding, sent: tuple[int, ...] 
 def _built(
     encoding: Encoding, located: Sequence[tuple[Span, Origin]], layouts: list[Layout], lead: range, scope: Scope
 ) -> TokenizedPrompt:
-    spans, origins = tuple(span for span, _ in located), [origin for _, origin in located]
+    spans = tuple(replace(span, is_stored=origin.piece.passage.is_stored) for span, origin in located)
+    origins = [origin for _, origin in located]
     prefix = spans[0].positions.start if spans else len(encoding.ids) - 1
     return TokenizedPrompt(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)
 

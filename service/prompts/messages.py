@@ -83,7 +83,7 @@ class Piece:
 
     def as_sent(self) -> Self:
         """As a passage of its own, which belongs to the same document."""
-        passage = replace(self.passage, text=self.text, opening=None)
+        passage = replace(self.passage, text=self.text, opening=None, is_as_sent=True)
         return replace(self, passage=passage, offset=0, encoding=None, sent=None, unnumbered=None)
 
 

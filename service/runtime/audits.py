@@ -16,6 +16,8 @@ from service.answers.answering import Query
 from service.runtime import logs
 from service.runtime.budgets import ADDED, Budgets, cost_of
 from service.runtime.metrics import Metrics
+from storage.keys import Scope
+from storage.search.bounds import parse_bounds
 
 RECENT = 100
 
@@ -37,7 +39,7 @@ class AuditEntry:
 
 @dataclass(frozen=True)
 class AuditList:
-    """A tenant's, since the server started."""
+    """A tenant's, or a bound key's, since the server started."""
 
     data: list[AuditEntry]
     audits: int
@@ -58,11 +60,23 @@ class AuditList:
 
 
 @dataclass
-class _Tenant:
+class _Results:
     recent: deque[AuditEntry] = field(default_factory=lambda: deque(maxlen=RECENT))
     audits: int = 0
     disagreements: int = 0
     kl: float = 0
+
+    def add(self, entry: AuditEntry) -> None:
+        self.recent.appendleft(entry)
+        self.audits += 1
+        self.disagreements += entry.disagrees
+        self.kl += entry.kl
+
+
+@dataclass
+class _Tenant:
+    results: defaultdict[str, _Results] = field(default_factory=lambda: defaultdict(_Results))
+    """By the bounds of the keys that may see them. Keys without bounds see all."""
     budgets: Budgets = field(default_factory=Budgets)
 
 
@@ -75,14 +89,15 @@ class Audits:
 
     def apply(self, query: Query) -> tuple[Query, AuditOrder | None]:
         """A request's own ratio is honoured, and so its audits steer nothing."""
-        tenant, settings = self._tenants[query.prompts[0].scope.tenant], query.blend
+        scope, settings = query.prompts[0].scope, query.blend
+        tenant = self._tenants[scope.tenant]
         level = tenant.budgets.level(query.collection) if settings.leaves_ratio_open else None
         if level:
             query = replace(query, blend=replace(settings, added=ADDED[level]))
             self._metrics.count_raised()
         if random.random() >= self._share:
             return query, None
-        loop, record = asyncio.get_running_loop(), partial(self._record, tenant, query.collection, level)
+        loop, record = asyncio.get_running_loop(), partial(self._record, scope, query.collection, level)
         request_id = logs.request_id.get()
 
         def report(audit: Audit) -> None:
@@ -92,16 +107,14 @@ class Audits:
         milder = replace(settings, mode="blend", prefix_cache=False, added=ADDED[level - 1]) if level else None
         return query, AuditOrder(report, milder)
 
-    def _record(
-        self, tenant: _Tenant, collection: str, level: int | None, request_id: str | None, audit: Audit
-    ) -> None:
+    def _record(self, scope: Scope, collection: str, level: int | None, request_id: str | None, audit: Audit) -> None:
+        tenant = self._tenants[scope.tenant]
         if served := audit.served:
             sizes = (audit.prompt_tokens, audit.answer_tokens, audit.alike)
             figures = (served.kl, served.disagrees, ADDED[level or 0])
-            tenant.recent.appendleft(AuditEntry(int(time.time()), request_id, collection, *sizes, *figures))
-            tenant.audits += 1
-            tenant.disagreements += served.disagrees
-            tenant.kl += served.kl
+            entry = AuditEntry(int(time.time()), request_id, collection, *sizes, *figures)
+            for bounds in {"", scope.bounds}:
+                tenant.results[bounds].add(entry)
             self._metrics.count_audit(served)
         if level is not None and (served or audit.milder):
             cost = partial(cost_of, kl_budget=self._kl_budget(), alike=audit.alike)
@@ -115,9 +128,14 @@ class Audits:
                     ADDED[before],
                 )
 
-    def of(self, name: str) -> AuditList:
-        tenant = self._tenants[name]
-        budgets, mean_kl = tenant.budgets, tenant.kl / tenant.audits if tenant.audits else None
-        collections = {collection: ADDED[budgets.level(collection)] for collection in list(budgets.collections)}
-        totals = (tenant.audits, tenant.disagreements, mean_kl)
-        return AuditList(list(tenant.recent), *totals, ADDED[budgets.own.level], collections)
+    def of(self, scope: Scope) -> AuditList:
+        tenant = self._tenants[scope.tenant]
+        budgets, results = tenant.budgets, tenant.results[scope.bounds]
+        names = list(budgets.collections)
+        if scope.bounds:  # its requests may name any collection, also one that it must not know of
+            asked = {entry.collection for entry in results.recent}
+            names = [name for name in names if name in asked and parse_bounds(scope.bounds).covers(name)]
+        collections = {name: ADDED[budgets.level(name)] for name in names}
+        mean_kl = results.kl / results.audits if results.audits else None
+        totals = (results.audits, results.disagreements, mean_kl)
+        return AuditList(list(results.recent), *totals, ADDED[budgets.own.level], collections)

@@ -69,7 +69,7 @@ class Workers(Protocol):
 
     async def measure(self) -> list[Metric]: ...
 
-    async def list_audits(self, tenant: str) -> AuditList: ...
+    async def list_audits(self, scope: Scope) -> AuditList: ...
 
     async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
         """Those of the tenant's responses and items that are still kept."""
@@ -214,8 +214,8 @@ class Worker:
         ending = self._count(query, ending, fetched)
         if query.blend.mode != "full":
             for one, report in zip(tokenized, ending.reports, strict=True):
-                spans = zip(one.origins, one.prompt.spans, strict=True)
-                self.demand.notice(one.prompt.scope, ((at.piece.passage.text, span.segment) for at, span in spans))
+                for origin, span in zip(one.origins, one.prompt.spans, strict=True):
+                    self.demand.notice(one.prompt.scope_of(span), [(origin.piece.passage.text, span.segment)])
                 self._learner.notice(one, report, deletions)
         yield ending
 
@@ -250,8 +250,8 @@ class Worker:
     async def measure(self) -> list[Metric]:
         return await asyncio.to_thread(self.metrics.families)
 
-    async def list_audits(self, tenant: str) -> AuditList:
-        return self._audits.of(tenant)
+    async def list_audits(self, scope: Scope) -> AuditList:
+        return self._audits.of(scope)
 
     async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
         return self.responses.recall(tenant, identities)

@@ -13,6 +13,7 @@ from service.search.embeddings import TURNED_OFF, Embeddings, NoEmbeddings
 from service.search.follow_ups import search_texts
 from storage.catalog.catalog import Catalog
 from storage.keys import place_of
+from storage.search.bounds import UNBOUNDED, Bounds
 from storage.search.filters import Filter
 from storage.search.retrieval import Extent, Found, Wording, search
 from storage.search.vectors import as_searched
@@ -34,6 +35,7 @@ class Search:
     filter: Filter | None = None
     excluded: Sequence[str] = ()
     rerank: bool = False
+    bounds: Bounds = UNBOUNDED
 
 
 def no_reranker(param: str) -> RequestError:
@@ -74,10 +76,12 @@ class Searcher:
             is_foreign = asked.mode == "hybrid" and not embeddings.reads(" ".join(text for text, _ in texts))
             pairs = zip(wordings, queries, strict=True)
             wordings = [replace(one, vector=own.mean(0), is_foreign=is_foreign) for one, own in pairs]
-            if is_behind := embeddings.vectors.is_behind([place_of(asked.tenant, name) for name in asked.collections]):
+            shelves = [place_of(asked.tenant, name) for name in filter(asked.bounds.covers, asked.collections)]
+            is_behind = embeddings.vectors.is_behind(shelves)
+            if is_behind:
                 warnings.append("Some passages are still to be embedded, and can be found only by keyword until then.")
         vectors = embeddings.vectors if isinstance(embeddings, Embeddings) else None
-        extent = Extent(asked.tenant, asked.collections, asked.filter, asked.excluded)
+        extent = Extent(asked.tenant, asked.collections, asked.filter, asked.excluded, asked.bounds)
         count = max(asked.top_k, _RERANKED) if asked.rerank else asked.top_k
         found, is_related = search(self.catalog.database, vectors, extent, wordings, count)
         if not (asked.rerank and self.reranker and found):

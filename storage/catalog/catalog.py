@@ -11,13 +11,14 @@ import sqlalchemy as sa
 from storage.catalog import documents as rows_of
 from storage.catalog.deletions import Deletions, count_deletion
 from storage.catalog.documents import Change, SegmentRow
-from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs
+from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, jobs_within
 from storage.catalog.learned import Learned, forget, forget_copies
 from storage.catalog.listing import Listing, page_of
 from storage.catalog.profiles import Profiles
 from storage.catalog.reindexing import reindex
 from storage.catalog.texts import size_of_text
 from storage.db.database import Database
+from storage.db.numbers import among
 from storage.db.schema import documents, files, jobs, learned, segments
 from storage.db.settings import StoreSettings, change_settings
 from storage.db.sqlite import SqliteDatabase
@@ -29,6 +30,8 @@ from storage.kv.heat import heats_of
 from storage.kv.references import in_parts
 from storage.kv.remote_tier import RemoteTier
 from storage.search import indexing
+from storage.search.bounds import UNBOUNDED, Bounds, parse_bounds
+from storage.search.filters import Filter, matching
 from storage.search.indexing import Indexed, PassageRow
 from storage.search.passages import PassageIndex
 
@@ -109,11 +112,20 @@ class Catalog:
             )
 
     def page(
-        self, tenant: str, collection: str, start: str, limit: int, model: int | None = None
+        self,
+        tenant: str,
+        collection: str,
+        start: str,
+        limit: int,
+        model: int | None = None,
+        wanted: Filter | None = None,
     ) -> tuple[list[Listing], bool]:
         """With a `model`, only its KV counts."""
-        with self.database.transaction() as connection:
-            return page_of(connection, (tenant, collection), start, limit, self._with_kv(model))
+        with self.database.snapshot() as connection:
+            only = []
+            if wanted is not None:
+                only.append(among(connection, documents.c.number, matching(connection, wanted, tenant, [collection])))
+            return page_of(connection, (tenant, collection), start, limit, self._with_kv(model), *only)
 
     def _with_kv(self, model: int | None) -> sa.ColumnElement[bool]:
         """Which segments have it now. An object store evicts nothing."""
@@ -144,9 +156,11 @@ class Catalog:
         with self.database.transaction() as connection:
             return list(connection.scalars(sa.select(documents.c.tenant).distinct().order_by(documents.c.tenant)))
 
-    def put(self, tenant: str, collection: str, entries: Sequence[Entry], salt: str = "") -> list[int]:
+    def put(
+        self, tenant: str, collection: str, entries: Sequence[Entry], salt: str = "", bounds: str = ""
+    ) -> list[int]:
         """Adds or replaces all of the documents or none. Returns numbers among which are those of new passages."""
-        with self._putting(Scope(tenant, salt), collection, entries) as (_, change):
+        with self._putting(Scope(tenant, salt, bounds), collection, entries) as (_, change):
             pass
         return change.hidden
 
@@ -164,6 +178,8 @@ class Catalog:
             indexed = self._index(scope.tenant, collection, entries, change)
             self._make_room(_BYTES_A_CHARACTER * sum(len(one.text) + len(str(one.metadata)) for one, _ in entries))
             with self.database.writing() as connection:
+                new = (document for document, _ in entries)
+                parse_bounds(scope.bounds).check_writes(connection, scope.tenant, collection, new)
                 for (document, rows), own in zip(entries, indexed, strict=True):
                     number = rows_of.put_text(connection, scope, collection, document, change)
                     rows_of.put_segments(connection, number, rows, *own, (scope.tenant, collection), change)
@@ -227,12 +243,14 @@ class Catalog:
         with self.database.writing() as connection:
             cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.id == name)
 
-    def delete_others(self, tenant: str, collection: str, sources: Collection[str], kept: Collection[str]) -> int:
+    def delete_others(
+        self, tenant: str, collection: str, sources: Collection[str], kept: Collection[str], bounds: Bounds = UNBOUNDED
+    ) -> int:
         """Of the documents that were read from these files, those whose ids are not to be `kept`."""
         own = sa.select(*documents.c["number", "id"]).filter_by(tenant=tenant, collection=collection)
         with self.database.transaction() as connection:
             rows = connection.execute(own.where(documents.c.source.in_(sources))).all()
-        return self._delete_many(tenant, collection, [row.number for row in rows if row.id not in kept])
+        return self._delete_many(tenant, collection, [row.number for row in rows if row.id not in kept], bounds)
 
     def delete_learned(self, tenant: str) -> int:
         """Returns how many segments there were."""
@@ -241,33 +259,33 @@ class Catalog:
             change.drops_text = True
             return forget(connection, learned.c.owner == place_of(tenant))
 
-    def delete(self, tenant: str, collection: str, name: str) -> bool:
+    def delete(self, tenant: str, collection: str, name: str, bounds: Bounds = UNBOUNDED) -> bool:
         """Whether there was such a document."""
-        return bool(self._delete(tenant, documents.c.collection == collection, documents.c.id == name))
+        return bool(self._delete(tenant, bounds, documents.c.collection == collection, documents.c.id == name))
 
-    def delete_collection(self, tenant: str, collection: str) -> int:
+    def delete_collection(self, tenant: str, collection: str, bounds: Bounds = UNBOUNDED) -> int:
         """A few documents at a time, each whole. Returns how many there were."""
         own = (documents.c.tenant == tenant, documents.c.collection == collection)
         with self.database.writing() as connection:
-            cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.collection == collection)
+            cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.collection == collection, jobs_within(bounds))
             numbers = connection.scalars(sa.select(documents.c.number).where(*own)).all()
-        return self._delete_many(tenant, collection, numbers)
+        return self._delete_many(tenant, collection, numbers, bounds)
 
-    def _delete_many(self, tenant: str, collection: str, numbers: Sequence[int]) -> int:
+    def _delete_many(self, tenant: str, collection: str, numbers: Sequence[int], bounds: Bounds) -> int:
         """On a full disk it takes one at a time, which needs the least room in the log."""
         deleted, own = 0, documents.c.collection == collection
         for some in self.database.in_turns(in_parts(numbers, _DELETED_AT_ONCE)):
             try:
-                deleted += self._delete(tenant, own, documents.c.number.in_(some))
+                deleted += self._delete(tenant, bounds, own, documents.c.number.in_(some))
             except StoreFullError:
                 self.database.scrub()
-                deleted += sum(self._delete(tenant, own, documents.c.number == number) for number in some)
+                deleted += sum(self._delete(tenant, bounds, own, documents.c.number == number) for number in some)
         return deleted
 
-    def _delete(self, tenant: str, *conditions: sa.ColumnElement[bool]) -> int:
+    def _delete(self, tenant: str, bounds: Bounds, *conditions: sa.ColumnElement[bool]) -> int:
         with self._changing() as change, self.database.writing() as connection:
-            own = sa.select(documents.c.number).filter_by(tenant=tenant).where(*conditions)
-            for number in (numbers := connection.scalars(own).all()):
+            numbers = bounds.numbers(connection, documents.c.tenant == tenant, *conditions)
+            for number in numbers:
                 rows_of.delete(connection, number, tenant, change)
         return len(numbers)
 

@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from storage.db.database import Database
 from storage.db.numbers import among, inserted
 from storage.db.schema import job_documents, jobs
-from storage.keys import Scope
+from storage.keys import Scope, place_of
+from storage.search.bounds import UNBOUNDED, Bounds
 
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 
@@ -61,15 +62,16 @@ class Jobs:
         self._database, self._last_tenant = database, ""
 
     def page(
-        self, tenant: str, limit: int, *, only: str | None = None, after: str | None = None
+        self, tenant: str, limit: int, *, only: str | None = None, after: str | None = None, bounds: Bounds = UNBOUNDED
     ) -> tuple[list[Job], bool]:
         """Newest first, and whether more follow. Many errors make for a shorter page."""
-        query = sa.select(jobs).filter_by(tenant=tenant).order_by(jobs.c.number.desc()).limit(limit + 1)
+        own = (jobs.c.tenant == tenant, jobs_within(bounds))
+        query = sa.select(jobs).where(*own).order_by(jobs.c.number.desc()).limit(limit + 1)
         if only is not None:
             query = query.filter_by(id=only)
         with self._database.transaction() as connection:
             if after is not None:
-                last = connection.scalar(sa.select(jobs.c.number).filter_by(tenant=tenant, id=after))
+                last = connection.scalar(sa.select(jobs.c.number).where(*own, jobs.c.id == after))
                 query = query.where(jobs.c.number < (last or 0))
             rows, found, errors = connection.execute(query).all(), list[Job](), 0
             while len(found) < min(limit, len(rows)) and errors < _ERRORS_A_PAGE:
@@ -147,6 +149,13 @@ class Jobs:
                 connection.execute(job.where(_UNFINISHED).values(status=status, finished=int(time.time())))
 
 
+def jobs_within(bounds: Bounds) -> sa.ColumnElement[bool]:
+    """Under a filter only those that were sent under the same bounds, as any other may count documents outside."""
+    if bounds.filter is not None:
+        return jobs.c.bounds == place_of(bounds.spelling)
+    return sa.true() if bounds.collections is None else jobs.c.collection.in_(bounds.collections)
+
+
 def cancel_jobs(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> None:
     own = sa.select(jobs.c.number).where(_UNFINISHED, *conditions)
     connection.execute(job_documents.delete().filter_by(error=None).where(job_documents.c.job.in_(own)))
@@ -164,6 +173,7 @@ def _remove(connection: sa.Connection, select: sa.Select[Any]) -> None:
 def add_job(connection: sa.Connection, scope: Scope, collection: str, ids: Sequence[str], *, done: bool = False) -> Job:
     fields = {"tenant": scope.tenant, "salt": scope.salt, "collection": collection, "total": len(ids), "completed": 0}
     fields |= {"id": f"job-{uuid.uuid4().hex}", "status": "queued", "created": int(time.time())}
+    fields |= {"bounds": place_of(scope.bounds)} if scope.bounds else {}
     fields |= {"status": "completed", "completed": len(ids), "finished": fields["created"]} if done else {}
     row = connection.execute(sa.select(jobs).filter_by(number=inserted(connection, jobs, fields))).one()
     finished = sa.select(jobs.c.number).filter_by(tenant=scope.tenant).where(~_UNFINISHED)

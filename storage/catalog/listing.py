@@ -24,13 +24,18 @@ class Listing:
 
 
 def page_of(
-    connection: sa.Connection, place: tuple[str, str], start: str, limit: int, with_kv: sa.ColumnElement[bool]
+    connection: sa.Connection,
+    place: tuple[str, str],
+    start: str,
+    limit: int,
+    with_kv: sa.ColumnElement[bool],
+    *only: sa.ColumnElement[bool],
 ) -> tuple[list[Listing], bool]:
     """In the order of their ids, from `start` on, and whether more follow. Long metadata makes for a shorter page.
 
     `place` is the tenant and the collection, and `with_kv` says which segments have their KV.
     """
-    own = (documents.c.tenant == place[0], documents.c.collection == place[1], documents.c.id >= start)
+    own = (documents.c.tenant == place[0], documents.c.collection == place[1], documents.c.id >= start, *only)
     fields = (documents.c.title, documents.c.source, sa.cast(documents.c.metadata, sa.Text))
     weights = sa.select(*map(sa.func.length, fields)).where(*own).order_by(documents.c.id).limit(limit + 1)
     sums = list(accumulate(sum(filter(None, row)) for row in connection.execute(weights)))

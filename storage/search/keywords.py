@@ -1,4 +1,4 @@
-"""BM25, with the statistics of the searched collections alone."""
+"""BM25, with the statistics of the searched collections alone, as far as the caller may read them."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from itertools import takewhile
 import numpy as np
 import sqlalchemy as sa
 
-from storage.db.numbers import among, columns_of
+from storage.db.numbers import among, columns_of, numbers_of
 from storage.db.schema import postings
 from storage.search.candidates import Candidates, best
-from storage.search.counts import counted
+from storage.search.counts import counted, counted_again
 from storage.search.languages import COMMON, language_of
 from storage.search.terms import identifiers_in, names_in, query_terms, stem, term_key, words_of
 
@@ -35,6 +35,21 @@ class Matches:
     """Whether any passage has a word that is not one of its language's commonest."""
 
 
+def _count_visible(connection: sa.Connection, candidates: Candidates, keys: Sequence[int], listed: int) -> int:
+    """Of a term's `listed` postings. Were the others to count, a score would tell whether they have a word."""
+    visible = candidates.visible
+    if visible is None or not listed:
+        return listed
+
+    def count() -> int:
+        conditions: list[sa.ColumnElement[bool]] = [postings.c.term.in_(keys)]
+        if 4 * len(visible) < listed:
+            conditions.append(among(connection, postings.c.passage, visible))
+        return int(np.isin(numbers_of(connection, postings.c.passage, *conditions), visible).sum())
+
+    return counted_again(connection, (candidates.bounds, *keys), listed, count)
+
+
 def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, count: int) -> Matches:
     """The rarest terms' postings are read whole. In a large collection, common ones only reorder the best of those."""
     keys = {
@@ -42,23 +57,24 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
         for term, forms in query_terms(text).items()
     }
     counting = sa.select(sa.func.count()).select_from(postings)
-    having = {
+    listed = {
         t: counted(connection, tuple(own), counting.where(postings.c.term.in_(own)))[0] for t, own in keys.items()
     }
-    rarity = {term: math.log((max(candidates.count, own) + 1) / (own + 0.5)) for term, own in having.items()}
+    having = {term: _count_visible(connection, candidates, keys[term], own) for term, own in listed.items()}
+    rarity = {term: math.log((max(candidates.count_visible, own) + 1) / (own + 0.5)) for term, own in having.items()}
     identifiers = set(filter(having.get, identifiers_in(text)))
     rarity |= {term: _IDENTIFIER_WEIGHT * rarity[term] for term in identifiers}
     scores: np.ndarray = np.zeros(0)
     numbers, read, narrowed, holding = np.zeros(0, np.int64), 0, False, dict[str, np.ndarray]()
     for term in sorted(filter(having.get, having), key=lambda term: (having[term], term))[:_TERMS_SCORED]:
-        read += having[term]
+        read += listed[term]
         if not narrowed and read > _POSTINGS_READ and len(numbers) >= count:
             kept, narrowed = np.argsort(-scores, kind="stable")[: _RESCORED * count], True
             numbers, scores = numbers[kept], scores[kept]
         conditions: list[sa.ColumnElement[bool]] = [postings.c.term.in_(keys[term])]
         if narrowed:
             conditions.append(among(connection, postings.c.passage, numbers))
-        elif candidates.allowed is not None and 4 * len(candidates.allowed) < having[term]:
+        elif candidates.allowed is not None and 4 * len(candidates.allowed) < listed[term]:
             conditions.append(among(connection, postings.c.passage, candidates.allowed))
         columns = (postings.c.passage, postings.c.occurrences, postings.c.length)
         found, occurrences, lengths = columns_of(connection, columns, *conditions)
@@ -69,7 +85,7 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
     if not len(scores):
         return Matches()
     ranking, common = best(numbers, scores, count), set(map(stem, COMMON[language_of(words_of(text))]))
-    rare = {term for term in holding if having[term] <= max(_NAMED, _NAMED_SHARE * candidates.count)}
+    rare = {term for term in holding if having[term] <= max(_NAMED, _NAMED_SHARE * candidates.count_visible)}
     identified, named = (
         {n for term in own & rare for n in holding[term].tolist()} for own in (identifiers, names_in(text))
     )

@@ -18,8 +18,11 @@ from storage.db.numbers import among
 from storage.db.schema import documents, passages
 from storage.document import Passage
 from storage.search.anchors import GRAM, SURE_RUN
+from storage.search.bounds import UNBOUNDED, Bounds
 
 _APART, _SHORT = 10, 96  # characters, folded and not
+_PER_ANCHOR = 4
+_PER_ANCHOR_BOUND = 64  # most of them may lie outside the bounds
 
 HIDDEN = sa.and_(passages.c.document.is_(None), passages.c.shelf.is_not(None))
 
@@ -28,13 +31,13 @@ _ANCHORED = {
     "sqlite": sa.text("""
         SELECT found.hash, found.passage, found.position FROM json_each(:hashes) AS wanted CROSS JOIN anchors AS found
         WHERE found.space = :space AND found.hash = wanted.value AND found.passage IN (
-            SELECT passage FROM anchors WHERE space = :space AND hash = wanted.value ORDER BY passage DESC LIMIT 4
+            SELECT passage FROM anchors WHERE space = :space AND hash = wanted.value ORDER BY passage DESC LIMIT :most
         )
     """),
     "postgresql": sa.text("""
         SELECT found.* FROM json_array_elements_text(CAST(:hashes AS json)) AS wanted, LATERAL (
             SELECT hash, passage, position FROM anchors
-            WHERE space = :space AND hash = CAST(wanted.value AS bigint) ORDER BY passage DESC LIMIT 4
+            WHERE space = :space AND hash = CAST(wanted.value AS bigint) ORDER BY passage DESC LIMIT :most
         ) AS found
     """),
 }
@@ -45,23 +48,24 @@ class PassageIndex:
         self._database = database
 
     def anchored(
-        self, spaces: Iterable[int], hashes: Collection[int], telling: Container[int] = ()
+        self, spaces: Iterable[int], hashes: Collection[int], telling: Container[int] = (), bounds: Bounds = UNBOUNDED
     ) -> list[tuple[int, Passage, int]]:
         """What a text with these anchors is likely to hold: a hash, a passage and the anchor's position in it.
 
         A `telling` anchor stands for so many tokens that one is enough.
         """
-        wanted = json.dumps(sorted(hashes))
+        wanted = {"hashes": json.dumps(sorted(hashes)), "most": _PER_ANCHOR_BOUND if bounds else _PER_ANCHOR}
         with self._database.transaction() as connection:
             rows = [
                 row
                 for space in spaces
-                for row in connection.execute(
-                    _ANCHORED[connection.dialect.name], {"space": space, "hashes": wanted}
-                ).all()
+                for row in connection.execute(_ANCHORED[connection.dialect.name], {"space": space, **wanted}).all()
             ]
             apart, early = _likely(rows)
             apart |= {number for anchor, number, _ in rows if anchor in telling}
+            if bounds:
+                outside = _outside(connection, bounds, apart | early)
+                apart, early = apart - outside, early - outside
             found = _read(connection, apart) | _read(connection, early, sa.func.length(passages.c.text) <= _SHORT)
         return [(anchor, found[number], position) for anchor, number, position in rows if number in found]
 
@@ -77,6 +81,15 @@ def _likely(rows: Iterable[Sequence[int]]) -> tuple[set[int], set[int]]:
         positions[number].append(position)
     apart = {number for number, at in positions.items() if max(at) - min(at) >= _APART}
     return apart, {number for number, at in positions.items() if min(at) <= SURE_RUN - GRAM} - apart
+
+
+def _outside(connection: sa.Connection, bounds: Bounds, numbers: Collection[int]) -> set[int]:
+    """Those of the passages that lie on a shelf, and whose document is not within the bounds."""
+    shelved = (among(connection, passages.c.number, numbers), passages.c.shelf.is_not(None))
+    owners = connection.execute(sa.select(passages.c.number, passages.c.document).where(*shelved)).all()
+    named = among(connection, documents.c.number, {document or 0 for _, document in owners})
+    within = set(bounds.numbers(connection, named))
+    return {number for number, document in owners if document not in within}
 
 
 def _read(connection: sa.Connection, numbers: Collection[int], *only: sa.ColumnElement[bool]) -> dict[int, Passage]:

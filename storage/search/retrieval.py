@@ -12,6 +12,7 @@ from storage.db.database import Database
 from storage.db.numbers import among
 from storage.db.schema import documents, passages
 from storage.document import Document, Passage
+from storage.search.bounds import UNBOUNDED, Bounds
 from storage.search.candidates import Candidates
 from storage.search.filters import Filter
 from storage.search.keywords import Matches, by_keywords
@@ -71,6 +72,7 @@ class Extent:
     filter: Filter | None = None
     excluded: Sequence[str] = ()
     """Documents' ids."""
+    bounds: Bounds = UNBOUNDED
 
 
 def search(
@@ -79,8 +81,12 @@ def search(
     """Best first, by reciprocal rank fusion; and whether any passage seems to be about the query."""
     depth, rankings, is_related = max(count, _DEPTH), list[tuple[float, Sequence[int]]](), False
     with database.snapshot() as connection:
-        candidates = Candidates.of(connection, extent.tenant, extent.collections, extent.filter, extent.excluded)
-        near = np.interp(np.log1p(candidates.count), np.log([*_RELATED_COSINES]), [*_RELATED_COSINES.values()]).item()
+        candidates = Candidates.of(
+            connection, extent.tenant, extent.collections, extent.filter, extent.excluded, extent.bounds
+        )
+        near = np.interp(
+            np.log1p(candidates.count_visible), np.log([*_RELATED_COSINES]), [*_RELATED_COSINES.values()]
+        ).item()
         for one in wordings:
             matches = Matches() if one.text is None else by_keywords(connection, candidates, one.text, depth)
             if one.vector is None or vectors is None:

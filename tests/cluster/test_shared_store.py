@@ -24,6 +24,7 @@ from storage.errors import NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
+from tests.service.test_access import check_catalog
 from tests.service.test_tuning import few_questions, state, stranger  # noqa: F401
 from tests.storage.test_search import check_cells, check_one_snapshot, check_vectors
 from tests.support.clusters import flags, objects
@@ -233,6 +234,11 @@ def test_vector_search_works_with_and_without_pgvector(address, monkeypatch, ind
 def test_a_filter_compares_ids_and_a_tables_numbers(address):
     with closing(SharedCatalog(address, None)) as catalog:
         check_cells(catalog)
+
+
+def test_the_shared_catalog_keeps_to_a_keys_bounds(address):
+    with closing(SharedCatalog(address, None)) as catalog:
+        check_catalog(catalog)
 
 
 def test_objects_are_deleted_in_one_call_outside_the_lock_and_a_refusal_stops_no_read(backends, address):

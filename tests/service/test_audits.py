@@ -28,7 +28,16 @@ def test_audits_raise_one_collections_ratio_to_exact_prefill_and_bring_it_back(l
 
     strict = half_profile(llama, Checkpoint.load(llama).origin, 4).model_copy(update={"kl_budget": 1e-6})
     (tmp_path / "strict.json").write_bytes(strict.to_bytes())
-    options = ["--audit-share", "1", "--profile", str(tmp_path / "strict.json")]
+    bound = [{"name": "bound", "key": "bound-key", "tenant": "red", "collections": ["own"]}]
+    (tmp_path / "config.yaml").write_text(json.dumps({"keys": bound}))
+    options = [
+        "--config",
+        str(tmp_path / "config.yaml"),
+        "--audit-share",
+        "1",
+        "--profile",
+        str(tmp_path / "strict.json"),
+    ]
     with serving(llama, tmp_path / "store", *options, "--api-key", "red:one", "--api-key", "blue:two") as client:
         for key, collection in [("two", "ferries"), ("one", "other"), ("one", "ferries")]:
             client.headers["Authorization"] = f"Bearer {key}"
@@ -53,6 +62,12 @@ def test_audits_raise_one_collections_ratio_to_exact_prefill_and_bring_it_back(l
         client.headers["Authorization"] = "Bearer one"
         monkeypatch.setattr("service.runtime.audits.cost_of", lambda *_, **__: 0)
         until(lambda: ratio() == 0.5)
+
+        client.headers["Authorization"] = "Bearer bound-key"
+        store(client, DOCUMENTS, collection="own").raise_for_status()
+        assert [audits(client)[field] for field in ("data", "audits", "collections")] == [[], 0, {}]
+        until(lambda: ratio("own") and audits(client)["audits"])
+        assert {one["collection"] for one in audits(client)["data"]} == {"own"}
 
 
 def test_no_answer_is_audited_at_share_zero(llama, tmp_path, monkeypatch):

@@ -1,41 +1,74 @@
-"""Who may call the server, and as which tenant."""
+"""Who may call the server, as which tenant, and whether to write."""
 
-import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from fastapi import Request
 
 from service.errors import RequestError
-from service.settings import DEFAULT_TENANT, ServerSettings
+from service.settings import DEFAULT_TENANT, ApiKey, ServerSettings, digest_of
 from storage.errors import UserError
 
+_ANYONE = ApiKey("", b"")
+# A read-only key may use these, and GET. So a new route counts as a write until it is listed.
+_READING = {
+    ("POST", "/v1/chat/completions"),
+    ("POST", "/v1/completions"),
+    ("POST", "/v1/responses"),
+    ("DELETE", "/v1/responses/{id}"),  # it reaches only its own
+    ("POST", "/v1/messages"),
+    ("POST", "/v1/messages/count_tokens"),
+    ("POST", "/v1/search"),
+    ("POST", "/v1/estimates"),
+    ("POST", "/v1/embeddings"),
+    ("POST", "/v1/rerank"),
+    ("POST", "/v2/rerank"),
+    ("POST", "/tokenize"),
+    ("POST", "/detokenize"),
+}
 
-def parse_keys(entries: Sequence[str]) -> dict[bytes, str]:
-    """Each entry is KEY or TENANT:KEY."""
-    keys: dict[bytes, str] = {}
-    for entry in entries:
-        tenant, key = entry.split(":", 1) if ":" in entry else (DEFAULT_TENANT, entry)
-        if not tenant or not key.strip() or not key.isascii():
+
+def all_keys(settings: ServerSettings) -> list[ApiKey]:
+    """The named ones, and those of --api-key, each of which is KEY or TENANT:KEY."""
+    keys = {key.digest: key for key in settings.keys}
+    for number, entry in enumerate(settings.api_keys, 1):
+        tenant, secret = entry.split(":", 1) if ":" in entry else (DEFAULT_TENANT, entry)
+        if not tenant or not secret.strip() or not secret.isascii():
             raise UserError("--api-key takes KEY or TENANT:KEY, with neither part empty and the key in ASCII.")
-        if keys.setdefault(_digest(key), tenant) != tenant:
+        digest = digest_of(secret)
+        key = keys.setdefault(digest, ApiKey(f"api-key-{number}", digest, tenant))
+        if key.is_named and (key.tenant, key.role, key.bounds) != (tenant, "write", ""):
+            raise UserError(f"--api-key or KVBLEND_API_KEY would give other rights to the key named {key.name!r}.")
+        if key.tenant != tenant:
             raise UserError("--api-key gives one key to two tenants.")
-    return keys
+    return list(keys.values())
 
 
-def tenant_of(request: Request, keys: Mapping[bytes, str], settings: ServerSettings) -> str:
-    if not keys:
+def authorize(request: Request, keys: Sequence[ApiKey], settings: ServerSettings) -> None:
+    """Notes the caller's key in the request's state and its log line, or refuses the request."""
+    if keys:
+        key = _key_of(request, keys)
+        request.state.logged["key"] = key.name
+    else:
         refuse_other_origins(request, settings)
-        return DEFAULT_TENANT
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    given = [_digest(key if scheme.lower() == "bearer" else ""), _digest(request.headers.get("x-api-key", ""))]
-    tenants = [tenant for one in given for digest, tenant in keys.items() if hmac.compare_digest(digest, one)]
-    if not tenants:
+        key = _ANYONE
+    request.state.key = key
+    request.state.tenant = request.state.logged["tenant"] = key.tenant
+    is_reading = request.method == "GET" or (request.method, request.scope["route"].path_format) in _READING
+    if key.role == "read" and not is_reading:
+        raise RequestError("This key may only read.", status=403, code="read_only_key")
+
+
+def _key_of(request: Request, keys: Sequence[ApiKey]) -> ApiKey:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    given = [digest_of(bearer if scheme.lower() == "bearer" else ""), digest_of(request.headers.get("x-api-key", ""))]
+    found = [key for digest in given for key in keys if hmac.compare_digest(key.digest, digest)]
+    if not found:
         message = "Send a valid API key as Authorization: Bearer KEY, or as x-api-key: KEY."
         raise RequestError(message, status=401, code="invalid_api_key")
-    return tenants[0]
+    return found[0]
 
 
 def refuse_other_origins(request: Request, settings: ServerSettings) -> None:
@@ -64,10 +97,6 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(host).is_loopback if _is_address(host) else host == "localhost"
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.strip().encode()).digest()
-
-
 def check_exposure(settings: ServerSettings) -> None:
-    if not (parse_keys(settings.api_keys) or is_loopback(settings.host) or settings.allow_no_key):
+    if not (all_keys(settings) or is_loopback(settings.host) or settings.allow_no_key):
         raise UserError(f"Anyone who reaches {settings.host} could use this server. Give --api-key or --allow-no-key.")

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from service.errors import RequestError
-from service.http.middleware.access import tenant_of
+from service.http.middleware.access import authorize
 from service.http.middleware.failures import Failure
 from service.http.schemas.parsing import parse_body
 from service.http.state import state_of
@@ -45,7 +45,7 @@ class _GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             state = state_of(request)
-            request.state.tenant = request.state.logged["tenant"] = tenant_of(request, state.keys, state.settings)
+            authorize(request, state.keys, state.settings)
             if self.body_field:
                 raw, depth = await _read(request), state.settings.limits.max_json_depth
                 request = _ReadRequest(request, await asyncio.to_thread(parse_body, raw, depth))

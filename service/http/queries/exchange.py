@@ -22,14 +22,14 @@ from service.http.queries.replies import Reply
 from service.http.queries.rules import check_token_ids, rules_of
 from service.http.schemas.fields import Json
 from service.http.schemas.requests import QueryDocument, QueryRequest
-from service.http.state import state_of
+from service.http.state import scope_of, state_of, view_of
 from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
 from service.prompts.messages import Message
 from service.search.searcher import Search
+from storage.catalog.view import View
 from storage.document import Document
-from storage.keys import Scope
 from storage.search.retrieval import Found
 
 _ANSWER_TOKENS = 512  # that retrieval leaves room for, unless the request says
@@ -40,6 +40,12 @@ def check_document_count(request: Request, count: int, param: str = "documents")
     if count > limit:
         message = f"A query may have {limit} documents at most (--max-query-documents)."
         raise RequestError(message, param=param, code="too_many_documents")
+
+
+def absent_collections(view: View, asked: Search, found: Sequence[Found]) -> list[str]:
+    """One that gave a hit is not looked up, which under a key's filter would take as long again as the filter."""
+    present = {one.hit.collection for one in found}
+    return [name for name in asked.collections if name not in present and not view.has_collection(name)]
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Exchange:
             check_document_count(request, body.document_count + body.retrieve.top_k, "retrieve.top_k")
         engine = self._state.engine
         self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
-        self.scope = Scope(request.state.tenant, body.cache_salt)
+        self.scope, self._view = scope_of(request, body.cache_salt), view_of(request)
         self._named_bytes, self._sources = 0, list[Json]()
         self._found: dict[str, list[Found]] = {}
         self._room: int | None = None
@@ -71,7 +77,7 @@ class Exchange:
         if separator is not None and isinstance(separator, list) != of_ids:
             message = "blend.separator must be token ids for a prompt of token ids, and a string for any other."
             raise RequestError(message, param="blend.separator")
-        catalog, keys, limits = self._state.catalog, self.info.segment_keys, self._state.settings.limits
+        catalog, keys, limits = self._state.worker.catalog, self.info.segment_keys, self._state.settings.limits
         return Finding(
             matcher_for(catalog, self.info, self.scope, self._body.named_collections),
             separator,
@@ -81,15 +87,15 @@ class Exchange:
 
     def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:
         """It reads the catalog, as `retrieve` does, so both belong in `build`. All that it gives go in one prompt."""
-        catalog, place = self._state.catalog, (self.scope.tenant, self._body.collection)
+        collection = self._body.collection
         stored: dict[str, Document] = {}
         if ids := [str(entry.id) for entry in given if entry.text is None]:
-            sizes = catalog.sizes(*place, ids)
+            sizes = self._view.sizes(collection, ids)
             self._named_bytes += sum(sizes.get(name, 0) for name in ids)
             self.prompts.check_length(self._named_bytes, "documents")
-            stored = catalog.get(*place, ids)
+            stored = self._view.get(collection, ids)
         if absent := [name for name in ids if name not in stored]:
-            raise no_document(absent[0], place[1], "documents")
+            raise no_document(absent[0], collection, "documents")
         return [stored[str(one.id)] if one.text is None else Document(one.text, one.id, one.title) for one in given]
 
     def retrieve(self, message: Message, earlier: Sequence[str] = ()) -> Message:
@@ -97,7 +103,7 @@ class Exchange:
         if (retrieval := self._body.retrieve) is None:
             return message
         if (found := self._found.get(message.content)) is None:
-            asked = retrieval.as_search(self.scope.tenant, self._body.collection, [*earlier, message.content])
+            asked = retrieval.as_search(self.scope, self._body.collection, [*earlier, message.content])
             found = self._found[message.content] = self._search(asked)
         if self._room is not None:
             whole = replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
@@ -117,7 +123,7 @@ class Exchange:
         if not (found := self._state.worker.searcher.retrieve(asked, self.warnings)):
             where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
             self.warnings.append(f"Nothing in {where} suits the question{' under this filter' * bool(asked.filter)}.")
-        absent = (name for name in asked.collections if not self._state.catalog.has_collection(asked.tenant, name))
+        absent = absent_collections(self._view, asked, found)
         self.warnings += [str(no_collection(name, "collection")) for name in absent]
         return found
 

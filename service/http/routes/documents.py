@@ -14,11 +14,11 @@ from blender.method.precompute import SEGMENT_TOKENS
 from service.errors import RequestError, no_collection, no_document
 from service.http.middleware.body import guarded_router, while_connected
 from service.http.schemas.fields import Body, Name, PageSize, Salt, Text, list_at, or_bare_text
-from service.http.state import state_of
+from service.http.state import scope_of, state_of, view_of
 from service.ingestion.entries import distinct
 from service.ingestion.estimate import Estimate
-from storage.catalog.catalog import Catalog
 from storage.catalog.jobs import Job
+from storage.catalog.view import View
 from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
 
@@ -164,7 +164,7 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
 
     With `"wait": false` the answer is 202 and a job for the KV. With `"kv": false` that is left to demand.
     """
-    scope = Scope(request.state.tenant, body.cache_salt)
+    scope = scope_of(request, body.cache_salt)
     return await store_documents(request, response, scope, body.collection, body.given(), wait=body.wait, kv=body.kv)
 
 
@@ -180,7 +180,9 @@ async def store_documents(
     tables: Set[str] = frozenset(),
 ) -> StoredDocuments | Job:
     """`tables` names the files of which these are all the rows. Any other rows from those files are deleted."""
-    state = state_of(request)
+    state, view = state_of(request), view_of(request)
+    if scope.bounds:
+        await state.worker.write(scope.tenant, lambda: view.check_writes(collection, distinct(documents)[1]))
     deletions = await asyncio.to_thread(state.catalog.deletions.number, scope.tenant)
     result: StoredDocuments | Job
     if wait:
@@ -192,7 +194,7 @@ async def store_documents(
             result = await state.worker.jobs.submit(scope, collection, documents, kv=kv)
     if tables:
         ids = {str(one.id) for one in documents}
-        await state.worker.ingestor.write(state.catalog.delete_others, scope.tenant, collection, tables, ids)
+        await state.worker.ingestor.write(view.delete_others, collection, tables, ids)
     if await asyncio.to_thread(state.catalog.deletions.number, scope.tenant) != deletions:
         await state.workers.catch_up()
     return result
@@ -202,7 +204,7 @@ async def store_documents(
 async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estimates:
     """What it would take to send the same body to /v1/documents. It changes nothing."""
     state = state_of(request)
-    writer = state.worker.ingestor.collection(Scope(request.state.tenant, body.cache_salt), body.collection)
+    writer = state.worker.ingestor.collection(scope_of(request, body.cache_salt), body.collection)
 
     def estimate() -> Estimates:
         ids, named = distinct(body.given())
@@ -231,14 +233,14 @@ def list_documents(
 ) -> ListedDocuments:
     """In the order of their ids. For the next page, give the last id as `after`."""
     start = "" if after is None else f"{after}\0"
-    page, has_more = state_of(request).catalog.page(request.state.tenant, collection, start, limit, _model(request))
+    page, has_more = view_of(request).page(collection, start, limit, _model(request))
     return ListedDocuments(data=[ListedDocument(**vars(entry)) for entry in page], has_more=has_more)
 
 
 @router.get("/v1/documents/{id:anytext}", response_model=WholeDocument)
 def get_document(id: str, request: Request, collection: Name = "default") -> Response:
     """One document, with its text."""
-    if (found := state_of(request).catalog.describe(request.state.tenant, collection, id, _model(request))) is None:
+    if (found := view_of(request).describe(collection, id, _model(request))) is None:
         raise no_document(id, collection, "id")
     listing, document = found
     whole = WholeDocument(**vars(listing), text=document.text, page_starts=list(document.page_starts))
@@ -248,7 +250,7 @@ def get_document(id: str, request: Request, collection: Name = "default") -> Res
 @router.delete("/v1/documents/{id:anytext}")
 async def delete_document(id: str, request: Request, collection: Name = "default") -> DeletedDocument:
     """Removes its text, and the KV that nothing else uses."""
-    if not await _delete(request, Catalog.delete, collection, id):
+    if not await _delete(request, View.delete, collection, id):
         raise no_document(id, collection, "id")
     return DeletedDocument(id=id)
 
@@ -256,7 +258,7 @@ async def delete_document(id: str, request: Request, collection: Name = "default
 @router.get("/v1/collections")
 def list_collections(request: Request, after: str = "") -> Collections:
     """A collection exists for as long as it has a document. For the next page, give the last id as `after`."""
-    counts = state_of(request).catalog.collections(request.state.tenant, after, _COLLECTIONS_A_PAGE + 1)
+    counts = view_of(request).collections(after, _COLLECTIONS_A_PAGE + 1)
     page = [Collection(id=name, documents=count) for name, count in counts.items()]
     return Collections(data=page[:_COLLECTIONS_A_PAGE], has_more=len(page) > _COLLECTIONS_A_PAGE)
 
@@ -264,7 +266,7 @@ def list_collections(request: Request, after: str = "") -> Collections:
 @router.delete("/v1/collections/{id:anytext}")
 async def delete_collection(id: str, request: Request) -> DeletedCollection:
     """Deletes each of its documents, and cancels its jobs."""
-    if not (count := await _delete(request, Catalog.delete_collection, id)):
+    if not (count := await _delete(request, View.delete_collection, id)):
         raise no_collection(id, "id")
     return DeletedCollection(id=id, documents=count)
 
@@ -272,12 +274,12 @@ async def delete_collection(id: str, request: Request) -> DeletedCollection:
 @router.delete("/v1/learned")
 async def delete_learned(request: Request) -> DeletedLearned:
     """Forgets the text and KV that were learned from the tenant's prompts, under any salt, and its cached turns."""
-    return DeletedLearned(segments=await _delete(request, Catalog.delete_learned))
+    return DeletedLearned(segments=await _delete(request, View.delete_learned))
 
 
 async def _delete(request: Request, delete: Callable[..., int], *names: str) -> int:
     """Returns how many went, once no replica has their KV in memory."""
     state, tenant = state_of(request), request.state.tenant
-    count = await state.worker.write(tenant, lambda: delete(state.catalog, tenant, *names))
+    count = await state.worker.write(tenant, lambda: delete(view_of(request), *names))
     await state.workers.catch_up()
     return count

@@ -11,12 +11,11 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from service.errors import RequestError, no_collection, no_model
 from service.http.middleware.body import guarded_router, while_connected
-from service.http.queries.exchange import check_document_count
+from service.http.queries.exchange import absent_collections, check_document_count
 from service.http.schemas.fields import Body, Text
 from service.http.schemas.requests import Retrieval
-from service.http.state import state_of
+from service.http.state import scope_of, state_of, view_of
 from service.search.embeddings import Embeddings
-from storage.keys import Scope
 from storage.kv.references import in_parts
 from storage.search.retrieval import Hit
 
@@ -45,16 +44,16 @@ async def search(body: SearchRequest, request: Request) -> Hits:
     searcher = state.worker.searcher
 
     def run() -> tuple[Hits, list[tuple[str, tuple[int, ...]]]]:
-        asked = body.as_search(request.state.tenant, "default", [body.query])
-        for name in asked.collections:
-            if not state.catalog.has_collection(asked.tenant, name):
-                raise no_collection(name, "collection")
+        asked = body.as_search(scope_of(request), "default", [body.query])
         found = searcher.search(asked, warnings)
+        absent = absent_collections(view_of(request), asked, found)
+        if absent:
+            raise no_collection(absent[0], "collection")
         segments = [(one.passage.text, state.engine.prompts.encode(one.passage.text)) for one in found[:_WANTED]]
         return Hits(data=[one.hit for one in found], warnings=warnings), segments
 
     hits, wanted = await state.worker.read(request.state.tenant, run)
-    state.worker.demand.notice(Scope(request.state.tenant), wanted)
+    state.worker.demand.notice(scope_of(request).shared, wanted)
     return hits
 
 

@@ -12,12 +12,11 @@ from service.http.middleware.body import guarded_router, while_connected
 from service.http.middleware.multipart import read_form
 from service.http.routes.documents import StoredDocuments, store_documents
 from service.http.schemas.fields import Name, Salt
-from service.http.state import state_of
+from service.http.state import scope_of, state_of
 from service.ingestion.readers.records import Fields
 from service.ingestion.uploads import SCRATCH
 from storage.catalog.jobs import Job
 from storage.errors import writing_to_disk
-from storage.keys import Scope
 from storage.scratch import scratch_folder
 
 router = guarded_router(strict=True)
@@ -77,7 +76,7 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
         fields = Fields(options.text_field, options.id_field, options.title_field, options.encoding, options.delimiter)
         documents, warnings = await while_connected(request, state.reader.read(folder, form.file_names, fields))
     tables = {str(one.source) for one in documents if one.source != str(one.id).lstrip("/")}
-    scope = Scope(tenant, options.cache_salt)
+    scope = scope_of(request, options.cache_salt)
     stored = await store_documents(
         request, response, scope, options.collection, documents, wait=options.wait, kv=options.kv, tables=tables
     )

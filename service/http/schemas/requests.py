@@ -14,6 +14,8 @@ from service.errors import RequestError
 from service.http.schemas.fields import Body, Name, Salt, Text, or_bare_text
 from service.http.schemas.formats import ResponseFormat, StructuredOutputs
 from service.search.searcher import Search, SearchMode
+from storage.keys import Scope
+from storage.search.bounds import parse_bounds
 from storage.search.filters import MAX_LISTED, FilterError, parse_filter
 
 MAX_CHOICES = 128
@@ -131,12 +133,13 @@ class Retrieval(Body):
     exclude_ids: Annotated[list[Name], Field(max_length=MAX_LISTED, fail_fast=True)] = []
     rerank: bool = False
 
-    def as_search(self, tenant: str, collection: str, questions: Sequence[str]) -> Search:
+    def as_search(self, scope: Scope, collection: str, questions: Sequence[str]) -> Search:
         """`collection` and `questions` hold unless it has its own."""
         names, wanted = list(dict.fromkeys(self.collection or [collection])), parse_filter(self.filter)
         questions = [self.query] if self.query else questions
         narrowing = (wanted if self.filter else None, self.exclude_ids)
-        return Search(tenant, names, questions, self.top_k, self.mode, *narrowing, self.rerank)
+        bounds = parse_bounds(scope.bounds)
+        return Search(scope.tenant, names, questions, self.top_k, self.mode, *narrowing, self.rerank, bounds)
 
 
 class CitedRetrieval(Retrieval):

@@ -26,6 +26,7 @@ from storage.errors import StoreFullError
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
 from storage.kv.segment_writer import SegmentWriter
+from storage.search.bounds import parse_bounds
 
 _WAITING_PROMPTS = 128
 _PATIENCE_SECONDS = 2  # for a pause in the queries, before each prompt
@@ -35,13 +36,14 @@ log = logging.getLogger(__name__)
 
 
 def learned_space(keys: SegmentKeys, scope: Scope) -> int:
-    """Learned text is found only where its KV can be used: by one tenant and salt, on one model."""
+    """Learned text is found only where its KV can be used: in one scope, on one model."""
     return place_of("learned", keys.key(scope, ()), "")
 
 
 def matcher_for(catalog: Catalog, model: ModelInfo, scope: Scope, collections: Collection[str] = ()) -> Matcher:
     spaces = (place_of(scope.tenant), learned_space(model.segment_keys, scope))
-    return Matcher(partial(catalog.passages.anchored, spaces), model.tokenizer.count, collections, scope.salt)
+    anchored = partial(catalog.passages.anchored, spaces, bounds=parse_bounds(scope.bounds))
+    return Matcher(anchored, model.tokenizer.count, collections, scope.salt)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class _Visit:
     missed: list[tuple[Passage, tuple[int, ...]]]
     deletions: int
     """How many its tenant had had."""
+
+    def scope_of(self, passage: Passage) -> Scope:
+        scope = self.tokenized.prompt.scope
+        return scope.shared if passage.is_stored else scope
 
 
 class Learner:
@@ -112,10 +118,10 @@ class Learner:
             log.warning("Learning from a prompt failed", exc_info=error)
 
     async def _study(self, visit: _Visit) -> None:
-        prompt, model = visit.tokenized.prompt, self._engine.info
+        model = self._engine.info
         await self._write(self._note_uses, visit.tokenized)
         for passage, tokens in visit.missed:
-            if not await self._write(self._catalog.is_claimed, model.segment_keys.key(prompt.scope, tokens)):
+            if not await self._write(self._catalog.is_claimed, model.segment_keys.key(visit.scope_of(passage), tokens)):
                 await self._learn(visit, passage, tokens)
         for origin in visit.tokenized.origins:
             if origin.sent:
@@ -125,7 +131,7 @@ class Learner:
 
     def _note_uses(self, tokenized: TokenizedPrompt) -> None:
         """What was learned as a preamble and has now turned up elsewhere, start and all, is a passage like any."""
-        keys = [self._keys.key(tokenized.prompt.scope, span.segment) for span in tokenized.prompt.spans]
+        keys = [self._keys.key(tokenized.prompt.scope_of(span), span.segment) for span in tokenized.prompt.spans]
         pieces = (origin.piece for origin in tokenized.origins)
         moved = [
             key for key, piece in zip(keys, pieces, strict=True) if piece.passage.opening and piece.offset <= _WRAPPER
@@ -153,7 +159,7 @@ class Learner:
             )
 
     async def _learn(self, visit: _Visit, passage: Passage, tokens: tuple[int, ...]) -> None:
-        scope = visit.tokenized.prompt.scope
+        scope = visit.scope_of(passage)
         owner, space = Owner(place_of(scope.tenant), expendable=True), learned_space(self._keys, scope)
         key, size = self._keys.key(scope, tokens), self._keys.shape(len(tokens)).file_bytes
 
