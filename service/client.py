@@ -30,6 +30,10 @@ class RefusedError(UserError):
         self.status = status
 
 
+class NoAnswerError(UserError):
+    """A server could not be reached, or broke off."""
+
+
 def _reason(response: httpx.Response) -> str:
     reason = response.read().decode(errors="replace")
     with suppress(ValueError, LookupError, TypeError):
@@ -62,7 +66,7 @@ class Client:
                     raise RefusedError(f"{self.url}{path} answered {status}: {_reason(response)}", status)
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise UserError(f"{self.url} cannot be reached: {error}") from error
+            raise NoAnswerError(f"{self.url} cannot be reached: {error}") from error
         except (json.JSONDecodeError, LookupError) as error:
             raise UserError(f"{self.url}{path} did not answer as an OpenAI-compatible server does.") from error
 

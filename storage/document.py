@@ -9,6 +9,9 @@ MAX_LABEL, MAX_METADATA = 1 << 14, 1 << 18
 """Characters: of a title, a source or a salt, and of metadata as JSON."""
 
 TABLES = (".csv", ".tsv", ".tab")
+JSON_FILES = (".json", ".jsonl", ".ndjson")
+WITH_ROWS = (*TABLES, *JSON_FILES)
+"""The endings of files that may give many documents."""
 _LONGEST_COLUMN, _LONGEST_COLUMNS = 256, 2048
 _ROW_NUMBER = re.compile(r"(?i)\.(csv|tsv|tab)#\d+$")
 
@@ -25,11 +28,15 @@ class Document:
     collection: str | None = None
     """Set on one that comes from the catalog."""
     source: str | None = None
-    """The file that it was read from, by which `precompute --prune` knows it."""
+    """The file that it was read from, or whatever a client says. Its ending affects how the text is cut."""
     page_starts: tuple[int, ...] = ()
     """Where each page or slide starts in `text`."""
     cuts: Cuts = field(default=(), compare=False)
     """Those of a stored text that today's rules would cut elsewhere, so that it keeps its KV."""
+    origin: str | None = field(default=None, compare=False)
+    """Set on one that a file gives (`origins.py`). It is then refused if its id is stored with another origin."""
+    replaces: str | None = field(default=None, compare=False)
+    """Another origin in the same source, from which it may take the id over."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -37,6 +37,10 @@ class OutOfBoundsError(UserError):
     """A key that is bound to some documents was used to change others."""
 
 
+class IdTakenError(UserError):
+    """A file's document has an id that is stored from elsewhere."""
+
+
 class DamagedSegmentError(Exception):
     """A segment file is not what its key promises, or cannot be read. Only `lasting` damage gets it set aside."""
 

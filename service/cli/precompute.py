@@ -44,6 +44,12 @@ def precompute(
     watch: Annotated[bool, option("--watch", "Keep running, and sync the files that change.")] = False,
     gitignore: Annotated[bool, option("--gitignore/--no-gitignore", "Leave out what git ignores.")] = True,
     id_prefix: Annotated[str, option("--id-prefix", "Put this before each id, to keep folders apart.")] = "",
+    source: Annotated[
+        str | None, options.name("--source", "The folder's name, so that a sync from another path continues it.")
+    ] = None,
+    metadata: Annotated[
+        list[str] | None, option("--metadata", "Add this to each document. May be repeated.", metavar="KEY=VALUE")
+    ] = None,
     text_field: Annotated[str | None, option("--text-field", "The field or column with a row's text.")] = None,
     id_field: Annotated[str | None, option("--id-field", "The one with its id.")] = None,
     title_field: Annotated[str | None, option("--title-field", "The one with its title.")] = None,
@@ -69,9 +75,10 @@ def precompute(
     as_json: options.Json = False,
 ) -> None:
     """Index the documents in files and folders, and compute the KV that fits. Run it again to resume or update."""
-    from service.ingestion.batch import watching
-    from service.ingestion.batch.sync import Sync, SyncSettings
-    from service.ingestion.readers.reading import Fields, read_corpus
+    from service.ingestion.batch.settings import SyncSettings
+    from service.ingestion.batch.sync import Summary, Sync
+    from service.ingestion.batch.watching import Watch
+    from service.ingestion.readers.reading import Fields, Problem, read_corpus
 
     remote = _goes_to_a_server(context)
     if ray:
@@ -82,11 +89,18 @@ def precompute(
         options.refuse(context, ["watch"], "changes the store, and --dry-run does not. Give one of them")
     if not kv:
         options.refuse(context, ["ray"], "computes KV, and --no-kv does not. Give one of them")
-    fields = Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix)
-    corpus, stamps = (
-        read_corpus(paths, fields, gitignore=gitignore),
-        watching.stamps(paths if watch else (), gitignore=gitignore),
-    )
+    if source is not None and len(paths) > 1:
+        raise UserError("--source names one folder or file. Sync each path in a run of its own, under its own name.")
+    fields = Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix, _tags(metadata or []))
+    corpus = read_corpus(paths, fields, gitignore=gitignore)
+
+    def report(problem: Problem) -> None:
+        print(printable(str(problem)), file=sys.stderr)
+
+    def show(summary: Summary) -> None:
+        found = asdict(summary) | {"dry_run": dry_run}
+        print(json.dumps(found) if as_json else _describe(found), flush=True)
+
     with ExitStack() as stack:
         target: Target
         spread = None
@@ -94,7 +108,8 @@ def precompute(
             from service.client import Client
             from service.ingestion.batch.remote import RemoteTarget
 
-            target = RemoteTarget(stack.enter_context(closing(Client(str(url), api_key))), collection, cache_salt)
+            client = stack.enter_context(closing(Client(str(url), api_key)))
+            target = RemoteTarget(client, collection, cache_salt, outlasts_server=watch)
         else:
             settings = ModelSettings(model, device, dtype, kv_dtype, profile, None, quantization, chat_template)
             where = options.store_of(context)
@@ -108,21 +123,26 @@ def precompute(
                 spread = partial(
                     batch.spread, RaySettings(ray_workers, ray_address, ray_cpus), device, opener, here=here
                 )
-        how = SyncSettings(paths, id_prefix, dry_run, prune, kv, spread)
-
-        def sync(entries: Any) -> dict[str, Any]:
-            done = Sync(target, how, lambda problem: print(printable(str(problem)), file=sys.stderr)).run(entries)
-            found = asdict(done) | {"dry_run": dry_run}
-            print(json.dumps(found) if as_json else _describe(found), flush=True)
-            return found
-
-        summary = sync(corpus)
-        for changed in watching.changes(paths, stamps, gitignore=gitignore) if watch and not dry_run else ():
-            sync(read_corpus(paths, fields, changed, gitignore=gitignore))
-    if summary["errors"]:
+        how = SyncSettings(paths, fields, source, gitignore, dry_run, prune, kv, spread)
+        if watch and not dry_run:
+            Watch(target, how, report, show).run()
+        summary = Sync(target, how, report).run(corpus)
+    show(summary)
+    if summary.errors:
         raise typer.Exit(1)
-    if not summary["documents"] and not summary["pruned"]:
+    if not summary.documents and not summary.pruned:
         raise UserError("The paths hold no documents of a kind that can be read.")
+
+
+def _tags(pairs: list[str]) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not key or key != key.strip() or key.startswith("$") or not pair.isprintable():
+            raise UserError(f"--metadata {pair!r:.100} is not KEY=VALUE, such as team=ops. A key cannot start with $.")
+        if tags.setdefault(key, value) != value:
+            raise UserError(f"--metadata gives {key!r:.100} two values. Give one of them.")
+    return tags
 
 
 def _goes_to_a_server(context: typer.Context) -> bool:

@@ -15,7 +15,7 @@ from service.engine import Computer
 from service.ingestion.entries import CollectionWriter, CutDocument, Segments, segments_of
 from service.ingestion.vectorizer import Vectorizer
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.errors import DoesNotFitError, NameTooLongError, StoreError, StoreFullError
+from storage.errors import DoesNotFitError, IdTakenError, NameTooLongError, StoreError, StoreFullError
 from storage.kv.segment import SegmentKV
 from storage.kv.segment_writer import SegmentWriter
 
@@ -50,7 +50,7 @@ class Committer:
             with self.catalog.disk.filling():
                 stored = await self._precompute(writer, segments.values(), heat, awaited=True)
                 passages = await self.write(writer.put, entries)
-        except (StoreFullError, NameTooLongError):  # after any other failure the files stay, for the next try
+        except (StoreFullError, NameTooLongError, IdTakenError):  # after other failures the files stay, for a retry
             await self.write(self.catalog.disk.abandon, segments)
             raise
         with suppress(StoreError):

@@ -44,6 +44,11 @@ class JobRunner:
         self._submitted.set()
         return job
 
+    async def submit_stored(self, scope: Scope, collection: str, ids: Sequence[str]) -> Job:
+        job = await self._write(self._catalog.add_job, scope, collection, ids)
+        self._submitted.set()
+        return job
+
     async def cancel(self, tenant: str, name: str) -> None:
         await self._write(self._catalog.cancel_job, tenant, name)
         self._attempts.cancel((tenant, name))

@@ -51,7 +51,7 @@ class Ingestor(Committer):
         """Gives a job's document its KV, after all vectors. Short ones that follow each other share a pass."""
         catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
         if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
-            raise RequestError("The document was deleted before its turn came.")
+            return  # it was deleted before its turn came
         (entry,) = await self.cut(writer, [document])
 
         def with_those_ahead() -> list[CutDocument]:

@@ -95,6 +95,11 @@ class Catalog:
             query = sa.select(documents.c.id, size_of_text(connection)).filter_by(tenant=tenant, collection=collection)
             return {row[0]: row[1] for row in connection.execute(query.where(documents.c.id.in_(ids)))}
 
+    def origins(self, tenant: str, collection: str, ids: Collection[str]) -> dict[str, str | None]:
+        """Of the documents that exist among `ids`."""
+        with self.database.transaction() as connection:
+            return rows_of.origins_of(connection, tenant, collection, ids)
+
     def cuts_for(self, tenant: str, collection: str, document: Document) -> Cuts:
         """Those that are stored with this title and text, if any."""
         with self.database.transaction() as connection:
@@ -178,8 +183,9 @@ class Catalog:
             indexed = self._index(scope.tenant, collection, entries, change)
             self._make_room(_BYTES_A_CHARACTER * sum(len(one.text) + len(str(one.metadata)) for one, _ in entries))
             with self.database.writing() as connection:
-                new = (document for document, _ in entries)
+                new = [document for document, _ in entries]
                 parse_bounds(scope.bounds).check_writes(connection, scope.tenant, collection, new)
+                rows_of.check_origins(connection, scope.tenant, collection, new)
                 for (document, rows), own in zip(entries, indexed, strict=True):
                     number = rows_of.put_text(connection, scope, collection, document, change)
                     rows_of.put_segments(connection, number, rows, *own, (scope.tenant, collection), change)
@@ -238,19 +244,27 @@ class Catalog:
         with self.database.transaction() as connection:
             return heats_of(connection, keys)
 
+    def add_job(self, scope: Scope, collection: str, ids: Sequence[str]) -> Job:
+        """To compute the KV of stored documents."""
+        with self.database.writing() as connection:
+            return add_job(connection, scope, collection, ids)
+
     def cancel_job(self, tenant: str, name: str) -> None:
         """A finished job stays as it is."""
         with self.database.writing() as connection:
             cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.id == name)
 
     def delete_others(
-        self, tenant: str, collection: str, sources: Collection[str], kept: Collection[str], bounds: Bounds = UNBOUNDED
+        self, tenant: str, collection: str, origins: Collection[str], kept: Collection[str], bounds: Bounds = UNBOUNDED
     ) -> int:
-        """Of the documents that were read from these files, those whose ids are not to be `kept`."""
+        """Of the documents that came from these files, those whose ids are not to be `kept`."""
         own = sa.select(*documents.c["number", "id"]).filter_by(tenant=tenant, collection=collection)
+        from_these = documents.c.origin.in_(origins)
         with self.database.transaction() as connection:
-            rows = connection.execute(own.where(documents.c.source.in_(sources))).all()
-        return self._delete_many(tenant, collection, [row.number for row in rows if row.id not in kept], bounds)
+            rows = connection.execute(own.where(from_these)).all()
+        return self._delete_many(
+            tenant, collection, [row.number for row in rows if row.id not in kept], bounds, from_these
+        )
 
     def delete_learned(self, tenant: str) -> int:
         """Returns how many segments there were."""
@@ -259,9 +273,14 @@ class Catalog:
             change.drops_text = True
             return forget(connection, learned.c.owner == place_of(tenant))
 
-    def delete(self, tenant: str, collection: str, name: str, bounds: Bounds = UNBOUNDED) -> bool:
-        """Whether there was such a document."""
-        return bool(self._delete(tenant, bounds, documents.c.collection == collection, documents.c.id == name))
+    def delete(
+        self, tenant: str, collection: str, name: str, bounds: Bounds = UNBOUNDED, *, origin: str | None = None
+    ) -> bool:
+        """Whether there was such a document, with that `origin` if one is given."""
+        from_there = sa.true() if origin is None else documents.c.origin == origin
+        return bool(
+            self._delete(tenant, bounds, documents.c.collection == collection, documents.c.id == name, from_there)
+        )
 
     def delete_collection(self, tenant: str, collection: str, bounds: Bounds = UNBOUNDED) -> int:
         """A few documents at a time, each whole. Returns how many there were."""
@@ -271,9 +290,11 @@ class Catalog:
             numbers = connection.scalars(sa.select(documents.c.number).where(*own)).all()
         return self._delete_many(tenant, collection, numbers, bounds)
 
-    def _delete_many(self, tenant: str, collection: str, numbers: Sequence[int], bounds: Bounds) -> int:
+    def _delete_many(
+        self, tenant: str, collection: str, numbers: Sequence[int], bounds: Bounds, *conditions: sa.ColumnElement[bool]
+    ) -> int:
         """On a full disk it takes one at a time, which needs the least room in the log."""
-        deleted, own = 0, documents.c.collection == collection
+        deleted, own = 0, sa.and_(documents.c.collection == collection, *conditions)
         for some in self.database.in_turns(in_parts(numbers, _DELETED_AT_ONCE)):
             try:
                 deleted += self._delete(tenant, bounds, own, documents.c.number.in_(some))

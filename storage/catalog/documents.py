@@ -14,8 +14,10 @@ from storage.catalog.texts import body_in_pieces, has_text
 from storage.db.numbers import inserted
 from storage.db.schema import attributes, documents, learned, passages, segments
 from storage.document import Document
+from storage.errors import IdTakenError
 from storage.keys import Scope, place_of
 from storage.kv.references import in_parts, let_go
+from storage.origins import clash
 from storage.outline import Location, locate, own_title
 from storage.search import indexing
 from storage.search.filters import index_metadata
@@ -70,19 +72,38 @@ def number_of_text(connection: sa.Connection, tenant: str, collection: str, docu
     return number if number is not None and has_text(connection, number, document.text) else None
 
 
+def origins_of(connection: sa.Connection, tenant: str, collection: str, ids: Collection[str]) -> dict[str, str | None]:
+    """Of the documents that exist among `ids`."""
+    own = sa.select(*documents.c["id", "origin"]).filter_by(tenant=tenant, collection=collection)
+    found: dict[str, str | None] = {}
+    for some in in_parts(ids):
+        found |= {row.id: row.origin for row in connection.execute(own.where(documents.c.id.in_(some)))}
+    return found
+
+
+def check_origins(connection: sa.Connection, tenant: str, collection: str, given: Sequence[Document]) -> None:
+    """A file replaces only what came from it, or from the origin that it names. A write by id replaces anything."""
+    from_files = {str(document.id): document for document in given if document.origin is not None}
+    for name, holder in origins_of(connection, tenant, collection, from_files).items():
+        if holder is None or holder not in (from_files[name].origin, from_files[name].replaces):
+            raise IdTakenError(f"Nothing was replaced: {clash(name, holder)}.")
+
+
 def put_text(connection: sa.Connection, scope: Scope, collection: str, document: Document, change: Change) -> int:
     """Returns the document's number. A changed text loses its passages."""
     address = {"tenant": scope.tenant, "collection": collection, "id": document.id}
     content = {
-        **{name: getattr(document, name) for name in ("title", "text", "metadata", "source")},
+        **{name: getattr(document, name) for name in ("title", "text", "metadata", "source", "origin")},
         "page_starts": document.page_starts,
         "own_title": None if document.source is None else own_title(document),
         "salt": scope.salt,
     }
-    earlier = sa.select(*documents.c["number", "title", "metadata"]).filter_by(**address)
+    earlier = sa.select(*documents.c["number", "title", "metadata", "source"]).filter_by(**address)
     if (old := connection.execute(earlier).first()) is None:
         number = inserted(connection, documents, address | content)
     else:
+        if document.origin is None and document.source == old.source:  # it is sent back as it was fetched
+            del content["origin"]
         if is_same := has_text(connection, old.number, document.text):
             del content["text"]
         if not is_same or old.title != document.title:

@@ -21,6 +21,7 @@ class Listing:
     segments: int
     """0 if it is from before format 5, and its job has not got to it."""
     kv_tokens: int
+    origin: str | None
 
 
 def page_of(
@@ -36,7 +37,7 @@ def page_of(
     `place` is the tenant and the collection, and `with_kv` says which segments have their KV.
     """
     own = (documents.c.tenant == place[0], documents.c.collection == place[1], documents.c.id >= start, *only)
-    fields = (documents.c.title, documents.c.source, sa.cast(documents.c.metadata, sa.Text))
+    fields = (documents.c.title, documents.c.source, documents.c.origin, sa.cast(documents.c.metadata, sa.Text))
     weights = sa.select(*map(sa.func.length, fields)).where(*own).order_by(documents.c.id).limit(limit + 1)
     sums = list(accumulate(sum(filter(None, row)) for row in connection.execute(weights)))
     count = max(1, sum(so_far <= PAGE_CHARACTERS for so_far in sums[:limit]))
@@ -50,12 +51,12 @@ def page_of(
     ):
         sizes.append(sa.select(size).where(segments.c.document == documents.c.number, with_kv).scalar_subquery())
     title = sa.func.coalesce(documents.c.title, documents.c.own_title)
-    query = sa.select(documents.c.id, title, documents.c.metadata, documents.c.source, *sizes).where(*own)
+    query = sa.select(documents.c.id, title, *documents.c["metadata", "source", "origin"], *sizes).where(*own)
     return list(map(_listing, connection.execute(query.order_by(documents.c.id).limit(count)))), len(sums) > count
 
 
 def _listing(row: sa.Row[*tuple[Any, ...]]) -> Listing:
     """A segment from before format 5 has no count of its own, and is taken for one of average length."""
-    name, title, metadata, source, tokens, count, counted, uncounted = row
+    name, title, metadata, source, origin, tokens, count, counted, uncounted = row
     kv_tokens = min(tokens, counted + tokens * uncounted // max(count, 1))
-    return Listing(name, title, metadata, source, tokens, count, kv_tokens)
+    return Listing(name, title, metadata, source, tokens, count, kv_tokens, origin)

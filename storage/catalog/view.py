@@ -40,6 +40,10 @@ class View:
     def sizes(self, collection: str, ids: Sequence[str]) -> dict[str, int]:
         return self._catalog.sizes(self._tenant, collection, self.existing(collection, ids) if self._bounds else ids)
 
+    def origins(self, collection: str, ids: Collection[str]) -> dict[str, str | None]:
+        visible = self.existing(collection, list(ids)) if self._bounds else ids
+        return self._catalog.origins(self._tenant, collection, visible)
+
     def describe(self, collection: str, name: str, model: int | None) -> tuple[Listing, Document] | None:
         found = self._catalog.describe(self._tenant, collection, name, model)
         return found if found and self._bounds.admits(collection, found[1]) else None
@@ -97,14 +101,14 @@ class View:
         with self._database.snapshot() as connection:
             self._bounds.check_writes(connection, self._tenant, collection, new)
 
-    def delete(self, collection: str, name: str) -> bool:
-        return self._catalog.delete(self._tenant, collection, name, self._bounds)
+    def delete(self, collection: str, name: str, origin: str | None = None) -> bool:
+        return self._catalog.delete(self._tenant, collection, name, self._bounds, origin=origin)
 
     def delete_collection(self, collection: str) -> int:
         return self._catalog.delete_collection(self._tenant, collection, self._bounds)
 
-    def delete_others(self, collection: str, sources: Collection[str], kept: Collection[str]) -> int:
-        return self._catalog.delete_others(self._tenant, collection, sources, kept, self._bounds)
+    def delete_others(self, collection: str, origins: Collection[str], kept: Collection[str]) -> int:
+        return self._catalog.delete_others(self._tenant, collection, origins, kept, self._bounds)
 
     def delete_learned(self) -> int:
         if self._bounds:

@@ -48,7 +48,7 @@ documents = sa.Table(
     sa.Column("metadata", sa.JSON, nullable=False),
     sa.Column("text", TEXT, nullable=False),
     sa.Column("source", TEXT),
-    sa.Column("origin", TEXT),  # the folder or upload that may replace it
+    sa.Column("origin", TEXT),  # the file that may replace it (`origins.py`)
     sa.Column("own_title", TEXT),  # the one in a file's text, which is shown if it has no other
     sa.Column("page_starts", sa.JSON),
     sa.Column("cuts", sa.JSON),

@@ -14,8 +14,14 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from blender.settings import ModelSettings
 from blender.tokenizer.tokenizer import Tokenizer
+from service.ingestion.batch.local import LocalTarget
+from service.ingestion.batch.settings import SyncSettings
+from service.ingestion.batch.sync import Sync
+from service.ingestion.claims import UploadSource
 from service.ingestion.entries import CollectionWriter
+from service.ingestion.readers.reading import read_corpus
 from service.prompts.builder import PromptBuilder
 from storage.catalog import upkeep
 from storage.catalog.catalog import Catalog
@@ -95,6 +101,42 @@ def test_a_text_of_an_earlier_format_keeps_its_segments_until_it_changes(tmp_pat
         sent_again, changed = (writer.cut(Document(own, "short")).rows for own in (text, f"{text}More."))
         assert (len(list(builder.cut(named))), len(sent_again), len(changed)) == (1, 1, 3)
         assert catalog.page("default", "default", "short", 1)[0][0].title == "Part 0"
+
+
+@pytest.mark.parametrize("release", RELEASES[1:5], ids=lambda path: path.name)
+def test_documents_from_before_origins_stay_with_the_files_that_they_came_from(release, tmp_path):
+    store, folder = shutil.copytree(release / "store", tmp_path / "store"), tmp_path / "docs"
+    sources = {
+        "a.md": f"{folder}/a.md",
+        "caf\\xe9.md": f"{folder}/caf\\udce9.md",
+        "7": f"{folder}/rows.csv",
+        "8": "100%/sent.csv",
+        "sent.md": "sent.md",
+        "a client's chunk": f"{folder}/a.md",
+        "another": "sent.md",
+    }
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as old, old:
+        columns = "tenant, collection, metadata, text, id, source"
+        old.executemany(
+            f"INSERT INTO documents ({columns}) VALUES ('default', 'old', '{{}}', 'Old.', ?, ?)", sources.items()
+        )
+    folder.mkdir()
+    (folder / "a.md").write_text("New.")
+    with closing(Catalog(store)) as catalog:
+        target, settings = (
+            LocalTarget(catalog, ModelSettings(MODEL), Scope(), "old"),
+            SyncSettings([folder], prune=True, kv=False),
+        )
+        done = Sync(target, settings, print).run(read_corpus([folder], settings.fields))
+        assert (done.stored, done.pruned_ids, done.errors) == (1, ["7", "caf\\xe9.md"], [])
+        upload = UploadSource(None, "").origin_of
+        assert catalog.origins("default", "old", sources) == {
+            "a.md": f"{folder}/a.md",
+            "8": upload("100%/sent.csv"),
+            "sent.md": upload("sent.md"),
+            "a client's chunk": None,
+            "another": None,
+        }
 
 
 @pytest.mark.parametrize("tenants", [1, 2])

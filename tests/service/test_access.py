@@ -113,6 +113,7 @@ WRITES = {
     "DELETE /v1/documents/{id}": HIDDEN_IDS,
     "DELETE /v1/collections/{id}": [{"id": "payroll"}, {"id": "drafts"}],
     "DELETE /v1/learned": [{}],
+    "POST /v1/jobs": [{"json": {"ids": [one["id"]], **one["params"]}} for one in HIDDEN_IDS],
     "POST /v1/jobs/{id}/cancel": [{"id": "$job"}],
 }
 WITHOUT_DOCUMENTS = {

@@ -172,6 +172,9 @@ def test_another_model_misses_until_one_command_rebuilds_and_the_cap_evicts_only
     [
         ("precompute .", "--store DIR"),
         ("precompute . --url http://127.0.0.1:1 --model m", "--model is for writing to a store"),
+        ("precompute . . --store s --source wiki", "--source names one folder"),
+        ("precompute . --store s --metadata team", "KEY=VALUE"),
+        ("precompute . --store s --metadata a=1 --metadata a=2", "two values"),
         ("precompute absent --store s", "does not exist"),
         ("store gc --store s", "no store"),
     ],

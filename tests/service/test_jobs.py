@@ -54,21 +54,16 @@ def test_jobs_outlive_a_kill_belong_to_a_tenant_and_can_be_cancelled(llama, tmp_
 
         client.headers["Authorization"] = "Bearer one"
         cancelled = store(client, [Document("Waits its turn.", "late")], wait=False).json()
-        failing = store(client, [Document("Goes.", "gone"), Document(LONG, "long")], wait=False).json()
+        shortened = store(client, [Document("Goes.", "gone"), Document(LONG, "long")], wait=False).json()
         assert client.post(f"/v1/jobs/{cancelled['id']}/cancel").json()["status"] == "cancelled"
         client.delete("/v1/documents/gone").raise_for_status()
         assert sources(chat(client, documents=[{"id": "late"}], blend=BLEND)) == ["miss"]
 
         assert {"status": "completed", "completed": len(MANY)}.items() <= finished(client, accepted.json()).items()
         assert set(sources(chat(client, documents=[{"id": MANY[-1].id}], blend=BLEND))) == {"disk"}
-        failed = finished(client, failing)
-        assert (failed["status"], failed["completed"], [error["id"] for error in failed["errors"]]) == (
-            "failed",
-            1,
-            ["gone"],
-        )
+        assert {"status": "completed", "completed": 2, "errors": []}.items() <= finished(client, shortened).items()
         assert [client.get(f"/v1/documents/{name}").json()["status"] for name in ("late", "long")] == ["ready"] * 2
-        page = client.get("/v1/jobs", params={"limit": 1, "after": failing["id"]}).json()
+        page = client.get("/v1/jobs", params={"limit": 1, "after": shortened["id"]}).json()
         assert page == {"data": [cancelled | {"status": "cancelled"}], "has_more": True}
 
         before = files(tmp_path).items()
@@ -136,7 +131,7 @@ def test_a_document_that_is_deleted_while_it_shares_anothers_pass_leaves_no_file
     monkeypatch.setattr(Precomputer, "compute", deleting)
     with serving(llama, tmp_path) as client:
         job = store(client, [Document("It stays.", "stays"), Document("It goes.", "goes")], wait=False).json()
-        assert finished(client, job)["completed"] == 1
+        assert finished(client, job)["status"] == "completed"
         until(lambda: len(files(tmp_path)) == 1)
 
 

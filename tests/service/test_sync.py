@@ -59,12 +59,12 @@ def test_no_kv_indexes_a_later_run_computes_and_what_was_evicted_is_left_to_dema
 
 
 @pytest.mark.parametrize("old_stays", [False, True])
-def test_a_new_checkout_is_the_same_corpus_and_is_pruned(sync, tmp_path, old_stays):
-    sync(old := write(tmp_path / "old"), "--no-kv")
+def test_a_new_checkout_of_a_named_folder_is_the_same_corpus_and_is_pruned(sync, tmp_path, old_stays):
+    sync(old := write(tmp_path / "old"), "--no-kv", "--source", "notes")
     new = (shutil.copytree if old_stays else shutil.move)(old, tmp_path / "new")
     (new / "n10.txt").unlink()
     (new / "n11.txt").write_text("Edited.")
-    done = sync(new, "--prune", "--no-kv")
+    done = sync(new, "--prune", "--no-kv", "--source", "notes")
     assert (done["stored"], done["unchanged"], done["pruned_ids"], done["errors"]) == (1, 4, ["n10.txt"], [])
     assert stored(tmp_path / "store") == {path.name: str(path) for path in new.iterdir()}
 
@@ -74,7 +74,7 @@ def test_another_folder_with_one_file_in_common_prunes_nothing_and_says_so(sync,
     shutil.rmtree(old)
     done = sync(write(tmp_path / "other", NOTES[5:9]), "--prune", "--no-kv")
     assert (done["pruned"], len(stored(tmp_path / "store"))) == (0, 9)
-    assert "5 documents stay" in done["warnings"][0]["message"]
+    assert f"still belongs to {old}" in done["warnings"][0]["message"]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from blender.errors import EngineStoppedError, RulesError
 from service.errors import RequestError, engine_stopped
-from storage.errors import NameTooLongError, OutOfBoundsError, StoreError, StoreFullError, UserError
+from storage.errors import IdTakenError, NameTooLongError, OutOfBoundsError, StoreError, StoreFullError, UserError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -58,6 +58,8 @@ def as_refusal(error: Exception) -> RequestError:
             return RequestError(str(error), param="documents", code="invalid_value")
         case OutOfBoundsError():
             return RequestError(str(error), status=403, code="out_of_bounds")
+        case IdTakenError():
+            return RequestError(str(error), param="documents", code="id_taken")
         case StoreFullError():
             return RequestError(str(error), status=507, code="store_full")
         case StoreError():

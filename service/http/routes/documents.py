@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Set
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Depends, Request, Response
@@ -24,6 +25,7 @@ from storage.keys import Scope
 
 _MOST_PAGES, _COLLECTIONS_A_PAGE = 100_000, 10_000
 _COUNTS = ("tokens", "segments", "kv_tokens", "status")
+_Origin = Annotated[str, Field(min_length=1, max_length=MAX_LABEL)]
 
 
 class _AnyText(PathConvertor):
@@ -56,6 +58,8 @@ class NewDocument(Body):
         Annotated[str, Field(max_length=MAX_LABEL)] | None, BeforeValidator(_if_text, json_schema_input_type=Any)
     ] = None
     page_starts: Annotated[list[int], Field(max_length=_MOST_PAGES, fail_fast=True)] = []
+    origin: _Origin | None = None
+    replaces: _Origin | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -82,7 +86,14 @@ class PrecomputeRequest(Body):
     def given(self) -> list[Document]:
         return [
             Document(
-                one.text, one.id, one.title or None, one.metadata, source=one.source, page_starts=tuple(one.page_starts)
+                one.text,
+                one.id,
+                one.title or None,
+                one.metadata,
+                source=one.source,
+                page_starts=tuple(one.page_starts),
+                origin=one.origin,
+                replaces=one.replaces,
             )
             for one in self.documents
         ]
@@ -111,10 +122,15 @@ class StoredDocuments(BaseModel):
     data: list[StoredDocument]
 
 
-class ListedDocument(StoredDocument):
+class DescribedDocument(StoredDocument):
     title: str | None
     metadata: dict[str, Any]
     source: str | None
+
+
+class ListedDocument(DescribedDocument):
+    origin: str | None = Field(default=None, exclude_if=lambda origin: origin is None)
+    """Only for one that came from a file."""
 
 
 class ListedDocuments(BaseModel):
@@ -122,7 +138,7 @@ class ListedDocuments(BaseModel):
     has_more: bool
 
 
-class WholeDocument(ListedDocument):
+class WholeDocument(DescribedDocument):
     text: str
     page_starts: list[int]
 
@@ -177,9 +193,7 @@ async def store_documents(
     *,
     wait: bool,
     kv: bool,
-    tables: Set[str] = frozenset(),
 ) -> StoredDocuments | Job:
-    """`tables` names the files of which these are all the rows. Any other rows from those files are deleted."""
     state, view = state_of(request), view_of(request)
     if scope.bounds:
         await state.worker.write(scope.tenant, lambda: view.check_writes(collection, distinct(documents)[1]))
@@ -192,9 +206,6 @@ async def store_documents(
         response.status_code = 202
         with state.worker.admit(scope.tenant, writing=True):
             result = await state.worker.jobs.submit(scope, collection, documents, kv=kv)
-    if tables:
-        ids = {str(one.id) for one in documents}
-        await state.worker.ingestor.write(view.delete_others, collection, tables, ids)
     if await asyncio.to_thread(state.catalog.deletions.number, scope.tenant) != deletions:
         await state.workers.catch_up()
     return result
@@ -248,9 +259,11 @@ def get_document(id: str, request: Request, collection: Name = "default") -> Res
 
 
 @router.delete("/v1/documents/{id:anytext}")
-async def delete_document(id: str, request: Request, collection: Name = "default") -> DeletedDocument:
-    """Removes its text, and the KV that nothing else uses."""
-    if not await _delete(request, View.delete, collection, id):
+async def delete_document(
+    id: str, request: Request, collection: Name = "default", origin: _Origin | None = None
+) -> DeletedDocument:
+    """Removes its text, and the KV that nothing else uses. With an `origin`, only if it came from there."""
+    if not await _delete(request, partial(View.delete, origin=origin), collection, id):
         raise no_document(id, collection, "id")
     return DeletedDocument(id=id)
 

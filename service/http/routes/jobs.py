@@ -1,22 +1,43 @@
 """The jobs routes."""
 
 import asyncio
+from typing import Annotated
 
 from fastapi import Request
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
-from service.errors import RequestError
+from service.errors import RequestError, no_document
 from service.http.middleware.body import guarded_router
-from service.http.schemas.fields import PageSize
-from service.http.state import state_of, view_of
+from service.http.schemas.fields import Body, Name, PageSize, Salt
+from service.http.state import scope_of, state_of, view_of
 from storage.catalog.jobs import Job
 
 router = guarded_router()
 
 
+class JobRequest(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    ids: Annotated[list[Name], Field(min_length=1, max_length=1000, fail_fast=True)]
+    collection: Name = "default"
+    cache_salt: Salt = ""
+
+
 class ListedJobs(BaseModel):
     data: list[Job]
     has_more: bool
+
+
+@router.post("/v1/jobs", status_code=202)
+async def start_job(body: JobRequest, request: Request) -> Job:
+    """Computes the KV that stored documents lack. It changes no text, and passes over ids that are not stored."""
+    worker, scope = state_of(request).worker, scope_of(request, body.cache_salt)
+    with worker.admit(scope.tenant, writing=True):
+        stored = set(await asyncio.to_thread(view_of(request).existing, body.collection, body.ids))
+        if not stored:
+            raise no_document(body.ids[0], body.collection, "ids")
+        ids = [name for name in dict.fromkeys(body.ids) if name in stored]
+        return await worker.jobs.submit_stored(scope, body.collection, ids)
 
 
 @router.get("/v1/jobs")

@@ -1,5 +1,6 @@
 """The route that takes files."""
 
+import asyncio
 from contextlib import ExitStack
 from typing import Annotated, Any
 
@@ -12,7 +13,8 @@ from service.http.middleware.body import guarded_router, while_connected
 from service.http.middleware.multipart import read_form
 from service.http.routes.documents import StoredDocuments, store_documents
 from service.http.schemas.fields import Name, Salt
-from service.http.state import scope_of, state_of
+from service.http.state import scope_of, state_of, view_of
+from service.ingestion.claims import UploadSource
 from service.ingestion.readers.records import Fields
 from service.ingestion.uploads import SCRATCH
 from storage.catalog.jobs import Job
@@ -31,6 +33,8 @@ class UploadOptions(BaseModel):
     wait: bool = True
     kv: bool = True
     cache_salt: Salt = ""
+    source: Name | None = None
+    id_prefix: Annotated[str, Field(max_length=1024)] = ""
     text_field: _Option = None
     id_field: _Option = None
     title_field: _Option = None
@@ -39,14 +43,17 @@ class UploadOptions(BaseModel):
 
 
 class UploadedDocuments(StoredDocuments):
+    removed: int
+    """Rows that an earlier upload of these files had, and this one lacks."""
     warnings: list[str]
 
 
 class UploadJob(BaseModel):
-    """A job's fields, and `warnings`."""
+    """A job's fields, `removed` and `warnings`."""
 
     model_config = ConfigDict(extra="allow")
 
+    removed: int
     warnings: list[str]
 
 
@@ -58,7 +65,10 @@ def _form_schema() -> dict[str, Any]:
 
 @router.post("/v1/documents/upload", openapi_extra=_form_schema(), responses={202: {"model": UploadJob}})
 async def upload_documents(request: Request, response: Response) -> UploadedDocuments | UploadJob:
-    """Reads files as `kvblend precompute` does, and stores them as /v1/documents does. A file's name is its id."""
+    """Reads files as `kvblend precompute` does, and stores them as /v1/documents does. A file's name is its id.
+
+    A file replaces only what came from the same source. Any other id that is taken refuses the upload.
+    """
     state, tenant = state_of(request), request.state.tenant
     state.engine.check_loaded()
     with state.worker.admit(tenant, writing=True), ExitStack() as stack:
@@ -73,13 +83,24 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
             ) from error
         if not form.file_names or not all(map(str.strip, form.file_names)):
             raise RequestError("Send one or more parts that are named `file`, each with a file name.", param="file")
-        fields = Fields(options.text_field, options.id_field, options.title_field, options.encoding, options.delimiter)
+        columns = (options.text_field, options.id_field, options.title_field)
+        fields = Fields(*columns, options.encoding, options.delimiter, options.id_prefix)
         documents, warnings = await while_connected(request, state.reader.read(folder, form.file_names, fields))
-    tables = {str(one.source) for one in documents if one.source != str(one.id).lstrip("/")}
+    source, collection = UploadSource(options.source, options.id_prefix), options.collection
+    view = view_of(request)
+    ids = {str(document.id) for document in documents}
+    holders = await asyncio.to_thread(view.origins, collection, ids)
+    documents, taken_over = source.claim(documents, holders)
+    warnings += taken_over
+
     scope = scope_of(request, options.cache_salt)
-    stored = await store_documents(
-        request, response, scope, options.collection, documents, wait=options.wait, kv=options.kv, tables=tables
-    )
+    stored = await store_documents(request, response, scope, collection, documents, wait=options.wait, kv=options.kv)
+    removed = 0
+    if tables := source.tables(documents):
+        removed = await state.worker.ingestor.write(view.delete_others, collection, tables, ids)
+    if removed:
+        await state.workers.catch_up()
+        warnings.append(f"Removed {removed:,} of the earlier upload's documents, which this one lacks.")
     if isinstance(stored, Job):
-        return UploadJob(**vars(stored), warnings=warnings)
-    return UploadedDocuments(data=stored.data, warnings=warnings)
+        return UploadJob(**vars(stored), removed=removed, warnings=warnings)
+    return UploadedDocuments(data=stored.data, removed=removed, warnings=warnings)

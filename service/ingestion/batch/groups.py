@@ -18,7 +18,6 @@ TEXT_GROUP, KV_GROUP = (500, 1_000_000), (64, 16_000)  # documents and character
 class Item:
     document: Document
     line: int | None
-    is_named_by_file: bool = True
     is_unchanged: bool = False
     new_tokens: int = 0
     new_bytes: int = 0

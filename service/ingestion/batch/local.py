@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import TypeVar
@@ -14,7 +14,7 @@ from blender.method.precompute import SEGMENT_TOKENS, Precomputer
 from blender.settings import ModelSettings
 from blender.startup import build_model
 from blender.work import Work, finish
-from service.ingestion.batch.target import Advance, RejectedError
+from service.ingestion.batch.target import Advance, Held, RejectedError
 from service.ingestion.committing import Committer
 from service.ingestion.entries import CollectionWriter, Segments, segments_of
 from service.ingestion.estimate import Estimate, Stored
@@ -24,7 +24,7 @@ from service.prompts.builder import PromptBuilder
 from service.search.embeddings import PASSAGES_A_TURN, Embeddings, NoEmbeddings, load_embeddings
 from storage.catalog.catalog import Catalog
 from storage.document import Document
-from storage.errors import NameTooLongError
+from storage.errors import IdTakenError, NameTooLongError
 from storage.keys import Scope
 from storage.kv.segment import SegmentKV
 
@@ -77,16 +77,17 @@ class LocalTarget:
     def store(self, documents: Sequence[Document]) -> list[Stored]:
         try:
             self.writer.put(entries := list(map(self.writer.cut, documents)))
-        except NameTooLongError as error:
+        except (IdTakenError, NameTooLongError) as error:
             raise RejectedError(str(error)) from error
         return list(map(self.writer.stored, entries))
 
-    def embed(self) -> None:
+    def embed(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         if isinstance(model := self._embeddings, Embeddings):
             with progress_bar("Embedding", model.vectors.count_backlog(), "passages") as advance:
                 while texts := model.vectors.backlog(PASSAGES_A_TURN):
                     model.vectors.add(finish(model.of_passages(texts)))
                     advance(len(texts))
+                    meanwhile()
 
     def room(self) -> int | None:
         return self.writer.room(self._cap)
@@ -116,11 +117,9 @@ class LocalTarget:
     async def run(self, work: Work[T], *, awaited: bool) -> T:
         return finish(work)
 
-    def sources(self) -> Iterator[tuple[str, str | None]]:
-        return (
-            (entry.id, entry.source)
-            for entry in self._catalog.listings(self.writer.scope.tenant, self.writer.collection)
-        )
+    def held(self) -> Iterator[Held]:
+        listings = self._catalog.listings(self.writer.scope.tenant, self.writer.collection)
+        return (Held(listing.id, listing.origin, listing.source) for listing in listings)
 
-    def delete(self, name: str) -> None:
-        self._catalog.delete(self.writer.scope.tenant, self.writer.collection, name)
+    def delete(self, held: Held) -> bool:
+        return self._catalog.delete(self.writer.scope.tenant, self.writer.collection, held.id, origin=held.origin)

@@ -1,45 +1,68 @@
 """Precomputes through a server."""
 
+import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from service.client import Client, RefusedError
-from service.ingestion.batch.target import Advance, RejectedError
+from service.client import Client, NoAnswerError, RefusedError
+from service.ingestion.batch.target import Advance, Held, JobLostError, RejectedError
 from service.ingestion.estimate import Estimate, Stored
 from storage.document import Document
-from storage.errors import UserError
 
 _PATIENCE_SECONDS = 600
 _POLL_SECONDS = 0.5
 _ANY = (Document("Any text."),)
+_SENT = ("id", "title", "text", "metadata", "source", "page_starts", "origin", "replaces")
+_BUSY = (429, 503)
+_DOWN_BEHIND_A_PROXY = (502, 504)
+
+log = logging.getLogger(__name__)
 
 
 class RemoteTarget:
-    def __init__(self, client: Client, collection: str, salt: str) -> None:
+    def __init__(self, client: Client, collection: str, salt: str, *, outlasts_server: bool = False) -> None:
+        """With `outlasts_server`, it waits for as long as a server that has once answered is down."""
         self._client, self._collection, self._salt = client, collection, salt
+        self._outlasts_server = False
         self._call("/v1/collections")  # a wrong address or key shows before any file is read
+        self._outlasts_server = outlasts_server
 
     def _call(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
-        """Waits for a server that is busy or still loading."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        """Waits for a server that is busy or still loading. Each call is safe to repeat."""
+        deadline, has_warned = time.monotonic() + _PATIENCE_SECONDS, False
         while True:
             try:
                 return self._client.call(path, body, method)
-            except RefusedError as error:
-                if error.status in (400, 413):
+            except (NoAnswerError, RefusedError) as error:
+                status = error.status if isinstance(error, RefusedError) else None
+                if status in (400, 413):
                     raise RejectedError(str(error)) from error
-                if error.status not in (429, 503) or time.monotonic() > deadline:
+                is_down = status is None or status in _DOWN_BEHIND_A_PROXY
+                if self._outlasts_server:
+                    will_wait = is_down or status in _BUSY
+                else:
+                    will_wait = status in _BUSY and time.monotonic() < deadline
+                if not will_wait:
                     raise
+                if is_down and not has_warned:
+                    log.warning("Waiting for the server. %s", error)
+                    has_warned = True
             time.sleep(_POLL_SECONDS)
 
+    def _call_if_found(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
+        """None for a 404."""
+        try:
+            return self._call(path, body, method)
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            raise
+
     def _body(self, documents: Sequence[Document]) -> dict[str, Any]:
-        given = [
-            {name: getattr(one, name) for name in ("id", "title", "text", "metadata", "source", "page_starts")}
-            for one in documents
-        ]
+        given = [{name: getattr(one, name) for name in _SENT} for one in documents]
         return {"collection": self._collection, "cache_salt": self._salt, "documents": given}
 
     def _estimates(self, documents: Sequence[Document] = _ANY) -> Any:
@@ -62,7 +85,7 @@ class RemoteTarget:
         a_token = (long.bytes - short.bytes) / (long.tokens - short.tokens)
         return a_token, short.bytes - a_token * short.tokens
 
-    def embed(self) -> None:
+    def embed(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """The server does."""
 
     def room(self) -> int | None:
@@ -73,25 +96,29 @@ class RemoteTarget:
         return float(self._estimates()["tokens_per_second"])
 
     def fill(self, documents: Sequence[Document], advance: Advance) -> None:
-        job, pause = self._call("/v1/documents", self._body(documents) | {"wait": False}), _POLL_SECONDS / 16
+        body = {"collection": self._collection, "cache_salt": self._salt, "ids": [one.id for one in documents]}
+        job, pause = self._call_if_found("/v1/jobs", body), _POLL_SECONDS / 16
+        if job is None:  # they have all been deleted since
+            return
         while job["status"] in ("queued", "running"):
-            time.sleep(pause := min(2 * pause, _POLL_SECONDS))
-            job = self._call(f"/v1/jobs/{job['id']}")
+            pause = min(2 * pause, _POLL_SECONDS)
+            time.sleep(pause)
+            advance(0)
+            job = self._call_if_found(f"/v1/jobs/{job['id']}")
+            if job is None:
+                raise JobLostError("The server no longer has the job that computes the KV.")
         if job["status"] == "cancelled":
-            raise UserError("The job that computes the KV was cancelled.")
+            raise JobLostError("The job that computes the KV was cancelled.")
         if job["errors"]:
             raise RejectedError(job["errors"][0]["message"])
 
-    def sources(self) -> Iterator[tuple[str, str | None]]:
+    def held(self) -> Iterator[Held]:
         query = {"collection": self._collection, "limit": 1000}
         while page := self._call(f"/v1/documents?{urlencode(query)}")["data"]:
-            yield from ((entry["id"], entry["source"]) for entry in page)
+            yield from (Held(entry["id"], entry.get("origin"), entry["source"]) for entry in page)
             query["after"] = page[-1]["id"]
 
-    def delete(self, name: str) -> None:
-        path = quote(name, safe="").replace(".", "%2E")  # or the id ".." would be a step up
-        try:
-            self._call(f"/v1/documents/{path}?{urlencode({'collection': self._collection})}", method="DELETE")
-        except RefusedError as error:
-            if error.status != 404:
-                raise
+    def delete(self, held: Held) -> bool:
+        path = quote(held.id, safe="").replace(".", "%2E")  # or the id ".." would be a step up
+        query = urlencode({"collection": self._collection, "origin": held.origin})
+        return self._call_if_found(f"/v1/documents/{path}?{query}", method="DELETE") is not None

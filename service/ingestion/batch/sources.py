@@ -1,94 +1,149 @@
-"""Which file each stored document came from, and so which ids clash and which documents are stale."""
+"""Which file each stored document came from, and so which documents a run may replace or delete."""
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+from service.ingestion.batch.settings import SyncSettings
+from service.ingestion.batch.target import Held
+from service.ingestion.readers.reading import holds_documents
+from storage.document import WITH_ROWS
+from storage.origins import clash, describe, given_source
 
 
 class Sources:
-    def __init__(self, stored: Iterable[tuple[str, str | None]], paths: Sequence[Path], id_prefix: str) -> None:
-        """`stored` has each document's id and source, as they were before this run. An upload's source is no path."""
-        self._known = dict(stored)
-        self._stored = {name: source for name, source in self._known.items() if source and os.path.isabs(source)}
-        self._roots, self._id_prefix = [Path(source_of(path)) for path in paths], id_prefix
-        self._ids: set[str] = set()
-        self._read: set[str] = set()
-        self.troubled: set[str] = set()
+    """For one run. It only plans: the store checks each document's origin again as it writes."""
+
+    def __init__(self, stored: Iterable[Held], settings: SyncSettings) -> None:
+        """`stored` has the documents as they were before this run."""
+        self._stored, self._settings = {held.id: held for held in stored}, settings
+        self._roots = [Path(source_of(path)) for path in settings.paths]
+        self._named = None if settings.source is None else given_source(settings.source)
+        self._is_one_file = not settings.paths[0].is_dir()
+        self._named_folder = self._roots[0].parent if self._is_one_file else self._roots[0]
+        self._file_of_id: dict[str, Path] = {}
+        self._read: set[Path] = set()
+        self._emptied: set[Path] = set()
+        self._is_vacant = cache(self._look_if_vacant)
+        self.troubled: set[Path] = set()
         self.barred: set[Path] = set()
         """Files and folders that are there, but are not to be stored."""
-        self.moved: set[str] = set()
-        self._met: defaultdict[tuple[Path, Path], list[bool]] = defaultdict(list)
-        self.left_behind: dict[Path, int] = {}
-        """Folders that are gone and may have been this one, with how many documents are still stored from each."""
 
-    def note(self, name: str, source: str) -> None:
+    def origin_of(self, file: Path) -> str:
+        if self._named is None:
+            return str(file)
+        return f"{self._named}{file.relative_to(self._named_folder)}"
+
+    def note(self, name: str, file: Path) -> None:
         """For a document that has been read."""
-        self._ids.add(name)
-        self._read.add(source)
+        self._file_of_id[name] = file
+        self._read.add(file)
 
-    def compare(self, name: str, source: str, *, is_unchanged: bool) -> None:
-        """Notes a document that was stored from the same place under another folder."""
-        holder = Path(self._stored.get(name, source))
-        for root in (
-            root for root in self._roots if holder != Path(source) != root and Path(source).is_relative_to(root)
-        ):
-            inside = Path(source).relative_to(root).parts
-            if holder.parts[-len(inside) :] == inside:
-                self._met[holder.parents[len(inside) - 1], root].append(is_unchanged)
+    def note_blank(self, file: Path, *, is_whole: bool) -> None:
+        """For a file, or a row of it, that has been read and has no text."""
+        self._read.add(file)
+        if is_whole:
+            self._emptied.add(file)
 
-    def follow_moves(self) -> None:
-        """Once all have been compared. A folder that most of another's documents are in is a new checkout of it.
+    def held(self, name: str) -> Held | None:
+        return self._stored.get(name)
 
-        While the other still exists it takes more to tell, since two folders may well share a licence and a README.
-        """
-        for (old, new), unchanged in self._met.items():
-            own = {name: Path(source) for name, source in self._stored.items() if Path(source).is_relative_to(old)}
-            if _is_gone(str(old)):
-                is_moved = 2 * len(unchanged) >= len(own)
-            else:
-                is_moved = 2 * len(unchanged) > max(len(own), 2) and any(unchanged)
-            if is_moved:
-                self.moved |= own.keys()
-                self._stored |= {name: str(new / source.relative_to(old)) for name, source in own.items()}
-            elif _is_gone(str(old)):
-                self.left_behind[old] = len(own.keys() - self._ids)
-
-    def is_known(self, name: str) -> bool:
-        return name in self._known
-
-    def is_stored_from(self, name: str, source: str) -> bool:
-        return self._stored.get(name) == source and name not in self.moved
-
-    def holder(self, name: str, source: str) -> str | None:
-        """The other file that the id was stored from, if that exists."""
-        if (holder := self._stored.get(name, source)) == source or _is_gone(holder):
-            return None
-        with suppress(OSError):
-            if os.path.samefile(_path(holder), _path(source)):
-                return None
-        return holder
-
-    def stale(self) -> Iterator[str]:
-        return (name for name, source in self._stored.items() if self._is_stale(name, Path(source)))
-
-    def _is_stale(self, name: str, source: Path) -> bool:
-        file_ids = [
-            source.name if source == root else str(source.relative_to(root))
-            for root in self._roots
-            if source.is_relative_to(root)
-        ]
-        if name in self._ids or not file_ids or str(source) in self.troubled:
+    def may_replace(self, held: Held, file: Path) -> bool:
+        """Once all files have been read. Within a folder, an id may pass on from a file that no longer has it."""
+        holder = self._file_of(held)
+        if holder is None:
             return False
-        # Rules that leave nothing were made to keep a data folder out of git.
-        if self._read and not self.barred.isdisjoint([source, *source.parents]):
+        if holder == file or self._is_in_named_source_of_one_file(held):
             return True
-        # A run over a part of a folder leaves the ids that a run over all of it gave.
-        stem = re.sub(r"#\d+$", "", name.removeprefix(self._id_prefix))
-        from_wider_root = str(source).endswith(f"/{stem}") and len(stem) > max(map(len, file_ids))
-        return _is_gone(str(source)) or (str(source) in self._read and not from_wider_root)
+        if self._is_stale(held) and (self._settings.prune or self._share_a_root(holder, file)):
+            return True
+        with suppress(OSError, ValueError):
+            return not self._is_named(held) and os.path.samefile(path_of(holder), path_of(file))
+        return False
+
+    def refusal(self, held: Held, file: Path) -> str:
+        holder = self._file_of(held)
+        if holder is not None and self._share_a_root(holder, file):
+            taken = f"the id {held.id!r} belongs to {describe(held.origin)}"
+            return f"{taken}. Change one of the ids, or store each file apart, with --id-prefix"
+        return clash(held.id, held.origin, self._file_ids(file)[0])
+
+    def doomed(self) -> Iterator[Held]:
+        """The documents of emptied files, and with `prune` those whose file is gone or was read whole without them."""
+        for held in self._stored.values():
+            if held.id in self._file_of_id:
+                continue
+            if self._is_emptied(held) or (self._settings.prune and self._is_stale(held)):
+                yield held
+
+    def spared(self) -> Iterator[tuple[Path, int]]:
+        """Each folder that looks like an unmounted share, and how many documents came from it."""
+        for root in self._roots:
+            files = map(self._file_of, self._stored.values())
+            if self._is_vacant(root):
+                count = sum(1 for file in files if file is not None and file.is_relative_to(root))
+                if count:
+                    yield root, count
+
+    def rows_left(self) -> Iterator[Path]:
+        """The emptied files whose rows are still stored."""
+        if self._emptied:
+            files = {self._file_of(held) for held in self._stored.values() if not self._is_emptied(held)}
+            yield from sorted(self._emptied & files)
+
+    def _is_named(self, held: Held) -> bool:
+        return self._named is not None and held.origin is not None and held.origin.startswith(self._named)
+
+    def _is_in_named_source_of_one_file(self, held: Held) -> bool:
+        """As with an upload, the source's other files cannot be seen, and the name is the user's word for it."""
+        return self._is_one_file and self._is_named(held)
+
+    def _file_of(self, held: Held) -> Path | None:
+        """Where its file would be on this machine, unless it is of a source with another name."""
+        if held.origin is None:
+            return None
+        if self._is_named(held):
+            return self._named_folder / held.origin.removeprefix(str(self._named))
+        return Path(held.origin) if held.origin.startswith("/") else None
+
+    def _share_a_root(self, one: Path, other: Path) -> bool:
+        return any(one.is_relative_to(root) and other.is_relative_to(root) for root in self._roots)
+
+    def _file_ids(self, file: Path) -> list[str]:
+        """The id that each of the run's paths would give it."""
+        roots = (root for root in self._roots if file.is_relative_to(root))
+        return [file.name if file == root else str(file.relative_to(root)) for root in roots]
+
+    def _is_emptied(self, held: Held) -> bool:
+        """Emptying a file is an edit of its document. Rows that have gone from a table are left to `prune`."""
+        file = self._file_of(held) if self._emptied else None
+        if file is None or file not in self._emptied:
+            return False
+        return not file.name.lower().endswith(WITH_ROWS) or held.id.endswith(file.name)
+
+    def _is_stale(self, held: Held) -> bool:
+        file = self._file_of(held)
+        if file is None or file in self.troubled:
+            return False
+        roots = [root for root in self._roots if file.is_relative_to(root)]
+        if not roots:
+            return False
+        if file in self._read:
+            return not self._is_from_wider_root(held.id, file)
+        is_out = not self.barred.isdisjoint([file, *file.parents]) or _is_gone(path_of(file))
+        return is_out and not any(map(self._is_vacant, roots))
+
+    def _is_from_wider_root(self, name: str, file: Path) -> bool:
+        """A run over a part of a folder leaves the ids that a run over all of it gave."""
+        stem = re.sub(r"#\d+$", "", name.removeprefix(self._settings.fields.id_prefix))
+        return str(file).endswith(f"/{stem}") and len(stem) > max(map(len, self._file_ids(file)))
+
+    def _look_if_vacant(self, root: Path) -> bool:
+        path = path_of(root)
+        return not path.is_file() and not holds_documents(path, gitignore=self._settings.gitignore)
 
 
 def source_of(file: Path) -> str:
@@ -96,14 +151,17 @@ def source_of(file: Path) -> str:
     return os.path.abspath(file).encode(errors="backslashreplace").decode()
 
 
-def _path(source: str) -> str:
-    return re.sub(r"\\u(dc[0-9a-f]{2})", lambda found: chr(int(found[1], 16)), source)
+def path_of(source: Path | str) -> Path:
+    """Undoes `source_of`."""
+    return Path(re.sub(r"\\u(dc[0-9a-f]{2})", lambda found: chr(int(found[1], 16)), str(source)))
 
 
-def _is_gone(source: str) -> bool:
-    """A file that merely cannot be reached is not gone."""
+def _is_gone(file: Path) -> bool:
+    """A file that merely cannot be reached is not gone, and nor is one behind a link that leads nowhere."""
     try:
-        os.lstat(_path(source))
-    except (OSError, ValueError) as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError | ValueError)
+        os.lstat(file)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return not any(os.path.islink(folder) and not os.path.exists(folder) for folder in file.parents)
+    except OSError:
+        return False
     return False

@@ -3,28 +3,21 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from service.ingestion.batch.groups import (
-    KV_GROUP,
-    TEXT_GROUP,
-    GroupResult,
-    Item,
-    Spool,
-    fill_group,
-    in_groups,
-    in_halves,
-)
-from service.ingestion.batch.sources import Sources, source_of
+from service.ingestion.batch.filling import Report, fill_kv
+from service.ingestion.batch.groups import TEXT_GROUP, Item, Spool, in_groups, in_halves
+from service.ingestion.batch.settings import SyncSettings
+from service.ingestion.batch.sources import Sources, path_of, source_of
 from service.ingestion.batch.target import Target
 from service.ingestion.estimate import Estimate, Stored
 from service.ingestion.readers.reading import Entry, Problem, Skipped
-from service.progress import progress_bar
+from storage.origins import describe
 
 _SKIPPED_NAMED = 1000
 _LOG_SECONDS = 10
@@ -55,62 +48,64 @@ class Summary:
     skipped: list[str] = field(default_factory=list)
 
 
-Spread = Callable[[Iterable[list[Item]], int], Iterable[GroupResult]]
-"""Has other processes compute some groups, and is told how many those are."""
-
-
-@dataclass(frozen=True)
-class SyncSettings:
-    paths: Sequence[Path]
-    id_prefix: str = ""
-    dry_run: bool = False
-    """It then changes nothing, and counts what it would do."""
-    prune: bool = False
-    kv: bool = True
-    spread: Spread | None = None
-
-
 class Sync:
     """One run."""
 
-    def __init__(self, target: Target, settings: SyncSettings, report: Callable[[Problem], None]) -> None:
+    def __init__(self, target: Target, settings: SyncSettings, report: Report) -> None:
         self._target, self._settings, self._report, self._summary = target, settings, report, Summary()
-        self._sources = Sources(target.sources(), settings.paths, settings.id_prefix)
+        self._sources = Sources(target.held(), settings)
         self._logged = time.monotonic()
+        self.refused: set[Path] = set()
+        """The files with an id that belongs to another."""
 
     def run(self, corpus: Iterable[Entry | Problem | Skipped]) -> Summary:
-        summary, settings = self._summary, self._settings
-        with closing(Spool()) as read, closing(Spool()) as stored:
-            for group in in_groups(self._items(corpus), TEXT_GROUP):
-                self._take(group, read, stored)
-            self._sources.follow_moves()
-            for group in in_groups(self._unless_taken(read), TEXT_GROUP):
-                self._fail(*in_halves(group, partial(self._update, stored)))
-            if settings.prune:
-                self._prune()
-            self._plan_kv(stored)
-            if not settings.dry_run:
+        with closing(Spool()) as lacking_kv:
+            summary = self.store_texts(corpus, lacking_kv)
+            if not self._settings.dry_run:
                 if summary.stored:
                     log.info("All documents can be found by keyword now. What follows may be interrupted.")
                 self._target.embed()
-                self._fill(stored)
+                fill_kv(self._target, lacking_kv, self._settings.spread, self._fail)
         return summary
+
+    def store_texts(self, corpus: Iterable[Entry | Problem | Skipped], lacking_kv: Spool) -> Summary:
+        """It adds to `lacking_kv` the documents whose KV is to be computed."""
+        with closing(Spool()) as read, closing(Spool()) as stored:
+            for group in in_groups(self._items(corpus), TEXT_GROUP):
+                self._take(group, read, stored)
+            for group in in_groups(self._unless_taken(read), TEXT_GROUP):
+                self._fail(*in_halves(group, partial(self._update, stored)))
+            self._delete_doomed()
+            self._plan_kv(stored, lacking_kv)
+        return self._summary
 
     def _items(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[Item]:
         for found in corpus:
+            file = Path(source_of(found.file))
             if isinstance(found, Skipped):
-                self._summary.skipped_files += 1
-                self._summary.skipped += [source_of(found.file)] * (self._summary.skipped_files <= _SKIPPED_NAMED)
-                self._sources.barred.update([Path(source_of(found.file))] * found.is_barred)
+                self._skip(found, file)
+            elif isinstance(found, Problem) and found.blank:
+                self._sources.note_blank(file, is_whole=found.blank == "file")
+                self._tell(replace(found, is_warning=found.blank == "file"))
             elif isinstance(found, Problem):
                 self._fail(found)
             else:
-                self._sources.note(str(found.document.id), source := source_of(found.file))
-                yield Item(replace(found.document, source=source), found.line, found.is_named_by_file)
+                self._sources.note(str(found.document.id), file)
+                document = replace(found.document, source=str(file), origin=self._sources.origin_of(file))
+                yield Item(document, found.line)
+
+    def _skip(self, found: Skipped, file: Path) -> None:
+        self._summary.skipped_files += 1
+        if self._summary.skipped_files <= _SKIPPED_NAMED:
+            self._summary.skipped.append(str(file))
+        if found.is_barred:
+            self._sources.barred.add(file)
+        if found.is_empty:
+            self._sources.note_blank(file, is_whole=True)
 
     def _take(self, group: Sequence[Item], read: Spool, stored: Spool) -> None:
         """New documents are stored at once. Comparing them first would cut them twice, which is most of the work."""
-        is_new = [not (self._settings.dry_run or self._sources.is_known(str(item.document.id))) for item in group]
+        is_new = [not (self._settings.dry_run or self._sources.held(str(item.document.id))) for item in group]
         for wanted, send in ((True, partial(self._add, stored)), (False, partial(self._compare, read))):
             if some := [item for item, new in zip(group, is_new, strict=True) if new == wanted]:
                 self._fail(*in_halves(some, send))
@@ -135,48 +130,55 @@ class Sync:
         for item, found in zip(group, self._target.estimate([item.document for item in group]), strict=True):
             self._count(item, found)
             self._summary.unchanged += found.unchanged
-            self._sources.compare(found.id, source := str(item.document.source), is_unchanged=found.unchanged)
-            if found.new_tokens or not (found.unchanged and self._sources.is_stored_from(found.id, source)):
+            compared = replace(item, is_unchanged=found.unchanged)
+            if found.new_tokens or not self._is_as_stored(compared):
                 size = found.missing_bytes * found.new_tokens // max(found.missing_tokens, 1)
-                spool.add(replace(item, is_unchanged=found.unchanged, new_tokens=found.new_tokens, new_bytes=size))
+                spool.add(replace(compared, new_tokens=found.new_tokens, new_bytes=size))
+
+    def _is_as_stored(self, item: Item) -> bool:
+        held = self._sources.held(str(item.document.id))
+        if held is None or not item.is_unchanged:
+            return False
+        return (held.origin, held.source) == (item.document.origin, item.document.source)
 
     def _unless_taken(self, items: Iterable[Item]) -> Iterator[Item]:
         """An id may belong to another file."""
         for item in items:
-            name = str(item.document.id)
-            if (holder := self._sources.holder(name, str(item.document.source))) is None:
+            held, file = self._sources.held(str(item.document.id)), Path(str(item.document.source))
+            if held is None or held.origin == item.document.origin:
                 yield item
+            elif self._sources.may_replace(held, file):
+                yield replace(item, document=replace(item.document, replaces=held.origin))
             elif item.is_unchanged:
-                yield replace(item, document=replace(item.document, source=holder))
-            elif item.is_named_by_file:
-                self._summary.documents -= 1
-                taken = f"the id {name!r} is that of {holder}, which still exists"
-                self._fail(item.problem(f"{taken}; tell them apart with --id-prefix"))
+                self.refused.add(path_of(file))
+                message = f"{held.id!r} is stored with the same content, and still belongs to {describe(held.origin)}"
+                self._tell(item.problem(message, is_warning=True))
             else:
-                self._fail(item.problem(f"replaces {name!r} from {holder}", is_warning=True))
-                yield item
+                self.refused.add(path_of(file))
+                self._summary.documents -= 1
+                self._fail(item.problem(self._sources.refusal(held, file)))
 
     def _update(self, stored: Spool, group: Sequence[Item]) -> None:
-        def is_as_stored(item: Item) -> bool:
-            return item.is_unchanged and self._sources.is_stored_from(str(item.document.id), str(item.document.source))
-
-        if (documents := [item.document for item in group if not is_as_stored(item)]) and not self._settings.dry_run:
+        documents = [item.document for item in group if not self._is_as_stored(item)]
+        if documents and not self._settings.dry_run:
             self._target.store(documents)
             self._summary.stored += sum(not item.is_unchanged for item in group)
         for item in group:
             if item.new_tokens:
                 stored.add(item)
 
-    def _prune(self) -> None:
-        """Deletes documents that came from under the paths, if their file is gone or was read whole without them."""
-        for name in self._sources.stale():
-            self._summary.pruned += 1
-            self._summary.pruned_ids.append(name)
-            if not self._settings.dry_run:
-                self._target.delete(name)
-        for folder, count in self._sources.left_behind.items():
-            message = f"is gone, and shares too few files with these paths to be taken for them; {count} documents stay"
-            self._fail(*[Problem(folder, None, message, is_warning=True)] * bool(count))
+    def _delete_doomed(self) -> None:
+        for held in list(self._sources.doomed()):
+            if self._settings.dry_run or self._target.delete(held):
+                self._summary.pruned += 1
+                self._summary.pruned_ids.append(held.id)
+        if self._settings.prune:
+            for folder, count in self._sources.spared():
+                message = f"holds no documents, as if it were not mounted, so the {count:,} from it are not pruned"
+                self._tell(Problem(folder, None, f"{message}. If they are to go, delete them or their collection"))
+        else:
+            for file in self._sources.rows_left():
+                self._tell(Problem(file, None, "its earlier rows stay until a run with --prune", is_warning=True))
 
     def _fitting(self, items: Iterable[Item]) -> Iterator[Item]:
         """The first ones, for as long as there is room. The last may fit only in part."""
@@ -187,34 +189,25 @@ class Sync:
             share, room = min(1, room / max(item.new_bytes, 1)), room - item.new_bytes
             yield replace(item, new_tokens=int(share * item.new_tokens), new_bytes=int(share * item.new_bytes))
 
-    def _plan_kv(self, items: Spool) -> None:
+    def _plan_kv(self, items: Spool, lacking_kv: Spool) -> None:
         summary = self._summary
         summary.room_bytes = self._target.room()
         for item in self._fitting(items):
+            lacking_kv.add(item)
             summary.tokens_to_compute += item.new_tokens
             summary.bytes_to_write += item.new_bytes
         summary.tokens_left_to_demand = sum(item.new_tokens for item in items) - summary.tokens_to_compute
         if self._settings.dry_run and summary.tokens_to_compute:
             summary.seconds_to_compute = math.ceil(summary.tokens_to_compute / self._target.tokens_per_second())
 
-    def _fill(self, items: Spool) -> None:
-        def groups() -> Iterator[list[Item]]:
-            return in_groups(self._fitting(items), KV_GROUP)
-
-        if not (count := sum(1 for _ in groups())):
-            return
-        spread = self._settings.spread
-        with progress_bar("Precomputing", self._summary.tokens_to_compute, "tokens") as advance:
-            for outcome in (
-                spread(groups(), count) if spread else (fill_group(self._target, g, advance) for g in groups())
-            ):
-                advance(outcome.tokens if spread else 0)
-                self._fail(*outcome.problems)
-
     def _fail(self, *problems: Problem) -> None:
+        """After an error, nothing that came from its file is pruned."""
         for problem in problems:
-            told = {"file": (source := source_of(problem.file)), "line": problem.line, "message": problem.message}
-            (self._summary.warnings if problem.is_warning else self._summary.errors).append(told)
             if not problem.is_warning:
-                self._sources.troubled.add(source)
-            self._report(problem)
+                self._sources.troubled.add(Path(source_of(problem.file)))
+            self._tell(problem)
+
+    def _tell(self, problem: Problem) -> None:
+        told = {"file": source_of(problem.file), "line": problem.line, "message": problem.message}
+        (self._summary.warnings if problem.is_warning else self._summary.errors).append(told)
+        self._report(problem)

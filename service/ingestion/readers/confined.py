@@ -23,7 +23,7 @@ def _results(task: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             if isinstance(found, Entry):
                 if (documents := documents + 1) > task["documents"]:
                     raise UserError(f"An upload may hold {task['documents']} documents (--max-precompute-documents).")
-                yield "document", vars(replace(found.document, source=name.lstrip("/")))  # `--prune` goes by paths
+                yield "document", vars(replace(found.document, source=name.lstrip("/")))
             elif isinstance(found, Problem) and not found.is_warning:
                 raise UserError(f"{replace(found, file=Path(name[:1024]))}.")
             elif (warnings := warnings + 1) <= _MOST_WARNINGS:

@@ -14,22 +14,30 @@ from service.ingestion.readers.mail import read_mail
 from service.ingestion.readers.markdown import Converted
 from service.ingestion.readers.notebooks import read_notebook
 from service.ingestion.readers.packages import MAX_UNPACKED
-from service.ingestion.readers.records import Entry, Fields, Problem, Skipped, UnreadableError, place, printable
+from service.ingestion.readers.records import (
+    BlankError,
+    Entry,
+    Fields,
+    Problem,
+    Skipped,
+    UnreadableError,
+    place,
+    printable,
+)
 from service.ingestion.readers.rows import NoRowsError, Row, check_metadata, document_of, names_for
 from service.ingestion.readers.tables import table_rows, whole_table
 from service.ingestion.readers.walking import files_under, holds_private_key, is_for_secrets, is_store
-from storage.document import MAX_LABEL, MAX_METADATA, TABLES, Document
+from storage.document import JSON_FILES, MAX_LABEL, MAX_METADATA, TABLES, Document
 from storage.errors import UserError
 from storage.source_code import is_source_code
 
-__all__ = ["Entry", "Fields", "Problem", "Skipped", "checked_options", "read_corpus", "read_file"]
+__all__ = ["Entry", "Fields", "Problem", "Skipped", "checked_options", "holds_documents", "read_corpus", "read_file"]
 
 _TEXT = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".asciidoc", ".org")
 _HTML = (".html", ".htm", ".xhtml")
-_JSON = (".json", ".jsonl", ".ndjson")
 _OFFICE = (".docx", ".pptx", ".xlsx")
 _OTHER_FORMATS = ("%PDF-", "{\\rtf")
-_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", *_OFFICE, *TABLES, *_JSON)
+_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", *_OFFICE, *TABLES, *JSON_FILES)
 _GENERATED = ("package-lock.json", "pnpm-lock.yaml", ".min.js", ".min.css")
 _MAX_ID = 1024
 
@@ -87,13 +95,23 @@ def _read_found(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Pr
     is_empty_code = is_source_code(file.name) and os.path.isfile(file) and not os.path.getsize(file)
     if is_for_secrets(file):
         yield Skipped(file, is_barred=True)
-    elif is_empty_code or file.name.endswith(_GENERATED) or not _is_known(file.name):
-        yield Skipped(file)
+    elif is_empty_code or not _is_wanted(file.name):
+        yield Skipped(file, is_empty=is_empty_code)
     else:
         for item in read_file(file, file_id, fields):
             is_whole_file = isinstance(item, Entry) and item.document.id == fields.id_prefix + file_id
             is_key = isinstance(item, Entry) and is_whole_file and holds_private_key(item.document.text)
             yield Skipped(file, is_barred=True) if is_key else item
+
+
+def holds_documents(folder: Path, *, gitignore: bool) -> bool:
+    """Whether it has any file that would be read."""
+    files = (found for found in files_under(folder, gitignore=gitignore) if isinstance(found, Path))
+    return any(_is_wanted(file.name) and not is_for_secrets(file) for file in files)
+
+
+def _is_wanted(name: str) -> bool:
+    return _is_known(name) and not name.endswith(_GENERATED)
 
 
 def _is_known(name: str) -> bool:
@@ -107,7 +125,7 @@ def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Prob
         if not _is_known(file_id):
             raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}, or source code")
         try:
-            if suffix not in (*TABLES, *_JSON):
+            if suffix not in (*TABLES, *JSON_FILES):
                 raise NoRowsError
             with open_text(file, fields.encoding, warnings) as stream:
                 rows = table_rows(stream, fields) if suffix in TABLES else json_rows(stream, fields)
@@ -118,6 +136,8 @@ def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Prob
             document = Document(read.text, file_id, title, read.metadata, page_starts=read.page_starts)
             yield Entry(file, None, _checked(document, fields))
         yield from (Problem(file, None, warning, is_warning=True) for warning in warnings)
+    except BlankError as error:
+        yield Problem(file, None, str(error), blank="file")
     except UnreadableError as error:
         yield Problem(file, error.line, str(error))
     except UnicodeError as error:
@@ -133,6 +153,8 @@ def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Prob
 def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Converted:
     """A format's library is slow to import, so it waits for its first file."""
     encoding = fields.encoding
+    if not file.stat().st_size:
+        raise BlankError("has no text")
     if suffix not in (".pdf", ".epub", *_OFFICE) and file.stat().st_size > MAX_UNPACKED:
         raise UnreadableError(f"is over {MAX_UNPACKED >> 20} MiB; split it")
     if suffix in (*_HTML, ".epub"):
@@ -153,7 +175,7 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
         if suffix in TABLES:
             return Converted(whole_table(stream, fields))
         text = stream.read().rstrip().lstrip("\n")
-    if suffix in _JSON:
+    if suffix in JSON_FILES:
         return Converted(unescaped(text))
     if suffix == ".ipynb":
         return read_notebook(text)
@@ -170,20 +192,21 @@ def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) ->
             if isinstance(row.values, UnreadableError):
                 raise row.values
             title_found = title_found or bool(names_for("title", row.values, fields))
-            document = document_of(row.values, by_file := f"{file_id}#{number}", fields)
-            yield Entry(file, row.line, _checked(document, fields), document.id == by_file)
+            document = document_of(row.values, f"{file_id}#{number}", fields)
+            yield Entry(file, row.line, _checked(document, fields))
         except UnreadableError as error:
-            yield Problem(file, row.line, str(error) if row.line else f"row {number}: {error}")
+            message = str(error) if row.line else f"row {number}: {error}"
+            yield Problem(file, row.line, message, blank="row" if isinstance(error, BlankError) else None)
     if not number:
-        raise UnreadableError("has no rows")
+        raise BlankError("has no rows")
     if not title_found:  # any one row may lack a title, so a mistyped flag shows only here
         raise UnreadableError(f"no row has a field {fields.title!r}; name the right one with --title-field")
 
 
 def _checked(document: Document, fields: Fields) -> Document:
-    document = replace(document, id=f"{fields.id_prefix}{document.id}")
+    document = replace(document, id=f"{fields.id_prefix}{document.id}", metadata=document.metadata | fields.metadata)
     if not document.text.strip():
-        raise UnreadableError("has no text")
+        raise BlankError("has no text")
     if "\0" in document.text:
         raise UnreadableError("holds NUL characters, so it is binary data or needs --encoding")
     if len(document.id or "") > _MAX_ID:

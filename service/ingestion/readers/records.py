@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from storage.document import Document
 
@@ -17,6 +18,8 @@ class Fields:
     encoding: str | None = None
     delimiter: str | None = None
     id_prefix: str = ""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """From --metadata. It wins over a file's own, since access may depend on it."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,6 @@ class Entry:
     file: Path
     line: int | None
     document: Document
-    is_named_by_file: bool = field(default=True, compare=False)
-    """Or else the id is a field of its row."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Problem:
     line: int | None
     message: str
     is_warning: bool = False
+    blank: Literal["file", "row"] | None = field(default=None, compare=False)
+    """What was read without a fault, and has no text."""
 
     def __str__(self) -> str:
         return f"{place(self.file, self.line)}: {self.message}"
@@ -48,6 +51,7 @@ class Skipped:
     file: Path
     is_barred: bool = False
     """Whether it must not be stored: git ignores it, or it holds a secret."""
+    is_empty: bool = field(default=False, compare=False)
 
 
 class UnreadableError(Exception):
@@ -56,6 +60,10 @@ class UnreadableError(Exception):
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
+
+
+class BlankError(UnreadableError):
+    """A file or row is sound, and has no text."""
 
 
 def printable(name: str | Path) -> str:

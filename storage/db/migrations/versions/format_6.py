@@ -16,3 +16,26 @@ def upgrade() -> None:
 
 def _add_origins() -> None:
     op.add_column("documents", sa.Column("origin", TEXT))
+    documents = sa.table("documents", sa.column("number"), *(sa.column(n, TEXT) for n in ("id", "source", "origin")))
+    connection = op.get_bind()
+    with_source = sa.select(*documents.c["number", "id", "source"]).where(documents.c.source.is_not(None))
+    changes = [{"row": row.number, "found": _origin(row.id, row.source)} for row in connection.execute(with_source)]
+    changes = [change for change in changes if change["found"] is not None]
+    if changes:
+        one = documents.update().where(documents.c.number == sa.bindparam("row"))
+        connection.execute(one.values(origin=sa.bindparam("found", type_=TEXT)), changes)
+
+
+def _origin(name: str, source: str) -> str | None:
+    """A sync recorded an absolute path and an upload a file's name, but any client could send a `source` too.
+
+    Only a table's rows have ids that do not end in their file's name. Any other such document came over the API.
+    """
+    file_name = source.rpartition("/")[2].replace("\\udc", "\\x")  # an id spells a stray byte in the second way
+    has_rows = source.lower().endswith((".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"))
+    if source.startswith("/"):
+        return source if has_rows or (file_name and name.endswith(file_name)) else None
+    if has_rows or name.lstrip("/") == source:
+        escaped = source.replace("%", "%25").replace("/", "%2F")
+        return f"source:{escaped}/{source}"
+    return None
