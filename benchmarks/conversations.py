@@ -32,9 +32,11 @@ from service.child_server import child_server
 from service.client import Client, TimedAnswer
 from service.measure.questions.files import read_questions
 from service.measure.questions.question import Question
+from service.measure.settings import ANSWER_TOKENS
 from service.measure.trials.greedy import greedy
-from service.measure.trials.reference import ANSWER_TOKENS, Reference, References
-from service.measure.trials.trial import follow, precompute_all
+from service.measure.trials.reference import Reference, References
+from service.measure.trials.stored import precompute_all
+from service.measure.trials.trial import follow
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog

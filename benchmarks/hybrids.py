@@ -33,7 +33,7 @@ from blender.settings import BlendSettings, MemorySettings, ModelSettings
 from blender.specs import CacheSpec
 from blender.startup import build_model
 from blender.work import finish
-from service.measure.trials.trial import precompute_all
+from service.measure.trials.stored import precompute_all
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog

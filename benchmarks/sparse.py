@@ -40,7 +40,8 @@ from service.measure.questions.files import read_questions
 from service.measure.questions.question import Question
 from service.measure.trials.greedy import greedy
 from service.measure.trials.reference import KL_TOKENS
-from service.measure.trials.trial import follow, precompute_all
+from service.measure.trials.stored import precompute_all
+from service.measure.trials.trial import follow
 from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
 from storage.catalog.catalog import Catalog

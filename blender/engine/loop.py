@@ -22,7 +22,7 @@ from blender.kvcache.block_table import BlockTable
 from blender.method.prefill import Prefill
 from blender.settings import SchedulerSettings
 from blender.specs import MOST_STATES
-from blender.work import Work
+from blender.work import Work, finish
 
 _PREFILL_WEIGHT = 9  # to decoding's 1. Any less would keep the batch from filling up.
 _AWAITED_SHARE = 0.2
@@ -58,6 +58,10 @@ class EngineLoop:
 
     def step(self) -> bool:
         """False if nothing could be advanced."""
+        return finish(self.stepping())
+
+    def stepping(self) -> Work[bool]:
+        """The same, with a pause before each layer of a decode step. That lets a loop run in another's spare time."""
         for request in self.scheduler.queue.requests():
             for sequence in self.scheduler.queue.of(request) if request.listener.stops else ():
                 self._end_if_finished(sequence)
@@ -74,7 +78,7 @@ class EngineLoop:
         if lane is None:
             self._advance_first(self.precomputes)
         elif lane == _DECODE:
-            self._decode(batch)
+            yield from self._decode(batch)
         else:
             prefills[lane].request.context.run(self._advance_prefill, prefills[lane])
         if self._runtime.pool.device.type == "cuda" and lane != _DECODE:
@@ -159,7 +163,7 @@ class EngineLoop:
         except Exception as error:
             self._fail(request, error)
 
-    def _decode(self, batch: list[Sequence]) -> None:
+    def _decode(self, batch: list[Sequence]) -> Work[None]:
         """If the step fails, each sequence runs alone, so that only those at fault fail."""
         batches = [batch]
         for some in batches:
@@ -171,7 +175,7 @@ class EngineLoop:
             if not (sequences := list(starts)):
                 continue
             try:
-                logits = self.decoder.step(inputs)
+                logits = yield from self.decoder.stepping(inputs)
                 first = logits if len(inputs) == len(starts) else logits[list(starts.values())]
                 sampled = sample([sequence.sampler for sequence in sequences], first)
             except Exception as error:

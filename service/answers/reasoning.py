@@ -1,11 +1,24 @@
 """Takes a thinking block off the start of an answer as it streams."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from blender.tokenizer.template_habits import THINK_TAGS, ThinkTags
+from blender.tokenizer.tokenizer import Tokenizer
+
+_TAIL_TOKENS = 12  # enough to spell a tag and the white space behind it
 
 Thinking = Literal["possible", "begun"]
 """Whether the answer may open a block, or its prompt has opened one."""
+
+
+def thinking_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thinking | None:
+    """None if the prompt has closed a block."""
+    opening, closing, label = tokenizer.think_tags
+    tail = tokenizer.decode(prompt[-_TAIL_TOKENS:], controls=True).rstrip()
+    if tail.endswith(opening + label):
+        return "begun"
+    return None if tail.endswith(closing) else "possible"
 
 
 def unfinished_tag(text: str, tag: str) -> int:

@@ -17,7 +17,7 @@ from blender.settings import (
 from service.cli import options
 from service.cli.options import choices, option, share
 from service.measure.calibration.effort import QUICK, THOROUGH
-from service.measure.settings import BenchSettings, EvalSettings, StoreSource, Study, TaskName
+from service.measure.settings import ANSWER_TOKENS, BenchSettings, EvalSettings, StoreSource, Study, TaskName
 from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP
 from storage.errors import UserError
 
@@ -42,10 +42,13 @@ def _names(given: list[str] | None) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(given or ()))
 
 
-def _source(context: typer.Context) -> StoreSource | None:
+def _source(context: typer.Context, *, searches: bool = False) -> StoreSource | None:
+    """A command that `searches` the questions' own passages uses the embedding model without a store."""
     values = context.params
     if values["store"] is None:
-        options.refuse(context, ["tenant", "collection", "top_k", "embedding_model"], "needs --store")
+        options.refuse(context, ["tenant", "collection", "top_k"], "needs --store")
+        if not searches:
+            options.refuse(context, ["embedding_model"], "needs --store")
         return None
     fields = ("tenant", "collection", "top_k", "embedding_model", "device")
     return StoreSource(Path(values["store"]), *(values[name] for name in fields))
@@ -62,13 +65,23 @@ def evaluate(
     needles: Annotated[int, option("--needles", "A task's keys, values or variables.", min=1, max=64)] = 3,
     skip: Skip = 0,
     limit: Limit = None,
-    ratio: Annotated[list[float] | None, share("--ratio", "Repeatable. The default is the profile's.")] = None,
+    kind: Annotated[
+        list[str] | None, option("--kind", "Only the files' questions of this kind; --limit counts each. Repeatable.")
+    ] = None,
+    ratio: Annotated[list[float] | None, share("--ratio", "Force a blend, in place of auto. Repeatable.")] = None,
     selector: Selectors = None,
     qcfuse: Annotated[bool, option("--qcfuse", "Also run QCFuse's recipe as a baseline.")] = False,
     cached_prefix: Annotated[
         bool, option("--cached-prefix", "Ask each context's questions in a row, under auto with the prefix cache.")
     ] = False,
-    timed: Annotated[int, option("--timed", "Time full prefill on this many questions of each set.", min=1)] = 5,
+    timed: Annotated[int, option("--timed", "Time full prefill on this many questions of each set.", min=0)] = 5,
+    alternatives: Annotated[
+        bool, option("--alternatives/--no-alternatives", "Also answer in another order, and from fewer passages.")
+    ] = True,
+    stored_share: Annotated[float, share("--stored-share", "Of each context's passages, those with stored KV.")] = 1.0,
+    answer_tokens: Annotated[
+        int, option("--answer-tokens", "The most for an answer, with its thinking.", min=1, max=32768)
+    ] = ANSWER_TOKENS,
     system: System = None,
     store: Store = None,
     tenant: Tenant = "default",
@@ -91,13 +104,32 @@ def evaluate(
     """Compare blending's quality and first-token time with full prefill's."""
     if not files and not task:
         raise UserError("Give a JSONL file of questions, or --task.")
+    if kind and not files:
+        raise UserError("--kind selects among a file's questions, so it needs a JSONL file.")
     from service.measure.evaluation import comparison, write_up
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template)
-    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
-    ratios = tuple(dict.fromkeys(ratio or ()))
-    arms = (_names(selector), ratios, qcfuse, cached_prefix)
-    result = comparison.evaluate(EvalSettings(study, _names(task), task_tokens, needles, *arms, timed, out))
+    source = _source(context, searches=alternatives)
+    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, source)
+    result = comparison.evaluate(
+        EvalSettings(
+            study=study,
+            tasks=_names(task),
+            task_tokens=task_tokens,
+            needles=needles,
+            selectors=_names(selector),
+            ratios=tuple(dict.fromkeys(ratio or ())),
+            qcfuse=qcfuse,
+            cached_prefix=cached_prefix,
+            timed=timed,
+            kinds=_names(kind),
+            answer_tokens=answer_tokens,
+            stored_share=stored_share,
+            alternatives=alternatives,
+            embedding_model=embedding_model,
+            out=out,
+        )
+    )
     print(json.dumps(result) if as_json else options.printable(write_up.markdown(result)))
 
 

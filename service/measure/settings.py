@@ -6,6 +6,8 @@ from typing import Literal
 
 from blender.settings import ComputeDtype, ModelSettings, SelectorName
 
+ANSWER_TOKENS = 32
+
 NeedleTask = Literal["multi-key", "multi-value", "variable-tracking"]
 RecordTask = Literal["look-alike", "two-records", "two-versions"]
 TaskName = Literal[NeedleTask, RecordTask, "open-ended", "second-turn"]
@@ -49,6 +51,13 @@ class EvalSettings:
     qcfuse: bool
     cached_prefix: bool
     timed: int
+    kinds: tuple[str, ...]
+    """Of the files' questions. Without any, all are asked."""
+    answer_tokens: int
+    stored_share: float
+    alternatives: bool
+    embedding_model: str
+    """For the search that picks fewer passages."""
     out: Path
 
 

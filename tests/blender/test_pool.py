@@ -16,7 +16,7 @@ from blender.settings import BlendSettings, MemorySettings
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
 from blender.work import finish
-from service.measure.trials.trial import precompute
+from service.measure.trials.stored import precompute
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, Rig, all_logits, built
 from tests.support.synthetic import on_disk

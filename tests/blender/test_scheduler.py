@@ -96,11 +96,11 @@ def test_a_failure_or_a_cancellation_leaves_the_others_untouched(llama, tmp_path
 
 
 def test_a_step_that_fails_for_one_row_fails_that_request_only(llama, tmp_path, monkeypatch):
-    rig, step = Rig(llama, tmp_path), Decoder.step
+    rig, step = Rig(llama, tmp_path), Decoder.stepping
     good, alone, bad = ask(rig.prompt()), ask(rig.prompt()), ask(Prompt((5, 6, 7)))
     monkeypatch.setattr(
         Decoder,
-        "step",
+        "stepping",
         lambda own, inputs: [[1 / (one.position - 6) for one in inputs], step(own, inputs)][1],
     )
     run(rig, good, bad)

@@ -62,7 +62,7 @@ def test_eval_compares_every_arm_and_resumes_without_running_one_again(llama, qu
 
 @pytest.mark.slow
 def test_one_models_trials_are_never_resumed_for_another(llama, model_folder, questions, tmp_path):
-    line = ["eval", questions, "--limit", 1, "--model"]
+    line = ["eval", questions, "--limit", 1, "--no-alternatives", "--model"]
     logs = [command(*line, model, cwd=tmp_path).stderr for model in (llama, model_folder("qwen3"), llama)]
     assert [re.search(r"(\d+) trials came from earlier runs", log)[1] for log in logs] == ["0", "0", "2"]
 
@@ -113,6 +113,42 @@ def test_eval_lists_the_right_answers_lost_and_gained_among_many_questions_on_a_
     changed = [[one["question"] for one in right[change]] for change in ("lost", "gained")]
     assert (right["full"], right["blend"], changed) == (1, 1, [["Why 0?"], ["Why 1?"]])
     assert 'lost "many.jsonl#1#1": "Why 0?"' in (tmp_path / "kvblend-eval" / "eval.md").read_text()
+
+
+def test_kinds_are_selected_and_counted_apart(tmp_path):
+    asked = [{"question": "?", "kind": kind} for kind in "xxyzy"]
+    rows = [{"id": "a", "documents": ["x"], "questions": asked}, {"id": "b", "documents": ["y"], "questions": asked}]
+    path = write_lines(tmp_path / "many.jsonl", [*rows, {"id": "c", "documents": ["z"], "question": "?", "kind": "y"}])
+    assert [one.id for one in read_questions(path, 0, 3, kinds=["y", "x"])] == ["a#1", "a#2", "a#3", "b#1", "b#3", "c"]
+    assert [one.id for one in read_questions(path, 3, kinds=["y"])] == ["a#5", "b#5"]
+    with pytest.raises(UserError, match="no questions of the kind 'w'"):
+        read_questions(path, kinds=["x", "w"])
+
+
+def test_eval_sets_a_servers_default_beside_the_alternatives_for_each_kind(llama, tmp_path):
+    asked = [{"question": f"Why {n}?", "answers": ["none"], "kind": kind} for n, kind in enumerate("xxy")]
+    row = {"documents": ROWS[0]["documents"], "questions": asked}
+    line = ["eval", write_lines(tmp_path / "q.jsonl", [row]), "--model", llama, "--dtype", "float32", "--timed", 0]
+    line += ["--answer-tokens", 40]
+    (found,) = command_json(*line, "--stored-share", 0, cwd=tmp_path)["sets"]
+    (arm,) = found["arms"]
+    assert (arm["method"], arm["exact"], arm["untimed"], arm["computed"], arm["speed_up"]) == ("auto", 3, 3, 1, None)
+    assert [(kind["name"], kind["questions"]) for kind in found["kinds"]] == [("x", 2), ("y", 1)]
+    first, second, _ = answers_in(tmp_path)
+    assert first["full_answer"] == first["trials"][0]["answer"] == first["alternatives"]["fewer passages"]["answer"]
+
+    asked[0]["answers"] = [first["full_answer"]]
+    asked[1]["answers"] = [second["alternatives"]["another order"]["answer"]]
+    write_lines(tmp_path / "q.jsonl", [row])
+    (found,) = command_json(*line, "--ratio", 0, cwd=tmp_path)["sets"]
+    right = found["alternatives"][0]["right_answers"]
+    assert [[one["question"] for one in right[change]] for change in ("lost", "gained")] == [["Why 0?"], ["Why 1?"]]
+    assert re.search(r"another order +\| 1 +\| 1 +\| 1 ", (tmp_path / "kvblend-eval" / "eval.md").read_text())
+    assert (found["arms"][0]["exact"], found["alternatives"][1]["first_token_seconds"] > 0) == (0, True)
+
+    (partly,) = command_json(*line, "--ratio", 0, "--stored-share", 0.5, "--no-alternatives", cwd=tmp_path)["sets"]
+    assert found["arms"][0]["computed"] < 0.1 < 0.3 < partly["arms"][0]["computed"] < 0.7
+    assert partly["alternatives"] == []
 
 
 @pytest.fixture(scope="module")
@@ -213,7 +249,7 @@ def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(ll
     (ratio,) = profile["ratios"]["passages"].values()
     assert 0.05 < ratio < 1
     assert len(profile["scoring_layers"]) == 3
-    (arm,) = command_json("eval", *common, cwd=tmp_path)["sets"][0]["arms"]
+    (arm,) = command_json("eval", *common, "--selector", "passages", cwd=tmp_path)["sets"][0]["arms"]
     assert (arm["ratio"], arm["containment"]) == (pytest.approx(ratio, abs=0.01), None)
     assert arm["kl"]["value"] <= 0.05
     assert arm["outside_budget"] is None

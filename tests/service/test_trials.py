@@ -1,8 +1,11 @@
+import itertools
+from concurrent import futures
+
 import numpy as np
 import pytest
 import torch
 
-from blender.runner import extend
+from blender.runner import Runner, extend
 from blender.settings import BlendSettings, MemorySettings
 from blender.work import finish
 from service.measure import metrics
@@ -10,7 +13,7 @@ from service.measure.trials.greedy import greedy
 from service.measure.trials.reference import References
 from service.measure.trials.trial import Case, run_trials
 from tests.support import tiny
-from tests.support.rig import Rig
+from tests.support.rig import DOCUMENTS, Rig
 
 
 def trials_of(rig, cases, settings):
@@ -34,7 +37,7 @@ def test_kl_agreement_and_the_answer_match_a_step_by_step_run_against_stock(llam
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (full, blended)))
     assert trial.kl == pytest.approx(float(kl.mean()), rel=1e-3)
     assert 0 < trial.agreement == pytest.approx(float((blended.argmax(-1) == torch.tensor(answer)).float().mean()))
-    assert trial.answer == rig.model.tokenizer.decode(greedy(rig.model, prefill.cache, start, prefill.logits, 32)[0])
+    assert trial.answer == greedy(rig.model, prefill.cache, start, prefill.logits, 32)[0]
 
 
 def many_questions(rig, count):
@@ -74,7 +77,50 @@ def test_answers_decoded_in_batches_are_those_decoded_alone(llama, tmp_path, poo
         prefill = rig.prefill(case.prompt, settings)
         with prefill.cache:
             alone, _ = greedy(rig.model, prefill.cache, len(case.prompt.tokens), prefill.logits, 32)
-        assert trials[case].answer == rig.model.tokenizer.decode(alone)
+        assert trials[case].answer == alone
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen3.5"])
+def test_an_exact_trial_agrees_with_its_reference_and_is_not_run_if_that_is_the_same_model(
+    model_folder, tmp_path, variant
+):
+    rig = Rig(model_folder(variant), tmp_path)
+    for is_own in (False, True):
+        references = References(tmp_path, "f", "float32", lambda: rig.model, answer_tokens=40, is_own=is_own)
+        reference = references.get(rig.prompt())
+        (trial,) = trials_of(rig, [(Case(rig.prompt()), reference)], BlendSettings(prefix_cache=False)).values()
+        assert (trial.answer, trial.exact, trial.computed, trial.is_timed) == (reference.answer, True, 1, not is_own)
+        assert abs(trial.kl) < 1e-4
+
+
+def test_trials_pause_after_each_layer_and_give_their_blocks_back_when_they_are_stopped(llama, tmp_path, monkeypatch):
+    rig, layers = Rig(llama, tmp_path), []
+    rig.store()
+    references = References(tmp_path, "f", "float32", lambda: rig.model)
+    cases = [(Case(prompt), references.get(prompt)) for prompt in many_questions(rig, 3)]
+    advance = Runner._advance
+    monkeypatch.setattr(Runner, "_advance", lambda runner, rows: layers.append(rows.layer) or advance(runner, rows))
+    work = run_trials(rig.runtime, cases, BlendSettings("blend", 0.1), lambda *_: ())
+    for awaited in work:
+        futures.wait([awaited] if awaited else [])
+        assert len(layers) <= 1
+        layers.clear()
+    assert not rig.runtime.pool.in_sequences.any()
+    for steps in (10, 40, 100):
+        work = run_trials(rig.runtime, cases, BlendSettings("blend", 0.1), lambda *_: ())
+        assert len(list(itertools.islice(work, steps))) == steps
+        work.close()
+        assert not rig.runtime.pool.in_sequences.any()
+
+
+def test_long_references_on_different_contexts_are_decoded_together_and_are_stocks(llama, tmp_path):
+    rig, batches = Rig(llama, tmp_path), []
+    prompts = [rig.prompt(DOCUMENTS[first:]) for first in range(3)]
+    references = References(tmp_path, "f", "float32", lambda: rig.model, answer_tokens=40)
+    finish(references.prepare(prompts, batches.append))
+    assert batches == [3]
+    for prompt in prompts:
+        assert references.get(prompt).answer == tiny.stock_greedy(tiny.load_stock(llama), prompt.tokens, 40)
 
 
 def test_a_reference_that_keeps_only_the_likeliest_tokens_gives_a_little_less_kl(llama, tmp_path):

@@ -18,7 +18,7 @@ from blender.runner import extend
 from blender.settings import MemorySettings, TokenSelectorName
 from blender.work import finish
 from service.measure.questions.question import sample_documents
-from service.measure.trials.trial import keep_prefix, precompute
+from service.measure.trials.stored import precompute
 from service.prompts.builder import PromptBuilder
 from service.prompts.messages import Message
 from storage.catalog.catalog import Catalog
@@ -80,7 +80,9 @@ class Rig:
 
     def prefill(self, prompt, settings):
         prefill = finish(self.runtime.prefiller.prefill(prompt, settings))
-        keep_prefix(self.runtime, prompt, prefill)
+        if prompt.spans:  # a server would have what stands ahead of them
+            ahead = prompt.tokens[: prompt.prefix]
+            self.runtime.prefixes.keep(prompt.scope, ahead, prefill.cache, prefill.provenance, None)
         return prefill
 
     def store(self, documents=DOCUMENTS, scope=None):

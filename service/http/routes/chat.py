@@ -7,7 +7,7 @@ from fastapi import Depends, Request, Response
 
 from service.answers.grammars import GrammarWriter
 from service.answers.parsing import Parsing
-from service.answers.reasoning import Thinking
+from service.answers.reasoning import Thinking, thinking_after
 from service.answers.tool_calls import MISTRAL_ID_LENGTH, new_call_mark
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router
@@ -34,7 +34,6 @@ _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
 _MOST_MESSAGES = 10_000
 MOST_TOKENS = 1 << 20
 """In a prompt that is only tokenised."""
-_TAIL_TOKENS = 12  # enough to spell a tag and the white space behind it
 
 router = guarded_router()
 
@@ -167,11 +166,10 @@ class Chat:
 
     def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
         """Where the prompt leaves off."""
-        (opening, closing, label), last = self._tokenizer.think_tags, self._body.messages[-1].content
+        (opening, closing, _), last = self._tokenizer.think_tags, self._body.messages[-1].content
         if self._body.continue_final_message:
             return "begun" if last.lstrip().startswith(opening) and closing not in last else None
-        tail = self._tokenizer.decode(tokenized.prompt.tokens[-_TAIL_TOKENS:], controls=True).rstrip()
-        return "begun" if tail.endswith(opening + label) else None if tail.endswith(closing) else "possible"
+        return thinking_after(self._tokenizer, tokenized.prompt.tokens)
 
     def _grammar(self, thinking: Thinking | None) -> str | None:
         body, offer = self._body, self._offer

@@ -17,8 +17,8 @@ from blender.settings import BlendSettings, MemorySettings, ModelSettings
 from blender.startup import build_model
 from blender.work import finish
 from service.measure.benchmark.stock import Stock
-from service.measure.trials.greedy import greedy
-from service.measure.trials.trial import keep_prefix, precompute
+from service.measure.trials.driver import Driver
+from service.measure.trials.stored import precompute
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError
 from storage.kv.disk import drop_page_cache
@@ -92,15 +92,15 @@ class ShapeRace:
         return Prompt(tokens + self._ids(_QUESTION_TOKENS), tuple(spans), _SYSTEM_TOKENS)
 
     def _time(self, runtime: Runtime, settings: BlendSettings, prompt: Prompt) -> Time:
-        drop_page_cache(self._catalog.disk.root.glob("segments/*/*"))
-        started = time.perf_counter()
-        prefill = finish(runtime.prefiller.prefill(prompt, settings))
-        first = time.perf_counter()
-        with prefill.cache:
-            keep_prefix(runtime, prompt, prefill)
-            greedy(self.model, prefill.cache, len(prompt.tokens), prefill.logits, _NEW_TOKENS)
-        rate = (_NEW_TOKENS - 1) / (time.perf_counter() - first)
-        return first - started, rate, prefill.report.cached_tokens, prefill.report.ratio
+        with Driver(runtime, speculative_tokens=0) as driver:  # random weights repeat themselves, which flatters drafts
+            finish(driver.cache_prefix(prompt))
+            drop_page_cache(self._catalog.disk.root.glob("segments/*/*"))
+            answer = finish(driver.start(prompt, replace(settings, prefix_cache=False), _NEW_TOKENS))
+            answer.cache.release()
+            started = time.perf_counter()
+            finish(driver.resume([answer]))
+        rate = (len(answer.tokens) - 1) / (time.perf_counter() - started)
+        return answer.seconds, rate, answer.report.cached_tokens, answer.report.ratio
 
 
 def _with_flash_attention(stock: Stock, prompt: Prompt) -> Time:

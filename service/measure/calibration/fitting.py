@@ -15,7 +15,7 @@ from service.measure.calibration import regression
 from service.measure.questions.question import SYSTEM, Question
 from service.measure.settings import StoreSource
 from service.measure.trials.laboratory import Laboratory
-from service.measure.trials.trial import precompute_all
+from service.measure.trials.stored import precompute_all
 from service.prompts.builder import PromptBuilder
 from storage.document import Document, Passage
 

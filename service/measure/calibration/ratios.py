@@ -96,8 +96,9 @@ class RatioSearch:
         """As a share of the budget. KL counts with its standard error."""
         is_labelled = (self._is_thorough or group.alike) and any(one.answers for one in group.questions.values())
         trials = yield from self._trials(group, selector, labelled=is_labelled)
+        decode = self._runtime.model.tokenizer.decode
         tally = Tally.of(
-            (question.is_met_by(self._laboratory.full_answer(case)), question.is_met_by(trial.answer))
+            (question.is_met_by(self._laboratory.full_answer(case)), question.is_met_by(decode(trial.answer)))
             for (case, question), trial in zip(group.questions.items(), trials, strict=False)
             if is_labelled
         )

@@ -19,7 +19,8 @@ from service.measure.calibration.remedies import RemedySearch
 from service.measure.questions import records
 from service.measure.questions.question import Question, built_in_documents, built_in_questions
 from service.measure.trials.laboratory import Laboratory
-from service.measure.trials.trial import Case, precompute_all
+from service.measure.trials.stored import precompute_all
+from service.measure.trials.trial import Case
 from storage.allocator import release_freed_memory
 from storage.document import Document
 from storage.errors import UserError

@@ -1,101 +1,137 @@
 """An evaluation's figures."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 
 from service.measure import metrics
 from service.measure.budget import Tally, excess
+from service.measure.evaluation.outcome import Json, Outcome, Reply
 from service.measure.questions.question import Question
-from service.measure.trials.trial import Trial
 
 POOLED = "all sets"
 
-Json = dict[str, Any]
+Arms = Sequence[tuple[str, float | None]]
+"""Each is a method and its ratio, which is None for the profile's."""
+Answered = Sequence[tuple[Outcome, Reply]]
+"""Questions that have labels, each with one arm's reply."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """One question under full prefill and under each arm."""
-
-    question: Question
-    context: str
-    """The same for questions on the same passages."""
-    tokens: int
-    alike: bool
-    """Whether it needs passages that look alike."""
-    full_answer: str
-    full_seconds: float | None
-    trials: list[Trial]
-
-    def rights(self, index: int) -> tuple[bool, bool]:
-        """Whether full prefill's answer is right, and whether that arm's is."""
-        return self.question.is_met_by(self.full_answer), self.question.is_met_by(self.trials[index].answer)
-
-
-def summarize(
-    sets: Mapping[str, Sequence[Outcome]], arms: Sequence[tuple[str, float | None]], kl_budget: float
-) -> list[Json]:
-    """Each arm is a method and its ratio, which is None for the profile's."""
+def summarize(sets: Mapping[str, Sequence[Outcome]], arms: Arms, kl_budget: float) -> list[Json]:
     if len(sets) > 1:
         sets = {**sets, POOLED: [outcome for outcomes in sets.values() for outcome in outcomes]}
-    return [
-        {
-            "name": name,
-            "questions": len(outcomes),
-            "contexts": len({outcome.context for outcome in outcomes}),
-            "tokens": round(statistics.mean(outcome.tokens for outcome in outcomes)),
-            "full": _full(outcomes),
-            "arms": [
-                _arm(outcomes, index, *arm) | {"outside_budget": _outside_budget(outcomes, index, kl_budget)}
-                for index, arm in enumerate(arms)
-            ],
-        }
-        for name, outcomes in sets.items()
-    ]
+    summaries = []
+    for name, outcomes in sets.items():
+        kinds = sorted({outcome.question.kind for outcome in outcomes if outcome.question.kind})
+        by_kind = [
+            _figures(kind, [outcome for outcome in outcomes if outcome.question.kind == kind], arms, kl_budget)
+            for kind in kinds
+        ]
+        summaries.append(_figures(name, outcomes, arms, kl_budget) | {"kinds": by_kind})
+    return summaries
+
+
+def _figures(name: str, outcomes: Sequence[Outcome], arms: Arms, kl_budget: float) -> Json:
+    alternatives = dict.fromkeys(method for outcome in outcomes for method in outcome.alternatives)
+    return {
+        "name": name,
+        "questions": len(outcomes),
+        "contexts": len({outcome.context for outcome in outcomes}),
+        "tokens": round(statistics.mean(outcome.tokens for outcome in outcomes)),
+        "full": _full(outcomes),
+        "arms": [
+            _arm(outcomes, index, *arm) | {"outside_budget": _outside_budget(outcomes, index, kl_budget)}
+            for index, arm in enumerate(arms)
+        ],
+        "alternatives": [_alternative(outcomes, method) for method in alternatives],
+    }
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
 
 
 def _full(outcomes: Sequence[Outcome]) -> Json:
-    labelled = [outcome for outcome in outcomes if outcome.question.answers]
-    seconds = [outcome.full_seconds for outcome in outcomes if outcome.full_seconds]
+    def mean(score: Callable[[Question, str], float]) -> float | None:
+        scores = [score(one.question, one.full.answer) for one in outcomes if one.question.answers]
+        return statistics.fmean(scores) if scores else None
+
     return {
-        "first_token_seconds": statistics.median(seconds),
-        "containment": statistics.fmean(o.question.containment(o.full_answer) for o in labelled) if labelled else None,
-        "f1": statistics.fmean(o.question.f1(o.full_answer) for o in labelled) if labelled else None,
+        "first_token_seconds": _median(outcome.full_seconds for outcome in outcomes),
+        "containment": mean(Question.containment),
+        "f1": mean(Question.f1),
+        "only_thinking": sum(outcome.full.is_only_thinking for outcome in outcomes),
     }
 
 
 def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | None) -> Json:
-    def against_full(score: Callable[[Question, str], float]) -> Json | None:
-        labelled = [outcome for outcome in outcomes if outcome.question.answers]
-        if not labelled:
-            return None
-        ours = [score(o.question, o.trials[index].answer) for o in labelled]
-        full = [score(o.question, o.full_answer) for o in labelled]
-        contexts = [outcome.context for outcome in labelled]
-        share = metrics.paired_ratio(ours, full, contexts)
-        difference = metrics.mean([a - b for a, b in zip(ours, full, strict=True)], contexts)
-        return {
-            "value": statistics.fmean(ours),
-            "difference": asdict(difference),
-            "share_of_full": share and asdict(share),
-        }
-
-    trials, contexts = [outcome.trials[index] for outcome in outcomes], [outcome.context for outcome in outcomes]
-    speed_ups = [o.full_seconds / o.trials[index].seconds for o in outcomes if o.full_seconds]
+    trials = [outcome.trials[index] for outcome in outcomes]
+    contexts = [outcome.context for outcome in outcomes]
+    speed_ups = [
+        outcome.full_seconds / trial.seconds if trial.is_timed else 1.0
+        for outcome, trial in zip(outcomes, trials, strict=True)
+        if outcome.full_seconds
+    ]
     return {
         "method": method,
         "ratio": round(statistics.fmean(trial.ratio for trial in trials), 3),
         "ratio_from_profile": ratio is None,
+        "computed": round(statistics.fmean(trial.computed for trial in trials), 3),
+        "exact": sum(trial.exact for trial in trials),
+        "untimed": sum(not trial.is_timed for trial in trials),
         "first_token_seconds": statistics.median(trial.seconds for trial in trials),
-        "speed_up": statistics.median(speed_ups),
+        "speed_up": _median(speed_ups),
         "kl": asdict(metrics.mean([trial.kl for trial in trials], contexts)),
         "agreement": asdict(metrics.mean([trial.agreement for trial in trials], contexts)),
-        "containment": against_full(Question.containment),
-        "f1": against_full(Question.f1),
-        "right_answers": _right_answers([outcome for outcome in outcomes if outcome.question.answers], index),
+        "only_thinking": sum(outcome.replies[index].is_only_thinking for outcome in outcomes),
+        **_scores([(outcome, outcome.replies[index]) for outcome in outcomes if outcome.question.answers]),
     }
+
+
+def _alternative(outcomes: Sequence[Outcome], method: str) -> Json:
+    found = [(outcome, outcome.alternatives[method]) for outcome in outcomes if method in outcome.alternatives]
+    return {
+        "method": method,
+        "passages": round(statistics.fmean(one.passages for _, one in found), 1),
+        "tokens": round(statistics.fmean(one.tokens for _, one in found)),
+        "first_token_seconds": _median(one.seconds for _, one in found),
+        "only_thinking": sum(one.reply.is_only_thinking for _, one in found),
+        **_scores([(outcome, one.reply) for outcome, one in found]),
+    }
+
+
+def _scores(answered: Answered) -> Json:
+    if not answered:
+        return dict.fromkeys(("containment", "f1", "right_answers"))
+    return {
+        "containment": _against_full(answered, Question.containment),
+        "f1": _against_full(answered, Question.f1),
+        "right_answers": _right_answers(answered),
+    }
+
+
+def _against_full(answered: Answered, score: Callable[[Question, str], float]) -> Json:
+    ours = [score(outcome.question, reply.answer) for outcome, reply in answered]
+    full = [score(outcome.question, outcome.full.answer) for outcome, _ in answered]
+    contexts = [outcome.context for outcome, _ in answered]
+    share = metrics.paired_ratio(ours, full, contexts)
+    difference = metrics.mean([a - b for a, b in zip(ours, full, strict=True)], contexts)
+    return {"value": statistics.fmean(ours), "difference": asdict(difference), "share_of_full": share and asdict(share)}
+
+
+def _right_answers(answered: Answered) -> Json:
+    lost, gained = list[Json](), list[Json]()
+    for outcome, reply in answered:
+        question, was_right = outcome.question, outcome.is_right(outcome.full)
+        if was_right != outcome.is_right(reply):
+            text = question.follow_up[-1].content if question.follow_up else question.text
+            answers = {"full_answer": outcome.full.answer, "answer": reply.answer}
+            changed = lost if was_right else gained
+            changed.append({"id": question.id, "question": text, "labels": list(question.answers), **answers})
+    full = sum(outcome.is_right(outcome.full) for outcome, _ in answered)
+    right = full - len(lost) + len(gained)
+    return {"labelled": len(answered), "full": full, "blend": right, "lost": lost, "gained": gained}
 
 
 def _outside_budget(outcomes: Sequence[Outcome], index: int, kl_budget: float) -> str | None:
@@ -104,22 +140,7 @@ def _outside_budget(outcomes: Sequence[Outcome], index: int, kl_budget: float) -
     for alike in (False, True):
         if own := [one for one in outcomes if one.alike == alike]:
             kl = statistics.fmean(one.trials[index].kl for one in own)
-            if fault := excess(kl, kl_budget, Tally.of(one.rights(index) for one in own), alike=alike):
+            tally = Tally.of((one.is_right(one.full), one.is_right(one.replies[index])) for one in own)
+            if fault := excess(kl, kl_budget, tally, alike=alike):
                 faults.append(f"on {len(own)} questions about {'look-alike' if alike else 'ordinary'} text, {fault}")
     return "; ".join(faults) or None
-
-
-def _right_answers(outcomes: Sequence[Outcome], index: int) -> Json | None:
-    if not outcomes:
-        return None
-    lost, gained = list[Json](), list[Json]()
-    for one in outcomes:
-        (before, after), question = one.rights(index), one.question
-        if before != after:
-            text = question.follow_up[-1].content if question.follow_up else question.text
-            answers = {"full_answer": one.full_answer, "answer": one.trials[index].answer}
-            (lost if before else gained).append(
-                {"id": question.id, "question": text, "labels": list(question.answers), **answers}
-            )
-    full = sum(one.question.is_met_by(one.full_answer) for one in outcomes)
-    return {"full": full, "blend": full - len(lost) + len(gained), "lost": lost, "gained": gained}

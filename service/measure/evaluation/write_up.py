@@ -3,54 +3,102 @@
 import json
 from pathlib import Path
 
-from service.measure.evaluation.summary import POOLED, Json
+from service.measure.evaluation.outcome import Json
+from service.measure.evaluation.summary import POOLED
 from service.measure.tables import markdown_table
 
-_HEADER = ["method", "ratio", "first token", "speed-up", "KL", "top-1", "containment, of full", "F1, of full"]
+_COLUMNS = ("method", "right", "lost", "gained", "computed", "exact", "first token", "speed-up", "KL", "top-1", "F1")
 
 
 def markdown(summary: Json) -> str:
-    parts = [
-        f"{summary['model']} ({summary['setup']}) against {summary['reference_dtype']} full prefill; 95% intervals."
-    ]
+    opening = f"{summary['model']} ({summary['setup']}) against {summary['reference_dtype']} full prefill"
+    if summary["stored_share"] < 1:
+        opening += f", with {summary['stored_share']:.0%} of the passages stored"
+    parts = [f"{opening}; 95% intervals."]
     for found in summary["sets"]:
-        size = f"{found['questions']} questions of about {found['tokens']:,} tokens, on {found['contexts']} contexts"
-        parts += [f"## {Path(found['name']).name}: {size}", _table(found)]
-        parts += [
-            f"**{arm['method']} at {arm['ratio']:.3g} is outside the profile's budget:** {arm['outside_budget']}."
-            for arm in found["arms"]
-            if arm["outside_budget"]
-        ]
+        parts += [f"## {Path(found['name']).name}: {_size(found)}", _table(found), *_notes(found)]
+        for kind in found["kinds"]:
+            parts += [f"### {_quoted(kind['name'])}: {_size(kind)}", _table(kind)]
     for found in summary["sets"]:
         for arm in found["arms"] if found["name"] != POOLED else ():
             parts += _changed_answers(Path(found["name"]).name, arm)
     return "\n\n".join(parts) + "\n"
 
 
-def _interval(estimate: Json, style: str) -> str:
-    return f"{estimate['value']:{style}} ({estimate['low']:{style}} to {estimate['high']:{style}})"
+def _size(found: Json) -> str:
+    return f"{found['questions']} questions of about {found['tokens']:,} tokens, on {found['contexts']} contexts"
 
 
-def _score(figures: Json | None) -> str:
-    if figures is None:
-        return ""
-    share = figures["share_of_full"]
-    return f"{figures['value']:.3f}" + (f", {_interval(share, '.0%')}" if share else "")
+def _name(arm: Json) -> str:
+    return str(arm["method"]) if arm["ratio_from_profile"] else f"{arm['method']} at {arm['ratio']:.3g}"
+
+
+def _figure(value: float | None, style: str, unit: str = "") -> str:
+    return "" if value is None else f"{value:{style}}{unit}"
 
 
 def _table(found: Json) -> str:
     full, right = found["full"], found["arms"][0]["right_answers"]
-    scores = ["" if full[name] is None else f"{full[name]:.3f}" for name in ("containment", "f1")]
-    rows = [
-        ["full", "", f"{full['first_token_seconds']:.2f} s", "", "", "", *scores, str(right["full"] if right else "")]
-    ]
+    first = {
+        "method": "full prefill",
+        "right": f"{right['full']} of {right['labelled']}" if right else "",
+        "computed": "100%",
+        "exact": str(found["questions"]),
+        "first token": _figure(full["first_token_seconds"], ".2f", " s"),
+        "F1": _figure(full["f1"], ".3f"),
+    }
+    rows = [first, *map(_arm_row, found["arms"]), *map(_alternative_row, found["alternatives"])]
+    return markdown_table(_COLUMNS, [[row.get(column, "") for column in _COLUMNS] for row in rows])
+
+
+def _arm_row(arm: Json) -> dict[str, str]:
+    kl = arm["kl"]
+    return {
+        "method": _name(arm),
+        "computed": f"{arm['computed']:.0%}",
+        "exact": str(arm["exact"]),
+        "first token": f"{arm['first_token_seconds']:.2f} s",
+        "speed-up": _figure(arm["speed_up"], ".1f", "x"),
+        "KL": f"{kl['value']:.3f} ({kl['low']:.3f} to {kl['high']:.3f})",
+        "top-1": f"{arm['agreement']['value']:.1%}",
+        **_scores(arm),
+    }
+
+
+def _alternative_row(alternative: Json) -> dict[str, str]:
+    return {
+        "method": alternative["method"],
+        "computed": f"{alternative['passages']:g} passages",
+        "first token": _figure(alternative["first_token_seconds"], ".2f", " s"),
+        **_scores(alternative),
+    }
+
+
+def _scores(arm: Json) -> dict[str, str]:
+    right = arm["right_answers"]
+    if not right:
+        return {}
+    counts = {"right": str(right["blend"]), "lost": str(len(right["lost"])), "gained": str(len(right["gained"]))}
+    return counts | {"F1": f"{arm['f1']['value']:.3f}"}
+
+
+def _notes(found: Json) -> list[str]:
+    notes = []
     for arm in found["arms"]:
-        timing, right = [f"{arm['first_token_seconds']:.2f} s", f"{arm['speed_up']:.1f}x"], arm["right_answers"]
-        quality = [_interval(arm["kl"], ".3f"), f"{arm['agreement']['value']:.1%}"]
-        counts = f"{right['blend']}: {len(right['lost'])} lost, {len(right['gained'])} gained" if right else ""
-        scores = [_score(arm["containment"]), _score(arm["f1"])]
-        rows.append([arm["method"], f"{arm['ratio']:.3g}", *timing, *quality, *scores, counts])
-    return markdown_table([*_HEADER, "right answers"], rows)
+        if arm["outside_budget"]:
+            notes.append(f"**{_name(arm)} is outside the profile's budget:** {arm['outside_budget']}.")
+        if arm["untimed"]:
+            notes.append(
+                f"{_name(arm)}: {arm['untimed']} exact prefills were not run again. "
+                "Their answers are full prefill's, and their times come from the engine's measured rates."
+            )
+    counts = {"full prefill": found["full"]["only_thinking"]}
+    counts |= {_name(arm): arm["only_thinking"] for arm in found["arms"]}
+    counts |= {one["method"]: one["only_thinking"] for one in found["alternatives"]}
+    if any(counts.values()):
+        listed = ", ".join(f"{name} {count}" for name, count in counts.items())
+        notes.append(f"**Answers that ended in their thinking count as wrong:** {listed}. Raise --answer-tokens.")
+    return notes
 
 
 def _changed_answers(name: str, arm: Json) -> list[str]:
@@ -61,7 +109,7 @@ def _changed_answers(name: str, arm: Json) -> list[str]:
         for change in ("lost", "gained")
         for one in (arm["right_answers"] or {}).get(change, ())
     ]
-    heading = f"## Right answers lost and gained: {name}, {arm['method']} at {arm['ratio']:.3g}"
+    heading = f"## Right answers lost and gained: {name}, {_name(arm)}"
     return [heading, "\n".join(lines)] if lines else []
 
 

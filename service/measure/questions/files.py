@@ -49,6 +49,7 @@ def _from_string(field: str) -> BeforeValidator:
 
 class _Asked(_Row):
     id: str | None = None
+    kind: str | None = None
     answers: Annotated[
         list[_Text], BeforeValidator(_as_list), Field(validation_alias=AliasChoices("answers", "answer"))
     ] = []
@@ -70,31 +71,55 @@ class _Line(_Asked):
         return self
 
     def asked(self, name: str) -> list[_Question]:
-        """Each has an id. `name` stands in for the line's own."""
+        """Each has an id. `name` stands in for the line's own. A question without a kind takes the line's."""
         if self.questions is None:
-            return [_Question(id=self.id or name, question=self.question or "", answers=self.answers)]
+            return [_Question(id=self.id or name, question=self.question or "", answers=self.answers, kind=self.kind)]
         numbered = enumerate(self.questions, 1)
-        return [one.model_copy(update={"id": one.id or f"{self.id or name}#{number}"}) for number, one in numbered]
+        return [
+            one.model_copy(update={"id": one.id or f"{self.id or name}#{number}", "kind": one.kind or self.kind})
+            for number, one in numbered
+        ]
 
 
 def read_questions(
-    path: Path, skip: int = 0, limit: int | None = None, source: StoreSource | None = None
+    path: Path, skip: int = 0, limit: int | None = None, source: StoreSource | None = None, kinds: Sequence[str] = ()
 ) -> list[Question]:
-    """In the file's order. `skip` and `limit` count each line's first question, then each line's second, and so on."""
+    """In the file's order. `skip` and `limit` count each line's first question, then each line's second, and so on.
+
+    With `kinds` it takes only those, and counts each apart.
+    """
     texts = [(number, line) for number, line in enumerate(_read_text(path).split("\n"), 1) if line.strip()]
-    lines = {number: _parse(line, f"{path}, line {number}") for number, line in texts[: limit and skip + limit]}
+    if limit and not kinds:
+        texts = texts[: skip + limit]
+    lines = {number: _parse(line, f"{path}, line {number}") for number, line in texts}
     asked = {number: line.asked(f"{path.name}#{number}") for number, line in lines.items()}
-    turns = sorted((turn, number) for number, own in asked.items() for turn in range(len(own)))[skip:][:limit]
-    if not turns:
-        raise UserError(f"{path} has no questions{f' after the first {skip}' if skip else ''}.")
-    chosen = [(number, asked[number][turn]) for number, turn in sorted(pair[::-1] for pair in turns)]
+    wanted: Sequence[str | None] = kinds or (None,)
+    places = []
+    for kind in wanted:
+        found = _in_turns(asked, kind)[skip:][:limit]
+        if not found:
+            which = "" if kind is None else f" of the kind {kind!r}"
+            raise UserError(f"{path} has no questions{which}{f' after the first {skip}' if skip else ''}.")
+        places += found
+    chosen = [(number, asked[number][index]) for number, index in sorted(places)]
     documents = {
         number: _documents(lines[number].documents or (), source, f"{path}, line {number}")
         for number in dict.fromkeys(number for number, _ in chosen)
     }
-    questions = [Question(str(one.id), one.question, documents[number], one.answers) for number, one in chosen]
+    questions = [
+        Question(str(one.id), one.question, documents[number], one.answers, kind=one.kind) for number, one in chosen
+    ]
     bare = {at: f"{path}, line {number}" for at, (number, _) in enumerate(chosen) if not documents[number]}
     return _with_retrieval(questions, bare, source) if bare else questions
+
+
+def _in_turns(asked: Mapping[int, Sequence[_Question]], kind: str | None) -> list[tuple[int, int]]:
+    """The questions of a kind, or all of them: each one's line, and its index there."""
+    turns = []
+    for number, questions in asked.items():
+        indices = [index for index, question in enumerate(questions) if kind in (None, question.kind)]
+        turns += [(turn, number, index) for turn, index in enumerate(indices)]
+    return [(number, index) for _, number, index in sorted(turns)]
 
 
 def _parse(line: str, where: str) -> _Line:

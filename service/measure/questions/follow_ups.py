@@ -34,7 +34,9 @@ def open_ended(questions: Sequence[Question], count: int) -> list[Question]:
         (first, (at + turn) % len(_REQUESTS)) for turn in range(len(_REQUESTS)) for at, first in enumerate(contexts)
     ]
     return [
-        replace(first, id=f"{first.id}/open-{request + 1}", text=_REQUESTS[request], answers=(), open_ended=True)
+        replace(
+            first, id=f"{first.id}/open-{request + 1}", text=_REQUESTS[request], answers=(), kind=None, open_ended=True
+        )
         for first, request in pairs[:count]
     ]
 
@@ -51,6 +53,12 @@ def second_turns(
     turns = sorted(turns, key=lambda found: found[0])[:count]
     answers = full_answers([first for _, first, _ in turns])
     return [
-        replace(first, id=f"{first.id}/2", answers=(), follow_up=(Message("assistant", answer), Message("user", then)))
+        replace(
+            first,
+            id=f"{first.id}/2",
+            answers=(),
+            kind=None,
+            follow_up=(Message("assistant", answer), Message("user", then)),
+        )
         for (_, first, then), answer in zip(turns, answers, strict=True)
     ]

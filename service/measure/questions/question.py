@@ -38,6 +38,8 @@ class Question:
     """For a second turn: the answer to the text, and what the user says next."""
     answer_start: str = ""
     """Words that a right answer could begin with, up to its label."""
+    kind: str | None = None
+    """Questions of one kind are also reported apart."""
 
     def messages(self, system: str | None = None) -> list[Message]:
         """An empty system prompt leaves it to the chat template."""

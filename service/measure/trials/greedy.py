@@ -1,4 +1,4 @@
-"""Greedy decoding outside the server's scheduler, of one sequence or of a batch."""
+"""Greedy decoding for references, which must not depend on the scheduler or the prefix cache that they check."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from blender.engine.decode import Decoder, Input
-from blender.engine.sparse import Sparsity
 from blender.kvcache.block_table import BlockTable
 from blender.models.model import Model
 from blender.work import Work, finish
@@ -21,13 +20,11 @@ class Continuation:
     position: int
     logits: Tensor
     limit: int
-    sparse: bool = False
 
 
 def greedy_batch(
     model: Model,
     batch: Sequence[Continuation],
-    sparsity: Sparsity | None = None,
     observe: Callable[[int, Tensor], object] = lambda *_: None,
 ) -> Work[list[list[int]]]:
     """Each one's tokens. The caches share a pool. `observe` gets each token's row and logits: [1, vocabulary]."""
@@ -43,12 +40,9 @@ def greedy_batch(
 
     for row, one in enumerate(batch):
         take(row, one.logits[-1:])
-    decoder = Decoder(batch[0].cache.pool, len(batch), sparsity)
+    decoder = Decoder(batch[0].cache.pool, len(batch))
     while rows := list(filter(unfinished, range(len(batch)))):
-        inputs = [
-            Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1, batch[row].sparse)
-            for row in rows
-        ]
+        inputs = [Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1) for row in rows]
         for row, found in zip(rows, (yield from decoder.stepping(inputs)).cpu().split(1), strict=True):
             take(row, found)
     return tokens

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,16 +10,16 @@ from blender.models.model import Model
 from blender.prompt import Prompt
 from blender.work import finish
 from service.measure.questions.question import Question
-from service.measure.settings import Study
+from service.measure.settings import ANSWER_TOKENS, Study
 from service.measure.trials.reference import References
 from service.measure.trials.results import Trials
+from service.measure.trials.stored import PartialStore
 from service.measure.trials.trial import Case
 from service.progress import progress_bar
 from service.prompts.builder import PromptBuilder
 from storage.allocator import freeze_loaded_objects
 from storage.catalog.catalog import Catalog
 from storage.document import Document
-from storage.kv.segment_store import SegmentStore
 
 _LIKELIEST = 256
 
@@ -32,18 +31,30 @@ class Laboratory:
         """Without `references`, they come from the model's own exact prefill, and are kept small."""
         self.model, self.system, self._catalog = model, system, Catalog(cache)
         self._catalog.settings(max_size=None)
-        self.store = SegmentStore(self._catalog.disk, memory_bytes=0)
+        self.store = PartialStore(self._catalog.disk, memory_bytes=0)
         self.builder = PromptBuilder(model.tokenizer, model.geometry.max_model_len)
         own = (model.fingerprint, str(model.kernels.dtype), lambda: model, _LIKELIEST)
-        self.references = references or References(cache / "references", *own)
-        self.trials = Trials(cache / "trials", self.references, timed=timed)
+        self.references = references or References(cache / "references", *own, is_own=True)
+        self.trials = Trials(cache / "trials", self.references, self.store, timed=timed)
 
     @classmethod
-    def load(cls, study: Study, checkpoint: Checkpoint, model: Model, *, timed: bool) -> Self:
+    def load(
+        cls, study: Study, checkpoint: Checkpoint, model: Model, *, timed: bool, answer_tokens: int = ANSWER_TOKENS
+    ) -> Self:
+        """The reference is a second copy of the model only if it computes in another dtype."""
         references = None
         if dtype := study.reference_dtype:
-            build = partial(checkpoint.build, study.model.device, dtype)
-            references = References(study.cache / "references", checkpoint.fingerprint, dtype, build)
+            own_dtype = str(model.kernels.dtype).removeprefix("torch.")
+            is_own = dtype in (study.model.dtype, own_dtype)
+
+            def build() -> Model:
+                return model if is_own else checkpoint.build(study.model.device, dtype)
+
+            folder = study.cache / "references"
+            name = own_dtype if is_own else dtype
+            references = References(
+                folder, checkpoint.fingerprint, name, build, answer_tokens=answer_tokens, is_own=is_own
+            )
         freeze_loaded_objects()
         return cls(model, study.cache, study.system, references, timed=timed)
 

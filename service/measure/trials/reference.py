@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +20,15 @@ from blender.prompt import Prompt
 from blender.runner import extend, extend_in_chunks
 from blender.specs import blocks_for
 from blender.work import Work, aside, finish
+from service.measure.settings import ANSWER_TOKENS
 from service.measure.trials.greedy import Continuation, greedy_batch
 from storage.durable import write_atomically
 
 KL_TOKENS = 20
-ANSWER_TOKENS = 32
 _BATCH = 16
+_BATCH_TOKENS = 32_000  # of the prompts that are answered together, if they differ in their contexts
+
+Context = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Reference:
     """If those are pooled, the likeliest tokens."""
     limit: int = ANSWER_TOKENS
     """The most tokens that the answer could have had."""
+    is_own: bool = False
+    """Whether the model that is measured computed it, in the same dtype."""
 
     def kl(self, logits: Tensor) -> float:
         """Mean per token. logits: [tokens, vocabulary], along the answer."""
@@ -47,14 +52,24 @@ class Reference:
 
 class References:
     def __init__(
-        self, folder: Path, fingerprint: str, dtype: str, build: Callable[[], Model], likeliest: int | None = None
+        self,
+        folder: Path,
+        fingerprint: str,
+        dtype: str,
+        build: Callable[[], Model],
+        likeliest: int | None = None,
+        *,
+        answer_tokens: int = ANSWER_TOKENS,
+        is_own: bool = False,
     ) -> None:
         """`build` makes the reference model, and is called only if an answer is missing.
 
         With `likeliest` it keeps only so many tokens of a distribution, and no more of an answer than KL needs.
+        `is_own` says that `build` gives the model that is measured.
         """
         self._folder, self._build, self._likeliest = folder, build, likeliest
-        self._limit = KL_TOKENS if likeliest else ANSWER_TOKENS
+        self._limit = KL_TOKENS if likeliest else answer_tokens
+        self._is_own = is_own
         self.identity = (fingerprint, dtype, KL_TOKENS, self._limit, *([likeliest] if likeliest else []))
         self._model: Model | None = None
 
@@ -68,7 +83,8 @@ class References:
     def get(self, prompt: Prompt) -> Reference:
         finish(self.prepare([prompt]))
         tensors = safetensors.torch.load_file(self._path(prompt))
-        return Reference(tensors["answer"].tolist(), tensors["log_probs"], tensors.get("tokens"), self._limit)
+        answer = tensors["answer"].tolist()
+        return Reference(answer, tensors["log_probs"], tensors.get("tokens"), self._limit, self._is_own)
 
     def prepare(
         self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None, pool: Pool | None = None
@@ -77,22 +93,42 @@ class References:
 
         It works in the `pool`, if that is the reference model's.
         """
-        by_context = defaultdict(list)
-        for prompt in self.missing(prompts):
-            by_context[prompt.context].append(prompt)
-        for context, alike in by_context.items():
+        for group in self._groups(self.missing(prompts)):
             model = self._model = self._model or self._build()
-            config, rest = KVCacheConfig(model), max(len(prompt.tokens) for prompt in alike) - len(context)
+            config = KVCacheConfig(model)
+            contexts = dict.fromkeys(prompt.context for prompt in group)
+            rest = max(len(prompt.tokens) - len(prompt.context) for prompt in group)
             each = len(config.groups) * (blocks_for(rest + self._limit) + 1) + 2 * config.state_blocks
-            needed = config.blocks_to_hold(len(context)) + each * min(_BATCH, len(alike))
-            with BlockTable(pool if pool and pool.config.model is model else Pool(config, needed)) as shared:
-                yield from extend_in_chunks(shared, context, 0)
-                size = min(_BATCH, max(1, shared.pool.free // each))
-                for first in range(0, len(alike), size):
-                    yield from self._answer(model, shared, len(context), batch := alike[first : first + size])
+            needed = sum(config.blocks_to_hold(len(context)) for context in contexts) + each * min(_BATCH, len(group))
+            used = pool if pool and pool.config.model is model else Pool(config, needed)
+            with ExitStack() as stack:
+                shared = {context: stack.enter_context(BlockTable(used)) for context in contexts}
+                for context, cache in shared.items():
+                    yield from extend_in_chunks(cache, context, 0)
+                size = min(_BATCH, max(1, used.free // each))
+                for first in range(0, len(group), size):
+                    batch = group[first : first + size]
+                    yield from self._answer(model, shared, batch)
                     advance(len(batch))
 
-    def _answer(self, model: Model, shared: BlockTable, known: int, prompts: Sequence[Prompt]) -> Work[None]:
+    def _groups(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+        """Each context's prompts. Long answers cost more than their prefill, so then several contexts fill a batch."""
+        by_context = defaultdict(list)
+        for prompt in prompts:
+            by_context[prompt.context].append(prompt)
+        group: list[Prompt] = []
+        tokens = 0
+        for context, alike in by_context.items():
+            is_full = len(group) + len(alike) > _BATCH or tokens + len(context) > _BATCH_TOKENS
+            if group and (is_full or self._limit <= ANSWER_TOKENS):
+                yield group
+                group, tokens = [], 0
+            group += alike
+            tokens += len(context)
+        if group:
+            yield group
+
+    def _answer(self, model: Model, shared: Mapping[Context, BlockTable], prompts: Sequence[Prompt]) -> Work[None]:
         steps: list[list[dict[str, Tensor]]] = [[] for _ in prompts]
 
         def observe(row: int, logits: Tensor) -> None:
@@ -103,7 +139,8 @@ class References:
         with ExitStack() as stack:
             batch = []
             for prompt in prompts:
-                cache = stack.enter_context(shared.fork(known))
+                known = len(prompt.context)
+                cache = stack.enter_context(shared[prompt.context].fork(known))
                 logits = yield from extend(cache, prompt.tokens[known:], known)
                 batch.append(Continuation(cache, len(prompt.tokens), logits, self._limit))
             answers = yield from greedy_batch(model, batch, observe=observe)

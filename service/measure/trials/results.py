@@ -5,19 +5,19 @@ import json
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import resources
 from pathlib import Path
 
 from blender.engine.runtime import Runtime
-from blender.method.policy import Needed, plan_of
 from blender.settings import BlendSettings
 from blender.startup import describe
 from blender.work import Work, aside
 from service.measure.calibration import regression
 from service.measure.trials.reference import Reference, References
-from service.measure.trials.trial import Case, Trial, precompute_all, run_trials
+from service.measure.trials.stored import PartialStore, precompute
+from service.measure.trials.trial import Case, ExactAnswer, Trial, run_exactly, run_trials, shares_prefixes
 from storage.durable import write_atomically
 from storage.kv.disk import drop_page_cache
 
@@ -25,9 +25,9 @@ from storage.kv.disk import drop_page_cache
 class Trials:
     """A result is reused only with the same code, model, settings and prompt. A `timed` one also needs the machine."""
 
-    def __init__(self, folder: Path, references: References, *, timed: bool) -> None:
+    def __init__(self, folder: Path, references: References, store: PartialStore, *, timed: bool) -> None:
         self._was_there: dict[Path, bool] = {}
-        self._folder, self._references, self._timed = folder, references, timed
+        self._folder, self._references, self._store, self._timed = folder, references, store, timed
         machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS")) if timed else None
         self._setup = (_code_hash(), machine, references.identity)
 
@@ -49,27 +49,43 @@ class Trials:
         with_answer: bool = True,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Work[list[Trial]]:
-        unused = {"model", "selector", "ratios", "alike_ratio", "kl_budget", "calibration"}
+        unused = {"model", "ratios", "alike_ratio", "kl_budget", "calibration"}
         unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
         method = runtime.planner.profile.model_dump_json(exclude=unused)
         recipe = (runtime.segment_keys.recipe, runtime.segment_keys.kv_dtype)
-        together = cases if settings.mode == "auto" else ()  # then each depends on those before it
+        together = cases if shares_prefixes(settings) else ()  # then each depends on those before it
         setup = _hash((self._setup, describe(runtime.model), method, recipe, with_answer, together))
-        paths = {
-            case: self._folder / f"{_hash((setup, _resolved(settings, runtime, case), case))}.json" for case in cases
-        }
+        paths = {}
+        for case in cases:
+            stored = (span.segment for span in case.prompt.spans if span.segment not in case.unstored)
+            yield from precompute(runtime, case.prompt.scope, stored)
+            paths[case] = self._path((setup, settings, self._ratios(runtime, case, settings), case))
         missing = [case for case, path in paths.items() if not self._has(path)]
         missing = list(together) if missing and together else missing
         advance(len(cases) - len(missing))
 
         def record(case: Case, trial: Trial) -> Work[None]:
-            yield from aside(partial(write_atomically, paths[case], json.dumps(asdict(trial)).encode()))
-            advance(1)
+            return _write(paths[case], advance, trial)
 
-        for case in missing if settings.mode != "full" else ():
-            yield from precompute_all(runtime, case.prompt)
-        yield from run_trials(runtime, self._ready(runtime, missing), settings, record, with_answer=with_answer)
+        if missing:
+            yield from run_trials(runtime, self._ready(runtime, missing), settings, record, with_answer=with_answer)
         return [Trial(**json.loads(paths[case].read_bytes())) for case in cases]
+
+    def exact(
+        self,
+        runtime: Runtime,
+        cases: Sequence[tuple[object, Callable[[], Case]]],
+        max_tokens: int,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> Work[list[ExactAnswer]]:
+        """Answers under exact prefill. Each case has a name, and is made only when its turn comes."""
+        setup = (self._setup, runtime.model.fingerprint, describe(runtime.model), max_tokens)
+        paths = [self._path((setup, name)) for name, _ in cases]
+        missing = {path: make for path, (_, make) in zip(paths, cases, strict=True) if not self._has(path)}
+        advance(len(cases) - len(missing))
+        made = ((make(), partial(_write, path, advance)) for path, make in missing.items())
+        yield from run_exactly(runtime, made, max_tokens)
+        return [ExactAnswer(**json.loads(path.read_bytes())) for path in paths]
 
     def kept(self, runtime: Runtime, name: object, measure: Work[regression.Sums]) -> Work[regression.Sums]:
         """For a measurement of the model and its stored KV, which the profile has no part in."""
@@ -79,24 +95,33 @@ class Trials:
             yield from aside(partial(write_atomically, path, regression.serialize((yield from measure))))
         return regression.deserialize(path.read_bytes())
 
+    def _path(self, identity: object) -> Path:
+        return self._folder / f"{_hash(identity)}.json"
+
+    def _ratios(self, runtime: Runtime, case: Case, settings: BlendSettings) -> object:
+        """What the profile's ratios come to, so that a change to one that the case does not use runs nothing again."""
+        if settings.mode == "auto":  # its plan also depends on rates, which differ a little in each run
+            return runtime.planner.profile.ratios, runtime.planner.profile.alike_ratio
+        self._withhold(runtime, case)
+        return runtime.planner.plan(case.prompt, replace(settings, prefix_cache=False)).reused
+
+    def _withhold(self, runtime: Runtime, case: Case) -> None:
+        self._store.withheld = {runtime.segment_keys.key(case.prompt.scope, segment) for segment in case.unstored}
+
     def _ready(self, runtime: Runtime, cases: Sequence[Case]) -> Iterator[tuple[Case, Reference]]:
         """When a case is given to be timed, its KV is not in the page cache."""
         for case in cases:
             reference = self._references.get(case.prompt)
+            self._withhold(runtime, case)
             if self._timed:
                 stored = (lookup for lookup in runtime.planner.look_up(case.prompt) if lookup.stored)
                 drop_page_cache(runtime.store.disk.path(lookup.key) for lookup in stored)
             yield case, reference
 
 
-def _resolved(settings: BlendSettings, runtime: Runtime, case: Case) -> object:
-    """With what the profile fills in, so that a change to another of its ratios runs nothing again."""
-    if settings.mode == "full":
-        return settings
-    profile, needs = runtime.planner.profile, case.prompt.needs
-    stored = sum(len(span.matched) for span in case.prompt.spans)
-    plan = plan_of(settings, profile, stored, Needed(len(needs.positions), needs.alike))
-    return settings, plan, (profile.ratios, profile.alike_ratio) if settings.mode == "auto" else None
+def _write(path: Path, advance: Callable[[int], None], result: Trial | ExactAnswer) -> Work[None]:
+    yield from aside(partial(write_atomically, path, json.dumps(asdict(result)).encode()))
+    advance(1)
 
 
 def _hash(identity: object) -> str:
@@ -104,9 +129,9 @@ def _hash(identity: object) -> str:
 
 
 def _code_hash() -> str:
+    """The blender's alone, since it computes all that a result holds."""
     digest = hashlib.sha256()
-    for package in ("blender", "storage"):
-        for path in sorted(Path(str(resources.files(package))).rglob("*")):
-            if path.suffix in (".py", ".h", ".cpp"):
-                digest.update(path.read_bytes())
+    for path in sorted(Path(str(resources.files("blender"))).rglob("*")):
+        if path.suffix in (".py", ".h", ".cpp"):
+            digest.update(path.read_bytes())
     return digest.hexdigest()

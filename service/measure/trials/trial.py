@@ -1,8 +1,6 @@
-"""Prefills, each compared with its reference."""
+"""Requests to the engine, each timed and compared with its reference."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,18 +11,16 @@ from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
 from blender.kvcache.block_table import BlockTable
-from blender.method.precompute import in_passes
-from blender.method.prefill import Prefill
 from blender.prompt import Prompt
-from blender.runner import extend, extend_in_chunks
+from blender.runner import extend
 from blender.settings import BlendSettings
-from blender.work import Work, aside
-from service.measure.trials.greedy import Continuation, greedy_batch
+from blender.work import Work
+from service.measure.settings import ANSWER_TOKENS
+from service.measure.trials.driver import BATCH, Answer, Driver
 from service.measure.trials.reference import Reference
 from storage.keys import Scope
-from storage.kv.segment_writer import SegmentWriter
 
-_BATCH = 8
+_FULL = BlendSettings("full", prefix_cache=False)
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,8 @@ class Case:
     prompt: Prompt
     first_turn: Prompt | None = None
     """If the prompt is a second turn, the first, which runs before it."""
+    unstored: tuple[tuple[int, ...], ...] = ()
+    """The segments that are to be misses."""
 
 
 @dataclass(frozen=True)
@@ -40,39 +38,35 @@ class Trial:
     """Mean per token, from the reference's distribution to this one, along the reference's answer."""
     agreement: float
     """The share of those tokens that are this one's first choice too."""
-    answer: str
+    answer: list[int]
     seconds: float
-    """To the first token's logits."""
+    """To the first token."""
     ratio: float
+    computed: float
+    """The share of the context's tokens that went through the model, misses too."""
+    exact: bool
+    is_timed: bool = True
+    """False if the reference stood in for an exact prefill. Then `seconds` comes from the engine's measured rates."""
 
 
 @dataclass(frozen=True)
-class _Diverged:
-    """A greedy answer is the reference's up to their first difference, so only the rest needs decoding."""
-
-    case: Case
-    trial: Trial
-    shared: list[int]
-    rest: Continuation
-
-
-def precompute(runtime: Runtime, scope: Scope, segments: Iterable[Sequence[int]]) -> Work[None]:
-    """Stores those whose files are not there."""
-    stored, by_key = SegmentWriter(runtime.store.disk), {runtime.segment_keys.key(scope, one): one for one in segments}
-    for keys in in_passes([key for key in by_key if not stored.holds(key)], lambda key: len(by_key[key])):
-        computed = yield from runtime.precomputer.compute(*map(by_key.__getitem__, keys))
-        for key, segment in zip(keys, computed, strict=True):
-            yield from aside(partial(stored.write, key, segment))
+class ExactAnswer:
+    answer: list[int]
+    seconds: float
+    """To the first token."""
+    passages: int
+    tokens: int
+    """Of the prompt."""
 
 
-def precompute_all(runtime: Runtime, prompt: Prompt) -> Work[None]:
-    return precompute(runtime, prompt.scope, (span.segment for span in prompt.spans))
+def shares_prefixes(settings: BlendSettings) -> bool:
+    """Whether each prompt starts from what those before it left in the prefix cache, as in a server."""
+    return settings.mode == "auto" and settings.prefix_cache
 
 
-def keep_prefix(runtime: Runtime, prompt: Prompt, prefill: Prefill) -> None:
-    """Leaves what stands ahead of the first segment in the prefix cache."""
-    if prompt.spans:
-        runtime.prefixes.keep(prompt.scope, prompt.tokens[: prompt.prefix], prefill.cache, prefill.provenance, None)
+def exact_seconds(runtime: Runtime, prefix: int, tokens: int) -> float:
+    """What exact prefill of so many tokens takes by the engine's measured rates, if the first `prefix` are cached."""
+    return runtime.planner.rates.compute_seconds(tokens - prefix, (tokens + prefix) / 2)
 
 
 def run_trials(
@@ -83,25 +77,52 @@ def run_trials(
     *,
     with_answer: bool = True,
 ) -> Work[None]:
-    """Records each as it ends. Answers that leave the reference's wait, to be decoded in a batch.
+    """Records each as it ends. Answers that leave the reference's wait, to be decoded in a batch."""
 
-    Under `auto`, as in a server, each prompt starts from what those before it left in the prefix cache.
-    """
-    waiting: list[_Diverged] = []
-    follow_each_other = settings.mode == "auto"
-    for case, reference in cases:
-        needed = runtime.pool.config.blocks_to_hold(len(case.prompt.tokens) + reference.limit)
-        if len(waiting) == _BATCH or runtime.pool.free < 2 * needed or follow_each_other:
-            yield from _finish(runtime, waiting, record)
-            waiting = []
-        found = yield from _compare(runtime, case, settings, reference, with_answer)
-        if isinstance(found, Trial):
-            yield from record(case, found)
-        else:
-            waiting.append(found)
-    yield from _finish(runtime, waiting, record)
-    if follow_each_other:
-        runtime.prefixes.forget(Scope().tenant)
+    def record_with(case: Case, trial: Trial, tokens: list[int]) -> Work[None]:
+        return record(case, replace(trial, answer=tokens if with_answer else []))
+
+    if not shares_prefixes(settings):
+        settings = replace(settings, prefix_cache=False)
+    with Driver(runtime) as driver:
+        batch = _Batch(runtime, driver)
+        if settings.prefix_cache:
+            driver.forget(Scope().tenant)
+        for case, reference in cases:
+            if _repeats_reference(runtime, case, settings, reference):
+                prefix = case.prompt.prefix if case.prompt.spans else 0
+                seconds = exact_seconds(runtime, prefix, len(case.prompt.tokens))
+                trial = Trial(0.0, 1.0, [], seconds, ratio=1.0, computed=1.0, exact=True, is_timed=False)
+                yield from record_with(case, trial, reference.answer)
+                continue
+            answer = yield from batch.start(case, settings, reference.limit if with_answer else 1)
+            trial, agrees = yield from _compare(runtime, answer, reference, with_answer)
+            if agrees or not with_answer:
+                driver.cancel(answer)
+                yield from record_with(case, trial, reference.answer)
+            else:
+                batch.add(answer, partial(record_with, case, trial))
+        yield from batch.decode()
+
+
+def run_exactly(
+    runtime: Runtime, cases: Iterable[tuple[Case, Callable[[ExactAnswer], Work[None]]]], max_tokens: int
+) -> Work[None]:
+    """Answers each under exact prefill, and gives the result to the function beside it."""
+
+    def record_with(record: Callable[[ExactAnswer], Work[None]], result: ExactAnswer, tokens: list[int]) -> Work[None]:
+        return record(replace(result, answer=tokens))
+
+    with Driver(runtime) as driver:
+        batch = _Batch(runtime, driver)
+        for case, record in cases:
+            answer = yield from batch.start(case, _FULL, max_tokens)
+            answer.cache.release()
+            result = ExactAnswer([], answer.seconds, len(case.prompt.spans), len(case.prompt.tokens))
+            batch.add(answer, partial(record_with, record, result))
+            if answer.has_ended and len(batch) == 1:
+                yield from batch.decode()
+        yield from batch.decode()
 
 
 def follow(cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Sparsity | None) -> Work[Tensor]:
@@ -112,54 +133,80 @@ def follow(cache: BlockTable, start: int, tokens: Sequence[int], sparsity: Spars
     return torch.cat([decoder.step([Input(cache, token, at, True)]) for at, token in enumerate(tokens, start)]).cpu()
 
 
-def _timed_prefill(runtime: Runtime, case: Case, settings: BlendSettings) -> Work[tuple[Prefill, float]]:
-    if case.first_turn:
-        earlier = yield from runtime.prefiller.prefill(case.first_turn, settings)
-        with earlier.cache:
-            runtime.prefixes.keep_turn(case.first_turn, settings, (), earlier.cache, earlier.provenance)
-    started = time.perf_counter()
-    prefill = yield from runtime.prefiller.prefill(case.prompt, settings)
-    seconds = time.perf_counter() - started
-    if settings.mode == "auto":
-        runtime.prefixes.keep_turn(case.prompt, settings, (), prefill.cache, prefill.provenance)
-    elif case.first_turn:  # no later trial may start from it
-        runtime.prefixes.forget(case.prompt.scope.tenant)
-    else:  # a server would have the system prompt, but each trial must do its own work on the segments
-        keep_prefix(runtime, case.prompt, prefill)
-    prefill.cache.states.release(but=len(case.prompt.tokens))
-    return prefill, seconds
+class _Batch:
+    """Answers that have their first token and wait to be decoded. It never lets them outgrow the pool."""
+
+    def __init__(self, runtime: Runtime, driver: Driver) -> None:
+        self._runtime, self._driver = runtime, driver
+        self._waiting: dict[Answer, Callable[[list[int]], Work[None]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def start(self, case: Case, settings: BlendSettings, max_tokens: int) -> Work[Answer]:
+        """A second turn starts from its first turn's KV, and from no other request's."""
+        driver, tenant = self._driver, case.prompt.scope.tenant
+        held = sum(self._blocks(one.request.prompts[0], one.request.sampling.max_tokens) for one in self._waiting)
+        if len(self) == BATCH or held + 2 * self._blocks(case.prompt, max_tokens) > self._runtime.pool.blocks:
+            yield from self.decode()
+        if settings.prefix_cache:
+            if case.first_turn:
+                yield from driver.prefill(case.first_turn, settings)
+            return (yield from driver.start(case.prompt, settings, max_tokens, keep=True))
+        if case.first_turn:
+            settings = replace(settings, prefix_cache=True)
+            driver.forget(tenant)
+            yield from driver.prefill(case.first_turn, settings)
+        else:
+            yield from driver.cache_prefix(case.prompt)
+        return (yield from driver.start(case.prompt, settings, max_tokens))
+
+    def add(self, answer: Answer, record: Callable[[list[int]], Work[None]]) -> None:
+        """`record` gets all of its tokens."""
+        self._waiting[answer] = record
+
+    def decode(self) -> Work[None]:
+        yield from self._driver.resume(list(self._waiting))
+        for answer, record in self._waiting.items():
+            yield from record(answer.tokens)
+        self._waiting.clear()
+
+    def _blocks(self, prompt: Prompt, max_tokens: int) -> int:
+        return self._runtime.pool.config.blocks_to_hold(len(prompt.tokens) + max_tokens)
 
 
-def _compare(
-    runtime: Runtime, case: Case, settings: BlendSettings, reference: Reference, with_answer: bool
-) -> Work[Trial | _Diverged]:
-    prefill, seconds = yield from _timed_prefill(runtime, case, settings)
-    model, logits, compared, start = runtime.model, prefill.logits, len(reference.log_probs), len(case.prompt.tokens)
-    sparse = runtime.decodes_sparsely(settings, prefill.provenance, start + 1)
-    if forced := reference.answer[: None if with_answer else compared][:-1]:
-        prefill.cache.states.snapshots.add(start)
-        later = yield from follow(prefill.cache, start, forced, runtime.sparsity if sparse else None)
-        logits = torch.cat([logits, later])
-    agrees = (logits.argmax(-1) == torch.tensor(reference.answer[: len(logits)])).tolist()
-    answer = model.tokenizer.decode(reference.answer) if with_answer else ""
-    trial = Trial(reference.kl(logits), sum(agrees[:compared]) / compared, answer, seconds, prefill.report.ratio)
-    if all(agrees) or not with_answer:
-        prefill.cache.release()
-        return trial
-    same = agrees.index(False)
-    if model.geometry.is_hybrid:  # a state cannot be wound back
-        prefill.cache.states.release(but=start)
-        yield from extend_in_chunks(prefill.cache, reference.answer[:same], start)
-    rest = Continuation(prefill.cache, start + same, logits[same, None].clone(), reference.limit - same, sparse)
-    return _Diverged(case, trial, reference.answer[:same], rest)
+def _repeats_reference(runtime: Runtime, case: Case, settings: BlendSettings, reference: Reference) -> bool:
+    """Whether the request would compute just what the reference did, and no later one needs its KV."""
+    if not reference.is_own or settings.prefix_cache or case.first_turn:
+        return False
+    if runtime.sparsity and runtime.sparsity.settings.unblended:
+        return False
+    return not runtime.planner.plan(case.prompt, settings).reused
 
 
-def _finish(runtime: Runtime, waiting: Sequence[_Diverged], record: Callable[[Case, Trial], Work[None]]) -> Work[None]:
-    if not waiting:
-        return
-    with ExitStack() as stack:
-        for one in waiting:
-            stack.enter_context(one.rest.cache)
-        endings = yield from greedy_batch(runtime.model, [one.rest for one in waiting], runtime.sparsity)
-    for one, tokens in zip(waiting, endings, strict=True):
-        yield from record(one.case, replace(one.trial, answer=runtime.model.tokenizer.decode(one.shared + tokens)))
+def _compare(runtime: Runtime, answer: Answer, reference: Reference, with_answer: bool) -> Work[tuple[Trial, bool]]:
+    """Forces the reference's answer in one pass, and says whether the greedy answer is known to be the same.
+
+    A long answer nearly always leaves the reference's somewhere, so only its start is forced.
+    """
+    request, report = answer.request, answer.report
+    start, compared = len(request.prompts[0].tokens), len(reference.log_probs)
+    is_short = len(reference.answer) <= ANSWER_TOKENS
+    expected = reference.answer if with_answer and is_short else reference.answer[:compared]
+    logits = answer.logits
+    with answer.cache as cache:
+        if len(expected) > 1:
+            is_sparse = runtime.decodes_sparsely(request.blend, request.provenances[0], start + 1)
+            later = yield from follow(cache, start, expected[:-1], runtime.sparsity if is_sparse else None)
+            logits = torch.cat([logits, later])
+    agrees = (logits.argmax(-1) == torch.tensor(expected)).tolist()
+    trial = Trial(
+        kl=reference.kl(logits),
+        agreement=sum(agrees[:compared]) / compared,
+        answer=[],
+        seconds=answer.seconds,
+        ratio=report.ratio,
+        computed=1 - report.reused_tokens / max(report.context_tokens, 1),
+        exact=report.exact,
+    )
+    return trial, all(agrees) and expected == reference.answer
