@@ -4,7 +4,9 @@ import pytest
 
 from service.settings import DEFAULT_EMBEDDING_MODEL
 from tests.service import test_http, test_openai, test_safety, test_search
+from tests.service import test_sources as sources
 from tests.service.test_openai import stock, tokenizer  # noqa: F401
+from tests.service.test_sources import docs  # noqa: F401
 from tests.support.clusters import cluster
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import api_of, store
@@ -17,6 +19,8 @@ test_meaning = test_search.test_search_goes_by_stems_and_by_meaning
 test_filters = test_search.test_a_filter_applies_before_top_k
 test_sources = test_search.test_retrieved_passages_are_numbered_hits_and_come_back_as_sources
 test_uploads = test_search.test_an_upload_can_be_a_job
+test_clashing_uploads = sources.test_an_upload_takes_no_other_files_ids_and_its_ways_out_work
+test_raced_sync = sources.test_the_store_refuses_what_another_writer_has_taken_since_a_sync_looked
 test_other_origins = test_safety.test_a_page_from_another_origin_cannot_use_a_keyless_server
 
 
@@ -43,4 +47,9 @@ def api(client):
 
 @pytest.fixture(scope="module")
 def keyless(client):
+    return client
+
+
+@pytest.fixture(scope="module")
+def server(client):
     return client

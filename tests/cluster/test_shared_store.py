@@ -20,7 +20,7 @@ from storage.catalog.catalog import Catalog, SegmentRow
 from storage.cluster import signs, upkeep
 from storage.cluster.catalog import SharedCatalog
 from storage.document import Document
-from storage.errors import NameTooLongError, StoreError, UnreachableError
+from storage.errors import IdTakenError, NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
@@ -204,7 +204,8 @@ _BACK_TO_FORMAT_2 = """
     DROP TABLE vectors, attributes; TRUNCATE postings; UPDATE anchors SET hash = hash + 1;
     ALTER TABLE documents DROP own_title, DROP page_starts, DROP cuts, DROP salt, DROP origin;
     ALTER TABLE passages DROP start, DROP heading, DROP page, DROP context; ALTER TABLE learned DROP owner;
-    ALTER TABLE jobs DROP finished; ALTER TABLE job_documents DROP attempts; ALTER TABLE settings DROP max_tenant_size;
+    ALTER TABLE jobs DROP finished, DROP bounds;
+    ALTER TABLE job_documents DROP attempts; ALTER TABLE settings DROP max_tenant_size;
     ALTER TABLE files DROP owner, DROP priority; CREATE INDEX files_by_use ON files (used, name);
     UPDATE store_format SET version = 2
 """
@@ -220,6 +221,21 @@ def test_a_catalog_of_format_2_is_indexed_anew(address):
         found = catalog.passages.anchored([place_of("t")], [anchor for anchor, _ in anchors_of(document.text)])
         (hit,) = search(catalog, document.text, wanted=parse_filter(document.metadata))
     assert {passage.document_id for _, passage, _ in found} == {hit.document_id} == {document.id}
+
+
+def test_a_migrated_document_is_replaced_and_deleted_only_through_its_own_file(address):
+    row = Document("Ann", "1", source="/\1/customers.csv")
+    with closing(SharedCatalog(address, None)) as catalog:
+        catalog.put("t", "c", [entry(row)])
+        with catalog.database.writing() as connection:
+            connection.exec_driver_sql(_BACK_TO_FORMAT_2)
+    with closing(SharedCatalog(address, None)) as catalog:
+        with pytest.raises(IdTakenError, match="customers"):
+            catalog.put("t", "c", [entry(replace(row, text="Nut", origin="/products.csv"))])
+        assert not catalog.delete("t", "c", "1", origin="/products.csv")
+        catalog.put("t", "c", [entry(replace(row, text="Bo", origin=row.source))])
+        assert catalog.get("t", "c", ["1"])["1"].text == "Bo"
+        assert catalog.delete_others("t", "c", [row.source], []) == 1
 
 
 @pytest.mark.parametrize("index", ["pgvector", "a scan"])
