@@ -2,6 +2,7 @@
 
 python -m benchmarks.search recall many-xquad.jsonl many-hotpotqa.jsonl
 python -m benchmarks.search speed
+python -m benchmarks.search bound
 python -m benchmarks.search cost
 
 `paraphrases.jsonl` has model-written, model-labelled questions on the built-in documents.
@@ -29,6 +30,7 @@ from blender.models.reranker import Reranker
 from blender.settings import DEFAULT_MODEL
 from blender.tokenizer.tokenizer import Tokenizer
 from blender.work import finish
+from service.client import Client
 from service.measure.benchmark.workload import make_rounds
 from service.measure.questions.files import read_questions
 from service.measure.questions.question import SYSTEM, built_in_documents, sample_questions
@@ -146,6 +148,15 @@ def _fill(catalog: Catalog, embeddings: Embeddings, texts: Sequence[str], segmen
         embeddings.vectors.add({n: v + noise.normal(0, 0.04, v.shape) for n, v in zip(numbers, own, strict=True)})
 
 
+def _fill_if_new(store: Path, texts: Sequence[str], segments: int) -> None:
+    if store.exists():
+        return
+    with closing(Catalog(store)) as catalog:
+        embeddings = load_embeddings(DEFAULT_EMBEDDING_MODEL, "auto", catalog)
+        if isinstance(embeddings, Embeddings):
+            _fill(catalog, embeddings, list(dict.fromkeys(texts)), segments)
+
+
 def _seconds(work: Any) -> float:
     started = time.perf_counter()
     work()
@@ -161,10 +172,7 @@ def speed(
 ) -> None:
     """A hybrid search over HTTP, beside the first token of a 4,000-token prompt from disk on the same server."""
     pool = read_questions(file) if file else sample_questions(4)
-    if not store.exists():
-        with closing(Catalog(store)) as catalog:
-            if isinstance(embeddings := load_embeddings(DEFAULT_EMBEDDING_MODEL, "auto", catalog), Embeddings):
-                _fill(catalog, embeddings, list({d.text: None for one in pool for d in one.documents}), segments)
+    _fill_if_new(store, [document.text for one in pool for document in one.documents], segments)
     if fill_only:
         return
     rounds, times = make_rounds(pool, 4000, 4, PromptBuilder(Tokenizer(DEFAULT_MODEL), 8192)), defaultdict(list)
@@ -183,6 +191,41 @@ def speed(
     for name, median in medians.items():
         figures = {"ms": 1000 * median, "slowest ms": 1000 * max(times[name]), "share": median / medians["first token"]}
         print(json.dumps({"filter": name} | {key: round(value, 3) for key, value in figures.items()}))
+
+
+@app.command()
+def bound(
+    store: Annotated[Path, typer.Option(help="It is filled if it is new.")] = Path("search-store"),
+    model: str = DEFAULT_MODEL,
+    segments: int = 100_000,
+    pairs: int = 100,
+) -> None:
+    """Hybrid searches over HTTP by a key that is bound to a filter, and with that filter in the request, in turns."""
+    pool = sample_questions(4)
+    _fill_if_new(store, [document.text for one in pool for document in one.documents], segments)
+    filters = {name: wanted for name, wanted in _FILTERS.items() if wanted}
+    keys = [{"name": name, "key": f"key for {name}", "filter": wanted} for name, wanted in filters.items()]
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        json.dump({"api-key": "unbound", "keys": keys}, config)
+        config.flush()
+        with served(model, "--store", str(store), "--config", config.name, "--no-tune") as server:
+            for name, wanted in filters.items():
+                figures = _pairs(server.url, f"key for {name}", wanted, [one.text for one in pool], pairs)
+                print(json.dumps({"filter": name} | {key: round(one, 3) for key, one in figures.items()}), flush=True)
+
+
+def _pairs(url: str, key: str, wanted: dict[str, Any], questions: Sequence[str], pairs: int) -> dict[str, float]:
+    """The two go first in turns. The ratios are of the bound key's time to the other's, pair by pair."""
+    times = defaultdict[str, list[float]](list)
+    with closing(Client(url, "unbound")) as unbound, closing(Client(url, key)) as bound:
+        for number in range(pairs):
+            search = {"query": questions[number % len(questions)], "collection": "large"}
+            turns = [("request", unbound, search | {"filter": wanted}), ("key", bound, search)]
+            for side, client, body in reversed(turns) if number % 2 else turns:
+                times[side].append(_seconds(partial(client.call, "/v1/search", body)))
+    low, median, high = statistics.quantiles(np.divide(times["key"], times["request"]).tolist(), n=4)
+    medians = {f"ms by {side}": 1000 * statistics.median(own) for side, own in times.items()}
+    return medians | {"ratio": median, "lower quartile": low, "upper quartile": high}
 
 
 @app.command()
