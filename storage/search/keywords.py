@@ -1,14 +1,15 @@
 """BM25, with the statistics of the searched collections alone, as far as the caller may read them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
 import sqlalchemy as sa
 
-from storage.db.numbers import among, columns_of, numbers_of
+from storage.db.numbers import among, columns_of
 from storage.db.schema import postings
 from storage.search.candidates import Candidates, best
 from storage.search.counts import counted, counted_again
@@ -35,19 +36,45 @@ class Matches:
     """Whether any passage has a word that is not one of its language's commonest."""
 
 
-def _count_visible(connection: sa.Connection, candidates: Candidates, keys: Sequence[int], listed: int) -> int:
-    """Of a term's `listed` postings. Were the others to count, a score would tell whether they have a word."""
+def _read(connection: sa.Connection, keys: Sequence[int], only: np.ndarray | None) -> list[np.ndarray]:
+    """A term's passages, with its occurrences in each and their lengths."""
+    conditions: list[sa.ColumnElement[bool]] = [postings.c.term.in_(keys)]
+    if only is not None:
+        conditions.append(among(connection, postings.c.passage, only))
+    return columns_of(connection, (postings.c.passage, postings.c.occurrences, postings.c.length), *conditions)
+
+
+def _if_few(numbers: np.ndarray | None, listed: int) -> np.ndarray | None:
+    """Passages that are quicker to look up than a term's `listed` postings are to read."""
+    return numbers if numbers is not None and 4 * len(numbers) < listed else None
+
+
+def _count_visible(
+    connection: sa.Connection, candidates: Candidates, keys: Mapping[str, Sequence[int]], listed: Mapping[str, int]
+) -> tuple[dict[str, int], dict[str, list[np.ndarray]]]:
+    """How many visible passages have each term. Were others to count, a score would tell whether they have a word.
+
+    The rarest terms' postings are returned too, since they are scored next.
+    """
+    having, kept = dict(listed), dict[str, list[np.ndarray]]()
     visible = candidates.visible
-    if visible is None or not listed:
-        return listed
+    if visible is None:
+        return having, kept
 
-    def count() -> int:
-        conditions: list[sa.ColumnElement[bool]] = [postings.c.term.in_(keys)]
-        if 4 * len(visible) < listed:
-            conditions.append(among(connection, postings.c.passage, visible))
-        return int(np.isin(numbers_of(connection, postings.c.passage, *conditions), visible).sum())
+    def count(term: str) -> int:
+        columns = kept.get(term) or _read(connection, keys[term], _if_few(visible, listed[term]))
+        return int(np.isin(columns[0], visible).sum())
 
-    return counted_again(connection, (candidates.bounds, *keys), listed, count)
+    read = 0
+    for term in sorted(filter(listed.get, listed), key=listed.__getitem__):
+        read += listed[term]
+        if read <= _POSTINGS_READ:
+            kept[term] = _read(connection, keys[term], _if_few(visible, listed[term]))
+            having[term] = count(term)
+        else:
+            name = (candidates.bounds, *keys[term])
+            having[term] = counted_again(connection, name, listed[term], partial(count, term))
+    return having, kept
 
 
 def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, count: int) -> Matches:
@@ -60,7 +87,7 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
     listed = {
         t: counted(connection, tuple(own), counting.where(postings.c.term.in_(own)))[0] for t, own in keys.items()
     }
-    having = {term: _count_visible(connection, candidates, keys[term], own) for term, own in listed.items()}
+    having, at_hand = _count_visible(connection, candidates, keys, listed)
     rarity = {term: math.log((max(candidates.count_visible, own) + 1) / (own + 0.5)) for term, own in having.items()}
     identifiers = set(filter(having.get, identifiers_in(text)))
     rarity |= {term: _IDENTIFIER_WEIGHT * rarity[term] for term in identifiers}
@@ -71,13 +98,11 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
         if not narrowed and read > _POSTINGS_READ and len(numbers) >= count:
             kept, narrowed = np.argsort(-scores, kind="stable")[: _RESCORED * count], True
             numbers, scores = numbers[kept], scores[kept]
-        conditions: list[sa.ColumnElement[bool]] = [postings.c.term.in_(keys[term])]
         if narrowed:
-            conditions.append(among(connection, postings.c.passage, numbers))
-        elif candidates.allowed is not None and 4 * len(candidates.allowed) < listed[term]:
-            conditions.append(among(connection, postings.c.passage, candidates.allowed))
-        columns = (postings.c.passage, postings.c.occurrences, postings.c.length)
-        found, occurrences, lengths = columns_of(connection, columns, *conditions)
+            columns = _read(connection, keys[term], numbers)
+        else:
+            columns = at_hand.get(term) or _read(connection, keys[term], _if_few(candidates.allowed, listed[term]))
+        found, occurrences, lengths = columns
         gains = rarity[term] * occurrences / (occurrences + _K1 * (1 - _B + _B * lengths / candidates.mean_terms))
         holding[term] = found[admitted := candidates.admit(found)]
         numbers, places = np.unique(np.concatenate([numbers, holding[term]]), return_inverse=True)

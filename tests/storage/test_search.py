@@ -16,6 +16,8 @@ from storage.db.schema import attributes
 from storage.document import Document
 from storage.keys import place_of
 from storage.search import keywords, retrieval, vectors
+from storage.search.bounds import UNBOUNDED, parse_bounds, spell_bounds
+from storage.search.candidates import Candidates
 from storage.search.filters import FilterError, parse_filter
 from storage.search.filters import passes as passes_unstored
 from tests.support.synthetic import search
@@ -116,6 +118,24 @@ def test_a_filter_lets_through_what_python_does(described, wanted):
     assert [hit.document_id for hit in found] == expected
     unstored = [Document("", str(n), metadata=own | {"$id": "1"}) for n, own in enumerate(METADATA)]
     assert [one.id for one in unstored if passes_unstored(parse_filter(wanted), one)] == expected
+
+
+@pytest.mark.parametrize("postings_read", [30_000, 100])
+def test_passages_outside_a_keys_filter_do_not_change_its_scores(catalog, monkeypatch, postings_read):
+    monkeypatch.setattr(keywords, "_POSTINGS_READ", postings_read)
+    chance, words = random.Random(0), ["ferry", "harbour", "anchor", "ticket", "cabin", "storm"]
+    texts = [" ".join(chance.choices(words, k=chance.randint(1, 9))) for _ in range(12)]
+    put(catalog, texts, [{"team": "ops"}] * 12, "bare")
+    put(catalog, texts + ["zebracode storm cabin ferry"] * 80, [{"team": "ops"}] * 12 + [{}] * 80, "full")
+    bounds = parse_bounds(spell_bounds(None, {"team": "ops"}))
+
+    def found(tenant, bounds):
+        with catalog.database.snapshot() as connection:
+            candidates = Candidates.of(connection, tenant, ["c"], None, bounds=bounds)
+            matches = keywords.by_keywords(connection, candidates, "zebracode storm ferry ticket", 50)
+        return [number - min(matches.numbers) for number in matches.numbers], round(matches.share, 9)
+
+    assert found("full", bounds) == found("bare", UNBOUNDED)
 
 
 def check_cells(catalog):
