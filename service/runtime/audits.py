@@ -91,13 +91,15 @@ class Audits:
         """A request's own ratio is honoured, and so its audits steer nothing."""
         scope, settings = query.prompts[0].scope, query.blend
         tenant = self._tenants[scope.tenant]
-        level = tenant.budgets.level(query.collection) if settings.leaves_ratio_open else None
+        # A key must neither see nor move the ratio of a collection outside its bounds.
+        collection = query.collection if parse_bounds(scope.bounds).covers(query.collection) else ""
+        level = tenant.budgets.level(collection) if settings.leaves_ratio_open else None
         if level:
             query = replace(query, blend=replace(settings, added=ADDED[level]))
             self._metrics.count_raised()
         if random.random() >= self._share:
             return query, None
-        loop, record = asyncio.get_running_loop(), partial(self._record, scope, query.collection, level)
+        loop, record = asyncio.get_running_loop(), partial(self._record, scope, collection, level)
         request_id = logs.request_id.get()
 
         def report(audit: Audit) -> None:
@@ -132,9 +134,9 @@ class Audits:
         tenant = self._tenants[scope.tenant]
         budgets, results = tenant.budgets, tenant.results[scope.bounds]
         names = list(budgets.collections)
-        if scope.bounds:  # its requests may name any collection, also one that it must not know of
+        if scope.bounds:
             asked = {entry.collection for entry in results.recent}
-            names = [name for name in names if name in asked and parse_bounds(scope.bounds).covers(name)]
+            names = [name for name in names if name in asked]
         collections = {name: ADDED[budgets.level(name)] for name in names}
         mean_kl = results.kl / results.audits if results.audits else None
         totals = (results.audits, results.disagreements, mean_kl)
