@@ -20,6 +20,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 SECRETS = {
     "compose.yaml": ["KVBLEND_API_KEY"],
     "compose.yaml compose.gpu.yaml": ["KVBLEND_API_KEY"],
+    "compose.yaml compose.config.yaml": ["KVBLEND_API_KEY"],
     "compose.cluster.yaml": ["KVBLEND_API_KEY", "POSTGRES_PASSWORD", "OBJECTS_ACCESS_KEY", "OBJECTS_SECRET_KEY"],
 }
 
@@ -64,7 +65,7 @@ def test_grafana_does_not_start_without_a_password():
     assert codes[0] != 0 == codes[1]
 
 
-def test_the_ray_service_builds_its_application_and_needs_a_key(monkeypatch):
+def test_the_ray_service_builds_its_application_and_needs_a_key(monkeypatch, tmp_path):
     manifest = yaml.safe_load((DEPLOY / "kuberay.yaml").read_text())["spec"]
     (wanted,) = ServeDeploySchema.model_validate(yaml.safe_load(manifest["serveConfigV2"])).applications
     assert wanted.import_path == f"{application.__module__}:{application.__name__}"
@@ -73,6 +74,9 @@ def test_the_ray_service_builds_its_application_and_needs_a_key(monkeypatch):
     monkeypatch.setenv("KVBLEND_OBJECT_STORE", "s3://x")
     with pytest.raises(UserError, match="--api-key"):
         application(wanted.args)
+    (tmp_path / "kvblend.yaml").write_text("keys: [{name: bob, key: his-own, role: read}]")
+    with_keys = application({"options": [*wanted.args["options"], "--config", tmp_path / "kvblend.yaml"]})
+    assert [(key.name, key.role) for key in with_keys._bound_deployment.init_args[0].keys] == [("bob", "read")]
     monkeypatch.setenv("KVBLEND_API_KEY", "key")
     built = application(wanted.args)._bound_deployment
     assert [built.name] == [deployment.name for deployment in wanted.deployments]
