@@ -114,6 +114,10 @@ WRITES = {
     "DELETE /v1/collections/{id}": [{"id": "payroll"}, {"id": "drafts"}],
     "DELETE /v1/learned": [{}],
     "POST /v1/jobs": [{"json": {"ids": [one["id"]], **one["params"]}} for one in HIDDEN_IDS],
+    "POST /v1/jobs": [
+        {"json": {"collection": "wiki", "ids": ["theirs"]}},
+        {"json": {"collection": "payroll", "ids": ["elsewhere"]}},
+    ],
     "POST /v1/jobs/{id}/cancel": [{"id": "$job"}],
 }
 WITHOUT_DOCUMENTS = {
@@ -137,7 +141,8 @@ class Team:
         for field in request.keys() - {"files"}:
             request[field] = json.loads(Template(json.dumps(request[field])).safe_substitute(self.made))
         response = self.using(name, tenant).request(method, path.replace("{id}", request.pop("id", "x")), **request)
-        learning_done(self.client)
+        if "blend" in response.text and response.is_success:
+            learning_done(self.client)
         return response
 
     def documents(self):
@@ -244,6 +249,9 @@ def test_a_bound_key_cannot_take_another_documents_id_or_give_its_own_away(team,
     for request in (new("theirs", wait=wait), new("ours", HR, wait=wait)):
         refused = team.using("ann").post("/v1/documents", **request)
         assert (refused.status_code, refused.json()["error"]["code"]) == (403, "out_of_bounds")
+    table = {"file": ("t.csv", "id,text,team\ntheirs,A row.,ops")}
+    refused = team.client.post("/v1/documents/upload", data={"collection": "wiki", "wait": str(wait)}, files=table)
+    assert (refused.status_code, "API" in refused.text) == (403, False)  # nor does it say where that one came from
     assert team.documents() == before
 
 
