@@ -40,6 +40,7 @@ class Query:
     """What all turns of a conversation have in common, and most other conversations do not."""
     collection: str = ""
     """The one whose budget it has, and whose audits it counts for."""
+    may_be_learned: bool = True
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from service.http.state import AppState
 from service.ingestion.estimate import Stored
 from service.runtime import logs
 from service.runtime.audits import AuditList
+from service.runtime.responses import StoredResponse
 from service.runtime.worker import Worker
 from service.settings import RoutingSettings, ServerSettings
 from storage.allocator import keep_freed_memory
@@ -75,8 +76,11 @@ class Replica:
     async def list_audits(self, scope: Scope) -> AuditList:
         return await self._worker.list_audits(scope)
 
-    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, StoredResponse]:
         return await self._worker.recall(tenant, identities)
+
+    async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None:
+        await self._worker.drop_responses(tenant, identities)
 
     def check_health(self) -> None:
         if not self._worker.engine.healthy:

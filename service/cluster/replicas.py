@@ -23,6 +23,7 @@ from service.prompts.builder import TokenizedPrompt
 from service.runtime import logs
 from service.runtime.audits import AuditList
 from service.runtime.metrics import merge
+from service.runtime.responses import StoredResponse
 from service.runtime.worker import Worker
 from service.settings import RoutingSettings
 from storage.cluster.copies import any_due, holders
@@ -108,13 +109,18 @@ class Replicas:
         parts = await self._broadcast("list_audits", scope)
         return AuditList.merged(parts or [await self._worker.list_audits(scope)])
 
-    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, StoredResponse]:
         """Each is with the replica that received its request."""
         found = await self._worker.recall(tenant, identities)
         if others := [identity for identity in identities if identity not in found]:
             for more in await self._broadcast("recall", tenant, others):
                 found |= more
         return found
+
+    async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None:
+        await self._worker.drop_responses(tenant, identities)
+        if not await self._broadcast("drop_responses", tenant, identities):
+            raise RequestError("Not all replicas answered. Try again.", status=503, code="replica_failed")
 
     async def _send(self, work: Answering | Ingesting, route: Route) -> AsyncGenerator[Any]:
         """If a replica dies before it has sent anything, another gets the work."""

@@ -46,6 +46,8 @@ class TokenizedPrompt:
     origins: list[Origin]
     """One for each of the prompt's spans."""
     layouts: list[Layout]
+    recalled: int = 0
+    """How many of its first tokens came from a stored response, and not from the client."""
 
 
 def too_long(tokens: str, max_model_len: int, param: str = "messages") -> RequestError:
@@ -103,12 +105,14 @@ class PromptBuilder:
         encoding = self._fitting(encode(self._tokenizer, rendered), "messages")
         # What stands before the last answer has been sent before, which does not make it a recurring passage.
         answered = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=-1)
-        layouts = [
-            layout if index > answered or message.role == "system" else replace(layout, plain=())
-            for index, (message, layout) in enumerate(zip(messages, layouts, strict=True))
-        ]
+        for index in range(answered + 1):
+            if messages[index].role != "system" or finding.has_recalled_history:
+                layouts[index] = replace(layouts[index], plain=())
         asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
         built = self._assemble(encoding, layouts, rendered.starts, asking, scope, finding)
+        if finding.has_recalled_history:
+            sent = min((at for index, at in rendered.starts.items() if index > answered), default=len(rendered.text))
+            built = replace(built, recalled=tokens_in(encoding, 0, sent).stop)
         texts = {index: (at, at + len(layouts[index].text.rstrip())) for index, at in rendered.starts.items()}
         prompt = with_turns(built.prompt, messages, texts, encoding)
         prompt = replace(prompt, numbering=tokens_touching(encoding, line_numbers(rendered.text)))

@@ -28,6 +28,8 @@ class Finding:
     max_marked: int = 256
     is_learned: Callable[[tuple[int, ...]], bool] = lambda _: False
     """Whether a segment with these tokens has been learned from prompts."""
+    has_recalled_history: bool = False
+    """Whether the server has supplied the earlier messages. It must not write them to the store a second time."""
 
     def check_marks(self, separators: int) -> None:
         if separators - 1 > self.max_marked:

@@ -1,10 +1,56 @@
 """What clients of the Responses API may refer back to, in bounded memory."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from storage.catalog.deletions import Deletions, DocumentName
+from storage.keys import Scope
 
 _MOST_BYTES = 128 << 20
-_ENTRY_BYTES = 256
+_ENTRY_BYTES = 512
+_NAME_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Whose a response is, and whose text it may hold. Its follow-ups inherit the salt, user and documents."""
+
+    scope: Scope
+    user_names: frozenset[str] = frozenset()
+    documents: frozenset[DocumentName] = frozenset()
+    deletions: int = 0
+    """How many its tenant had had before it read any of the documents."""
+    key: str = ""
+    """The name of the API key that made it."""
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    """A response, or an item of its output."""
+
+    ownership: Ownership
+    as_input: bytes
+    """The JSON that a reference to it stands for."""
+    whole: bytes = b""
+    """The response as it was sent. An item has none."""
+    item_ids: Sequence[str] = ()
+
+    @property
+    def size(self) -> int:
+        ownership = self.ownership
+        names = sum(len(collection) + len(name) + _NAME_BYTES for collection, name in ownership.documents)
+        return len(self.as_input) + len(self.whole) + len(ownership.scope.salt) + names + _ENTRY_BYTES
+
+
+def outdated(deletions: Deletions, tenant: str, stored: Mapping[str, StoredResponse]) -> list[str]:
+    """The ids of those that may hold text which has been deleted or replaced. It reads the catalog."""
+    number = deletions.number(tenant)
+    older = {identity: one.ownership for identity, one in stored.items() if one.ownership.deletions != number}
+    if not older:
+        return []
+    remains = deletions.remains(tenant, {name for one in older.values() for name in one.documents})
+    return [identity for identity, one in older.items() if not remains.are_whole(one.documents, one.deletions)]
 
 
 class RecentResponses:
@@ -12,19 +58,36 @@ class RecentResponses:
 
     def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
         self._most_bytes, self._sizes = most_bytes, Counter[str]()
-        self._entries: defaultdict[str, OrderedDict[str, bytes]] = defaultdict(OrderedDict)
+        self._entries: defaultdict[str, OrderedDict[str, StoredResponse]] = defaultdict(OrderedDict)
+        self._reviewed: dict[str, int] = {}
+        """For each tenant, the most deletions that all its responses are known to have outlived."""
 
-    def keep(self, tenant: str, identity: str, content: bytes) -> None:
-        self._entries[tenant][identity] = content
-        self._sizes[tenant] += len(content) + _ENTRY_BYTES
+    def keep(self, identity: str, stored: StoredResponse) -> None:
+        tenant, deletions = stored.ownership.scope.tenant, stored.ownership.deletions
+        self._entries[tenant][identity] = stored
+        self._sizes[tenant] += stored.size
+        self._reviewed[tenant] = min(deletions, self._reviewed.get(tenant, deletions))
         while self._sizes.total() > self._most_bytes:
             ((largest, _),) = self._sizes.most_common(1)
-            self._sizes[largest] -= len(self._entries[largest].popitem(last=False)[1]) + _ENTRY_BYTES
+            self._sizes[largest] -= self._entries[largest].popitem(last=False)[1].size
 
-    def recall(self, tenant: str, identities: Iterable[str]) -> dict[str, bytes]:
-        """Those that it still has."""
+    def recall(self, tenant: str, identities: Iterable[str]) -> dict[str, StoredResponse]:
+        """Those that it still has. Some may be `outdated`."""
         own = self._entries[tenant]
         found = {identity: own[identity] for identity in identities if identity in own}
         for identity in found:
             own.move_to_end(identity)
         return found
+
+    def drop(self, tenant: str, identities: Iterable[str]) -> None:
+        own = self._entries[tenant]
+        for identity in identities:
+            if identity in own:
+                self._sizes[tenant] -= own.pop(identity).size
+
+    def take_for_review(self, deletions: Deletions) -> dict[str, dict[str, StoredResponse]]:
+        """The responses of each tenant that has had a deletion since the last call, or during one of its answers."""
+        tenants = [tenant for tenant, number in self._reviewed.items() if number < deletions.known(tenant)]
+        for tenant in tenants:
+            self._reviewed[tenant] = deletions.known(tenant)
+        return {tenant: dict(self._entries[tenant]) for tenant in tenants}

@@ -30,7 +30,7 @@ from service.prompts.builder import TokenizedPrompt
 from service.runtime.audits import AuditList, Audits
 from service.runtime.loading import load_runtime
 from service.runtime.metrics import Metrics, StoreGauges
-from service.runtime.responses import RecentResponses
+from service.runtime.responses import RecentResponses, StoredResponse, outdated
 from service.runtime.tuning import Tuner
 from service.search.embeddings import load_embeddings
 from service.search.searcher import Searcher
@@ -65,14 +65,16 @@ class Workers(Protocol):
         """Returns once all of them are durable."""
 
     async def catch_up(self) -> None:
-        """Drops deleted documents' KV from memory. Their tenants' earlier turns go too, as they may hold it."""
+        """Drops deleted documents' KV and responses from memory. Their tenants' earlier turns go too."""
 
     async def measure(self) -> list[Metric]: ...
 
     async def list_audits(self, scope: Scope) -> AuditList: ...
 
-    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
-        """Those of the tenant's responses and items that are still kept."""
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, StoredResponse]:
+        """Those of the tenant's responses and items that are still kept. A route must use `read_responses`."""
+
+    async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None: ...
 
 
 class Worker:
@@ -216,7 +218,8 @@ class Worker:
             for one, report in zip(tokenized, ending.reports, strict=True):
                 for origin, span in zip(one.origins, one.prompt.spans, strict=True):
                     self.demand.notice(one.prompt.scope_of(span), [(origin.piece.passage.text, span.segment)])
-                self._learner.notice(one, report, deletions)
+                if query.may_be_learned:
+                    self._learner.notice(one, report, deletions)
         yield ending
 
     def _count(self, query: Query, ending: Ending, fetched: Fetched) -> Ending:
@@ -246,6 +249,8 @@ class Worker:
                     await asyncio.wrap_future(self.engine.thread.forget(tenant))
                 if tenants:
                     await asyncio.to_thread(self.engine.thread.drop_removed_segments)
+            for tenant, stored in self.responses.take_for_review(self.catalog.deletions).items():
+                self.responses.drop(tenant, await asyncio.to_thread(outdated, self.catalog.deletions, tenant, stored))
 
     async def measure(self) -> list[Metric]:
         return await asyncio.to_thread(self.metrics.families)
@@ -253,5 +258,8 @@ class Worker:
     async def list_audits(self, scope: Scope) -> AuditList:
         return self._audits.of(scope)
 
-    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, bytes]:
+    async def recall(self, tenant: str, identities: Sequence[str]) -> dict[str, StoredResponse]:
         return self.responses.recall(tenant, identities)
+
+    async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None:
+        self.responses.drop(tenant, identities)

@@ -1,4 +1,4 @@
-"""Copies a store's catalog, which is all of it but the KV, and makes a new store from such a copy."""
+"""Copies a store's catalog, which is all of it but the KV and learned text, and makes a new store from such a copy."""
 
 import os
 import shutil
@@ -34,11 +34,32 @@ def back_up(store: Path, file: Path) -> dict[str, int]:
     with _explained(f"The backup {file} cannot be written"), _partial_copy(file) as partial:
         with closing(sqlite3.connect(_read_only(store / CATALOG), 30, uri=True)) as source:
             source.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(partial.absolute())])
+        _leave_out_learned(partial)
         with closing(sqlite3.connect(partial)) as copy:
             copy.execute(f"PRAGMA application_id={_BACKUP_MARK}")
             (count,) = copy.execute("SELECT count(*) FROM documents").fetchone()
         _settle(partial, file)
     return {"documents": count, "backup_bytes": file.stat().st_size}
+
+
+def _leave_out_learned(file: Path) -> None:
+    """The copy may have any format. It is written anew, since a page can keep bytes of the rows that have left it."""
+    rewritten = file.with_suffix(".rewritten")
+    with closing(sqlite3.connect(file)) as copy:
+        tables = {name for (name,) in copy.execute("SELECT name FROM sqlite_master")}
+        if not copy.execute("SELECT 1 FROM learned LIMIT 1").fetchall():
+            return
+        copy.execute("PRAGMA journal_mode=OFF").fetchall()
+        if "files" in tables:
+            copy.execute("DELETE FROM files WHERE name IN (SELECT key FROM learned)")
+        copy.executescript("""
+            DELETE FROM anchors WHERE passage IN (SELECT passage FROM learned);
+            DELETE FROM passages WHERE number IN (SELECT passage FROM learned);
+            DELETE FROM learned;
+        """)
+        rewritten.touch(0o600)
+        copy.execute("VACUUM INTO CAST(? AS TEXT)", [os.fsencode(rewritten.absolute())])
+    rewritten.replace(file)
 
 
 @contextmanager

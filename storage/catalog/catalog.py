@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from storage.catalog import documents as rows_of
-from storage.catalog.deletions import Deletions, count_deletion
+from storage.catalog.deletions import Deletions, count_deletion_of_learned
 from storage.catalog.documents import Change, SegmentRow
 from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, jobs_within
 from storage.catalog.learned import Learned, forget, forget_copies
@@ -269,7 +269,7 @@ class Catalog:
     def delete_learned(self, tenant: str) -> int:
         """Returns how many segments there were."""
         with self._changing() as change, self.database.writing() as connection:
-            count_deletion(connection, tenant)
+            count_deletion_of_learned(connection, tenant)
             change.drops_text = True
             return forget(connection, learned.c.owner == place_of(tenant))
 
@@ -337,6 +337,7 @@ class Catalog:
         self.disk.tidy()
         self._hidden.tidy(0 if after_crash else _ABANDONED_SECONDS, self.cleared_at_once)
         self.jobs.prune()
+        self.learned.expire()
         if after_crash:
             self.disk.sweep()
             self.database.scrub()

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from storage.catalog.deletions import count_deletion
+from storage.catalog.deletions import count_deletion, deletions_of
 from storage.catalog.learned import forget, forget_copies
 from storage.catalog.texts import body_in_pieces, has_text
 from storage.db.numbers import inserted
@@ -100,6 +100,7 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
     }
     earlier = sa.select(*documents.c["number", "title", "metadata", "source"]).filter_by(**address)
     if (old := connection.execute(earlier).first()) is None:
+        content["since"] = deletions_of(connection, scope.tenant)
         number = inserted(connection, documents, address | content)
     else:
         if document.origin is None and document.source == old.source:  # it is sent back as it was fetched
@@ -109,6 +110,10 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
         if not is_same or old.title != document.title:
             content["cuts"] = None
             _drop_text(connection, old.number, scope.tenant, change)
+            content["since"] = deletions_of(connection, scope.tenant)
+        elif document.is_row and old.metadata != document.metadata:  # prompts have held its other cells
+            count_deletion(connection, scope.tenant)
+            content["since"] = deletions_of(connection, scope.tenant)
         change.drops_text |= old.metadata != document.metadata
         # Not through `values`: SQLAlchemy caches the statement, and would keep the text with it.
         connection.execute(documents.update().filter_by(number=(number := old.number)), content)

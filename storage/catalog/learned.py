@@ -20,6 +20,8 @@ from storage.search.indexing import Indexed, PassageRow, remove_passage
 
 _SHORT = 96  # characters. Such a text may have no anchors.
 _TRIVIAL = 6
+_UNUSED_SECONDS = 7 * 24 * 3600
+_EXPIRED_AT_ONCE = 64
 
 
 class Learned:
@@ -69,6 +71,19 @@ class Learned:
             ranked = sa.select(learned.c.key, so_far.label("so_far")).subquery()
             forget(connection, learned.c.key.in_(sa.select(ranked.c.key).where(ranked.c.so_far > size)))
         self._disk.sweep()
+
+    def expire(self) -> None:
+        """Forgets what has not been used for a week."""
+        is_unused = learned.c.used < time.time() - _UNUSED_SECONDS
+        with self._database.transaction() as connection:
+            keys = connection.scalars(sa.select(learned.c.key).where(is_unused)).all()
+        if not keys:
+            return
+        for some in self._database.in_turns(in_parts(keys, _EXPIRED_AT_ONCE)):
+            with self._database.writing() as connection:
+                forget(connection, sa.and_(is_unused, learned.c.key.in_(some)))
+        self._disk.sweep()
+        self._database.scrub()
 
 
 def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:

@@ -53,6 +53,9 @@ documents = sa.Table(
     sa.Column("page_starts", sa.JSON),
     sa.Column("cuts", sa.JSON),
     sa.Column("salt", TEXT, nullable=False, server_default=""),  # the last that it was sent with, for a restore
+    sa.Column(
+        "since", sa.BigInteger, nullable=False, server_default="0"
+    ),  # its tenant's deletions when it got its text
     sa.UniqueConstraint("tenant", "collection", "id", name="documents_by_id"),
 )
 # The KV that a document uses: one set of rows for each model, recipe and salt that it was precomputed under.
@@ -188,4 +191,5 @@ deletions = sa.Table(
     tables,
     sa.Column("tenant", TEXT, primary_key=True),
     sa.Column("number", sa.BigInteger, nullable=False),
+    sa.Column("of_learned", sa.BigInteger, nullable=False, server_default="0"),  # the last that took all learned text
 )

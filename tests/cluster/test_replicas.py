@@ -68,6 +68,16 @@ def test_a_response_is_known_to_its_tenant_on_every_replica(client):
     last = None
     for _ in range(8):
         last = follow(last).raise_for_status().json()["id"]
+    assert {client.get(f"/v1/responses/{last}").json()["id"] for _ in range(6)} == {last}
+    for deleted in [follow(None).json()["id"] for _ in range(4)]:
+        client.delete(f"/v1/responses/{deleted}").raise_for_status()
+        assert {client.get(f"/v1/responses/{deleted}").status_code for _ in range(4)} == {404}
+    store(client, [Document("Soon gone.", "held")], collection="responses").raise_for_status()
+    body = {"input": "So?", "max_output_tokens": 1, "documents": [{"id": "held"}], "collection": "responses"}
+    holding = [client.post("/v1/responses", json=body).json()["id"] for _ in range(4)]
+    client.delete("/v1/collections/responses").raise_for_status()
+    assert {client.get(f"/v1/responses/{one}").status_code for one in holding} == {404}
+    assert follow(last).status_code == 200
     test_safety.use(client, "two")
     assert follow(last).json()["error"]["code"] == "previous_response_not_found"
 

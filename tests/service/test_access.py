@@ -83,6 +83,8 @@ READS = {
     "POST /tokenize": questions(as_chat),
     "POST /v1/completions": questions(lambda text: {"prompt": text, "max_tokens": 1}),
     "POST /v1/responses": questions(lambda text: {"input": text, "max_output_tokens": 1}),
+    "GET /v1/responses/{id}": [{"id": "$response"}],
+    "DELETE /v1/responses/{id}": [{"id": "$response"}],
     "POST /v1/search": [
         *(searching(mode=mode) for mode in ("hybrid", "keyword", "vector")),
         searching(filter={"$or": [HR, OPS]}),
@@ -173,6 +175,11 @@ def team(llama, tmp_path_factory):
             yield fill(Team(client, routes))
 
 
+def respond(client, name=None, **fields):
+    documents = {"documents": [{"id": name}], "collection": "wiki"} if name else {}
+    return client.post("/v1/responses", json={"input": "Why?", "max_output_tokens": 1, **documents, **fields})
+
+
 def fill(team):
     def put(*arguments, **fields):
         return team.client.post("/v1/documents", **new(*arguments, **fields)).raise_for_status().json()
@@ -187,6 +194,7 @@ def fill(team):
     put("elsewhere", OPS, "payroll", ELSEWHERE)
     team.made["job"] = put("queued", HR, wait=False)["id"]
     until(lambda: team.client.get(f"/v1/jobs/{team.made['job']}").json()["status"] == "completed")
+    team.made["response"] = respond(team.client, "theirs", blend=BLEND).json()["id"]
     for text in (THEIRS, ELSEWHERE, UNSTORED, UNSTORED):  # into the prefix cache, and the last is learned
         chat(team.client, f"{text}\n\nWhy?", max_tokens=1).raise_for_status()
         learning_done(team.client)
@@ -253,6 +261,19 @@ def test_a_bound_key_cannot_take_another_documents_id_or_give_its_own_away(team,
     refused = team.client.post("/v1/documents/upload", data={"collection": "wiki", "wait": str(wait)}, files=table)
     assert (refused.status_code, "API" in refused.text) == (403, False)  # nor does it say where that one came from
     assert team.documents() == before
+
+
+def test_a_stored_response_keeps_within_the_bounds_of_its_key(team):
+    theirs = team.made["response"]
+    assert respond(team.using("bob"), previous_response_id=theirs).status_code == 400
+    assert team.using("reader").delete(f"/v1/responses/{theirs}").status_code == 403
+    team.using("admin").post("/v1/documents", **new("moving")).raise_for_status()
+    first, second = (respond(team.using("bob"), "moving").json()["id"] for _ in range(2))
+    assert team.client.delete(f"/v1/responses/{first}").status_code == 200
+    assert respond(team.client, previous_response_id=second).status_code == 200
+    team.using("admin").post("/v1/documents", **new("moving", HR)).raise_for_status()
+    assert team.using("bob").get(f"/v1/responses/{second}").status_code == 404
+    team.using("admin").delete("/v1/documents/moving?collection=wiki").raise_for_status()
 
 
 def test_a_bound_key_has_its_documents_with_the_kv_that_others_computed(team):

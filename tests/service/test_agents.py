@@ -13,7 +13,6 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from service.runtime.responses import RecentResponses
 from tests.support.clerk import THINKING, save_clerk
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import api_of, chat, metric, serving, store
@@ -105,21 +104,12 @@ def test_references_stand_for_the_items_and_documents_of_a_recent_response(api, 
     with pytest.raises(openai.BadRequestError, match="the collection 'own'"):
         tokens([result], previous_response_id=first.id, extra_body={"collection": "default"})
     client.delete("/v1/collections/own")
-    with pytest.raises(openai.NotFoundError, match="no document"):
+    with pytest.raises(openai.BadRequestError, match="goes with any document"):
         tokens([result], previous_response_id=first.id)
     unkept = api.responses.create(model=MODEL, input="Hi", store=False, **tools)
     for options in ({"previous_response_id": unkept.id, "items": "So?"}, {"items": [{"id": unkept.output[0].id}]}):
         with pytest.raises(openai.BadRequestError, match="Send the earlier items"):
             tokens(**options)
-
-
-def test_recent_responses_are_each_tenants_own_and_the_one_with_the_most_makes_room():
-    recent = RecentResponses(5000)
-    recent.keep("quiet", "a", bytes(1000))
-    for identity in "bcde":
-        recent.keep("busy", identity, bytes(1000))
-        recent.recall("busy", "b")
-    assert (list(recent.recall("quiet", "abcde")), list(recent.recall("busy", "abcde"))) == (["a"], ["b", "e"])
 
 
 def test_langchains_other_methods(client):

@@ -1,14 +1,19 @@
 """Learning from traffic, on a real server. Each test has a salt of its own, and so starts with nothing learned."""
 
 import random
+from contextlib import closing
 
 import pytest
 
 from service.measure.questions.question import sample_documents
+from storage.catalog import upkeep
+from storage.catalog.backup import back_up, restore
+from storage.catalog.catalog import Catalog
+from storage.db import schema
 from storage.document import Document
 from tests.service.test_matching import FORMS
-from tests.support.files import stats_of
-from tests.support.servers import chat, learning_done, metric, serving, sources, store
+from tests.support.files import holds, stats_of
+from tests.support.servers import chat, learning_done, metric, serving, sources, store, until
 
 SAMPLE = [document.text for document in sample_documents()]
 PASSAGES = [f"{text[:200].strip()}\n\n{text[200:380].strip()}" for text in SAMPLE[:6]]
@@ -125,6 +130,35 @@ def test_a_deleted_document_takes_its_learned_kv_along_and_does_not_come_back(cl
     client.delete("/v1/documents/gone").raise_for_status()
     learning_done(client)
     assert files(folder) == before
+
+
+def test_learned_text_is_left_out_of_a_backup(client, ask, folder, tmp_path):
+    store(client, [Document("The zebracode is stored.", "backed-up")]).raise_for_status()
+    ask(documents=[f"The okapicode is learned. {SAMPLE[11]}"])
+    back_up(folder, backup := tmp_path / "backup")
+    assert (holds(folder, "okapicode"), holds(backup, "okapicode")) == (True, False)
+    assert (backup.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o600, [backup])
+    restore(backup, tmp_path / "new")
+    with closing(Catalog(tmp_path / "new")) as new:
+        assert new.get("default", "default", ["backed-up"])["backed-up"].text == "The zebracode is stored."
+        assert list(upkeep.verify(new, None, iter)) == []
+
+
+def test_learned_text_is_forgotten_after_a_week_unused(ask, folder):
+    def wait(days):
+        with closing(Catalog(folder)) as catalog, catalog.database.writing() as connection:
+            connection.execute(schema.learned.update().values(used=schema.learned.c.used - days * 24 * 3600))
+
+    used, unused = f"The tapircode is used. {SAMPLE[2][:200]}", f"The quaggacode is not. {SAMPLE[3][:200]}"
+    ask(documents=[used, unused])
+    wait(days=6)
+    before = files(folder)
+    assert sources(ask(documents=[used])) == ["disk"]
+    assert holds(folder, "quaggacode")
+    wait(days=2)
+    until(lambda: not holds(folder, "quaggacode"))
+    assert len(files(folder)) < len(before)
+    assert hits(ask(documents=[unused, used])) == [used]
 
 
 def test_the_cap_holds_spares_documents_and_outlives_a_restart(llama, tmp_path):

@@ -23,6 +23,7 @@ from storage.kv.ledger import Owner
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
 from storage.scratch import taken
+from tests.support.files import holds
 from tests.support.servers import until
 from tests.support.synthetic import FILE_BYTES, key_of, kv_of, on_disk, put, put_job, texts
 
@@ -54,11 +55,6 @@ def write(catalog, word, tenant="t", *, learned=False):
 def learn(catalog, text, tenant="t", space=1):
     write(catalog, name := f"{space}{text}", tenant, learned=True)
     catalog.learned.add(tenant, space, Passage(text), 1, key_of(name), FILE_BYTES, catalog.deletions.known(tenant))
-
-
-def holds(folder, text):
-    """By another process, since closing a file here would drop this one's locks on it."""
-    return subprocess.run(["grep", "-rqF", "--", text, folder], check=False).returncode == 0
 
 
 def test_a_backup_during_writes_restores_all_that_was_acknowledged_with_jobs_for_the_kv(catalog, folder, tmp_path):

@@ -1,5 +1,6 @@
 """Looks at files that a running store may move or remove at any moment."""
 
+import subprocess
 from contextlib import suppress
 
 
@@ -10,3 +11,8 @@ def stats_of(folder, *patterns):
         with suppress(FileNotFoundError):
             found[path] = path.stat()
     return found
+
+
+def holds(folder, text):
+    """By another process, since closing a file here would drop this one's locks on it."""
+    return subprocess.run(["grep", "-rqF", "--", text, folder], check=False).returncode == 0

@@ -28,6 +28,7 @@ from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
 from service.prompts.messages import Message
 from service.search.searcher import Search
+from storage.catalog.deletions import DocumentName
 from storage.catalog.view import View
 from storage.document import Document
 from storage.search.retrieval import Found
@@ -119,6 +120,13 @@ class Exchange:
         self._sources += [vars(one.hit) for one in found]
         return replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
 
+    def documents_in(self, texts: Sequence[str]) -> set[DocumentName]:
+        """The stored documents that were retrieved, and those of which these texts hold a part."""
+        matcher = matcher_for(self._state.worker.catalog, self.info, self.scope, self._body.named_collections)
+        passages = (piece.passage for pieces in matcher.find(texts) for piece in pieces)
+        pasted = {(one.collection, str(one.document_id)) for one in passages if one.collection is not None}
+        return pasted | {(one.hit.collection, one.hit.document_id) for found in self._found.values() for one in found}
+
     def _search(self, asked: Search) -> list[Found]:
         if not (found := self._state.worker.searcher.retrieve(asked, self.warnings)):
             where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
@@ -185,6 +193,7 @@ class Exchange:
             self._arrived,
             body.conversation,
             next(iter((body.retrieve and body.retrieve.collection) or ()), body.collection),
+            may_be_learned=body.store is not False,
         )
 
     async def _whole(

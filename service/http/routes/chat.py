@@ -1,5 +1,7 @@
 """The chat completions route, and the way from a chat request to its prompt and grammar."""
 
+import json
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +31,7 @@ from service.prompts.tool_turns import (
     with_short_ids,
     with_tools_described,
 )
+from storage.catalog.deletions import DocumentName
 
 _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
 _MOST_MESSAGES = 10_000
@@ -61,8 +64,21 @@ async def complete_chat(body: ChatRequest, request: Request) -> Response:
 
 
 class Chat:
-    def __init__(self, request: Request, body: ChatRequest, *, parts_reasoning: bool = False) -> None:
-        """`parts_reasoning` takes a thinking block out of the text whatever the server's setting."""
+    def __init__(
+        self,
+        request: Request,
+        body: ChatRequest,
+        *,
+        parts_reasoning: bool = False,
+        user_names: frozenset[str] = frozenset(),
+        has_recalled_history: bool = False,
+    ) -> None:
+        """`parts_reasoning` takes a thinking block out of the text whatever the server's setting.
+
+        `user_names` are those that it inherits from a stored response.
+        """
+        self._user = " ".join(sorted(user_names | body.user_names))
+        self._has_recalled_history = has_recalled_history
         self._body, self.exchange = body, (exchange := Exchange(request, body))
         self._tokenizer = exchange.info.tokenizer
         if body.top_logprobs and not body.logprobs:
@@ -74,9 +90,30 @@ class Chat:
         self._variables = self._thinking_variables(off=is_bound and not has_parser) | self._ending_variables()
         self._variables |= self._other_variables()
 
-    async def respond(self, reply: Reply) -> Response:
+    async def respond(
+        self, reply: Reply, note_documents: Callable[[set[DocumentName]], None] | None = None
+    ) -> Response:
+        """`note_documents` is told of the stored documents whose text the prompt has, before the answer begins."""
+
+        def prepare() -> Prepared:
+            prepared = self._prepare()
+            if note_documents:
+                note_documents(self._documents())
+            return prepared
+
         top_log_probs = self._body.top_logprobs if self._body.logprobs else None
-        return await self.exchange.respond(self._prepare, reply, self.exchange.info.max_model_len, top_log_probs)
+        return await self.exchange.respond(prepare, reply, self.exchange.info.max_model_len, top_log_probs)
+
+    def _documents(self) -> set[DocumentName]:
+        """A prompt's spans would not do: a quotation, or text in a tool's call, is none."""
+        body = self._body
+        given = [*body.documents, *(document for message in body.messages for document in message.documents)]
+        texts = [document.text for document in given if document.text]
+        for message in body.messages:
+            texts += [message.content, message.reasoning_content or ""]
+            texts += [json.dumps(call.function.arguments) for call in message.tool_calls or ()]
+        named = {(body.collection, str(document.id)) for document in given if document.text is None}
+        return named | self.exchange.documents_in([text for text in texts if text])
 
     def _thinking_variables(self, *, off: bool) -> dict[str, Any]:
         """`off` is the default for the template's switch, if not the template's own."""
@@ -128,7 +165,8 @@ class Chat:
             messages = in_channels(messages)
         elif form.startswith("mistral"):
             messages = [with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
-        return prompts.chat(messages, exchange.scope, exchange.finding(), tools, self._variables)
+        finding = replace(exchange.finding(), has_recalled_history=self._has_recalled_history)
+        return prompts.chat(messages, exchange.scope, finding, tools, self._variables)
 
     def _messages(self) -> list[Message]:
         """The request's messages, each with the texts of its documents."""
@@ -154,7 +192,7 @@ class Chat:
         tokenized = self._tokenize(self.exchange.prompts)
         prompt = replace(
             tokenized.prompt,
-            user=self._body.end_user,
+            user=self._user,
             last_call_ids=self._body.last_call_ids,
             call_mark=new_call_mark(),
         )

@@ -1,16 +1,16 @@
-"""The Responses route. It runs as a chat request."""
+"""The Responses routes. A response runs as a chat request."""
 
 import asyncio
 import itertools
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Request, Response
+from pydantic import BaseModel
 
 from service.answers.answering import Delta
 from service.answers.tool_calls import ToolCall
@@ -18,11 +18,15 @@ from service.errors import RequestError
 from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import check_document_count
 from service.http.queries.replies import named_event, ranked_tokens
+from service.http.queries.stored_responses import read_responses
 from service.http.routes.chat import Chat, check_counts
-from service.http.schemas.fields import Json
+from service.http.schemas.fields import Json, Salt
+from service.http.schemas.requests import hashed_names, unsupported
 from service.http.schemas.responses_request import ResponsesRequest
 from service.http.schemas.shapes import ModelResponse, answered_with
 from service.http.state import state_of
+from service.runtime.responses import Ownership, RecentResponses, StoredResponse
+from storage.catalog.deletions import DocumentName
 
 router = guarded_router()
 
@@ -30,20 +34,71 @@ router = guarded_router()
 @router.post("/v1/responses", dependencies=[Depends(check_counts)], responses=answered_with(ModelResponse))
 async def create_response(body: ResponsesRequest, request: Request) -> Response:
     """OpenAI's Responses, with `documents`, `retrieve` and `blend`."""
-    state, tenant = state_of(request), request.state.tenant
-    if references := body.references:
-        kept = await state.workers.recall(tenant, references)
-        state.engine.prompts.check_length(sum(len(kept.get(identity, b"")) for identity in references), "input")
-        body = await asyncio.to_thread(body.resolved, kept)
+    state = state_of(request)
+    salt = body.cache_salt if "cache_salt" in body.model_fields_set else None
+    references = body.references
+    kept, ownership = await read_responses(request, references, salt, body.user_names)
+    if references:
+        inputs = {identity: one.as_input for identity, one in kept.items()}
+        state.engine.prompts.check_length(sum(len(inputs.get(identity, b"")) for identity in references), "input")
+        body = await asyncio.to_thread(body.resolved, inputs)
+        body = body.model_copy(update={"cache_salt": ownership.scope.salt})
     asked = await asyncio.to_thread(body.as_chat)
     check_document_count(request, asked.document_count)
-    chat = Chat(request, asked, parts_reasoning=True)
+    is_follow_up = body.previous_response_id is not None
+    chat = Chat(
+        request, asked, parts_reasoning=True, user_names=ownership.user_names, has_recalled_history=is_follow_up
+    )
     chat.exchange.warnings += body.warnings
-    return await chat.respond(ResponsesReply(chat.exchange.model, body, partial(state.worker.responses.keep, tenant)))
+    reply = ResponsesReply(chat.exchange.model, body, ownership, state.worker.responses)
+    return await chat.respond(reply, reply.note_documents if body.store else None)
+
+
+async def _stored(
+    id: str,
+    request: Request,
+    cache_salt: Salt | None = None,
+    user: str | None = None,
+    safety_identifier: str | None = None,
+) -> StoredResponse:
+    kept, _ = await read_responses(request, [id], cache_salt, hashed_names(user, safety_identifier))
+    if id not in kept or not kept[id].whole:
+        raise RequestError(f"There is no response {id!r:.100}.", status=404, param="id", code="response_not_found")
+    return kept[id]
+
+
+@router.get("/v1/responses/{id}", response_model=ModelResponse)
+async def get_response(stored: Annotated[StoredResponse, Depends(_stored)], stream: bool = False) -> Response:
+    """A finished response, as it was sent."""
+    if stream:
+        raise unsupported("stream", "is not supported, since no response runs in the background")
+    return Response(stored.whole, media_type="application/json")
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response"] = "response"
+    deleted: Literal[True] = True
+
+
+@router.delete("/v1/responses/{id}")
+async def delete_response(
+    id: str, request: Request, stored: Annotated[StoredResponse, Depends(_stored)]
+) -> DeletedResponse:
+    """Forgets it and its items. Its follow-ups stay, each with its own copy of the conversation."""
+    key = request.state.key
+    if key.role == "read" and key.name != stored.ownership.key:
+        raise RequestError("This key may only read, and delete its own responses.", status=403, code="read_only_key")
+    await state_of(request).workers.drop_responses(request.state.tenant, [id, *stored.item_ids])
+    return DeletedResponse(id=id)
 
 
 def _identity(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def _spelled(fields: Json) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode()
 
 
 def _as_input(item: Json) -> Json:
@@ -66,9 +121,9 @@ class _Writing:
 
 
 class ResponsesReply:
-    def __init__(self, model: str, body: ResponsesRequest, keep: Callable[[str, bytes], None]) -> None:
-        """`keep` gets each item and then the conversation, under their ids, before the client does."""
-        self._body, self._keep = body, keep
+    def __init__(self, model: str, body: ResponsesRequest, ownership: Ownership, recent: RecentResponses) -> None:
+        """`recent` gets each item and then the response, under their ids, before the client does."""
+        self._body, self._ownership, self._recent = body, ownership, recent
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -91,10 +146,13 @@ class ResponsesReply:
         self._log_probs: list[Json] = []
         self._numbers, self._has_begun, self._status = itertools.count(), False, "in_progress"
 
+    def note_documents(self, names: set[DocumentName]) -> None:
+        self._ownership = replace(self._ownership, documents=self._ownership.documents | names)
+
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
         for delta in deltas:
             list(self._take(delta))
-        return self._response(account)
+        return self._finish(account)
 
     def events(self, delta: Delta) -> str:
         first = () if self._has_begun else ("created", "in_progress")
@@ -103,7 +161,17 @@ class ResponsesReply:
         return opening + "".join(self._event(*one) for one in self._take(delta))
 
     def last_events(self, account: Json) -> str:
-        return self._event(self._status, {"response": self._response(account)})
+        return self._event(self._status, {"response": self._finish(account)})
+
+    def _finish(self, account: Json) -> Json:
+        response = self._response(account)
+        if self._body.store:
+            conversation = self._body.conversation_with(list(map(_as_input, self._output)))
+            item_ids = [item["id"] for item in self._output]
+            self._recent.keep(
+                response["id"], StoredResponse(self._ownership, conversation, _spelled(response), item_ids)
+            )
+        return response
 
     def failure(self, refusal: RequestError) -> str:
         self._status, cause = "failed", {"code": "server_error", "message": str(refusal)}
@@ -145,8 +213,6 @@ class ResponsesReply:
         if delta.finish:
             self._status = "incomplete" if delta.finish == "length" else "completed"
             yield from self._close(self._status)
-            if self._body.store:
-                self._keep(self._head["id"], self._body.conversation_with(list(map(_as_input, self._output))))
 
     def _at(self, item: Json, **fields: Any) -> Json:
         return {"item_id": item["id"], "output_index": len(self._output), **fields}
@@ -184,5 +250,5 @@ class ResponsesReply:
     def _done(self, item: Json) -> tuple[str, Json]:
         self._output.append(item)
         if self._body.store:
-            self._keep(item["id"], json.dumps(_as_input(item), ensure_ascii=False).encode())
+            self._recent.keep(item["id"], StoredResponse(self._ownership, _spelled(_as_input(item))))
         return "output_item.done", {"output_index": len(self._output) - 1, "item": item}

@@ -59,6 +59,11 @@ def unsupported(name: str, reason: str = "is not supported") -> RequestError:
     return RequestError(f"The option {name!r} {reason}.", param=name, code="unsupported_parameter")
 
 
+def hashed_names(*given: Any) -> frozenset[str]:
+    """Those that an application has given its user. They may be long, and are only ever compared."""
+    return frozenset(hashlib.sha256(json.dumps(name).encode()).hexdigest() for name in given if name not in (None, ""))
+
+
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1 << 20, fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
@@ -181,6 +186,7 @@ class QueryRequest(Body):
     stop: Stops = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    store: bool | None = None
 
     @property
     def document_count(self) -> int:
@@ -193,16 +199,11 @@ class QueryRequest(Body):
         return [*own, *((self.retrieve and self.retrieve.collection) or ())]
 
     @property
-    def end_user(self) -> str:
-        """A hash of all the names that the application has given its user, or "" without any."""
+    def user_names(self) -> frozenset[str]:
         extra = self.model_extra or {}
         metadata = extra.get("metadata")
         anthropic_name = metadata.get("user_id") if isinstance(metadata, dict) else None
-        given = (extra.get("user"), extra.get("safety_identifier"), anthropic_name)
-        names = {json.dumps(name) for name in given if name not in (None, "")}
-        if not names:
-            return ""
-        return hashlib.sha256(json.dumps(sorted(names)).encode()).hexdigest()
+        return hashed_names(extra.get("user"), extra.get("safety_identifier"), anthropic_name)
 
     @property
     def conversation(self) -> str:
@@ -218,9 +219,9 @@ class QueryRequest(Body):
             if _CONFINING.search(name):
                 hint = "Use collection, cache_salt, or retrieve's own filter and collection"
                 raise unsupported(name[:100], f"is not known, and would have kept no documents out. {hint}")
-        if extra.get("store"):
+        if self.store:
             warnings.append("store has no effect: only /v1/responses keeps answers.")
-        if unknown := [name for name in extra if name not in (*_UNSUPPORTED, *_BOOKKEEPING, "store")]:
+        if unknown := [name for name in extra if name not in (*_UNSUPPORTED, *_BOOKKEEPING)]:
             warnings.append(f"These fields are not known, and had no effect: {', '.join(unknown):.500}.")
         for name in ("ratio", "selector") if self.blend.mode == "full" else ():
             if getattr(self.blend, name) is not None:

@@ -75,8 +75,9 @@ class ResponsesRequest(QueryRequest):
         def recalled(identity: str, param: str, code: str) -> Any:
             if identity not in kept:
                 message = (
-                    f"{identity!r:.100} is not known here, since only recent responses are kept, in memory. Send the "
-                    'earlier items themselves in input. Most clients do so if you set "store": false.'
+                    f"{identity!r:.100} is not known here. A response is kept in memory for a while, for its own "
+                    "salt and user, and goes with any document that it holds. "
+                    'Send the earlier items themselves in input. Most clients do so if you set "store": false.'
                 )
                 raise RequestError(message, param=param, code=code)
             return json.loads(kept[identity])
@@ -94,7 +95,7 @@ class ResponsesRequest(QueryRequest):
         return self.model_copy(update=earlier | {"input": [*earlier["input"], *items]})
 
     def conversation_with(self, output: list[Json]) -> bytes:
-        """For `resolved`. It has stored documents by their ids alone, so none outlives its deletion here."""
+        """For `resolved`. It has stored documents by their ids alone."""
         items = list(self.input)
         if self.documents:
             at = max(index for index, item in enumerate(items) if item.get("role") == "user")
@@ -114,6 +115,7 @@ class ResponsesRequest(QueryRequest):
             + _messages(self.input),
             "tools": [_tool(tool, index) for index, tool in enumerate(self.tools)],
             "max_completion_tokens": self.max_output_tokens or self.max_completion_tokens,
+            "store": None if self.store else False,
             "reasoning_effort": self.reasoning.effort,
             "logprobs": _LOG_PROBS in self.include or self.top_logprobs > 0,
         }

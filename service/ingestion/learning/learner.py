@@ -84,7 +84,11 @@ class Learner:
         if deletions != self._catalog.deletions.known(tokenized.prompt.scope.tenant):
             return
         spans = zip(tokenized.origins, tokenized.prompt.spans, report.spans, strict=True)
-        missed = [(origin.piece.passage, span.segment) for origin, span, done in spans if done.source == "miss"]
+        missed = [
+            (origin.piece.passage, span.segment)
+            for origin, span, done in spans
+            if done.source == "miss" and span.positions.stop > tokenized.recalled
+        ]
         if self._enabled:
             self._visits.append(_Visit(tokenized, missed, deletions))
             self._arrived.set()
@@ -123,8 +127,8 @@ class Learner:
         for passage, tokens in visit.missed:
             if not await self._write(self._catalog.is_claimed, model.segment_keys.key(visit.scope_of(passage), tokens)):
                 await self._learn(visit, passage, tokens)
-        for origin in visit.tokenized.origins:
-            if origin.sent:
+        for origin, span in zip(visit.tokenized.origins, visit.tokenized.prompt.spans, strict=True):
+            if origin.sent and span.positions.stop > visit.tokenized.recalled:
                 await self._learn(visit, origin.piece.as_sent().passage, origin.sent)
         for passage in await self._write(self._recurring, visit.tokenized):
             await self._learn(visit, passage, tuple(model.tokenizer.encode(passage.text).ids))

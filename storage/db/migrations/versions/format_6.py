@@ -1,4 +1,6 @@
-"""Records which source each document belongs to, and the bounds of the key that sent a job."""
+"""Records each document's source and since when it has its text, and the bounds of the key that sent a job."""
+
+import time
 
 import sqlalchemy as sa
 from alembic import op
@@ -11,6 +13,7 @@ down_revision = "5"
 
 def upgrade() -> None:
     _add_origins()
+    _date_texts()
     op.add_column("jobs", sa.Column("bounds", sa.BigInteger))
 
 
@@ -39,3 +42,9 @@ def _origin(name: str, source: str) -> str | None:
         escaped = source.replace("%", "%25").replace("/", "%2F")
         return f"source:{escaped}/{source}"
     return None
+
+
+def _date_texts() -> None:
+    op.add_column("documents", sa.Column("since", sa.BigInteger, nullable=False, server_default="0"))
+    op.add_column("deletions", sa.Column("of_learned", sa.BigInteger, nullable=False, server_default="0"))
+    op.execute(f"UPDATE learned SET used = {time.time()}")  # its week unused begins now, so its KV stays a hit

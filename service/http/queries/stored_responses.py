@@ -1,0 +1,61 @@
+"""The one way by which a request reads stored responses."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastapi import Request
+
+from service.http.state import scope_of, state_of, view_of
+from service.runtime.responses import Ownership, StoredResponse, outdated
+from storage.catalog.view import View
+from storage.kv.references import in_parts
+
+
+async def read_responses(
+    request: Request, identities: Sequence[str], salt: str | None, user_names: frozenset[str]
+) -> tuple[dict[str, StoredResponse], Ownership]:
+    """Those that the caller may read, and the ownership of a response that is made from them.
+
+    A caller that names no salt or no user takes that of the first, and the others must agree with it.
+    """
+    state, caller = state_of(request), scope_of(request, salt or "")
+    deletions = state.worker.catalog.deletions
+    # It is read first, so a delete from here on outdates the new response too.
+    number = await asyncio.to_thread(deletions.number, caller.tenant)
+    ownership = Ownership(caller, user_names, deletions=number, key=request.state.key.name)
+    found = await state.workers.recall(caller.tenant, identities) if identities else {}
+    if not found:
+        return {}, ownership
+    first = next(found[identity].ownership for identity in identities if identity in found)
+    if salt is None:
+        ownership = replace(ownership, scope=replace(caller, salt=first.scope.salt))
+    if user_names <= first.user_names:
+        ownership = replace(ownership, user_names=first.user_names)
+    own = {
+        identity: one
+        for identity, one in found.items()
+        if one.ownership.scope == ownership.scope and one.ownership.user_names == ownership.user_names
+    }
+    for identity in await asyncio.to_thread(outdated, deletions, caller.tenant, own):
+        del own[identity]
+    if caller.bounds:
+        own = await asyncio.to_thread(_within_bounds, view_of(request), own)
+    documents = frozenset(name for one in own.values() for name in one.ownership.documents)
+    return own, replace(ownership, documents=documents)
+
+
+def _within_bounds(view: View, stored: dict[str, StoredResponse]) -> dict[str, StoredResponse]:
+    """New metadata may have taken a document out of the key's filter."""
+    ids = defaultdict(set)
+    for one in stored.values():
+        for collection, name in one.ownership.documents:
+            ids[collection].add(name)
+    visible = {
+        (collection, name)
+        for collection, names in ids.items()
+        for some in in_parts(names)
+        for name in view.existing(collection, some)
+    }
+    return {identity: one for identity, one in stored.items() if one.ownership.documents <= visible}
