@@ -115,7 +115,6 @@ WRITES = {
     "DELETE /v1/documents/{id}": HIDDEN_IDS,
     "DELETE /v1/collections/{id}": [{"id": "payroll"}, {"id": "drafts"}],
     "DELETE /v1/learned": [{}],
-    "POST /v1/jobs": [{"json": {"ids": [one["id"]], **one["params"]}} for one in HIDDEN_IDS],
     "POST /v1/jobs": [
         {"json": {"collection": "wiki", "ids": ["theirs"]}},
         {"json": {"collection": "payroll", "ids": ["elsewhere"]}},
