@@ -15,7 +15,7 @@ class AppState:
     def __init__(self, worker: Worker, workers: Workers | None = None) -> None:
         """This process's own `worker` builds the prompts. In a cluster, any of `workers` may compute them."""
         self.worker, self.workers = worker, workers or worker
-        self.settings, self.engine, self.catalog = worker.settings, worker.engine, worker.catalog
+        self.settings, self.engine = worker.settings, worker.engine
         self.keys = all_keys(self.settings)
         self.reader = UploadReader(self.settings.limits)
         self.started = int(time.time())

@@ -22,7 +22,7 @@ class Ownership:
     deletions: int = 0
     """How many its tenant had had before it read any of the documents."""
     key: str = ""
-    """The name of the API key that made it."""
+    """The named key that made it. A tenant's other keys share their responses."""
 
 
 @dataclass(frozen=True)

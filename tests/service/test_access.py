@@ -125,6 +125,7 @@ WITHOUT_DOCUMENTS = {
     *("GET /v1/models", "GET /v1/models/{id}", "POST /detokenize"),
     *("POST /v1/embeddings", "POST /v1/rerank", "POST /v2/rerank"),
 }
+OF_ONE_KEY = {"GET /v1/audits", "GET /v1/responses/{id}", "DELETE /v1/responses/{id}"}  # these have tests of their own
 WITHOUT_KEY = re.compile(r"GET /(health|ready|metrics|playground/.*|docs.*|openapi\.json|)")
 
 
@@ -234,7 +235,7 @@ def test_a_bound_key_reads_as_if_other_documents_did_not_exist(team, route):
         assert full[0] in (200, 404), full
 
 
-@pytest.mark.parametrize("route", sorted(READS.keys() - {"GET /v1/audits"}))  # test_audits.py has those
+@pytest.mark.parametrize("route", sorted(READS.keys() - OF_ONE_KEY))
 def test_the_same_requests_show_those_documents_to_a_key_without_bounds(team, route):
     pairs = ([steady(team.send("reader", tenant, route, one)) for tenant in ("full", "bare")] for one in READS[route])
     assert any(full != bare for full, bare in pairs)
@@ -264,11 +265,15 @@ def test_a_bound_key_cannot_take_another_documents_id_or_give_its_own_away(team,
 
 def test_a_stored_response_keeps_within_the_bounds_of_its_key(team):
     theirs = team.made["response"]
-    assert respond(team.using("bob"), previous_response_id=theirs).status_code == 400
-    assert team.using("reader").delete(f"/v1/responses/{theirs}").status_code == 403
+    for name in ("bob", "reader"):
+        assert respond(team.using(name), previous_response_id=theirs).status_code == 400
+        assert team.client.get(f"/v1/responses/{theirs}").status_code == 404
+        assert team.client.delete(f"/v1/responses/{theirs}").status_code == 404
+    assert team.using("admin").get(f"/v1/responses/{theirs}").status_code == 200
     team.using("admin").post("/v1/documents", **new("moving")).raise_for_status()
     first, second = (respond(team.using("bob"), "moving").json()["id"] for _ in range(2))
-    assert team.client.delete(f"/v1/responses/{first}").status_code == 200
+    assert team.using("ann").get(f"/v1/responses/{first}").status_code == 404  # though she has the same bounds
+    assert team.using("bob").delete(f"/v1/responses/{first}").status_code == 200
     assert respond(team.client, previous_response_id=second).status_code == 200
     team.using("admin").post("/v1/documents", **new("moving", HR)).raise_for_status()
     assert team.using("bob").get(f"/v1/responses/{second}").status_code == 404

@@ -24,8 +24,10 @@ async def read_responses(
     deletions = state.worker.catalog.deletions
     # It is read first, so a delete from here on outdates the new response too.
     number = await asyncio.to_thread(deletions.number, caller.tenant)
-    ownership = Ownership(caller, user_names, deletions=number, key=request.state.key.name)
+    key = request.state.key
+    ownership = Ownership(caller, user_names, deletions=number, key=key.name if key.is_named else "")
     found = await state.workers.recall(caller.tenant, identities) if identities else {}
+    found = {identity: one for identity, one in found.items() if one.ownership.key == ownership.key}
     if not found:
         return {}, ownership
     first = next(found[identity].ownership for identity in identities if identity in found)

@@ -197,7 +197,7 @@ async def store_documents(
     state, view = state_of(request), view_of(request)
     if scope.bounds:
         await state.worker.write(scope.tenant, lambda: view.check_writes(collection, distinct(documents)[1]))
-    deletions = await asyncio.to_thread(state.catalog.deletions.number, scope.tenant)
+    deletions = await asyncio.to_thread(state.worker.catalog.deletions.number, scope.tenant)
     result: StoredDocuments | Job
     if wait:
         stored = await while_connected(request, state.workers.ingest(scope, collection, documents, kv=kv))
@@ -206,7 +206,7 @@ async def store_documents(
         response.status_code = 202
         with state.worker.admit(scope.tenant, writing=True):
             result = await state.worker.jobs.submit(scope, collection, documents, kv=kv)
-    if await asyncio.to_thread(state.catalog.deletions.number, scope.tenant) != deletions:
+    if await asyncio.to_thread(state.worker.catalog.deletions.number, scope.tenant) != deletions:
         await state.workers.catch_up()
     return result
 
@@ -222,7 +222,7 @@ async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estim
         found = {document.id: writer.estimate(document) for document in named}
         return Estimates(
             data=[found[name] for name in ids],
-            max_store_bytes=state.catalog.settings().max_size,
+            max_store_bytes=state.worker.catalog.settings().max_size,
             room_bytes=writer.room(),
             tokens_per_second=SEGMENT_TOKENS / state.engine.thread.compute_seconds(SEGMENT_TOKENS, SEGMENT_TOKENS),
         )

@@ -86,9 +86,6 @@ async def delete_response(
     id: str, request: Request, stored: Annotated[StoredResponse, Depends(_stored)]
 ) -> DeletedResponse:
     """Forgets it and its items. Its follow-ups stay, each with its own copy of the conversation."""
-    key = request.state.key
-    if key.role == "read" and key.name != stored.ownership.key:
-        raise RequestError("This key may only read, and delete its own responses.", status=403, code="read_only_key")
     await state_of(request).workers.drop_responses(request.state.tenant, [id, *stored.item_ids])
     return DeletedResponse(id=id)
 

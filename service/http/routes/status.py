@@ -28,7 +28,7 @@ async def ready(request: Request) -> dict[str, str]:
     await health(request)
     state = state_of(request)
     model, tuner = state.engine.info, state.worker.tuner
-    await asyncio.to_thread(state.catalog.check)
+    await asyncio.to_thread(state.worker.catalog.check)
     embeddings = state.worker.searcher.embeddings
     about = {"device": model.device, "dtype": model.dtype, "weights": model.weights}
     return {
