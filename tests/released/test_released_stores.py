@@ -24,11 +24,13 @@ from service.ingestion.entries import CollectionWriter
 from service.ingestion.readers.reading import read_corpus
 from service.prompts.builder import PromptBuilder
 from storage.catalog import upkeep
+from storage.catalog.backup import back_up, restore
 from storage.catalog.catalog import Catalog
 from storage.db import migrations
 from storage.db.schema import tables
 from storage.document import Document
 from storage.keys import Scope
+from tests.support.files import holds
 from tests.support.servers import chat, serving, sources
 
 RELEASES = sorted(Path(__file__).parent.glob("format-*"))
@@ -75,6 +77,20 @@ def test_migrating_gives_todays_tables_and_counts_the_files(release, tmp_path):
             path.stat().st_size for path in store.glob("segments/*/*")
         )
         assert not list(upkeep.verify(catalog, None, iter))
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_learned_text_stays_out_of_a_backup_and_gets_a_week_from_the_upgrade(release, tmp_path):
+    store = shutil.copytree(release / "store", tmp_path / "store")
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as connection, connection:
+        connection.execute("UPDATE learned SET used = 0")
+    back_up(store, backup := tmp_path / "backup")
+    assert not holds(backup, LEARNED)
+    restore(backup, tmp_path / "new")
+    with closing(Catalog(store)) as catalog, closing(Catalog(tmp_path / "new")) as new:
+        catalog.tidy(after_crash=True)
+        assert new.collections("default") == catalog.collections("default") != {}
+    assert holds(store, LEARNED)
 
 
 def test_a_migration_that_fails_midway_is_undone_and_the_next_sets_no_cap(tmp_path, monkeypatch):

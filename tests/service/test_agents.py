@@ -13,9 +13,10 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from blender.kvcache.turns import Turns
 from tests.support.clerk import THINKING, save_clerk
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import api_of, chat, metric, serving, store
+from tests.support.servers import api_of, chat, metric, serving, store, until
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 PAGE = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
@@ -110,6 +111,44 @@ def test_references_stand_for_the_items_and_documents_of_a_recent_response(api, 
     for options in ({"previous_response_id": unkept.id, "items": "So?"}, {"items": [{"id": unkept.output[0].id}]}):
         with pytest.raises(openai.BadRequestError, match="Send the earlier items"):
             tokens(**options)
+
+
+@pytest.fixture
+def parents(monkeypatch):
+    """The turn that each finished one has continued, or None."""
+    found, add = [], Turns.add
+    monkeypatch.setattr(Turns, "add", lambda *arguments: found.append(add(*arguments)) or found[-1])
+    return found
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        lambda name: {"user": name},
+        lambda name: {"safety_identifier": name},
+        lambda name: {"metadata": {"user_id": name}},
+    ],
+    ids=["user", "safety_identifier", "user_id"],
+)
+def test_a_respelled_call_continues_a_turn_only_with_its_id_and_for_its_user(client, parents, named):
+    def turn(messages, user):
+        count, tools = len(parents), [{"name": "search", "input_schema": PARAMETERS, "strict": True}]
+        body = {"messages": messages, "tools": tools, "max_tokens": 60, "temperature": 0, "cache_salt": str(named(""))}
+        answer = client.post("/v1/messages", json=body | named(user)).raise_for_status().json()
+        until(lambda: len(parents) > count)
+        return answer["content"]
+
+    def continues(identity, user):
+        result = {"type": "tool_result", "tool_use_id": identity, "content": "None."}
+        past = call | {"id": identity, "input": {"query": "respelled"}}
+        turn([question, {"role": "assistant", "content": [past]}, {"role": "user", "content": [result]}], user)
+        return parents[-1] is not None
+
+    question = {"role": "user", "content": DOCUMENTS[0].text}
+    (call,) = turn([question], "alice")
+    assert not continues("call_1", "alice")
+    assert not continues(call["id"], "bob")
+    assert continues(call["id"], "alice")
 
 
 def test_langchains_other_methods(client):
