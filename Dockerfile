@@ -35,6 +35,9 @@ USER 10001
 WORKDIR /home/kvblend
 # With this host it does not start until it has an API key.
 ENV KVBLEND_HOST=0.0.0.0 KVBLEND_PORT=8000 KVBLEND_STORE=/store XDG_CACHE_HOME=/cache
+# With usage statistics off, Ray's head would still report that, and without this file ask the clouds' metadata addresses.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none
+RUN touch ~/ray_bootstrap_config.yaml
 VOLUME /store /cache
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m \

@@ -18,7 +18,7 @@ x-settings: &settings
   KVBLEND_MODEL:
   KVBLEND_MAX_STORE_SIZE:
   HF_TOKEN:
-  RAY_USAGE_STATS_ENABLED: "0"
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a long random key}
 
 x-node: &node
   build: {context: .., target: cpu, args: {EXTRAS: "[cluster]"}}

@@ -1,4 +1,4 @@
-# Two GPU replicas under the KubeRay operator, 1.4 or later. See docs/cluster.md, which makes the image and the secret.
+# Two GPU replicas under the KubeRay operator, 1.6 or later. See docs/cluster.md, which makes the image and the secret.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -17,6 +17,7 @@ spec:
             ray_actor_options: {num_cpus: 8, num_gpus: 1}
   rayClusterConfig:
     rayVersion: 2.61.0
+    authOptions: {mode: token}  # Ray does not start without one, and the operator makes it
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from service.settings import RaySettings
 from storage.errors import UserError
@@ -22,23 +23,40 @@ log = logging.getLogger(__name__)
 def connected(settings: RaySettings) -> Iterator[None]:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    own: dict[str, Any] = {}
-    if settings.address is None:
+    if settings.address and "://" in settings.address:
+        raise UserError("--ray-address takes auto or HOST:PORT, on a machine of the Ray cluster.")
+    if not settings.address:
         # Whoever reaches Ray's ports can run code, so one that is started here stays on loopback.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        own = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    elif "://" in settings.address:
-        raise UserError("--ray-address takes auto or HOST:PORT, on a machine of the Ray cluster.")
     import ray  # it reads the environment
 
     try:
-        ray.init(settings.address or "local", logging_level=logging.WARNING, **own)
+        if settings.address:
+            ray.init(settings.address, logging_level=logging.WARNING)
+        else:
+            _start_here()
     except (ConnectionError, ValueError) as error:
         raise UserError(f"Ray cannot be reached: {' '.join(str(error).split())}") from error
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def _start_here() -> None:
+    """A Ray that contacts nothing outside this machine."""
+    import ray
+
+    # Without a dashboard the API server runs only the usage statistics. Even when those are off, it asks the clouds'
+    # metadata addresses where it is, and Ray has no option that leaves it out.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            logging_level=logging.WARNING,
+            include_dashboard=False,
+            resources={"TPU": 0},  # Ray would ask Google's metadata address about any that it finds
+            _node_ip_address="127.0.0.1",
+        )
 
 
 def share_out(settings: RaySettings, device: str, *, here: bool = False) -> tuple[int, dict[str, Any]]:

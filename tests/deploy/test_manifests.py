@@ -21,7 +21,13 @@ SECRETS = {
     "compose.yaml": ["KVBLEND_API_KEY"],
     "compose.yaml compose.gpu.yaml": ["KVBLEND_API_KEY"],
     "compose.yaml compose.config.yaml": ["KVBLEND_API_KEY"],
-    "compose.cluster.yaml": ["KVBLEND_API_KEY", "POSTGRES_PASSWORD", "OBJECTS_ACCESS_KEY", "OBJECTS_SECRET_KEY"],
+    "compose.cluster.yaml": [
+        "KVBLEND_API_KEY",
+        "POSTGRES_PASSWORD",
+        "OBJECTS_ACCESS_KEY",
+        "OBJECTS_SECRET_KEY",
+        "RAY_AUTH_TOKEN",
+    ],
 }
 
 
