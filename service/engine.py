@@ -63,7 +63,8 @@ class EngineClient:
         return await asyncio.wrap_future(self.thread.precompute(segments, awaited=awaited))
 
     async def run(self, work: Work[T], *, awaited: bool) -> T:
-        return await asyncio.wrap_future(self.thread.enqueue(work, awaited=awaited))
+        """For the embedding and rerank models, whose work is short beside a precompute."""
+        return await asyncio.wrap_future(self.thread.enqueue(work, awaited=awaited, urgent=True))
 
     def run_now(self, work: Work[T]) -> T:
         """For a thread other than the event loop's."""

@@ -38,6 +38,8 @@ class BackgroundWork:
     """Whether a client is waiting for it."""
     result: Future[Any] = field(default_factory=Future)
     """Cancelling it stops the work."""
+    urgent: bool = False
+    """It goes before other work that nobody awaits, even in the middle of that, so it must not use the runner."""
 
 
 class EngineLoop:
@@ -55,6 +57,13 @@ class EngineLoop:
         self._among_requests = TimeShare[int]()
         self._queued: torch.Event | None = None
         self.drafted = self.accepted = 0
+
+    def enqueue(self, work: BackgroundWork) -> None:
+        """Urgent work never overtakes what a client waits for."""
+        if work.urgent and not any(one.awaited for one in self.precomputes):
+            self.precomputes.appendleft(work)
+        else:
+            self.precomputes.append(work)
 
     def step(self) -> bool:
         """False if nothing could be advanced."""
@@ -114,7 +123,7 @@ class EngineLoop:
         (previous if alone and previous else self._queued).synchronize()
 
     def _shares(self, *, has_requests: bool) -> dict[Literal["requests", "precompute"], float]:
-        """Of the time, for the kinds of work that can advance. Precomputes run one by one, in order of arrival."""
+        """Of the time, for the kinds of work that can advance. Precomputes run one by one."""
         for cancelled in [one for one in self.precomputes if one.result.cancelled()]:
             cancelled.work.close()
             self.precomputes.remove(cancelled)
@@ -122,7 +131,9 @@ class EngineLoop:
             return {"requests": 1} if has_requests else {}
         if not has_requests:
             return {"precompute": 1}
-        share = max(self._settings.background_share, _AWAITED_SHARE * any(one.awaited for one in self.precomputes))
+        share = self._settings.background_share
+        if any(one.awaited or (one.urgent and share > 0) for one in self.precomputes):
+            share = max(share, _AWAITED_SHARE)
         return {"requests": 1 - share, "precompute": share} if share else {"requests": 1}
 
     @staticmethod

@@ -129,11 +129,11 @@ class Engine:
         """The caller stores the result. `awaited` says that a client is waiting for it."""
         return self.enqueue(self._runtime.precomputer.compute(*segments), awaited=awaited)
 
-    def enqueue(self, work: Work[T], *, awaited: bool) -> Future[T]:
+    def enqueue(self, work: Work[T], *, awaited: bool, urgent: bool = False) -> Future[T]:
         """It takes its turn among the precomputes."""
-        precompute = BackgroundWork(work, awaited)
+        precompute = BackgroundWork(work, awaited, urgent=urgent)
         precompute.result.add_done_callback(lambda _: self.wake())
-        self._messages.put(lambda: self._loop.precomputes.append(precompute))
+        self._messages.put(lambda: self._loop.enqueue(precompute))
         return precompute.result
 
     def in_spare_time(self, start: Callable[[Runtime], Work[T]]) -> Future[T]:

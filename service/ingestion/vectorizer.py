@@ -12,6 +12,7 @@ from storage.errors import StoreError
 from storage.kv.references import in_parts
 
 _POLL_SECONDS, _RETRY_SECONDS = 2, 30
+_GIVING_WAY_SECONDS, _GIVING_WAY_TIMES = 0.25, 8  # before each turn
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ class Vectorizer:
             except Exception as error:
                 _report(error)
 
+    def count_backlog(self) -> int:
+        """The passages that wait for their vectors. It reads the catalog, so use it off the event loop."""
+        return self.model.vectors.count_backlog() if isinstance(self.model, Embeddings) else 0
+
     async def run(self) -> None:
         """Until it is cancelled, once the model is set."""
         while isinstance(self.model, Embeddings):
@@ -53,16 +58,23 @@ class Vectorizer:
         """Embeds all that is waiting. False if that has failed."""
         try:
             async with self._catching_up:
-                while isinstance(model := self.model, Embeddings) and (
-                    texts := await self._write(model.vectors.backlog, PASSAGES_A_TURN)
-                ):
-                    await (
-                        asyncio.sleep(_POLL_SECONDS / 4) if self._urgent else self._embed(model, texts, awaited=False)
-                    )
+                while isinstance(self.model, Embeddings):
+                    texts = await self._write(self.model.vectors.backlog, PASSAGES_A_TURN)
+                    if not texts:
+                        break
+                    await self._give_way()
+                    lacking = await self._write(self.model.vectors.lacking, texts)
+                    await self._embed(self.model, lacking, awaited=False)
         except Exception as error:
             _report(error)
             return False
         return True
+
+    async def _give_way(self) -> None:
+        """Only for a while, since on a busy server there is always something more urgent."""
+        for _ in range(_GIVING_WAY_TIMES):
+            if self._urgent:
+                await asyncio.sleep(_GIVING_WAY_SECONDS)
 
     async def _embed(self, model: Embeddings, texts: Mapping[int, str], *, awaited: bool) -> None:
         if texts:

@@ -15,6 +15,7 @@ from service.engine import EngineClient
 from service.ingestion.demand import Demand
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
+from service.ingestion.vectorizer import Vectorizer
 from storage.catalog.catalog import Catalog
 from storage.catalog.upkeep import catalog_bytes
 from storage.errors import StoreError
@@ -31,6 +32,7 @@ Figure = tuple[Any, str, str, float]
 class StoreGauges:
     catalog: Catalog
     jobs: JobRunner
+    vectorizer: Vectorizer
 
     def figures(self) -> Iterator[Figure]:
         """Those that need the catalog are left out while it is down."""
@@ -46,6 +48,7 @@ class StoreGauges:
             jobs = self.catalog.jobs.count()
             yield gauge, "jobs_unfinished", "Jobs that are queued or running.", jobs["queued"] + jobs["running"]
             yield gauge, "jobs_failed", "Failed jobs that are still listed.", jobs["failed"]
+            yield gauge, "embedding_backlog", "Passages that wait for their vectors.", self.vectorizer.count_backlog()
 
 
 class Metrics:

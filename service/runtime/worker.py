@@ -89,7 +89,7 @@ class Worker:
         self.demand = Demand(self.ingestor)
         self.jobs = JobRunner(self.ingestor, self.demand, shared=settings.cluster is not None)
         self._learner = Learner(self.ingestor, self._queries, settings.max_learned_size, enabled=settings.learn)
-        store = StoreGauges(catalog, self.jobs)
+        store = StoreGauges(catalog, self.jobs, self.ingestor.vectorizer)
         self.metrics = Metrics(
             settings.model.model, self.engine, lambda: self.admitted, self._learner, self.demand, store
         )

@@ -34,6 +34,7 @@ from storage.search.bounds import UNBOUNDED, Bounds, parse_bounds
 from storage.search.filters import Filter, matching
 from storage.search.indexing import Indexed, PassageRow
 from storage.search.passages import PassageIndex
+from storage.search.vectors import EarlierVectors
 
 __all__ = ["Catalog", "SegmentRow"]
 
@@ -73,9 +74,9 @@ class Catalog:
 
     def get(self, tenant: str, collection: str, ids: Sequence[str]) -> dict[str, Document]:
         """The documents that exist among `ids`."""
-        query = sa.select(documents).filter_by(tenant=tenant, collection=collection).where(documents.c.id.in_(ids))
+        query = sa.select(documents).filter_by(tenant=tenant, collection=collection)
         with self.database.transaction() as connection:
-            return {row.id: rows_of.document_of(row) for row in connection.execute(query)}
+            return {row.id: rows_of.document_of(row) for row in rows_of.with_ids(connection, query, ids)}
 
     def describe(
         self, tenant: str, collection: str, name: str, model: int | None = None
@@ -93,7 +94,7 @@ class Catalog:
         """Their texts' bytes."""
         with self.database.transaction() as connection:
             query = sa.select(documents.c.id, size_of_text(connection)).filter_by(tenant=tenant, collection=collection)
-            return {row[0]: row[1] for row in connection.execute(query.where(documents.c.id.in_(ids)))}
+            return {row[0]: row[1] for row in rows_of.with_ids(connection, query, ids)}
 
     def origins(self, tenant: str, collection: str, ids: Collection[str]) -> dict[str, str | None]:
         """Of the documents that exist among `ids`."""
@@ -217,8 +218,12 @@ class Catalog:
             for (document, _), rows in zip(entries, located, strict=True):
                 number = rows_of.number_of_text(connection, tenant, collection, document)
                 new.append([] if number is not None and rows_of.is_cut_so(connection, number, rows) else rows)
+            changed = [str(document.id) for (document, _), rows in zip(entries, new, strict=True) if rows]
+            stored = sa.select(documents.c.number).filter_by(tenant=tenant, collection=collection)
+            earlier = EarlierVectors(connection, [row.number for row in rows_of.with_ids(connection, stored, changed)])
         place = (place_of(tenant), place_of(tenant, collection))
-        indexing.add_hidden(self.database, [row for rows in new for row in rows], place, change.hidden, self._make_room)
+        added = [row for rows in new for row in rows]
+        indexing.add_hidden(self.database, added, place, change.hidden, self._make_room, earlier)
         numbers = iter(change.hidden)
         return [(rows, list(islice(numbers, len(own)))) for rows, own in zip(located, new, strict=True)]
 
@@ -259,12 +264,14 @@ class Catalog:
     ) -> int:
         """Of the documents that came from these files, those whose ids are not to be `kept`."""
         own = sa.select(*documents.c["number", "id"]).filter_by(tenant=tenant, collection=collection)
-        from_these = documents.c.origin.in_(origins)
-        with self.database.transaction() as connection:
-            rows = connection.execute(own.where(from_these)).all()
-        return self._delete_many(
-            tenant, collection, [row.number for row in rows if row.id not in kept], bounds, from_these
-        )
+        deleted = 0
+        for some in in_parts(origins):
+            from_these = documents.c.origin.in_(some)
+            with self.database.transaction() as connection:
+                rows = connection.execute(own.where(from_these)).all()
+            others = [row.number for row in rows if row.id not in kept]
+            deleted += self._delete_many(tenant, collection, others, bounds, from_these)
+        return deleted
 
     def delete_learned(self, tenant: str) -> int:
         """Returns how many segments there were."""

@@ -1,7 +1,7 @@
 """Statements on documents, for a caller that has a transaction."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -75,10 +75,7 @@ def number_of_text(connection: sa.Connection, tenant: str, collection: str, docu
 def origins_of(connection: sa.Connection, tenant: str, collection: str, ids: Collection[str]) -> dict[str, str | None]:
     """Of the documents that exist among `ids`."""
     own = sa.select(*documents.c["id", "origin"]).filter_by(tenant=tenant, collection=collection)
-    found: dict[str, str | None] = {}
-    for some in in_parts(ids):
-        found |= {row.id: row.origin for row in connection.execute(own.where(documents.c.id.in_(some)))}
-    return found
+    return {row.id: row.origin for row in with_ids(connection, own, ids)}
 
 
 def check_origins(connection: sa.Connection, tenant: str, collection: str, given: Sequence[Document]) -> None:
@@ -87,6 +84,14 @@ def check_origins(connection: sa.Connection, tenant: str, collection: str, given
     for name, holder in origins_of(connection, tenant, collection, from_files).items():
         if holder is None or holder not in (from_files[name].origin, from_files[name].replaces):
             raise IdTakenError(f"Nothing was replaced: {clash(name, holder)}.")
+
+
+def with_ids(
+    connection: sa.Connection, query: sa.Select[*tuple[Any, ...]], ids: Collection[str]
+) -> Iterator[sa.Row[*tuple[Any, ...]]]:
+    """The rows of a select from `documents`, for any number of ids."""
+    for some in in_parts(ids):
+        yield from connection.execute(query.where(documents.c.id.in_(some)))
 
 
 def put_text(connection: sa.Connection, scope: Scope, collection: str, document: Document, change: Change) -> int:

@@ -57,12 +57,14 @@ class Learned:
 
     def touch(self, keys: Collection[str]) -> None:
         with self._database.writing() as connection:
-            connection.execute(learned.update().where(learned.c.key.in_(keys)).values(used=time.time()))
+            for some in in_parts(keys):
+                connection.execute(learned.update().where(learned.c.key.in_(some)).values(used=time.time()))
 
     def clear_openings(self, keys: Collection[str]) -> None:
-        own = sa.select(learned.c.passage).where(learned.c.key.in_(keys))
         with self._database.writing() as connection:
-            connection.execute(passages.update().where(passages.c.number.in_(own)).values(opening=None))
+            for some in in_parts(keys):
+                own = sa.select(learned.c.passage).where(learned.c.key.in_(some))
+                connection.execute(passages.update().where(passages.c.number.in_(own)).values(opening=None))
 
     def trim(self, size: int) -> None:
         """Forgets what does not fit in `size` bytes, text and all."""

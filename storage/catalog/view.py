@@ -32,10 +32,14 @@ class View:
 
     def existing(self, collection: str, ids: Sequence[str]) -> list[str]:
         """Those of the ids that are documents'."""
-        named = (documents.c.tenant == self._tenant, documents.c.collection == collection, documents.c.id.in_(ids))
+        own = (documents.c.tenant == self._tenant, documents.c.collection == collection)
+        found: list[str] = []
         with self._database.snapshot() as connection:
-            visible = among(connection, documents.c.number, self._bounds.numbers(connection, *named))
-            return list(connection.scalars(sa.select(documents.c.id).where(visible)))
+            for some in in_parts(set(ids)):
+                numbers = self._bounds.numbers(connection, *own, documents.c.id.in_(some))
+                visible = among(connection, documents.c.number, numbers)
+                found += connection.scalars(sa.select(documents.c.id).where(visible))
+        return found
 
     def sizes(self, collection: str, ids: Sequence[str]) -> dict[str, int]:
         return self._catalog.sizes(self._tenant, collection, self.existing(collection, ids) if self._bounds else ids)

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,11 +26,21 @@ _PAGES_A_TURN = 64
 _OLDEST_SQLITE = (3, 27)  # for VACUUM INTO
 
 
+def _check_sqlite() -> None:
+    needed = f"This Python has SQLite {sqlite3.sqlite_version}, and a store needs 3.27 with the JSON functions"
+    refusal = StoreError(f"{needed}. Use a Python from conda-forge or python.org, or the Docker image.")
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise refusal
+    with closing(sqlite3.connect(":memory:")) as connection:
+        try:
+            connection.execute("SELECT * FROM json_each('[]')")  # before 3.38 a build may leave them out
+        except sqlite3.DatabaseError as error:
+            raise refusal from error
+
+
 class SqliteDatabase(Database):
     def __init__(self, store: Path, reindex: migrations.Reindex | None = None) -> None:
-        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-            found = f"This Python has SQLite {sqlite3.sqlite_version}, and a store needs 3.27"
-            raise StoreError(f"{found}. Use a Python from conda-forge or python.org, or the Docker image.")
+        _check_sqlite()
         self.root, self.needs_scrub, self._reindex = store, False, reindex
         self.evict: Callable[[], None] = lambda: None
         """Called under the lock before a write, when the disk is nearly full."""

@@ -8,11 +8,11 @@ import numpy as np
 import sqlalchemy as sa
 
 from storage.db.numbers import among, numbers_of
-from storage.db.schema import documents, passages
+from storage.db.schema import passages
 from storage.keys import place_of
 from storage.search.bounds import UNBOUNDED, Bounds
 from storage.search.counts import counted
-from storage.search.filters import Filter, matching
+from storage.search.filters import Comparison, Filter, matching
 
 _SAMPLE = 128  # passages, for their mean length
 
@@ -53,12 +53,8 @@ class Candidates:
         if wanted or excluded:
             passing = matching(connection, wanted or Filter("$and", ()), tenant, collections)
             if excluded:
-                own = (
-                    documents.c.tenant == tenant,
-                    documents.c.collection.in_(collections),
-                    documents.c.id.in_(excluded),
-                )
-                passing = np.setdiff1d(passing, numbers_of(connection, documents.c.number, *own))
+                named = Filter("$and", (Comparison("$id", "$in", tuple(excluded)),))
+                passing = np.setdiff1d(passing, matching(connection, named, tenant, collections))
             if bounds.filter is not None:
                 passing = np.intersect1d(passing, within, assume_unique=True)
             allowed = _passages_of(connection, passing)
@@ -86,6 +82,12 @@ def _mean_terms(connection: sa.Connection, numbers: np.ndarray) -> float | None:
     return mean
 
 
-def best(numbers: np.ndarray, scores: np.ndarray, count: int) -> list[int]:
+def best(numbers: np.ndarray, scores: np.ndarray, count: int) -> dict[int, float]:
     """The highest scores first, and among equals the older passage. A passage that recurs counts by its best."""
-    return list(dict.fromkeys(numbers[np.lexsort((numbers, -scores))].tolist()))[:count]
+    order = np.lexsort((numbers, -scores))
+    found: dict[int, float] = {}
+    for index in order:
+        if len(found) == count:
+            break
+        found.setdefault(int(numbers[index]), float(scores[index]))
+    return found

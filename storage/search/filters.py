@@ -13,7 +13,7 @@ import re
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from itertools import count
 from typing import Any, Literal
@@ -178,17 +178,20 @@ def matching(connection: sa.Connection, wanted: Filter, tenant: str, collections
     def all_documents() -> np.ndarray:
         return numbers_of(connection, documents.c.number, *own)
 
+    def compared(part: Comparison) -> np.ndarray:
+        if part.field == _ID:
+            return numbers_of(connection, documents.c.number, *own, _compared_id(part))
+        field = attributes.c.field.in_([place_of(str(shelf), part.field) for shelf in shelves])
+        return numbers_of(connection, attributes.c.document, field, _compared(part))
+
     def evaluate(part: Filter | Comparison) -> np.ndarray:
         if isinstance(part, Filter):
             if not part.parts:
                 return all_documents()
             sets = map(evaluate, part.parts)
             return reduce(np.union1d if part.operator == "$or" else lambda a, b: a[np.isin(a, b)], sets)
-        if part.field == _ID:
-            found = numbers_of(connection, documents.c.number, *own, _compared_id(part))
-        else:
-            field = attributes.c.field.in_([place_of(str(shelf), part.field) for shelf in shelves])
-            found = numbers_of(connection, attributes.c.document, field, _compared(part))
+        shorter = [replace(part, values=tuple(some)) for some in in_parts(part.values)]
+        found = np.concatenate([np.zeros(0, np.int64), *map(compared, shorter)])
         return np.setdiff1d(all_documents(), found) if part.operator == "$ne" else found
 
     return np.unique(evaluate(wanted))

@@ -18,7 +18,7 @@ from storage.outline import Location
 from storage.search.anchors import anchors_of
 from storage.search.passages import HIDDEN
 from storage.search.terms import term_key, terms_of
-from storage.search.vectors import as_searched
+from storage.search.vectors import EarlierVectors, as_searched
 
 T = TypeVar("T")
 
@@ -32,6 +32,10 @@ class PassageRow:
     text: str
     tokens: int
     location: Location = field(default_factory=Location)
+
+    @property
+    def searched(self) -> str:
+        return as_searched(self.location.heading, self.location.context, self.text)
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,7 @@ class Indexed:
 
     @classmethod
     def of(cls, row: PassageRow, space: int, shelf: int | None = None) -> Self:
-        searched = as_searched(row.location.heading, row.location.context, row.text)
-        terms = Counter[str]() if shelf is None else Counter(terms_of(searched))
+        terms = Counter[str]() if shelf is None else Counter(terms_of(row.searched))
         return cls(row, space, shelf, dict(reversed(anchors_of(row.text))), terms)
 
     @classmethod
@@ -103,6 +106,7 @@ def add_hidden(
     place: tuple[int, int],
     added: list[int],
     make_room: Callable[[int], None],
+    earlier: EarlierVectors,
 ) -> None:
     """`place` is the space and the shelf. The rows' numbers go to `added`, also if it fails half way."""
     for some in _turns(database, rows):
@@ -110,6 +114,7 @@ def add_hidden(
         make_room(_BYTES_A_CHARACTER * sum(len(row.text) for row in some))
         with database.writing() as connection:
             numbers = add_all(connection, indexed)
+            earlier.pass_on(connection, {number: row.searched for number, row in zip(numbers, some, strict=True)})
         added += numbers
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
@@ -34,6 +34,8 @@ class Matches:
     """Those that hold a rare identifier of the query, or else the first ones as far as they hold a rare name."""
     is_telling: bool = False
     """Whether any passage has a word that is not one of its language's commonest."""
+    shares: Mapping[int, float] = field(default_factory=dict)
+    """The share of each of the best passages that has such a word."""
 
 
 def _read(connection: sa.Connection, keys: Sequence[int], only: np.ndarray | None) -> list[np.ndarray]:
@@ -115,6 +117,7 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
         {n for term in own & rare for n in holding[term].tolist()} for own in (identifiers, names_in(text))
     )
     first = [number for number in ranking if number in identified] or list(takewhile(named.__contains__, ranking))
-    is_telling = any(len(own) for term, own in holding.items() if term not in common)
-    share = float(scores.max() / sum(rarity.values()))
-    return Matches(ranking, share, first, is_telling)
+    uncommon = np.concatenate([numbers[:0], *(own for term, own in holding.items() if term not in common)])
+    highest, ranked = sum(rarity.values()), np.array(list(ranking))
+    shares = {number: ranking[number] / highest for number in ranked[np.isin(ranked, uncommon)].tolist()}
+    return Matches(list(ranking), float(scores.max() / highest), first, len(uncommon) > 0, shares)

@@ -1,7 +1,7 @@
 """Searches collections by keywords, by vectors, or by both with their ranks fused."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,9 +93,12 @@ def search(
                 rankings.append((one.weight, matches.numbers))
                 is_related |= matches.is_telling
             else:
-                nearest, cosine = vectors.nearest(connection, candidates, one.vector, depth)
+                cosines = vectors.nearest(connection, candidates, one.vector, depth)
+                waiting = matches.shares.keys() - vectors.embedded(connection, matches.shares)
+                nearest = _with_waiting(cosines, waiting, matches, near)
                 rankings += [(one.weight * weight, numbers) for weight, numbers in _weighed(one, nearest, matches)]
-                is_related |= cosine >= near or matches.share >= _RELATED_SHARE or bool(matches.named)
+                is_near = max(cosines.values(), default=0) >= near
+                is_related |= is_near or matches.share >= _RELATED_SHARE or bool(matches.named)
         scores, total = defaultdict[int, float](float), sum(weight for weight, _ in rankings)
         for weight, numbers in rankings:
             for rank, number in enumerate(numbers):
@@ -104,11 +107,31 @@ def search(
         return _read(connection, extent.tenant, first), is_related
 
 
+def _with_waiting(cosines: Mapping[int, float], waiting: Collection[int], matches: Matches, near: float) -> list[int]:
+    """The ranking by vector, with the keywords' passages that are still `waiting` for theirs.
+
+    Left out, they would count as the farthest of all. So each is taken to be just `near` enough to be related, and
+    nearer as far as its words can be trusted, up to the nearest passage's cosine.
+    """
+    nearest = max([near, *cosines.values()])
+    guessed = {
+        number: nearest - (nearest - near) * (1 - _trust(share) * (share / matches.share))
+        for number, share in matches.shares.items()
+        if number in waiting
+    }
+    both = {**guessed, **cosines}
+    return sorted(both, key=lambda number: -both[number])
+
+
+def _trust(share: float) -> float:
+    """A paraphrase shares only common words with any passage, and their ranking is noise."""
+    return min(1, share / _TRUSTED_SHARE) ** 3
+
+
 def _weighed(wording: Wording, nearest: Sequence[int], matches: Matches) -> Iterator[tuple[float, Sequence[int]]]:
     """The rankings of a search with a vector, each by how far it can be trusted."""
     yield _FOREIGN_WEIGHT if wording.is_foreign else 1, nearest
-    # A paraphrase shares only common words with any passage, and their ranking is noise.
-    yield 1 if wording.is_foreign else min(1, matches.share / _TRUSTED_SHARE) ** 3, matches.numbers
+    yield 1 if wording.is_foreign else _trust(matches.share), matches.numbers
     if matches.named:  # to an embedding, one id is much like another
         yield _NAMED_WEIGHT, matches.named
 

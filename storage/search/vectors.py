@@ -3,13 +3,14 @@
 A search has the database find the nearest by their signs alone, and then ranks those by their int8 levels.
 """
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import sqlalchemy as sa
 
 from storage.db.database import Database
-from storage.db.numbers import among
+from storage.db.numbers import among, numbers_of
 from storage.db.schema import passages, vectors
 from storage.search.candidates import Candidates, best
 
@@ -23,20 +24,29 @@ class Vectors:
     def __init__(self, database: Database, model: int, dimensions: int) -> None:
         self._database, self._model, self._dimensions = database, model, dimensions
         self._embedded_until = 0
+        self._seen_until: int | None = None
         self.signs = database.sign_index(model, dimensions)
 
-    def _is_waiting(self) -> sa.ColumnElement[bool]:
+    def _is_waiting(self, after: int = 0) -> sa.ColumnElement[bool]:
         embedded = sa.exists().where(vectors.c.passage == passages.c.number, vectors.c.model == self._model)
-        return sa.and_(passages.c.number > self._embedded_until, passages.c.shelf.is_not(None), ~embedded)
+        is_recent = passages.c.number > max(after, self._embedded_until)
+        return sa.and_(is_recent, passages.c.shelf.is_not(None), ~embedded)
 
     def backlog(self, count: int) -> dict[int, str]:
-        """The oldest passages that have no vectors, with what is to be embedded of each."""
+        """Passages that have no vectors, with what is to be embedded of each.
+
+        Those that were stored since the last call come first, so that an edit does not wait for a whole corpus.
+        The rest, and always one, are the oldest.
+        """
         with self._database.transaction() as connection:
             newest = connection.scalar(sa.select(sa.func.max(passages.c.number))) or 0
-            found = _texts(connection, count, self._is_waiting())
+            seen = newest if self._seen_until is None else self._seen_until
+            new = _texts(connection, count - 1, self._is_waiting(after=seen), newest_first=True)
+            oldest = _texts(connection, count - len(new), self._is_waiting())
         # Writers take turns, so no passage with a lower number can still appear.
-        self._embedded_until = min(found) - 1 if found else newest
-        return found
+        self._embedded_until = min(oldest) - 1 if oldest else newest
+        self._seen_until = newest
+        return new | oldest
 
     def count_backlog(self) -> int:
         with self._database.transaction() as connection:
@@ -46,6 +56,11 @@ class Vectors:
         """The same among these."""
         with self._database.transaction() as connection:
             return _texts(connection, len(numbers), among(connection, passages.c.number, numbers), self._is_waiting())
+
+    def embedded(self, connection: sa.Connection, numbers: Collection[int]) -> set[int]:
+        """Those of the passages that have their vectors."""
+        own = (among(connection, vectors.c.passage, numbers), vectors.c.model == self._model)
+        return set(numbers_of(connection, vectors.c.passage, *own).tolist())
 
     def is_behind(self, shelves: Sequence[int]) -> bool:
         """Whether a document on these shelves still waits for vectors."""
@@ -68,8 +83,8 @@ class Vectors:
 
     def nearest(
         self, connection: sa.Connection, candidates: Candidates, query: np.ndarray, count: int
-    ) -> tuple[list[int], float]:
-        """The best passages' numbers, each by the cosine of its best window; and the first one's cosine."""
+    ) -> dict[int, float]:
+        """The best passages' numbers in order, each with the cosine of its best window."""
         allowed, size = candidates.allowed, max(_SHORTLIST, 4 * count)
         share = 1 if allowed is None else len(allowed) / max(1, candidates.count)
         numbers = np.zeros(0, np.int64)
@@ -82,7 +97,8 @@ class Vectors:
         levels = np.frombuffer(b"".join(row[1] for row in rows), np.int8).reshape(-1, self._dimensions).astype("f4")
         # Without BLAS, whose threads would compete with the engine's.
         cosines = np.einsum("wd,d->w", levels, query) / np.sqrt(np.einsum("wd,wd->w", levels, levels)).clip(1)
-        return best(np.array([row[0] for row in rows], np.int64), cosines, count), float(cosines.max(initial=0))
+        owners = np.array([row[0] for row in rows], np.int64)
+        return best(owners, cosines, count)
 
     def _shortlist(
         self,
@@ -101,9 +117,37 @@ class Vectors:
         return found.compress(candidates.admit(found))
 
 
-def _texts(connection: sa.Connection, count: int, *conditions: sa.ColumnElement[bool]) -> dict[int, str]:
+class EarlierVectors:
+    """The vectors of documents that are about to be replaced. A passage that stays the same keeps its own."""
+
+    def __init__(self, connection: sa.Connection, documents: Collection[int]) -> None:
+        """It holds a digest of each passage, as the documents may be large."""
+        embedded = sa.exists().where(vectors.c.passage == passages.c.number)
+        query = sa.select(*passages.c["number", "heading", "context", "text"])
+        rows = connection.execute(query.where(among(connection, passages.c.document, documents), embedded))
+        self._numbers = {_digest(as_searched(*parts)): number for number, *parts in rows}
+
+    def pass_on(self, connection: sa.Connection, searched: Mapping[int, str]) -> None:
+        """Copies them, of every model, to those of the new passages that a search sees as it saw an earlier one."""
+        earlier = {number: self._numbers.get(_digest(text)) for number, text in searched.items()}
+        pairs = [{"new": new, "old": old} for new, old in earlier.items() if old is not None]
+        if pairs:
+            kept = vectors.c["model", "part", "shelf", "signs", "levels"]
+            copies = sa.select(sa.cast(sa.bindparam("new"), vectors.c.passage.type), *kept)
+            copies = copies.where(vectors.c.passage == sa.bindparam("old"))
+            connection.execute(vectors.insert().from_select([vectors.c.passage, *kept], copies), pairs)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+def _texts(
+    connection: sa.Connection, count: int, *conditions: sa.ColumnElement[bool], newest_first: bool = False
+) -> dict[int, str]:
     query = sa.select(passages.c.number, passages.c.heading, passages.c.context, passages.c.text).where(*conditions)
-    rows = connection.execute(query.order_by(passages.c.number).limit(count))
+    order = passages.c.number.desc() if newest_first else passages.c.number
+    rows = connection.execute(query.order_by(order).limit(count))
     return {number: as_searched(*parts) for number, *parts in rows}
 
 

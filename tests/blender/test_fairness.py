@@ -22,14 +22,14 @@ def prompt(first, length=8, tenant="default"):
     return Prompt((first, *[9] * (length - 1)), scope=Scope(tenant))
 
 
-def endless_precompute(awaited):
+def endless_precompute(awaited, urgent=False):
     def work():
         while True:
             layers.append(None)
             yield
 
     layers = []
-    return BackgroundWork(work(), awaited), layers
+    return BackgroundWork(work(), awaited, urgent=urgent), layers
 
 
 def test_a_small_request_does_not_wait_for_another_requests_many_choices(rig):
@@ -151,6 +151,19 @@ def test_precompute_gets_its_share_of_a_busy_engine(rig, share, awaited, expecte
     loop.precomputes.append(precompute)
     assert all(loop.step() for _ in range(200))
     assert len(layers) == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("share", "awaited", "expected"), [(0.05, False, [0, 40]), (0.05, True, [40, 0]), (0, False, [0, 0])]
+)
+def test_embedding_overtakes_only_the_precomputes_that_nobody_awaits(rig, share, awaited, expected):
+    loop = Loop(rig, ask(prompt(5), tokens=999), background_share=share)
+    precompute, layers = endless_precompute(awaited)
+    embedding, batches = endless_precompute(False, urgent=True)
+    loop.enqueue(precompute)
+    loop.enqueue(embedding)
+    assert all(loop.step() for _ in range(200))
+    assert [len(layers), len(batches)] == pytest.approx(expected, abs=2)
 
 
 def test_cancelling_closes_the_work_and_frees_its_blocks(rig):

@@ -27,6 +27,7 @@ from storage.search.filters import parse_filter
 from tests.service.test_access import check_catalog
 from tests.service.test_tuning import few_questions, state, stranger  # noqa: F401
 from tests.storage.test_search import check_cells, check_one_snapshot, check_vectors
+from tests.storage.test_vectors import check_edits
 from tests.support.clusters import flags, objects
 from tests.support.commands import command, command_json, fresh_command
 from tests.support.servers import chat, serving, sources, until
@@ -243,6 +244,7 @@ def test_vector_search_works_with_and_without_pgvector(address, monkeypatch, ind
     if index != "pgvector":
         monkeypatch.setattr(signs, "_OLDEST", (1000,))
     with closing(SharedCatalog(address, None)) as catalog:
+        check_edits(catalog)
         if check_vectors(catalog, monkeypatch).signs.name != index:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("It needs pgvector.")
 

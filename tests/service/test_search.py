@@ -17,7 +17,7 @@ from service.settings import DEFAULT_EMBEDDING_MODEL
 from tests.service.test_readers import FILES
 from tests.support.commands import command_json
 from tests.support.pdfs import at, save_pdf
-from tests.support.servers import api_of, chat, serving, sources, until
+from tests.support.servers import api_of, chat, metric, serving, sources, until
 
 FILLER = "The committee met on a Tuesday, and its minutes were filed in the usual way. "
 NOTES = {
@@ -189,6 +189,20 @@ def test_what_was_stored_without_vectors_is_embedded_in_the_background(client, l
     body = {"query": "dogs", "collection": "old", "mode": "vector"}
     until(lambda: not client.post("/v1/search", json=body).json()["warnings"])
     assert "terriers" in search(client, "dogs", collection="old", mode="vector")[0]["text"]
+
+
+def test_an_edited_document_stays_in_vector_search_while_its_backlog_drains(client):
+    def store(ending):
+        text = f"Our puppies, hounds and terriers bark at the kennels. {FILLER * 40}\n\n{FILLER * 8}{ending}"
+        body = {"collection": "edited", "documents": [{"id": "a", "text": text}], "wait": False, "kv": False}
+        client.post("/v1/documents", json=body).raise_for_status()
+
+    store("That is all.")
+    until(lambda: metric(client, "embedding_backlog") == 0)
+    store("Invoices are due in thirty days.")
+    assert "terriers" in search(client, "dogs", collection="edited", mode="vector")[0]["text"]
+    until(lambda: metric(client, "embedding_backlog") == 0)
+    assert "Invoices" in search(client, "paying bills", collection="edited", mode="vector")[0]["text"]
 
 
 def prompt_of(client, question, **fields):

@@ -2,8 +2,10 @@
 
 import operator
 import random
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,9 +14,11 @@ from hypothesis import strategies as st
 
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.catalog.reindexing import reindex
+from storage.catalog.view import View
 from storage.db.schema import attributes
 from storage.document import Document
-from storage.keys import place_of
+from storage.errors import StoreError
+from storage.keys import Scope, place_of
 from storage.search import keywords, retrieval, vectors
 from storage.search.bounds import UNBOUNDED, parse_bounds, spell_bounds
 from storage.search.candidates import Candidates
@@ -205,6 +209,59 @@ def check_vectors(catalog, monkeypatch):
         )
     assert not retrieval.search(catalog.database, index, retrieval.Extent("other", ["c"]), wordings, 5)[0]
     return index
+
+
+class JoiningUpToAZeroByte:
+    """`group_concat` as SQLite had it before 3.37."""
+
+    def __init__(self):
+        self.parts, self.separator = [], b","
+
+    def step(self, value, separator=","):
+        self.parts.append(value if isinstance(value, bytes) else str(value).encode())
+        self.separator = separator.encode()
+
+    def finalize(self):
+        joined = self.separator.join(self.parts).partition(b"\0")[0]
+        return joined.decode() if joined.isascii() else joined
+
+
+@pytest.fixture
+def old_sqlite(monkeypatch):
+    """Stands in for 3.27, which also takes only 999 parameters unless it is built otherwise."""
+    connect = sqlite3.connect
+
+    def connect_as_then(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        connection.create_aggregate("group_concat", 2, JoiningUpToAZeroByte)
+        return connection
+
+    monkeypatch.setattr(sqlite3.dbapi2, "connect", connect_as_then)
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 27, 0))
+
+
+def test_the_oldest_sqlite_searches_by_vector_and_takes_long_lists(old_sqlite, catalog, monkeypatch):
+    index = check_vectors(catalog, monkeypatch)
+    ids = [str(n) for n in range(1, 2000)]
+    for extent in [
+        retrieval.Extent("t", ["c"], excluded=ids),
+        retrieval.Extent("t", ["c"], parse_filter({"n": {"$in": list(range(-2000, 1))}})),
+        retrieval.Extent("t", ["c"], parse_filter({"$id": {"$in": [*(f"x{one}" for one in ids), "0"]}})),
+    ]:
+        (found,), _ = retrieval.search(catalog.database, index, extent, [retrieval.Wording("text")], 5)
+        assert found.hit.document_id == "0"
+    assert len(catalog.get("t", "c", ids)) == len(catalog.sizes("t", "c", ids)) == 599
+    assert len(View(catalog, Scope("t")).existing("c", ids)) == 599
+    assert catalog.delete_others("t", "c", ids, []) == 0
+    catalog.learned.touch(ids)
+
+
+def test_a_sqlite_without_the_json_functions_is_refused_at_once(tmp_path, monkeypatch):
+    bare = Mock(**{"execute.side_effect": sqlite3.OperationalError("no such table: json_each")})
+    monkeypatch.setattr(sqlite3, "connect", lambda name: bare)
+    with pytest.raises(StoreError, match="JSON functions"):
+        Catalog(tmp_path)
 
 
 def test_vector_search_finds_the_nearest_by_any_window_after_the_filter(catalog, monkeypatch):

@@ -256,7 +256,7 @@ def test_no_statement_needs_a_newer_sqlite_than_rhel_9_has(catalog, folder, monk
     assert statements
     assert not [text for text in statements if "RETURNING" in text.upper() or "->>" in text]
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 26, 0))
-    with pytest.raises(StoreError, match=r"needs 3\.27\. Use"):
+    with pytest.raises(StoreError, match=r"needs 3\.27 with"):
         Catalog(folder)
 
 
