@@ -36,8 +36,10 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def keyed(backends, endless_model, folder):  # noqa: F811
-    keys = ["--api-key", "red:one", "--api-key", "blue:two", "--api-key", "three"]
+def keyed(backends, endless_model, folder, tmp_path_factory):  # noqa: F811
+    config = tmp_path_factory.mktemp("config") / "kvblend.yaml"
+    config.write_text("keys: [{name: ann, key: anns-key, collections: [teams], filter: {team: ops}}]")
+    keys = ["--config", str(config), "--api-key", "red:one", "--api-key", "blue:two", "--api-key", "three"]
     with cluster(
         backends, endless_model, folder, *keys, "--spill-at", "3", "--dtype", "float32", "--audit-share", "1"
     ) as client:
@@ -80,6 +82,26 @@ def test_a_response_is_known_to_its_tenant_on_every_replica(client):
     assert follow(last).status_code == 200
     test_safety.use(client, "two")
     assert follow(last).json()["error"]["code"] == "previous_response_not_found"
+
+
+def test_a_keys_bounds_hold_on_every_replica(client):
+    def put(name, team, document, **fields):
+        given = {"id": name, "text": document.text, "metadata": {"team": team}}
+        return client.post("/v1/documents", json={"documents": [given], "collection": "teams", **fields})
+
+    put("theirs", "hr", MANY[7]).raise_for_status()
+    test_safety.use(client, "anns-key")
+    put("ours", "ops", MANY[8]).raise_for_status()
+    job = put("later", "ops", MANY[9], wait=False).json()["id"]
+    asked = {"collection": "teams", "blend": BLEND | {"prefix_cache": False}}
+    for _ in range(4):
+        assert put("theirs", "ops", MANY[8]).status_code == 403
+        assert chat(client, documents=[{"id": "theirs"}], **asked).status_code == 404
+        assert "miss" not in sources(chat(client, documents=[{"id": "ours"}], **asked))
+        assert [one["id"] for one in client.get("/v1/jobs").json()["data"]] == [job]
+    assert set(sources(chat(client, documents=[MANY[7].text], **asked))) == {"miss"}
+    assert {one["collection"] for one in client.get("/v1/audits").json()["data"]} <= {"teams"}
+    assert client.delete("/v1/collections/teams").json()["documents"] == 2
 
 
 def answered(client):
