@@ -219,7 +219,7 @@ def _pairs(url: str, key: str, wanted: dict[str, Any], questions: Sequence[str],
     times = defaultdict[str, list[float]](list)
     with closing(Client(url, "unbound")) as unbound, closing(Client(url, key)) as bound:
         for number in range(pairs):
-            search = {"query": questions[number % len(questions)], "collection": "large"}
+            search: dict[str, Any] = {"query": questions[number % len(questions)], "collection": "large"}
             turns = [("request", unbound, search | {"filter": wanted}), ("key", bound, search)]
             for side, client, body in reversed(turns) if number % 2 else turns:
                 times[side].append(_seconds(partial(client.call, "/v1/search", body)))
