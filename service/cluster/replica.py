@@ -16,7 +16,7 @@ from service.errors import RequestError
 from service.http.app import create_app
 from service.http.middleware.failures import as_refusal
 from service.http.state import AppState
-from service.ingestion.estimate import Stored
+from service.ingestion.estimate import Ingested
 from service.runtime import logs
 from service.runtime.audits import AuditList
 from service.runtime.responses import StoredResponse
@@ -45,7 +45,7 @@ class Replica:
 
     async def work(
         self, work: Answering | Ingesting, request_id: str | None, route: Route | None
-    ) -> AsyncGenerator[Delta | Ending | Stored | Declined | RequestError]:
+    ) -> AsyncGenerator[Delta | Ending | Ingested | Declined | RequestError]:
         """A refusal is sent as a value, because Ray would log a raised one's message, which can name a document."""
         worker = self._worker
         if route and worker.admitted >= self._spill_at:
@@ -54,8 +54,7 @@ class Replica:
         logs.request_id.set(request_id)
         try:
             if isinstance(work, Ingesting):
-                for stored in await worker.ingest(work.scope, work.collection, work.documents, kv=work.kv):
-                    yield stored
+                yield await worker.ingest(work.scope, work.collection, work.documents, work.tables, kv=work.kv)
                 return
             query = replace(work.query, arrived=time.perf_counter() - work.age)
             async with aclosing(worker.answer(work.tokenized, query, admitted=False)) as pieces:

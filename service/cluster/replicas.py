@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ from service.answers.answering import Delta, Ending, Query
 from service.answers.fetching import segment_tokens
 from service.cluster.routing import Route
 from service.errors import RequestError
-from service.ingestion.estimate import Stored
+from service.ingestion.estimate import Ingested
 from service.prompts.builder import TokenizedPrompt
 from service.runtime import logs
 from service.runtime.audits import AuditList
@@ -50,6 +50,7 @@ class Ingesting:
     scope: Scope
     collection: str
     documents: Sequence[Document]
+    tables: Collection[str]
     kv: bool
 
 
@@ -86,13 +87,16 @@ class Replicas:
             }
         return Route(held, f"{next(iter(tokens), '')} {query.conversation}")
 
-    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> list[Stored]:
+    async def ingest(
+        self, scope: Scope, collection: str, documents: Sequence[Document], tables: Collection[str], *, kv: bool
+    ) -> Ingested:
         """A document's new text goes where its last one went, and so meets the segments that have not changed."""
         route = Route({}, (documents[0].id or documents[0].text) if self._by_segments else uuid.uuid4().hex)
-        stored = [one async for one in self._send(Ingesting(scope, collection, documents, kv), route)]
+        work = Ingesting(scope, collection, documents, tables, kv)
+        answers: list[Ingested] = [one async for one in self._send(work, route)]
         if await asyncio.to_thread(self._left_stale_copies):
             await self.catch_up()
-        return stored
+        return answers[0]
 
     def _left_stale_copies(self) -> bool:
         with self._worker.catalog.database.transaction() as connection:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from contextvars import copy_context
@@ -15,7 +15,8 @@ from service.engine import Computer
 from service.ingestion.entries import CollectionWriter, CutDocument, Segments, segments_of
 from service.ingestion.vectorizer import Vectorizer
 from storage.catalog.catalog import Catalog, SegmentRow
-from storage.errors import DoesNotFitError, IdTakenError, NameTooLongError, StoreError, StoreFullError
+from storage.catalog.documents import Change
+from storage.errors import DoesNotFitError, IdTakenError, NameTooLongError, OutOfBoundsError, StoreError, StoreFullError
 from storage.kv.segment import SegmentKV
 from storage.kv.segment_writer import SegmentWriter
 
@@ -40,7 +41,7 @@ class Committer:
         """For all that may wait for the store's lock, which must not use up the threads that parse requests."""
         return await asyncio.wrap_future(self._threads.submit(copy_context().run, partial(function, *args, **kwargs)))
 
-    async def put(self, writer: CollectionWriter, entries: Sequence[CutDocument]) -> None:
+    async def put(self, writer: CollectionWriter, entries: Sequence[CutDocument], tables: Collection[str]) -> Change:
         """For a client that waits. Until all are durable with the KV that fits, queries see none of them.
 
         That KV counts as used once, so it evicts nothing that is in more demand, and none of its own.
@@ -49,15 +50,16 @@ class Committer:
         try:
             with self.catalog.disk.filling():
                 stored = await self._precompute(writer, segments.values(), heat, awaited=True)
-                passages = await self.write(writer.put, entries)
-        except (StoreFullError, NameTooLongError, IdTakenError):  # after other failures the files stay, for a retry
-            await self.write(self.catalog.disk.abandon, segments)
+                change = await self.write(writer.put, entries, tables)
+        except (StoreFullError, NameTooLongError, IdTakenError, OutOfBoundsError):
+            await self.write(self.catalog.disk.abandon, segments)  # after other failures the files stay, for a retry
             raise
         with suppress(StoreError):
             # A delete may have taken a shared segment before the commit.
             await self._precompute(writer, (await self.write(writer.lacking, stored)).values(), heat, awaited=True)
             await self.write(self.catalog.note_computed, stored)
-        await self.vectorizer.fill(passages)
+        await self.vectorizer.fill(change.hidden)
+        return change
 
     async def fill(self, writer: CollectionWriter, segments: Segments, told: Progress | None = None) -> None:
         """For stored documents' segments, while there is room. One that has been asked for may evict colder ones."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from service.errors import RequestError
 from service.ingestion.estimate import Estimate, Stored
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
+from storage.catalog.documents import Change
 from storage.catalog.jobs import Job
 from storage.catalog.view import View
 from storage.document import Document
@@ -104,14 +105,14 @@ class CollectionWriter:
         kv_tokens = sum(row.tokens for row in entry.rows if row.key not in lacking)
         return Stored(str(entry.document.id), entry.tokens, len(entry.rows), kv_tokens, self.file_bytes(entry.segments))
 
-    def put(self, entries: Sequence[CutDocument]) -> list[int]:
-        """Returns what `Catalog.put` does."""
+    def put(self, entries: Sequence[CutDocument], tables: Collection[str] = ()) -> Change:
+        """As `Catalog.put_with_tables`."""
         pairs = [(entry.document, entry.rows) for entry in entries]
-        return self.catalog.put(self.scope.tenant, self.collection, pairs, self.scope.salt, self.scope.bounds)
+        return self.catalog.put_with_tables(self.scope, self.collection, pairs, tables)
 
-    def put_with_job(self, entries: Sequence[CutDocument], *, kv: bool) -> Job:
+    def put_with_job(self, entries: Sequence[CutDocument], tables: Collection[str], *, kv: bool) -> tuple[Job, Change]:
         pairs = [(entry.document, entry.rows) for entry in entries]
-        return self.catalog.put_with_job(self.scope, self.collection, pairs, kv=kv)
+        return self.catalog.put_with_job(self.scope, self.collection, pairs, tables, kv=kv)
 
     def complete(self, entry: CutDocument, *, alone: bool = False) -> bool:
         """As `Catalog.complete`."""

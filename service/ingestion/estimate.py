@@ -25,3 +25,10 @@ class Stored:
     segments: int
     kv_tokens: int
     bytes: int
+
+
+@dataclass(frozen=True)
+class Ingested:
+    documents: list[Stored]
+    removed: int
+    """The rows that its tables no longer have."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from blender.errors import EngineStoppedError
@@ -35,14 +35,17 @@ class JobRunner:
         self._outlived: tuple[int, int] | None = None
         self.failed_documents = 0
 
-    async def submit(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> Job:
-        """Returns once the texts are durable, and can be found by keyword."""
+    async def submit(
+        self, scope: Scope, collection: str, documents: Sequence[Document], tables: Collection[str], *, kv: bool
+    ) -> tuple[Job, int]:
+        """Returns once the texts are durable and can be found by keyword, with how many rows `tables` have lost."""
         writer = self._ingestor.collection(scope, collection)
         _, named = await self._write(distinct, documents)
         with self._ingestor.vectorizer.giving_way():
-            job = await self._write(writer.put_with_job, await self._ingestor.cut(writer, named), kv=kv)
+            entries = await self._ingestor.cut(writer, named)
+            job, change = await self._write(writer.put_with_job, entries, tables, kv=kv)
         self._submitted.set()
-        return job
+        return job, change.removed
 
     async def submit_stored(self, scope: Scope, collection: str, ids: Sequence[str]) -> Job:
         job = await self._write(self._catalog.add_job, scope, collection, ids)

@@ -1,6 +1,6 @@
 """A server's ways to precompute documents and enter them in the catalog."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from blender.method.precompute import in_passes
@@ -8,7 +8,7 @@ from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.committing import Committer, Progress
 from service.ingestion.entries import CollectionWriter, CutDocument, distinct, segments_of
-from service.ingestion.estimate import Stored
+from service.ingestion.estimate import Ingested
 from storage.catalog.catalog import Catalog
 from storage.document import Document
 from storage.keys import Scope
@@ -26,17 +26,25 @@ class Ingestor(Committer):
         return CollectionWriter(self.catalog, self.engine.prompts, self.engine.info.segment_keys, scope, name)
 
     async def ingest(
-        self, writer: CollectionWriter, documents: Sequence[Document], max_tokens: int, *, kv: bool
-    ) -> list[Stored]:
+        self,
+        writer: CollectionWriter,
+        documents: Sequence[Document],
+        tables: Collection[str],
+        max_tokens: int,
+        *,
+        kv: bool,
+    ) -> Ingested:
         """Returns an entry for each of `documents` once all are durable."""
         ids, named = await self.write(distinct, documents)
         if kv:
-            await self.put(writer, entries := await self.write(_cut_all, writer, named, max_tokens))
+            entries = await self.write(_cut_all, writer, named, max_tokens)
+            change = await self.put(writer, entries, tables)
         else:
             with self.vectorizer.giving_way():
-                await self.write(writer.put, entries := await self.cut(writer, named))
+                entries = await self.cut(writer, named)
+                change = await self.write(writer.put, entries, tables)
         by_id = await self.write(lambda: {entry.document.id: writer.stored(entry) for entry in entries})
-        return [by_id[name] for name in ids]
+        return Ingested([by_id[name] for name in ids], change.removed)
 
     async def cut(self, writer: CollectionWriter, documents: Sequence[Document]) -> list[CutDocument]:
         """A few segments at a time, so that cancelling stops it. A long text takes a minute."""

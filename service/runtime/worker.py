@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import sys
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, aclosing, suppress
 from dataclasses import replace
@@ -21,7 +21,7 @@ from service.answers.fetching import Fetched, fetch
 from service.engine import EngineClient
 from service.errors import RequestError
 from service.ingestion.demand import Demand
-from service.ingestion.estimate import Stored
+from service.ingestion.estimate import Ingested
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
 from service.ingestion.serving import Ingestor
@@ -61,8 +61,10 @@ class Workers(Protocol):
     def answer(self, tokenized: Sequence[TokenizedPrompt], query: Query) -> AsyncGenerator[Delta | Ending]:
         """Yields the choices' deltas as they come, and then the ending. Closing it stops the work."""
 
-    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> list[Stored]:
-        """Returns once all of them are durable."""
+    async def ingest(
+        self, scope: Scope, collection: str, documents: Sequence[Document], tables: Collection[str], *, kv: bool
+    ) -> Ingested:
+        """Returns once all of them are durable. `tables` are as in `Catalog.put_with_tables`."""
 
     async def catch_up(self) -> None:
         """Drops deleted documents' KV and responses from memory. Their tenants' earlier turns go too."""
@@ -228,10 +230,13 @@ class Worker:
         self.metrics.count_answer([len(prompt.tokens) for prompt in query.prompts], ending)
         return ending
 
-    async def ingest(self, scope: Scope, collection: str, documents: Sequence[Document], *, kv: bool) -> list[Stored]:
+    async def ingest(
+        self, scope: Scope, collection: str, documents: Sequence[Document], tables: Collection[str], *, kv: bool
+    ) -> Ingested:
         with self.admit(scope.tenant, writing=True):
             writer = self.ingestor.collection(scope, collection)
-            return await self.ingestor.ingest(writer, documents, self.settings.limits.max_precompute_tokens, kv=kv)
+            max_tokens = self.settings.limits.max_precompute_tokens
+            return await self.ingestor.ingest(writer, documents, tables, max_tokens, kv=kv)
 
     async def catch_up(self) -> None:
         await asyncio.shield(self._catch_up())  # the catalog tells of each delete only once

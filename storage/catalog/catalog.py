@@ -166,18 +166,26 @@ class Catalog:
         self, tenant: str, collection: str, entries: Sequence[Entry], salt: str = "", bounds: str = ""
     ) -> list[int]:
         """Adds or replaces all of the documents or none. Returns numbers among which are those of new passages."""
-        with self._putting(Scope(tenant, salt, bounds), collection, entries) as (_, change):
-            pass
-        return change.hidden
+        return self.put_with_tables(Scope(tenant, salt, bounds), collection, entries, ()).hidden
 
-    def put_with_job(self, scope: Scope, collection: str, entries: Sequence[Entry], *, kv: bool = True) -> Job:
+    def put_with_tables(
+        self, scope: Scope, collection: str, entries: Sequence[Entry], tables: Collection[str]
+    ) -> Change:
+        """The same. `tables` are origins whose documents are all among the entries, so any others of theirs go."""
+        with self._putting(scope, collection, entries, tables) as (_, change):
+            return change
+
+    def put_with_job(
+        self, scope: Scope, collection: str, entries: Sequence[Entry], tables: Collection[str] = (), *, kv: bool = True
+    ) -> tuple[Job, Change]:
         """The same, with a job to compute their KV. Without `kv` it has nothing left to do."""
-        with self._putting(scope, collection, entries) as (connection, _):
-            return add_job(connection, scope, collection, [str(one.id) for one, _ in entries], done=not kv)
+        with self._putting(scope, collection, entries, tables) as (connection, change):
+            job = add_job(connection, scope, collection, [str(one.id) for one, _ in entries], done=not kv)
+        return job, change
 
     @contextmanager
     def _putting(
-        self, scope: Scope, collection: str, entries: Sequence[Entry]
+        self, scope: Scope, collection: str, entries: Sequence[Entry], tables: Collection[str]
     ) -> Iterator[tuple[sa.Connection, Change]]:
         """An earlier version stays searchable until the new one has been indexed."""
         with self._changing() as change:
@@ -190,6 +198,11 @@ class Catalog:
                 for (document, rows), own in zip(entries, indexed, strict=True):
                     number = rows_of.put_text(connection, scope, collection, document, change)
                     rows_of.put_segments(connection, number, rows, *own, (scope.tenant, collection), change)
+                if tables:
+                    kept = {str(document.id) for document in new}
+                    for number in rows_of.rows_lacking(connection, scope, collection, tables, kept):
+                        rows_of.delete(connection, number, scope.tenant, change)
+                        change.removed += 1
                 yield connection, change
 
     def complete(
@@ -259,20 +272,6 @@ class Catalog:
         with self.database.writing() as connection:
             cancel_jobs(connection, jobs.c.tenant == tenant, jobs.c.id == name)
 
-    def delete_others(
-        self, tenant: str, collection: str, origins: Collection[str], kept: Collection[str], bounds: Bounds = UNBOUNDED
-    ) -> int:
-        """Of the documents that came from these files, those whose ids are not to be `kept`."""
-        own = sa.select(*documents.c["number", "id"]).filter_by(tenant=tenant, collection=collection)
-        deleted = 0
-        for some in in_parts(origins):
-            from_these = documents.c.origin.in_(some)
-            with self.database.transaction() as connection:
-                rows = connection.execute(own.where(from_these)).all()
-            others = [row.number for row in rows if row.id not in kept]
-            deleted += self._delete_many(tenant, collection, others, bounds, from_these)
-        return deleted
-
     def delete_learned(self, tenant: str) -> int:
         """Returns how many segments there were."""
         with self._changing() as change, self.database.writing() as connection:
@@ -297,11 +296,9 @@ class Catalog:
             numbers = connection.scalars(sa.select(documents.c.number).where(*own)).all()
         return self._delete_many(tenant, collection, numbers, bounds)
 
-    def _delete_many(
-        self, tenant: str, collection: str, numbers: Sequence[int], bounds: Bounds, *conditions: sa.ColumnElement[bool]
-    ) -> int:
+    def _delete_many(self, tenant: str, collection: str, numbers: Sequence[int], bounds: Bounds) -> int:
         """On a full disk it takes one at a time, which needs the least room in the log."""
-        deleted, own = 0, sa.and_(documents.c.collection == collection, *conditions)
+        deleted, own = 0, documents.c.collection == collection
         for some in self.database.in_turns(in_parts(numbers, _DELETED_AT_ONCE)):
             try:
                 deleted += self._delete(tenant, bounds, own, documents.c.number.in_(some))

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from storage.catalog.deletions import count_deletion, deletions_of
 from storage.catalog.learned import forget, forget_copies
 from storage.catalog.texts import body_in_pieces, has_text
-from storage.db.numbers import inserted
+from storage.db.numbers import among, inserted
 from storage.db.schema import attributes, documents, learned, passages, segments
 from storage.document import Document
 from storage.errors import IdTakenError
@@ -20,6 +20,7 @@ from storage.kv.references import in_parts, let_go
 from storage.origins import clash
 from storage.outline import Location, locate, own_title
 from storage.search import indexing
+from storage.search.bounds import parse_bounds
 from storage.search.filters import index_metadata
 from storage.search.indexing import Indexed, PassageRow
 
@@ -44,6 +45,8 @@ class Change:
     keys: set[str] = field(default_factory=set)
     """Those that were claimed or let go."""
     drops_text: bool = False
+    removed: int = 0
+    """The rows that its tables no longer have."""
 
 
 def document_of(row: sa.Row[*tuple[Any, ...]]) -> Document:
@@ -84,6 +87,18 @@ def check_origins(connection: sa.Connection, tenant: str, collection: str, given
     for name, holder in origins_of(connection, tenant, collection, from_files).items():
         if holder is None or holder not in (from_files[name].origin, from_files[name].replaces):
             raise IdTakenError(f"Nothing was replaced: {clash(name, holder)}.")
+
+
+def rows_lacking(
+    connection: sa.Connection, scope: Scope, collection: str, tables: Collection[str], kept: Collection[str]
+) -> list[int]:
+    """The numbers of the caller's documents that have one of these origins, and none of the `kept` ids."""
+    own = sa.select(*documents.c["number", "id"]).filter_by(tenant=scope.tenant, collection=collection)
+    numbers = []
+    for some in in_parts(tables):
+        rows = connection.execute(own.where(documents.c.origin.in_(some)))
+        numbers += [row.number for row in rows if row.id not in kept]
+    return parse_bounds(scope.bounds).numbers(connection, among(connection, documents.c.number, numbers))
 
 
 def with_ids(

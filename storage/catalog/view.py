@@ -111,9 +111,6 @@ class View:
     def delete_collection(self, collection: str) -> int:
         return self._catalog.delete_collection(self._tenant, collection, self._bounds)
 
-    def delete_others(self, collection: str, origins: Collection[str], kept: Collection[str]) -> int:
-        return self._catalog.delete_others(self._tenant, collection, origins, kept, self._bounds)
-
     def delete_learned(self) -> int:
         if self._bounds:
             raise OutOfBoundsError("This forgets all that the tenant has learned, so it needs a key without bounds.")

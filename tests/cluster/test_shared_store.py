@@ -236,7 +236,7 @@ def test_a_migrated_document_is_replaced_and_deleted_only_through_its_own_file(a
         assert not catalog.delete("t", "c", "1", origin="/products.csv")
         catalog.put("t", "c", [entry(replace(row, text="Bo", origin=row.source))])
         assert catalog.get("t", "c", ["1"])["1"].text == "Bo"
-        assert catalog.delete_others("t", "c", [row.source], []) == 1
+        assert catalog.put_with_tables(Scope("t"), "c", [], [row.source]).removed == 1
 
 
 @pytest.mark.parametrize("index", ["pgvector", "a scan"])

@@ -1,11 +1,14 @@
 """A file replaces only what came from the same source."""
 
+import asyncio
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from service.client import Client
+from service.http.routes import uploads
 from service.ingestion.batch.remote import RemoteTarget
 from service.ingestion.batch.settings import SyncSettings
 from service.ingestion.batch.sync import Sync
@@ -31,7 +34,7 @@ class Collection:
         return Sync(self.target, settings, lambda _: None).run(read_corpus(paths, settings.fields))
 
     def upload(self, name, content, **form):
-        form |= {"collection": self.name, "kv": "false"}
+        form = {"collection": self.name, "kv": "false"} | form
         return self.server.post("/v1/documents/upload", data=form, files={"file": (name, content)}).json()
 
     def post(self, document):
@@ -128,6 +131,23 @@ def test_an_upload_takes_no_other_files_ids_and_its_ways_out_work(docs):
     assert docs.upload("customers.csv", "id,text\n1,Ann\n2,Bo")["removed"] == 1
     assert "replaces 1" in docs.upload("may.csv", "id,text\n2,Bob", source="customers.csv")["warnings"][0]
     assert docs.texts() == {"1": "Ann", "2": "Bob", "eu/1": "Di"}
+
+
+@pytest.mark.parametrize("form", [{"kv": "true"}, {}, {"wait": "false"}], ids=["with KV", "without", "as a job"])
+def test_of_two_uploads_of_a_table_at_once_the_later_stands_whole(docs, monkeypatch, form):
+    both_have_stored, store_documents = asyncio.Barrier(2), uploads.store_documents
+
+    async def in_step(*arguments, **options):
+        stored = await store_documents(*arguments, **options)
+        await both_have_stored.wait()
+        return stored
+
+    monkeypatch.setattr(uploads, "store_documents", in_step)
+    tables = ["id,text\n1,Old\n2,Old", "id,text\n2,New\n3,New"]
+    with ThreadPoolExecutor(2) as pool:
+        answers = list(pool.map(lambda table: docs.upload("a.csv", table, **form), tables))
+    assert docs.texts() in ({"1": "Old", "2": "Old"}, {"2": "New", "3": "New"})
+    assert sorted(answer["removed"] for answer in answers) == [0, 1]
 
 
 def test_a_table_that_is_uploaded_without_its_text_column_loses_its_rows(docs):

@@ -253,7 +253,7 @@ def test_the_oldest_sqlite_searches_by_vector_and_takes_long_lists(old_sqlite, c
         assert found.hit.document_id == "0"
     assert len(catalog.get("t", "c", ids)) == len(catalog.sizes("t", "c", ids)) == 599
     assert len(View(catalog, Scope("t")).existing("c", ids)) == 599
-    assert catalog.delete_others("t", "c", ids, []) == 0
+    assert catalog.put_with_tables(Scope("t"), "c", [], ids).removed == 0
     catalog.learned.touch(ids)
 
 

@@ -54,7 +54,8 @@ def put(catalog, store, name, text):
 
 def put_job(catalog, scope, collection, documents):
     """Each word is a segment, whose KV is left to the job."""
-    return catalog.put_with_job(scope, collection, [(document, rows_of(document.text)) for document in documents])
+    entries = [(document, rows_of(document.text)) for document in documents]
+    return catalog.put_with_job(scope, collection, entries)[0]
 
 
 def rows_of(text):

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -181,7 +181,10 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
     With `"wait": false` the answer is 202 and a job for the KV. With `"kv": false` that is left to demand.
     """
     scope = scope_of(request, body.cache_salt)
-    return await store_documents(request, response, scope, body.collection, body.given(), wait=body.wait, kv=body.kv)
+    stored, _ = await store_documents(
+        request, response, scope, body.collection, body.given(), wait=body.wait, kv=body.kv
+    )
+    return stored
 
 
 async def store_documents(
@@ -190,25 +193,28 @@ async def store_documents(
     scope: Scope,
     collection: str,
     documents: list[Document],
+    tables: Sequence[str] = (),
     *,
     wait: bool,
     kv: bool,
-) -> StoredDocuments | Job:
+) -> tuple[StoredDocuments | Job, int]:
+    """The answer, and how many rows the `tables` have lost."""
     state, view = state_of(request), view_of(request)
     if scope.bounds:
         await state.worker.write(scope.tenant, lambda: view.check_writes(collection, distinct(documents)[1]))
     deletions = await asyncio.to_thread(state.worker.catalog.deletions.number, scope.tenant)
     result: StoredDocuments | Job
     if wait:
-        stored = await while_connected(request, state.workers.ingest(scope, collection, documents, kv=kv))
-        result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in stored])
+        done = await while_connected(request, state.workers.ingest(scope, collection, documents, tables, kv=kv))
+        result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in done.documents])
+        removed = done.removed
     else:
         response.status_code = 202
         with state.worker.admit(scope.tenant, writing=True):
-            result = await state.worker.jobs.submit(scope, collection, documents, kv=kv)
+            result, removed = await state.worker.jobs.submit(scope, collection, documents, tables, kv=kv)
     if await asyncio.to_thread(state.worker.catalog.deletions.number, scope.tenant) != deletions:
         await state.workers.catch_up()
-    return result
+    return result, removed
 
 
 @router.post("/v1/estimates", dependencies=[Depends(_check_count)])

@@ -87,19 +87,17 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
         fields = Fields(*columns, options.encoding, options.delimiter, options.id_prefix)
         documents, warnings = await while_connected(request, state.reader.read(folder, form.file_names, fields))
     source, collection = UploadSource(options.source, options.id_prefix), options.collection
-    view = view_of(request)
     ids = {str(document.id) for document in documents}
-    holders = await asyncio.to_thread(view.origins, collection, ids)
+    holders = await asyncio.to_thread(view_of(request).origins, collection, ids)
     documents, taken_over = source.claim(documents, holders)
     warnings += taken_over
 
     scope = scope_of(request, options.cache_salt)
-    stored = await store_documents(request, response, scope, collection, documents, wait=options.wait, kv=options.kv)
-    removed = 0
-    if tables := source.tables(documents):
-        removed = await state.worker.ingestor.write(view.delete_others, collection, tables, ids)
+    tables = sorted(source.tables(documents))
+    stored, removed = await store_documents(
+        request, response, scope, collection, documents, tables, wait=options.wait, kv=options.kv
+    )
     if removed:
-        await state.workers.catch_up()
         warnings.append(f"Removed {removed:,} of the earlier upload's documents, which this one lacks.")
     if isinstance(stored, Job):
         return UploadJob(**vars(stored), removed=removed, warnings=warnings)
