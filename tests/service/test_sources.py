@@ -167,6 +167,22 @@ def test_nothing_is_pruned_from_what_may_be_an_unmounted_share(docs, tmp_path):
     assert list(docs.texts()) == ["a.md", "c.md", "link/b.md"]
 
 
+def test_an_empty_subfolder_keeps_its_documents_until_it_is_removed(docs, tmp_path):
+    write(tmp_path / "mnt" / "share", {"a.md": "A.", "deep/t.csv": "id,text\n1,One"})
+    docs.sync(write(tmp_path, {"b.md": "B.", "notes/only.md": "Only."}))
+    shutil.rmtree(tmp_path / "mnt" / "share")
+    (tmp_path / "mnt" / "share").mkdir()
+    (tmp_path / "notes" / "only.md").unlink()
+    done = docs.sync(write(tmp_path, {"moved.csv": "id,text\n1,Moved"}), prune=True)
+    assert docs.texts() == {"1": "One", "b.md": "B.", "mnt/share/a.md": "A."}
+    assert [error["file"] for error in done.errors] == [f"{tmp_path}/moved.csv", f"{tmp_path}/mnt/share"]
+    assert all("remove" in error["message"] for error in done.errors)
+    (tmp_path / "mnt" / "share").rmdir()
+    assert docs.sync(tmp_path, prune=True).errors  # the folder above it is empty now
+    (tmp_path / "mnt").rmdir()
+    assert (docs.sync(tmp_path, prune=True).errors, docs.texts()) == ([], {"1": "Moved", "b.md": "B."})
+
+
 def test_an_emptied_file_loses_its_document_and_pruning_takes_emptied_rows(docs, tmp_path):
     files = {"a.txt": "A.", "b.py": "b = 1", "c.html": "<p>C.</p>", "d.csv": "id,text\n1,D", "e.csv": "text,n\nE,1"}
     docs.sync(write(tmp_path, files))

@@ -43,6 +43,28 @@ def test_edits_and_deletes_are_synced_before_the_rest_of_the_kv_is_computed(llam
     assert has_kv == {"0.txt": True, "1.txt": False, "2.txt": False}
 
 
+def test_it_prunes_an_emptied_subfolder_once_that_is_removed(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "_POLL_SECONDS", 0)
+    corpus = write(tmp_path / "corpus", {"a.txt": "A.", "sub/b.txt": "B.", "sub/c.txt": "C."})
+    runs = []
+
+    def show(summary):
+        runs.append(summary.pruned)
+        if len(runs) == 1:
+            for file in (corpus / "sub").iterdir():
+                file.unlink()
+        elif len(runs) == 2:
+            (corpus / "sub").rmdir()
+        else:
+            raise KeyboardInterrupt
+
+    with closing(Catalog(tmp_path / "store")) as catalog:
+        target = LocalTarget(catalog, ModelSettings(llama), Scope(), "default")
+        with pytest.raises(KeyboardInterrupt):
+            watching.Watch(target, SyncSettings([corpus], prune=True, kv=False), print, show).run()
+    assert runs == [0, 0, 2]
+
+
 @pytest.mark.slow
 def test_it_outlasts_a_restart_of_the_server(llama, tmp_path):
     corpus, store = write(tmp_path / "corpus", {"a.txt": "Old.", "b.txt": "Gone."}), tmp_path / "store"

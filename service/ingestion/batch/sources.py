@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from service.ingestion.batch.settings import SyncSettings
@@ -68,6 +69,9 @@ class Sources:
         holder = self._file_of(held)
         if holder is not None and self._share_a_root(holder, file):
             taken = f"the id {held.id!r} belongs to {describe(held.origin)}"
+            if self._is_in_emptied_subfolder(holder):
+                way_out = "If the file has moved, remove the empty folder"
+                return f"{taken}, whose folder is empty, as if it were not mounted. {way_out}"
             return f"{taken}. Change one of the ids, or store each file apart, with --id-prefix"
         return clash(held.id, held.origin, self._file_ids(file)[0])
 
@@ -79,14 +83,16 @@ class Sources:
             if self._is_emptied(held) or (self._settings.prune and self._is_stale(held)):
                 yield held
 
-    def spared(self) -> Iterator[tuple[Path, int]]:
+    def spared(self) -> dict[Path, int]:
         """Each folder that looks like an unmounted share, and how many documents came from it."""
-        for root in self._roots:
+        counts = Counter(self._emptied_subfolders)
+        for root in filter(self._is_vacant, self._roots):
             files = map(self._file_of, self._stored.values())
-            if self._is_vacant(root):
-                count = sum(1 for file in files if file is not None and file.is_relative_to(root))
-                if count:
-                    yield root, count
+            counts[root] = sum(1 for file in files if file is not None and file.is_relative_to(root))
+        return +counts
+
+    def way_out(self, spared: Path) -> str:
+        return "delete them or their collection" if spared in self._roots else "remove the empty folder"
 
     def rows_left(self) -> Iterator[Path]:
         """The emptied files whose rows are still stored."""
@@ -133,8 +139,30 @@ class Sources:
             return False
         if file in self._read:
             return not self._is_from_wider_root(held.id, file)
-        is_out = not self.barred.isdisjoint([file, *file.parents]) or _is_gone(path_of(file))
-        return is_out and not any(map(self._is_vacant, roots))
+        is_barred = not self.barred.isdisjoint([file, *file.parents])
+        is_out = is_barred or _is_gone(path_of(file))
+        return is_out and not any(map(self._is_vacant, roots)) and not self._is_in_emptied_subfolder(file)
+
+    def _is_in_emptied_subfolder(self, file: Path) -> bool:
+        return any(folder in self._emptied_subfolders for folder in file.parents)
+
+    @cached_property
+    def _emptied_subfolders(self) -> dict[Path, int]:
+        """Those that have nothing in them, as where a share is not mounted, with how many documents came from each.
+
+        One that gave a single document is not among them, since deleting a folder's only file looks the same.
+        """
+        files = filter(None, map(self._file_of, self._stored.values()))
+        by_folder = Counter(file.parent for file in files)
+        counts = Counter[Path]()
+        for folder, count in by_folder.items():
+            roots = [root for root in self._roots if folder.is_relative_to(root)]
+            if roots and not any(map(self._is_vacant, roots)):
+                for own in (folder, *folder.parents):
+                    if own in roots:
+                        break
+                    counts[own] += count
+        return {folder: count for folder, count in counts.items() if count > 1 and _is_empty(path_of(folder))}
 
     def _is_from_wider_root(self, name: str, file: Path) -> bool:
         """A run over a part of a folder leaves the ids that a run over all of it gave."""
@@ -154,6 +182,14 @@ def source_of(file: Path) -> str:
 def path_of(source: Path | str) -> Path:
     """Undoes `source_of`."""
     return Path(re.sub(r"\\u(dc[0-9a-f]{2})", lambda found: chr(int(found[1], 16)), str(source)))
+
+
+def _is_empty(folder: Path) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return not any(entries)
+    except (OSError, ValueError):
+        return False
 
 
 def _is_gone(file: Path) -> bool:

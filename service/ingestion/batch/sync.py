@@ -57,6 +57,8 @@ class Sync:
         self._logged = time.monotonic()
         self.refused: set[Path] = set()
         """The files with an id that belongs to another."""
+        self.spared: set[Path] = set()
+        """The folders that were not pruned, since they look like unmounted shares."""
 
     def run(self, corpus: Iterable[Entry | Problem | Skipped]) -> Summary:
         with closing(Spool()) as lacking_kv:
@@ -173,9 +175,10 @@ class Sync:
                 self._summary.pruned += 1
                 self._summary.pruned_ids.append(held.id)
         if self._settings.prune:
-            for folder, count in self._sources.spared():
+            for folder, count in self._sources.spared().items():
+                self.spared.add(path_of(folder))
                 message = f"holds no documents, as if it were not mounted, so the {count:,} from it are not pruned"
-                self._tell(Problem(folder, None, f"{message}. If they are to go, delete them or their collection"))
+                self._tell(Problem(folder, None, f"{message}. If they are to go, {self._sources.way_out(folder)}"))
         else:
             for file in self._sources.rows_left():
                 self._tell(Problem(file, None, "its earlier rows stay until a run with --prune", is_warning=True))

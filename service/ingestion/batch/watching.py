@@ -31,6 +31,7 @@ class Watch:
         self._target, self._settings, self._report, self._show = target, settings, report, show
         self._synced = self._stamps()
         self._refused: set[Path] = set()
+        self._spared: set[Path] = set()
         self._lacking_kv = Spool()
         self._has_work = False
         self._next_look = 0.0
@@ -69,7 +70,8 @@ class Watch:
         started = time.monotonic()
         found = self._stamps()
         pause = max(_POLL_SECONDS, _WORK_PER_LOOK * (time.monotonic() - started))
-        is_ready = found != self._synced and self._stays(found)
+        has_changed = found != self._synced or not all(folder.exists() for folder in self._spared)
+        is_ready = has_changed and self._stays(found)
         if is_ready:
             changed = {file for file, stamp in found.items() if self._synced.get(file) != stamp}
             self._synced = found
@@ -89,7 +91,7 @@ class Watch:
         sync = Sync(self._target, settings, self._report)
         corpus = read_corpus(settings.paths, settings.fields, only, gitignore=settings.gitignore)
         self._show(sync.store_texts(corpus, self._lacking_kv))
-        self._refused = sync.refused
+        self._refused, self._spared = sync.refused, sync.spared
         self._has_work = True
 
     def _stamps(self) -> Stamps:
