@@ -6,6 +6,7 @@ what users stored.
 
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
@@ -38,6 +39,14 @@ MODEL = str(RELEASES[0] / "model")
 LEARNED = "A notice that the server learned: the evening boat leaves from the north pier."
 
 
+def copied(release, tmp_path, learned_at=None):
+    """From format 6 on, learned text is forgotten after a week unused. By default it has just been used."""
+    store = shutil.copytree(release / "store", tmp_path / "store")
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as connection, connection:
+        connection.execute("UPDATE learned SET used = ?", [time.time() if learned_at is None else learned_at])
+    return store
+
+
 def texts(answer):
     return [segment["text"] for segment in answer.json()["blend"]["segments"]]
 
@@ -50,9 +59,20 @@ def check_structure(client):
     assert (hit["title"], hit["heading"], hit["page"]) == ("Guide", "Lifeboat", 2)
 
 
+def check_origin(client):
+    """fares.csv was uploaded with `source=harbour`."""
+    row = chat(client, documents=[{"id": "sixth"}], collection="files", blend={"mode": "blend"})
+    assert sources(row) == ["disk"]
+    search = {"query": "bicycle", "collection": "files", "filter": {"price": {"$gt": 9}}}
+    assert [hit["document_id"] for hit in client.post("/v1/search", json=search).json()["data"]] == ["sixth"]
+    listed = client.get("/v1/documents?collection=files").json()["data"]
+    origins = {one["id"]: one.get("origin") for one in listed}
+    assert origins["sixth"] == UploadSource("harbour", "").origin_of("fares.csv")
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_a_released_store_opens_whole(release, tmp_path):
-    store = shutil.copytree(release / "store", tmp_path / "store")
+    store = copied(release, tmp_path)
     with serving(MODEL, store) as client:
         blend = {"mode": "blend", "explain": True}
         answer = chat(client, f"{LEARNED}\n\nWhen?", documents=[{"id": "long"}, {"id": "short"}], blend=blend)
@@ -62,6 +82,8 @@ def test_a_released_store_opens_whole(release, tmp_path):
             check_structure(client)
         if release.name >= "format-5":
             assert sources(chat(client, documents=[{"id": "fifth"}], collection="files", blend=blend)) == ["disk"]
+        if release.name >= "format-6":
+            check_origin(client)
     assert sources(answer) == ["disk"] * 4
     assert texts(answer)[-2:] == ["Café\nThe soup is smoked haddock.", LEARNED]
     assert len(texts(pasted)) == len(texts(answer)) - 2
@@ -81,16 +103,14 @@ def test_migrating_gives_todays_tables_and_counts_the_files(release, tmp_path):
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_learned_text_stays_out_of_a_backup_and_gets_a_week_from_the_upgrade(release, tmp_path):
-    store = shutil.copytree(release / "store", tmp_path / "store")
-    with closing(sqlite3.connect(store / "catalog.sqlite")) as connection, connection:
-        connection.execute("UPDATE learned SET used = 0")
+    store = copied(release, tmp_path, learned_at=0)
     back_up(store, backup := tmp_path / "backup")
     assert not holds(backup, LEARNED)
     restore(backup, tmp_path / "new")
     with closing(Catalog(store)) as catalog, closing(Catalog(tmp_path / "new")) as new:
         catalog.tidy(after_crash=True)
         assert new.collections("default") == catalog.collections("default") != {}
-    assert holds(store, LEARNED)
+    assert holds(store, LEARNED) == (release.name < "format-6")
 
 
 def test_a_migration_that_fails_midway_is_undone_and_the_next_sets_no_cap(tmp_path, monkeypatch):
