@@ -30,7 +30,7 @@ class View:
         found = self._catalog.get(self._tenant, collection, self.existing(collection, ids) if self._bounds else ids)
         return {name: document for name, document in found.items() if self._bounds.admits(collection, document)}
 
-    def existing(self, collection: str, ids: Sequence[str]) -> list[str]:
+    def existing(self, collection: str, ids: Iterable[str]) -> list[str]:
         """Those of the ids that are documents'."""
         own = (documents.c.tenant == self._tenant, documents.c.collection == collection)
         found: list[str] = []
@@ -45,7 +45,7 @@ class View:
         return self._catalog.sizes(self._tenant, collection, self.existing(collection, ids) if self._bounds else ids)
 
     def origins(self, collection: str, ids: Collection[str]) -> dict[str, str | None]:
-        visible = self.existing(collection, list(ids)) if self._bounds else ids
+        visible = self.existing(collection, ids) if self._bounds else ids
         return self._catalog.origins(self._tenant, collection, visible)
 
     def describe(self, collection: str, name: str, model: int | None) -> tuple[Listing, Document] | None:

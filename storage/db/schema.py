@@ -53,9 +53,8 @@ documents = sa.Table(
     sa.Column("page_starts", sa.JSON),
     sa.Column("cuts", sa.JSON),
     sa.Column("salt", TEXT, nullable=False, server_default=""),  # the last that it was sent with, for a restore
-    sa.Column(
-        "since", sa.BigInteger, nullable=False, server_default="0"
-    ),  # its tenant's deletions when it got its text
+    # How many deletions its tenant had had when it got its text.
+    sa.Column("since", sa.BigInteger, nullable=False, server_default="0"),
     sa.UniqueConstraint("tenant", "collection", "id", name="documents_by_id"),
 )
 # The KV that a document uses: one set of rows for each model, recipe and salt that it was precomputed under.

@@ -12,7 +12,7 @@ _kept: MutableMapping[Hashable, tuple[Any, ...]] = TTLCache(10_000, 60)
 _lock = threading.Lock()
 
 
-def counted_again(connection: sa.Connection, name: Hashable, whole: int, count: Callable[[], int]) -> int:
+def counted_part(connection: sa.Connection, name: Hashable, whole: int, count: Callable[[], int]) -> int:
     """Of a part of a `whole` that has been counted. Zero is not kept, as it would hide what is stored meanwhile."""
     key = (connection.engine.url, name)
     with _lock:

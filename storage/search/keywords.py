@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from storage.db.numbers import among, columns_of
 from storage.db.schema import postings
 from storage.search.candidates import Candidates, best
-from storage.search.counts import counted, counted_again
+from storage.search.counts import counted, counted_part
 from storage.search.languages import COMMON, language_of
 from storage.search.terms import identifiers_in, names_in, query_terms, stem, term_key, words_of
 
@@ -75,7 +75,7 @@ def _count_visible(
             having[term] = count(term)
         else:
             name = (candidates.bounds, *keys[term])
-            having[term] = counted_again(connection, name, listed[term], partial(count, term))
+            having[term] = counted_part(connection, name, listed[term], partial(count, term))
     return having, kept
 
 

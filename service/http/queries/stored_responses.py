@@ -10,7 +10,6 @@ from fastapi import Request
 from service.http.state import scope_of, state_of, view_of
 from service.runtime.responses import Ownership, StoredResponse, outdated
 from storage.catalog.view import View
-from storage.kv.references import in_parts
 
 
 async def read_responses(
@@ -54,10 +53,5 @@ def _within_bounds(view: View, stored: dict[str, StoredResponse]) -> dict[str, S
     for one in stored.values():
         for collection, name in one.ownership.documents:
             ids[collection].add(name)
-    visible = {
-        (collection, name)
-        for collection, names in ids.items()
-        for some in in_parts(names)
-        for name in view.existing(collection, some)
-    }
+    visible = {(collection, name) for collection, names in ids.items() for name in view.existing(collection, names)}
     return {identity: one for identity, one in stored.items() if one.ownership.documents <= visible}

@@ -1,4 +1,4 @@
-"""A batch's slow part, once its texts are stored: their vectors, and then their KV."""
+"""A batch's slow part, once its texts are stored: computing their KV."""
 
 from collections.abc import Callable
 
