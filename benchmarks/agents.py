@@ -95,14 +95,14 @@ def _take_turn(runtime: Runtime, prompt: Prompt, answer: str) -> None:
     prefill = finish(runtime.prefiller.prefill(prompt, _AUTO, room=len(tokens)))
     with prefill.cache as cache:
         finish(follow(cache, len(prompt.tokens), tokens, None))
-        runtime.prefixes.keep_turn(prompt, _AUTO, tokens, cache, prefill.provenance, answer)
+        runtime.conversations.keep_turn(prompt, _AUTO, tokens, cache, prefill.provenance, answer)
 
 
 def _prefill(runtime: Runtime, prompt: Prompt, settings: BlendSettings) -> Prefill:
     """Full prefill has a salt of its own, so that its KV serves no other request."""
     prompt = replace(prompt, scope=Scope(salt=settings.mode))
     prefill = finish(runtime.prefiller.prefill(prompt, settings, room=_ANSWER_TOKENS))
-    runtime.prefixes.keep_turn(prompt, settings, (), prefill.cache, prefill.provenance)
+    runtime.conversations.keep_turn(prompt, settings, (), prefill.cache, prefill.provenance)
     return prefill
 
 
@@ -123,7 +123,7 @@ def _compare(runtime: Runtime, prompt: Prompt) -> tuple[float, list[str]]:
 def _replay(runtime: Runtime, script: Script, shape: Shape, most: int) -> Iterator[dict[str, Any]]:
     """A record for each question. They branch off the conversation, which goes on without them."""
     builder = PromptBuilder(runtime.model.tokenizer, runtime.model.geometry.max_model_len)
-    runtime.prefixes.forget(Scope().tenant)
+    runtime.conversations.forget(Scope().tenant)
     for turn in range(1, TURNS + 1):
         messages = script.messages(shape, turn)
         for answer in (-3, -1):  # the tool's call, and what the model makes of its result

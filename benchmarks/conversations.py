@@ -137,7 +137,7 @@ def _blend_turn(runtime: Runtime, prompt: Prompt, reference: Reference) -> tuple
         with cache.fork(start) as own:
             answer, _ = greedy(model, own, start, prefill.logits, ANSWER_TOKENS)
         logits = torch.cat([prefill.logits, *([finish(follow(cache, start, forced, None))] if forced else [])])
-        runtime.prefixes.keep_turn(prompt, settings, forced, cache, prefill.provenance)
+        runtime.conversations.keep_turn(prompt, settings, forced, cache, prefill.provenance)
     return reference.kl(logits), model.tokenizer.decode(answer)
 
 
@@ -169,7 +169,7 @@ def quality(
                 finish(references.prepare([earlier[-1] for earlier in prompts]))
             kls, right = [], []
             for questions, turns in zip(talks, prompts, strict=True):
-                runtime.prefixes.forget(Scope().tenant)
+                runtime.conversations.forget(Scope().tenant)
                 for question, prompt in zip(questions, turns, strict=True):
                     kl, answer = _blend_turn(runtime, prompt, reference := references.get(prompt))
                     kls.append(kl)

@@ -26,7 +26,7 @@ from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import Recipe
 from blender.loading.checkpoint import Checkpoint
 from blender.method.context import Context, ContextRows
-from blender.method.selectors import best_tokens
+from blender.method.selection import best_tokens
 from blender.prompt import Needs, Prompt
 from blender.runner import PrefillRows, Runner
 from blender.settings import BlendSettings, MemorySettings, ModelSettings

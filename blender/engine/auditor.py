@@ -142,7 +142,7 @@ class Auditor:
     def _feed_exactly(self, served: Served, observe: Callable[[Tensor], object]) -> Work[None]:
         """It starts from what exact requests and the refiner have left in the prefix cache."""
         *tokens, last = served.prompt.tokens
-        known = self._runtime.prefixes.longest(served.prompt.scope, tuple(tokens), None)
+        known = self._runtime.prefixes.match(served.prompt.scope, tuple(tokens), None)
         with self._runtime.prefixes.share(known) as cache:
             yield from extend_in_chunks(cache, tokens[known.tokens :], known.tokens)
             yield from _feed(cache, [last, *served.answer[:-1]], len(tokens), observe)

@@ -45,7 +45,7 @@ class Refiner:
     def _refine(self, prefix: Prefix) -> Work[None]:
         prefixes, scope, tokens, done = self._runtime.prefixes, prefix.scope, prefix.tokens, -1
         while True:
-            exact, held = (prefixes.longest(scope, tokens, lineage) for lineage in (None, prefix.lineage))
+            exact, held = (prefixes.match(scope, tokens, lineage) for lineage in (None, prefix.lineage))
             if not done < exact.tokens < held.tokens:
                 return
             done, end = exact.tokens, min(held.tokens, exact.tokens // BLOCK_TOKENS * BLOCK_TOKENS + SPARE_ROWS)

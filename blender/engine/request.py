@@ -15,7 +15,7 @@ from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import Provenance
 from blender.method.divergence import Likeliest
-from blender.method.planner import Plan
+from blender.method.plan import Plan
 from blender.method.report import Report
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Sampling

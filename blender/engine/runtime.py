@@ -9,12 +9,14 @@ from blender.engine.restrictions import RulesCompiler
 from blender.engine.sparse import Sparsity
 from blender.errors import ModelError
 from blender.kvcache.budget import make_pool
+from blender.kvcache.conversations import Conversations
 from blender.kvcache.loader import Loader
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.kvcache.stored_form import StoredForm
 from blender.method.costs import Rates, measure_rates
+from blender.method.facts import Caches
 from blender.method.forms import stored_form
 from blender.method.planner import Planner
 from blender.method.precompute import Precomputer
@@ -59,6 +61,7 @@ class Runtime:
     segment_keys: SegmentKeys
     pool: Pool
     prefixes: PrefixCache
+    conversations: Conversations
     precomputer: Precomputer
     planner: Planner
     prefiller: Prefiller
@@ -99,10 +102,11 @@ class Runtime:
         form: StoredForm,
     ) -> Self:
         pool, model = prefixes.pool, prefixes.pool.config.model
-        planner = Planner(model, profile, store, keys, prefixes, rates)
+        conversations = Conversations(prefixes)
+        planner = Planner(model.geometry, profile, Caches(prefixes, conversations, store, keys), rates)
         prefiller = Prefiller(planner, Loader(store, keys, model), store, prefixes, form)
         precomputer, window = Precomputer(form, keys, profile), model.geometry.max_model_len
-        return cls(model, store, keys, pool, prefixes, precomputer, planner, prefiller, None, window)
+        return cls(model, store, keys, pool, prefixes, conversations, precomputer, planner, prefiller, None, window)
 
     def beside(self, store: SegmentStore, tokens: int) -> Self:
         """One that shares only the model, with a pool for so many tokens."""

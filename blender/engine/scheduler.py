@@ -16,7 +16,7 @@ from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import lineage_of
-from blender.method.planner import Plan
+from blender.method.plan import Plan
 from blender.method.prefill import Prefill
 from blender.runner import extend
 from blender.specs import BLOCK_TOKENS
@@ -213,7 +213,7 @@ class Scheduler:
             provenance = replace(provenance, exact_until=provenance.approximate_from(len(prompt.tokens)))
         written = sequence.answer[: sequence.request.listener.stops.get(sequence.choice)]
         answer, text = written[:-1], self._runtime.model.tokenizer.decode(written)
-        self._runtime.prefixes.keep_turn(prompt, settings, answer, sequence.cache, provenance, text)
+        self._runtime.conversations.keep_turn(prompt, settings, answer, sequence.cache, provenance, text)
         if (length := sequence.blended_prefix) and settings.mode == "auto" and not sequence.number:
             end = None if length >= len(prompt.context) else length - length % BLOCK_TOKENS
             lineage = lineage_of(settings, provenance.moved_from)
@@ -234,6 +234,6 @@ class Scheduler:
         """Drops the tenant's earlier turns, and those under way will not be kept."""
         self.refiner.forget(tenant)
         self.auditor.forget(tenant)
-        self._runtime.prefixes.forget(tenant)
+        self._runtime.conversations.forget(tenant)
         for request in self.queue.requests():
             request.keep &= request.tenant != tenant

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from blender.kernels.interface import Rotation
 from blender.kvcache.block_table import BlockTable
+from blender.kvcache.pool import Pool
 from blender.specs import BLOCK_TOKENS
 
 
@@ -51,6 +52,10 @@ class Move:
         """kept: [tokens], true for those that stay."""
         targets, sources, blocks, stale, due = (part[..., kept] for part in self._arrays)
         return Move(targets, sources, blocks, stale, due, self.origin)
+
+    def is_cached(self, pool: Pool) -> bool:
+        """Whether the prefix cache still holds all of its blocks."""
+        return bool(pool.in_cache[self.blocks].all())
 
     def copy_to(self, cache: BlockTable) -> None:
         pool, model = cache.pool, cache.pool.config.model

@@ -1,23 +1,19 @@
-"""KV of earlier requests, for prompts that begin with the same tokens or repeat a conversation's history.
+"""KV of earlier requests, for prompts that begin with the same tokens.
 
 Exact KV serves any request. Approximate KV serves only requests with the blend settings that made it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
 import numpy as np
 
 from blender.errors import PoolFullError
-from blender.kvcache.block_table import GONE, BlockTable, continuable
-from blender.kvcache.history import Repeat, repeats
-from blender.kvcache.moving import Move, no_positions
+from blender.kvcache.block_table import BlockTable, continuable
+from blender.kvcache.moving import no_positions
 from blender.kvcache.pool import Pool
 from blender.kvcache.radix_tree import Entry, Lineage, RadixTree, Tokens
 from blender.kvcache.snapshots import Snapshots
-from blender.kvcache.turns import Turn, Turns
-from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
 from blender.specs import BLOCK_TOKENS, blocks_for
 from storage.keys import Scope
@@ -63,33 +59,24 @@ class PrefixMatch:
     """How many tokens had KV. If that is more, other prompts part from this one at a place that lacks a state."""
 
 
+@dataclass(frozen=True)
+class Held:
+    """blocks: [groups, blocks], some of them GONE. stale: [tokens]."""
+
+    blocks: np.ndarray
+    stale: np.ndarray
+
+
 class PrefixCache:
     """It holds any blocks that requests leave, or up to `size_bytes`, and gives them back when the pool runs short."""
 
     def __init__(self, pool: Pool, size_bytes: int | None) -> None:
-        self.pool, self._tree, self._turns = pool, RadixTree(pool), Turns()
-        self._most_blocks = pool.blocks if size_bytes is None else size_bytes // pool.config.block_bytes
+        self.pool, self._tree = pool, RadixTree(pool)
+        self.most_blocks = pool.blocks if size_bytes is None else size_bytes // pool.config.block_bytes
         self._snapshots, pool.reclaim = Snapshots(self._tree), self._tree.reclaim
 
-    def match(self, prompt: Prompt, settings: BlendSettings) -> PrefixMatch:
-        """As much of the prompt as its settings let it take."""
-        reach, lineage = len(prompt.tokens) - 1, None if settings.is_exact else settings
-        if not settings.prefix_cache:
-            reach, lineage = prompt.prefix if prompt.spans else 0, None
-        elif settings.mode == "blend":  # it is there to measure blending, so it blends all outside an earlier turn
-            earlier = self._turns.continued(prompt, settings)
-            reach = next((span.positions.start for span in prompt.spans if span.positions.start >= earlier), reach)
-            lineage = lineage if earlier else None
-        tokens = prompt.tokens[:reach]
-        exact = self.longest(prompt.scope, tokens, None)
-        parent = self._turns.parent(prompt) if lineage else None
-        origins = dict.fromkeys([None, parent.turn.moved_from, parent.turn.key] if parent else [None])
-        others = (self.longest(prompt.scope, tokens, lineage_of(lineage, one)) for one in origins if lineage)
-        other = max(others, key=lambda match: match.tokens, default=exact)
-        price = BLOCK_TOKENS if settings.mode == "auto" else 0  # in tokens, what an exact start is worth
-        return other if other.tokens > exact.tokens + price else exact
-
-    def longest(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> PrefixMatch:
+    def match(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> PrefixMatch:
+        """The longest start of the tokens that a prefill can go on from."""
         path, length = self._tree.match(scope, tokens, lineage)
         length = branch = continuable(self.pool.config, blocks := self._blocks(path), length)
         state = None
@@ -130,25 +117,11 @@ class PrefixCache:
             if (self.pool.in_sequences[blocks] > 1).any():
                 raise
 
-    def moved_history(self, prompt: Prompt, known: int, settings: BlendSettings) -> Move:
-        """The KV that the prompt's conversation has for its tokens past the `known` ones."""
-        if self.pool.config.state_blocks:  # a recurrent state cannot be cut or moved
-            return Move()
-        if settings.is_exact or not settings.prefix_cache or not (parent := self._turns.parent(prompt)):
-            return Move()
-        by_turn = groupby(repeats(prompt, known, parent), lambda repeat: repeat.turn)
-        return Move.joined([move for pair in by_turn for move in self._moves(*pair, settings)], parent.turn.key)
-
-    def _moves(self, turn: Turn, found: Iterable[Repeat], settings: BlendSettings) -> Iterator[Move]:
-        """As far as the cache still has the turn. That counts as a use, so making room for the copy spares it."""
-        path, held = self._tree.match(turn.scope, tuple(turn.tokens.tolist()), lineage_of(settings, turn.moved_from))
+    def held(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> Held:
+        """All that it has of the tokens, to copy from. That counts as a use, so making room for the copy spares it."""
+        path, length = self._tree.match(scope, tokens, lineage)
         self._tree.touch(path)
-        table, stale = self._blocks(path), _stale(path)
-        for repeat in found:
-            sources = repeat.sources[kept := repeat.sources < held]
-            blocks = table[:, sources // BLOCK_TOKENS]
-            move = Move(repeat.targets[kept], sources, blocks, stale[sources] | repeat.is_copy, repeat.due[kept])
-            yield move.where((blocks != GONE).all(0))
+        return Held(self._blocks(path), _stale(path)[:length])
 
     def keep(
         self, scope: Scope, tokens: Tokens, cache: BlockTable, provenance: Provenance, settings: BlendSettings | None
@@ -170,7 +143,7 @@ class PrefixCache:
                 paths.append(self._keep_state(scope, tokens[:length], cache, settings, provenance.plan))
         for path in reversed(paths):
             self._tree.touch(path)
-        self._tree.shrink(self._most_blocks)
+        self._tree.shrink(self.most_blocks)
 
     def _keep_state(
         self, scope: Scope, tokens: Tokens, cache: BlockTable, lineage: Lineage, plan: BlendPlan | None
@@ -187,33 +160,15 @@ class PrefixCache:
         for entry in self._keep_state(scope, tokens, cache, None, None) if cache.states.held else ():
             if goes_on:
                 self._tree.put_last(entry)
-        self._tree.shrink(self._most_blocks)
+        self._tree.shrink(self.most_blocks)
 
-    def keep_turn(
-        self,
-        prompt: Prompt,
-        settings: BlendSettings,
-        answer: Sequence[int],
-        cache: BlockTable,
-        provenance: Provenance,
-        text: str = "",
-    ) -> None:
-        """`answer` has the tokens that decoding has put in the cache, and `text` all that the model wrote."""
-        self.keep(prompt.scope, (*prompt.tokens, *answer), cache, provenance, settings)
-        parent = self._turns.add(prompt, settings, answer, text, provenance.moved_from) if self._most_blocks else None
-        if parent and parent.turn.key == provenance.moved_from:
-            self._drop_superseded(parent.turn)
-
-    def _drop_superseded(self, turn: Turn) -> None:
-        """The copy of the history that it was moved from. Else each move would leave one, and crowd out other users."""
-        if (earlier := turn.earlier and turn.earlier()) and earlier.moved_from:
-            lineage = lineage_of(earlier.settings, earlier.moved_from)
-            path, _ = self._tree.match(earlier.scope, tuple(earlier.tokens.tolist()), lineage)
-            self._tree.drop_approximate(path[blocks_for(turn.shared_from) :])
+    def evict(self, scope: Scope, tokens: Tokens, lineage: Lineage, start: int) -> None:
+        """Drops the tokens' approximate blocks from position `start` on."""
+        path, _ = self._tree.match(scope, tokens, lineage)
+        self._tree.drop_approximate(path[blocks_for(start) :])
 
     def forget(self, tenant: str) -> None:
         self._tree.forget(tenant)
-        self._turns.forget(tenant)
 
 
 def _stale(path: Sequence[Entry]) -> np.ndarray:

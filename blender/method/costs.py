@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from blender.kvcache.block_table import BlockTable
 from blender.models.model import Model
+from blender.profile import Profile
 from blender.runner import extend
+from blender.settings import BlendPlan
 from blender.work import finish
 
 _TRIAL_ROWS = 96
@@ -48,6 +50,45 @@ class Rates:
             self.disk_bytes_per_second = 1 / (
                 (1 - _NEWEST_WEIGHT) / self.disk_bytes_per_second + _NEWEST_WEIGHT * seconds / size
             )
+
+
+@dataclass(frozen=True)
+class PromptSize:
+    """A request's size in tokens, and the bytes of its KV that are not in memory."""
+
+    prompt: int
+    prefix: int
+    stored: int
+    """In segments and in moved history."""
+    question: int
+    disk_bytes: int
+    layers: int
+    edges: int = 0
+    """The stored tokens that any ratio above 0 recomputes."""
+    history: int = 0
+    """The stored tokens that were computed in their conversation. The profile's ratio is not for them."""
+
+
+def blend_seconds(plan: BlendPlan, work: PromptSize, profile: Profile, rates: Rates) -> float:
+    rows = work.prompt - work.prefix
+    load = work.disk_bytes / rates.disk_bytes_per_second
+    # Scoring goes over the keys a second time.
+    probe = rates.compute_seconds(work.question, 2 * work.prompt) if plan.ratio else 0
+    one_full_layer = rates.compute_seconds(rows, (work.prompt + work.prefix) / 2) / work.layers
+    # The chosen tokens may all lie late in the prompt, where attention costs most.
+    chosen = rows - work.stored + max(plan.ratio * work.stored, work.edges if plan.ratio else 0)
+    blend = rates.compute_seconds(chosen, work.prompt - chosen / 2) + profile.full_layers * one_full_layer
+    match plan.selector:
+        case "full-view":  # the blend can start only when the probe has had its layers
+            depth = min(1, (profile.probe_layers or work.layers) / work.layers)
+            return max(depth * max(load, probe) + blend, load)
+        case "digest":
+            ahead = load * (profile.digest_share + len(profile.scoring_layers) / (2 * work.layers))
+            return ahead + max(load, probe + blend)
+        case "deviation":
+            return max(load, 1.2 * one_full_layer + blend)
+        case "leading":
+            return max(load, blend)
 
 
 def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:

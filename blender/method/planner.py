@@ -1,210 +1,184 @@
-"""A prompt's plan: what is left of it behind its cached prefix, and how that is to be computed."""
+"""Decides how a prompt gets to its first token. `make_plan` has the whole decision, and changes nothing."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from blender.kvcache.block_table import GONE
 from blender.kvcache.moving import Move
-from blender.kvcache.prefix_cache import PrefixCache, PrefixMatch, Provenance
-from blender.kvcache.segment_keys import SegmentKeys
-from blender.method.costs import Rates
-from blender.method.policy import TOO_ALIKE, Needed, PromptSize, TopUp, choose_plan, choose_top_up, why_unsafe
+from blender.kvcache.prefix_cache import PrefixMatch, Provenance
+from blender.method.costs import PromptSize, Rates
+from blender.method.facts import Caches, Facts, Start
+from blender.method.plan import Plan, Reason, Recompute, stored_positions
+from blender.method.policy import Needed, TopUp, choose_blend, choose_top_up, why_unsafe
 from blender.method.probe import question_of
-from blender.method.selectors import Selector, edge_positions, make_selector
-from blender.models.model import Model
-from blender.profile import Profile
+from blender.method.selectors import Selector, make_selector
+from blender.models.model import Geometry
+from blender.profile import Edges, Profile
 from blender.prompt import Lookup, Needs, Prompt
-from blender.settings import BlendPlan, BlendSettings, TokenSelectorName
+from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
 from blender.specs import BLOCK_TOKENS
 from storage.kv.disk import read_rate
-from storage.kv.segment_store import SegmentStore
-
-
-@dataclass(frozen=True)
-class Plan:
-    """It holds no block, so it can be run only until the pool next gives one out."""
-
-    whole: Prompt
-    settings: BlendSettings
-    known: PrefixMatch
-    prompt: Prompt
-    """Without what is known."""
-    lookups: Sequence[Lookup]
-    history: Move
-    blend: BlendPlan | None
-    """For the stored KV and the history. None computes them."""
-    top_up: TopUp | None
-    unsafe: str | None = None
-    """Why it must not be blended."""
-    slow_disk: bool = False
-    """Whether it would be blended if its segments were in memory."""
-
-    @property
-    def reusable(self) -> int:
-        return sum(len(lookup.stored) for lookup in self.lookups) + len(self.history)
-
-    @property
-    def reused(self) -> int:
-        return self.reusable - self.blend.recomputed(self.reusable) if self.blend else 0
-
-    @property
-    def blending(self) -> BlendPlan | None:
-        """What is run, for the segments or else for the top-up. None is exact prefill."""
-        return self.blend if self.reused else self.top_up.plan if self.top_up else None
-
-    @property
-    def rows(self) -> int:
-        """How many tokens go through the model."""
-        return len(self.prompt.tokens) - self.known.tokens - self.reused + (self.top_up.tokens if self.top_up else 0)
-
-    @property
-    def snapshots(self) -> set[int]:
-        """Where later prompts are likely to part from this one, and so recurrent layers leave their states.
-
-        That is where one already has, where the question begins, and where the messages end, since a template may
-        write the answer otherwise in the next turn. A blend's state suits only its own question.
-        """
-        whole, blended = self.whole, range(self.prompt.prefix + 1, self.whole.tail_start + 1)
-        places = {self.known.branch, len(whole.tokens) - whole.header}
-        places.add(self.prompt.prefix if self.blending else max(len(whole.context), whole.history.stop))
-        return {at for at in places if at > self.known.tokens and not (self.blending and at in blended)}
-
-    @property
-    def reason(self) -> str:
-        """Why it goes this way, for the user."""
-        mode = self.settings.mode
-        reasons = {
-            "Audits of blended answers were over budget, so more is recomputed.": self.settings.added
-            and (self.lookups or self.history),
-            "The request asked for full prefill.": self.settings.is_exact and not self.settings.added,
-            self.unsafe or "": self.unsafe and self.lookups,
-            "The request asked for blending.": mode == "blend" and self.reused,
-            "Text that this conversation had computed was reused where it now stands.": self.reused and self.history,
-            "Blending was predicted to be quicker than full prefill.": self.reused,
-            "The prefix cache had KV that was blended for an earlier request.": self.known.provenance.plan,
-            "The prompt has no known segment.": not self.whole.spans,
-            "The prefix cache had the KV of all segments.": not self.lookups,
-            "The segments have no stored KV yet.": not self.reusable,
-            "The ratio left no token to reuse.": self.blend,
-        }
-        return next(filter(reasons.get, reasons), "Full prefill was predicted to be as quick as blending.")
 
 
 class Planner:
-    def __init__(
-        self,
-        model: Model,
-        profile: Profile,
-        store: SegmentStore,
-        segment_keys: SegmentKeys,
-        prefixes: PrefixCache,
-        rates: Rates,
-    ) -> None:
-        self.profile, self.rates = profile, rates
-        self._geometry, self._store, self._keys, self._prefixes = model.geometry, store, segment_keys, prefixes
+    """Gives `make_plan` the caches' facts, and the profile and the rates as they are now."""
+
+    def __init__(self, geometry: Geometry, profile: Profile, caches: Caches, rates: Rates) -> None:
+        self.profile, self.rates, self.caches = profile, rates, caches
+        self._geometry = geometry
         self._disk_passed_over = False
 
     def plan(
-        self, whole: Prompt, settings: BlendSettings, again: Provenance | None = None, damaged: Collection[str] = ()
+        self, prompt: Prompt, settings: BlendSettings, again: Provenance | None = None, damaged: Collection[str] = ()
     ) -> Plan:
         """`again` is of an earlier prefill to do alike. The `damaged` segments count as misses."""
-        settings = replace(settings, mode="full") if again and again.is_exact else settings
-        unsafe = None if again and again.plan else why_unsafe(whole, settings, self.profile)
-        known = self._match(whole, settings, again, bool(unsafe))
-        lookups = self.look_up(prompt := whole.after(known.tokens), damaged)
-        is_barred = unsafe not in (None, TOO_ALIKE)
-        history = Move() if is_barred else self._prefixes.moved_history(whole, known.tokens, settings)
-        if unsafe:
-            return self._without_stored_kv(Plan(whole, settings, known, prompt, lookups, history, None, None, unsafe))
-        prompt, lookups, history = _with_history(prompt, lookups, history)
-        prompt = _needed_whole(prompt) if self._geometry.is_hybrid else prompt
-        size = self._size(prompt, lookups, history)
-        blend = again.plan if again else choose_plan(settings, size, self.profile, self.rates)
-        # A prompt that is sent again has no new question, and a top-up reads all layers of the prefix.
-        is_open, stale = known.tokens < len(whole.tokens) - 1 and GONE not in known.blocks, known.provenance.stale
-        is_open &= not self._geometry.is_hybrid
-        top_up = choose_top_up(settings, len(stale), _needed(whole, stale), self.profile) if is_open else None
-        plan = Plan(whole, settings, known, prompt, lookups, history, blend, top_up)
-        if plan.reused or settings.mode != "auto" or not size.disk_bytes:
-            return plan
-        self._disk_passed_over = True
-        return replace(
-            plan, slow_disk=bool(choose_plan(settings, replace(size, disk_bytes=0), self.profile, self.rates))
-        )
+        if again and again.is_exact:
+            settings = replace(settings, mode="full")
+        facts = self.caches.facts(prompt, settings, again, damaged)
+        plan = make_plan(prompt, settings, facts, self._geometry, self.profile, self.rates, again)
+        if plan.reason == Reason.NO_QUICKER and any(lookup.source == "disk" for lookup in plan.lookups):
+            self._disk_passed_over = True
+        return plan
 
-    def _without_stored_kv(self, plan: Plan) -> Plan:
-        """History that was computed in its conversation has seen the other passages, so it may still be moved."""
-        unused, settled = [replace(one, used=False) for one in plan.lookups], plan.history.where(~plan.history.stale)
-        prompt, lookups, history = _with_history(replace(plan.prompt, needs=Needs()), unused, settled)
-        size = self._size(prompt, lookups, history)
-        if history and (blend := choose_plan(plan.settings, size, self.profile, self.rates)):
-            return replace(plan, prompt=prompt, lookups=lookups, history=history, blend=blend, unsafe=None)
-        return replace(plan, history=Move())
+    def look_up(self, prompt: Prompt) -> list[Lookup]:
+        return self.caches.look_up(prompt)
 
     def selector(self, name: TokenSelectorName, prompt: Prompt) -> Selector:
         return make_selector(name, self.profile, self._geometry, prompt)
 
-    def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self._keys.key(prompt.scope_of(span), span.segment) for span in prompt.spans]
-        return [
-            Lookup(span, key, "miss" if key in damaged or not span.matched else self._store.locate(key))
-            for span, key in zip(prompt.spans, keys, strict=True)
-        ]
-
-    def _match(self, prompt: Prompt, settings: BlendSettings, again: Provenance | None, is_unsafe: bool) -> PrefixMatch:
-        known = self._prefixes.match(prompt, settings)
-        if again and not again.is_exact:  # what later requests have made of its prefix must not change its answer
-            is_same = np.array_equal(known.provenance.stale, again.stale[again.stale < len(prompt.tokens) - 1])
-            return known if is_same else self._prefixes.longest(prompt.scope, prompt.tokens[: again.exact_until], None)
-        needed = _needed(prompt, known.provenance.stale)
-        # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
-        # A hybrid has no top-ups, since it has no state to start one from.
-        is_for_another = settings.follows_needs and needed.tokens and (needed.alike or self._geometry.is_hybrid)
-        return self._prefixes.match(prompt, replace(settings, mode="full")) if is_for_another or is_unsafe else known
-
-    def _size(self, prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> PromptSize:
-        on_disk = {
-            lookup.key: len(lookup.span.segment) for lookup in lookups if lookup.stored and lookup.source == "disk"
-        }
-        return PromptSize(
-            prompt=len(prompt.tokens),
-            prefix=prompt.prefix,
-            stored=sum(len(lookup.stored) for lookup in lookups) + len(history),
-            question=len(question_of(prompt, self._geometry.max_model_len)[0]),
-            disk_bytes=sum(self._keys.shape(tokens).file_bytes for tokens in on_disk.values()),
-            layers=self._geometry.layers,
-            edges=len(edge_positions(lookups, self.profile.edges)),
-            needed=_needed(prompt, stored_positions(lookups)),
-            settled=int(np.count_nonzero(~history.stale)),
-        )
-
     def refresh_rates(self) -> None:
         """For idle time, on any thread. `auto` reads nothing from a disk that seems slow, so it never learns better."""
         if self._disk_passed_over:
-            self.rates.disk_bytes_per_second = read_rate(self._store.disk.root)
+            self.rates.disk_bytes_per_second = read_rate(self.caches.store.disk.root)
             self._disk_passed_over = False
 
 
-def stored_positions(lookups: Sequence[Lookup]) -> Iterator[int]:
-    return (at for lookup in lookups for at in lookup.stored)
+@dataclass(frozen=True)
+class _Sources:
+    """What is left of a prompt behind its cached prefix, and the KV that could serve it. No token has two sources."""
+
+    rest: Prompt
+    lookups: Sequence[Lookup]
+    history: Move
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(lookup.stored) for lookup in self.lookups) + len(self.history)
+
+    @property
+    def needed(self) -> Needed:
+        return _needed(self.rest, stored_positions(self.lookups))
 
 
-def _with_history(prompt: Prompt, lookups: Sequence[Lookup], history: Move) -> tuple[Prompt, list[Lookup], Move]:
-    """Gives each token one source. A span that its conversation has computed takes that KV, and others their own."""
-    settled, stored = np.zeros((2, len(prompt.tokens)), dtype=bool)
-    settled[history.targets[~history.stale]] = True
-    lookups = [replace(one, used=False) if settled[one.span.positions].all() else one for one in lookups]
+def make_plan(
+    prompt: Prompt,
+    settings: BlendSettings,
+    facts: Facts,
+    geometry: Geometry,
+    profile: Profile,
+    rates: Rates,
+    again: Provenance | None = None,
+) -> Plan:
+    unsafe = None if again and again.plan else why_unsafe(prompt, settings, profile)
+    start = facts.exact if unsafe else _choose_start(prompt, settings, facts, geometry, again)
+    known = start.prefix
+    rest = prompt.after(known.tokens)
+    sources = _Sources(rest, _behind(facts.lookups, rest), Move())
+
+    blend, top_up, preload = None, None, []
+    if not unsafe:
+        sources = _with_history(sources, start.history)
+        if geometry.is_hybrid:
+            sources = replace(sources, rest=_needed_whole(sources.rest))
+        size = _size(sources, facts, geometry, profile)
+        blend = again.plan if again else choose_blend(settings, size, sources.needed, profile, rates)
+        top_up = _top_up(prompt, settings, known, geometry, profile)
+        in_memory = replace(size, disk_bytes=0)
+        if not blend and size.disk_bytes and choose_blend(settings, in_memory, sources.needed, profile, rates):
+            preload = [lookup for lookup in sources.lookups if lookup.source == "disk"]
+    elif unsafe == Reason.TOO_ALIKE:  # history that was computed in its conversation has seen the other passages
+        unused = [replace(lookup, used=False) for lookup in sources.lookups]
+        moved = _with_history(
+            _Sources(replace(rest, needs=Needs()), unused, Move()), start.history.where(~start.history.stale)
+        )
+        blend = (
+            choose_blend(settings, _size(moved, facts, geometry, profile), Needed(), profile, rates)
+            if moved.history
+            else None
+        )
+        if blend:
+            sources, unsafe = moved, None
+
+    reused = sources.tokens - blend.recomputed(sources.tokens) if blend else 0
+    reason = _reason(prompt, settings, known, sources, unsafe, blend, reused)
+    top_up_tokens = top_up.tokens if top_up else 0
+    recompute = None
+    if blend and reused:
+        recompute = _recompute(blend, sources.tokens - reused + top_up_tokens, sources, known, top_up, profile)
+    elif top_up:
+        blend = top_up.plan
+        recompute = _recompute(blend, top_up_tokens, _Sources(sources.rest, [], Move()), known, top_up, profile)
+    return Plan(
+        whole=prompt,
+        known=known,
+        rest=sources.rest,
+        lookups=sources.lookups,
+        history=sources.history if reused else Move(),
+        reused=reused,
+        recompute=recompute,
+        blend=blend if recompute else known.provenance.plan or blend,
+        rows=len(prompt.tokens) - known.tokens - reused + top_up_tokens,
+        reason=reason,
+        preload=preload,
+    )
+
+
+def _choose_start(
+    prompt: Prompt, settings: BlendSettings, facts: Facts, geometry: Geometry, again: Provenance | None
+) -> Start:
+    stale = facts.blended.prefix.provenance.stale
+    if again:  # what later requests have made of its prefix must not change its answer
+        is_unchanged = np.array_equal(stale, again.stale[again.stale < len(prompt.tokens) - 1])
+        return facts.blended if is_unchanged else facts.exact
+    worth_of_exact = BLOCK_TOKENS if settings.mode == "auto" else 0
+    if facts.blended.prefix.tokens <= facts.exact.prefix.tokens + worth_of_exact:
+        return facts.exact
+    # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
+    # A hybrid has no top-ups, since it has no state to start one from.
+    needed = _needed(prompt, stale)
+    is_for_another_question = settings.follows_needs and needed.tokens and (needed.alike or geometry.is_hybrid)
+    return facts.exact if is_for_another_question else facts.blended
+
+
+def _behind(lookups: Sequence[Lookup], rest: Prompt) -> list[Lookup]:
+    """Those of the rest's spans, of which the first may have lost its start to the prefix."""
+    last = lookups[len(lookups) - len(rest.spans) :]
+    return [
+        Lookup(span, lookup.key, lookup.source if span.matched else "miss")
+        for span, lookup in zip(rest.spans, last, strict=True)
+    ]
+
+
+def _with_history(sources: _Sources, history: Move) -> _Sources:
+    """A span that its conversation has computed takes that KV, and other spans their own."""
+    rest = sources.rest
+    in_history = np.zeros(len(rest.tokens), dtype=bool)
+    in_history[history.targets[~history.stale]] = True
+    lookups = [replace(one, used=False) if in_history[one.span.positions].all() else one for one in sources.lookups]
+    stored = np.zeros_like(in_history)
     stored[list(stored_positions(lookups))] = True
-    if history := history.where(~history.due & ~stored[history.targets]):
-        first, end = int(history.targets.min()), max(prompt.history.stop, int(history.targets.max()) + 1)
-        # An exact prefix takes a pass of its own, which is not worth it for less than a block.
-        prefix = min(prompt.prefix, first) if prompt.spans or first - prompt.prefix < BLOCK_TOKENS else first
-        passages = tuple(passage for passage in prompt.needs.passages if not settled[passage].all())
-        needs = Needs(passages, prompt.needs.alike and bool(passages))
-        prompt = replace(prompt, prefix=prefix, history=range(prompt.history.start, end), needs=needs)
-    return prompt, lookups, history
+    history = history.where(~history.due & ~stored[history.targets])
+    if not history:
+        return _Sources(rest, lookups, history)
+    first = int(history.targets.min())
+    end = max(rest.history.stop, int(history.targets.max()) + 1)
+    # An exact prefix takes a pass of its own, which is not worth it for less than a block.
+    prefix = min(rest.prefix, first) if rest.spans or first - rest.prefix < BLOCK_TOKENS else first
+    passages = tuple(passage for passage in rest.needs.passages if not in_history[passage].all())
+    needs = Needs(passages, rest.needs.alike and bool(passages))
+    return _Sources(replace(rest, prefix=prefix, history=range(rest.history.start, end), needs=needs), lookups, history)
 
 
 def _needed_whole(prompt: Prompt) -> Prompt:
@@ -218,3 +192,83 @@ def _needed_whole(prompt: Prompt) -> Prompt:
 
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:
     return Needed(len(set(prompt.needs.positions).intersection(among)), prompt.needs.alike)
+
+
+def _size(sources: _Sources, facts: Facts, geometry: Geometry, profile: Profile) -> PromptSize:
+    rest = sources.rest
+    on_disk = {lookup.key for lookup in sources.lookups if lookup.stored and lookup.source == "disk"}
+    return PromptSize(
+        prompt=len(rest.tokens),
+        prefix=rest.prefix,
+        stored=sources.tokens,
+        question=len(question_of(rest, geometry.max_model_len)[0]),
+        disk_bytes=sum(facts.file_bytes[key] for key in on_disk),
+        layers=geometry.layers,
+        edges=len(_edge_positions(sources.lookups, profile.edges)),
+        history=int(np.count_nonzero(~sources.history.stale)),
+    )
+
+
+def _edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
+    """Of the stored tokens at the start and the end of each span."""
+    ends = ((one.stored[: edges.start], one.stored[edges.start :][::-1][: edges.end]) for one in lookups)
+    return [at for first, last in ends for at in (*first, *last)]
+
+
+def _top_up(
+    prompt: Prompt, settings: BlendSettings, known: PrefixMatch, geometry: Geometry, profile: Profile
+) -> TopUp | None:
+    """A prompt that is sent again has no new question, and a top-up has to read all layers of the prefix."""
+    if known.tokens == len(prompt.tokens) - 1 or GONE in known.blocks or geometry.is_hybrid:
+        return None
+    stale = known.provenance.stale
+    return choose_top_up(settings, len(stale), _needed(prompt, stale), profile)
+
+
+def _recompute(
+    blend: BlendPlan, count: int, sources: _Sources, known: PrefixMatch, top_up: TopUp | None, profile: Profile
+) -> Recompute:
+    needs = sources.rest.needs if blend.by_passage else Needs()
+    has_stored_kv = any(lookup.stored for lookup in sources.lookups)
+    moved = sources.history.targets
+    return Recompute(
+        count=count,
+        edges=_edge_positions(sources.lookups, profile.edges) if blend.ratio else [],
+        passages=needs.passages,
+        # The digest probe saves reading, and the others score stored KV. Without any, there is only the cache to see.
+        scorer=blend.selector if has_stored_kv else "full-view",
+        in_cache=np.union1d(known.provenance.stale, moved) if top_up else moved,
+        # The tokens that other scorers take are unusual ones, so their error says little about the rest.
+        shifts_others=(profile.shift or needs.alike) and blend.selector in PROBES,
+    )
+
+
+def _reason(
+    prompt: Prompt,
+    settings: BlendSettings,
+    known: PrefixMatch,
+    sources: _Sources,
+    unsafe: Reason | None,
+    blend: BlendPlan | None,
+    reused: int,
+) -> Reason:
+    """The first that holds."""
+    if settings.added and (sources.lookups or sources.history):
+        return Reason.AUDITS
+    if settings.is_exact and not settings.added:
+        return Reason.ASKED_FOR_FULL
+    if unsafe and sources.lookups:
+        return unsafe
+    if reused and settings.mode == "blend":
+        return Reason.ASKED_FOR_BLEND
+    if reused:
+        return Reason.MOVED if sources.history else Reason.QUICKER
+    if known.provenance.plan:
+        return Reason.BLENDED_PREFIX
+    if not prompt.spans:
+        return Reason.NO_SEGMENT
+    if not sources.lookups:
+        return Reason.ALL_IN_PREFIX
+    if not sources.tokens:
+        return Reason.NOT_STORED
+    return Reason.NOTHING_LEFT if blend else Reason.NO_QUICKER

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,17 +11,19 @@ from torch import Tensor
 
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.loader import Loader
-from blender.kvcache.moving import Move, no_positions
+from blender.kvcache.moving import no_positions
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
 from blender.kvcache.stored_form import StoredForm
 from blender.method.blend import blend
 from blender.method.context import Context
-from blender.method.planner import Plan, Planner, stored_positions
+from blender.method.plan import Plan, Recompute, stored_positions
+from blender.method.planner import Planner
 from blender.method.report import Report, Timings, report_spans
-from blender.method.selectors import Selector, choose_tokens, edge_positions
-from blender.prompt import LEAD_TOKENS, Lookup, Needs, Prompt
+from blender.method.selection import choose_tokens
+from blender.method.selectors import Selector
+from blender.prompt import LEAD_TOKENS, Lookup, Prompt
 from blender.runner import Runner, extend
-from blender.settings import PROBES, BlendPlan, BlendSettings
+from blender.settings import BlendSettings
 from blender.work import Stopwatch, Work
 from storage.errors import DamagedSegmentError
 from storage.kv.segment_store import SegmentStore
@@ -55,107 +57,81 @@ class Prefiller:
         """Plans the prompt, and runs the plan. `again` is of an earlier prefill to do alike.
 
         If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
-        A segment that proves damaged is discarded, and the prefill starts again with it as a miss.
+        It plans anew if making that room has evicted history, or if a segment proves damaged, which is then a miss.
         """
         yield from self._loader.catch_up()
         damaged = set[str]()
         while True:
             plan = self._planner.plan(prompt, settings, again, damaged)
-            try:
-                return (yield from self._run(plan, room))
-            except DamagedSegmentError as error:
-                self._store.discard(error)
-                damaged.add(error.key)
+            with ExitStack() as unless_done:
+                cache = unless_done.enter_context(self._prefixes.take(plan.known))
+                cache.reserve(plan.known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
+                cache.states.want([*plan.snapshots, len(prompt.tokens)])
+                if not plan.history.is_cached(cache.pool):
+                    continue
+                try:
+                    prefill = yield from self._run(plan, cache)
+                except DamagedSegmentError as error:
+                    self._store.discard(error)
+                    damaged.add(error.key)
+                    continue
+                unless_done.pop_all()
+                return prefill
 
     def load_ahead(self, plan: Plan, begun: Iterable[Prompt]) -> None:
         """Starts to read the segments of the prompt that comes next, once those begun have taken theirs."""
-        if not self._loader.is_ahead_for(plan.whole) and not any(map(self._loader.holds_for, begun)):
-            self._loader.drop_ahead()
-            selector = self._planner.selector(plan.blend.selector, plan.whole) if plan.blend and plan.reused else None
-            lookups, first = (plan.lookups, selector.first_parts()) if selector else ([], [])
-            self._loader.load_ahead(plan.whole, lookups, first)
+        if self._loader.is_ahead_for(plan.whole) or any(map(self._loader.holds_for, begun)):
+            return
+        self._loader.drop_ahead()
+        first = self._planner.selector(plan.recompute.scorer, plan.whole).first_parts() if plan.recompute else []
+        self._loader.load_ahead(plan.whole, plan.hits, first)
 
     def drop_ahead(self) -> None:
         self._loader.drop_ahead()
 
-    def _run(self, plan: Plan, room: int) -> Work[Prefill]:
-        cache = self._prefixes.take(plan.known)
-        try:
-            cache.reserve(plan.known.tokens, len(plan.whole.tokens) + max(room, LEAD_TOKENS))
-            cache.states.want([*plan.snapshots, len(plan.whole.tokens)])
-            if plan.history:  # that may have evicted some of it
-                plan = replace(plan, history=plan.history.where(cache.pool.in_cache[plan.history.blocks].all(0)))
-            if plan.slow_disk:
-                if reserving := self._loader.reserve(plan.lookups):
-                    yield reserving
-                self._loader.warm_up([lookup for lookup in plan.lookups if lookup.source == "disk"])
-            return (yield from self._blended(plan, plan.blending, cache) if plan.blending else self._exact(plan, cache))
-        except BaseException:
-            cache.release()
-            raise
+    def _run(self, plan: Plan, cache: BlockTable) -> Work[Prefill]:
+        if plan.preload:
+            yield from self._reserve_memory(plan.preload)
+            self._loader.warm_up(plan.preload)
+        if plan.recompute:
+            return (yield from self._blend(plan, plan.recompute, cache))
+        return (yield from self._compute_exactly(plan, cache))
 
-    def _blended(self, plan: Plan, how: BlendPlan, cache: BlockTable) -> Work[Prefill]:
-        prompt, earlier, started = plan.prompt, plan.known.provenance, time.perf_counter()
-        lookups, history = (plan.lookups, plan.history) if plan.reused else ([], Move())
-        if history:
-            history.copy_to(cache)
-        if reserving := self._loader.reserve(lookups):
+    def _reserve_memory(self, lookups: Sequence[Lookup]) -> Work[None]:
+        reserving = self._loader.reserve(lookups)
+        if reserving:
             yield reserving
-        # The digest probe saves reading, and the others score stored KV. Without any, there is only the cache to see.
-        name = how.selector if any(lookup.stored for lookup in lookups) else "full-view"
-        selector, probing, computing = self._planner.selector(name, plan.whole), Stopwatch(), Stopwatch()
-        profile = self._planner.profile
-        edges = edge_positions(lookups, profile.edges) if how.ratio else []
-        count = (plan.reusable - plan.reused if plan.reused else 0) + (plan.top_up.tokens if plan.top_up else 0)
-        needs = prompt.needs if how.by_passage else Needs()
-        in_cache = np.union1d(earlier.stale, history.targets) if plan.top_up else history.targets
-        with self.open_context(prompt, lookups, selector, cache, in_cache) as context:
+
+    def _blend(self, plan: Plan, recompute: Recompute, cache: BlockTable) -> Work[Prefill]:
+        started = time.perf_counter()
+        if plan.history:
+            plan.history.copy_to(cache)
+        yield from self._reserve_memory(plan.hits)
+        selector = self._planner.selector(recompute.scorer, plan.whole)
+        probing, computing = Stopwatch(), Stopwatch()
+        with self.open_context(plan.rest, plan.hits, selector, cache, recompute.in_cache) as context:
             opening = time.perf_counter() - started
             yield from context.compute_prefix(plan.known.tokens)
-            scores, picked = yield from probing.timed(choose_tokens(selector, context, count, edges, needs.passages))
-            chosen = picked.index_fill(0, torch.tensor(edges, dtype=torch.long), True)
+            scores, picked = yield from probing.timed(choose_tokens(selector, context, recompute))
+            chosen = picked.index_fill(0, torch.tensor(recompute.edges, dtype=torch.long), True)
             self._prefixes.make_writable(cache, np.flatnonzero(chosen[: plan.known.tokens]))
-            # Edges and the other selectors' tokens are unusual ones, so their error says little about the rest.
-            samples = picked & context.stored & ((profile.shift or needs.alike) and how.selector in PROBES)
+            samples = picked & context.stored & recompute.shifts_others  # edges are unusual tokens, so no samples
             logits = yield from computing.timed(blend(context, chosen, samples))
         timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
-        at = np.flatnonzero(chosen)
-        recomputed: dict[int, float | None] = dict.fromkeys(() if plan.reused else stored_positions(plan.lookups))
-        passed_over = [at for lookup in plan.lookups if not lookup.used for at in lookup.span.positions]
-        recomputed |= dict.fromkeys(np.setdiff1d(passed_over, history.targets).tolist())
-        recomputed.update(zip(at.tolist(), scores[at].nan_to_num().tolist(), strict=True))
-        stale = np.concatenate([earlier.stale, history.targets[history.stale], np.flatnonzero(context.stored)])
-        moved_from = history.origin if history else earlier.moved_from
-        provenance = Provenance(earlier.approximate_from(prompt.prefix), how, np.setdiff1d(stale, at), moved_from)
-        rows = prompt.prefix - plan.known.tokens + int((chosen | context.fresh).sum())
-        return self._done(plan, cache, logits, provenance, how, recomputed, rows, timings)
+        positions = np.flatnonzero(chosen)
+        recomputed: dict[int, float | None] = dict.fromkeys(_passed_over(plan))
+        recomputed.update(zip(positions.tolist(), scores[positions].nan_to_num().tolist(), strict=True))
+        rows = plan.rest.prefix - plan.known.tokens + int((chosen | context.fresh).sum())
+        return _done(plan, cache, logits, _provenance_of_blend(plan, positions), recomputed, rows, timings)
 
-    def _exact(self, plan: Plan, cache: BlockTable) -> Work[Prefill]:
-        watch, start, end = Stopwatch(), plan.known.tokens, len(plan.prompt.tokens)
-        logits = yield from watch.timed(extend(cache, plan.prompt.tokens[start:], start, runner=self.runner))
+    def _compute_exactly(self, plan: Plan, cache: BlockTable) -> Work[Prefill]:
+        start, end = plan.known.tokens, len(plan.whole.tokens)
+        watch = Stopwatch()
+        logits = yield from watch.timed(extend(cache, plan.whole.tokens[start:], start, runner=self.runner))
         if watch.paused < watch.running / 20:  # on a GPU, this work goes on during a pause
             self._planner.rates.observe_compute(end - start, (end + start) / 2, watch.running)
-        provenance, timings = plan.known.provenance, Timings(blend=watch.running)
-        how = provenance.plan or plan.blend
-        recomputed = dict.fromkeys(stored_positions(plan.lookups) if how else range(start, end))
-        return self._done(plan, cache, logits, provenance, how, recomputed, end - start, timings)
-
-    def _done(
-        self,
-        plan: Plan,
-        cache: BlockTable,
-        logits: Tensor,
-        provenance: Provenance,
-        how: BlendPlan | None,
-        recomputed: Mapping[int, float | None],
-        rows: int,
-        timings: Timings,
-    ) -> Prefill:
-        known, exact = plan.known, provenance.is_exact and cache.pool.config.dtype != torch.int8
-        moved = set(plan.history.targets.tolist()) if plan.reused and plan.lookups else set()
-        spans = report_spans(plan.whole, plan.lookups, recomputed, moved, blending=how is not None)
-        report = Report(how, plan.reason, exact, known.tokens, len(plan.whole.tokens) - rows, spans, timings)
-        return Prefill(cache, logits, report, provenance, known.tokens if known.provenance.plan else 0)
+        recomputed = dict.fromkeys(stored_positions(plan.lookups) if plan.blend else range(start, end))
+        return _done(plan, cache, logits, plan.known.provenance, recomputed, end - start, Timings(blend=watch.running))
 
     @contextmanager
     def open_context(
@@ -175,3 +151,45 @@ class Prefiller:
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)
         self._planner.rates.observe_load(loading.bytes_read, loading.seconds_reading)
+
+
+def _passed_over(plan: Plan) -> list[int]:
+    """The positions that a blend computes though they have stored KV, without having chosen them."""
+    unused = [at for lookup in plan.lookups if not lookup.used for at in lookup.span.positions]
+    unread = [] if plan.reused else list(stored_positions(plan.lookups))
+    return [*unread, *np.setdiff1d(unused, plan.history.targets).tolist()]
+
+
+def _provenance_of_blend(plan: Plan, recomputed: np.ndarray) -> Provenance:
+    earlier, history = plan.known.provenance, plan.history
+    stored = np.fromiter(stored_positions(plan.hits), dtype=np.int64)
+    stale = np.concatenate([earlier.stale, history.targets[history.stale], stored])
+    return Provenance(
+        exact_until=earlier.approximate_from(plan.rest.prefix),
+        plan=plan.blend,
+        stale=np.setdiff1d(stale, recomputed),
+        moved_from=history.origin if history else earlier.moved_from,
+    )
+
+
+def _done(
+    plan: Plan,
+    cache: BlockTable,
+    logits: Tensor,
+    provenance: Provenance,
+    recomputed: Mapping[int, float | None],
+    rows: int,
+    timings: Timings,
+) -> Prefill:
+    moved = set(plan.history.targets.tolist()) if plan.lookups else set()
+    report = Report(
+        plan=plan.blend,
+        reason=plan.reason.value,
+        exact=provenance.is_exact and cache.pool.config.dtype != torch.int8,
+        prefix_tokens=plan.known.tokens,
+        cached_tokens=len(plan.whole.tokens) - rows,
+        spans=report_spans(plan.whole, plan.lookups, recomputed, moved, blending=plan.blend is not None),
+        timings=timings,
+    )
+    blended_prefix = plan.known.tokens if plan.known.provenance.plan else 0
+    return Prefill(cache, logits, report, provenance, blended_prefix)

@@ -1,6 +1,5 @@
 """The ways to score stored tokens. The best-scored ones are recomputed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,8 +9,8 @@ from torch import Tensor
 from blender.method.context import Context, ContextRows
 from blender.method.probe import DigestProbe, FullViewProbe, seeing_layers
 from blender.models.model import Geometry
-from blender.profile import Edges, Profile
-from blender.prompt import LEAD_TOKENS, Lookup, Prompt
+from blender.profile import Profile
+from blender.prompt import LEAD_TOKENS, Prompt
 from blender.settings import TokenSelectorName
 from blender.work import Work
 from storage.kv.segment import DIGEST_PARTS, layer_parts
@@ -102,40 +101,3 @@ def make_selector(name: TokenSelectorName, profile: Profile, geometry: Geometry,
         "leading": Leading(),
     }
     return selectors[name]
-
-
-def edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
-    """Of the stored tokens at the start and the end of each span."""
-    ends = ((one.stored[: edges.start], one.stored[edges.start :][::-1][: edges.end]) for one in lookups)
-    return [at for first, last in ends for at in (*first, *last)]
-
-
-def choose_tokens(
-    selector: Selector, context: Context, count: int, edges: Sequence[int], passages: Sequence[range] = ()
-) -> Work[tuple[Tensor, Tensor]]:
-    """The scores, and the tokens that with the edges make up `count`: [prompt tokens] each."""
-    count, candidates = max(0, count - len(edges)), context.stored | context.stale
-    scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
-    candidates = candidates.index_fill(0, torch.tensor(edges).long(), False)
-    if not context.model.geometry.is_hybrid:
-        return scores, best_tokens(scores, candidates, count, passages)
-    # A recurrent layer meets only the recomputed tokens, and would take a part of a passage for a part of the next.
-    chosen = best_tokens(_best_of_span(scores.nan_to_num(), context.prompt), candidates, count, passages)
-    return scores, _best_of_span(chosen, context.prompt) & candidates
-
-
-def _best_of_span(values: Tensor, prompt: Prompt) -> Tensor:
-    values = values.clone()
-    for own in (values[span.positions.start : span.positions.stop] for span in prompt.spans):
-        own.fill_(own.max())
-    return values
-
-
-def best_tokens(scores: Tensor, stored: Tensor, count: int, passages: Sequence[range] = ()) -> Tensor:
-    """scores, stored: [prompt tokens]. True for `count` stored tokens: the passages' in turn, then the best-scored."""
-    turns = torch.full(scores.shape, len(passages))
-    for turn, passage in reversed(list(enumerate(passages))):
-        turns[passage.start : passage.stop] = turn
-    order = scores.nan_to_num().argsort(descending=True, stable=True)
-    order = order[turns.masked_fill(~stored, len(passages) + 1)[order].argsort(stable=True)]
-    return torch.zeros_like(stored).index_fill_(0, order[:count], True)

@@ -47,7 +47,7 @@ def talk(llama, tmp_path):
 
 def kept_kv(talk, turn):
     prefixes = talk.rig.runtime.prefixes
-    with prefixes.take(prefixes.match(turn.prompt, AUTO)) as cache:
+    with prefixes.take(talk.rig.runtime.planner.caches.facts(turn.prompt, AUTO).blended.prefix) as cache:
         return snapshot(cache, len(turn.prompt.tokens) - 1)
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from blender.errors import ModelError
-from blender.method.costs import Rates
-from blender.method.policy import PromptSize, choose_plan, why_unsafe
+from blender.method.costs import PromptSize, Rates
+from blender.method.policy import Needed, choose_blend, why_unsafe
 from blender.profile import Profile, find_profile, user_profile_path
 from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
@@ -19,7 +19,7 @@ WORK = PromptSize(prompt=4100, prefix=30, stored=4000, question=25, disk_bytes=1
 
 
 def plan(work=WORK, disk=2e9, **settings):
-    return choose_plan(BlendSettings(**settings), work, PROFILE, Rates(0.03, 0.001, 0.0002, disk))
+    return choose_blend(BlendSettings(**settings), work, Needed(), PROFILE, Rates(0.03, 0.001, 0.0002, disk))
 
 
 def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_slows():
@@ -32,7 +32,7 @@ def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_s
 def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
     """At a GPU's rates, where the disk decides."""
     disks = [1e8 * 1.05**step for step in range(150)]
-    plans = [choose_plan(BlendSettings(), WORK, PROFILE, Rates(0.004, 8e-6, 0.0002, disk)) for disk in disks]
+    plans = [choose_blend(BlendSettings(), WORK, Needed(), PROFILE, Rates(0.004, 8e-6, 0.0002, disk)) for disk in disks]
     blended = [found is not None for found in plans]
     assert blended == sorted(blended)
     assert {found and found.selector for found in plans} == {None, "digest", "full-view"}
@@ -84,7 +84,7 @@ def test_a_model_without_a_profile_gets_cautious_settings_for_a_request_that_ins
         ({}, BlendSettings(ratio=0.2), None),
         ({}, BlendSettings("blend"), None),
         ({"passages": {1: 0.1}}, BlendSettings(), None),
-        ({"passages": {1: 0.1}}, BlendSettings(selector="digest"), "selector digest has not been measured"),
+        ({"passages": {1: 0.1}}, BlendSettings(selector="digest"), "selector has not been measured"),
         ({"passages": {1: 1.0}}, BlendSettings(), "No blend met"),
     ],
 )
@@ -95,7 +95,7 @@ def test_auto_blends_only_with_settings_that_were_measured(ratios, settings, cau
 
 def test_a_slow_disk_does_not_bring_in_a_probe_that_was_not_measured():
     profile = PROFILE.model_copy(update={"ratios": {"passages": {1: 0.2}}})
-    found = choose_plan(BlendSettings(), WORK, profile, Rates(0.03, 0.001, 0.0002, 70e6))
+    found = choose_blend(BlendSettings(), WORK, Needed(), profile, Rates(0.03, 0.001, 0.0002, 70e6))
     assert found is None or found.selector == "full-view"
 
 

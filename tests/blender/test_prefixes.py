@@ -117,7 +117,7 @@ def test_a_follow_up_recomputes_the_stale_tokens_that_its_own_question_attends_t
     assert not first.recomputed & second.recomputed
     # Layer 1 depends only on layer 0, which no context changes, so there a recomputed token has its true KV.
     prefixes, tokens = talk.rig.runtime.prefixes, second.prompt.tokens
-    with prefixes.take(prefixes.longest(Scope(), tokens, settings)) as cache:
+    with prefixes.take(prefixes.match(Scope(), tokens, settings)) as cache:
         error = (
             (snapshot(cache, len(tokens))[1] - stock_pass(tiny.load_stock(llama), tokens)[1][1]).abs().amax((0, 1, 3))
         )
@@ -145,7 +145,7 @@ def test_history_that_has_moved_is_reused_with_its_keys_turned(model_folder, var
     prompt, first_answer = last.prompt, len(talk.rig.model.tokenizer.encode(DOCUMENTS[1].text[:110]).ids)
     assert last.report.cached_tokens - last.report.reused_tokens - last.report.prefix_tokens > first_answer
     prefixes = talk.rig.runtime.prefixes
-    with prefixes.take(prefixes.match(prompt, settings)) as cache:
+    with prefixes.take(talk.rig.runtime.planner.caches.facts(prompt, settings).blended.prefix) as cache:
         true = stock_pass(tiny.load_stock(model_folder(variant)), prompt.tokens[:-1])[1]
         torch.testing.assert_close(snapshot(cache, len(prompt.tokens) - 1)[0], true[0], atol=2e-4, rtol=0)
 
@@ -156,11 +156,12 @@ def test_moved_history_serves_neither_full_nor_another_conversation_nor_another_
     last = conversation(talk, AUTO, orders)[-1].prompt
 
     def moved(prompt, settings):
-        return talk.rig.runtime.prefixes.moved_history(prompt, 0, settings)
+        conversations = talk.rig.runtime.conversations
+        return conversations.history(prompt, 0, conversations.parent(prompt), settings)
 
     assert len(moved(last, AUTO)) > len(talk.rig.model.tokenizer.encode(DOCUMENTS[1].text[:110]).ids)
     assert not moved(replace(last, scope=Scope(salt="other")), AUTO)
-    assert not moved(last, replace(AUTO, prefix_cache=False))
+    assert not talk.rig.runtime.planner.plan(last, replace(AUTO, prefix_cache=False)).history
     edited = np.array(last.tokens)
     edited[last.history.start + 3 :][:: len(last.history) // 3] += 1  # all that is left in common is phrases
     assert not moved(replace(last, tokens=tuple(edited.tolist())), AUTO)
@@ -207,7 +208,7 @@ def test_by_default_the_cache_has_all_of_the_pool_that_requests_leave(llama, tmp
     pool = talk.rig.runtime.pool
     turns = [talk.run(talk.rig.prompt(system=f"{number} is the number."), FULL) for number in range(8)]
     assert pool.free <= 2
-    kept = [talk.rig.runtime.prefixes.match(follow_up(turn), FULL).tokens for turn in turns]
+    kept = [talk.rig.runtime.planner.plan(follow_up(turn), FULL).known.tokens for turn in turns]
     assert kept == sorted(kept)
     assert sum(kept) > 0.7 * 64 * pool.blocks
     with BlockTable(pool) as cache:

@@ -207,6 +207,6 @@ def test_an_answer_ends_for_its_text_a_stop_token_or_its_length_and_keeps_only_w
         request.listener.end = lambda choice, reason, sparse: reasons.append(reason)
         Loop(rig, request).drain()
         follow_up = replace(rig.prompt(), tokens=(*rig.prompt().tokens, *tokens, 7))
-        assert rig.runtime.prefixes.match(follow_up, FULL).tokens == len(rig.prompt().tokens) + counted - 1
-        rig.runtime.prefixes.forget("default")
+        assert rig.runtime.planner.plan(follow_up, FULL).known.tokens == len(rig.prompt().tokens) + counted - 1
+        rig.runtime.conversations.forget("default")
     assert reasons == ["stop", "stop", "length"]

@@ -71,7 +71,7 @@ class Talk:
         prefill = finish(runtime.prefiller.prefill(prompt, settings, room=len(tokens)))
         with prefill.cache as cache:
             finish(extend(cache, tokens, len(prompt.tokens)))
-            runtime.prefixes.keep_turn(prompt, settings, tokens, cache, prefill.provenance, answer)
+            runtime.conversations.keep_turn(prompt, settings, tokens, cache, prefill.provenance, answer)
         return Turn(prompt, tokens, prefill.logits[0], prefill.report, sparse=False)
 
     def idle(self, steps):

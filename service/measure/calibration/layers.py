@@ -8,7 +8,8 @@ from torch import Tensor
 from blender.engine.runtime import Runtime
 from blender.kvcache.block_table import BlockTable
 from blender.method.probe import DigestProbe
-from blender.method.selectors import Digest, best_tokens
+from blender.method.selection import best_tokens
+from blender.method.selectors import Digest
 from blender.prompt import Prompt
 from blender.work import Work
 from service.measure.trials.reference import Reference
