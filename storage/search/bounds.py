@@ -77,5 +77,5 @@ def parse_bounds(spelling: str) -> Bounds:
         return UNBOUNDED
     given = json.loads(spelling)
     collections = None if given["collections"] is None else frozenset(given["collections"])
-    wanted = None if given["filter"] is None else parse_filter(given["filter"])
+    wanted = None if given["filter"] is None else parse_filter(given["filter"], of_key=True)
     return Bounds(spelling, collections, wanted)

@@ -102,7 +102,8 @@ def index_metadata(connection: sa.Connection, number: int, shelf: int, document:
         connection.execute(attributes.insert(), rows)
 
 
-def parse_filter(given: Any) -> Filter:
+def parse_filter(given: Any, *, of_key: bool = False) -> Filter:
+    """A key's filter that bars a number or `true` also bars its spelling, since a folder's tags are strings."""
     conditions, listed = count(1), count(1)
 
     def scalar(value: Any, field: str) -> str:
@@ -123,7 +124,10 @@ def parse_filter(given: Any) -> Filter:
             raise FilterError("$in takes a list")
         if operator in _ORDERINGS and type(value) not in (str, int, float):
             raise FilterError(f"{operator} takes a number or a string")
-        return Comparison(field, operator, tuple(scalar(v, field) for v in (value if operator == "$in" else [value])))
+        values = value if operator == "$in" else [value]
+        if of_key and operator == "$ne" and (value is None or isinstance(value, int | float)):
+            values = [value, json.dumps(value)]
+        return Comparison(field, operator, tuple(scalar(one, field) for one in values))
 
     def condition(name: str, value: Any) -> Filter:
         if name in ("$and", "$or"):

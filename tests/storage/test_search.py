@@ -326,3 +326,10 @@ def test_identifiers_match_whole_and_other_languages_by_their_stems(catalog, rig
     catalog.delete_collection("t", "c")
     with catalog.database.transaction() as connection:
         assert connection.exec_driver_sql("SELECT * FROM postings").all() == []
+
+
+@pytest.mark.parametrize(("barred", "tag"), [(3, "3"), (True, "true")])
+def test_a_key_that_is_barred_from_a_value_is_barred_from_the_tag_that_spells_it(barred, tag):
+    wanted = parse_bounds(spell_bounds(None, {"level": {"$ne": barred}})).filter
+    passing = [passes_unstored(wanted, Document("x", "a", metadata={"level": level})) for level in (barred, tag, "4")]
+    assert passing == [False, False, True]
