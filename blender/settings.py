@@ -13,6 +13,7 @@ KVDtype = Literal["int4", "int8", "float16", "bfloat16", "float32"]
 Quantization = Literal["int8", "int4"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_RECORD_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_SELECTOR: SelectorName = "passages"
 KL_BUDGET = 0.02
 PROBES: tuple[TokenSelectorName, ...] = ("full-view", "digest")

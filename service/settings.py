@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from blender.settings import MemorySettings, ModelSettings, SchedulerSettings
+from blender.settings import DEFAULT_RECORD_MODEL, MemorySettings, ModelSettings, SchedulerSettings
 from storage.cluster.address import ClusterAddress
 
 T = TypeVar("T")
@@ -13,6 +13,7 @@ T = TypeVar("T")
 DEFAULT_TENANT = "default"
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDING_HELP = "The model for search by meaning: a Hugging Face name, a folder, or none."
+RECORD_HELP = "The cross-encoder that finds which look-alike record a question describes: a name, a folder, or none."
 
 LogFormat = Literal["auto", "json", "text"]
 Role = Literal["read", "write"]
@@ -72,6 +73,7 @@ class ServerSettings:
     )
     embedding_model: str = setting(DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP)
     rerank_model: str = setting("none", "A cross-encoder that reorders hits: a Hugging Face name, a folder, or none.")
+    record_model: str = setting(DEFAULT_RECORD_MODEL, RECORD_HELP)
     reasoning_parser: Literal["none", "auto"] = setting("none", "auto moves a thinking block to reasoning_content.")
     learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
     tune: bool = setting(True, "Measure a profile in spare time, if the model has none.", flag="--tune/--no-tune")

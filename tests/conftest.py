@@ -47,6 +47,12 @@ def several_threads():
     torch.set_num_threads(1)
 
 
+@pytest.fixture
+def small_gains_count(monkeypatch):
+    """For tests of what `auto` does once it blends. Their prompts are too short for a blend to halve the time."""
+    monkeypatch.setattr("blender.method.policy.MOST_TIME", 0.8)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_user_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -54,6 +60,7 @@ def no_user_settings(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("KVBLEND_")]:
             patch.delenv(name)
         patch.setenv("KVBLEND_EMBEDDING_MODEL", "none")  # the tests of search ask for one
+        patch.setenv("KVBLEND_RECORD_MODEL", "none")
         patch.setenv("KVBLEND_TUNE", "false")  # and those of tuning and audits ask for these
         patch.setenv("KVBLEND_AUDIT_SHARE", "0")
         patch.setattr("storage.kv.disk._TRIAL_BYTES", 1 << 18)  # each of a thousand runtimes times the disk

@@ -1,6 +1,10 @@
-"""In spare time, feeds answers that were served to exact prefill, and compares the two."""
+"""Feeds answers that were served to exact prefill, and compares the two.
+
+It never asks what the planner took the question to need, since that choice is what it checks.
+"""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,7 +18,8 @@ from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
 from blender.method.divergence import Likeliest
-from blender.method.verdict import Comparison, Verdict, Words
+from blender.method.records import find_records, passage_texts
+from blender.method.verdict import Comparison, Verdict
 from blender.prompt import Prompt
 from blender.runner import extend, extend_in_chunks
 from blender.settings import BlendSettings
@@ -24,6 +29,7 @@ AUDITED_TOKENS = 512
 LIKELIEST = 128
 _MOST_WAITING = 32
 _OUTPUT_ROWS = 32
+_PATIENCE_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +39,7 @@ class Audit:
     prompt_tokens: int
     answer_tokens: int
     alike: bool
+    """Whether most of its passages look alike."""
     served: Verdict | None
     """None if the answer was not blended."""
     milder: Verdict | None
@@ -64,10 +71,18 @@ class Auditor:
         """The newest goes first."""
         self._begun: tuple[Served, Work[Audit]] | None = None
         self._is_stepping = False
+        self._waiting_since = 0.0
         runtime.pool.reclaim = self._reclaim
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether answers have waited too long for spare time, with no audit ending meanwhile."""
+        return bool(self.waiting) and time.monotonic() >= self._waiting_since + _PATIENCE_SECONDS
 
     def add(self, served: Served) -> None:
         """When too many wait, the tenant with the most loses its oldest."""
+        if not self.waiting:
+            self._waiting_since = time.monotonic()
         self.waiting.append(served)
         if len(self.waiting) > _MOST_WAITING:
             others = [one for one in self.waiting if not self._begun or one is not self._begun[0]]
@@ -88,6 +103,7 @@ class Auditor:
         finally:
             self._is_stepping = False
         self._begun = None
+        self._waiting_since = time.monotonic()
         self.waiting.remove(served)
         return None
 
@@ -109,23 +125,44 @@ class Auditor:
             self._reclaim_cached(wanted - pool.free)
 
     def _audit(self, served: Served) -> Work[Audit]:
-        prompt, answer, words = served.prompt, served.answer, Words(self._runtime.model.tokenizer, served.prompt)
+        prompt, answer = served.prompt, served.answer
         own = Comparison(served.likeliest, torch.tensor(answer)) if served.likeliest else None
         milder = (yield from self._try(served, served.order.milder)) if served.order.milder else None
+        comparisons = [comparison for comparison in (own, milder) if comparison]
+        preferred: list[int] = []
 
         def compare(exact: Tensor) -> None:
-            for comparison in filter(None, (own, milder)):
+            preferred.extend(exact.argmax(-1).tolist())
+            for comparison in comparisons:
                 comparison.add(exact)
 
-        if own or milder:
-            yield from self._feed_exactly(served, compare)
+        if comparisons:
+            yield from self._feed_exactly(prompt, answer, compare)
+        alike, counted = self._looks_alike(prompt), None
+        if alike and len(prompt.spans) > 1 and any(comparison.verdict().disagrees for comparison in comparisons):
+            counted = yield from self._holds_in_another_order(served, preferred)
         return Audit(
-            len(prompt.tokens),
-            len(answer),
-            prompt.needs.alike,
-            own.verdict(words.unsupported(answer)) if own else None,
-            milder.verdict(words.telling(answer)) if milder else None,
+            prompt_tokens=len(prompt.tokens),
+            answer_tokens=len(answer),
+            alike=alike,
+            served=own.verdict(counted) if own else None,
+            milder=milder.verdict(counted) if milder else None,
         )
+
+    def _looks_alike(self, prompt: Prompt) -> bool:
+        passages = passage_texts(prompt, self._runtime.model.tokenizer.decode)
+        in_records = sum(len(passage) for record in find_records(passages) for passage in record.passages)
+        return 2 * in_records > sum(map(len, passages))
+
+    def _holds_in_another_order(self, served: Served, preferred: list[int]) -> Work[list[bool]]:
+        """For each token, whether exact prefill still prefers the same when the passages' halves change places.
+
+        Among look-alikes it often quotes a wrong one itself, and which one then depends on their order.
+        """
+        again: list[int] = []
+        swapped = _with_halves_swapped(served.prompt)
+        yield from self._feed_exactly(swapped, served.answer, lambda exact: again.extend(exact.argmax(-1).tolist()))
+        return [first == second for first, second in zip(preferred, again, strict=True)]
 
     def _try(self, served: Served, settings: BlendSettings) -> Work[Comparison | None]:
         """What these settings would have chosen at each of the answer's tokens. None if they reuse nothing."""
@@ -139,13 +176,22 @@ class Auditor:
         likeliest = Likeliest.joined(parts)
         return Comparison(likeliest, likeliest.tokens[:, 0])
 
-    def _feed_exactly(self, served: Served, observe: Callable[[Tensor], object]) -> Work[None]:
+    def _feed_exactly(self, prompt: Prompt, answer: list[int], observe: Callable[[Tensor], object]) -> Work[None]:
         """It starts from what exact requests and the refiner have left in the prefix cache."""
-        *tokens, last = served.prompt.tokens
-        known = self._runtime.prefixes.match(served.prompt.scope, tuple(tokens), None)
+        *tokens, last = prompt.tokens
+        known = self._runtime.prefixes.match(prompt.scope, tuple(tokens), None)
         with self._runtime.prefixes.share(known) as cache:
             yield from extend_in_chunks(cache, tokens[known.tokens :], known.tokens)
-            yield from _feed(cache, [last, *served.answer[:-1]], len(tokens), observe)
+            yield from _feed(cache, [last, *answer[:-1]], len(tokens), observe)
+
+
+def _with_halves_swapped(prompt: Prompt) -> Prompt:
+    tokens, spans = prompt.tokens, [span.positions for span in prompt.spans]
+    middle = len(spans) // 2
+    first = tokens[spans[0].start : spans[middle - 1].stop]
+    between = tokens[spans[middle - 1].stop : spans[middle].start]
+    second = tokens[spans[middle].start : spans[-1].stop]
+    return Prompt((*tokens[: spans[0].start], *second, *between, *first, *tokens[spans[-1].stop :]), scope=prompt.scope)
 
 
 def _feed(cache: BlockTable, tokens: list[int], start: int, observe: Callable[[Tensor], object]) -> Work[None]:

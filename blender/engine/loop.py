@@ -26,7 +26,10 @@ from blender.work import Work, finish
 
 _PREFILL_WEIGHT = 9  # to decoding's 1. Any less would keep the batch from filling up.
 _AWAITED_SHARE = 0.2
+_AUDIT_SHARE = 0.05  # of a busy engine's time, for an audit that is overdue
 _DECODE = -1  # the prefills' lanes are their indices
+
+_Kind = Literal["requests", "precompute", "audit"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class EngineLoop:
         self.chores: deque[BackgroundWork] = deque()
         """Work for spare time alone."""
         self._spare_awaited: Future[Any] | None = None
-        self._between_kinds = TimeShare[Literal["requests", "precompute"]]()
+        self._between_kinds = TimeShare[_Kind]()
         self._among_requests = TimeShare[int]()
         self._queued: torch.Event | None = None
         self.drafted = self.accepted = 0
@@ -80,11 +83,16 @@ class EngineLoop:
         ready = [lane for lane in ready if not prefills[lane].steps][:1] or ready
         lanes = {lane: _PREFILL_WEIGHT / len(ready) for lane in ready}
         lanes |= {_DECODE: 1} if batch else {}
-        if not (kinds := self._shares(has_requests=bool(lanes))):
+        kinds = self._shares(has_requests=bool(lanes))
+        if self.scheduler.auditor.is_overdue and self._is_spare_work_ready:
+            kinds["audit"] = _AUDIT_SHARE
+        if not kinds:
             return False
         kind, started = self._between_kinds.pick(kinds), time.perf_counter()
         lane = self._among_requests.pick(lanes) if kind == "requests" else None
-        if lane is None:
+        if kind == "audit":
+            self._await_spare(self.scheduler.auditor.step())
+        elif lane is None:
             self._advance_first(self.precomputes)
         elif lane == _DECODE:
             yield from self._decode(batch)
@@ -101,19 +109,27 @@ class EngineLoop:
     @property
     def has_spare_work(self) -> bool:
         """For when no request is there, not even one that waits."""
-        scheduler, is_ready = self.scheduler, self._spare_awaited is None or self._spare_awaited.done()
+        scheduler = self.scheduler
         waiting = scheduler.refiner.waiting or scheduler.auditor.waiting or self.chores
-        return bool(waiting) and is_ready and not scheduler.queue.requests()
+        return bool(waiting) and self._is_spare_work_ready and not scheduler.queue.requests()
+
+    @property
+    def _is_spare_work_ready(self) -> bool:
+        return self._spare_awaited is None or self._spare_awaited.done()
+
+    def _await_spare(self, awaited: Future[Any] | None) -> None:
+        self._spare_awaited = awaited
+        if awaited:
+            awaited.add_done_callback(lambda _: self._wake())
 
     def spare_step(self) -> None:
         """The refiner goes first, since audits start from what it has made exact."""
         if self.scheduler.refiner.waiting:
             self.scheduler.refiner.step()
+        elif self.scheduler.auditor.waiting:
+            self._await_spare(self.scheduler.auditor.step())
         else:
-            auditor = self.scheduler.auditor
-            self._spare_awaited = auditor.step() if auditor.waiting else self._advance_first(self.chores)
-            if self._spare_awaited:
-                self._spare_awaited.add_done_callback(lambda _: self._wake())
+            self._await_spare(self._advance_first(self.chores))
         if self._runtime.pool.device.type == "cuda":
             self._keep_pace(alone=False)
 
@@ -122,7 +138,7 @@ class EngineLoop:
         previous, self._queued = self._queued, torch.cuda.current_stream(self._runtime.pool.device).record_event()
         (previous if alone and previous else self._queued).synchronize()
 
-    def _shares(self, *, has_requests: bool) -> dict[Literal["requests", "precompute"], float]:
+    def _shares(self, *, has_requests: bool) -> dict[_Kind, float]:
         """Of the time, for the kinds of work that can advance. Precomputes run one by one."""
         for cancelled in [one for one in self.precomputes if one.result.cancelled()]:
             cancelled.work.close()

@@ -1,143 +1,148 @@
-"""Finds, from a prompt's words alone, the passages that its question needs recomputed whole.
+"""Picks the passages that a question needs recomputed whole.
 
 Stored KV knows nothing of the other passages. Where they share their wording, only that knowledge ties a figure to its
-record, so attention over stored KV cannot tell them apart. The question's rare words can.
+record, so attention over stored KV cannot tell them apart. A record's name can, and so can the question's meaning. A
+rare word alone cannot, since it may stand in the wrong record by chance.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 
-import regex
-
+from blender.method.rare_words import RareWords
+from blender.method.records import Decode, NameIndex, Record, find_records, passage_texts
 from blender.prompt import Needs, Prompt
-from storage.search.terms import UNSPACED, stem, words_of
 
 _PART_TOKENS = 256  # a longer passage that resembles no other is taken in parts
-_ALIKE = 0.3  # the share of a passage's phrases that others must have too
-_RARE = 1 / 3  # a term that is in a larger share of the passages singles none out
-_RIVAL = 0.5  # of the best passage's score, for a look-alike to be as likely meant
-_FIRST, _FURTHER = 1.0, 2.5  # the score that an ordinary passage needs, in terms that no other has
-_MOST_ORDINARY = 3
-_ROWS = 8
-_OPENING = 1 / 4  # of a passage
+_CLOSE = 2.0  # in the cross-encoder's logits. A passage that is so close to the best may be meant as well.
+_MOST_CLOSE = 3
+_FAR = 3.5  # a record that is so far below what a question is about is beside the point
+# In a sentence that asks. Neither a name nor the cross-encoder can find "the others".
+_COMPARES = re.compile(r"\b(than|same|others?|else|except|besides|rest)\b[^.?\n]{0,200}\?", re.IGNORECASE)
 
-_WORDS = regex.compile(rf"[\p{{L}}--[{UNSPACED}]]+|\S|\n", regex.VERSION1)
-_NUMBERS = regex.compile(r"\d+(?:[.,:]\d+)*")
-_COMMON = frozenset(
-    stem(word)
-    for word in words_of(
-        "a about all also an and answer any are as at be been between both but by can could did do does each for from "
-        "had has have he her his how i if in into is it its many me more most much not of on one or other please "
-        "question s she should so some tell than that the their them there these they this those to us was we were "
-        "what when where which who whom whose why will with would you your"
-    )
-)
-
-Decode = Callable[[Sequence[int]], str]
-Text = Callable[[range], str]
-Phrase = tuple[str, str, str]
+Rank = Callable[[str, Sequence[str]], Sequence[float] | None]
+"""Each text's logit for a question. None if the model cannot read them."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Passage:
-    positions: range
-    terms: set[str]
-    """Those of the question's that it has."""
-    phrases: set[Phrase]
-    is_alike: bool
-
-    def resembles(self, other: "_Passage") -> bool:
-        return len(self.phrases & other.phrases) > _ALIKE * min(len(self.phrases), len(other.phrases))
-
-
-def find_needs(prompt: Prompt, decode: Decode) -> Needs:
-    """A question that singles out none of the look-alike passages needs them all, unless it names others instead."""
-
-    def text(positions: range) -> str:
-        return decode(prompt.tokens[positions.start : positions.stop])
-
+def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Needs:
     if not prompt.spans:
         return Needs()
-    asked = decode([prompt.tokens[at] for at in prompt.question() if at < len(prompt.tokens) - prompt.header])
-    passages = list(_passages([span.positions for span in prompt.spans], _terms(asked), text))
-    named, alike = _named(passages), [passage for passage in passages if passage.is_alike]
-    if alike and not any(passage.is_alike for passage in named) and (not named or 2 * len(alike) > len(passages)):
-        return Needs(tuple(passage.positions for passage in [*named, *alike]), alike=True)
-    needed = dict.fromkeys([*named, *_continuations(named, passages, text)])
-    return Needs(tuple(passage.positions for passage in needed), any(passage.is_alike for passage in needed))
+    question = decode([prompt.tokens[at] for at in prompt.question() if at < len(prompt.tokens) - prompt.header])
+    passages = passage_texts(prompt, decode)
+    records = find_records(passages)
+    in_records = {passage for record in records for passage in record.passages}
+    parts = [part for passage in passages if passage not in in_records for part in _parts(passage)]
+    texts = {part: passages.get(part) or decode(prompt.tokens[part.start : part.stop]) for part in parts}
+    # A record goes by its first passage.
+    words = RareWords(question, texts | {record.passages[0]: record.text for record in records})
+    ordinary = {part: texts[part] for part in words.covering(parts)}
+    leading = words.leading([record.passages[0] for record in records])
+    mentioned = [record for record in records if record.passages[0] in leading]
+    chosen = _choose_records(question, records, mentioned, ordinary, rank) if records else []
+    look_alikes = [passage for record in chosen for passage in record.passages]
+    return Needs((*look_alikes, *ordinary), alike=bool(chosen))
 
 
-def _terms(text: str) -> set[str]:
-    """Pairs count too, since an identifier such as "Plan B" or "v2.1" is rare only as a whole."""
-    words = list(map(stem, words_of(text)))
-    pairs = (f"{first} {second}" for first, second in pairwise(words) if first not in _COMMON)
-    return {*words, *pairs} - _COMMON
+def _parts(passage: range) -> Iterator[range]:
+    count = math.ceil(len(passage) / _PART_TOKENS)
+    for number in range(count):
+        yield passage[number * len(passage) // count : (number + 1) * len(passage) // count]
 
 
-def _phrases(text: str) -> set[Phrase]:
-    """Runs of three words or marks, with all numbers made the same."""
-    words = _WORDS.findall(_NUMBERS.sub("0", text.casefold()))
-    return set(zip(words, words[1:], words[2:], strict=False))
+def _choose_records(
+    question: str,
+    records: Sequence[Record],
+    mentioned: Sequence[Record],
+    ordinary: Mapping[range, str],
+    rank: Rank | None,
+) -> list[Record]:
+    """All of them, unless a name or the question's meaning singles some out.
 
-
-def _has_rows(text: str) -> bool:
-    """Whether its own lines look alike, as in a table of figures or a log."""
-    lines = [_phrases(line) for line in text.splitlines() if _NUMBERS.search(line)]
-    counts = Counter(chain.from_iterable(lines))
-    alike = sum(2 * sum(counts[phrase] >= _ROWS for phrase in own) > len(own) for own in lines)
-    return alike >= max(_ROWS, _ALIKE * text.count("\n"))
-
-
-def _passages(spans: Sequence[range], asked: set[str], text: Text) -> Iterator[_Passage]:
-    """Of a passage that stands there twice, only the last copy counts."""
-    copies = {text(span): span for span in spans}
-    texts = sorted(copies, key=lambda whole: copies[whole].start)
-    phrases = list(map(_phrases, texts))
-    shared = {phrase for phrase, count in Counter(chain.from_iterable(phrases)).items() if count > 1}
-    for whole, own in zip(texts, phrases, strict=True):
-        span, is_alike = copies[whole], len(own & shared) > _ALIKE * len(own) or _has_rows(whole)
-        count = 1 if is_alike else math.ceil(len(span) / _PART_TOKENS)
-        for number in range(count):
-            part = span[number * len(span) // count : (number + 1) * len(span) // count]
-            yield _Passage(part, _terms(text(part) if count > 1 else whole) & asked, own, is_alike)
-
-
-def _named(passages: Sequence[_Passage]) -> dict[_Passage, set[str]]:
-    """Each with the terms that name it. It covers the question's rare terms greedily, so a comparison gets both."""
-    counts = Counter(term for passage in passages for term in passage.terms)
-    weights = {
-        term: 1 - math.log(count) / math.log(len(passages))
-        for term, count in counts.items()
-        if count <= _RARE * len(passages)
-    }
-    named: dict[_Passage, set[str]] = {}
-    while True:
-        scores = {passage: math.fsum(weights.get(term, 0) for term in passage.terms) for passage in passages}
-        ordinary = sum(not passage.is_alike for passage in named)
-        least = math.inf if ordinary == _MOST_ORDINARY else _FURTHER if named else _FIRST
-        scores = {one: score for one, score in scores.items() if score and (one.is_alike or score >= least)}
-        if not scores:
-            return named
-        best = max(scores, key=scores.__getitem__)
-        rivals = [one for one, score in scores.items() if one.is_alike and score >= _RIVAL * scores[best]]
-        named |= {passage: passage.terms.intersection(weights) for passage in (best, *rivals)}
-        covered = set(chain.from_iterable(named.values()))
-        weights = {term: weight for term, weight in weights.items() if term not in covered}
-
-
-def _continuations(named: Mapping[_Passage, set[str]], passages: Sequence[_Passage], text: Text) -> Iterator[_Passage]:
-    """A record may have its name in one passage and its figures in the next.
-
-    One that opens its passage ends where its form begins again. One that starts further in may run into the next.
+    `mentioned` have the question's rare words, and so have the `ordinary` passages.
     """
-    others = [passage for passage in passages if passage.is_alike and passage not in named]
-    for first, names in named.items():
-        if first.is_alike and any(map(first.resembles, others)):
-            opens = not names.isdisjoint(_terms(text(first.positions[: math.ceil(len(first.positions) * _OPENING)])))
-            for number, passage in enumerate(passages[passages.index(first) + 1 :]):
-                if not passage.is_alike or (passage.resembles(first) and (opens or number)):
-                    break
-                yield passage
+    index = NameIndex(records)
+    names = index.names_in(question)
+    if len(names) < 2 and _COMPARES.search(question):
+        return list(records)
+    named = [record for record in records if names & index.names_in(record.text)] if names else []
+    ranking = _ranking(question, [record for record in records if record not in named], ordinary, rank)
+    described = ranking.described(mentioned) if ranking else None
+    if not named and described is None:
+        return list(records)
+    chosen = [*named, *(described or ())]
+    if chosen:
+        chosen += mentioned
+    chosen = _with_neighbours(chosen + _named_in(ordinary.values(), index), records)
+    # To join two records, a model has to tell both from their look-alikes. With only the two fresh, it often cannot.
+    referred = _referred_to(chosen, index).difference(named)
+    if referred and (ranking is None or ranking.may_be_about(referred, chosen)):
+        return list(records)
+    return chosen
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    """The cross-encoder's logits, for the records that the question does not name and for some ordinary passages."""
+
+    records: Mapping[Record, float]
+    ordinary: Sequence[float]
+
+    def described(self, mentioned: Sequence[Record]) -> list[Record] | None:
+        """Those that the question may describe, the likeliest first. None if its meaning singles none out."""
+        ranked = sorted(self.records, key=self.records.__getitem__, reverse=True)
+        best = self.records[ranked[0]]
+        if any(logit >= best + _FAR for logit in self.ordinary):
+            return []
+        described = [record for record in ranked if self.records[record] >= best - _CLOSE]
+        if len(described) > _MOST_CLOSE or 2 * len(described) > len(ranked):
+            return None
+        # A stray word misleads the cross-encoder too. The record that is meant then leads those without that word.
+        unmentioned = [record for record in ranked if record not in mentioned]
+        return [*described, *ranked[:2], *unmentioned[:1]]
+
+    def may_be_about(self, referred: Set[Record], chosen: Sequence[Record]) -> bool:
+        """Whether the question may ask for something in the referred records, rather than in the chosen ones."""
+        forms = {record.form for record in chosen}
+        by_form = [[logit for record, logit in self.records.items() if record.form == form] for form in forms]
+        usual = max((statistics.median(logits) for logits in by_form if logits), default=-math.inf)
+        return any(self.records[record] > usual - _FAR for record in referred)
+
+
+def _ranking(
+    question: str, records: Sequence[Record], ordinary: Mapping[range, str], rank: Rank | None
+) -> _Ranking | None:
+    if not (rank and records):
+        return None
+    logits = rank(question, [*(record.particulars for record in records), *ordinary.values()])
+    if logits is None:
+        return None
+    return _Ranking(dict(zip(records, logits, strict=False)), logits[len(records) :])
+
+
+def _with_neighbours(chosen: Sequence[Record], records: Sequence[Record]) -> list[Record]:
+    """Where a list of records was cut at any place, one may have its name and its figures in different passages."""
+    found = list(chosen)
+    for first, second in pairwise(records):
+        if first.is_cut and (first in chosen or second in chosen):
+            found += [first, second]
+    return list(dict.fromkeys(found))
+
+
+def _named_in(texts: Iterable[str], index: NameIndex) -> list[Record]:
+    return [record for text in texts for name in sorted(index.names_in(text)) for record in index.records[name]]
+
+
+def _referred_to(chosen: Sequence[Record], index: NameIndex) -> set[Record]:
+    """The records whose names they have beside their own, those whose names these have, and so on."""
+    found: set[Record] = set()
+    waiting = list(chosen)
+    while waiting:
+        record = waiting.pop()
+        for name in index.names_in(record.text) - record.names:
+            new = set(index.records[name]) - found
+            found |= new
+            waiting += new
+    return found

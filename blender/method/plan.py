@@ -21,7 +21,7 @@ class Reason(StrEnum):
     MODEL_UNMEASURED = "Blending has not been measured on this model yet."
     SELECTOR_UNMEASURED = "The selector has not been measured on this model. Give a ratio, or calibrate it."
     OVER_BUDGET = "No blend met the quality budget on this model."
-    TOO_ALIKE = "The passages look alike, and no cheap blend is safe for this question."
+    TOO_ALIKE = "The passages look alike, and a safe blend for this question would not halve the time."
     MOVED = "Text that this conversation had computed was reused where it now stands."
     QUICKER = "Blending was predicted to be quicker than full prefill."
     BLENDED_PREFIX = "The prefix cache had KV that was blended for an earlier request."
@@ -29,7 +29,7 @@ class Reason(StrEnum):
     ALL_IN_PREFIX = "The prefix cache had the KV of all segments."
     NOT_STORED = "The segments have no stored KV yet."
     NOTHING_LEFT = "The ratio left no token to reuse."
-    NO_QUICKER = "Full prefill was predicted to be as quick as blending."
+    NO_QUICKER = "Blending was not predicted to halve the time of full prefill."
 
 
 @dataclass(frozen=True)

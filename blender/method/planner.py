@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from blender.kvcache.prefix_cache import PrefixMatch, Provenance
 from blender.method.costs import PromptSize, Rates
 from blender.method.facts import Caches, Facts, Start
 from blender.method.plan import Plan, Reason, Recompute, stored_positions
-from blender.method.policy import Needed, TopUp, choose_blend, choose_top_up, why_unsafe
+from blender.method.policy import MOST_TIME, Needed, TopUp, choose_blend, choose_top_up, why_unsafe
 from blender.method.probe import question_of
 from blender.method.selectors import Selector, make_selector
 from blender.models.model import Geometry
@@ -38,7 +39,7 @@ class Planner:
             settings = replace(settings, mode="full")
         facts = self.caches.facts(prompt, settings, again, damaged)
         plan = make_plan(prompt, settings, facts, self._geometry, self.profile, self.rates, again)
-        if plan.reason == Reason.NO_QUICKER and any(lookup.source == "disk" for lookup in plan.lookups):
+        if plan.preload:
             self._disk_passed_over = True
         return plan
 
@@ -81,35 +82,44 @@ def make_plan(
     rates: Rates,
     again: Provenance | None = None,
 ) -> Plan:
+    """`again` is of an earlier prefill to do alike."""
     unsafe = None if again and again.plan else why_unsafe(prompt, settings, profile)
-    start = facts.exact if unsafe else _choose_start(prompt, settings, facts, geometry, again)
+    plan_from = partial(_plan_from, prompt, settings, facts, geometry, profile, rates, again, unsafe)
+    if unsafe or not _may_start_blended(prompt, settings, facts, geometry, again):
+        return plan_from(facts.exact)
+    plan = plan_from(facts.blended)
+    saves_too_little = plan.rows > MOST_TIME * (len(prompt.tokens) - facts.exact.prefix.tokens)
+    if settings.mode == "auto" and not again and saves_too_little:
+        return plan_from(facts.exact)
+    return plan
+
+
+def _plan_from(
+    prompt: Prompt,
+    settings: BlendSettings,
+    facts: Facts,
+    geometry: Geometry,
+    profile: Profile,
+    rates: Rates,
+    again: Provenance | None,
+    unsafe: Reason | None,
+    start: Start,
+) -> Plan:
     known = start.prefix
     rest = prompt.after(known.tokens)
-    sources = _Sources(rest, _behind(facts.lookups, rest), Move())
+    sources = _with_history(_Sources(rest, _behind(facts.lookups, rest), Move()), Move() if unsafe else start.history)
+    if geometry.is_hybrid:
+        sources = replace(sources, rest=_needed_whole(sources.rest))
+    size = _size(sources, facts, geometry, profile)
 
-    blend, top_up, preload = None, None, []
-    if not unsafe:
-        sources = _with_history(sources, start.history)
-        if geometry.is_hybrid:
-            sources = replace(sources, rest=_needed_whole(sources.rest))
-        size = _size(sources, facts, geometry, profile)
-        blend = again.plan if again else choose_blend(settings, size, sources.needed, profile, rates)
-        top_up = _top_up(prompt, settings, known, geometry, profile)
-        in_memory = replace(size, disk_bytes=0)
-        if not blend and size.disk_bytes and choose_blend(settings, in_memory, sources.needed, profile, rates):
+    blend, preload = None, []
+    if again:
+        blend = again.plan
+    elif not unsafe:
+        blend = choose_blend(settings, size, sources.needed, profile, rates)
+        if not blend and choose_blend(settings, replace(size, disk_bytes=0), sources.needed, profile, rates):
             preload = [lookup for lookup in sources.lookups if lookup.source == "disk"]
-    elif unsafe == Reason.TOO_ALIKE:  # history that was computed in its conversation has seen the other passages
-        unused = [replace(lookup, used=False) for lookup in sources.lookups]
-        moved = _with_history(
-            _Sources(replace(rest, needs=Needs()), unused, Move()), start.history.where(~start.history.stale)
-        )
-        blend = (
-            choose_blend(settings, _size(moved, facts, geometry, profile), Needed(), profile, rates)
-            if moved.history
-            else None
-        )
-        if blend:
-            sources, unsafe = moved, None
+    top_up = _top_up(prompt, settings, known, geometry, profile)
 
     reused = sources.tokens - blend.recomputed(sources.tokens) if blend else 0
     reason = _reason(prompt, settings, known, sources, unsafe, blend, reused)
@@ -135,21 +145,19 @@ def make_plan(
     )
 
 
-def _choose_start(
+def _may_start_blended(
     prompt: Prompt, settings: BlendSettings, facts: Facts, geometry: Geometry, again: Provenance | None
-) -> Start:
+) -> bool:
     stale = facts.blended.prefix.provenance.stale
-    if again:  # what later requests have made of its prefix must not change its answer
-        is_unchanged = np.array_equal(stale, again.stale[again.stale < len(prompt.tokens) - 1])
-        return facts.blended if is_unchanged else facts.exact
-    worth_of_exact = BLOCK_TOKENS if settings.mode == "auto" else 0
+    worth_of_exact = BLOCK_TOKENS if settings.mode == "auto" and not again else 0
     if facts.blended.prefix.tokens <= facts.exact.prefix.tokens + worth_of_exact:
-        return facts.exact
+        return False
+    if again:  # what later requests have made of its prefix must not change its answer
+        return np.array_equal(stale, again.stale[again.stale < len(prompt.tokens) - 1])
     # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
     # A hybrid has no top-ups, since it has no state to start one from.
     needed = _needed(prompt, stale)
-    is_for_another_question = settings.follows_needs and needed.tokens and (needed.alike or geometry.is_hybrid)
-    return facts.exact if is_for_another_question else facts.blended
+    return not (settings.follows_needs and needed.tokens and (needed.alike or geometry.is_hybrid))
 
 
 def _behind(lookups: Sequence[Lookup], rest: Prompt) -> list[Lookup]:
@@ -271,4 +279,6 @@ def _reason(
         return Reason.ALL_IN_PREFIX
     if not sources.tokens:
         return Reason.NOT_STORED
-    return Reason.NOTHING_LEFT if blend else Reason.NO_QUICKER
+    if blend:
+        return Reason.NOTHING_LEFT
+    return Reason.TOO_ALIKE if settings.follows_needs and sources.needed.alike else Reason.NO_QUICKER

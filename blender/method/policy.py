@@ -9,11 +9,11 @@ from blender.prompt import Prompt
 from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
 from blender.specs import BLOCK_TOKENS
 
-# A prediction must beat the safer choice by this much, which covers its error and the cost of placing KV.
-_MARGIN = 0.8
-_MOST_NEEDED = 0.5  # of the context. Past it, a blend among look-alikes saves too little for its risk.
+MOST_TIME = 0.5  # of exact prefill's. A blend that saves less is not worth its risk.
+_MARGIN = 0.8  # another probe must beat the profile's by this much, which covers the prediction's error
 # Times the profile's ratio, what the best-scored tokens get beside the passages that are taken whole.
-_BESIDE_ORDINARY, _BESIDE_ALIKE = 0.5, 2
+_BESIDE, _BESIDE_ALIKE = 0.5, 2
+_ENOUGH_BESIDE_ALIKE = 0.15  # of the context. More keeps no more answers.
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,6 @@ def why_unsafe(prompt: Prompt, settings: BlendSettings, profile: Profile) -> Rea
         return Reason.SELECTOR_UNMEASURED
     if profile.ratio(selector, context) == 1:
         return Reason.OVER_BUDGET
-    needs_most = len(prompt.needs.positions) > _MOST_NEEDED * context
-    if settings.by_passage and prompt.needs.alike and (needs_most or profile.alike_ratio == 1):
-        return Reason.TOO_ALIKE
     return None
 
 
@@ -66,7 +63,9 @@ def plan_of(
     if named:
         return BlendPlan(scorer, min(1, share * profile.ratio(scorer, stored) + settings.added))
     least = profile.ratio("passages" if scorer == profile.selector else scorer, stored)
-    beside = max(_BESIDE_ALIKE * least, profile.alike_ratio) if needed.alike else _BESIDE_ORDINARY * least
+    beside = _BESIDE * least
+    if needed.alike:
+        beside = max(beside, min(_BESIDE_ALIKE * least, _ENOUGH_BESIDE_ALIKE), profile.alike_ratio)
     ratio = max(share * least, round(needed.tokens / max(stored, 1) + share * beside, 3))
     return BlendPlan(scorer, min(1, ratio + settings.added), by_passage=True)
 
@@ -96,7 +95,7 @@ def choose_blend(
     plan = plan_for(None)
     if settings.mode == "blend":
         return plan
-    limit = _MARGIN * rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
+    limit = MOST_TIME * rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
     probes = [name for name in PROBES if settings.ratio is not None or profile.has_measured(name)]
     quickest = min([plan, *map(plan_for, probes)], key=seconds)
     plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) or seconds(plan) >= limit else plan

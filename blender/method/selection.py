@@ -15,8 +15,8 @@ from blender.work import Work
 def choose_tokens(selector: Selector, context: Context, recompute: Recompute) -> Work[tuple[Tensor, Tensor]]:
     """The scores, and the tokens that with the edges make up the count: [prompt tokens] each."""
     count = max(0, recompute.count - len(recompute.edges))
-    scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
     candidates = (context.stored | context.stale).index_fill(0, torch.tensor(recompute.edges).long(), False)
+    scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
     if not context.model.geometry.is_hybrid:
         return scores, best_tokens(scores, candidates, count, recompute.passages)
     # A recurrent layer meets only the recomputed tokens, and would take a part of a passage for a part of the next.

@@ -47,16 +47,25 @@ class Reranker:
         parts = (_spanned(text, read[own]) for own in even_windows(len(read), room))
         return Pair(self._tokenizer.encode_batch([(_spanned(query, asked), part) for part in parts]))
 
+    def knows(self, word: str) -> bool:
+        """Whether its vocabulary has the word, rather than pieces to spell it with."""
+        return len(self._tokenizer.encode(f" {word}", add_special_tokens=False).ids) == 1
+
     def score(self, pairs: Sequence[Pair]) -> Work[list[float]]:
-        """From 0 to 1, each by its best window."""
-        scores = []
+        """From 0 to 1."""
+        logits = yield from self.logits(pairs)
+        return torch.tensor(logits).sigmoid().tolist()
+
+    def logits(self, pairs: Sequence[Pair]) -> Work[list[float]]:
+        """Each by its best window."""
+        best = []
         for pair in pairs:
             logits = []
             for window in pair.windows:
                 yield None
                 logits.append(self._forward(window))
-            scores.append(float(torch.stack(logits).max().sigmoid()))
-        return scores
+            best.append(float(torch.stack(logits).max()))
+        return best
 
     @torch.inference_mode()
     def _forward(self, window: tokenizers.Encoding) -> torch.Tensor:

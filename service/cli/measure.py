@@ -9,6 +9,7 @@ import typer
 
 from blender.settings import (
     DEFAULT_MODEL,
+    DEFAULT_RECORD_MODEL,
     KL_BUDGET,
     ComputeDtype,
     ModelSettings,
@@ -18,7 +19,7 @@ from service.cli import options
 from service.cli.options import choices, option, share
 from service.measure.calibration.effort import QUICK, THOROUGH
 from service.measure.settings import ANSWER_TOKENS, BenchSettings, EvalSettings, StoreSource, Study, TaskName
-from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP
+from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP, RECORD_HELP
 from storage.errors import UserError
 
 _RESULTS = Path("kvblend-eval")
@@ -34,6 +35,7 @@ Tenant = Annotated[str, options.name("--tenant", "Whose documents in the store."
 Collection = Annotated[str, options.name("--collection", "The store's collection.")]
 TopK = Annotated[int, option("--top-k", "Passages to retrieve for a question without documents.", min=1, max=256)]
 EmbeddingModel = Annotated[str, option("--embedding-model", EMBEDDING_HELP)]
+RecordModel = Annotated[str, option("--record-model", RECORD_HELP)]
 # The lists hold checked names; typer cannot take a list of a Literal.
 Selectors = Annotated[list[str] | None, choices("--selector", "Repeatable.", SelectorName)]
 
@@ -88,6 +90,7 @@ def evaluate(
     collection: Collection = "default",
     top_k: TopK = 8,
     embedding_model: EmbeddingModel = DEFAULT_EMBEDDING_MODEL,
+    record_model: RecordModel = DEFAULT_RECORD_MODEL,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
     chat_template: options.ChatTemplate = None,
@@ -110,7 +113,7 @@ def evaluate(
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template)
     source = _source(context, searches=alternatives)
-    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, source)
+    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, source, record_model)
     result = comparison.evaluate(
         EvalSettings(
             study=study,
@@ -153,6 +156,7 @@ def calibrate(
     collection: Collection = "default",
     top_k: TopK = 8,
     embedding_model: EmbeddingModel = DEFAULT_EMBEDDING_MODEL,
+    record_model: RecordModel = DEFAULT_RECORD_MODEL,
     model: options.Model = DEFAULT_MODEL,
     quantization: options.Quantized = None,
     chat_template: options.ChatTemplate = None,
@@ -174,7 +178,9 @@ def calibrate(
 
     settings = ModelSettings(model, device, dtype, kv_dtype, profile, int8, quantization, chat_template)
     reference_dtype = reference_dtype or ("float32" if thorough else None)
-    study = Study(tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context))
+    study = Study(
+        tuple(files or ()), skip, limit, system, settings, reference_dtype, cache, _source(context), record_model
+    )
     effort = THOROUGH if thorough else QUICK
     effort = replace(effort, selectors=_names(selector) or effort.selectors, questions=limit or effort.questions)
     found, path = command.calibrate(study, kl_budget, effort, out, ratios_only=ratios_only)

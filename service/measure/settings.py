@@ -38,6 +38,7 @@ class Study:
     """None takes the model as it is loaded."""
     cache: Path
     source: StoreSource | None
+    record_model: str
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class PromptBuilder:
         texts = {index: (at, at + len(layouts[index].text.rstrip())) for index, at in rendered.starts.items()}
         prompt = with_turns(built.prompt, messages, texts, encoding)
         prompt = replace(prompt, numbering=tokens_touching(encoding, line_numbers(rendered.text)))
-        return self._with_needs(replace(built, prompt=prompt))
+        return self._with_needs(replace(built, prompt=prompt), finding)
 
     def raw(self, message: Message, scope: Scope, finding: Finding) -> TokenizedPrompt:
         """No chat template. Control tokens are read as such, except inside documents and marked segments."""
@@ -148,10 +148,11 @@ class PromptBuilder:
                     span = Span(segment, positions, positions, range(len(positions)))
                     located.append((span, _origin(Piece(low, high, Passage(text[low:high])), span, encoding)))
             at += len(part)
-        return self._with_needs(_built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope))
+        return self._with_needs(_built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope), finding)
 
-    def _with_needs(self, built: TokenizedPrompt) -> TokenizedPrompt:
-        return replace(built, prompt=replace(built.prompt, needs=find_needs(built.prompt, self._tokenizer.decode)))
+    def _with_needs(self, built: TokenizedPrompt, finding: Finding) -> TokenizedPrompt:
+        needs = find_needs(built.prompt, self._tokenizer.decode, finding.rank)
+        return replace(built, prompt=replace(built.prompt, needs=needs))
 
     def _controls(self, text: str) -> list[Run]:
         return [found.span() for found in self._tokenizer.control_pattern.finditer(text)]
@@ -160,7 +161,7 @@ class PromptBuilder:
         """Control tokens are not learned: a passage spells them as text, so it would not match the prompt's tokens."""
         controls = self._controls(layout.text)
         layout = replace(layout, plain=[gap for run in layout.plain for gap in gaps(run, controls)])
-        return self._with_needs(self._assemble(encoding, [layout], {0: 0}, 0, scope, finding))
+        return self._with_needs(self._assemble(encoding, [layout], {0: 0}, 0, scope, finding), finding)
 
     def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
         given = [text for m in messages for one in m.documents for text in (one.title or "", one.text)]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from blender.method.needs import Rank
 from blender.tokenizer.tokenizer import Encoding
 from service.errors import RequestError
 from service.prompts.cutting import Segment
@@ -30,6 +31,8 @@ class Finding:
     """Whether a segment with these tokens has been learned from prompts."""
     has_recalled_history: bool = False
     """Whether the server has supplied the earlier messages. It must not write them to the store a second time."""
+    rank: Rank | None = None
+    """Finds the look-alike segment that a question describes."""
 
     def check_marks(self, separators: int) -> None:
         if separators - 1 > self.max_marked:

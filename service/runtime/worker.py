@@ -14,6 +14,7 @@ from prometheus_client.core import Metric
 from blender.engine.runtime import Runtime
 from blender.engine.thread import Engine
 from blender.kernels.choice import choose_device
+from blender.method.meaning import Meaning, load_record_model
 from blender.models.reranker import Reranker
 from service.admission import Admission
 from service.answers.answering import Delta, Ending, Query, answer
@@ -97,6 +98,7 @@ class Worker:
         )
         self.responses = RecentResponses()
         self.reranker: Reranker | None = None
+        self.meaning: Meaning | None = None
         self.tuner = Tuner(settings, self.engine, catalog)
         self._audits = Audits(settings.audit_share, lambda: engine.profile.kl_budget, self.metrics)
         engine.expects_requests = lambda: self._queries.admitted > 0
@@ -116,6 +118,9 @@ class Worker:
             made.result().ingestor.vectorizer.model = embeddings
             if settings.rerank_model != "none":
                 made.result().reranker = Reranker(settings.rerank_model, choose_device(settings.model.device))
+            record_model = load_record_model(settings.record_model, settings.model.device)
+            if record_model:
+                made.result().meaning = Meaning(record_model, made.result().engine.run_now)
             return runtime
 
         made.set_result(cls(settings, Engine(load, settings.scheduler), catalog))

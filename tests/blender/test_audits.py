@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blender.engine.auditor import AuditOrder
+from blender.engine.auditor import AuditOrder, Served
 from blender.method.divergence import Likeliest
-from blender.method.verdict import Comparison, Words
+from blender.method.verdict import Comparison
+from blender.prompt import Needs
 from blender.settings import BlendSettings
 from storage.document import Document
 from storage.keys import Scope
@@ -129,19 +130,55 @@ def test_only_a_clear_disagreement_counts(blended, exact, chosen, disagrees):
     assert (comparison.verdict([True]).disagrees, comparison.verdict([False]).disagrees) == (disagrees, False)
 
 
-def test_among_look_alikes_a_figure_is_held_against_the_record_that_the_question_names(rig):
-    names = ["Ashby", "Colt", "Dunmore", "Elgin", "Fenwick", "Garth"]
-    leases = [
-        Document(f"{name} has a lease that runs for a year. The rent is {410 + n} crowns.")
-        for n, name in enumerate(names)
-    ]
-    tokenizer, prompt = rig.model.tokenizer, rig.prompt(leases, question="What does Dunmore pay?")
-    words = Words(tokenizer, prompt)
+LEASES = [
+    Document(f"{name} has a lease that runs for a year. The rent is {410 + n} crowns.")
+    for n, name in enumerate(["Ashby", "Colt", "Dunmore", "Elgin", "Fenwick", "Garth"])
+]
 
-    def marked(mark, text):
-        answer = tokenizer.encode(text).ids
-        return tokenizer.decode([token for token, own in zip(answer, mark(answer), strict=True) if own]).split()
 
-    assert marked(words.unsupported, "The rent is 412 crowns, 413") == ["413"]
-    assert marked(words.telling, "The rent is 412 crowns, 413") == ["412"]
-    assert all(Words(tokenizer, rig.prompt()).unsupported([5, 6]))
+def verdict_on(rig, prompt, answer):
+    """Of an answer that a blend was sure of."""
+    logits = 30 * torch.nn.functional.one_hot(torch.tensor(answer), len(rig.model.embedding)).float()
+    loop, audits = Loop(rig), []
+    loop.scheduler.auditor.add(Served(prompt, answer, Likeliest.of(logits, 8), AuditOrder(audits.append)))
+    spend_spare_time(loop)
+    return audits[0]
+
+
+def test_a_wrong_figure_is_caught_whichever_record_the_planner_chose(rig):
+    prompt = rig.prompt(LEASES, question="What does Dunmore pay?")
+    answer = rig.model.tokenizer.encode("The rent is 413 crowns.").ids
+    choices = [Needs(), *(Needs((span.positions,), alike=True) for span in prompt.spans[2:4])]
+    audits = [verdict_on(rig, replace(prompt, needs=needs), answer) for needs in choices]
+    assert (audits[0].alike, audits[0].served.disagrees) == (True, True)
+    assert audits == audits[:1] * 3
+
+
+def test_among_look_alikes_a_disagreement_counts_only_if_exact_prefill_holds_to_its_token_in_another_order(rig, llama):
+    stock, found = tiny.load_stock(llama), set()
+    for question in ("Why?", "Who?", "What does Elgin pay?", "And Colt", "The rent of Garth?", "How long?", "Ashby"):
+        for leases in (LEASES, LEASES[::-1]):
+            prompts = [rig.prompt(order, question=question) for order in (leases, leases[3:] + leases[:3])]
+            first, second = (stock(torch.tensor([prompt.tokens])).logits[0, -1] for prompt in prompts)
+            holds = bool(first.argmax() == second.argmax())
+            assert verdict_on(rig, prompts[0], [int(first.argmin())]).served.disagrees == holds
+            found.add(holds)
+    assert found == {True, False}
+
+
+def test_a_server_that_is_never_idle_makes_an_audit_once_it_is_overdue(rig, monkeypatch):
+    _, audits = audited(loop := Loop(rig), rig.prompt(), tokens=2)
+
+    def stay_busy(steps):
+        for _ in range(steps):
+            if len(loop.scheduler.queue.requests()) < 2:
+                loop.add(ask(rig.prompt([], system=None), FULL, 50))
+            loop.step()
+            if audits:
+                return
+
+    stay_busy(200)
+    assert not audits
+    monkeypatch.setattr("blender.engine.auditor._PATIENCE_SECONDS", 0)
+    stay_busy(100_000)
+    assert len(audits) == 1

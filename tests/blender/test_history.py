@@ -17,6 +17,8 @@ from tests.support import tiny
 from tests.support.conversations import Talk, always_blend
 from tests.support.rig import DOCUMENTS, Rig, snapshot, stock_pass
 
+pytestmark = pytest.mark.usefixtures("small_gains_count")
+
 AUTO, FULL = BlendSettings(), BlendSettings("full")
 WORDS = " ".join(document.text for document in DOCUMENTS).split()
 DONE = "That is done, and all is in order."

@@ -17,6 +17,8 @@ from tests.support.conversations import Talk, always_blend, next_messages
 from tests.support.engines import FULL, blocks
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
+pytestmark = pytest.mark.usefixtures("small_gains_count")
+
 
 @pytest.fixture
 def hybrid(model_folder):

@@ -6,9 +6,11 @@ import random
 import pytest
 import torch
 
+from blender.method.meaning import Meaning
 from blender.method.needs import find_needs
+from blender.models.reranker import Reranker
 from blender.prompt import Prompt, Span
-from blender.settings import BlendSettings
+from blender.settings import DEFAULT_RECORD_MODEL, BlendSettings
 from service.measure.questions.question import sample_documents
 from service.prompts.messages import Message
 from storage.document import Document
@@ -33,20 +35,23 @@ FORMS = {
 }
 
 
+ABOUT_ALL = ["Summarise these.", "Which has the highest rent?", "And the notice?", "", "Who pays more than Fir House?"]
+
+
 def records(form, names):
     chance = random.Random(0)
     values = [(name, chance.randint(100, 999), chance.randint(100, 999)) for name in names]
     return [form % own if "%s" in form else form.format(*own) for own in values]
 
 
-def needed(texts, question):
+def needed(texts, question, rank=None):
     """Which of the texts it needs, and whether they look alike. A token is a character."""
     whole, spans = "", []
     for text in texts:
         at = range(len(whole), len(whole) + len(text))
         whole, spans = f"{whole}{text}\n", [*spans, Span((), at, at, range(len(at)))]
     prompt = Prompt(tuple(map(ord, f"{whole}{question}\n")), tuple(spans))
-    needs = find_needs(prompt, lambda tokens: "".join(map(chr, tokens)))
+    needs = find_needs(prompt, lambda tokens: "".join(map(chr, tokens)), rank)
     return [n for n, span in enumerate(spans) if set(span.positions) & set(needs.positions)], needs.alike
 
 
@@ -66,9 +71,114 @@ def test_a_comparison_needs_both_records_and_a_figure_finds_its_own():
     assert 11 in needed(texts, f"Who pays {texts[11].split()[6]} pounds?")[0]
 
 
-@pytest.mark.parametrize("question", ["Summarise these.", "Which has the highest rent?", "And the notice?", ""])
-def test_a_question_that_names_no_record_needs_them_all(question):
-    assert needed(records(LEASE, TOWNS), question) == (list(range(12)), True)
+@pytest.mark.parametrize("question", ABOUT_ALL)
+def test_a_question_that_singles_out_no_record_needs_them_all(question, meaning):
+    for rank in (None, meaning):
+        assert needed(records(LEASE, TOWNS), question, rank) == (list(range(12)), True)
+
+
+PASTS = [
+    "was once a chapel, and still has its altar",
+    "stands opposite the church",
+    "was a flour mill, and still has its wheel",
+    "has a view of the sea",
+    "was built as a school",
+    "has a large garden with apple trees",
+    "lies beside the railway",
+    "was a prison until the war",
+    "is new, and made of glass",
+    "has stables for six horses",
+]
+HOUSES = [
+    f"Lease of {town} House. The building {past}. The tenant pays {400 + 37 * n} pounds a month, and gives due notice."
+    for n, (town, past) in enumerate(zip(TOWNS, PASTS, strict=False))
+]
+CHURCH = "What does the tenant pay for the house that used to be a church?"
+
+
+@pytest.fixture(scope="module")
+def meaning():
+    return Meaning(Reranker(DEFAULT_RECORD_MODEL, torch.device("cpu")))
+
+
+@pytest.mark.parametrize(
+    ("question", "meant"),
+    [
+        (CHURCH, 0),
+        ("What is the rent of the house that used to be a jail?", 7),
+        ("What does the tenant pay for the house by the ocean?", 3),
+        ("what does the tenant of cedar house pay", 2),
+    ],
+)
+def test_a_described_record_is_found_by_meaning_and_without_a_model_all_are_needed(meaning, question, meant):
+    found, alike = needed(HOUSES, question, meaning)
+    assert (meant in found, alike) == (True, True)
+    assert len(found) <= 4
+    assert needed(HOUSES, question) == (list(range(10)), True)
+
+
+def test_a_word_does_not_name_the_record_that_is_called_by_it(meaning):
+    houses = [text.replace("Ivy", "Church") for text in HOUSES]
+    assert 0 in needed(houses, CHURCH)[0]
+    assert 0 in needed(houses, CHURCH, meaning)[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "pasts", "question"),
+    [
+        (
+            "Mietvertrag für Haus {}. Das Gebäude {}. Die Miete beträgt {} Euro im Monat und ist im Voraus zu zahlen.",
+            ["war eine Kapelle", "steht neben der Kirche", "war eine Mühle", "liegt am See", "hat Ställe", "ist neu"],
+            "Wie hoch ist die Miete für das Haus, das früher eine Kirche war?",
+        ),
+        (
+            "Talon {} vuokrasopimus. Rakennus {}. Vuokra on {} euroa kuukaudessa ja maksetaan aina etukäteen tilille.",
+            ["oli kappeli", "on kirkko naapurinaan", "oli mylly", "sijaitsee rannalla", "oli koulu", "on uusi"],
+            "Paljonko vuokra on talossa, joka oli ennen kirkko?",
+        ),
+        (
+            "{}楼的租约。这栋建筑{}。每月的租金是{}元。合同期限为十二个月。",
+            ["曾是礼拜堂", "在教堂对面", "原来是磨坊", "靠近大海", "有马厩", "刚刚建成"],
+            "以前是教堂的那栋楼租金是多少",
+        ),
+    ],
+    ids=["German", "Finnish", "Chinese"],
+)
+def test_a_stray_word_singles_out_nothing_in_a_language_that_the_model_cannot_read(meaning, form, pasts, question):
+    texts = [form.format(town, past, 400 + n) for n, (town, past) in enumerate(zip(TOWNS, pasts, strict=False))]
+    for rank in (None, meaning):
+        assert needed(texts, question, rank) == (list(range(6)), True)
+    assert needed(texts, f"{TOWNS[2]}?", meaning) == ([2], True)
+
+
+def test_a_question_that_follows_a_reference_needs_all_records_and_one_that_stays_needs_its_own(meaning):
+    firms, cities = TOWNS[:4], ["Oslo", "Lima", "Riga", "Bern"]
+    ships = [
+        f"The ship {name} belongs to {firms[n % 4]} Lines and carries {n + 20} cars."
+        for n, name in enumerate(TOWNS[4:])
+    ]
+    owners = [
+        f"Company file: {firm} Lines, with its seat in {city}, founded in 1950."
+        for firm, city in zip(firms, cities, strict=True)
+    ]
+    taxes = [f"Tax office of {city}. It asks {n + 11} percent of each year's profit." for n, city in enumerate(cities)]
+    texts = [*ships, *owners, *taxes]
+    for question in ("Where has the owner of the Fir its seat?", "What share of its profit must the Fir's owner pay?"):
+        for rank in (None, meaning):
+            assert needed(texts, question, rank) == (list(range(16)), True)
+    assert needed(texts, "How many cars does the ship Fir carry?", meaning) == ([1], True)
+    assert needed(texts, "How many cars does the ship Fir carry?") == (list(range(16)), True)
+    assert needed(texts[:12], "Which ships has Cedar Lines?") == ([2, 6, 10], True)
+
+
+def test_a_stray_word_in_an_ordinary_passage_does_not_hide_the_record(meaning):
+    prose = [document.text for document in sample_documents()[:4]] + ["The church fair used to be held in June."]
+    assert 5 in needed([*prose, HOUSES[0], *HOUSES[2:5]], CHURCH, meaning)[0]
+
+
+def test_where_nothing_is_singled_out_the_ordinary_passages_are_still_spared():
+    prose = [document.text for document in sample_documents()[:6]]
+    assert needed([*prose, *HOUSES], "Which is the cheapest?") == (list(range(6, 16)), True)
 
 
 def test_both_versions_of_a_document_are_needed_among_unrelated_ones():
@@ -77,14 +187,22 @@ def test_both_versions_of_a_document_are_needed_among_unrelated_ones():
     assert needed(texts, "What does the tenant of Gorse House pay now?") == ([4, 9], True)
 
 
-def test_a_record_is_followed_into_its_next_passage():
+def test_a_record_is_followed_into_its_next_passage(meaning):
     second = "The deposit is {1} pounds, held by the agent, who returns it within {2} days."
     texts = [text for pair in zip(records(LEASE, TOWNS), records(second, TOWNS), strict=True) for text in pair]
     assert needed(texts, "How much did Cedar House put down?")[0] == [4, 5]
     catalogue = " ".join(records(LEASE, TOWNS))
     cuts = [catalogue[at : at + 130] for at in range(0, len(catalogue), 130)]
     assert "Birch" in cuts[0][100:]
-    assert needed(cuts, "What notice does Birch House give?")[0] == [0, 1]
+    for rank in (None, meaning):
+        assert needed(cuts, "What notice does Birch House give?", rank)[0][:2] == [0, 1]
+
+
+def test_each_record_of_a_passage_that_lists_several_has_its_name():
+    leases = records(LEASE, TOWNS)
+    lists = ["\n\n".join(leases[at : at + 3]) for at in range(0, 12, 3)]
+    for number, town in enumerate(TOWNS):
+        assert needed(lists, f"What does {town} House pay?") == ([number // 3], True)
 
 
 def test_unrelated_passages_and_plain_copies_do_not_look_alike():
@@ -126,10 +244,10 @@ def test_the_default_recomputes_the_named_record_whole_whatever_was_asked_before
 
 
 def test_a_new_question_on_a_blended_prefix_of_ordinary_text_gets_its_passage_whole(talk):
-    documents = sample_documents()[:5]
+    documents = sample_documents()[:7]
     talk.rig.store(documents)
     first, second = (
-        talk.chat([Message("user", f"Who said {documents[number].text[-90:]}?", documents)], BlendSettings())
+        talk.chat([Message("user", f"Who said {documents[number].text[-50:]}?", documents)], BlendSettings())
         for number in (1, 3)
     )
     span = next(span for span in second.prompt.spans if documents[3].text[-40:] in talk.decode(span.segment))
@@ -158,9 +276,9 @@ def test_auto_prefills_exactly_where_no_blend_is_safe_and_takes_no_blended_prefi
     torch.testing.assert_close(turn.logits, expected, atol=2e-4, rtol=0)
 
 
-def test_a_table_is_needed_whole_though_no_other_passage_resembles_it():
+def test_a_table_is_needed_whole_though_no_other_passage_resembles_it(meaning):
     form, names, question = FORMS["row"]
     table, prose = "\n".join(records(form, names)), [document.text for document in sample_documents()[:6]]
     assert needed([table], question.format("B74")) == ([0], True)
     assert needed([*prose, table], question.format("B74")) == ([6], True)
-    assert needed([*prose, table], "How many bicycles does the Kittiwake take?") == ([3], False)
+    assert needed([*prose, table], "How many bicycles does the Kittiwake take?", meaning) == ([3], False)

@@ -32,7 +32,7 @@ def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_s
 def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
     """At a GPU's rates, where the disk decides."""
     disks = [1e8 * 1.05**step for step in range(150)]
-    plans = [choose_blend(BlendSettings(), WORK, Needed(), PROFILE, Rates(0.004, 8e-6, 0.0002, disk)) for disk in disks]
+    plans = [choose_blend(BlendSettings(), WORK, Needed(), PROFILE, Rates(0.001, 8e-6, 0.0002, disk)) for disk in disks]
     blended = [found is not None for found in plans]
     assert blended == sorted(blended)
     assert {found and found.selector for found in plans} == {None, "digest", "full-view"}
@@ -47,14 +47,16 @@ def test_auto_prefills_exactly_when_little_is_stored(stored):
     assert plan(replace(WORK, stored=stored, disk_bytes=0)) is None
 
 
-def test_auto_prefills_exactly_when_the_ratio_leaves_nothing_to_gain():
-    assert plan(ratio=0.9) is None
+def test_auto_blends_only_if_that_halves_the_time():
+    assert plan(ratio=0.25)
+    assert plan(ratio=0.55) is None
+    assert plan(replace(WORK, stored=2600)) is None  # a third of the passages are not stored
 
 
 def test_what_a_request_sets_is_kept():
     assert plan(mode="full", ratio=0.1) is None
     assert plan(mode="blend", disk=1.0) == BlendPlan("full-view", 0.2, by_passage=True)
-    assert plan(disk=70e6, selector="full-view", ratio=0.1) == BlendPlan("full-view", 0.1)
+    assert plan(disk=90e6, selector="full-view", ratio=0.1) == BlendPlan("full-view", 0.1)
 
 
 def test_slow_reads_lower_the_disk_rate_and_slow_passes_raise_the_row_time():

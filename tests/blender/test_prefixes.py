@@ -17,6 +17,8 @@ from tests.support.conversations import Talk, always_blend
 from tests.support.engines import ask
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
+pytestmark = pytest.mark.usefixtures("small_gains_count")
+
 AUTO, BLEND, FULL = BlendSettings("auto", 0.3), BlendSettings("blend", 0.1), BlendSettings("full")
 QUESTIONS = ["How many cars fit on the ferry?", "And which boat leaves first in the morning?", "Who built that one?"]
 

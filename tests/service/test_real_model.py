@@ -18,7 +18,7 @@ def test_kv_outlives_a_killed_server_and_answers_in_a_new_order(tmp_path):
         client.process.kill()
     with serving(MODEL, tmp_path) as client:
         shuffled = by_id(documents[n] for n in (4, 0, 3, 5, 2, 1))
-        answer = chat(client, question, documents=shuffled, max_tokens=24)
+        answer = chat(client, question, documents=shuffled, max_tokens=24, blend={"mode": "blend"})
     blend = answer.json()["blend"]
     assert sources(answer) == ["disk"] * 6
     assert (blend["mode"], blend["missed_tokens"]) == ("blend", 0)

@@ -84,6 +84,7 @@ class Exchange:
             separator,
             limits.max_query_documents,
             lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),
+            rank=None if self._body.blend.mode == "full" else self._state.worker.meaning,
         )
 
     def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:

@@ -39,6 +39,7 @@ async def ready(request: Request) -> dict[str, str]:
         **({"tuning": progress} if (progress := tuner.progress) else {}),
         "embedding_model": embeddings.name if isinstance(embeddings, Embeddings) else "none",
         "rerank_model": state.settings.rerank_model,
+        "record_model": state.worker.meaning.model.name if state.worker.meaning else "none",
     }
 
 

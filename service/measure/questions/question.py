@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from blender.method.needs import Rank
 from blender.prompt import Prompt
 from service.errors import RequestError
 from service.measure import metrics
 from service.prompts.builder import PromptBuilder
+from service.prompts.layout import Finding
 from service.prompts.messages import Message
 from storage.document import Document, Passage
 from storage.errors import UserError
@@ -63,9 +65,9 @@ class Question:
         labels = [" ".join(self.answers)] if self.needs_all else self.answers
         return max(metrics.f1(answer, label) for label in labels)
 
-    def prompt(self, builder: PromptBuilder, system: str | None = None) -> Prompt:
+    def prompt(self, builder: PromptBuilder, system: str | None = None, rank: Rank | None = None) -> Prompt:
         try:
-            return builder.chat(self.messages(system), Scope()).prompt
+            return builder.chat(self.messages(system), Scope(), Finding(rank=rank)).prompt
         except RequestError as error:
             raise UserError(f"Question {self.id}: {error}") from error
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from blender.loading.checkpoint import Checkpoint
+from blender.method.meaning import Meaning, load_record_model
 from blender.models.model import Model
 from blender.prompt import Prompt
 from blender.work import finish
@@ -33,6 +34,7 @@ class Laboratory:
         self._catalog.settings(max_size=None)
         self.store = PartialStore(self._catalog.disk, memory_bytes=0)
         self.builder = PromptBuilder(model.tokenizer, model.geometry.max_model_len)
+        self.meaning: Meaning | None = None
         own = (model.fingerprint, str(model.kernels.dtype), lambda: model, _LIKELIEST)
         self.references = references or References(cache / "references", *own, is_own=True)
         self.trials = Trials(cache / "trials", self.references, self.store, timed=timed)
@@ -55,8 +57,12 @@ class Laboratory:
             references = References(
                 folder, checkpoint.fingerprint, name, build, answer_tokens=answer_tokens, is_own=is_own
             )
+        laboratory = cls(model, study.cache, study.system, references, timed=timed)
+        record_model = load_record_model(study.record_model, study.model.device)
+        if record_model:
+            laboratory.meaning = Meaning(record_model)
         freeze_loaded_objects()
-        return cls(model, study.cache, study.system, references, timed=timed)
+        return laboratory
 
     def close(self) -> None:
         self._catalog.close()
@@ -66,7 +72,7 @@ class Laboratory:
 
     def cases(self, questions: Sequence[Question]) -> list[Case]:
         def prompt(question: Question) -> Prompt:
-            return question.prompt(self.builder, self.system)
+            return question.prompt(self.builder, self.system, self.meaning)
 
         return [Case(prompt(one), prompt(replace(one, follow_up=())) if one.follow_up else None) for one in questions]
 

@@ -1,0 +1,203 @@
+"""Finds the passages that look alike, and reads them as records: each with a name, and with words of its own.
+
+All of it goes by what the passages share, so it holds in any language.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import TypeVar
+
+import regex
+
+from blender.prompt import Prompt
+from storage.search.terms import UNSPACED, stem, words_of
+
+_ALIKE = 0.3  # the share of a passage's phrases that others must have too
+_ROWS = 8  # so many lines of one form make a table
+_SHORT_NAME = 2  # characters. Such a name counts only behind the word before it, as in "Plan B".
+
+_LETTERS = rf"[[\p{{L}}\p{{M}}]--[{UNSPACED}]]"
+_PHRASE_WORDS = regex.compile(rf"{_LETTERS}+|\S|\n", regex.VERSION1)
+_WORDS = regex.compile(rf"(?:{_LETTERS}|\d+(?:[.,:]\d+)*)+|\S|\n", regex.VERSION1)
+_NUMBERS = regex.compile(r"\d+(?:[.,:]\d+)*")
+_SENTENCE_ENDS = regex.compile(r"(?<=[.!?;])\s+|\n")
+
+T = TypeVar("T")
+Decode = Callable[[Sequence[int]], str]
+Phrase = tuple[str, str, str]
+Name = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A passage that looks like others, with the passages that continue it."""
+
+    form: int
+    passages: tuple[range, ...]
+    text: str
+    names: frozenset[Name]
+    """What first fills a blank in its form, as "Cedar" does in "Lease of Cedar House". A list has several."""
+    particulars: str
+    """Its sentences, less those that most records of its form have too."""
+    is_cut: bool
+    """Whether it seems to break off, and go on in the next record."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Passage:
+    positions: range
+    text: str
+    phrases: set[Phrase]
+
+    def resembles(self, other: "_Passage") -> bool:
+        return len(self.phrases & other.phrases) > _ALIKE * min(len(self.phrases), len(other.phrases))
+
+
+def passage_texts(prompt: Prompt, decode: Decode) -> dict[range, str]:
+    """By their positions, in the prompt's order. Of a passage that stands there twice, only the last copy counts."""
+    texts = {span.positions: decode(prompt.tokens[span.positions.start : span.positions.stop]) for span in prompt.spans}
+    last_copies = {text: positions for positions, text in texts.items()}
+    return {positions: text for positions, text in texts.items() if last_copies[text] == positions}
+
+
+def find_records(texts: Mapping[range, str]) -> list[Record]:
+    """`texts` are as `passage_texts` gives them. The records keep their order."""
+    passages = [_Passage(positions, text, _phrases(text)) for positions, text in texts.items()]
+    forms = _by_form(_looking_alike(passages))
+    form_of = {passage: number for number, form in enumerate(forms) for passage in form}
+    # A form is the rest of another if each of its passages stands right behind one of another form.
+    behind_another = {
+        passage for before, passage in pairwise(passages) if form_of.get(before) not in (None, form_of.get(passage))
+    }
+    opening = [form for form in forms if not behind_another.issuperset(form)]
+    parts = {passage: [passage] for form in opening for passage in form}
+    current: list[_Passage] = []
+    for passage in passages:
+        if passage in parts:
+            current = parts[passage]
+        elif passage in form_of:
+            current.append(passage)
+    records = []
+    for number, form in enumerate(opening):
+        records += _records_of(number, [parts[first] for first in form])
+    return sorted(records, key=lambda record: record.passages[0].start)
+
+
+class NameIndex:
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.records = defaultdict[Name, list[Record]](list)
+        """Those that have each name."""
+        self._lengths = defaultdict[str, set[int]](set)
+        for record in records:
+            for name in record.names:
+                self.records[name].append(record)
+                self._lengths[name[0]].add(len(name))
+
+    def names_in(self, text: str) -> set[Name]:
+        words = [_folded(word) for word in _WORDS.findall(text)]
+        runs = (tuple(words[at : at + size]) for at, word in enumerate(words) for size in self._lengths.get(word, ()))
+        return {run for run in runs if run in self.records}
+
+
+def _phrases(text: str) -> set[Phrase]:
+    """Runs of three words or marks, with all numbers made the same."""
+    words = _PHRASE_WORDS.findall(_without_figures(text))
+    return set(zip(words, words[1:], words[2:], strict=False))
+
+
+def _without_figures(text: str) -> str:
+    return _NUMBERS.sub("0", text.casefold())
+
+
+def _looking_alike(passages: Sequence[_Passage]) -> list[_Passage]:
+    counts = Counter(chain.from_iterable(passage.phrases for passage in passages))
+    shared = {phrase for phrase, count in counts.items() if count > 1}
+    return [one for one in passages if len(one.phrases & shared) > _ALIKE * len(one.phrases) or _rows_of(one.text)]
+
+
+def _rows_of(text: str) -> list[str]:
+    """Its lines that look alike, if it is a table of figures or a log."""
+    lines = [(line, _phrases(line)) for line in text.splitlines() if _NUMBERS.search(line)]
+    counts = Counter(chain.from_iterable(phrases for _, phrases in lines))
+    rows = [line for line, phrases in lines if 2 * sum(counts[phrase] >= _ROWS for phrase in phrases) > len(phrases)]
+    return rows if len(rows) >= max(_ROWS, _ALIKE * text.count("\n")) else []
+
+
+def _by_form(passages: Iterable[_Passage]) -> list[list[_Passage]]:
+    forms: list[list[_Passage]] = []
+    for passage in passages:
+        form = next((form for form in forms if passage.resembles(form[0])), None)
+        if form is None:
+            forms.append([passage])
+        else:
+            form.append(passage)
+    return forms
+
+
+def _records_of(number: int, form: Sequence[Sequence[_Passage]]) -> list[Record]:
+    """Each is given as its passages."""
+    texts = ["\n".join(passage.text.strip() for passage in passages) for passages in form]
+    sentences = [_SENTENCE_ENDS.split(text) for text in texts]
+    usual_sentences = _usual(sentences)
+    endings = [tuple(_PHRASE_WORDS.findall(_without_figures(text))[-2:]) for text in texts]
+    usual_endings = _usual([[ending] for ending in endings])
+    records = []
+    for passages, text, names, own, ending in zip(form, texts, _names(texts), sentences, endings, strict=True):
+        rows = _rows_of(text)
+        particulars = [sentence for sentence in own if sentence not in usual_sentences]
+        record = Record(
+            form=number,
+            passages=tuple(passage.positions for passage in passages),
+            text=text,
+            names=frozenset(chain.from_iterable(_names(rows)) if rows else names),
+            particulars=" ".join(particulars) or text,
+            is_cut=ending not in usual_endings and not rows,
+        )
+        records.append(record)
+    return records
+
+
+def _usual(collections: Sequence[Iterable[T]]) -> set[T]:
+    """What more than half of them have."""
+    counts = Counter(chain.from_iterable(map(set, collections)))
+    return {item for item, count in counts.items() if 2 * count > len(collections)}
+
+
+def _names(texts: Sequence[str]) -> list[list[Name]]:
+    """Each text's first name is where it first leaves the usual wording. Any others stand between the same words."""
+    split = [["\n", *_WORDS.findall(text), "\n"] for text in texts]
+    usual_words = _usual(split)
+    usual_in_place = _usual([enumerate(words) for words in split])
+    names = []
+    for words in split:
+        start = next((at for at, word in enumerate(words) if (at, word) not in usual_in_place), len(words) - 1)
+        stop = next((at for at in range(start + 1, len(words)) if words[at] in usual_words), len(words) - 1)
+        alike = [
+            blank
+            for blank in _blanks(words, usual_words)
+            if (words[blank.start - 1], words[blank.stop]) == (words[start - 1], words[stop])
+        ]
+        names.append([_name(words, blank) for blank in (range(start, stop), *alike) if blank])
+    return names
+
+
+def _blanks(words: Sequence[str], usual_words: Set[str]) -> list[range]:
+    """The runs of other words between usual ones."""
+    usual = [at for at, word in enumerate(words) if word in usual_words]
+    return [range(before + 1, after) for before, after in pairwise(usual) if after > before + 1]
+
+
+def _name(words: Sequence[str], blank: range) -> Name:
+    is_short = len(blank) == 1 and len(words[blank.start]) <= _SHORT_NAME
+    start = blank.start - 1 if is_short else blank.start
+    return tuple(map(_folded, words[start : blank.stop]))
+
+
+def _folded(word: str) -> str:
+    """Its stem, with its capital: "church" does not name Church House."""
+    if _NUMBERS.search(word):
+        return word.casefold()
+    bare = " ".join(map(stem, words_of(word))) or word
+    return bare.capitalize() if word[0].isupper() else bare
