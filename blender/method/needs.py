@@ -20,8 +20,11 @@ _PART_TOKENS = 256  # a longer passage that resembles no other is taken in parts
 _CLOSE = 2.0  # in the cross-encoder's logits. A passage that is so close to the best may be meant as well.
 _MOST_CLOSE = 3
 _FAR = 3.5  # a record that is so far below what a question is about is beside the point
-# In a sentence that asks. Neither a name nor the cross-encoder can find "the others".
-_COMPARES = re.compile(r"\b(than|same|others?|else|except|besides|rest)\b[^.?\n]{0,200}\?", re.IGNORECASE)
+# Words that turn a question towards the records that it does not name or describe, in a sentence that asks.
+_ABOUT_THE_REST = re.compile(
+    r"(?:\b(?:than|same|others?|else|except|besides|rest|not|never|without)|n['\u2019]t)\b[^.?\n]{0,200}\?",
+    re.IGNORECASE,
+)
 
 Rank = Callable[[str, Sequence[str]], Sequence[float] | None]
 """Each text's logit for a question. None if the model cannot read them."""
@@ -65,7 +68,7 @@ def _choose_records(
     """
     index = NameIndex(records)
     names = index.names_in(question)
-    if len(names) < 2 and _COMPARES.search(question):
+    if len(names) < 2 and _ABOUT_THE_REST.search(question):
         return list(records)
     named = [record for record in records if names & index.names_in(record.text)] if names else []
     ranking = _ranking(question, [record for record in records if record not in named], ordinary, rank)

@@ -16,6 +16,7 @@ from storage.search.terms import UNSPACED, stem, words_of
 
 _ALIKE = 0.3  # the share of a passage's phrases that others must have too
 _ROWS = 8  # so many lines of one form make a table
+_REPEATED = 0.15  # of its own phrases, for a passage to hold more than one record
 _SHORT_NAME = 2  # characters. Such a name counts only behind the word before it, as in "Plan B".
 
 _LETTERS = rf"[[\p{{L}}\p{{M}}]--[{UNSPACED}]]"
@@ -42,7 +43,7 @@ class Record:
     particulars: str
     """Its sentences, less those that most records of its form have too."""
     is_cut: bool
-    """Whether it seems to break off, and go on in the next record."""
+    """Whether it is a part of a list that was cut at any place, and so may go on in the next."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,11 @@ def _phrases(text: str) -> set[Phrase]:
     return set(zip(words, words[1:], words[2:], strict=False))
 
 
+def _repeats_itself(text: str) -> bool:
+    runs = len(_PHRASE_WORDS.findall(_without_figures(text))) - 2
+    return len(_phrases(text)) < (1 - _REPEATED) * runs
+
+
 def _without_figures(text: str) -> str:
     return _NUMBERS.sub("0", text.casefold())
 
@@ -153,7 +159,7 @@ def _records_of(number: int, form: Sequence[Sequence[_Passage]]) -> list[Record]
             text=text,
             names=frozenset(chain.from_iterable(_names(rows)) if rows else names),
             particulars=" ".join(particulars) or text,
-            is_cut=ending not in usual_endings and not rows,
+            is_cut=ending not in usual_endings and not rows and _repeats_itself(text),
         )
         records.append(record)
     return records

@@ -171,6 +171,16 @@ def test_a_question_that_follows_a_reference_needs_all_records_and_one_that_stay
     assert needed(texts[:12], "Which ships has Cedar Lines?") == ([2, 6, 10], True)
 
 
+@pytest.mark.parametrize("question", ["Which house was not a prison?", "Which doesn't have stables?"])
+def test_a_description_that_is_denied_needs_all_records(meaning, question):
+    assert needed(HOUSES, question, meaning) == (list(range(10)), True)
+
+
+def test_records_that_end_in_their_own_words_are_not_taken_for_a_list_that_was_cut():
+    texts = [f"{lease} It {past}." for lease, past in zip(records(LEASE, TOWNS), PASTS, strict=False)]
+    assert needed(texts, "What does Elder House pay?") == ([4], True)
+
+
 def test_a_stray_word_in_an_ordinary_passage_does_not_hide_the_record(meaning):
     prose = [document.text for document in sample_documents()[:4]] + ["The church fair used to be held in June."]
     assert 5 in needed([*prose, HOUSES[0], *HOUSES[2:5]], CHURCH, meaning)[0]
