@@ -20,6 +20,8 @@ from tests.support.conversations import Talk, always_blend, next_messages
 from tests.support.engines import ask, blocks, run
 from tests.support.rig import DOCUMENTS, Rig, stock_pass
 
+pytestmark = pytest.mark.usefixtures("small_gains_count")
+
 
 class PlainCache:
     """Blocks by all the tokens up to their end. The least lately used goes first, and of one sequence the last."""

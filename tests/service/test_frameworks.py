@@ -58,6 +58,7 @@ def test_a_langchain_app_gets_hits_once_its_chunks_are_learned(client):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_gains_count")
 def test_a_langchain_conversation_reuses_its_passages_and_the_history_behind_them(tmp_path):
     stored = sample_documents()[:9]
     turns = iter([stored[:3], stored[3:6], stored[6:]])
