@@ -58,6 +58,8 @@ class Prompt:
     """The user's text ahead of a segment, where some clients put the question."""
     history: range = range(0)
     """The conversation's earlier turns. The question follows them."""
+    preamble: int = 0
+    """How many tokens stand ahead of the first message that is not the system's, as its tools do."""
     header: int = 1
     """How many of the last tokens open the answer. The next turn's history may have others in their place."""
     needs: Needs = Needs()

@@ -8,6 +8,8 @@ PAGE_ALIGNMENT = 512
 SCALE_BYTES = 4
 MOST_STATES = 6
 """That a sequence holds at once: where a pass starts and ends, and the snapshots on its way."""
+SHORTEST_SAVED_PREFIX = 512
+"""In tokens. A shorter one is soon computed, and does not go to the disk."""
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 

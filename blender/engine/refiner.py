@@ -29,6 +29,8 @@ class Refiner:
         self._runtime = runtime
         self.waiting: deque[Prefix] = deque(maxlen=_MOST_WAITING)
         """The newest goes first."""
+        self.finished = 0
+        """How many it has been through. Any thread may read it."""
         self._work: Work[None] | None = None
 
     def step(self) -> None:
@@ -41,6 +43,7 @@ class Refiner:
                 log.warning("A prefix could not be made exact", exc_info=error)
             self._work = None
             self.waiting.pop()
+            self.finished += 1
 
     def _refine(self, prefix: Prefix) -> Work[None]:
         prefixes, scope, tokens, done = self._runtime.prefixes, prefix.scope, prefix.tokens, -1

@@ -14,6 +14,7 @@ from blender.engine.restrictions import Restriction
 from blender.engine.sampling import Sampler
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.prefix_cache import Provenance
+from blender.kvcache.prefix_files import SavedPrefix
 from blender.method.divergence import Likeliest
 from blender.method.plan import Plan
 from blender.method.report import Report
@@ -67,6 +68,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     audit: AuditOrder | None = None
     """For its first choice."""
+    saved: Mapping[int, SavedPrefix] = field(default_factory=dict)
+    """What the disk had of each prompt when the request arrived."""
     context: Context = field(default_factory=copy_context)
     """The caller's, so that a log line has its request's id."""
     provenances: dict[int, Provenance] = field(default_factory=dict)

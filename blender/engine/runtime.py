@@ -13,6 +13,7 @@ from blender.kvcache.conversations import Conversations
 from blender.kvcache.loader import Loader
 from blender.kvcache.pool import Codes, KVCacheConfig, Pool
 from blender.kvcache.prefix_cache import PrefixCache, Provenance
+from blender.kvcache.prefix_files import PrefixKeys
 from blender.kvcache.segment_keys import Recipe, SegmentKeys
 from blender.kvcache.stored_form import StoredForm
 from blender.method.costs import Rates, measure_rates
@@ -36,6 +37,7 @@ class ModelInfo:
 
     tokenizer: Tokenizer
     segment_keys: SegmentKeys
+    prefix_keys: PrefixKeys
     max_model_len: int
     longest: int
     """The most tokens that a prompt and its answer may have, which the pool may limit further."""
@@ -128,6 +130,7 @@ class Runtime:
         return ModelInfo(
             tokenizer=model.tokenizer,
             segment_keys=self.segment_keys,
+            prefix_keys=PrefixKeys(self.pool.config),
             max_model_len=self.max_model_len,
             longest=self.longest,
             vocabulary=len(model.embedding),

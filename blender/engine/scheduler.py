@@ -12,6 +12,7 @@ from blender.engine.auditor import Auditor
 from blender.engine.fairness import FairQueue
 from blender.engine.refiner import Prefix, Refiner
 from blender.engine.request import Request, Sequence
+from blender.engine.restoring import restore
 from blender.engine.runtime import Runtime
 from blender.errors import PoolFullError
 from blender.kvcache.block_table import BlockTable
@@ -136,6 +137,8 @@ class Scheduler:
         # Each further choice will need its own copy of the last block, or be pre-empted at once.
         copies = min(len(sequences), self._max_running) - 1 if self._holders() else 0
         room, again = len(earlier) + (1 + copies) * BLOCK_TOKENS, request.provenances.get(first.prompt_index)
+        if first.prompt_index in request.saved and (again is None or again.is_exact):
+            yield from restore(runtime, request, first.prompt_index)
         prefill = yield from runtime.prefiller.prefill(prompt, request.blend, again=again, room=room)
         with prefill.cache as cache:
             if earlier:

@@ -15,10 +15,12 @@ from blender.engine.loop import BackgroundWork, EngineLoop
 from blender.engine.request import Request
 from blender.engine.runtime import ModelInfo, Runtime
 from blender.errors import EngineStoppedError
+from blender.kvcache.prefix_files import SavedPrefix
 from blender.profile import Profile
 from blender.settings import SchedulerSettings
 from blender.work import Work, finish
 from storage.allocator import freeze_loaded_objects
+from storage.keys import Scope
 from storage.kv.segment import SegmentKV
 
 T = TypeVar("T")
@@ -157,6 +159,19 @@ class Engine:
     def forget(self, tenant: str) -> Future[None]:
         """Drops the tenant's earlier turns."""
         return self._call(lambda: self._loop.scheduler.forget(tenant))
+
+    def between_steps(self, function: Callable[[Runtime], T]) -> Future[T]:
+        """For a brief use of the runtime."""
+        return self._call(lambda: function(self._runtime))
+
+    def saved_prefix(self, scope: Scope, tokens: Sequence[int]) -> SavedPrefix:
+        """It asks the disk, on the caller's thread."""
+        return self.startup.result().prefix_keys.find(self._runtime.store, scope, tokens)
+
+    @property
+    def refined(self) -> int:
+        """It grows when a blended prefix has been made exact."""
+        return self._loop.scheduler.refiner.finished
 
     def _call(self, function: Callable[[], T]) -> Future[T]:
         done: Future[T] = Future()

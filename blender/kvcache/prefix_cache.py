@@ -108,6 +108,11 @@ class PrefixCache:
         cache.states.share(match.tokens, np.array(match.state.blocks) if match.state else None)
         return cache
 
+    def share_exact(self, scope: Scope, tokens: Tokens) -> BlockTable:
+        """A new cache with the whole blocks of exact KV that it has of the tokens, to copy from. Some may be GONE."""
+        path, length = self._tree.match(scope, tokens, None)
+        return BlockTable.sharing(self.pool, self._blocks(path[: length // BLOCK_TOKENS]))
+
     def make_writable(self, cache: BlockTable, positions: np.ndarray) -> None:
         """For a top-up, which must change no other request's KV. In a full pool, blocks that none has will do."""
         try:

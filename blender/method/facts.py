@@ -42,7 +42,7 @@ class Caches:
         self, prompt: Prompt, settings: BlendSettings, again: Provenance | None = None, damaged: Collection[str] = ()
     ) -> Facts:
         """It looks only where the settings allow. `again` and `damaged` are as for `Planner.plan`."""
-        reach, may_be_blended = self._reach(prompt, settings)
+        reach, may_be_blended = self.reach(prompt, settings)
         tokens = prompt.tokens[:reach]
         parent = self.conversations.parent(prompt) if settings.prefix_cache and not settings.is_exact else None
 
@@ -67,7 +67,7 @@ class Caches:
             for span, key in zip(prompt.spans, keys, strict=True)
         ]
 
-    def _reach(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, bool]:
+    def reach(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, bool]:
         """How many tokens the request may take from the prefix cache, and whether they may have been blended."""
         all_but_last = len(prompt.tokens) - 1
         if not settings.prefix_cache:

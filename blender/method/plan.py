@@ -10,6 +10,7 @@ from blender.kvcache.moving import Move
 from blender.kvcache.prefix_cache import PrefixMatch
 from blender.prompt import Lookup, Prompt
 from blender.settings import BlendPlan, TokenSelectorName
+from blender.specs import SHORTEST_SAVED_PREFIX
 
 
 class Reason(StrEnum):
@@ -92,8 +93,10 @@ class Plan:
         if self.recompute:
             places = {at for at in places if not self.rest.prefix < at <= whole.tail_start}
             places.add(self.rest.prefix)
-        else:
+        elif whole.spans or whole.history:
             places.add(max(len(whole.context), whole.history.stop))
+        elif whole.preamble >= SHORTEST_SAVED_PREFIX:
+            places.add(whole.preamble)
         return {at for at in places if at > self.known.tokens}
 
 

@@ -8,9 +8,11 @@ from typing import Literal
 
 from blender.engine.auditor import AuditOrder
 from blender.engine.request import Request
+from blender.kvcache.prefix_files import SavedPrefix
 from blender.method.report import Report
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
+from blender.specs import BLOCK_TOKENS
 from blender.tokenizer.template_habits import TAGS_OF
 from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.parsing import Parsing
@@ -41,6 +43,8 @@ class Query:
     collection: str = ""
     """The one whose budget it has, and whose audits it counts for."""
     may_be_learned: bool = True
+    deletions: int = 0
+    """How many its tenant had had before its prompts were built."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,11 @@ async def answer(
         done()
 
     restriction = await asyncio.to_thread(info.rules_compiler.restrict, query.rules) if query.rules.restrict else None
+    saved = await _saved_prefixes(engine, query.prompts)
     submitted, loop = time.perf_counter(), asyncio.get_running_loop()
     prompts, ends = list(query.prompts), query.rules.ends
-    engine.thread.submit(Request(prompts, query.blend, query.sampling, query.choices, relay, restriction, ends, audit))
+    request = Request(prompts, query.blend, query.sampling, query.choices, relay, restriction, ends, audit, saved)
+    engine.thread.submit(request)
     size = None
     try:
         while len(finishes) < len(query.prompts) * query.choices:
@@ -131,6 +137,16 @@ async def answer(
     times = (relay.begun - submitted, relay.first_sent - query.arrived, relay.last_sent - query.arrived)
     tokens, thought = sum(one.tokens for one in readers.values()), sum(one.reasoning_tokens for one in readers.values())
     yield Ending(reports, finishes, tokens, *times, thought)
+
+
+async def _saved_prefixes(engine: EngineClient, prompts: Sequence[Prompt]) -> dict[int, SavedPrefix]:
+    """By their prompts' indices."""
+    long = {index: prompt for index, prompt in enumerate(prompts) if len(prompt.tokens) > BLOCK_TOKENS}
+    if not long:
+        return {}
+    find = engine.thread.saved_prefix
+    found = await asyncio.to_thread(lambda: {index: find(one.scope, one.tokens) for index, one in long.items()})
+    return {index: saved for index, saved in found.items() if saved.blocks}
 
 
 class _Reader:

@@ -81,6 +81,9 @@ class Replica:
     async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None:
         await self._worker.drop_responses(tenant, identities)
 
+    async def drop_prefix(self, key: str) -> None:
+        await self._worker.drop_prefix(key)
+
     def check_health(self) -> None:
         if not self._worker.engine.healthy:
             raise RuntimeError("The engine has died or stalled.")

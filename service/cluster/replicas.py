@@ -126,6 +126,10 @@ class Replicas:
         if not await self._broadcast("drop_responses", tenant, identities):
             raise RequestError("Not all replicas answered. Try again.", status=503, code="replica_failed")
 
+    async def drop_prefix(self, key: str) -> None:
+        if not await self._broadcast("drop_prefix", key):
+            raise RequestError("Not all replicas answered. Try again.", status=503, code="replica_failed")
+
     async def _send(self, work: Answering | Ingesting, route: Route) -> AsyncGenerator[Any]:
         """If a replica dies before it has sent anything, another gets the work."""
         failures, begun = 0, False

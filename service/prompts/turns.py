@@ -23,6 +23,9 @@ def with_turns(prompt: Prompt, messages: Sequence[Message], texts: Mapping[int, 
                 before = texts[index][1]
         history = tokens_in(encoding, earlier[0][0], earlier[-1][1])
         prompt = replace(prompt, history=history, answered=answers[-1][0], answers=tuple(answers))
+    spoken = [run for index, run in texts.items() if roles[index] != "system"]
+    if spoken:
+        prompt = replace(prompt, preamble=tokens_in(encoding, 0, spoken[0][0]).stop)
     asked = [run for index, run in texts.items() if roles[index] == "user"]
     if asked and roles[asking] == "tool" and not prompt.spans:
         prompt = replace(prompt, lead=tokens_in(encoding, *asked[-1]))

@@ -15,6 +15,7 @@ from service.engine import EngineClient
 from service.ingestion.demand import Demand
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
+from service.ingestion.learning.prefix_saver import PrefixSaver
 from service.ingestion.vectorizer import Vectorizer
 from storage.catalog.catalog import Catalog
 from storage.catalog.upkeep import catalog_bytes
@@ -58,10 +59,11 @@ class Metrics:
         engine: EngineClient,
         admitted: Callable[[], int],
         learner: Learner,
+        saver: PrefixSaver,
         demand: Demand,
         store: StoreGauges,
     ) -> None:
-        self._store, self._demand = store, demand
+        self._store, self._saver, self._demand = store, saver, demand
         self._model, self._engine, self._admitted, self._learner = model, engine, admitted, learner
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -110,7 +112,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         running = self._engine.thread.running if self._engine.loaded else 0
-        backlog = self._learner.backlog + self._demand.backlog
+        backlog = self._learner.backlog + self._saver.backlog + self._demand.backlog
         figures: list[Figure] = [
             (GaugeMetricFamily, "num_requests_running", "Requests on the engine.", running),
             (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._admitted() - running),

@@ -23,6 +23,8 @@ class Ownership:
     """How many its tenant had had before it read any of the documents."""
     key: str = ""
     """The named key that made it. A tenant's other keys share their responses."""
+    prefix_key: str | None = None
+    """That of the first file of its prompt's start, should this be saved."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from service.ingestion.demand import Demand
 from service.ingestion.estimate import Ingested
 from service.ingestion.jobs import JobRunner
 from service.ingestion.learning.learner import Learner
+from service.ingestion.learning.prefix_saver import PrefixSaver
 from service.ingestion.serving import Ingestor
 from service.ingestion.uploads import SCRATCH
 from service.prompts.builder import TokenizedPrompt
@@ -79,6 +80,9 @@ class Workers(Protocol):
 
     async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None: ...
 
+    async def drop_prefix(self, key: str) -> None:
+        """Forgets the saved prefixes that begin with this file, and those that were about to be saved."""
+
 
 class Worker:
     """Use it on the event loop."""
@@ -91,10 +95,11 @@ class Worker:
         self.ingestor = Ingestor(self.engine, catalog)
         self.demand = Demand(self.ingestor)
         self.jobs = JobRunner(self.ingestor, self.demand, shared=settings.cluster is not None)
+        self._saver = PrefixSaver(engine, catalog, settings.max_learned_size if settings.learn else 0)
         self._learner = Learner(self.ingestor, self._queries, settings.max_learned_size, enabled=settings.learn)
         store = StoreGauges(catalog, self.jobs, self.ingestor.vectorizer)
         self.metrics = Metrics(
-            settings.model.model, self.engine, lambda: self.admitted, self._learner, self.demand, store
+            settings.model.model, self.engine, lambda: self.admitted, self._learner, self._saver, self.demand, store
         )
         self.responses = RecentResponses()
         self.reranker: Reranker | None = None
@@ -138,6 +143,7 @@ class Worker:
         asyncio.get_running_loop().call_later(self.settings.drain_seconds, self.engine.thread.fail_requests, error)
 
     def stop(self) -> None:
+        self._saver.finish()
         self.engine.thread.stop()
         with suppress(StoreError):
             self.catalog.disk.trim()
@@ -217,6 +223,8 @@ class Worker:
             async with aclosing(answer(self.engine, query, timeout, place.close, audit)) as pieces:
                 async for piece in pieces:
                     if isinstance(piece, Delta):
+                        if piece.prompt_size and query.may_be_learned:  # a client may leave before the end
+                            self._saver.notice(tokenized, query.deletions)
                         yield piece
                     else:
                         ending = piece
@@ -256,6 +264,7 @@ class Worker:
                 for tenant in tenants:
                     self.demand.forget(tenant)
                     await self._learner.forget(tenant)
+                    self._saver.forget(tenant)
                     await asyncio.wrap_future(self.engine.thread.forget(tenant))
                 if tenants:
                     await asyncio.to_thread(self.engine.thread.drop_removed_segments)
@@ -273,3 +282,6 @@ class Worker:
 
     async def drop_responses(self, tenant: str, identities: Sequence[str]) -> None:
         self.responses.drop(tenant, identities)
+
+    async def drop_prefix(self, key: str) -> None:
+        await self.ingestor.write(self._saver.drop, key)

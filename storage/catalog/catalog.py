@@ -14,6 +14,7 @@ from storage.catalog.documents import Change, SegmentRow
 from storage.catalog.jobs import Job, Jobs, add_job, cancel_jobs, jobs_within
 from storage.catalog.learned import Learned, forget, forget_copies
 from storage.catalog.listing import Listing, page_of
+from storage.catalog.prefixes import SavedPrefixes
 from storage.catalog.profiles import Profiles
 from storage.catalog.reindexing import reindex
 from storage.catalog.texts import size_of_text
@@ -62,6 +63,7 @@ class Catalog:
         self.passages = PassageIndex(self.database)
         self.deletions = Deletions(self.database)
         self.learned = Learned(self.database, self.disk)
+        self.prefixes = SavedPrefixes(self.database, self.disk)
         self.jobs = Jobs(self.database)
 
     def settings(self, **changes: Any) -> StoreSettings:

@@ -133,6 +133,7 @@ def put_text(connection: sa.Connection, scope: Scope, collection: str, document:
             content["since"] = deletions_of(connection, scope.tenant)
         elif document.is_row and old.metadata != document.metadata:  # prompts have held its other cells
             count_deletion(connection, scope.tenant)
+            _forget_prefixes(connection, old.number)
             content["since"] = deletions_of(connection, scope.tenant)
         change.drops_text |= old.metadata != document.metadata
         # Not through `values`: SQLAlchemy caches the statement, and would keep the text with it.
@@ -206,5 +207,10 @@ def _drop_text(connection: sa.Connection, number: int, tenant: str, change: Chan
     change.hidden += (hidden := indexing.hide(connection, number))
     change.drops_text = True
     count_deletion(connection, tenant)
+    _forget_prefixes(connection, number)
     if not hidden:
         forget_copies(connection, place_of(tenant), body_in_pieces(connection, number, _OVERLAP))
+
+
+def _forget_prefixes(connection: sa.Connection, number: int) -> None:
+    forget(connection, sa.and_(learned.c.document == number, learned.c.passage.is_not(None)))

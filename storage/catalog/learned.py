@@ -1,7 +1,9 @@
 """The catalog's account of KV that was made from traffic. It is a cache: the least lately used goes first."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -22,6 +24,11 @@ _SHORT = 96  # characters. Such a text may have no anchors.
 _TRIVIAL = 6
 _UNUSED_SECONDS = 7 * 24 * 3600
 _EXPIRED_AT_ONCE = 64
+
+IS_OF_PREFIX = passages.c.tokens == 0
+"""A saved prefix's passage is the only kind that counts no tokens."""
+
+_Row = sa.Row[*tuple[Any, ...]]
 
 
 class Learned:
@@ -89,15 +96,32 @@ class Learned:
 
 
 def forget(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
-    """Returns how many segments went."""
-    rows = connection.execute(sa.select(learned.c.key, learned.c.passage).where(condition)).all()
+    """Returns how many files went. A part of a saved prefix takes along all that follow it."""
+    rows = connection.execute(sa.select(learned).where(condition)).all()
+    if any(row.passage is not None for row in rows):
+        rows = _with_dependents(connection, rows)
     for some in in_parts(rows):
-        connection.execute(learned.delete().where(learned.c.key.in_([key for key, _ in some])))
-    for _, passage in rows:
-        if passage is not None:
-            remove_passage(connection, passage)
-    let_go(connection, [key for key, _ in rows])
-    return len(rows)
+        connection.execute(learned.delete().where(learned.c.key.in_([row.key for row in some])))
+    for passage in {row.passage for row in rows} - {None}:
+        remove_passage(connection, passage)
+    keys = [row.key for row in rows if row.passage is None or row.document is None]  # a row with both has no file
+    let_go(connection, keys)
+    return len(keys)
+
+
+def _with_dependents(connection: sa.Connection, rows: Sequence[_Row]) -> list[_Row]:
+    """And the rows that share a passage with one of them, or whose opening is the key of one, and so on."""
+    by_passage, by_opening = defaultdict(list), defaultdict(list)
+    for row in connection.execute(sa.select(learned, passages.c.opening).join(passages).where(IS_OF_PREFIX)):
+        by_passage[row.passage].append(row)
+        by_opening[row.opening].append(row)
+    found, waiting = {}, list(rows)
+    while waiting:
+        row = waiting.pop()
+        found[row.key] = row
+        waiting += by_passage.pop(row.passage, [])
+        waiting += by_opening.pop(row.key, [])
+    return list(found.values())
 
 
 def forget_copies(connection: sa.Connection, owner: int, texts: Iterable[str]) -> None:

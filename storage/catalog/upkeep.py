@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from storage.catalog.catalog import Catalog
+from storage.catalog.prefixes import keys_of_prefixes
 from storage.db.schema import FORMAT, documents, files, learned, passages, segments
 from storage.db.sqlite import CATALOG, SqliteDatabase
 from storage.kv.disk_tier import ASIDE
@@ -49,6 +50,7 @@ def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
             sizes[name] = path.stat().st_size
     with catalog.database.transaction() as connection:
         learned_keys = connection.scalars(sa.select(learned.c.key)).all()
+        prefix_keys = keys_of_prefixes(connection)
     aside = sum(name.endswith(ASIDE) for name in sizes)
     return {
         **count_documents(catalog, tenant),
@@ -56,6 +58,7 @@ def stats(catalog: Catalog, tenant: str | None) -> dict[str, Any]:
         "files": len(sizes) - aside,
         "files_set_aside": aside,
         "learned_bytes": sum(sizes.get(key, 0) for key in learned_keys),
+        "prefix_bytes": sum(sizes.get(key, 0) for key in prefix_keys),
         "kv_bytes": sum(sizes.values()),
         "max_store_bytes": catalog.settings().max_size,
         "catalog_bytes": catalog_bytes(catalog),
@@ -80,7 +83,7 @@ def verify(catalog: Catalog, tenant: str | None, track: Callable[[Sequence[str]]
     yield from (Damage(CATALOG, fault, []) for fault in faults if fault != "ok")
     names = {name for name in _names(catalog) if not name.endswith(ASIDE)}
     if tenant is not None:
-        names &= keys_of(catalog, tenant)
+        names &= _files_of(catalog, tenant)
     for key in track(sorted(names)):
         if disk.damage(key):
             with catalog.database.writing() as connection:  # it may just have been evicted
@@ -99,7 +102,7 @@ def collect_garbage(catalog: Catalog, tenant: str | None = None) -> dict[str, in
     disk.regain_headroom()
     names = sorted(_names(catalog))
     if tenant is not None:
-        own = keys_of(catalog, tenant)
+        own = _files_of(catalog, tenant)
         names = [name for name in names if not name.endswith(ASIDE) or name.removesuffix(ASIDE) in own]
     for some in in_parts(names):
         with disk.changing(some):
@@ -132,6 +135,13 @@ def _names(catalog: Catalog) -> set[str]:
 def keys_of(catalog: Catalog, tenant: str | None) -> set[str]:
     with catalog.database.transaction() as connection:
         return set(connection.scalars(sa.select(segments.c.key).join(documents).where(_of(tenant))))
+
+
+def _files_of(catalog: Catalog, tenant: str) -> set[str]:
+    """Those of its documents and its saved prefixes."""
+    with catalog.database.transaction() as connection:
+        prefix_keys = keys_of_prefixes(connection, tenant)
+    return keys_of(catalog, tenant) | prefix_keys
 
 
 def users_of(catalog: Catalog, key: str) -> list[dict[str, str]]:

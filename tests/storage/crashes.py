@@ -12,9 +12,11 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from collections import Counter
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +28,13 @@ from service.ingestion.stores import apply_settings
 from storage.catalog import upkeep
 from storage.catalog.backup import back_up, restore
 from storage.catalog.catalog import Catalog
+from storage.catalog.prefixes import PrefixPart, keys_of_prefixes
 from storage.db.schema import learned, passages, postings, vectors
 from storage.document import Document, Passage
 from storage.errors import StoreFullError
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
+from storage.kv.segment_file import serialize
 from storage.kv.segment_store import SegmentStore
 from storage.kv.segment_writer import SegmentWriter
 from storage.search.vectors import Vectors
@@ -50,6 +54,7 @@ from tests.support.synthetic import (
 
 CAP = 14 * FILE_BYTES
 LONGEST_RUN_LINES = 2500
+EVER_SAVED = set()
 KINDS = {
     "write": 8,
     "job": 3,
@@ -59,6 +64,8 @@ KINDS = {
     "delete collection": 1,
     "embed": 2,
     "learn": 3,
+    "save prefix": 4,
+    "drop prefix": 1,
     "backup": 2,
 }
 
@@ -126,11 +133,33 @@ def work_until_killed(folder, chance, pipe):
                     )
                 catalog.deletions.news()
                 catalog.learned.trim(3 * FILE_BYTES)
+            case "save prefix":
+                for document in catalog.get("t", "c", [name]).values():
+                    save_prefix(catalog, document)
+                catalog.learned.trim(5 * FILE_BYTES)
+            case "drop prefix":
+                catalog.prefixes.forget(prefix_keys(Document(text, name))[0])
             case "backup":
                 back_up(folder, folder.with_name("backup"))
                 if not folder.with_name("restored").exists():
                     restore(folder.with_name("backup"), folder.with_name("restored"))
         say("acknowledged")
+
+
+def prefix_keys(document):
+    """A system prompt's file, and two that hold the document."""
+    return [key_of("system"), *(key_of(f"{document.id} {document.text} {part}") for part in range(2))]
+
+
+def save_prefix(catalog, document):
+    keys, now, deletions = prefix_keys(document), time.time(), catalog.deletions.number("t")
+    catalog.prefixes.touch({key: now - number for number, key in enumerate(keys)})
+    for number, (parent, key) in enumerate(pairwise([None, *keys])):
+        part = PrefixPart(
+            key, parent, "Unlike any document.", [("c", document.id)] if number == 1 else [], now - number
+        )
+        with suppress(StoreFullError):
+            catalog.prefixes.add("t", part, serialize(key, kv_of(key)), deletions)
 
 
 def fill(catalog, key):
@@ -185,7 +214,15 @@ def check(folder, known, unsure):
                 )
             wanted = {key_of(word) for text in found.values() for word in text.split()}
             wanted |= set(connection.scalars(sa.select(learned.c.key)))
+            saved = keys_of_prefixes(connection)
+        assert saved <= {key for name, text in found.items() for key in prefix_keys(Document(text, name))} | {
+            key_of("system")
+        }
         files = on_disk(folder)
+        EVER_SAVED.update(
+            key for name, text in (found | present(known)).items() for key in prefix_keys(Document(text, name))
+        )
+        assert files.keys() & EVER_SAVED <= saved  # a delete would miss any other
         upkeep.collect_garbage(catalog)
         assert on_disk(folder).keys() == files.keys() & wanted
     return found

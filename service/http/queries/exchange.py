@@ -68,6 +68,7 @@ class Exchange:
         engine = self._state.engine
         self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
         self.scope, self._view = scope_of(request, body.cache_salt), view_of(request)
+        self._deletions = self._state.worker.catalog.deletions.known(self.scope.tenant)
         self._named_bytes, self._sources = 0, list[Json]()
         self._found: dict[str, list[Found]] = {}
         self._room: int | None = None
@@ -195,6 +196,7 @@ class Exchange:
             body.conversation,
             next(iter((body.retrieve and body.retrieve.collection) or ()), body.collection),
             may_be_learned=body.store is not False,
+            deletions=self._deletions,
         )
 
     async def _whole(

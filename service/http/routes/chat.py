@@ -91,14 +91,18 @@ class Chat:
         self._variables |= self._other_variables()
 
     async def respond(
-        self, reply: Reply, note_documents: Callable[[set[DocumentName]], None] | None = None
+        self, reply: Reply, note_contents: Callable[[set[DocumentName], str | None], None] | None = None
     ) -> Response:
-        """`note_documents` is told of the stored documents whose text the prompt has, before the answer begins."""
+        """`note_contents` is called before the answer begins.
+
+        It gets the stored documents whose text the prompt has, and the key under which the prompt's start may be saved.
+        """
 
         def prepare() -> Prepared:
             prepared = self._prepare()
-            if note_documents:
-                note_documents(self._documents())
+            if note_contents:
+                prompt = prepared.prompts[0].prompt
+                note_contents(self._documents(), self.exchange.info.prefix_keys.first(prompt.scope, prompt.tokens))
             return prepared
 
         top_log_probs = self._body.top_logprobs if self._body.logprobs else None

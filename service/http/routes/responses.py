@@ -51,7 +51,7 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
     )
     chat.exchange.warnings += body.warnings
     reply = ResponsesReply(chat.exchange.model, body, ownership, state.worker.responses)
-    return await chat.respond(reply, reply.note_documents if body.store else None)
+    return await chat.respond(reply, reply.note_contents if body.store else None)
 
 
 async def _stored(
@@ -85,8 +85,12 @@ class DeletedResponse(BaseModel):
 async def delete_response(
     id: str, request: Request, stored: Annotated[StoredResponse, Depends(_stored)]
 ) -> DeletedResponse:
-    """Forgets it and its items. Its follow-ups stay, each with its own copy of the conversation."""
-    await state_of(request).workers.drop_responses(request.state.tenant, [id, *stored.item_ids])
+    """Forgets it, its items and its saved prefix. Its follow-ups stay, each with its own copy of the conversation."""
+    workers = state_of(request).workers
+    if stored.ownership.prefix_key:
+        await workers.drop_prefix(stored.ownership.prefix_key)
+        await workers.catch_up()
+    await workers.drop_responses(request.state.tenant, [id, *stored.item_ids])
     return DeletedResponse(id=id)
 
 
@@ -143,8 +147,8 @@ class ResponsesReply:
         self._log_probs: list[Json] = []
         self._numbers, self._has_begun, self._status = itertools.count(), False, "in_progress"
 
-    def note_documents(self, names: set[DocumentName]) -> None:
-        self._ownership = replace(self._ownership, documents=self._ownership.documents | names)
+    def note_contents(self, names: set[DocumentName], prefix_key: str | None) -> None:
+        self._ownership = replace(self._ownership, documents=self._ownership.documents | names, prefix_key=prefix_key)
 
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
         for delta in deltas:

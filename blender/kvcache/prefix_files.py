@@ -1,0 +1,137 @@
+"""Exact KV of a prompt's start as files: one for each whole block, with the pool's very bits.
+
+A model with recurrent layers can go on only from a state. That has a file too, with the KV behind the last whole block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from blender.kvcache.block_table import GONE, BlockTable
+from blender.kvcache.layouts import dtype_name
+from blender.kvcache.pool import KVCacheConfig, Pool
+from blender.specs import BLOCK_TOKENS, SHORTEST_SAVED_PREFIX
+from storage.keys import Scope, segment_key
+from storage.kv.segment_store import SegmentStore
+
+_VERSION = 1  # of the pool's numbers. A change to what exact KV is needs a new one.
+_STATE = "state"
+
+Parts = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class PrefixFile:
+    key: str
+    parent: str | None
+    """The key of the block before it."""
+    start: int
+    end: int
+    has_state: bool = False
+
+
+@dataclass(frozen=True)
+class SavedPrefix:
+    """What the disk has of a prompt."""
+
+    blocks: Sequence[PrefixFile] = ()
+    states: Sequence[PrefixFile] = ()
+    """The shortest first."""
+
+
+class PrefixKeys:
+    """Any thread may ask. A key stands for all tokens up to its file's end, and for how their KV was computed."""
+
+    def __init__(self, config: KVCacheConfig) -> None:
+        model, kernels = config.model, config.model.kernels
+        self._fingerprint, self._dtype = model.fingerprint, dtype_name(config.dtype)
+        self._arithmetic = f"prefix {_VERSION} {type(kernels).__name__} {kernels.device.type} {kernels.dtype}"
+        self.has_states = model.geometry.is_hybrid
+
+    def blocks(self, scope: Scope, tokens: Sequence[int]) -> list[PrefixFile]:
+        files, parent = [], None
+        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+            start = end - BLOCK_TOKENS
+            key = self._key(f"block after {parent}", scope, tokens[start:end])
+            files.append(PrefixFile(key, parent, start, end))
+            parent = key
+        return files
+
+    def state(self, scope: Scope, tokens: Sequence[int], blocks: Sequence[PrefixFile], end: int) -> PrefixFile:
+        """After the first `end` of the tokens, whose `blocks` these are."""
+        last = blocks[end // BLOCK_TOKENS - 1]
+        key = self._key(f"state after {last.key}", scope, tokens[last.end : end])
+        return PrefixFile(key, last.key, last.end, end, has_state=True)
+
+    def first(self, scope: Scope, tokens: Sequence[int]) -> str | None:
+        """The key that all of a prompt's other files follow. None if it is too short to have any."""
+        if len(tokens) <= SHORTEST_SAVED_PREFIX:
+            return None
+        return self.blocks(scope, tokens[:BLOCK_TOKENS])[0].key
+
+    def _key(self, place: str, scope: Scope, tokens: Sequence[int]) -> str:
+        return segment_key(self._fingerprint, f"{self._arithmetic} {place}", self._dtype, scope, tokens)
+
+    def find(self, store: SegmentStore, scope: Scope, tokens: Sequence[int]) -> SavedPrefix:
+        """It asks the disk."""
+        blocks = []
+        for file in self.blocks(scope, tokens):
+            if store.locate(file.key) == "miss":
+                break
+            blocks.append(file)
+        if not self.has_states:
+            return SavedPrefix(blocks)
+        ends = range(SHORTEST_SAVED_PREFIX, min(len(tokens) + 1, (len(blocks) + 1) * BLOCK_TOKENS))
+        states = (self.state(scope, tokens, blocks, end) for end in ends)
+        return SavedPrefix(blocks, [file for file in states if store.locate(file.key) != "miss"])
+
+
+def blank_parts(pool: Pool, file: PrefixFile) -> Parts:
+    """On the CPU. A layer's is [planes, kv_heads, tokens, width], and the state is [heads, width]."""
+    parts = {}
+    for name, layer in _layers(pool, file).items():
+        _, planes, heads, _, width = pool.pages[layer].shape
+        parts[name] = torch.empty(planes, heads, file.end - file.start, width, dtype=pool.config.dtype)
+    if file.has_state:
+        heads = sum(spec.kv_heads for spec in pool.config.model.geometry.specs if spec.is_recurrent)
+        parts[_STATE] = torch.empty(heads, pool.config.state_width, dtype=torch.float32)
+    return parts
+
+
+def copy_out(cache: BlockTable, file: PrefixFile) -> Parts | None:
+    """None if a sliding window has dropped some. It leaves out unused rows, which may have another request's KV."""
+    if file.start < file.end and GONE in cache.blocks[:, file.start // BLOCK_TOKENS]:
+        return None
+    parts = blank_parts(cache.pool, file)
+    for part, place in _places(cache, file, parts):
+        part.copy_(place)
+    return parts
+
+
+def copy_in(cache: BlockTable, file: PrefixFile, parts: Parts) -> None:
+    """The cache has blocks of its own for the file's tokens and state."""
+    for part, place in _places(cache, file, parts):
+        place.copy_(part)
+
+
+def _layers(pool: Pool, file: PrefixFile) -> dict[str, int]:
+    """By their parts' names."""
+    if file.start == file.end:
+        return {}
+    return {f"layer.{layer:03}": layer for layer, spec in enumerate(pool.config.model.geometry.specs) if spec.has_kv}
+
+
+def _places(cache: BlockTable, file: PrefixFile, parts: Parts) -> list[tuple[Tensor, Tensor]]:
+    """Each part, or piece of the state, and its view in the pool."""
+    pool, pairs = cache.pool, []
+    for name, layer in _layers(pool, file).items():
+        group, _ = pool.config.layer_to_group[layer]
+        block = int(cache.blocks[group, file.start // BLOCK_TOKENS])
+        pairs.append((parts[name], pool.pages[layer][block, :, :, : file.end - file.start]))
+    if file.has_state:
+        pieces = parts[_STATE].split(pool.config.states_a_block)
+        for piece, block in zip(pieces, cache.states.held[file.end].tolist(), strict=True):
+            pairs.append((piece, pool.states[block, : len(piece)]))
+    return pairs
