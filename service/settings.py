@@ -75,7 +75,7 @@ class ServerSettings:
     rerank_model: str = setting("none", "A cross-encoder that reorders hits: a Hugging Face name, a folder, or none.")
     record_model: str = setting(DEFAULT_RECORD_MODEL, RECORD_HELP)
     reasoning_parser: Literal["none", "auto"] = setting("none", "auto moves a thinking block to reasoning_content.")
-    learn: bool = setting(True, "Precompute text that recurs in prompts.", flag="--learn/--no-learn")
+    learn: bool = setting(True, "Store the KV of text that recurs in prompts.", flag="--learn/--no-learn")
     tune: bool = setting(True, "Measure a profile in spare time, if the model has none.", flag="--tune/--no-tune")
     audit_share: float = setting(
         0.05, "The share of blended answers that are checked against exact prefill in spare time.", min=0, max=1

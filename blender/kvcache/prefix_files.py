@@ -6,6 +6,7 @@ A model with recurrent layers can go on only from a state. That has a file too, 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,14 +107,22 @@ def copy_out(cache: BlockTable, file: PrefixFile) -> Parts | None:
         return None
     parts = blank_parts(cache.pool, file)
     for part, place in _places(cache, file, parts):
-        part.copy_(place)
+        _copy(place, part)
     return parts
 
 
 def copy_in(cache: BlockTable, file: PrefixFile, parts: Parts) -> None:
     """The cache has blocks of its own for the file's tokens and state."""
     for part, place in _places(cache, file, parts):
-        place.copy_(part)
+        _copy(part, place)
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    """On a CPU, torch would gather its threads for each of these small copies, which on a busy one takes far longer."""
+    if source.is_cpu and target.is_cpu:
+        np.copyto(target.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
+    else:
+        target.copy_(source)
 
 
 def _layers(pool: Pool, file: PrefixFile) -> dict[str, int]:

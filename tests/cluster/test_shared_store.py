@@ -24,6 +24,7 @@ from storage.errors import IdTakenError, NameTooLongError, StoreError, Unreachab
 from storage.keys import Scope, place_of
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
+from tests.service import test_saved_prefixes as saved_prefixes
 from tests.service.test_access import check_catalog
 from tests.service.test_tuning import few_questions, state, stranger  # noqa: F401
 from tests.storage.test_search import check_cells, check_one_snapshot, check_vectors
@@ -198,6 +199,24 @@ def test_a_corpus_from_ray_workers_is_a_hit_and_the_store_commands_look_after_it
         for path in tmp_path.glob("store/**/segments/*/*"):
             path.unlink()
         assert sources(chat(client, "Again?", **request)) == ["remote"] * 2
+
+
+def test_a_saved_prefix_is_on_its_replicas_disk_until_any_replica_deletes_it(address, llama, tmp_path):
+    def files():
+        return list(tmp_path.glob("first/**/segments/*/*"))
+
+    with serving(llama, tmp_path / "first", *flags(address)) as client:
+        saved_prefixes.twice(client, blend={"mode": "full"})
+    with (
+        serving(llama, tmp_path / "first", *flags(address)) as client,
+        serving(llama, tmp_path / "second", *flags(address)) as other,
+    ):
+        assert saved_prefixes.is_mostly_cached(saved_prefixes.ask(client, blend={"mode": "full"}))
+        assert saved_prefixes.cached(saved_prefixes.ask(other, store=False)) == 0
+        assert command_json("store", "stats", *flags(address))["files"] == 0
+        count = len(files())
+        assert other.delete("/v1/learned").json()["segments"] == count > 8
+        until(lambda: not files())
 
 
 _BACK_TO_FORMAT_2 = """
