@@ -44,6 +44,7 @@ def _ask(url: str, system: str, question: str) -> dict[str, Any]:
         "cached_tokens": answer["usage"]["prompt_tokens_details"]["cached_tokens"],
         "exact": answer["blend"]["exact"],
         "text": answer["choices"][0]["message"]["content"],
+        "server_ms": answer["blend"]["timings_ms"],
         "load_average": round(os.getloadavg()[0], 1),
     }
 

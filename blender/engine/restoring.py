@@ -46,8 +46,9 @@ def _usable(runtime: Runtime, saved: SavedPrefix, reach: int) -> list[PrefixFile
     config = runtime.pool.config
     room = (runtime.prefixes.most_blocks - config.state_blocks) // len(config.groups)
     if not config.state_blocks:
-        return [file for file in saved.blocks if file.start < reach and blocks_for(file.end) <= room]
-    states = [file for file in saved.states if file.end <= reach and blocks_for(file.end) <= room]
+        files = [*saved.blocks, *saved.endings[-1:]]
+        return [file for file in files if file.start < reach and blocks_for(file.end) <= room]
+    states = [file for file in saved.endings if file.end <= reach and blocks_for(file.end) <= room]
     if not states:
         return []
     return [*saved.blocks[: states[-1].start // BLOCK_TOKENS], states[-1]]

@@ -1,6 +1,7 @@
 """Exact KV of a prompt's start as files: one for each whole block, with the pool's very bits.
 
-A model with recurrent layers can go on only from a state. That has a file too, with the KV behind the last whole block.
+An ending is a file with the KV behind the last whole block. It also has the state of any recurrent layers, which can go on
+from nowhere else.
 """
 
 from collections.abc import Sequence
@@ -38,7 +39,7 @@ class SavedPrefix:
     """What the disk has of a prompt."""
 
     blocks: Sequence[PrefixFile] = ()
-    states: Sequence[PrefixFile] = ()
+    endings: Sequence[PrefixFile] = ()
     """The shortest first."""
 
 
@@ -60,11 +61,11 @@ class PrefixKeys:
             parent = key
         return files
 
-    def state(self, scope: Scope, tokens: Sequence[int], blocks: Sequence[PrefixFile], end: int) -> PrefixFile:
+    def ending(self, scope: Scope, tokens: Sequence[int], blocks: Sequence[PrefixFile], end: int) -> PrefixFile:
         """After the first `end` of the tokens, whose `blocks` these are."""
         last = blocks[end // BLOCK_TOKENS - 1]
-        key = self._key(f"state after {last.key}", scope, tokens[last.end : end])
-        return PrefixFile(key, last.key, last.end, end, has_state=True)
+        key = self._key(f"ending after {last.key}", scope, tokens[last.end : end])
+        return PrefixFile(key, last.key, last.end, end, has_state=self.has_states)
 
     def first(self, scope: Scope, tokens: Sequence[int]) -> str | None:
         """The key that all of a prompt's other files follow. None if it is too short to have any."""
@@ -82,11 +83,11 @@ class PrefixKeys:
             if store.locate(file.key) == "miss":
                 break
             blocks.append(file)
-        if not self.has_states:
-            return SavedPrefix(blocks)
-        ends = range(SHORTEST_SAVED_PREFIX, min(len(tokens) + 1, (len(blocks) + 1) * BLOCK_TOKENS))
-        states = (self.state(scope, tokens, blocks, end) for end in ends)
-        return SavedPrefix(blocks, [file for file in states if store.locate(file.key) != "miss"])
+        covered = len(blocks) * BLOCK_TOKENS
+        first = SHORTEST_SAVED_PREFIX if self.has_states else max(SHORTEST_SAVED_PREFIX, covered + 1)
+        ends = range(first, min(len(tokens) + 1, covered + BLOCK_TOKENS))
+        endings = (self.ending(scope, tokens, blocks, end) for end in ends)
+        return SavedPrefix(blocks, [file for file in endings if store.locate(file.key) != "miss"])
 
 
 def blank_parts(pool: Pool, file: PrefixFile) -> Parts:

@@ -9,6 +9,7 @@ from service.measure.questions.question import sample_documents
 from storage.catalog import upkeep
 from storage.catalog.backup import back_up, restore
 from storage.catalog.catalog import Catalog
+from storage.catalog.prefixes import keys_of_prefixes
 from storage.db import schema
 from storage.document import Document
 from tests.service.test_matching import FORMS
@@ -44,7 +45,11 @@ def ask(client, request):
 
 
 def files(folder):
-    return {path: stat.st_size for path, stat in stats_of(folder, "segments/*/*").items()}
+    """Less those of saved prefixes, since two shuffled prompts may begin alike."""
+    found = stats_of(folder, "segments/*/*")
+    with closing(Catalog(folder)) as catalog, catalog.database.transaction() as connection:
+        prefixes = keys_of_prefixes(connection)
+    return {path: stat.st_size for path, stat in found.items() if path.stem not in prefixes}
 
 
 def hits(answer):

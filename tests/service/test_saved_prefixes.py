@@ -88,7 +88,8 @@ def test_after_a_restart_a_system_prompt_is_read_and_gives_the_stock_answer(mode
         ask(client, "Why is it early?")
     with serving(model, tmp_path, *FLOAT32) as client:
         answer = ask(client, "How far?")
-    assert is_mostly_cached(answer)
+    assert answer["blend"]["exact"]
+    assert cached(answer) > answer["usage"]["prompt_tokens"] - 20
     found = log_probs(answer)
     assert found == pytest.approx(stock_log_probs(model, messages("How far?"), len(found)), abs=2e-4)
 

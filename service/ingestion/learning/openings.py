@@ -24,6 +24,8 @@ class Opening:
     tokens: np.ndarray
     learnable: int
     """How many of them may be saved."""
+    boundaries: tuple[int, ...]
+    """Where other prompts are likely to part from it: behind its system prompt, and behind its documents."""
     documents: dict[DocumentName, int]
     """Where anything of each stored document may first stand."""
     deletions: int
@@ -41,7 +43,8 @@ def opening_of(tokenized: TokenizedPrompt, key: str, deletions: int) -> Opening:
             documents.setdefault((passage.collection, str(passage.document_id)), before)
         before = span.positions.stop
     tokens = np.array(prompt.tokens, dtype=np.int32)
-    return Opening(prompt.scope, key, tokens, _learnable(tokenized), documents, deletions)
+    boundaries = (prompt.preamble, len(prompt.context))
+    return Opening(prompt.scope, key, tokens, _learnable(tokenized), boundaries, documents, deletions)
 
 
 def _learnable(tokenized: TokenizedPrompt) -> int:

@@ -138,13 +138,13 @@ class PrefixSaver:
         visit.refined = self._engine.refined
         saved = self._engine.saved_prefix(scope, tokens)
         if saved.blocks:
-            self._catalog.prefixes.touch({file.key: _used(file, now) for file in [*saved.blocks, *saved.states]})
+            self._catalog.prefixes.touch({file.key: _used(file, now) for file in [*saved.blocks, *saved.endings]})
         # A file shows that all ahead of it has recurred, so a gap is filled at the next use.
         blocks = self._engine.startup.result().prefix_keys.blocks(scope, tokens[: opening.learnable])
         recurring = max([visit.recurring or 0, *(file.end for file in blocks if disk.has(file.key))])
         if recurring < SHORTEST_SAVED_PREFIX:
             return
-        files = self._exact_files(scope, tokens[:recurring], blocks)
+        files = self._exact_files(opening, tokens[:recurring], blocks)
         lacking = [file for file in files if not disk.has(file.key)]
         if lacking:
             with suppress(StoreFullError):
@@ -155,14 +155,17 @@ class PrefixSaver:
                 if not visit.is_dropped:
                     self._inexact.append(visit)
 
-    def _exact_files(self, scope: Scope, tokens: tuple[int, ...], blocks: Sequence[PrefixFile]) -> list[PrefixFile]:
+    def _exact_files(self, opening: Opening, tokens: tuple[int, ...], blocks: Sequence[PrefixFile]) -> list[PrefixFile]:
         """Those that the prefix cache has the KV for, as far as they fit under the cap."""
-        ends = self._engine.between_steps(partial(_exact_ends, scope, tokens, self._size)).result()
+        ends = self._engine.between_steps(partial(_exact_ends, opening.scope, tokens, self._size)).result()
         if not ends:
             return []
         keys = self._engine.startup.result().prefix_keys
-        states = [keys.state(scope, tokens, blocks, end) for end in ends] if keys.has_states else []
-        return sorted([*blocks[: max(ends) // BLOCK_TOKENS], *states], key=lambda file: (file.end, file.has_state))
+        whole = blocks[: max(ends) // BLOCK_TOKENS]
+        if not keys.has_states:
+            ends = [end for end in set(opening.boundaries) if whole[-1].end < end <= ends[0]]
+        endings = [keys.ending(opening.scope, tokens, blocks, end) for end in ends]
+        return sorted([*whole, *endings], key=lambda file: (file.end, file.has_state))
 
     def _write(self, visit: _Visit, tokens: tuple[int, ...], files: Sequence[PrefixFile], now: float) -> None:
         opening, tokenizer = visit.opening, self._engine.startup.result().tokenizer
@@ -214,7 +217,7 @@ def _copy(scope: Scope, tokens: tuple[int, ...], files: Sequence[PrefixFile], ru
     prefixes, copies = runtime.prefixes, list[Parts | None]()
     with prefixes.share_exact(scope, tokens[: files[-1].end]) as blocks:
         for file in files:
-            if file.has_state:
+            if file.has_state or file.end % BLOCK_TOKENS:
                 match = prefixes.match(scope, tokens[: file.end], None)
                 with prefixes.share(match) as cache:
                     copies.append(copy_out(cache, file) if match.tokens == file.end else None)
