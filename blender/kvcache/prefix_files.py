@@ -1,7 +1,7 @@
 """Exact KV of a prompt's start as files: one for each whole block, with the pool's very bits.
 
-An ending is a file with the KV behind the last whole block. It also has the state of any recurrent layers, which can go on
-from nowhere else.
+An ending is a file with the KV behind the last whole block. It also has the state of any recurrent layers, which can
+go on from nowhere else.
 """
 
 from collections.abc import Sequence
