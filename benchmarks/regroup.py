@@ -35,6 +35,10 @@ def needed(question: Row, documents: list[Row], support: dict[str, set[str]]) ->
     return [max(documents, key=lambda one: (answer in one["text"], len(asked & words(one["text"]))))]
 
 
+def shuffled(rows: list[Row]) -> list[Row]:
+    return random.Random(0).sample(rows, len(rows))
+
+
 def regroup(lines: list[Row], tokens: int, support: dict[str, set[str]]) -> Iterator[tuple[list[Row], list[Row]]]:
     """Each context's documents and questions. What is left at the end fills no context, and is dropped."""
     tokenizer = Tokenizer(DEFAULT_MODEL)
@@ -45,7 +49,7 @@ def regroup(lines: list[Row], tokens: int, support: dict[str, set[str]]) -> Iter
         for paragraphs, question in sorted(own, key=lambda pair: line["documents"].index(pair[0][0])):
             grown = documents | {one["text"]: one for one in paragraphs}
             if len(grown) > len(documents) > 0 and len(tokenizer.encode("\n\n".join(grown)).ids) > tokens * 1.03:
-                yield random.Random(0).sample(list(documents.values()), len(documents)), questions
+                yield shuffled(list(documents.values())), shuffled(questions)
                 grown, questions = {one["text"]: one for one in paragraphs}, []
             documents = grown
             questions.append(question)

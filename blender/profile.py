@@ -23,6 +23,9 @@ from blender.errors import ModelError
 from blender.settings import SelectorName, TokenSelectorName
 
 CAUTIOUS_RATIO = 0.5
+RATIO_DIGITS = 4
+LONG_CONTEXT = 4000
+"""Past so many tokens a blend's work follows the question, and no longer the context's length."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Curve = Annotated[dict[PositiveInt, Share], Field(min_length=1)]
@@ -127,6 +130,9 @@ class Profile(BaseModel):
     """What a new store keeps KV in."""
     shift: bool = True
     edges: Edges = Edges()
+    share_separators: bool = False
+    digests_from: PositiveInt | None = None
+    """From so many stored tokens on, the recomputed ones attend through the digests."""
     sparse: SparseSettings | None = None
     kl_budget: Share = 0.012
     calibration: str = ""
@@ -139,6 +145,9 @@ class Profile(BaseModel):
         """Of the rows that are blended or precomputed."""
         return {"int8": self.int8, "int8_attention": self.int8 and self.int8_attention}
 
+    def attends_through_digests(self, stored: int) -> bool:
+        return self.digests_from is not None and stored >= self.digests_from
+
     def _curve_of(self, selector: SelectorName) -> SelectorName:
         return self.selector if selector == "passages" and selector not in self.ratios else selector
 
@@ -146,7 +155,10 @@ class Profile(BaseModel):
         return self._curve_of(selector) in self.ratios
 
     def ratio(self, selector: SelectorName, tokens: int) -> float:
-        """Interpolates over the logarithm of the context's length. A shorter context than any measured gets more."""
+        """Interpolates over the logarithm of the context's length. A shorter context than any measured gets more.
+
+        A longer one gets as many tokens as the longest, unless the model needed half of them there.
+        """
         selector = self._curve_of(selector)
         if selector not in self.ratios:
             return max([CAUTIOUS_RATIO, *(self.ratio(other, tokens) for other in self.ratios)])
@@ -154,7 +166,10 @@ class Profile(BaseModel):
         tokens = max(tokens, 1)
         if tokens < lengths[0]:
             return round(min(ratios[0] * math.sqrt(lengths[0] / tokens), max(ratios[0], CAUTIOUS_RATIO)), 3)
-        return round(float(np.interp(math.log(tokens), np.log(lengths), ratios)), 3)
+        longest = max(lengths[-1], LONG_CONTEXT)
+        if tokens > longest and ratios[-1] < CAUTIOUS_RATIO:
+            return round(ratios[-1] * longest / tokens, RATIO_DIGITS)
+        return round(float(np.interp(math.log(tokens), np.log(lengths), ratios)), RATIO_DIGITS)
 
     def to_bytes(self) -> bytes:
         return f"{self.model_dump_json(indent=1)}\n".encode()

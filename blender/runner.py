@@ -137,6 +137,21 @@ class PrefillRows(Rows):
         metadata = PrefillMetadata(self.cache.table(layer), first, last, self._end, key_mask, int8)
         return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, own.scoring, peaks)
 
+    def attention_among(self, layer: int, queries: Tensor, seen: Tensor) -> Tensor:
+        """As `attention`, but of the first so many rows, and at a cost that follows the tokens that they see.
+
+        seen: [positions] on the CPU, true for those tokens. The rows' own are among them.
+        """
+        own, device = self.model.attending[layer], self.pool.device
+        positions = self.positions[: queries.shape[1]]
+        keys = seen[: int(positions[-1]) + 1].nonzero()[:, 0]
+        first = torch.searchsorted(keys, positions - (own.spec.sliding_window or self._end) + 1)
+        last = torch.searchsorted(keys, positions)
+        pages = self.cache.gather(layer, keys)
+        table = torch.arange(len(pages), device=device)
+        metadata = PrefillMetadata(table, first.to(device), last.to(device), len(keys), int8=self._int8_attention)
+        return self.model.kernels.attend(queries, pages, metadata, own.scoring)
+
     def scored_attention(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The attention's output, and each position's highest attention weight over heads and rows: [positions]."""
         peaks = torch.zeros(self.model.attending[layer].spec.kv_heads, self._end, device=self.pool.device)

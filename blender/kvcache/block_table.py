@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blender.kernels.interface import Shift
 from blender.kvcache.pool import KVCacheConfig, Pool
@@ -37,11 +38,10 @@ def store_kv(
     shift: Shift | None = None,
     channels: Tensor | None = None,
 ) -> None:
-    """kv: [planes, kv_heads, tokens, width], free of position. It may have the keys' plane alone."""
+    """kv: [planes, kv_heads, tokens, width], free of position."""
     model, pages = pool.config.model, pool.pages[layer]
     rotation, slots = model.attending[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
-    target = pages if kv.shape[0] == pages.shape[1] else pages[:, :1]
-    model.kernels.store_kv(kv, target, slots, (rotation, slot_mapping.positions) if rotation else None, shift, channels)
+    model.kernels.store_kv(kv, pages, slots, (rotation, slot_mapping.positions) if rotation else None, shift, channels)
 
 
 def continuable(config: KVCacheConfig, blocks: np.ndarray, tokens: int) -> int:
@@ -159,6 +159,14 @@ class BlockTable:
         channels: Tensor | None = None,
     ) -> None:
         store_kv(self.pool, layer, kv, slot_mapping, shift, channels)
+
+    def gather(self, layer: int, positions: Tensor) -> Tensor:
+        """A copy of these tokens' KV, as pages that have them one after another. positions: [tokens], on the CPU."""
+        padded = pad(positions, (0, -len(positions) % BLOCK_TOKENS), value=int(positions[0])).to(self.pool.device)
+        by_head = self.pool.pages[layer].permute(1, 2, 0, 3, 4)
+        rows = by_head[:, :, self.table(layer)[padded // BLOCK_TOKENS], padded % BLOCK_TOKENS]
+        pages: Tensor = rows.unflatten(2, (-1, BLOCK_TOKENS)).permute(2, 0, 1, 3, 4)
+        return pages
 
     def read(self, layer: int, tokens: int) -> Tensor:
         """A copy of the first tokens' KV: [planes, kv_heads, tokens, width]."""

@@ -10,21 +10,19 @@ from blender.kvcache.segment_keys import SegmentKeys
 from blender.kvcache.staging import CudaStaging, Staging, runs_of
 from blender.models.model import Model
 from blender.prompt import Lookup, Prompt
-from blender.work import Work
 from storage.kv.loading import Loading
-from storage.kv.segment import DIGEST_PARTS, SegmentShape
+from storage.kv.segment import DIGEST_PART, SegmentShape
 from storage.kv.segment_store import SegmentStore
 
 
 class Loader:
     def __init__(self, store: SegmentStore, segment_keys: SegmentKeys, model: Model) -> None:
         self._store, self._segment_keys, self._device = store, segment_keys, model.kernels.device
-        self._runs = runs_of(segment_keys.shape(1))
+        self._runs = [[DIGEST_PART], *runs_of(segment_keys.shape(1))]
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._ahead_for: Prompt | None = None
         self._ahead: Loading | None = None
         self._reserving: tuple[Prompt | None, Future[None] | None] = None, None
-        self._finishing: Future[None] | None = None
         self._warming: Future[None] | None = None
 
     def reserve(self, lookups: Sequence[Lookup]) -> Future[None] | None:
@@ -33,32 +31,21 @@ class Loader:
         is_loading = self._ahead and self._ahead.segments.keys() >= on_disk.keys()
         return None if is_loading else self._store.reserve(list(on_disk.values()))
 
-    def load(self, hits: Sequence[Lookup], first_parts: Sequence[str]) -> Loading:
+    def load(self, hits: Sequence[Lookup]) -> Loading:
         if self._ahead and self._ahead.segments.keys() == {hit.key for hit in hits}:
             loading, self._ahead, self._ahead_for = self._ahead, None, None
             return loading
-        # Parts that the request does not need are read only for the memory tier, which keeps whole segments.
-        rest = DIGEST_PARTS if self._store.memory_bytes else ()
-        return Loading(self._store, self._shapes(hits), [first_parts, *self._runs, rest])
+        return Loading(self._store, self._shapes(hits), self._runs)
 
     def _shapes(self, hits: Sequence[Lookup]) -> dict[str, SegmentShape]:
         return {hit.key: self._segment_keys.shape(len(hit.span.segment)) for hit in hits}
-
-    def finish(self, loading: Loading) -> None:
-        """The first token does not wait for the parts that it did not need."""
-        self._finishing = loading.finish()
-
-    def catch_up(self) -> Work[None]:
-        """Waits for the last request's unneeded parts, a small share, so that the next finds its segments in memory."""
-        if self._finishing and not self._finishing.done():
-            yield self._finishing
 
     def warm_up(self, hits: Sequence[Lookup]) -> None:
         """Reads segments into the memory tier in the background, one request's at a time, if they fit there."""
         shapes = self._shapes(hits)
         idle = self._warming is None or self._warming.done()
         if idle and sum(shape.file_bytes for shape in shapes.values()) <= self._store.memory_bytes:
-            self._warming = Loading(self._store, shapes, [*self._runs, DIGEST_PARTS]).finish()
+            self._warming = Loading(self._store, shapes, self._runs).finish()
 
     def stage(self, hits: Sequence[Lookup], loading: Loading) -> Staging:
         if self._stream and hits:
@@ -71,7 +58,7 @@ class Loader:
     def holds_for(self, prompt: Prompt) -> bool:
         return self._ahead is not None and self.is_ahead_for(prompt)
 
-    def load_ahead(self, prompt: Prompt, lookups: Sequence[Lookup], first_parts: Sequence[str]) -> None:
+    def load_ahead(self, prompt: Prompt, lookups: Sequence[Lookup]) -> None:
         """If its memory is not ready, a later call starts it."""
         if self._reserving[0] is not prompt:
             self._reserving = prompt, self.reserve(lookups)
@@ -79,7 +66,7 @@ class Loader:
             return
         if any(lookup.source == "disk" for lookup in lookups):
             with suppress(Exception):  # it will fail again in the request's own turn, and must not fail another
-                self._ahead = self.load([lookup for lookup in lookups if lookup.stored], first_parts)
+                self._ahead = self.load([lookup for lookup in lookups if lookup.stored])
         self._ahead_for, self._reserving = prompt, (None, None)
 
     def drop_ahead(self) -> None:

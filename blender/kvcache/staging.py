@@ -39,23 +39,22 @@ class Staging:
             kept = [np.add(hit.span.indices, at - hit.span.indices[0]) for hit, at in zip(hits, starts, strict=False)]
             self._kept = torch.from_numpy(np.concatenate(kept)).to(device)
 
-    def kv(self, layer: int, planes: int | None = None) -> Tensor:
-        """[planes, kv_heads, stored tokens, width], as stored. It waits only for so many planes."""
-        shape = self._segments[0].shape.layers[layer]
-        self._loading.wait(*layer_parts(layer, planes := planes or shape.planes))
-        joined = self._join(layer, planes, self._matched)
+    def kv(self, layer: int) -> Tensor:
+        """[planes, kv_heads, stored tokens, width], as stored."""
+        self._loading.wait(*layer_parts(layer, self._segments[0].shape.layers[layer].planes))
+        joined = self._join(layer, self._matched)
         return joined if self._kept is None else joined.index_select(2, self._kept)
 
     @cached_property
     def _bytes(self) -> list[np.ndarray]:
         return [segment.kv.numpy() for segment in self._segments]
 
-    def _join(self, layer: int, planes: int, rows: Sequence[slice]) -> Tensor:
+    def _join(self, layer: int, rows: Sequence[slice]) -> Tensor:
         # numpy slices and joins in less time than torch, and on one thread, which leaves a core to the loading.
         parts = []
         for segment, buffer, own in zip(self._segments, self._bytes, rows, strict=True):
             start, end, size, dtype = segment.shape.kv[layer]
-            parts.append(buffer[start:end].reshape(*size[:3], -1)[:planes, :, own])
+            parts.append(buffer[start:end].reshape(*size[:3], -1)[:, :, own])
         return torch.from_numpy(np.concatenate(parts, axis=2)).view(dtype).to(self._device)
 
     def copies(self) -> dict[str, SegmentKV]:
@@ -92,13 +91,11 @@ class CudaStaging(Staging):
                     copy.kv[own].copy_(self._loading.segments[key].kv[own], non_blocking=True)
             self._arrivals.append(self._stream.record_event())
 
-    def _join(self, layer: int, planes: int, rows: Sequence[slice]) -> Tensor:
-        segments = self._segments  # the digest probe's keys come ahead of their run
-        if planes == segments[0].shape.layers[layer].planes:
-            self._send(run := layer // LAYERS_A_RUN)
-            torch.cuda.current_stream(self._device).wait_event(self._arrivals[run])
-            segments = self._arriving
-        parts = [one.layer(layer)[:planes, :, own].to(self._device) for one, own in zip(segments, rows, strict=True)]
+    def _join(self, layer: int, rows: Sequence[slice]) -> Tensor:
+        run = layer // LAYERS_A_RUN
+        self._send(run)
+        torch.cuda.current_stream(self._device).wait_event(self._arrivals[run])
+        parts = [one.layer(layer)[:, :, own].to(self._device) for one, own in zip(self._arriving, rows, strict=True)]
         return torch.cat(parts, dim=2)
 
     def copies(self) -> dict[str, SegmentKV]:

@@ -19,7 +19,7 @@ from storage.kv.quantization import INT4, decode, encode, stored_width
 
 @dataclass(frozen=True)
 class StoredForm:
-    """KV is [planes, kv_heads, tokens, width], free of position. What is stored may have the keys' plane alone."""
+    """KV is [planes, kv_heads, tokens, width], free of position."""
 
     model: Model
     dtype: torch.dtype

@@ -8,6 +8,8 @@ from torch import Tensor
 from blender.kernels.interface import Shift
 from blender.method.context import Context, ContextRows
 from blender.method.correction import as_matrix
+from blender.method.digests import seen_in_full
+from blender.method.separators import SharedSeparators
 from blender.work import Work
 
 # A segment's mean error is drawn towards the whole context's, as if it had this many more tokens with that error.
@@ -15,26 +17,36 @@ from blender.work import Work
 _PRIOR_TOKENS = 8
 
 
-def blend(context: Context, chosen: Tensor, samples: Tensor) -> Work[Tensor]:
+def blend(
+    context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, *, through_digests: bool
+) -> Work[Tensor]:
     """Returns logits: [1, vocabulary].
 
     chosen, samples: [prompt tokens], true for the tokens to recompute, and for the stored ones among them whose error
     the other stored tokens are shifted by.
     """
-    yield from context.runner.run(rows := _BlendRows(context, chosen, samples))
+    rows = _BlendRows(context, chosen, samples, shared, through_digests)
+    yield from context.runner.run(rows)
     return rows.logits()
 
 
 class _BlendRows(ContextRows):
     """In the profile's `full_layers`, all stored tokens are among the rows."""
 
-    def __init__(self, context: Context, chosen: Tensor, samples: Tensor) -> None:
-        self._wanted, full = chosen | context.fresh, context.profile.full_layers
+    def __init__(
+        self, context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, through_digests: bool
+    ) -> None:
+        self._wanted = chosen | context.fresh
+        self._wanted[shared.targets] = False
+        full = context.profile.full_layers
         self._full_layers = full and min(layer for layer in context.model.geometry.attending if layer >= full)
         taken = self._wanted | context.stored if self._full_layers else self._wanted
         super().__init__(context, taken.nonzero()[:, 0], outputs=1)
         self._shifter = _Shifter(context, samples, self._wanted) if samples.any() else None
         self._exact_layers = max(context.exact_layers, self._full_layers + 1 if self._full_layers else 0)
+        self._sources = torch.tensor(shared.sources, dtype=torch.long)
+        self._targets = context.cache.slot_mapping(torch.tensor(shared.targets, dtype=torch.long))
+        self._seen = seen_in_full(context.stored, self.positions) if through_digests else None
 
     def pending(self) -> Future[None] | None:
         return super().pending() if self.layer >= self._exact_layers else None
@@ -48,7 +60,26 @@ class _BlendRows(ContextRows):
         if layer and layer == self._full_layers:
             self.write(layer, kv)
             queries, kv = self.keep(self._wanted[self.positions], queries), None
-        return super().attend(layer, queries, kv)
+        if self._seen is None or layer >= self.model.geometry.cached_layers - 1:
+            return super().attend(layer, queries, kv)
+        self.write(layer, kv)
+        return self._attend_through_digests(layer, self.rotated(layer, queries), self._seen)
+
+    def write(self, layer: int, kv: Tensor | None) -> None:
+        super().write(layer, kv)
+        if kv is not None and len(self._sources):
+            rows = torch.searchsorted(self.positions, self._sources).to(kv.device)
+            self.cache.store_kv(layer, kv.index_select(2, rows), self._targets)
+
+    def _attend_through_digests(self, layer: int, queries: Tensor, seen: Tensor) -> Tensor:
+        """The question, which is all that follows the stored tokens, still sees every one."""
+        context = self.context
+        among_passages = int(torch.searchsorted(self.positions, context.stored_end))
+        question = self.attention(layer, queries[:, among_passages:].contiguous())
+        if not among_passages:
+            return question
+        seen = seen | context.in_digests(layer)
+        return torch.cat([self.attention_among(layer, queries[:, :among_passages].contiguous(), seen), question])
 
 
 class _Shifter:

@@ -13,13 +13,13 @@ from blender.kvcache.block_table import BlockTable
 from blender.kvcache.staging import Staging
 from blender.kvcache.stored_form import StoredForm
 from blender.method.correction import interpolation, unpack
-from blender.method.digests import Digest, gather_digests
+from blender.method.digests import digest_masks
 from blender.profile import Profile
 from blender.prompt import Lookup, Prompt
 from blender.runner import PrefillRows, Runner, extend
 from blender.work import Work
 from storage.kv.loading import Loading
-from storage.kv.segment import DIGEST_PARTS, layer_parts
+from storage.kv.segment import DIGEST_PART, layer_parts
 
 
 class Context:
@@ -55,6 +55,7 @@ class Context:
         for number, hit in enumerate(hits):
             np.put(numbers.numpy(), hit.stored, number)
         self.stored, self.segments = numbers >= 0, len(hits)
+        self.stored_end = max((hit.stored[-1] + 1 for hit in hits), default=0)
         self.segment_numbers = numbers[self.stored].to(model.kernels.device)
         self._slot_mapping = cache.slot_mapping(self.stored.nonzero()[:, 0])
         self.stale = torch.zeros_like(self.stored).index_fill_(0, torch.from_numpy(stale), True)
@@ -72,13 +73,10 @@ class Context:
         if rest := self.prompt.tokens[known : self.prompt.prefix]:
             yield from extend(self.cache, rest, known, outputs=0, runner=self.runner)
 
-    def pending(self, *parts: str) -> Future[None] | None:
-        """A read that these parts of the segments still wait for."""
-        return self._loading.pending(*parts)
-
-    def pending_layer(self, layer: int, planes: int | None = None) -> Future[None] | None:
+    def pending(self, layer: int) -> Future[None] | None:
+        """A read that the layer still waits for. The digests are read ahead of all layers."""
         owner = self.model.geometry.owner(layer)
-        return self.pending(*layer_parts(owner, planes or self.model.geometry.specs[owner].planes))
+        return self._loading.pending(*layer_parts(owner, self.model.geometry.specs[owner].planes))
 
     def stored_kv(self, layer: int) -> Tensor:
         """[planes, kv_heads, stored tokens, width], as `form` encodes it."""
@@ -98,24 +96,14 @@ class Context:
         self.form.place(self.cache, layer, stored, self._slot_mapping, shift)
         self._placed.add(layer)
 
-    def place_keys(self, layer: int) -> None:
-        if shift := self.correction(layer := self.model.geometry.owner(layer)):
-            shift = Shift(shift.table[:1], shift.indices, shift.weights)
-        self.form.place(self.cache, layer, self._staging.kv(layer, 1), self._slot_mapping, shift)
-
-    def place_digests(self, layer: int) -> Tensor:
-        """Returns [prompt tokens] on the device, true where a stored token is not in this layer's digests."""
-        digest = self._digests[layer := self.model.geometry.owner(layer)]
-        if shift := self.correction(layer):
-            shift = Shift(shift.table, shift.indices[digest.among_stored], shift.weights[digest.among_stored])
-        slot_mapping = self._slot_mapping.of(digest.among_stored)
-        self.form.place(self.cache, layer, digest.kv, slot_mapping, shift)
-        return digest.left_out
+    def in_digests(self, layer: int) -> Tensor:
+        """[prompt tokens], true for the stored tokens that are in the layer's digests."""
+        return self._digests[self.model.geometry.owner(layer)]
 
     @cached_property
-    def _digests(self) -> dict[int, Digest]:
-        self._loading.wait(*DIGEST_PARTS)
-        return gather_digests(self._hits, self.stored, self.model.kernels.device)
+    def _digests(self) -> Tensor:
+        self._loading.wait(DIGEST_PART)
+        return digest_masks(self._hits, self.model.geometry.cached_layers, len(self.tokens))
 
 
 class ContextRows(PrefillRows):
@@ -128,4 +116,4 @@ class ContextRows(PrefillRows):
         super().__init__(context.cache, context.tokens[taken], at, outputs, part=part, **options)
 
     def pending(self) -> Future[None] | None:
-        return self.context.pending_layer(self.layer)
+        return self.context.pending(self.layer)

@@ -83,8 +83,8 @@ def blend_seconds(plan: BlendPlan, work: PromptSize, profile: Profile, rates: Ra
             depth = min(1, (profile.probe_layers or work.layers) / work.layers)
             return max(depth * max(load, probe) + blend, load)
         case "digest":
-            ahead = load * (profile.digest_share + len(profile.scoring_layers) / (2 * work.layers))
-            return ahead + max(load, probe + blend)
+            depth = (max(profile.scoring_layers) + 1) / work.layers
+            return max(depth * max(load, probe) + blend, load)
         case "deviation":
             return max(load, 1.2 * one_full_layer + blend)
         case "leading":

@@ -1,45 +1,35 @@
-"""A request's digests, brought to the device at once, so that no layer of the probe waits for a copy."""
+"""Which tokens stand for the stored ones in each layer, where rows do not attend to them all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from blender.prompt import Span
+from blender.specs import BLOCK_TOKENS
 from storage.kv.segment import SegmentKV
 
-
-@dataclass(frozen=True)
-class Digest:
-    """One layer's.
-
-    kv: [planes, kv_heads, tokens, width], as stored. among_stored: [tokens], which of the stored tokens each is.
-    left_out: [prompt tokens], true for the other stored tokens.
-    """
-
-    kv: Tensor
-    among_stored: Tensor
-    left_out: Tensor
+NEAR_TOKENS = 16
 
 
-def gather_digests(hits: Sequence[tuple[Span, SegmentKV]], stored: Tensor, device: torch.device) -> dict[int, Digest]:
-    """stored: [prompt tokens]. A digest's token that the prompt does not match is dropped."""
-    parts = []
+def digest_masks(hits: Sequence[tuple[Span, SegmentKV]], layers: int, tokens: int) -> Tensor:
+    """[layers, prompt tokens], true for the tokens in a layer's digests, as far as the prompt matches them."""
+    masks = np.zeros((layers, tokens + 1), dtype=bool)
     for span, segment in hits:
-        places = np.full(len(span.segment), -1)
+        places = np.full(len(span.segment), tokens)  # the spare last column takes the unmatched ones
         np.put(places, span.indices, span.matched)
-        parts.append(torch.from_numpy(places)[segment.digest_tokens.long()])
-    positions = torch.cat(parts, dim=1)
-    layers, columns = (positions >= 0).nonzero().unbind(1)
-    kept, counts = positions[layers, columns], (positions >= 0).sum(1).tolist()
-    left_out = stored.repeat(len(positions), 1).index_put_((layers, kept), torch.tensor(False)).to(device)
-    on_device = [replace(segment, digest_kv=segment.digest_kv.to(device)) for _, segment in hits]
-    taken, among_stored = (part.to(device).split(counts) for part in (columns, stored.cumsum(0)[kept] - 1))
+        np.put_along_axis(masks, places[segment.digest_tokens.numpy()], True, axis=1)
+    return torch.from_numpy(masks[:, :tokens])
 
-    def digest(layer: int) -> Digest:
-        kv = torch.cat([segment.digest(layer) for segment in on_device], dim=2)
-        return Digest(kv.index_select(2, taken[layer]), among_stored[layer], left_out[layer])
 
-    return {layer: digest(layer) for layer, own in enumerate(hits[0][1].shape.digests) if own.end > own.start}
+def seen_in_full(stored: Tensor, rows: Tensor) -> Tensor:
+    """What recomputed rows see beside the digests: the prompt's start, their neighbourhoods and all that is not stored.
+
+    stored and the result: [prompt tokens]. rows: their positions.
+    """
+    seen = ~stored
+    seen[:BLOCK_TOKENS] = True
+    neighbours = rows[:, None] - torch.arange(NEAR_TOKENS + 1)
+    seen[neighbours.clamp(min=0)] = True
+    return seen

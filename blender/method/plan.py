@@ -48,6 +48,10 @@ class Recompute:
     """The positions that are open to it without having stored KV: moved history, and a blended prefix's stale ones."""
     shifts_others: bool
     """Whether the stored tokens that stay are moved by the error that the recomputed ones turn out to have."""
+    shares_separators: bool
+    """Whether the separators between passages share their KV."""
+    through_digests: bool
+    """Whether the rows among the passages see the stored tokens that are far from them only through their digests."""
 
 
 @dataclass(frozen=True)

@@ -237,17 +237,19 @@ def _recompute(
     blend: BlendPlan, count: int, sources: _Sources, known: PrefixMatch, top_up: TopUp | None, profile: Profile
 ) -> Recompute:
     needs = sources.rest.needs if blend.by_passage else Needs()
-    has_stored_kv = any(lookup.stored for lookup in sources.lookups)
+    stored = sum(len(lookup.stored) for lookup in sources.lookups)
     moved = sources.history.targets
     return Recompute(
         count=count,
         edges=_edge_positions(sources.lookups, profile.edges) if blend.ratio else [],
         passages=needs.passages,
-        # The digest probe saves reading, and the others score stored KV. Without any, there is only the cache to see.
-        scorer=blend.selector if has_stored_kv else "full-view",
+        # The other scorers need stored KV. Without any, there is only the cache to see.
+        scorer=blend.selector if stored else "full-view",
         in_cache=np.union1d(known.provenance.stale, moved) if top_up else moved,
         # The tokens that other scorers take are unusual ones, so their error says little about the rest.
         shifts_others=(profile.shift or needs.alike) and blend.selector in PROBES,
+        shares_separators=profile.share_separators,
+        through_digests=profile.attends_through_digests(stored) and not sources.rest.needs.alike,
     )
 
 

@@ -1,16 +1,15 @@
-"""The planner's figures: when `auto` may blend, with which scorer, and how much is recomputed."""
+"""The planner's figures: when `auto` may blend, and how much is recomputed."""
 
 from dataclasses import dataclass
 
 from blender.method.costs import PromptSize, Rates, blend_seconds
 from blender.method.plan import Reason
-from blender.profile import Profile
+from blender.profile import RATIO_DIGITS, Profile
 from blender.prompt import Prompt
-from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
+from blender.settings import PROBES, BlendPlan, BlendSettings
 from blender.specs import BLOCK_TOKENS
 
 MOST_TIME = 0.5  # of exact prefill's. A blend that saves less is not worth its risk.
-_MARGIN = 0.8  # another probe must beat the profile's by this much, which covers the prediction's error
 # Times the profile's ratio, what the best-scored tokens get beside the passages that are taken whole.
 _BESIDE, _BESIDE_ALIKE = 0.5, 2
 _ENOUGH_BESIDE_ALIKE = 0.15  # of the context. More keeps no more answers.
@@ -46,27 +45,20 @@ def why_unsafe(prompt: Prompt, settings: BlendSettings, profile: Profile) -> Rea
     return None
 
 
-def plan_of(
-    settings: BlendSettings,
-    profile: Profile,
-    stored: int,
-    needed: Needed,
-    scorer: TokenSelectorName | None = None,
-    history: int = 0,
-) -> BlendPlan:
+def plan_of(settings: BlendSettings, profile: Profile, stored: int, needed: Needed, history: int = 0) -> BlendPlan:
     """Fills in what the request left open."""
     named = settings.selector if settings.selector != "passages" else None
-    scorer = named or scorer or profile.selector
+    scorer = named or profile.selector
     if settings.ratio is not None:
         return BlendPlan(scorer, settings.ratio, settings.by_passage)
     share = 1 - history / max(stored, 1)
     if named:
         return BlendPlan(scorer, min(1, share * profile.ratio(scorer, stored) + settings.added))
-    least = profile.ratio("passages" if scorer == profile.selector else scorer, stored)
+    least = profile.ratio("passages", stored)
     beside = _BESIDE * least
     if needed.alike:
         beside = max(beside, min(_BESIDE_ALIKE * least, _ENOUGH_BESIDE_ALIKE), profile.alike_ratio)
-    ratio = max(share * least, round(needed.tokens / max(stored, 1) + share * beside, 3))
+    ratio = max(share * least, round(needed.tokens / max(stored, 1) + share * beside, RATIO_DIGITS))
     return BlendPlan(scorer, min(1, ratio + settings.added), by_passage=True)
 
 
@@ -83,20 +75,10 @@ def choose_blend(
     settings: BlendSettings, work: PromptSize, needed: Needed, profile: Profile, rates: Rates
 ) -> BlendPlan | None:
     """None stands for exact prefill."""
-
-    def plan_for(scorer: TokenSelectorName | None) -> BlendPlan:
-        return plan_of(settings, profile, work.stored, needed, scorer, work.history)
-
-    def seconds(plan: BlendPlan) -> float:
-        return blend_seconds(plan, work, profile, rates)
-
     if settings.mode == "full":
         return None
-    plan = plan_for(None)
+    plan = plan_of(settings, profile, work.stored, needed, work.history)
     if settings.mode == "blend":
         return plan
     limit = MOST_TIME * rates.compute_seconds(work.prompt - work.prefix, (work.prompt + work.prefix) / 2)
-    probes = [name for name in PROBES if settings.ratio is not None or profile.has_measured(name)]
-    quickest = min([plan, *map(plan_for, probes)], key=seconds)
-    plan = quickest if seconds(quickest) < _MARGIN * seconds(plan) or seconds(plan) >= limit else plan
-    return plan if work.stored and seconds(plan) < limit else None
+    return plan if work.stored and blend_seconds(plan, work, profile, rates) < limit else None

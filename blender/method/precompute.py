@@ -65,8 +65,8 @@ class _SegmentRows(PrefillRows):
         scores[:, :_ALWAYS_IN_DIGEST] = torch.inf
         chosen = scores.argsort(descending=True, stable=True)[:, : self._shape.digest_tokens].sort().values
         segment.digest_tokens[list(self._kv)] = chosen.int()
-        for (layer, (kv, _)), own in zip(self._kv.items(), chosen, strict=True):
-            torch.index_select(segment.layer(layer).copy_(kv), 2, own, out=segment.digest(layer))
+        for layer, (kv, _) in self._kv.items():
+            segment.layer(layer).copy_(kv)
         return segment
 
 

@@ -20,7 +20,7 @@ from blender.method.plan import Plan, Recompute, stored_positions
 from blender.method.planner import Planner
 from blender.method.report import Report, Timings, report_spans
 from blender.method.selection import choose_tokens
-from blender.method.selectors import Selector
+from blender.method.separators import SharedSeparators, share_separators
 from blender.prompt import LEAD_TOKENS, Lookup, Prompt
 from blender.runner import Runner, extend
 from blender.settings import BlendSettings
@@ -59,7 +59,6 @@ class Prefiller:
         If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
         It plans anew if making that room has evicted history, or if a segment proves damaged, which is then a miss.
         """
-        yield from self._loader.catch_up()
         damaged = set[str]()
         while True:
             plan = self._planner.plan(prompt, settings, again, damaged)
@@ -83,8 +82,7 @@ class Prefiller:
         if self._loader.is_ahead_for(plan.whole) or any(map(self._loader.holds_for, begun)):
             return
         self._loader.drop_ahead()
-        first = self._planner.selector(plan.recompute.scorer, plan.whole).first_parts() if plan.recompute else []
-        self._loader.load_ahead(plan.whole, plan.hits, first)
+        self._loader.load_ahead(plan.whole, plan.hits)
 
     def drop_ahead(self) -> None:
         self._loader.drop_ahead()
@@ -109,19 +107,23 @@ class Prefiller:
         yield from self._reserve_memory(plan.hits)
         selector = self._planner.selector(recompute.scorer, plan.whole)
         probing, computing = Stopwatch(), Stopwatch()
-        with self.open_context(plan.rest, plan.hits, selector, cache, recompute.in_cache) as context:
+        with self.open_context(plan.rest, plan.hits, cache, recompute.in_cache) as context:
             opening = time.perf_counter() - started
             yield from context.compute_prefix(plan.known.tokens)
             scores, picked = yield from probing.timed(choose_tokens(selector, context, recompute))
             chosen = picked.index_fill(0, torch.tensor(recompute.edges, dtype=torch.long), True)
             self._prefixes.make_writable(cache, np.flatnonzero(chosen[: plan.known.tokens]))
             samples = picked & context.stored & recompute.shifts_others  # edges are unusual tokens, so no samples
-            logits = yield from computing.timed(blend(context, chosen, samples))
+            shared = SharedSeparators()
+            if recompute.shares_separators:
+                shared = share_separators(plan.rest, plan.hits, context.fresh, chosen)
+            blending = blend(context, chosen, samples, shared, through_digests=recompute.through_digests)
+            logits = yield from computing.timed(blending)
         timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
         positions = np.flatnonzero(chosen)
         recomputed: dict[int, float | None] = dict.fromkeys(_passed_over(plan))
         recomputed.update(zip(positions.tolist(), scores[positions].nan_to_num().tolist(), strict=True))
-        rows = plan.rest.prefix - plan.known.tokens + int((chosen | context.fresh).sum())
+        rows = plan.rest.prefix - plan.known.tokens + int((chosen | context.fresh).sum()) - len(shared.targets)
         return _done(plan, cache, logits, _provenance_of_blend(plan, positions), recomputed, rows, timings)
 
     def _compute_exactly(self, plan: Plan, cache: BlockTable) -> Work[Prefill]:
@@ -138,16 +140,15 @@ class Prefiller:
         self,
         prompt: Prompt,
         lookups: Sequence[Lookup],
-        selector: Selector,
         cache: BlockTable,
         stale: np.ndarray | None = None,
     ) -> Iterator[Context]:
         """Starts the loading. `stale` has the positions whose KV is in the cache, but may be recomputed."""
         hits, stale = [lookup for lookup in lookups if lookup.stored], no_positions() if stale is None else stale
-        with self._loader.load(hits, selector.first_parts()) as loading:
+        with self._loader.load(hits) as loading:
             staging = self._loader.stage(hits, loading)
             yield Context(self.runner, prompt, cache, hits, loading, staging, self._planner.profile, self._form, stale)
-            self._loader.finish(loading)
+            loading.finish()
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)
         self._planner.rates.observe_load(loading.bytes_read, loading.seconds_reading)

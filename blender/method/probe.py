@@ -4,7 +4,6 @@ The question never sees a token that has no KV yet.
 """
 
 from collections.abc import Collection
-from concurrent.futures import Future
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from blender.method.context import Context, ContextRows
 from blender.models.model import Geometry
 from blender.prompt import LEAD_TOKENS, Prompt
 from blender.work import Work
-from storage.kv.segment import DIGEST_PARTS
 
 
 def question_of(prompt: Prompt, max_model_len: int) -> tuple[Tensor, Tensor]:
@@ -40,8 +38,9 @@ class FullViewProbe(ContextRows):
     def __init__(self, context: Context, scoring_layers: Collection[int]) -> None:
         taken, positions = question_of(context.prompt, context.model.geometry.max_model_len)
         super().__init__(context, taken, positions)
-        absent = pad(context.fresh, (0, int(positions[-1]) + 1 - len(context.fresh)), value=True)
-        self._absent = absent.index_fill(0, positions, False).to(self.pool.device)
+        self._beyond = int(positions[-1]) + 1 - len(context.fresh)
+        self._present = pad(~context.fresh, (0, self._beyond)).index_fill(0, positions, True)
+        self._absent = ~self._present.to(self.pool.device)
         self._scoring, self._last, self._scores = scoring_layers, max(scoring_layers), list[Tensor]()
 
     def run(self) -> Work[Tensor]:
@@ -60,19 +59,15 @@ class FullViewProbe(ContextRows):
 
 
 class DigestProbe(FullViewProbe):
-    """It reads the digests and the scoring layers' keys, no more."""
-
-    def pending(self) -> Future[None] | None:
-        keys = self.context.pending_layer(self.layer, 1) if self.layer in self._scoring else None
-        return keys or self.context.pending(*DIGEST_PARTS)
+    """On its way from layer to layer, the question sees only the digests of the stored tokens."""
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         self.write(layer, kv)
+        self.context.place(layer)
         queries = self.rotated(layer, queries)
         if layer in self._scoring:
-            self.context.place_keys(layer)
             self._scores.append(self.scored_attention(layer, queries, self._absent)[1])
         if layer == self._last:
             return self.stop()
-        left_out = self.context.place_digests(layer)
-        return self.attention(layer, queries, self._absent | pad(left_out, (0, len(self._absent) - len(left_out))))
+        left_out = self.context.stored & ~self.context.in_digests(layer)
+        return self.attention_among(layer, queries, self._present & ~pad(left_out, (0, self._beyond)))

@@ -13,14 +13,9 @@ from blender.profile import Profile
 from blender.prompt import LEAD_TOKENS, Prompt
 from blender.settings import TokenSelectorName
 from blender.work import Work
-from storage.kv.segment import DIGEST_PARTS, layer_parts
 
 
 class Selector(Protocol):
-    def first_parts(self) -> list[str]:
-        """What to read from the segment files ahead of the layers."""
-        return []
-
     def score(self, context: Context) -> Work[Tensor]:
         """[prompt tokens]. Only stored and stale tokens' scores count."""
 
@@ -40,11 +35,6 @@ class Digest(Selector):
     """After QCFuse: the question's attention in the scoring layers, having seen only digests on the way there."""
 
     scoring_layers: tuple[int, ...]
-    geometry: Geometry
-
-    def first_parts(self) -> list[str]:
-        owners = sorted(set(map(self.geometry.owner, self.scoring_layers)))
-        return [*DIGEST_PARTS, *(layer_parts(layer, 1)[0] for layer in owners)]
 
     def score(self, context: Context) -> Work[Tensor]:
         return (yield from DigestProbe(context, self.scoring_layers).run()).mean(0)
@@ -96,7 +86,7 @@ def make_selector(name: TokenSelectorName, profile: Profile, geometry: Geometry,
     depth = profile.probe_layers or geometry.layers
     selectors: dict[TokenSelectorName, Selector] = {
         "full-view": FullView(tuple(layer for layer in seeing if layer < depth) or seeing[:1]),
-        "digest": Digest(tuple(scoring), geometry),
+        "digest": Digest(tuple(scoring)),
         "deviation": Deviation(),
         "leading": Leading(),
     }

@@ -42,9 +42,9 @@ class AttentionCache:
         return blocks_for(tokens) * self.page_bytes
 
     def stored(self, tokens: int) -> int:
-        """A segment is stored whole, whatever the window, with its digest and the digest's positions."""
+        """A segment is stored whole, whatever the window, with its digest's positions."""
         digest = -(-tokens // _TOKENS_PER_DIGEST_TOKEN)
-        rows = self.spec.token_bytes(self.dtype) * (tokens + digest)
+        rows = self.spec.token_bytes(self.dtype) * tokens
         return rows + _INDEX_BYTES * digest + _PLANE_HEADER_BYTES * self.spec.planes
 
 

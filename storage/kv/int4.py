@@ -40,8 +40,8 @@ def pack(kv: Tensor, channels: Tensor) -> Tensor:
 
 
 def unpack(rows: Tensor, channels: Tensor) -> Tensor:
-    """In float32. `rows` may have the keys' plane alone."""
-    packed, channels = rows[..., :-SCALE_BYTES].unflatten(-1, (-1, GROUP // 2)), channels[: len(rows)]
+    """In float32."""
+    packed = rows[..., :-SCALE_BYTES].unflatten(-1, (-1, GROUP // 2))
     levels = LEVELS.to(rows.device)[torch.cat([packed & 15, packed >> 4], -1).int()]
     normal = (levels @ _HADAMARD.to(rows.device)).flatten(-2)[..., : channels.shape[-1]] * scales_of(rows)
     return normal.mul_(channels[:, :, :1]).add_(channels[:, :, 1:])

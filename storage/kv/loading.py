@@ -88,10 +88,7 @@ class Loading:
         return key not in self._blanks or any(reader.complete for reader in self._readers if reader.key == key)
 
     def finish(self) -> futures.Future[None] | None:
-        """Leaves the parts that nobody needed to be read in the background, so that whole segments enter memory.
-
-        If any are left it returns their future, and closes itself when they are in.
-        """
+        """Lets the segments enter memory. If parts are still being read, it returns the future of that."""
         if not self.pending(*self._parts):
             self._conclude()
             return None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from storage.kv.quantization import stored_width
 
-DIGEST_PARTS = ("digest.tokens", "digest.kv")
+DIGEST_PART = "digest.tokens"
 _HEADER_BYTES_PER_PART = 130
 
 
@@ -49,60 +49,46 @@ class SegmentShape:
 
     @cached_property
     def kv(self) -> list[Slice]:
-        return self._lay_out(self.tokens)
-
-    @cached_property
-    def digests(self) -> list[Slice]:
-        return self._lay_out(self.digest_tokens)
-
-    def _lay_out(self, rows: int) -> list[Slice]:
         slices, start, dtype = [], 0, self.dtype
         for layer in self.layers:
-            size = (layer.planes, layer.heads, rows, stored_width(layer.width, dtype))
+            size = (layer.planes, layer.heads, self.tokens, stored_width(layer.width, dtype))
             slices.append(Slice(start, start := start + math.prod(size) * dtype.itemsize, size, dtype))
         return slices
 
     @cached_property
     def file_bytes(self) -> int:
         """The header's share is an estimate."""
-        header = (sum(layer.planes for layer in self.layers) + 3) * _HEADER_BYTES_PER_PART
-        return header + self.kv[-1].end + self.digests[-1].end + len(self.layers) * self.digest_tokens * 4
+        header = (sum(layer.planes for layer in self.layers) + 2) * _HEADER_BYTES_PER_PART
+        return header + self.kv[-1].end + len(self.layers) * self.digest_tokens * 4
 
 
 @dataclass(frozen=True)
 class SegmentKV:
     """Keys are free of position: they are taken before the rotation. Rows are as `quantization.encode` gives them.
 
-    kv, digest_kv: bytes, one layer after another. A digest is a copy of some tokens' KV.
+    kv: bytes, one layer after another.
     digest_tokens: [layers, digest], int32 indices into the segment's tokens.
     """
 
     shape: SegmentShape
     kv: Tensor
     digest_tokens: Tensor
-    digest_kv: Tensor
 
     @classmethod
     def blank(cls, shape: SegmentShape, *, pinned: bool = False) -> Self:
-        kv, digests = (
-            torch.empty(own[-1].end, dtype=torch.uint8, pin_memory=pinned) for own in (shape.kv, shape.digests)
-        )
-        return cls(shape, kv, torch.zeros(len(shape.layers), shape.digest_tokens, dtype=torch.int32), digests)
+        kv = torch.empty(shape.kv[-1].end, dtype=torch.uint8, pin_memory=pinned)
+        return cls(shape, kv, torch.zeros(len(shape.layers), shape.digest_tokens, dtype=torch.int32))
 
     def layer(self, layer: int) -> Tensor:
         """A view: [planes, heads, tokens, width], keys then values."""
         return self.shape.kv[layer].of(self.kv)
 
-    def digest(self, layer: int) -> Tensor:
-        """A view: [planes, heads, digest, width]."""
-        return self.shape.digests[layer].of(self.digest_kv)
-
     @property
     def nbytes(self) -> int:
-        return self.kv.nbytes + self.digest_tokens.nbytes + self.digest_kv.nbytes
+        return self.kv.nbytes + self.digest_tokens.nbytes
 
     def parts(self) -> dict[str, Tensor]:
-        parts = dict(zip(DIGEST_PARTS, (self.digest_tokens, self.digest_kv.view(self.shape.dtype)), strict=True))
+        parts = {DIGEST_PART: self.digest_tokens}
         for layer, own in enumerate(self.shape.layers):
             parts.update(zip(layer_parts(layer, own.planes), self.layer(layer), strict=True))
         return parts

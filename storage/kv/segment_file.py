@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from storage.errors import DamagedSegmentError
-from storage.kv.segment import DIGEST_PARTS, SegmentKV, layer_parts
+from storage.kv.segment import DIGEST_PART, SegmentKV, layer_parts
 from storage.kv.segment_format import FORMAT, read_header, reading
 
 _USUAL_HEADER_BYTES = 16 << 10
@@ -32,12 +32,8 @@ class _Buffer(NamedTuple):
 
 def _buffers(segment: SegmentKV) -> dict[str, _Buffer]:
     """As `segment.parts()`. A query opens thousands of parts, and a tensor for each would take longer than its read."""
-    kv, tokens, digests = (
-        _bytes_of(one.flatten()).data for one in (segment.kv, segment.digest_tokens, segment.digest_kv)
-    )
-    buffers = dict(
-        zip(DIGEST_PARTS, (_Buffer(tokens, torch.int32), _Buffer(digests, segment.shape.dtype)), strict=True)
-    )
+    kv = _bytes_of(segment.kv).data
+    buffers = {DIGEST_PART: _Buffer(_bytes_of(segment.digest_tokens.flatten()).data, torch.int32)}
     for layer, (start, end, (planes, *_), dtype) in enumerate(segment.shape.kv):
         for plane, name in enumerate(layer_parts(layer, planes)):
             size = (end - start) // planes

@@ -58,7 +58,6 @@ def test_it_removes_an_error_of_its_own_form_in_the_probe_and_the_blend(llama, t
     features = as_matrix(*interpolation(KNOTS, prompt.spans, len(prompt.tokens)), KNOTS.vectors)[span.matched]
     for layer in range(1, 4):
         segment.layer(layer).sub_(features @ table[layer])
-    segment.digest_kv[:] = segment.kv
     rig.writer.write(key, segment)
     expected = stock_pass(tiny.load_stock(llama), prompt.tokens)[0].logits[0, -1]
     assert (rig.prefill(prompt, settings).logits[0] - expected).abs().max() > 1e-2

@@ -13,7 +13,6 @@ from blender.profile import Edges
 from blender.settings import BlendSettings
 from blender.work import finish
 from storage.keys import Scope
-from storage.kv.loading import Loading
 from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
@@ -31,7 +30,7 @@ def make_rig(request, llama, tmp_path):
 def scores_of(rig, prompt, name):
     planner, cache = rig.runtime.planner, BlockTable.alone(rig.model, 2 * len(prompt.tokens))
     selector = planner.selector(name, prompt)
-    with rig.runtime.prefiller.open_context(prompt, planner.look_up(prompt), selector, cache) as context:
+    with rig.runtime.prefiller.open_context(prompt, planner.look_up(prompt), cache) as context:
         finish(context.compute_prefix())
         return finish(selector.score(context))[context.stored]
 
@@ -56,7 +55,6 @@ def test_a_digest_is_the_first_tokens_and_those_that_the_instruction_attends_to_
         scores = attention[0, :, len(tokens) :, 4 : len(tokens)].amax((0, 1))
         expected = sorted([0, 1, 2, 3, *(scores.topk(math.ceil(len(tokens) / 10) - 4).indices + 4).tolist()])
         assert segment.digest_tokens[layer].tolist() == expected
-        assert torch.equal(segment.digest(layer), segment.layer(layer)[:, :, expected])
 
 
 def test_probe_scores_are_the_questions_highest_attention(make_rig, stock):
@@ -109,14 +107,6 @@ def test_deviation_keeps_the_exact_layer_that_it_computed(make_rig, stock):
     prompt = rig.prompt()
     cache = snapshot(rig.prefill(prompt, BlendSettings("blend", 0.1, "deviation")).cache, len(prompt.tokens))
     torch.testing.assert_close(cache[:2], stock_pass(stock, prompt.tokens)[1][:2], atol=1e-4, rtol=0)
-
-
-def test_the_digest_probe_needs_only_digests_and_the_scoring_layers_keys(make_rig, monkeypatch):
-    rig, awaited, wait = make_rig(scoring_layers=(1, 2)), set(), Loading.wait
-    rig.store()
-    monkeypatch.setattr(Loading, "wait", lambda loading, *names: awaited.update(names) or wait(loading, *names))
-    assert scores_of(rig, rig.prompt(), "digest").isfinite().all()
-    assert awaited == {"digest.tokens", "digest.kv", "layer.001.keys", "layer.002.keys"}
 
 
 @pytest.mark.parametrize("shift", [True, False])

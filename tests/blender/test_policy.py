@@ -22,9 +22,8 @@ def plan(work=WORK, disk=2e9, **settings):
     return choose_blend(BlendSettings(**settings), work, Needed(), PROFILE, Rates(0.03, 0.001, 0.0002, disk))
 
 
-def test_auto_moves_from_the_full_view_to_digests_to_exact_prefill_as_the_disk_slows():
+def test_auto_prefills_exactly_when_the_disk_is_slow():
     assert plan(disk=2e9) == BlendPlan("full-view", 0.2, by_passage=True)
-    assert plan(disk=70e6) == BlendPlan("digest", 0.3, by_passage=True)
     assert plan(disk=10e6) is None
     assert plan(replace(WORK, disk_bytes=0), disk=10e6) == BlendPlan("full-view", 0.2, by_passage=True)
 
@@ -35,7 +34,7 @@ def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
     plans = [choose_blend(BlendSettings(), WORK, Needed(), PROFILE, Rates(0.001, 8e-6, 0.0002, disk)) for disk in disks]
     blended = [found is not None for found in plans]
     assert blended == sorted(blended)
-    assert {found and found.selector for found in plans} == {None, "digest", "full-view"}
+    assert {found and found.selector for found in plans} == {None, "full-view"}
 
 
 def test_auto_prefills_exactly_when_the_edges_are_nearly_everything():
@@ -68,9 +67,17 @@ def test_slow_reads_lower_the_disk_rate_and_slow_passes_raise_the_row_time():
     assert rates.compute_seconds(1000, 500) == pytest.approx(5.0, rel=0.01)
 
 
-@pytest.mark.parametrize(("tokens", "ratio"), [(0, 0.5), (810, 0.444), (1000, 0.4), (2000, 0.3), (9000, 0.2)])
+@pytest.mark.parametrize(("tokens", "ratio"), [(0, 0.5), (810, 0.444), (1000, 0.4), (2000, 0.3), (4000, 0.2)])
 def test_the_ratio_follows_the_context_length(tokens, ratio):
     assert PROFILE.ratio("full-view", tokens) == ratio
+
+
+@pytest.mark.parametrize(
+    ("curve", "tokens"), [({4000: 0.05}, 200), ({8000: 0.02}, 160), ({1000: 0.1}, 400), ({4000: 1.0}, 32000)]
+)
+def test_a_longer_context_than_any_measured_gets_no_more_tokens_unless_blends_failed(curve, tokens):
+    ratio = PROFILE.model_copy(update={"ratios": {"passages": curve}}).ratio("passages", 32000)
+    assert ratio * 32000 == pytest.approx(tokens, abs=2)
 
 
 def test_a_model_without_a_profile_gets_cautious_settings_for_a_request_that_insists():

@@ -132,7 +132,7 @@ def test_images_lengthen_a_request(plan, config, size, tokens):
 
 def test_disk_holds_whole_segments_and_their_digests(plan):
     def segment(tokens, digest):
-        return 131_072 * (tokens + digest) + 32 * (4 * digest + 250) + 400
+        return 131_072 * tokens + 32 * (4 * digest + 250) + 400
 
     result = plan(MISTRAL | {"sliding_window": 16}, corpus_tokens=1054, tp=2, prefill_rate=1024, ratio=0.25)
     assert result.disk_bytes == 2 * segment(512, 52) + segment(30, 3)

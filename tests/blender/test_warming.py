@@ -6,7 +6,6 @@ import pytest
 
 from blender.method.costs import Rates
 from blender.settings import BlendSettings
-from storage.kv.segment import DIGEST_PARTS
 from storage.kv.segment_file import SegmentReader
 from tests.support.engines import Loop, ask
 from tests.support.rig import Rig
@@ -27,15 +26,14 @@ def sources(rig):
 
 
 @pytest.fixture
-def held_digests(monkeypatch):
-    """Reads of digests stand still until `go` is set. `asked` says whether there was one."""
+def held_reads(monkeypatch):
+    """Reads stand still until `go` is set. `asked` says whether there was one."""
     go, read = threading.Event(), SegmentReader.read
     go.asked = False
 
     def slow_read(reader, names):
-        if set(names) & set(DIGEST_PARTS):
-            go.asked = True
-            assert go.wait(60)
+        go.asked = True
+        assert go.wait(60)
         return read(reader, names)
 
     monkeypatch.setattr(SegmentReader, "read", slow_read)
@@ -43,11 +41,11 @@ def held_digests(monkeypatch):
     go.set()
 
 
-def test_auto_blends_from_memory_what_the_disk_was_too_slow_for(llama, tmp_path, held_digests):
+def test_auto_blends_from_memory_what_the_disk_was_too_slow_for(llama, tmp_path, held_reads):
     rig = on_a_slow_disk(llama, tmp_path, 1 << 24)
     modes = [rig.prefill(rig.prompt(), AUTO).report.mode for _ in range(2)]
     assert (modes, sources(rig)) == (["full", "full"], {"disk"})  # neither waited for the reading
-    held_digests.set()
+    held_reads.set()
     until(lambda: sources(rig) == {"memory"})
     assert rig.prefill(rig.prompt(), AUTO).report.mode == "blend"
 
@@ -55,8 +53,10 @@ def test_auto_blends_from_memory_what_the_disk_was_too_slow_for(llama, tmp_path,
 @pytest.mark.parametrize(("memory", "settings"), [(1 << 16, AUTO), (1 << 24, BlendSettings("full"))])
 def test_nothing_is_read_that_memory_cannot_hold_or_the_mode_does_not_use(llama, tmp_path, memory, settings):
     rig = on_a_slow_disk(llama, tmp_path, memory)
-    rig.runtime.store.open = pytest.fail
+    taken = []
+    rig.runtime.store.take = lambda key, shape: taken.append(key)
     assert rig.prefill(rig.prompt(), settings).report.mode == "full"
+    assert not taken
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:-1] + bytes([content[-1] ^ 1]), lambda _: b"junk"])
@@ -68,27 +68,13 @@ def test_warming_sets_a_damaged_segment_aside(llama, tmp_path, damage):
     until(lambda: not path.exists())
 
 
-def test_the_full_view_answers_before_the_digests_are_in(llama, tmp_path, held_digests):
-    rig, settings = on_a_slow_disk(llama, tmp_path, 1 << 24), BlendSettings("blend", 0.1, "full-view")
-    assert rig.prefill(rig.prompt(), settings).report.reused_tokens
-    assert sources(rig) == {"disk"}
-    held_digests.set()
-    assert {span.source for span in rig.prefill(rig.prompt(), settings).report.spans} == {"memory"}
-
-
-def test_without_a_memory_tier_the_full_view_reads_no_digests(llama, tmp_path, held_digests):
-    rig = on_a_slow_disk(llama, tmp_path, 0)
-    assert rig.prefill(rig.prompt(), BlendSettings("blend", 0.1, "full-view")).report.reused_tokens
-    assert not held_digests.asked
-
-
-def test_decoding_goes_on_while_a_prefill_waits_for_the_disk(llama, tmp_path, held_digests):
+def test_decoding_goes_on_while_a_prefill_waits_for_the_disk(llama, tmp_path, held_reads):
     rig = on_a_slow_disk(llama, tmp_path, 0)
     running, waiting = ask(rig.prompt([]), tokens=60), ask(rig.prompt(), BlendSettings("blend", 0.1, "digest"))
     loop = Loop(rig, running, waiting)
     loop.until(lambda: running.listener.ended)
-    assert held_digests.asked
+    assert held_reads.asked
     assert not waiting.listener.tokens
-    held_digests.set()
+    held_reads.set()
     loop.drain()
     assert waiting.listener.report.reused_tokens

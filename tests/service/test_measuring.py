@@ -221,7 +221,7 @@ def searched(share_at, guess, near):
         yield None
         return share_at(ratio)
 
-    return finish(smallest_ratio(measure, 0, guess, near)), tried
+    return finish(smallest_ratio(measure, 0.03, guess, near)), tried
 
 
 @pytest.mark.parametrize("power", [0.3, 0.7, 2])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from blender.engine.runtime import Runtime
-from blender.profile import CAUTIOUS_RATIO
+from blender.profile import CAUTIOUS_RATIO, LONG_CONTEXT
 from blender.settings import BlendSettings, SelectorName
 from blender.work import Work
 from service.measure import metrics
@@ -18,15 +18,32 @@ from service.measure.calibration.groups import Group, ordinary, stored_tokens
 from service.measure.trials.laboratory import Laboratory
 from service.measure.trials.trial import Trial
 
-_RATIOS = (0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+_FOR_LONG_CONTEXTS = (0.004, 0.0075, 0.01, 0.015, 0.02)
+_USUAL = (0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+_RATIOS = (*_FOR_LONG_CONTEXTS, *_USUAL)
 _ALIKE_RATIOS = (0, 0.2, 0.3, 0.5, 1)
-FIRST_GUESS = 0.06
+_FIRST_GUESS = 0.06
 _FALL = 1.5  # to halve KL, the ratio has to grow by about 2 to this power
 _FURTHEST_STEP = 4
 _NEAR = 1.25  # a quick search does not try a ratio that is within this factor of one that it has tried
 _AT_ONCE = 4
 
 log = logging.getLogger(__name__)
+
+
+def _at_length(ratio: float, tokens: int) -> float:
+    """The ratio that gives a long context about as many tokens as this one gives a usual context."""
+    scaled = ratio * min(1, LONG_CONTEXT / tokens)
+    return min(_RATIOS, key=lambda one: abs(math.log(one / scaled)))
+
+
+def first_guess(tokens: int) -> float:
+    return _at_length(_FIRST_GUESS, tokens)
+
+
+def flat_curve(ratio: float) -> dict[int, float]:
+    """For a profile that is to give this ratio at every length."""
+    return {1: ratio, 2**30: ratio}
 
 
 def smallest_ratio(measure: Callable[[float], Work[float]], least: float, guess: float, near: float = 1) -> Work[float]:
@@ -65,9 +82,14 @@ class RatioSearch:
         for length_class in sorted({group.length_class for group in groups}, reverse=True):
             own = [group for group in groups if group.length_class == length_class]
             length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
-            guess = before.ratio(selector, length) if before.has_measured(selector) else FIRST_GUESS
+            guess = before.ratio(selector, length) if before.has_measured(selector) else first_guess(length)
             guess = min(curve[min(curve)] * math.sqrt(min(curve) / length), CAUTIOUS_RATIO) if curve else guess
-            ratio = 0.0 if self._is_thorough else max(guess, *curve.values()) if curve else FIRST_GUESS
+            if self._is_thorough:
+                ratio = _at_length(_USUAL[0], length)
+            elif curve:
+                ratio = max(guess, *curve.values())
+            else:
+                ratio = first_guess(length)
             for number, group in enumerate(own):
                 measure = partial(self._measure_at, group, selector)
                 ratio = yield from smallest_ratio(measure, ratio, ratio if number else guess, self._near)
@@ -89,7 +111,7 @@ class RatioSearch:
         self._runtime.planner.profile = profile.model_copy(update={"ratios": profile.ratios | {selector: curve}})
 
     def _measure_at(self, group: Group, selector: SelectorName, ratio: float) -> Work[float]:
-        self._set_curve(selector, {1: ratio})
+        self._set_curve(selector, flat_curve(ratio))
         return self._measure(group, selector, f"{selector} at {ratio}")
 
     def _measure(self, group: Group, selector: SelectorName, setting: str) -> Work[float]:

@@ -14,7 +14,7 @@ from service.measure import metrics
 from service.measure.calibration.effort import Effort
 from service.measure.calibration.groups import SPOT_CHECKS, Group, ordinary
 from service.measure.calibration.layers import layer_merits
-from service.measure.calibration.ratios import FIRST_GUESS
+from service.measure.calibration.ratios import first_guess, flat_curve
 from service.measure.trials.laboratory import Laboratory
 from service.measure.trials.trial import Case
 
@@ -22,6 +22,7 @@ _SCORING_LAYERS = 3
 _INT8_SHARE_OF_BUDGET = 1 / 3
 _EDGES = (Edges(end=2), Edges(start=4, end=2))
 _PROBE_DEPTHS = (5 / 8, 3 / 4)
+_DIGESTS_FROM = 8000  # below so many tokens, attending through digests saves next to no time
 _NOISE = 1e-3  # KL below this is the arithmetic's
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class RemedySearch:
     def __init__(self, laboratory: Laboratory, runtime: Runtime, groups: Sequence[Group], effort: Effort) -> None:
         self._laboratory, self._runtime, self._planner = laboratory, runtime, runtime.planner
         self._ordinary, self._effort = ordinary(groups), effort
+        longest = max(group.length_class for group in self._ordinary)
+        self._longest = [group for group in self._ordinary if group.length_class == longest]
 
     def _set(self, **fields: object) -> None:
         self._planner.profile = self._planner.profile.model_copy(update=fields)
@@ -84,15 +87,32 @@ class RemedySearch:
                 return
         self._set(probe_layers=None)
 
+    def choose_shortcuts(self) -> Work[None]:
+        """Each saves time, and is kept unless it clearly raises KL."""
+        shortcuts: dict[str, Mapping[str, object]] = {}
+        if not self._runtime.model.geometry.is_hybrid:  # its recurrent layers would never meet those separators
+            shortcuts["shared separators"] = {"share_separators": True}
+        if self._longest[0].tokens >= _DIGESTS_FROM:
+            shortcuts["attention through digests"] = {"digests_from": _DIGESTS_FROM}
+        without = yield from self._spot_check("no shortcut")
+        for name, fields in shortcuts.items():
+            before = self._planner.profile
+            self._set(**fields)
+            found = yield from self._spot_check(f"with {name}")
+            if _is_clearly_lower(without, found):
+                self._planner.profile = before
+            else:
+                log.info("Keeping %s.", name)
+
     def _spot_check(self, label: str, selector: SelectorName | None = None) -> Work[list[float]]:
         """KL at one low ratio, on some of the longest prompts."""
-        longest = max(group.length_class for group in self._ordinary)
-        cases = [case for group in self._ordinary if group.length_class == longest for case in group.cases]
+        cases = [case for group in self._longest for case in group.cases]
+        ratio = first_guess(self._longest[0].tokens)
         selector = selector or self._effort.selectors[0]
-        self._set(ratios={selector: {1: FIRST_GUESS}})  # so that the search for ratios finds these trials done
+        self._set(ratios={selector: flat_curve(ratio)})  # so that the search for ratios finds these trials done
         kls = yield from self._kls(cases[: self._effort.spot_checks], BlendSettings("blend", None, selector))
         self._set(ratios={})
-        log.info("At ratio %s, %s: KL %.4f", FIRST_GUESS, label, statistics.fmean(kls))
+        log.info("At ratio %s, %s: KL %.4f", ratio, label, statistics.fmean(kls))
         return kls
 
     def rank_layers(self) -> Work[None]:

@@ -92,6 +92,7 @@ class Calibration:
         scorer: TokenSelectorName = next((name for name in self._effort.selectors if name != "passages"), "full-view")
         depth = None if self._effort.is_thorough else math.ceil(_USUAL_DEPTH * self._served.model.geometry.layers)
         bare: dict[str, object] = {"correction": None, "edges": Edges(), "shift": False, "ratios": {}}
+        bare |= {"share_separators": False, "digests_from": None}
         fields = {} if self._aim.ratios_only else bare | {"selector": scorer, "probe_layers": depth}
         return self._served.planner.profile.model_copy(update=fields | {"alike_ratio": 0.0})
 
@@ -117,6 +118,8 @@ class Calibration:
                 steps["ranking the layers"] = partial(remedies.rank_layers)
             if effort.is_thorough and "full-view" in (*selectors, runtime.planner.profile.selector):
                 steps["shortening the probe"] = partial(remedies.shorten_probe)
+            if effort.is_thorough:
+                steps["trying shortcuts"] = partial(remedies.choose_shortcuts)
         steps |= {f"finding the ratios of {name}": partial(ratios.find_ratios, name) for name in selectors}
         return {**steps, "checking look-alike passages": ratios.find_alike_ratio}
 
