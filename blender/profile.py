@@ -131,8 +131,8 @@ class Profile(BaseModel):
     shift: bool = True
     edges: Edges = Edges()
     share_separators: bool = False
-    digests_from: PositiveInt | None = None
-    """From so many stored tokens on, the recomputed ones attend through the digests."""
+    first_digest_layer: NonNegativeInt | None = None
+    """From this layer on, the recomputed ones attend through the digests."""
     sparse: SparseSettings | None = None
     kl_budget: Share = 0.012
     calibration: str = ""
@@ -144,9 +144,6 @@ class Profile(BaseModel):
     def arithmetic(self) -> dict[str, Any]:
         """Of the rows that are blended or precomputed."""
         return {"int8": self.int8, "int8_attention": self.int8 and self.int8_attention}
-
-    def attends_through_digests(self, stored: int) -> bool:
-        return self.digests_from is not None and stored >= self.digests_from
 
     def _curve_of(self, selector: SelectorName) -> SelectorName:
         return self.selector if selector == "passages" and selector not in self.ratios else selector

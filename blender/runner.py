@@ -137,20 +137,21 @@ class PrefillRows(Rows):
         metadata = PrefillMetadata(self.cache.table(layer), first, last, self._end, key_mask, int8)
         return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, own.scoring, peaks)
 
-    def attention_among(self, layer: int, queries: Tensor, seen: Tensor) -> Tensor:
-        """As `attention`, but of the first so many rows, and at a cost that follows the tokens that they see.
+    def attention_among(self, layer: int, queries: Tensor, seen: Tensor, rows: int) -> Tensor:
+        """As `attention`, in a layer without a window. The first so many rows see, and pay for, only some tokens.
 
-        seen: [positions] on the CPU, true for those tokens. The rows' own are among them.
+        seen: [positions] on the CPU, true for those tokens, among which are the rows' own. Later rows see all.
         """
-        own, device = self.model.attending[layer], self.pool.device
-        positions = self.positions[: queries.shape[1]]
-        keys = seen[: int(positions[-1]) + 1].nonzero()[:, 0]
-        first = torch.searchsorted(keys, positions - (own.spec.sliding_window or self._end) + 1)
-        last = torch.searchsorted(keys, positions)
-        pages = self.cache.gather(layer, keys)
-        table = torch.arange(len(pages), device=device)
-        metadata = PrefillMetadata(table, first.to(device), last.to(device), len(keys), int8=self._int8_attention)
-        return self.model.kernels.attend(queries, pages, metadata, own.scoring)
+        positions, device = self.positions.numpy(), self.pool.device
+        is_seen = seen.numpy()[: positions[rows - 1] + 1]
+        keys = np.flatnonzero(is_seen)
+        last = np.concatenate([np.searchsorted(keys, positions[:rows]), positions[rows:]])
+        if rows < len(positions):
+            keys = np.concatenate([keys, np.flatnonzero(~is_seen), np.arange(len(is_seen), self._end)])
+        last_keys, order = torch.from_numpy(last).to(device), torch.from_numpy(keys).to(device)
+        table, first = self.cache.table(layer), torch.zeros_like(last_keys)
+        metadata = PrefillMetadata(table, first, last_keys, len(keys), int8=self._int8_attention, keys=order)
+        return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, self.model.attending[layer].scoring)
 
     def scored_attention(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The attention's output, and each position's highest attention weight over heads and rows: [positions]."""

@@ -91,6 +91,8 @@ class PrefillMetadata:
     first, last: [rows], ascending, both ends included. `end` is the last row's `last` + 1.
     key_mask: [end], true where a position has no KV. Its slot may hold anything, NaN too.
     `int8` permits int8 arithmetic, which the kernels use if they have it.
+    keys: [end], a list of positions in any order. With it, `first`, `last` and `end` count in that list, so rows that
+    see only its start cost no more than that.
     """
 
     table: Tensor
@@ -99,6 +101,7 @@ class PrefillMetadata:
     end: int
     key_mask: Tensor | None = None
     int8: bool = False
+    keys: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Kernels in plain torch: the reference for the others, and the fallback on any hardware."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -70,6 +71,17 @@ def slots_of(tables: Tensor, positions: Tensor) -> Tensor:
     return tables.gather(-1, positions // BLOCK_TOKENS) * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
 
+def in_key_order(pages: Tensor, metadata: PrefillMetadata) -> tuple[Tensor, PrefillMetadata]:
+    """For kernels that read whole blocks. If the metadata has `keys`, they get a copy of those, one after another."""
+    if metadata.keys is None:
+        return pages, metadata
+    keys = functional.pad(metadata.keys, (0, -len(metadata.keys) % BLOCK_TOKENS))
+    by_head = pages.permute(1, 2, 0, 3, 4)
+    rows = by_head[:, :, metadata.table[keys // BLOCK_TOKENS], keys % BLOCK_TOKENS].contiguous()
+    copy = rows.unflatten(2, (-1, BLOCK_TOKENS)).permute(2, 0, 1, 3, 4)
+    return copy, replace(metadata, table=torch.arange(len(copy), device=pages.device), keys=None)
+
+
 class PlainKernels:
     name = "torch"
     has_int8 = False
@@ -121,6 +133,7 @@ class PlainKernels:
     def attend(
         self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
+        pages, metadata = in_key_order(pages, metadata)
         kv, out = self._gather(pages, metadata.table, metadata.end), []
         if metadata.key_mask is not None:
             kv.masked_fill_(metadata.key_mask[:, None], 0)

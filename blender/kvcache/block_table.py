@@ -6,7 +6,6 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from blender.kernels.interface import Shift
 from blender.kvcache.pool import KVCacheConfig, Pool
@@ -159,14 +158,6 @@ class BlockTable:
         channels: Tensor | None = None,
     ) -> None:
         store_kv(self.pool, layer, kv, slot_mapping, shift, channels)
-
-    def gather(self, layer: int, positions: Tensor) -> Tensor:
-        """A copy of these tokens' KV, as pages that have them one after another. positions: [tokens], on the CPU."""
-        padded = pad(positions, (0, -len(positions) % BLOCK_TOKENS), value=int(positions[0])).to(self.pool.device)
-        by_head = self.pool.pages[layer].permute(1, 2, 0, 3, 4)
-        rows = by_head[:, :, self.table(layer)[padded // BLOCK_TOKENS], padded % BLOCK_TOKENS]
-        pages: Tensor = rows.unflatten(2, (-1, BLOCK_TOKENS)).permute(2, 0, 1, 3, 4)
-        return pages
 
     def read(self, layer: int, tokens: int) -> Tensor:
         """A copy of the first tokens' KV: [planes, kv_heads, tokens, width]."""

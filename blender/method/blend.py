@@ -1,5 +1,6 @@
 """DO_BLEND: sends the chosen tokens, those without KV and the question through the layers, over the stored KV."""
 
+from collections.abc import Collection
 from concurrent.futures import Future
 
 import torch
@@ -18,14 +19,14 @@ _PRIOR_TOKENS = 8
 
 
 def blend(
-    context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, *, through_digests: bool
+    context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, digest_layers: Collection[int]
 ) -> Work[Tensor]:
     """Returns logits: [1, vocabulary].
 
     chosen, samples: [prompt tokens], true for the tokens to recompute, and for the stored ones among them whose error
     the other stored tokens are shifted by.
     """
-    rows = _BlendRows(context, chosen, samples, shared, through_digests)
+    rows = _BlendRows(context, chosen, samples, shared, digest_layers)
     yield from context.runner.run(rows)
     return rows.logits()
 
@@ -34,7 +35,12 @@ class _BlendRows(ContextRows):
     """In the profile's `full_layers`, all stored tokens are among the rows."""
 
     def __init__(
-        self, context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, through_digests: bool
+        self,
+        context: Context,
+        chosen: Tensor,
+        samples: Tensor,
+        shared: SharedSeparators,
+        digest_layers: Collection[int],
     ) -> None:
         self._wanted = chosen | context.fresh
         self._wanted[shared.targets] = False
@@ -46,7 +52,8 @@ class _BlendRows(ContextRows):
         self._exact_layers = max(context.exact_layers, self._full_layers + 1 if self._full_layers else 0)
         self._sources = torch.tensor(shared.sources, dtype=torch.long)
         self._targets = context.cache.slot_mapping(torch.tensor(shared.targets, dtype=torch.long))
-        self._seen = seen_in_full(context.stored, self.positions) if through_digests else None
+        self._digest_layers = digest_layers
+        self._seen_in_full = seen_in_full(context.stored, self.positions)
 
     def pending(self) -> Future[None] | None:
         return super().pending() if self.layer >= self._exact_layers else None
@@ -60,26 +67,19 @@ class _BlendRows(ContextRows):
         if layer and layer == self._full_layers:
             self.write(layer, kv)
             queries, kv = self.keep(self._wanted[self.positions], queries), None
-        if self._seen is None or layer >= self.model.geometry.cached_layers - 1:
+        among_passages = int(torch.searchsorted(self.positions, self.context.stored_end))
+        if not among_passages or layer not in self._digest_layers:
             return super().attend(layer, queries, kv)
+        # The question, which is all that follows the stored tokens, still sees every one.
         self.write(layer, kv)
-        return self._attend_through_digests(layer, self.rotated(layer, queries), self._seen)
+        seen = self._seen_in_full | self.context.in_digests(layer)
+        return self.attention_among(layer, self.rotated(layer, queries), seen, among_passages)
 
     def write(self, layer: int, kv: Tensor | None) -> None:
         super().write(layer, kv)
         if kv is not None and len(self._sources):
             rows = torch.searchsorted(self.positions, self._sources).to(kv.device)
             self.cache.store_kv(layer, kv.index_select(2, rows), self._targets)
-
-    def _attend_through_digests(self, layer: int, queries: Tensor, seen: Tensor) -> Tensor:
-        """The question, which is all that follows the stored tokens, still sees every one."""
-        context = self.context
-        among_passages = int(torch.searchsorted(self.positions, context.stored_end))
-        question = self.attention(layer, queries[:, among_passages:].contiguous())
-        if not among_passages:
-            return question
-        seen = seen | context.in_digests(layer)
-        return torch.cat([self.attention_among(layer, queries[:, :among_passages].contiguous(), seen), question])
 
 
 class _Shifter:

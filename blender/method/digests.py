@@ -6,11 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blender.models.model import Geometry
 from blender.prompt import Span
 from blender.specs import BLOCK_TOKENS
 from storage.kv.segment import SegmentKV
 
 NEAR_TOKENS = 16
+
+
+def digest_layers(geometry: Geometry, first: int | None) -> list[int]:
+    """Those from the first on that would see every token, and that more rows than the question's last go through."""
+    if first is None:
+        return []
+    layers = (layer for layer in geometry.attending if first <= layer < geometry.cached_layers - 1)
+    return [layer for layer in layers if not geometry.specs[layer].sliding_window]
 
 
 def digest_masks(hits: Sequence[tuple[Span, SegmentKV]], layers: int, tokens: int) -> Tensor:

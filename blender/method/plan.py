@@ -50,8 +50,8 @@ class Recompute:
     """Whether the stored tokens that stay are moved by the error that the recomputed ones turn out to have."""
     shares_separators: bool
     """Whether the separators between passages share their KV."""
-    through_digests: bool
-    """Whether the rows among the passages see the stored tokens that are far from them only through their digests."""
+    digest_layers: Sequence[int]
+    """Those in which the rows among the passages see the stored tokens that are far from them only through digests."""
 
 
 @dataclass(frozen=True)

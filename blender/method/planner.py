@@ -10,6 +10,7 @@ from blender.kvcache.block_table import GONE
 from blender.kvcache.moving import Move
 from blender.kvcache.prefix_cache import PrefixMatch, Provenance
 from blender.method.costs import PromptSize, Rates
+from blender.method.digests import digest_layers
 from blender.method.facts import Caches, Facts, Start
 from blender.method.plan import Plan, Reason, Recompute, stored_positions
 from blender.method.policy import MOST_TIME, Needed, TopUp, choose_blend, choose_top_up, why_unsafe
@@ -126,10 +127,14 @@ def _plan_from(
     top_up_tokens = top_up.tokens if top_up else 0
     recompute = None
     if blend and reused:
-        recompute = _recompute(blend, sources.tokens - reused + top_up_tokens, sources, known, top_up, profile)
+        recompute = _recompute(
+            blend, sources.tokens - reused + top_up_tokens, sources, known, top_up, geometry, profile
+        )
     elif top_up:
         blend = top_up.plan
-        recompute = _recompute(blend, top_up_tokens, _Sources(sources.rest, [], Move()), known, top_up, profile)
+        recompute = _recompute(
+            blend, top_up_tokens, _Sources(sources.rest, [], Move()), known, top_up, geometry, profile
+        )
     return Plan(
         whole=prompt,
         known=known,
@@ -234,22 +239,29 @@ def _top_up(
 
 
 def _recompute(
-    blend: BlendPlan, count: int, sources: _Sources, known: PrefixMatch, top_up: TopUp | None, profile: Profile
+    blend: BlendPlan,
+    count: int,
+    sources: _Sources,
+    known: PrefixMatch,
+    top_up: TopUp | None,
+    geometry: Geometry,
+    profile: Profile,
 ) -> Recompute:
     needs = sources.rest.needs if blend.by_passage else Needs()
-    stored = sum(len(lookup.stored) for lookup in sources.lookups)
+    has_stored_kv = any(lookup.stored for lookup in sources.lookups)
     moved = sources.history.targets
     return Recompute(
         count=count,
         edges=_edge_positions(sources.lookups, profile.edges) if blend.ratio else [],
         passages=needs.passages,
         # The other scorers need stored KV. Without any, there is only the cache to see.
-        scorer=blend.selector if stored else "full-view",
+        scorer=blend.selector if has_stored_kv else "full-view",
         in_cache=np.union1d(known.provenance.stale, moved) if top_up else moved,
         # The tokens that other scorers take are unusual ones, so their error says little about the rest.
         shifts_others=(profile.shift or needs.alike) and blend.selector in PROBES,
         shares_separators=profile.share_separators,
-        through_digests=profile.attends_through_digests(stored) and not sources.rest.needs.alike,
+        # A look-alike has to see the others of its form to be told from them.
+        digest_layers=() if sources.rest.needs.alike else digest_layers(geometry, profile.first_digest_layer),
     )
 
 

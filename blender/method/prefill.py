@@ -117,8 +117,7 @@ class Prefiller:
             shared = SharedSeparators()
             if recompute.shares_separators:
                 shared = share_separators(plan.rest, plan.hits, context.fresh, chosen)
-            blending = blend(context, chosen, samples, shared, through_digests=recompute.through_digests)
-            logits = yield from computing.timed(blending)
+            logits = yield from computing.timed(blend(context, chosen, samples, shared, recompute.digest_layers))
         timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
         positions = np.flatnonzero(chosen)
         recomputed: dict[int, float | None] = dict.fromkeys(_passed_over(plan))

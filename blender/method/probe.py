@@ -59,7 +59,7 @@ class FullViewProbe(ContextRows):
 
 
 class DigestProbe(FullViewProbe):
-    """On its way from layer to layer, the question sees only the digests of the stored tokens."""
+    """On its way from layer to layer, the question sees only the stored tokens' digests, or else a sliding window."""
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         self.write(layer, kv)
@@ -69,5 +69,8 @@ class DigestProbe(FullViewProbe):
             self._scores.append(self.scored_attention(layer, queries, self._absent)[1])
         if layer == self._last:
             return self.stop()
+        if self.model.geometry.specs[layer].sliding_window:
+            return self.attention(layer, queries, self._absent)
         left_out = self.context.stored & ~self.context.in_digests(layer)
-        return self.attention_among(layer, queries, self._present & ~pad(left_out, (0, self._beyond)))
+        seen = self._present & ~pad(left_out, (0, self._beyond))
+        return self.attention_among(layer, queries, seen, len(self.positions))

@@ -184,6 +184,24 @@ def test_scattered_rows_attend_by_position(
     assert not scored or error(peaks.amax(0), weights.amax((0, 1))) < tolerance
 
 
+@pytest.mark.parametrize(
+    ("name", "in_int8"), [*((name, False) for name in ["torch", *COMPILED]), *((name, True) for name in COMPILED)]
+)
+@given(**GEOMETRY, rows=st.sampled_from([1, 23, 140]))
+def test_rows_attend_to_the_start_of_a_list_of_keys(name, in_int8, tokens, group, dim, latent, layout, int8, rows):
+    torch.manual_seed(tokens)
+    kernels, last = kernels_for(name), torch.randperm(tokens)[:rows].sort().values
+    keys = torch.randperm(tokens)[: int(last[-1]) + 1]
+    paged = Paged(kernels, tokens, dim, latent, layout, int8, torch.ones(tokens).bool().index_fill(0, keys, False))
+    queries = 2 * torch.randn(paged.spec.kv_heads * group, len(last), paged.spec.width)
+    metadata = PrefillMetadata(paged.tables[0], torch.zeros_like(last), last, len(keys), int8=in_int8, keys=keys)
+    seen = torch.zeros(1, len(last), tokens, dtype=torch.bool)
+    seen[0][:, keys] = torch.arange(len(keys)) <= last[:, None]
+    found = kernels.attend(queries, paged.pages, metadata, Scoring(dim**-0.5, dim))
+    tolerance = INT8_ATTENTION_ERROR if in_int8 else 2e-2 if "bfloat16" in name else 1e-5
+    assert error(found, paged.attention(0, queries, seen, None)[0]) < tolerance
+
+
 @pytest.mark.parametrize("name", ["torch", *COMPILED])
 def test_a_heads_sink_takes_its_share_of_the_weight_in_every_kind_of_attention(name):
     torch.manual_seed(0)

@@ -46,7 +46,7 @@ def stock_with_masks(stock, prompt, stale_kv, rows, masks):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_recomputed_tokens_see_the_start_their_neighbours_each_other_and_the_digests(llama, tmp_path, target):
-    rig = Rig(llama, tmp_path, target, shift=False, digests_from=1)
+    rig = Rig(llama, tmp_path, target, shift=False, first_digest_layer=1)
     rig.store()
     prompt = rig.prompt()
     length = len(prompt.tokens)
@@ -60,12 +60,13 @@ def test_recomputed_tokens_see_the_start_their_neighbours_each_other_and_the_dig
         seen = {*range(BLOCK_TOKENS), *range(prompt.prefix), *in_digests(rig, prompt, layer)}
         seen |= {at for row in rows for at in range(row - NEAR_TOKENS, row + 1)}
         mask = torch.ones(length, length, dtype=torch.bool).tril()
-        mask[: max(stored) + 1, sorted(stored - seen)] = False
+        if layer:
+            mask[: max(stored) + 1, sorted(stored - seen)] = False
         masks.append(mask)
     expected = stock_with_masks(tiny.load_stock(llama), prompt, stale_kv, rows, masks)
     torch.testing.assert_close(prefill.logits[0], expected, atol=1e-4, rtol=0)
 
-    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update={"digests_from": len(stored) + 1}))
+    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update={"first_digest_layer": None}))
     dense = rig.prefill(prompt, BlendSettings("blend", 0.02, "leading"))
     assert (dense.logits[0] - expected).abs().max() > 1e-3
 
@@ -76,7 +77,7 @@ def test_digests_of_everything_change_nothing_in_any_family(model_folder, tmp_pa
     rig.store()
     settings = BlendSettings("blend", 0.3)
     dense = rig.prefill(rig.prompt(), settings).logits
-    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update={"digests_from": 1}))
+    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update={"first_digest_layer": 0}))
     torch.testing.assert_close(rig.prefill(rig.prompt(), settings).logits, dense, atol=2e-4, rtol=0)
 
 
@@ -99,7 +100,7 @@ def test_separators_take_a_neighbours_values_at_their_own_positions(llama, tmp_p
 
 
 def test_separators_beside_recomputed_passages_keep_their_own_kv(llama, tmp_path):
-    rig = Rig(llama, tmp_path, share_separators=True, digests_from=1)
+    rig = Rig(llama, tmp_path, share_separators=True, first_digest_layer=0)
     rig.store()
     prompt = rig.prompt(DOCUMENTS * 2)
     prefill = rig.prefill(prompt, BlendSettings("blend", 0.999, "leading"))

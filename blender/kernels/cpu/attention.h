@@ -11,6 +11,7 @@ struct AttentionArguments {
     const int64_t* tables;       // the rows' one table; in a decode step, [rows][table_size]
     const int64_t *first, *last; // per row: the positions it sees, both ends included
     const bool* key_mask;        // per position, or null
+    const int64_t* keys;         // int8 only: the positions in the order that the others count in, or null
     const int64_t* chosen;       // a decode step's [rows][kv_heads][most] kernel blocks, or null for all
     float* out;                  // [rows][heads][value_dim]
     float* peaks;                // [kv_heads][end], zeroed, or null: takes each key's highest attention weight

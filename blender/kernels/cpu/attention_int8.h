@@ -28,8 +28,11 @@ struct QuantizedBlock {
 // DIM is the head size, which lets the loops over a row unroll, or 0 for any.
 template <int KIND, int DIM> void quantize_block(const AttentionArguments a, long kv_head, long start, QuantizedBlock& to, float* rows) {
     const long dim = DIM ? DIM : a.dim, value_dim = DIM ? DIM : a.value_dim, stride = a.pages.row_stride;
-    const char* keys = a.pages.row(a.tables[start / BLOCK], 0, kv_head, 0);
-    const char* values = a.pages.row(a.tables[start / BLOCK], a.pages.planes - 1, kv_head, 0);
+    const long to_value = (a.pages.planes - 1) * a.pages.plane_stride;
+    auto key_row = [&](long k) {
+        const unsigned long index = std::min(start + k, a.end - 1), at = a.keys ? a.keys[index] : index;
+        return a.pages.row(a.tables[at / BLOCK], 0, kv_head, at % BLOCK);
+    };
     for (long top = 0; top < BLOCK; top += LANES) {
         Floats key_peaks[LANES], value_peaks[LANES], levels[LANES];
         float per_key_step[LANES], masks[LANES];
@@ -37,11 +40,11 @@ template <int KIND, int DIM> void quantize_block(const AttentionArguments a, lon
         for (long i = 0, k = top; i < LANES; i++, k++) {
             float *key = rows + i * 2 * dim, *value = key + dim;
             bool absent = start + k < a.first[0] || start + k >= a.end || (a.key_mask && a.key_mask[start + k]);
-            for (long at = 0; at < stride; at += 64)
-                __builtin_prefetch(keys + (k + LANES) * stride + at), __builtin_prefetch(values + (k + LANES) * stride + at);
+            const char *row = key_row(k), *ahead = key_row(k + LANES);
+            for (long at = 0; at < stride; at += 64) __builtin_prefetch(ahead + at), __builtin_prefetch(ahead + to_value + at);
             if (absent) std::fill_n(key, 2 * dim, 0.0f);
             else for (long d = 0; d < dim; d += LANES)
-                store(key + d, read_row(keys + k * stride, d, dim, KIND)), store(value + d, read_row(values + k * stride, d, dim, KIND));
+                store(key + d, read_row(row, d, dim, KIND)), store(value + d, read_row(row + to_value, d, dim, KIND));
             spread = spread_outliers(key, dim), masks[i] = absent ? MASKED : 0;
             key_peaks[i] = magnitudes(key, dim), value_peaks[i] = magnitudes(value, value_dim);
         }

@@ -28,6 +28,7 @@ from blender.kernels.interface import (
     Scoring,
     Shift,
 )
+from blender.kernels.plain import in_key_order
 from storage.kv.quantization import plain_width
 
 HEAD_DIM_MULTIPLE = 16
@@ -99,9 +100,12 @@ class NativeKernels:
     def attend(
         self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
+        if not metadata.int8:
+            pages, metadata = in_key_order(pages, metadata)
         heads, rows, dim = queries.shape
         out, sinks = torch.empty(rows, heads * scoring.value_width), scoring.sink_scores
-        tensors = (queries, metadata.table, metadata.first, metadata.last, metadata.key_mask, None, out, peaks, sinks)
+        seen = (metadata.table, metadata.first, metadata.last, metadata.key_mask, metadata.keys)
+        tensors = (queries, *seen, None, out, peaks, sinks)
         sizes = (rows, heads, dim, scoring.value_width, 0, metadata.end, 0)
         attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)
         if metadata.int8:
@@ -115,7 +119,7 @@ class NativeKernels:
     ) -> Tensor:
         heads, rows, dim = queries.shape
         out, sinks = torch.empty(rows, heads * scoring.value_width), scoring.sink_scores
-        tensors = (queries, metadata.tables, metadata.first, metadata.last, None, chosen, out, None, sinks)
+        tensors = (queries, metadata.tables, metadata.first, metadata.last, None, None, chosen, out, None, sinks)
         most = 0 if chosen is None else chosen.shape[2]
         sizes = (rows, heads, dim, scoring.value_width, metadata.tables.shape[1], metadata.end, most)
         attention = AttentionArguments(pages_of(pages), *map(address, tensors), *sizes, scoring.scale, scoring.cap or 0)

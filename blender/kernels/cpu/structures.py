@@ -30,7 +30,7 @@ class AttentionArguments(ctypes.Structure):
     _fields_ = (
         ("pages", Pages),
         *_fields(
-            "queries tables first last key_mask chosen out peaks sinks",
+            "queries tables first last key_mask keys chosen out peaks sinks",
             "rows heads dim value_dim table_size end most",
             "scale cap",
         ),

@@ -18,7 +18,7 @@ from blender.kernels.interface import (
     Scoring,
     Shift,
 )
-from blender.kernels.plain import PlainKernels
+from blender.kernels.plain import PlainKernels, in_key_order
 
 
 class TritonKernels(PlainKernels):
@@ -49,6 +49,7 @@ class TritonKernels(PlainKernels):
     def attend(
         self, queries: Tensor, pages: Tensor, metadata: PrefillMetadata, scoring: Scoring, peaks: Tensor | None = None
     ) -> Tensor:
+        pages, metadata = in_key_order(pages, metadata)
         tiling = self._tiling(queries, pages, scoring, step=False)
         seen = (metadata.table.contiguous(), metadata.first.contiguous(), metadata.last.contiguous())
         key_mask = None if metadata.key_mask is None else metadata.key_mask.contiguous()

@@ -22,7 +22,6 @@ _SCORING_LAYERS = 3
 _INT8_SHARE_OF_BUDGET = 1 / 3
 _EDGES = (Edges(end=2), Edges(start=4, end=2))
 _PROBE_DEPTHS = (5 / 8, 3 / 4)
-_DIGESTS_FROM = 8000  # below so many tokens, attending through digests saves next to no time
 _NOISE = 1e-3  # KL below this is the arithmetic's
 
 log = logging.getLogger(__name__)
@@ -89,11 +88,11 @@ class RemedySearch:
 
     def choose_shortcuts(self) -> Work[None]:
         """Each saves time, and is kept unless it clearly raises KL."""
+        geometry = self._runtime.model.geometry
         shortcuts: dict[str, Mapping[str, object]] = {}
-        if not self._runtime.model.geometry.is_hybrid:  # its recurrent layers would never meet those separators
+        shortcuts["attention through digests"] = {"first_digest_layer": geometry.layers // 2}
+        if not geometry.is_hybrid:  # its recurrent layers would never meet those separators
             shortcuts["shared separators"] = {"share_separators": True}
-        if self._longest[0].tokens >= _DIGESTS_FROM:
-            shortcuts["attention through digests"] = {"digests_from": _DIGESTS_FROM}
         without = yield from self._spot_check("no shortcut")
         for name, fields in shortcuts.items():
             before = self._planner.profile

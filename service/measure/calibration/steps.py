@@ -92,7 +92,7 @@ class Calibration:
         scorer: TokenSelectorName = next((name for name in self._effort.selectors if name != "passages"), "full-view")
         depth = None if self._effort.is_thorough else math.ceil(_USUAL_DEPTH * self._served.model.geometry.layers)
         bare: dict[str, object] = {"correction": None, "edges": Edges(), "shift": False, "ratios": {}}
-        bare |= {"share_separators": False, "digests_from": None}
+        bare |= {"share_separators": False, "first_digest_layer": None}
         fields = {} if self._aim.ratios_only else bare | {"selector": scorer, "probe_layers": depth}
         return self._served.planner.profile.model_copy(update=fields | {"alike_ratio": 0.0})
 

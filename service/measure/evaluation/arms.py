@@ -77,7 +77,7 @@ def make_arms(laboratory: Laboratory, profile: Profile, settings: EvalSettings) 
         ]
     if settings.qcfuse:
         remedies = {"shift": False, "correction": None, "edges": Edges(), "full_layers": 0}
-        shortcuts = {"int8": False, "share_separators": False, "digests_from": None}
+        shortcuts = {"int8": False, "share_separators": False, "first_digest_layer": None}
         plain = profile.model_copy(update={**remedies, **shortcuts})
         theirs = Runtime.assemble(laboratory.model, plain, laboratory.store, kv_dtype, recipe=Recipe(""))
         arms.append(Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), theirs))
