@@ -1,6 +1,6 @@
 """Sparse decoding beside dense, and the pool's layouts beside one another.
 
-python -m benchmarks.sparse quality questions.jsonl --skip 50
+python -m benchmarks.sparse answers questions.jsonl
 python -m benchmarks.sparse speed 8000 32000
 python -m benchmarks.sparse layouts
 """
@@ -8,11 +8,10 @@ python -m benchmarks.sparse layouts
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,46 +22,26 @@ from torch import Tensor
 from blender.engine.decode import Decoder, Input
 from blender.engine.runtime import Runtime
 from blender.engine.sparse import Sparsity
-from blender.kernels.interface import KERNEL_BLOCK, DecodeMetadata, Layout, Scoring
+from blender.kernels.interface import Layout
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.loading.checkpoint import Checkpoint
 from blender.loading.random_weights import random_checkpoint
-from blender.method.divergence import divergences
 from blender.models.model import Model
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
 from blender.runner import extend
-from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings
+from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings, Quantization
 from blender.startup import build_model
 from blender.work import finish
 from service.measure.questions.files import read_questions
-from service.measure.questions.question import Question
-from service.measure.trials.greedy import greedy
-from service.measure.trials.reference import KL_TOKENS
+from service.measure.settings import ANSWER_TOKENS
+from service.measure.trials.driver import Driver
+from service.measure.trials.laboratory import Laboratory
 from service.measure.trials.stored import precompute_all
-from service.measure.trials.trial import follow
-from service.prompts.builder import PromptBuilder
 from storage.allocator import keep_freed_memory
-from storage.catalog.catalog import Catalog
-from storage.kv.segment_store import SegmentStore
 
 app = typer.Typer(add_completion=False)
-
-
-def long_prompts(questions: Sequence[Question], tokens: int, builder: PromptBuilder) -> Iterator[Prompt]:
-    """Each question with its own documents in the middle, and the later questions' on both sides."""
-    for number, question in enumerate(questions):
-        documents, room = list(question.documents), tokens - len(question.prompt(builder).tokens)
-        for other in chain.from_iterable(later.documents for later in (*questions[number:], *questions[:number])):
-            if (
-                all(other.text != one.text for one in documents)
-                and (size := sum(len(s.tokens) + 2 for s in builder.cut(other.body))) <= room
-            ):
-                documents, room = [other, *documents] if len(documents) % 2 else [*documents, other], room - size
-            if room < 100:
-                break
-        yield replace(question, documents=documents).prompt(builder)
 
 
 @contextmanager
@@ -75,56 +54,47 @@ def _watching(model: Model, name: str, watch: Callable[..., Tensor | None]) -> I
         delattr(model.kernels, name)
 
 
-def _note_mass(
-    masses: list[float],
-    kernel: Callable[..., Tensor],
-    queries: Tensor,
-    pages: Tensor,
-    metadata: DecodeMetadata,
-    scoring: Scoring,
-    chosen: Tensor | None,
-) -> Tensor:
-    if chosen is not None:
-        keys = pages[metadata.tables[0], 0].transpose(0, 1).flatten(1, 2)[:, : metadata.end].float()
-        weights = (queries.view(len(keys), -1, keys.shape[2]).float() @ keys.mT * scoring.scale).softmax(-1)
-        kept = torch.zeros(len(keys), metadata.end // KERNEL_BLOCK + 2, dtype=torch.bool).scatter_(
-            1, chosen[0] + 1, True
-        )
-        masses.append(float((weights * kept[:, None, torch.arange(metadata.end) // KERNEL_BLOCK + 1]).sum(-1).mean()))
-    return kernel(queries, pages, metadata, scoring, chosen)
+def _decode(driver: Driver, prompt: Prompt, tokens: int) -> tuple[list[int], float]:
+    """The answer, and the seconds from its first token to its last."""
+    answer = finish(driver.start(prompt, BlendSettings("blend"), tokens, keep=True))
+    answer.cache.release()
+    started = time.perf_counter()
+    finish(driver.resume([answer]))
+    return answer.tokens, time.perf_counter() - started
 
 
 @app.command()
-def quality(
+def answers(
     file: Path,
-    skip: int = 0,
-    limit: int = 12,
-    tokens: int = 8000,
+    limit: int = 100,
     model: str = DEFAULT_MODEL,
+    quantization: Quantization | None = None,
+    system: str | None = None,
     cache: Path = Path("kvblend-eval/cache"),
 ) -> None:
-    """KL from dense decoding to the profile's sparse decoding, after one blended prefill, along the dense answer."""
-    built, profile = build_model(Checkpoint.load(model), ModelSettings(model))
-    builder, kls, agreed, masses = PromptBuilder(built.tokenizer, built.geometry.max_model_len), [], [], list[float]()
-    with closing(Catalog(cache)) as catalog:
-        runtime = Runtime.assemble(built, profile, SegmentStore(catalog.disk, 0), profile.kv_dtype)
-        for _, prompt in zip(range(limit), long_prompts(read_questions(file, skip), tokens, builder), strict=False):
+    """Each question is blended once. Then the engine answers it densely, with prompt lookup, and sparsely."""
+    settings = ModelSettings(model, quantization=quantization)
+    built, profile = build_model(Checkpoint.load(model, quantization), settings)
+    ways = {"dense": SparseSettings(min_tokens=built.geometry.max_model_len), "sparse": SparseSettings(min_tokens=0)}
+    profile = profile.model_copy(update={"sparse": ways["sparse"]})
+    totals = {name: Counter[str]() for name in ways}
+    with closing(Laboratory(built, cache, system, timed=False)) as laboratory:
+        runtime = Runtime.assemble(built, profile, laboratory.store, profile.kv_dtype)
+        assert runtime.sparsity
+        driver = Driver(runtime)
+        for number, question in enumerate(read_questions(file, limit=limit), 1):
+            prompt = question.prompt(laboratory.builder, system)
             finish(precompute_all(runtime, prompt))
-            prefill, start = finish(runtime.prefiller.prefill(prompt, BlendSettings("blend"))), len(prompt.tokens)
-            with prefill.cache:
-                answer, dense = greedy(built, prefill.cache, start, prefill.logits, KL_TOKENS)
-                sparse = finish(follow(prefill.cache, start, answer[:-1], runtime.sparsity))
-                with _watching(built, "step", partial(_note_mass, masses)):
-                    finish(follow(prefill.cache, start, answer[:-1][:4], runtime.sparsity))
-            kls.append(float(divergences(dense[1:], sparse).mean()))
-            agreed += (sparse.argmax(-1) == dense[1:].argmax(-1)).tolist()
-    figures = {"kl": kls, "top_1": agreed, "attention_mass": masses}
-    print(
-        json.dumps(
-            {name: statistics.fmean(found) for name, found in figures.items()}
-            | {"kl_error": statistics.stdev(kls) / len(kls) ** 0.5}
-        )
-    )
+            driver.forget(prompt.scope.tenant)
+            is_right = {}
+            for name, sparse in ways.items():
+                runtime.sparsity.settings = sparse
+                tokens, seconds = _decode(driver, prompt, ANSWER_TOKENS)
+                is_right[name] = question.is_met_by(built.tokenizer.decode(tokens))
+                totals[name].update(tokens=len(tokens) - 1, milliseconds=round(1000 * seconds))
+            for name, own in is_right.items():
+                totals[name].update(right=int(own), right_alone=int(own and not all(is_right.values())))
+            print(json.dumps({"questions": number, **totals}), flush=True)
 
 
 def _filled(config: KVCacheConfig, tokens: int) -> BlockTable:
