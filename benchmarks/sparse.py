@@ -27,11 +27,12 @@ from blender.kvcache.block_table import BlockTable
 from blender.kvcache.pool import KVCacheConfig, Pool
 from blender.loading.checkpoint import Checkpoint
 from blender.loading.random_weights import random_checkpoint
+from blender.method.meaning import Meaning, load_record_model
 from blender.models.model import Model
 from blender.profile import SparseSettings, find_profile
 from blender.prompt import Prompt
 from blender.runner import extend
-from blender.settings import DEFAULT_MODEL, BlendSettings, ModelSettings, Quantization
+from blender.settings import DEFAULT_MODEL, DEFAULT_RECORD_MODEL, BlendSettings, ModelSettings, Quantization
 from blender.startup import build_model
 from blender.work import finish
 from service.measure.questions.files import read_questions
@@ -81,9 +82,10 @@ def answers(
     with closing(Laboratory(built, cache, system, timed=False)) as laboratory:
         runtime = Runtime.assemble(built, profile, laboratory.store, profile.kv_dtype)
         assert runtime.sparsity
-        driver = Driver(runtime)
-        for number, question in enumerate(read_questions(file, limit=limit), 1):
-            prompt = question.prompt(laboratory.builder, system)
+        driver, record_model = Driver(runtime), load_record_model(DEFAULT_RECORD_MODEL, "auto")
+        meaning = record_model and Meaning(record_model)
+        for question in read_questions(file, limit=limit):
+            prompt = question.prompt(laboratory.builder, system, meaning)
             finish(precompute_all(runtime, prompt))
             driver.forget(prompt.scope.tenant)
             is_right = {}
@@ -94,7 +96,7 @@ def answers(
                 totals[name].update(tokens=len(tokens) - 1, milliseconds=round(1000 * seconds))
             for name, own in is_right.items():
                 totals[name].update(right=int(own), right_alone=int(own and not all(is_right.values())))
-            print(json.dumps({"questions": number, **totals}), flush=True)
+            print(json.dumps({"question": question.id, "right": is_right, "so_far": totals}), flush=True)
 
 
 def _filled(config: KVCacheConfig, tokens: int) -> BlockTable:

@@ -14,7 +14,7 @@ import regex
 from blender.prompt import Prompt
 from storage.search.terms import UNSPACED, stem, words_of
 
-_ALIKE = 0.3  # the share of a passage's phrases that others must have too
+_ALIKE = 0.3  # the share of a passage's phrases that one other must have too
 _ROWS = 8  # so many lines of one form make a table
 _REPEATED = 0.15  # of its own phrases, for a passage to hold more than one record
 _SHORT_NAME = 2  # characters. Such a name counts only behind the word before it, as in "Plan B".
@@ -118,9 +118,17 @@ def _without_figures(text: str) -> str:
 
 
 def _looking_alike(passages: Sequence[_Passage]) -> list[_Passage]:
+    """A story's passages share names and turns of speech, but each a few with many, and not most with one."""
     counts = Counter(chain.from_iterable(passage.phrases for passage in passages))
     shared = {phrase for phrase, count in counts.items() if count > 1}
-    return [one for one in passages if len(one.phrases & shared) > _ALIKE * len(one.phrases) or _rows_of(one.text)]
+
+    def has_its_like(one: _Passage) -> bool:
+        enough = _ALIKE * len(one.phrases)
+        if len(one.phrases & shared) <= enough:
+            return False
+        return any(len(one.phrases & other.phrases) > enough for other in passages if other is not one)
+
+    return [one for one in passages if has_its_like(one) or _rows_of(one.text)]
 
 
 def _rows_of(text: str) -> list[str]:

@@ -55,6 +55,13 @@ def needed(texts, question, rank=None):
     return [n for n, span in enumerate(spans) if set(span.positions) & set(needs.positions)], needs.alike
 
 
+def test_a_passage_that_shares_a_turn_of_speech_with_each_of_many_others_is_no_record():
+    turns = ["the old skipper said", "out on the deck", "not a word more", "as the tide turned", "before first light"]
+    documents = sample_documents()
+    story = [f"{document.text[:400]} {turn}." for document, turn in zip(documents, turns, strict=False)]
+    assert not needed([*story, ", ".join(turns)], "Why did he go?")[1]
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_question_needs_the_record_that_it_names_and_few_others(form):
     text, names, question = FORMS[form]
