@@ -26,6 +26,7 @@ CAUTIOUS_RATIO = 0.5
 RATIO_DIGITS = 4
 LONG_CONTEXT = 4000
 """Past so many tokens a blend's work follows the question, and no longer the context's length."""
+NO_SHORTCUTS = {"share_separators": False, "first_digest_layer": None, "recompute_layers": None}
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Curve = Annotated[dict[PositiveInt, Share], Field(min_length=1)]
@@ -131,6 +132,8 @@ class Profile(BaseModel):
     shift: bool = True
     edges: Edges = Edges()
     share_separators: bool = False
+    recompute_layers: PositiveInt | None = None
+    """How many of the first layers the recomputed tokens go through, if not all."""
     first_digest_layer: NonNegativeInt | None = None
     """From this layer on, the recomputed ones attend through the digests."""
     sparse: SparseSettings | None = None

@@ -18,7 +18,8 @@ from storage.kv.segment_store import SegmentStore
 class Loader:
     def __init__(self, store: SegmentStore, segment_keys: SegmentKeys, model: Model) -> None:
         self._store, self._segment_keys, self._device = store, segment_keys, model.kernels.device
-        self._runs = [[DIGEST_PART], *runs_of(segment_keys.shape(1))]
+        first, *later = runs_of(segment_keys.shape(1))
+        self._runs = [[DIGEST_PART, *first], *later]
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._ahead_for: Prompt | None = None
         self._ahead: Loading | None = None

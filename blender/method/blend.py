@@ -1,6 +1,5 @@
 """DO_BLEND: sends the chosen tokens, those without KV and the question through the layers, over the stored KV."""
 
-from collections.abc import Collection
 from concurrent.futures import Future
 
 import torch
@@ -10,6 +9,7 @@ from blender.kernels.interface import Shift
 from blender.method.context import Context, ContextRows
 from blender.method.correction import as_matrix
 from blender.method.digests import seen_in_full
+from blender.method.plan import Shortcuts
 from blender.method.separators import SharedSeparators
 from blender.work import Work
 
@@ -19,14 +19,14 @@ _PRIOR_TOKENS = 8
 
 
 def blend(
-    context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, digest_layers: Collection[int]
+    context: Context, chosen: Tensor, samples: Tensor, shared: SharedSeparators, shortcuts: Shortcuts
 ) -> Work[Tensor]:
     """Returns logits: [1, vocabulary].
 
     chosen, samples: [prompt tokens], true for the tokens to recompute, and for the stored ones among them whose error
     the other stored tokens are shifted by.
     """
-    rows = _BlendRows(context, chosen, samples, shared, digest_layers)
+    rows = _BlendRows(context, chosen, samples, shared, shortcuts)
     yield from context.runner.run(rows)
     return rows.logits()
 
@@ -40,7 +40,7 @@ class _BlendRows(ContextRows):
         chosen: Tensor,
         samples: Tensor,
         shared: SharedSeparators,
-        digest_layers: Collection[int],
+        shortcuts: Shortcuts,
     ) -> None:
         self._wanted = chosen | context.fresh
         self._wanted[shared.targets] = False
@@ -52,7 +52,7 @@ class _BlendRows(ContextRows):
         self._exact_layers = max(context.exact_layers, self._full_layers + 1 if self._full_layers else 0)
         self._sources = torch.tensor(shared.sources, dtype=torch.long)
         self._targets = context.cache.slot_mapping(torch.tensor(shared.targets, dtype=torch.long))
-        self._digest_layers = digest_layers
+        self._shortcuts = shortcuts
         self._seen_in_full = seen_in_full(context.stored, self.positions)
 
     def pending(self) -> Future[None] | None:
@@ -67,8 +67,11 @@ class _BlendRows(ContextRows):
         if layer and layer == self._full_layers:
             self.write(layer, kv)
             queries, kv = self.keep(self._wanted[self.positions], queries), None
+        if layer == self._shortcuts.last_layer:
+            self.write(layer, kv)
+            queries, kv = self.keep(self.context.fresh[self.positions], queries), None
         among_passages = int(torch.searchsorted(self.positions, self.context.stored_end))
-        if not among_passages or layer not in self._digest_layers:
+        if not among_passages or layer not in self._shortcuts.digest_layers:
             return super().attend(layer, queries, kv)
         # The question, which is all that follows the stored tokens, still sees every one.
         self.write(layer, kv)

@@ -74,7 +74,7 @@ class Context:
             yield from extend(self.cache, rest, known, outputs=0, runner=self.runner)
 
     def pending(self, layer: int) -> Future[None] | None:
-        """A read that the layer still waits for. The digests are read ahead of all layers."""
+        """A read that the layer still waits for. The digests come with the first layers."""
         owner = self.model.geometry.owner(layer)
         return self._loading.pending(*layer_parts(owner, self.model.geometry.specs[owner].planes))
 

@@ -34,6 +34,18 @@ class Reason(StrEnum):
 
 
 @dataclass(frozen=True)
+class Shortcuts:
+    """Work that a blend leaves out, where the profile has found that it changes little."""
+
+    shares_separators: bool = False
+    """Whether the separators between passages share their KV."""
+    digest_layers: Sequence[int] = ()
+    """Those in which the rows among the passages see the stored tokens that are far from them only through digests."""
+    last_layer: int | None = None
+    """The last in which the recomputed tokens get fresh KV, if they keep their stored KV in later ones."""
+
+
+@dataclass(frozen=True)
 class Recompute:
     """Which of the tokens that have approximate KV are computed anew."""
 
@@ -48,10 +60,7 @@ class Recompute:
     """The positions that are open to it without having stored KV: moved history, and a blended prefix's stale ones."""
     shifts_others: bool
     """Whether the stored tokens that stay are moved by the error that the recomputed ones turn out to have."""
-    shares_separators: bool
-    """Whether the separators between passages share their KV."""
-    digest_layers: Sequence[int]
-    """Those in which the rows among the passages see the stored tokens that are far from them only through digests."""
+    shortcuts: Shortcuts = Shortcuts()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from blender.kvcache.prefix_cache import PrefixMatch, Provenance
 from blender.method.costs import PromptSize, Rates
 from blender.method.digests import digest_layers
 from blender.method.facts import Caches, Facts, Start
-from blender.method.plan import Plan, Reason, Recompute, stored_positions
+from blender.method.plan import Plan, Reason, Recompute, Shortcuts, stored_positions
 from blender.method.policy import MOST_TIME, Needed, TopUp, choose_blend, choose_top_up, why_unsafe
 from blender.method.probe import question_of
 from blender.method.selectors import Selector, make_selector
@@ -127,14 +127,13 @@ def _plan_from(
     top_up_tokens = top_up.tokens if top_up else 0
     recompute = None
     if blend and reused:
-        recompute = _recompute(
-            blend, sources.tokens - reused + top_up_tokens, sources, known, top_up, geometry, profile
-        )
+        recompute = _recompute(blend, sources.tokens - reused + top_up_tokens, sources, known, top_up, profile)
+        # Shortcuts are calibrated with the profile's ratio, on segments alone.
+        if settings.leaves_ratio_open and not (settings.added or sources.history or top_up):
+            recompute = replace(recompute, shortcuts=_shortcuts(recompute, sources.rest.needs, geometry, profile))
     elif top_up:
         blend = top_up.plan
-        recompute = _recompute(
-            blend, top_up_tokens, _Sources(sources.rest, [], Move()), known, top_up, geometry, profile
-        )
+        recompute = _recompute(blend, top_up_tokens, _Sources(sources.rest, [], Move()), known, top_up, profile)
     return Plan(
         whole=prompt,
         known=known,
@@ -239,13 +238,7 @@ def _top_up(
 
 
 def _recompute(
-    blend: BlendPlan,
-    count: int,
-    sources: _Sources,
-    known: PrefixMatch,
-    top_up: TopUp | None,
-    geometry: Geometry,
-    profile: Profile,
+    blend: BlendPlan, count: int, sources: _Sources, known: PrefixMatch, top_up: TopUp | None, profile: Profile
 ) -> Recompute:
     needs = sources.rest.needs if blend.by_passage else Needs()
     has_stored_kv = any(lookup.stored for lookup in sources.lookups)
@@ -259,10 +252,16 @@ def _recompute(
         in_cache=np.union1d(known.provenance.stale, moved) if top_up else moved,
         # The tokens that other scorers take are unusual ones, so their error says little about the rest.
         shifts_others=(profile.shift or needs.alike) and blend.selector in PROBES,
-        shares_separators=profile.share_separators,
-        # A look-alike has to see the others of its form to be told from them.
-        digest_layers=() if sources.rest.needs.alike else digest_layers(geometry, profile.first_digest_layer),
     )
+
+
+def _shortcuts(recompute: Recompute, needs: Needs, geometry: Geometry, profile: Profile) -> Shortcuts:
+    if needs.alike:  # a look-alike has to see the others of its form, in every layer, to be told from them
+        return Shortcuts(profile.share_separators)
+    last_layer = None
+    if profile.recompute_layers and not recompute.shifts_others:  # the shift needs their error in every layer
+        last_layer = profile.recompute_layers - 1
+    return Shortcuts(profile.share_separators, digest_layers(geometry, profile.first_digest_layer), last_layer)
 
 
 def _reason(

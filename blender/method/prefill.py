@@ -115,9 +115,9 @@ class Prefiller:
             self._prefixes.make_writable(cache, np.flatnonzero(chosen[: plan.known.tokens]))
             samples = picked & context.stored & recompute.shifts_others  # edges are unusual tokens, so no samples
             shared = SharedSeparators()
-            if recompute.shares_separators:
+            if recompute.shortcuts.shares_separators:
                 shared = share_separators(plan.rest, plan.hits, context.fresh, chosen)
-            logits = yield from computing.timed(blend(context, chosen, samples, shared, recompute.digest_layers))
+            logits = yield from computing.timed(blend(context, chosen, samples, shared, recompute.shortcuts))
         timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
         positions = np.flatnonzero(chosen)
         recomputed: dict[int, float | None] = dict.fromkeys(_passed_over(plan))

@@ -133,7 +133,10 @@ def _looking_alike(passages: Sequence[_Passage]) -> list[_Passage]:
 
 def _rows_of(text: str) -> list[str]:
     """Its lines that look alike, if it is a table of figures or a log."""
-    lines = [(line, _phrases(line)) for line in text.splitlines() if _NUMBERS.search(line)]
+    with_figures = [line for line in text.splitlines() if _NUMBERS.search(line)]
+    if len(with_figures) < _ROWS:
+        return []
+    lines = [(line, _phrases(line)) for line in with_figures]
     counts = Counter(chain.from_iterable(phrases for _, phrases in lines))
     rows = [line for line, phrases in lines if 2 * sum(counts[phrase] >= _ROWS for phrase in phrases) > len(phrases)]
     return rows if len(rows) >= max(_ROWS, _ALIKE * text.count("\n")) else []

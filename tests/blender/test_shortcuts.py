@@ -1,4 +1,4 @@
-"""Attention through digests and shared separators, against stock transformers under the same masks."""
+"""The work that a blend may leave out. Digests are checked against stock transformers under the same masks."""
 
 from contextlib import ExitStack
 
@@ -14,6 +14,15 @@ from tests.support import tiny
 from tests.support.rig import DOCUMENTS, TARGETS, Rig, snapshot, stock_pass
 
 NOTES = [Document(f"Note {word}: the ferry leaves at {hour}") for hour, word in enumerate("abcdefghij")]
+
+
+def change(rig, **fields):
+    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update=fields))
+
+
+def blend(rig, prompt, ratio):
+    change(rig, ratios={"leading": {1: ratio}})
+    return rig.prefill(prompt, BlendSettings("blend", selector="leading"))
 
 
 def recomputed(prompt, report):
@@ -50,8 +59,8 @@ def test_recomputed_tokens_see_the_start_their_neighbours_each_other_and_the_dig
     rig.store()
     prompt = rig.prompt()
     length = len(prompt.tokens)
-    stale_kv = snapshot(rig.prefill(prompt, BlendSettings("blend", 0)).cache, length)
-    prefill = rig.prefill(prompt, BlendSettings("blend", 0.02, "leading"))
+    stale_kv = snapshot(blend(rig, prompt, 0).cache, length)
+    prefill = blend(rig, prompt, 0.02)
 
     stored = {at for span in prompt.spans for at in span.matched}
     rows = sorted(set(range(prompt.prefix, length)) - stored | set(recomputed(prompt, prefill.report)))
@@ -66,8 +75,8 @@ def test_recomputed_tokens_see_the_start_their_neighbours_each_other_and_the_dig
     expected = stock_with_masks(tiny.load_stock(llama), prompt, stale_kv, rows, masks)
     torch.testing.assert_close(prefill.logits[0], expected, atol=1e-4, rtol=0)
 
-    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update={"first_digest_layer": None}))
-    dense = rig.prefill(prompt, BlendSettings("blend", 0.02, "leading"))
+    change(rig, first_digest_layer=None)
+    dense = blend(rig, prompt, 0.02)
     assert (dense.logits[0] - expected).abs().max() > 1e-3
 
 
@@ -75,10 +84,9 @@ def test_recomputed_tokens_see_the_start_their_neighbours_each_other_and_the_dig
 def test_digests_of_everything_change_nothing_in_any_family(model_folder, tmp_path, variant):
     rig = Rig(model_folder(variant), tmp_path, recipe=Recipe(lead_in="", digest_share=1.0))
     rig.store()
-    settings = BlendSettings("blend", 0.3)
-    dense = rig.prefill(rig.prompt(), settings).logits
-    rig.runtime.adopt(rig.runtime.planner.profile.model_copy(update={"first_digest_layer": 0}))
-    torch.testing.assert_close(rig.prefill(rig.prompt(), settings).logits, dense, atol=2e-4, rtol=0)
+    dense = blend(rig, rig.prompt(), 0.3).logits
+    change(rig, first_digest_layer=0)
+    torch.testing.assert_close(blend(rig, rig.prompt(), 0.3).logits, dense, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -87,7 +95,7 @@ def test_separators_take_a_neighbours_values_at_their_own_positions(llama, tmp_p
     rig.store(NOTES)
     prompt = rig.prompt(NOTES)
     length = len(prompt.tokens)
-    prefill = rig.prefill(prompt, BlendSettings("blend", 0))
+    prefill = blend(rig, prompt, 0)
     kv = snapshot(prefill.cache, length)
 
     values = [kv[-1, 1, :, span.positions.stop] for span in prompt.spans[:-1]]
@@ -103,5 +111,31 @@ def test_separators_beside_recomputed_passages_keep_their_own_kv(llama, tmp_path
     rig = Rig(llama, tmp_path, share_separators=True, first_digest_layer=0)
     rig.store()
     prompt = rig.prompt(DOCUMENTS * 2)
-    prefill = rig.prefill(prompt, BlendSettings("blend", 0.999, "leading"))
+    prefill = blend(rig, prompt, 0.999)
     assert prefill.report.cached_tokens == prefill.report.reused_tokens == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_recomputed_tokens_keep_their_stored_kv_past_the_profiles_layers(llama, tmp_path, target):
+    rig = Rig(llama, tmp_path, target, shift=False)
+    rig.store()
+    prompt = rig.prompt()
+
+    def stored_tokens_kv(ratio):
+        kv = snapshot(blend(rig, prompt, ratio).cache, len(prompt.tokens))
+        return kv[:, :, :, [at for span in prompt.spans for at in span.matched]]
+
+    stored, in_every_layer = stored_tokens_kv(0), stored_tokens_kv(0.3)
+    change(rig, recompute_layers=2)
+    torch.testing.assert_close(stored_tokens_kv(0.3), torch.cat([in_every_layer[:2], stored[2:]]))
+    assert not torch.allclose(stored[2:], in_every_layer[2:], atol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [BlendSettings("blend", 0.5), BlendSettings("blend", added=0.1)])
+def test_a_requests_own_ratio_and_one_that_audits_raised_take_no_shortcut(llama, tmp_path, settings):
+    rig = Rig(llama, tmp_path, shift=False)
+    rig.store(NOTES)
+    expected = rig.prefill(rig.prompt(NOTES), settings).logits
+    change(rig, share_separators=True, first_digest_layer=0, recompute_layers=1)
+    torch.testing.assert_close(rig.prefill(rig.prompt(NOTES), settings).logits, expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(rig.prefill(rig.prompt(NOTES), BlendSettings("blend")).logits, expected, atol=1e-2)

@@ -21,7 +21,8 @@ from service.measure.trials.trial import Case
 _SCORING_LAYERS = 3
 _INT8_SHARE_OF_BUDGET = 1 / 3
 _EDGES = (Edges(end=2), Edges(start=4, end=2))
-_PROBE_DEPTHS = (5 / 8, 3 / 4)
+_PROBE_DEPTHS = (1 / 2, 5 / 8, 3 / 4)
+_RECOMPUTE_DEPTH = 0.8
 _NOISE = 1e-3  # KL below this is the arithmetic's
 
 log = logging.getLogger(__name__)
@@ -91,8 +92,10 @@ class RemedySearch:
         geometry = self._runtime.model.geometry
         shortcuts: dict[str, Mapping[str, object]] = {}
         shortcuts["attention through digests"] = {"first_digest_layer": geometry.layers // 2}
-        if not geometry.is_hybrid:  # its recurrent layers would never meet those separators
+        if not geometry.is_hybrid:  # its recurrent layers would miss the rows that these two leave out
             shortcuts["shared separators"] = {"share_separators": True}
+            if not self._planner.profile.shift:
+                shortcuts["fewer layers"] = {"recompute_layers": math.ceil(_RECOMPUTE_DEPTH * geometry.layers)}
         without = yield from self._spot_check("no shortcut")
         for name, fields in shortcuts.items():
             before = self._planner.profile

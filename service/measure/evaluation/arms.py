@@ -9,7 +9,7 @@ from functools import partial
 
 from blender.engine.runtime import Runtime
 from blender.kvcache.segment_keys import Recipe
-from blender.profile import Edges, Profile
+from blender.profile import NO_SHORTCUTS, Edges, Profile
 from blender.settings import DEFAULT_SELECTOR, BlendSettings
 from blender.work import finish
 from service.measure.evaluation.alternatives import (
@@ -77,8 +77,7 @@ def make_arms(laboratory: Laboratory, profile: Profile, settings: EvalSettings) 
         ]
     if settings.qcfuse:
         remedies = {"shift": False, "correction": None, "edges": Edges(), "full_layers": 0}
-        shortcuts = {"int8": False, "share_separators": False, "first_digest_layer": None}
-        plain = profile.model_copy(update={**remedies, **shortcuts})
+        plain = profile.model_copy(update={"int8": False, **remedies, **NO_SHORTCUTS})
         theirs = Runtime.assemble(laboratory.model, plain, laboratory.store, kv_dtype, recipe=Recipe(""))
         arms.append(Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), theirs))
     return arms
