@@ -134,8 +134,8 @@ def test_recomputed_tokens_keep_their_stored_kv_past_the_profiles_layers(llama, 
 @pytest.mark.parametrize("settings", [BlendSettings("blend", 0.5), BlendSettings("blend", added=0.1)])
 def test_a_requests_own_ratio_and_one_that_audits_raised_take_no_shortcut(llama, tmp_path, settings):
     rig = Rig(llama, tmp_path, shift=False)
-    rig.store(NOTES)
-    expected = rig.prefill(rig.prompt(NOTES), settings).logits
+    rig.store()
+    expected = rig.prefill(rig.prompt(), settings).logits
     change(rig, share_separators=True, first_digest_layer=0, recompute_layers=1)
-    torch.testing.assert_close(rig.prefill(rig.prompt(NOTES), settings).logits, expected, atol=1e-4, rtol=0)
-    assert not torch.allclose(rig.prefill(rig.prompt(NOTES), BlendSettings("blend")).logits, expected, atol=1e-2)
+    torch.testing.assert_close(rig.prefill(rig.prompt(), settings).logits, expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(rig.prefill(rig.prompt(), BlendSettings("blend")).logits, expected, atol=1e-2)
