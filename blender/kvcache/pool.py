@@ -133,6 +133,15 @@ class Pool:
         for block in blocks[self.references(blocks) == 0].tolist():
             heapq.heappush(self._free, block)
 
+    def fault_in(self, blocks: int) -> None:
+        """Makes the first so many take their memory now. None may be in use."""
+        self._kv[0][:, :blocks].zero_()
+
+    def pages_of(self, group: int, block: int) -> torch.Tensor:
+        """A view of the pages that the group's layers have in a block: [layers, planes, kv_heads, tokens, width]."""
+        layers = 1 + max(page for own, page in self.config.layer_to_group.values() if own == group)
+        return self._kv[group][:layers, block]
+
     def copy(self, group: int, source: int, target: int) -> None:
         self._kv[group][:, target] = self._kv[group][:, source]
         self._codes[:, :, target] = self._codes[:, :, source]

@@ -91,11 +91,11 @@ class PrefixKeys:
 
 
 def blank_parts(pool: Pool, file: PrefixFile) -> Parts:
-    """On the CPU. A layer's is [planes, kv_heads, tokens, width], and the state is [heads, width]."""
+    """On the CPU. A group of layers has [layers, planes, kv_heads, tokens, width], and the state [heads, width]."""
     parts = {}
-    for name, layer in _layers(pool, file).items():
-        _, planes, heads, _, width = pool.pages[layer].shape
-        parts[name] = torch.empty(planes, heads, file.end - file.start, width, dtype=pool.config.dtype)
+    for name, group in _groups(pool, file).items():
+        *outer, _, width = pool.pages_of(group, 0).shape
+        parts[name] = torch.empty(*outer, file.end - file.start, width, dtype=pool.config.dtype)
     if file.has_state:
         heads = sum(spec.kv_heads for spec in pool.config.model.geometry.specs if spec.is_recurrent)
         parts[_STATE] = torch.empty(heads, pool.config.state_width, dtype=torch.float32)
@@ -126,20 +126,19 @@ def _copy(source: Tensor, target: Tensor) -> None:
         target.copy_(source)
 
 
-def _layers(pool: Pool, file: PrefixFile) -> dict[str, int]:
-    """By their parts' names."""
+def _groups(pool: Pool, file: PrefixFile) -> dict[str, int]:
+    """By their parts' names. A part for each layer would take longer to handle than to read."""
     if file.start == file.end:
         return {}
-    return {f"layer.{layer:03}": layer for layer, spec in enumerate(pool.config.model.geometry.specs) if spec.has_kv}
+    return {f"group.{group:03}": group for group in range(len(pool.config.groups))}
 
 
 def _places(cache: BlockTable, file: PrefixFile, parts: Parts) -> list[tuple[Tensor, Tensor]]:
     """Each part, or piece of the state, and its view in the pool."""
     pool, pairs = cache.pool, []
-    for name, layer in _layers(pool, file).items():
-        group, _ = pool.config.layer_to_group[layer]
+    for name, group in _groups(pool, file).items():
         block = int(cache.blocks[group, file.start // BLOCK_TOKENS])
-        pairs.append((parts[name], pool.pages[layer][block, :, :, : file.end - file.start]))
+        pairs.append((parts[name], pool.pages_of(group, block)[..., : file.end - file.start, :]))
     if file.has_state:
         pieces = parts[_STATE].split(pool.config.states_a_block)
         for piece, block in zip(pieces, cache.states.held[file.end].tolist(), strict=True):

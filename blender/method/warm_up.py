@@ -1,4 +1,7 @@
-"""Places a few tokens in every way that a request will, so that on a GPU no request waits for a kernel to compile."""
+"""Spares the first request its waits: for the pool's memory, and on a GPU for the kernels to compile.
+
+For the second, a few tokens are placed in every way that a request will.
+"""
 
 import torch
 from torch import Tensor
@@ -12,9 +15,12 @@ from blender.runner import PrefillRows, Runner
 from blender.work import finish
 
 _TOKENS = 4
+_READY_BYTES = 256 << 20  # of the pool. Faulting memory in takes longer than reading a saved prefix into it.
 
 
 def warm_up(pool: Pool, profile: Profile, form: StoredForm) -> None:
+    config = pool.config
+    pool.fault_in(min(_READY_BYTES // config.block_bytes, config.blocks_to_hold(config.model.geometry.max_model_len)))
     positions = torch.arange(_TOKENS)
     corrected = 2 * len(profile.correction.knots.axes) if profile.correction else 0
 
