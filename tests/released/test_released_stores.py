@@ -37,6 +37,7 @@ from tests.support.servers import chat, serving, sources
 RELEASES = sorted(Path(__file__).parent.glob("format-*"))
 MODEL = str(RELEASES[0] / "model")
 LEARNED = "A notice that the server learned: the evening boat leaves from the north pier."
+SAVED_SYSTEM_PROMPT = " ".join(f"Boat {number} leaves late." for number in range(48))
 
 
 def copied(release, tmp_path, learned_at=None):
@@ -222,3 +223,13 @@ def test_int4_kv_is_read_as_it_was_written(tmp_path):
     assert sources(old) == sources(new) == ["disk"]
     first, second = (own.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"] for own in (old, new))
     assert [one["logprob"] for one in first] == pytest.approx([one["logprob"] for one in second], abs=5e-3)
+
+
+def test_a_saved_prefix_is_read_as_it_was_written(tmp_path):
+    store = copied(Path(__file__).with_name("prefix"), tmp_path)
+    messages = [{"role": "system", "content": SAVED_SYSTEM_PROMPT}, {"role": "user", "content": "When?"}]
+    with serving(MODEL, store, "--dtype", "float32") as client:
+        old, new = (chat(client, messages=messages, cache_salt=salt, logprobs=True).json() for salt in ("", "anew"))
+    assert old["usage"]["prompt_tokens_details"]["cached_tokens"] >= 512
+    first, second = ([token["logprob"] for token in own["choices"][0]["logprobs"]["content"]] for own in (old, new))
+    assert first == pytest.approx(second, abs=1e-4)
