@@ -24,7 +24,7 @@ def key_of(word):
 def kv_of(key):
     chance = torch.Generator().manual_seed(int(key[:8], 16))
     kv = torch.randn(3, 2, 2, SHAPE.tokens, 16, generator=chance).bfloat16().view(torch.uint8)
-    return SegmentKV(SHAPE, kv.flatten(), torch.arange(6, dtype=torch.int32).view(3, 2), kv[:, :, :, :2].flatten())
+    return SegmentKV(SHAPE, kv.flatten(), torch.arange(6, dtype=torch.int32).view(3, 2))
 
 
 FILE_BYTES = len(serialize(key_of(""), kv_of(key_of(""))))
