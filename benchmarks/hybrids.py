@@ -138,7 +138,7 @@ class _Methods:
         selector, lookups = runtime.planner.selector("full-view", prompt), runtime.planner.look_up(prompt)
         with BlockTable(runtime.pool) as cache:
             cache.reserve(0, len(prompt.tokens))
-            with runtime.prefiller.open_context(prompt, lookups, selector, cache) as context:
+            with runtime.prefiller.open_context(prompt, lookups, cache) as context:
                 finish(context.compute_prefix())
                 scores, total = finish(selector.score(context)), int(context.stored.sum())
             starts = [at for span in spans for at in span.positions[:_SEAM]]
@@ -152,7 +152,7 @@ class _Methods:
                 ("LinearKV", scattered, from_last),
                 ("LinearKV, with the named passage whole", named, from_last),
             ):
-                with runtime.prefiller.open_context(prompt, lookups, selector, cache) as context:
+                with runtime.prefiller.open_context(prompt, lookups, cache) as context:
                     finish(Runner().run(rows := _Folding(context, chosen, folds)))
                 yield name, int(chosen.sum()) / total, rows.logits()
 

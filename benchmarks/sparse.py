@@ -83,7 +83,7 @@ def answers(
         runtime = Runtime.assemble(built, profile, laboratory.store, profile.kv_dtype)
         assert runtime.sparsity
         driver, record_model = Driver(runtime), load_record_model(DEFAULT_RECORD_MODEL, "auto")
-        meaning = record_model and Meaning(record_model)
+        meaning = Meaning(record_model) if record_model else None
         for question in read_questions(file, limit=limit):
             prompt = question.prompt(laboratory.builder, system, meaning)
             finish(precompute_all(runtime, prompt))

@@ -168,7 +168,7 @@ class Profile(BaseModel):
             return round(min(ratios[0] * math.sqrt(lengths[0] / tokens), max(ratios[0], CAUTIOUS_RATIO)), 3)
         longest = max(lengths[-1], LONG_CONTEXT)
         if tokens > longest and ratios[-1] < CAUTIOUS_RATIO:
-            return round(ratios[-1] * longest / tokens, RATIO_DIGITS)
+            return round(float(ratios[-1] * longest / tokens), RATIO_DIGITS)
         return round(float(np.interp(math.log(tokens), np.log(lengths), ratios)), RATIO_DIGITS)
 
     def to_bytes(self) -> bytes:

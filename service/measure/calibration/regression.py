@@ -9,7 +9,6 @@ from torch import Tensor
 from blender.engine.runtime import Runtime
 from blender.kvcache.block_table import BlockTable
 from blender.method.correction import as_matrix, interpolation, pack
-from blender.method.selectors import Leading
 from blender.profile import Correction, Knots
 from blender.prompt import Prompt
 from blender.runner import SPARE_ROWS, ObservedRows, Runner
@@ -56,7 +55,7 @@ def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
 
     with BlockTable(runtime.pool) as cache:
         cache.reserve(0, length := len(prompt.tokens))
-        with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), Leading(), cache) as context:
+        with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), cache) as context:
             features = as_matrix(*interpolation(knots, prompt.spans, length), knots.vectors) * context.stored[:, None]
             features = features.to(device)
             for start in range(0, length, SPARE_ROWS):
@@ -64,7 +63,7 @@ def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
                 yield from Runner().run(ObservedRows(cache, context.tokens[rows], start, partial(add, features[rows])))
             features = features[context.stored]
             for layer in sums:
-                yield context.pending_layer(layer)
+                yield context.pending(layer)
                 add(-features, layer, context.form.decode(layer, context.stored_kv(layer)))
     return {str(layer): own.cpu() for layer, own in sums.items()} | {"gram": (features.T @ features).cpu()}
 
