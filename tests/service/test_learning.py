@@ -167,13 +167,13 @@ def test_learned_text_is_forgotten_after_a_week_unused(ask, folder):
 
 
 def test_the_cap_holds_spares_documents_and_outlives_a_restart(llama, tmp_path):
-    with serving(llama, tmp_path, "--max-learned-size", "300KB") as client:
+    with serving(llama, tmp_path, "--max-learned-size", "250KB") as client:
         store(client, [Document(SAMPLE[10], "kept")])
         kept = files(tmp_path)
         for text in PASSAGES:
             chat(client, documents=[text])
             learning_done(client)
-            assert 0 < sum(files(tmp_path).values()) - sum(kept.values()) <= 300_000
+            assert 0 < sum(files(tmp_path).values()) - sum(kept.values()) <= 250_000
     with serving(llama, tmp_path, "--no-learn") as client:
         before = files(tmp_path)
         for _ in range(3):
