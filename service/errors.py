@@ -9,6 +9,13 @@ class RequestError(UserError):
         self.status, self.param, self.code = status, param, code
 
 
+class TooLongError(RequestError):
+    def __init__(self, message: str, tokens: str, maximum: int, param: str) -> None:
+        """`tokens` is the prompt's length, or a bound such as "over 8192" if it was not counted."""
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self.tokens, self.maximum = tokens, maximum
+
+
 def no_model(name: str, served: str) -> RequestError:
     message = f"The model {name!r:.200} is not served here. Use {served!r}."
     return RequestError(message, status=404, param="model", code="model_not_found")

@@ -10,7 +10,7 @@ from blender.method.needs import find_needs
 from blender.method.precompute import SEGMENT_TOKENS
 from blender.prompt import Prompt, Span
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
-from service.errors import RequestError, no_token
+from service.errors import RequestError, TooLongError, no_token
 from service.prompts.alignment import align, spell_out, tokens_in, tokens_touching
 from service.prompts.cutting import Segment, cut, cut_at
 from service.prompts.layout import Finding, lay_out, stored_runs
@@ -51,11 +51,12 @@ class TokenizedPrompt:
 
 
 def too_long(tokens: str, max_model_len: int, param: str = "messages") -> RequestError:
-    return RequestError(
+    return TooLongError(
         f"The prompt has {tokens} tokens, and the model's window of {max_model_len} must also hold the answer. "
         "Send fewer documents or shorter messages.",
-        param=param,
-        code="context_length_exceeded",
+        tokens,
+        max_model_len - 1,
+        param,
     )
 
 
@@ -175,7 +176,7 @@ class PromptBuilder:
             raise too_long(str(len(encoding.ids)), self._max_model_len, param)
         if len(encoding.ids) >= self._longest:
             message = f"The prompt has {len(encoding.ids)} tokens, and the pool holds {self._longest} (--kv-pool-size)."
-            raise RequestError(message, param=param, code="context_length_exceeded")
+            raise TooLongError(message, str(len(encoding.ids)), self._longest - 1, param)
         if not encoding.ids:
             raise RequestError("The prompt is empty.", param=param)
         return encoding

@@ -14,6 +14,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from blender.kvcache.turns import Turns
+from service.http.schemas.responses_tools import ClientTool, Toolset
 from tests.support.clerk import THINKING, save_clerk
 from tests.support.rig import DOCUMENTS
 from tests.support.servers import api_of, chat, metric, serving, store, until
@@ -23,6 +24,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
 AI_SDK = Path(__file__).parent / "ai_sdk"
 PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 SEARCH = {"type": "function", "name": "search", "parameters": PARAMETERS, "strict": True}
+NOTES = {"type": "namespace", "name": "notes", "description": "Kept by the crew.", "tools": [SEARCH]}
+PATCH = {"type": "custom", "name": "patch", "description": "Edits."}
 FORMAT = {"format": {"type": "json_schema", "name": "n", "schema": PARAMETERS}}
 
 
@@ -162,6 +165,8 @@ def test_langchains_other_methods(client):
     ("options", "kinds"),
     [
         ({"tools": [SEARCH]}, ["function_call"]),
+        ({"tools": [NOTES]}, ["function_call"]),
+        ({"tools": [PATCH], "tool_choice": {"type": "custom", "name": "patch"}}, ["custom_tool_call"]),
         ({"text": FORMAT, "include": ["message.output_text.logprobs"]}, ["message"]),
         ({"text": FORMAT, "reasoning": {"effort": "low"}, "extra_body": THINKING}, ["reasoning", "message"]),
         ({"text": FORMAT, "max_output_tokens": 3}, ["message"]),
@@ -202,11 +207,86 @@ def test_reasoning_is_an_item_of_its_own_and_items_come_back_as_chat_messages_wo
     assert [segment["tokens"] > 50 for segment in second.blend["segments"]] == [True]
 
 
+def test_a_call_in_a_namespace_names_it_and_comes_back_under_the_name_that_the_model_knows(api, client):
+    tools, choice = [SEARCH | {"name": "other"}, NOTES], {"type": "function", "name": "search"}
+    first = api.responses.create(model=MODEL, input="Hi", tools=tools, tool_choice=choice)
+    (call,) = first.output
+    assert (call.type, call.namespace, call.name) == ("function_call", "notes", "search")
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "None."}
+    second = api.responses.create(
+        model=MODEL, input=[result], previous_response_id=first.id, tools=tools, max_output_tokens=1
+    )
+    about = "About all tools named notes__*: Kept by the crew."
+    functions = [{"name": "other"}, {"name": "notes__search", "description": about}]
+    offered = [{"type": "function", "function": one | {"parameters": PARAMETERS, "strict": True}} for one in functions]
+    past = {"function": {"name": "notes__search", "arguments": call.arguments}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [past]}]
+    messages.append({"role": "tool", "content": "None."})
+    assert second.usage.input_tokens == chat(client, messages=messages, tools=offered).json()["usage"]["prompt_tokens"]
+
+
+def test_a_name_without_its_namespace_means_a_tool_only_if_no_other_has_it():
+    logs = NOTES | {"name": "logs"}
+    assert Toolset([NOTES]).called("search") == ClientTool("search", "notes")
+    assert Toolset([NOTES, logs]).called("logs__search") == ClientTool("search", "logs")
+    assert Toolset([NOTES, logs]).called("search") == ClientTool("search")
+    assert Toolset([NOTES, SEARCH]).called("search") == ClientTool("search")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [('{"input": "a\\n\\"b\\""}', 'a\n"b"'), ('{"input": 3}', None), ('{"input": "a", "path": "b"}', None)],
+)
+def test_a_custom_tool_gets_its_text_or_else_all_that_the_model_wrote(arguments, text):
+    assert ClientTool("patch", is_custom=True).input_of(arguments) == (text or arguments)
+
+
+def test_a_custom_tools_grammar_is_shown_and_its_call_comes_back_as_a_functions_would(api):
+    def respond(items, tools=()):
+        return api.responses.create(model=MODEL, input=items, tools=list(tools), max_output_tokens=1)
+
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "a+b" * 50}
+    plain, bound = respond("Hi", [PATCH]), respond("Hi", [PATCH | {"format": grammar}])
+    assert bound.usage.input_tokens > plain.usage.input_tokens + 50
+    assert (plain.blend["warnings"], "not enforced" in bound.blend["warnings"][0]) == ([], True)
+
+    user, call = {"role": "user", "content": "Hi"}, {"call_id": "a", "name": "patch"}
+    result = {"call_id": "a", "output": "Done."}
+    custom = [call | {"type": "custom_tool_call", "input": "x\ny"}, result | {"type": "custom_tool_call_output"}]
+    function = [call | {"type": "function_call", "arguments": '{"input": "x\\ny"}'}]
+    function.append(result | {"type": "function_call_output"})
+    assert respond([user, *custom]).usage.input_tokens == respond([user, *function]).usage.input_tokens
+
+
+def test_hosted_tools_and_a_tools_image_are_left_out_with_a_warning(api):
+    def respond(part, tools):
+        call = {"type": "function_call", "call_id": "a", "name": "search", "arguments": "{}"}
+        result = {"type": "function_call_output", "call_id": "a", "output": [part]}
+        items = [{"role": "user", "content": "Hi"}, call, result]
+        return api.responses.create(model=MODEL, input=items, tools=tools, max_output_tokens=1)
+
+    given = respond({"type": "input_image", "image_url": "data:,"}, [{"type": "web_search"}, SEARCH])
+    note = {"type": "input_text", "text": "[The tool's image was left out: you can read only text.]"}
+    assert given.usage.input_tokens == respond(note, [SEARCH]).usage.input_tokens
+    hosted, image = given.blend["warnings"]
+    assert "no hosted tools: web_search" in hosted
+    assert "image was left out" in image
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
         ({"previous_response_id": "resp_1"}, "Send the earlier items"),
-        ({"tools": [{"type": "web_search"}]}, "no hosted tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "a function or a custom tool"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "not among the tools"),
+        ({"tools": [{"name": "search"}]}, "needs a type"),
+        ({"tools": [NOTES | {"tools": None}]}, "needs a list of tools"),
+        ({"tools": [NOTES | {"tools": [NOTES]}]}, r"tools\[0\].tools\[0\]"),
+        ({"tools": [NOTES | {"tools": [SEARCH] * 4097}]}, "4,096 tools at most"),
+        ({"tools": [NOTES, SEARCH | {"name": "notes__search"}]}, "Two tools"),
+        ({"tools": [PATCH | {"name": ""}]}, "needs a name"),
+        ({"tools": [PATCH | {"format": {"type": "grammar"}}]}, "a syntax and a definition"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "Send the earlier items"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "only parts with text"),
         ({"input": [{"role": "bystander", "content": "Hi"}]}, r"input \(role\)"),
@@ -226,6 +306,8 @@ def test_answers_are_as_the_openapi_description_has_them(client):
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **calling}),
         ("/v1/completions", {"prompt": "Hi", "logprobs": 1}),
         ("/v1/responses", {"input": "Hi", "tools": [SEARCH]}),
+        ("/v1/responses", {"input": "Hi", "tools": [NOTES]}),
+        ("/v1/responses", {"input": "Hi", "tools": [PATCH], "tool_choice": "required"}),
         ("/v1/responses", {"input": "Hi", "text": FORMAT}),
         ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}]}),
     ):

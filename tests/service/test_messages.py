@@ -110,6 +110,69 @@ def test_it_takes_documents_and_retrieve_and_continues_an_answer(api):
 
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "x"}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERg=="}}
+
+
+def after_a_search(*blocks):
+    call = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": list(blocks)}
+    return [*HI["messages"], {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+
+
+def count(api, messages=HI["messages"], **options):
+    return api.messages.count_tokens(model="clerk", messages=messages, **options).input_tokens
+
+
+def test_a_billing_line_is_left_out_so_that_a_new_conversation_reuses_the_system_prompt(api):
+    rules, line = "Log each change. " * 40, "x-anthropic-billing-header: cc_version=3.0.1; cch={};"
+    for number in range(2):
+        system = [{"type": "text", "text": text} for text in (line.format(number), rules)]
+        usage = api.messages.create(**HI | {"max_tokens": 1}, system=system).usage
+    assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, count(api, system=rules) - 1)
+    assert count(api, system=f"{line}\n{rules}") == count(api, system=rules)
+    assert count(api, system=line) == count(api)
+    assert count(api, system=f"{rules}\n{line}") > count(api, system=rules) + 10
+
+
+@pytest.mark.parametrize(("block", "kind"), [(IMAGE, "image"), (PDF, "file")])
+def test_a_note_stands_for_what_is_not_text_in_a_tools_result(api, block, kind):
+    texts = ("Loaded.", f"[The tool's {kind} was left out: you can read only text.]")
+    loaded, note = ({"type": "text", "text": text} for text in texts)
+    answer = api.messages.create(model="clerk", max_tokens=1, messages=after_a_search(loaded, block))
+    assert answer.usage.input_tokens + answer.usage.cache_read_input_tokens == count(api, after_a_search(loaded, note))
+    assert [f"{kind} was left out" in warning for warning in answer.blend["warnings"]] == [True]
+
+
+def test_a_deferred_tool_is_offered_once_it_is_referred_to_called_or_chosen(api):
+    book, cancel = (SEARCH | {"name": name} for name in ("book", "cancel_a_booking"))
+    deferred = [tool | {"defer_loading": True} for tool in (book, cancel)]
+    tools = [*deferred, SEARCH]
+    assert count(api, tools=tools) == count(api, tools=[SEARCH])
+    assert count(api, tools=deferred) == count(api, tools=[book, cancel])
+
+    referred = after_a_search({"type": "tool_reference", "tool_name": "book"})
+    spelled = after_a_search({"type": "text", "text": "Found the tool book."})
+    assert count(api, referred, tools=tools) == count(api, spelled, tools=[SEARCH, book])
+    assert count(api, spelled, tools=[SEARCH | {"defer_loading": True}, book]) == count(
+        api, spelled, tools=[book, SEARCH]
+    )
+    (call,) = api.messages.create(**HI, tools=tools, tool_choice={"type": "tool", "name": "book"}).content
+    assert call.name == "book"
+
+
+def test_the_last_of_over_128_tools_can_be_called(api):
+    tools = [{"name": f"t{number}", "input_schema": {}} for number in range(130)]
+    (call,) = api.messages.create(**HI, tools=tools, tool_choice={"type": "tool", "name": "t129"}).content
+    assert call.name == "t129"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overflow_has_the_words_by_which_clients_know_to_compact(api, stream):
+    long, huge = ([{"role": "user", "content": "~ " * words}] for words in (8200, 200_000))
+    for messages, tokens in ((long, count(api, long)), (huge, "over 8192")):
+        with pytest.raises(anthropic.BadRequestError) as raised:
+            api.messages.create(**HI | {"messages": messages}, stream=stream)
+        assert raised.value.body["error"]["message"].startswith(f"prompt is too long: {tokens} tokens > 8191 maximum")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from blender.errors import EngineStoppedError, RulesError
-from service.errors import RequestError, engine_stopped
+from service.errors import RequestError, TooLongError, engine_stopped
 from storage.errors import IdTakenError, NameTooLongError, OutOfBoundsError, StoreError, StoreFullError, UserError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -84,7 +84,10 @@ def error_body(refusal: RequestError) -> dict[str, Any]:
 
 def anthropic_error_body(refusal: RequestError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
-    return AnthropicFailure(type="error", error=AnthropicRefusal(type=kind, message=str(refusal))).model_dump()
+    message = str(refusal)
+    if isinstance(refusal, TooLongError):  # by these words a client knows to compact its conversation
+        message = f"prompt is too long: {refusal.tokens} tokens > {refusal.maximum} maximum. {message}"
+    return AnthropicFailure(type="error", error=AnthropicRefusal(type=kind, message=message)).model_dump()
 
 
 def handle_failures(app: FastAPI) -> None:

@@ -31,10 +31,11 @@ class TokenCount(BaseModel):
 
 async def _chat(request: Request, body: MessagesRequest) -> Chat:
     has_switch = state_of(request).engine.info.tokenizer.has_thinking_switch
-    asked = await asyncio.to_thread(body.as_chat, has_switch=has_switch)
+    warnings = body.warnings(has_switch=has_switch)
+    asked = await asyncio.to_thread(body.as_chat, warnings, has_switch=has_switch)
     check_document_count(request, asked.document_count)
     chat = Chat(request, asked, parts_reasoning=True)
-    chat.exchange.warnings += body.warnings(has_switch=has_switch)
+    chat.exchange.warnings += warnings
     return chat
 
 

@@ -23,6 +23,7 @@ from service.http.routes.chat import Chat, check_counts
 from service.http.schemas.fields import Json, Salt
 from service.http.schemas.requests import hashed_names, unsupported
 from service.http.schemas.responses_request import ResponsesRequest
+from service.http.schemas.responses_tools import Toolset
 from service.http.schemas.shapes import ModelResponse, answered_with
 from service.http.state import state_of
 from service.runtime.responses import Ownership, RecentResponses, StoredResponse
@@ -43,14 +44,16 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
         state.engine.prompts.check_length(sum(len(inputs.get(identity, b"")) for identity in references), "input")
         body = await asyncio.to_thread(body.resolved, inputs)
         body = body.model_copy(update={"cache_salt": ownership.scope.salt})
-    asked = await asyncio.to_thread(body.as_chat)
+    toolset = await asyncio.to_thread(Toolset, body.tools)
+    warnings = [*body.warnings, *toolset.warnings]
+    asked = await asyncio.to_thread(body.as_chat, toolset, warnings)
     check_document_count(request, asked.document_count)
     is_follow_up = body.previous_response_id is not None
     chat = Chat(
         request, asked, parts_reasoning=True, user_names=ownership.user_names, has_recalled_history=is_follow_up
     )
-    chat.exchange.warnings += body.warnings
-    reply = ResponsesReply(chat.exchange.model, body, ownership, state.worker.responses)
+    chat.exchange.warnings += warnings
+    reply = ResponsesReply(chat.exchange.model, body, toolset, ownership, state.worker.responses)
     return await chat.respond(reply, reply.note_contents if body.store else None)
 
 
@@ -122,9 +125,11 @@ class _Writing:
 
 
 class ResponsesReply:
-    def __init__(self, model: str, body: ResponsesRequest, ownership: Ownership, recent: RecentResponses) -> None:
+    def __init__(
+        self, model: str, body: ResponsesRequest, toolset: Toolset, ownership: Ownership, recent: RecentResponses
+    ) -> None:
         """`recent` gets each item and then the response, under their ids, before the client does."""
-        self._body, self._ownership, self._recent = body, ownership, recent
+        self._body, self._toolset, self._ownership, self._recent = body, toolset, ownership, recent
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -241,12 +246,29 @@ class ResponsesReply:
             yield self._done(writing.item | {"status": status, "content": [part]})
 
     def _call(self, call: ToolCall) -> Iterator[tuple[str, Json]]:
-        item = {"id": _identity("fc"), "type": "function_call", "call_id": call.id, "name": call.name}
+        tool = self._toolset.called(call.name)
+        named = {"call_id": call.id, "name": tool.name}
+        if tool.namespace:
+            named["namespace"] = tool.namespace
+        if tool.is_custom:
+            return self._custom_call(named, tool.input_of(call.arguments))
+        return self._function_call(named, call.arguments)
+
+    def _function_call(self, named: Json, arguments: str) -> Iterator[tuple[str, Json]]:
+        item = {"id": _identity("fc"), "type": "function_call", **named}
         opened = item | {"status": "in_progress", "arguments": ""}
         yield "output_item.added", {"output_index": len(self._output), "item": opened}
-        yield "function_call_arguments.delta", self._at(item, delta=call.arguments)
-        yield "function_call_arguments.done", self._at(item, name=call.name, arguments=call.arguments)
-        yield self._done(item | {"status": "completed", "arguments": call.arguments})
+        yield "function_call_arguments.delta", self._at(item, delta=arguments)
+        yield "function_call_arguments.done", self._at(item, name=item["name"], arguments=arguments)
+        yield self._done(item | {"status": "completed", "arguments": arguments})
+
+    def _custom_call(self, named: Json, text: str) -> Iterator[tuple[str, Json]]:
+        item = {"id": _identity("ctc"), "type": "custom_tool_call", **named}
+        opened = item | {"status": "in_progress", "input": ""}
+        yield "output_item.added", {"output_index": len(self._output), "item": opened}
+        yield "custom_tool_call_input.delta", self._at(item, delta=text)
+        yield "custom_tool_call_input.done", self._at(item, input=text)
+        yield self._done(item | {"status": "completed", "input": text})
 
     def _done(self, item: Json) -> tuple[str, Json]:
         self._output.append(item)

@@ -12,6 +12,7 @@ from service.http.schemas.parsing import read_json
 from service.http.schemas.requests import MAX_CHOICES, QueryDocuments, QueryRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MAX_TOOLS = 4096
 
 
 def _join_parts(content: Any) -> Any:
@@ -75,7 +76,7 @@ class ChatRequest(QueryRequest):
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -1,5 +1,6 @@
 """The body of Anthropic's Messages route, and the chat request that it stands for."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -7,12 +8,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from service.errors import RequestError
-from service.http.schemas.chat_request import ChatRequest, Effort, TemplateOptions, as_chat_request
-from service.http.schemas.fields import Body, Json
-from service.http.schemas.requests import MAX_CHOICES, QueryDocuments, QueryRequest, Stops, unsupported
+from service.http.schemas.chat_request import MAX_TOOLS, ChatRequest, Effort, TemplateOptions, as_chat_request
+from service.http.schemas.fields import Body, Json, list_at
+from service.http.schemas.media import left_out
+from service.http.schemas.requests import QueryDocuments, QueryRequest, Stops, unsupported
 
 _HOSTED = ("container", "mcp_servers")
 _TOOL_FIELDS = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
+# Claude Code opens its system prompt with this line. It differs in each request, so nothing behind it would be reused.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def _as_blocks(content: Any) -> Any:
@@ -56,7 +60,7 @@ class MessagesRequest(QueryRequest):
     system: Blocks = []
     stop_sequences: Stops = []
     thinking: ThinkingOptions = ThinkingOptions(type="disabled")
-    tools: Annotated[list[Json], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
+    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     output_config: OutputOptions = OutputOptions()
     cache_control: Json | None = None
@@ -77,18 +81,19 @@ class MessagesRequest(QueryRequest):
         }
         return [warning for warning, applies in made.items() if applies]
 
-    def as_chat(self, *, has_switch: bool) -> ChatRequest:
-        """`has_switch` says whether the model's template can turn thinking on and off."""
+    def as_chat(self, warnings: list[str], *, has_switch: bool) -> ChatRequest:
+        """`warnings` gets what is left out. `has_switch` says whether the template can turn thinking on and off."""
         if hosted := next((name for name in _HOSTED if (self.model_extra or {}).get(name)), None):
             raise unsupported(hosted, "is not supported. Run a tool as a function of your own")
-        system = [{"role": "system", "content": _text(self.system, "system", "\n\n")}] if self.system else []
-        messages = [*system, *_chat_messages(self.messages)]
+        instructions = _BILLING_LINE.sub("", _text(self.system, "system", "\n\n"))
+        system = [{"role": "system", "content": instructions}] if instructions else []
+        messages = [*system, *_chat_messages(self.messages, warnings)]
         switch = {"enable_thinking": self.thinking.type != "disabled"} if has_switch else {}
         fields = {
             "messages": messages,
             "continue_final_message": messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
             "stop": [*self.stop_sequences, *self.stop],
-            "tools": [_tool(tool, index) for index, tool in enumerate(self.tools)],
+            "tools": self._loaded_tools(),
             "tool_choice": self.tool_choice.in_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "reasoning_effort": self.output_config.effort,
@@ -97,6 +102,32 @@ class MessagesRequest(QueryRequest):
         if wanted := self.output_config.format:
             fields["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
         return as_chat_request(self, fields, {"response_format": "output_config.format"})
+
+    def _loaded_tools(self) -> list[Json]:
+        """A deferred tool is offered once it has been named. It goes last, so that the prompt keeps its start."""
+        loaded, deferred = [], {}
+        for index, tool in enumerate(self.tools):
+            function = _tool(tool, index)
+            if tool.get("defer_loading"):
+                deferred[tool["name"]] = function
+            else:
+                loaded.append(function)
+        if not loaded:  # no tool could find the others
+            return list(deferred.values())
+        for name in (*_named_tools(self.messages), self.tool_choice.name):
+            if name in deferred:
+                loaded.append(deferred.pop(name))
+        return loaded
+
+
+def _named_tools(messages: list[BlockMessage]) -> Iterator[str]:
+    """Those that have been called, or that a tool's result refers to."""
+    for message in messages:
+        for outer in message.content:
+            for block in (outer, *list_at(outer, "content")):
+                match block:
+                    case {"type": "tool_use", "name": str(name)} | {"type": "tool_reference", "tool_name": str(name)}:
+                        yield name
 
 
 def _tool(tool: Json, index: int) -> Json:
@@ -137,7 +168,24 @@ def _document(block: Json, param: str) -> dict[str, str | None]:
     return {"title": "\n".join(label for label in labels if isinstance(label, str)) or None, "text": text}
 
 
-def _chat_messages(messages: list[BlockMessage]) -> Iterator[Json]:
+def _result_text(result: Json, param: str, warnings: list[str]) -> str:
+    blocks = _as_blocks(result.get("content") or "")
+    texts = []
+    for block in blocks if isinstance(blocks, list) else [blocks]:
+        match block:
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                texts.append(f"Found the tool {name}.")
+            case {"type": "image"}:
+                texts.append(left_out("image", warnings))
+            case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
+                texts.append(left_out("file", warnings))
+            case _:
+                texts.append(_block_text(block, param))
+    text = "\n".join(texts)
+    return f"Error: {text}" if result.get("is_error") else text
+
+
+def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterator[Json]:
     """Messages in a row with one role are one turn. The results of tools go ahead of the user's text."""
     for role, pairs in groupby(enumerate(messages), lambda pair: pair[1].role):
         texts, thoughts, calls, documents, results = list[str](), [], [], list[Any](), []
@@ -153,7 +201,7 @@ def _chat_messages(messages: list[BlockMessage]) -> Iterator[Json]:
                     case "assistant", {"type": "tool_use", "id": identity, "name": name, "input": dict(arguments)}:
                         calls.append({"id": identity, "function": {"name": name, "arguments": arguments}})
                     case "user", {"type": "tool_result", "tool_use_id": identity}:
-                        text = "Error: " * bool(block.get("is_error")) + _text(block.get("content") or "", param)
+                        text = _result_text(block, param, warnings)
                         results.append({"role": "tool", "tool_call_id": identity, "content": text})
                     case "user", {"type": "document" | "search_result"}:
                         documents.append(_document(block, param))

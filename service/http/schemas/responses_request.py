@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from service.errors import RequestError
-from service.http.schemas.chat_request import ChatRequest, Effort, TemplateOptions, as_chat_request
+from service.http.schemas.chat_request import MAX_TOOLS, ChatRequest, Effort, TemplateOptions, as_chat_request
 from service.http.schemas.fields import Body, Json, list_at
-from service.http.schemas.requests import MAX_CHOICES, QueryRequest, unsupported
+from service.http.schemas.media import left_out
+from service.http.schemas.requests import QueryRequest, unsupported
+from service.http.schemas.responses_tools import Toolset, function_name
 
 _UNSUPPORTED = {
     "conversation": "is not supported. Use previous_response_id, or send the earlier items in input",
@@ -17,6 +19,7 @@ _UNSUPPORTED = {
     "prompt": "is not supported, because this server keeps no prompts. Send instructions and input",
 }
 _LOG_PROBS = "message.output_text.logprobs"
+_MEDIA = {"input_image": "image", "input_file": "file", "input_audio": "audio"}
 
 
 class TextOptions(Body):
@@ -45,7 +48,7 @@ class ResponsesRequest(QueryRequest):
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    tools: Annotated[list[Json], Field(max_length=MAX_CHOICES, fail_fast=True)] = []
+    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     include: list[str] = []
@@ -105,15 +108,16 @@ class ResponsesRequest(QueryRequest):
         place = {"collection": self.collection} if any(one.get("text") is None for one in given) else {}
         return json.dumps({"input": [*items, *output], **place}, ensure_ascii=False).encode()
 
-    def as_chat(self) -> ChatRequest:
+    def as_chat(self, toolset: Toolset, warnings: list[str]) -> ChatRequest:
+        """`toolset` is made of its tools. `warnings` gets what is left out of its input."""
         for name, reason in _UNSUPPORTED.items():
             if (self.model_extra or {}).get(name):
                 raise unsupported(name, reason)
         fields: Json = {
             **dict.fromkeys(_UNSUPPORTED),
             "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-            + _messages(self.input),
-            "tools": [_tool(tool, index) for index, tool in enumerate(self.tools)],
+            + _messages(self.input, warnings),
+            "tools": toolset.functions,
             "max_completion_tokens": self.max_output_tokens or self.max_completion_tokens,
             "store": None if self.store else False,
             "reasoning_effort": self.reasoning.effort,
@@ -124,23 +128,13 @@ class ResponsesRequest(QueryRequest):
                 "type": kind,
                 "json_schema": self.text.format if kind == "json_schema" else None,
             }
-        if isinstance(choice := self.tool_choice, dict):
-            fields["tool_choice"] = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+        if isinstance(self.tool_choice, dict):
+            fields["tool_choice"] = toolset.chat_choice(self.tool_choice)
         return as_chat_request(self, fields, {"messages": "input", "response_format": "text.format"})
 
 
 def _is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
-
-
-def _tool(tool: Json, index: int) -> Json:
-    if tool.get("type") != "function" or not isinstance(tool.get("name"), str):
-        raise unsupported(
-            f"tools[{index}]",
-            'must be {"type": "function", "name": ...}. There are no hosted tools: run one as a function of your own, '
-            "or search stored documents with retrieve",
-        )
-    return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type" and v is not None}}
 
 
 def _text(content: Any, index: int) -> Any:
@@ -154,7 +148,26 @@ def _text(content: Any, index: int) -> Any:
     return "\n".join(map(str, texts))
 
 
-def _messages(items: list[Json]) -> list[Json]:
+def _output_text(output: Any, index: int, warnings: list[str]) -> Any:
+    if not isinstance(output, list):
+        return output
+    parts = []
+    for part in output:
+        match part:
+            case {"type": str(kind)} if kind in _MEDIA:
+                parts.append({"text": left_out(_MEDIA[kind], warnings)})
+            case _:
+                parts.append(part)
+    return _text(parts, index)
+
+
+def _past_call(item: Json) -> Json:
+    name = function_name(item.get("name"), item.get("namespace"))
+    arguments = {"input": item.get("input")} if item["type"] == "custom_tool_call" else item.get("arguments")
+    return {"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}}
+
+
+def _messages(items: list[Json], warnings: list[str]) -> list[Json]:
     """An answer's reasoning, text and calls are items in that order, and become one message."""
     messages: list[Json] = []
 
@@ -175,15 +188,14 @@ def _messages(items: list[Json]) -> list[Json]:
             case "reasoning", _:
                 if text := _text(item.get("content") or item.get("summary"), index):
                     answer("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-            case "function_call", _:
-                function = {"name": item.get("name"), "arguments": item.get("arguments")}
-                answer().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": function})
-            case "function_call_output", _:
-                output = _text(item.get("output"), index)
+            case "function_call" | "custom_tool_call", _:
+                answer().setdefault("tool_calls", []).append(_past_call(item))
+            case "function_call_output" | "custom_tool_call_output", _:
+                output = _output_text(item.get("output"), index, warnings)
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
             case _:
                 raise unsupported(
                     f"input[{index}].type",
-                    "can be message, reasoning, function_call, function_call_output or item_reference",
+                    "can be message, reasoning, item_reference, or a function_call or custom_tool_call or its output",
                 )
     return messages

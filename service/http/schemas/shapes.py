@@ -159,6 +159,15 @@ class ReasoningItem(_Item):
 class CallItem(_Item, FunctionCalled):
     type: Literal["function_call"]
     call_id: str
+    namespace: str | None = None
+
+
+class CustomCallItem(_Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    namespace: str | None = None
+    name: str
+    input: str
 
 
 class ModelResponse(_Shape):
@@ -172,7 +181,7 @@ class ModelResponse(_Shape):
     model: str
     status: Literal["completed", "incomplete"]
     incomplete_details: dict[str, str] | None
-    output: list[MessageItem | ReasoningItem | CallItem]
+    output: list[MessageItem | ReasoningItem | CallItem | CustomCallItem]
     usage: ResponseUsage
     blend: Blend
     sources: list[Hit] | None = None
