@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from blender.gguf.dialects import OLLAMAS_BASE
 from blender.gguf.file import GgufFile
 
 _MODEL_TYPES = {
@@ -39,7 +40,7 @@ _GRANITES_FACTORS = {
 }
 _LONGEST_WINDOW = 1 << 24
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # the one size of each whose queries are not scaled by their width
-_OLLAMAS_BASE = "rope.global.freq_base"
+_OTHER_GRANITES = {"granitehybrid": "Mamba layers", "granitemoe": "experts"}
 _SCALED_GEMMA3 = (34, 48, 62)  # the layers of the 4B, 12B and 27B, whose scaling Ollama's files leave out
 
 
@@ -48,8 +49,14 @@ class _Metadata:
         self.file, self.architecture = file, file.values.get("general.architecture")
 
     def __call__(self, key: str, default: Any = None) -> Any:
-        if (value := self.file.values.get(f"{self.architecture}.{key}", default)) is None:
-            raise self.file.refusal(f"it has no single value for {self.architecture}.{key}")
+        """The file may repeat the value for each layer, with 0 for those that it does not apply to."""
+        name = f"{self.architecture}.{key}"
+        value = self.file.values.get(name, default)
+        if name in self.file.lists:
+            distinct = set(self.file.lists[name]) - {0}
+            value = distinct.pop() if len(distinct) == 1 else None
+        if value is None:
+            raise self.file.refusal(f"it has no single value for {name}")
         return value
 
     def by_layer(self, key: str) -> list[Any]:
@@ -62,6 +69,8 @@ class _Metadata:
 
 def config_of(file: GgufFile) -> dict[str, Any]:
     read, tensors = _Metadata(file), file.tensors
+    if read.architecture in _OTHER_GRANITES:
+        raise file.refusal(f"it is a Granite with {_OTHER_GRANITES[read.architecture]}. Only dense ones are supported")
     if read.architecture not in _MODEL_TYPES:
         raise file.refusal(f"its architecture is {read.architecture!r}. Supported in GGUF: {', '.join(_MODEL_TYPES)}")
     if "token_embd.weight" not in tensors:
@@ -114,6 +123,8 @@ def _with_one_kind_of_head(read: _Metadata, common: dict[str, Any]) -> dict[str,
     if read.architecture in HYBRIDS:
         config |= _hybrid(read, rope)
     if read.architecture == "granite":
+        if not read("rope.scaling.finetuned", True):  # llama.cpp's switch for the rotation
+            raise read.file.refusal("it uses attention without rotary positions, which is not supported")
         config |= {field: read(key) for field, key in _GRANITES_FACTORS.items()}
     if read.architecture == "mistral3" and (growth := read("attention.temperature_scale", 0)):
         ramp = {
@@ -183,11 +194,11 @@ def _gemma4(read: _Metadata) -> dict[str, Any]:
 def has_unusual_attention(file: GgufFile) -> bool:
     """Whether it is a Gemma 3 without a sliding window, or with Ollama's names for the rotation."""
     read = _Metadata(file)
-    return read.architecture == "gemma3" and bool(not read("attention.sliding_window", 0) or read(_OLLAMAS_BASE, 0))
+    return read.architecture == "gemma3" and bool(not read("attention.sliding_window", 0) or read(OLLAMAS_BASE, 0))
 
 
 def _gemma3_attention(read: _Metadata, rope: dict[str, Any], layers: int) -> dict[str, Any]:
-    if base := read(_OLLAMAS_BASE, 0):
+    if base := read(OLLAMAS_BASE, 0):
         unstated = rope["rope_type"] == "default" and layers in _SCALED_GEMMA3
         rope = rope | {"rope_theta": base} | ({"rope_type": "linear", "factor": 8.0} if unstated else {})
     near = {"rope_type": "default", "rope_theta": read("rope.freq_base_swa", read("rope.local.freq_base", 1e4))}

@@ -5,36 +5,34 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUFEndian, GGUFReader, GGUFValueType, LlamaFileType, ReaderTensor
+from gguf import GGML_QUANT_SIZES, GGUFEndian, GGUFReader, GGUFValueType, LlamaFileType, ReaderField, ReaderTensor
 
 from blender.errors import ModelError
 from blender.forms import Form
+from blender.gguf.dialects import usual_tensors, usual_values
 from blender.gguf.hub_files import download, is_on_hub, parts_of
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-QUANTIZED_TYPES = (
-    "Q8_0",
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "MXFP4",
-)
 HELD_AS = {
     "Q2_K": Form(6, minimums=True, nested=True),
     "Q3_K": Form(6, nested=True),
     "IQ4_NL": Form(8),
     "IQ4_XS": Form(8, nested=True),
     "MXFP4": Form(5),
+    "IQ3_S": Form(5, nested=True),
+    "IQ3_XXS": Form(6, nested=True),
+    "IQ2_S": Form(6, nested=True),
+    "IQ2_XS": Form(6, nested=True),
+    "IQ2_XXS": Form(8, nested=True),
+    "IQ1_M": Form(6, nested=True),
+    "IQ1_S": Form(5, nested=True),
+    "TQ1_0": Form(4, nested=True),
+    "TQ2_0": Form(4, nested=True),
 }
-"""The types that the kernels have no form for, each with the smallest that holds it exactly."""
+"""The types that the kernels have no form for, each with the smallest that holds it."""
+QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", *HELD_AS)
+_OLLAMAS_FIRST_MXFP4 = 4
+_OTHER_FILES = "Use another file, such as Q4_K_M or Q8_0"
 _MAGIC = b"GGUF"
 _LONGEST_LIST = 1024
 _LENGTH = struct.Struct("<Q")
@@ -50,7 +48,21 @@ def is_gguf(name: str | Path) -> bool:
     return is_on_hub(str(name)) or (str(name).lower().endswith(".gguf") and not Path(name).is_dir())
 
 
+class _UnknownTypeError(Exception):
+    """Its argument says so to the user."""
+
+
 class _Reader(GGUFReader):
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        """The package would take a type that it does not know for damage."""
+        for field in fields:
+            *_, (kind,), _ = field.parts
+            if kind == _OLLAMAS_FIRST_MXFP4 and "gptoss.block_count" in self.fields:
+                raise _UnknownTypeError("its experts are in Ollama's first form of MXFP4. Pull the model again")
+            if kind not in GGML_QUANT_SIZES:
+                raise _UnknownTypeError(f"its tensor {field.name} is of the unknown type {kind}. {_OTHER_FILES}")
+        super()._build_tensors(start_offs, fields)
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
         """Steps over long arrays. Only the tokenizer needs any, and reading those takes ten seconds and much memory."""
         if raw_type != GGUFValueType.ARRAY:
@@ -68,15 +80,19 @@ class _Reader(GGUFReader):
 
 
 class GgufFile:
+    """`values`, `lists` and `tensors` are the text model's, under llama.cpp's names, whoever wrote the file."""
+
     def __init__(self, name: str | Path) -> None:
         self.name = str(name)
         given = download(self.name) if is_on_hub(self.name) else Path(name).expanduser()
         self.paths = [given.with_name(part) for part in parts_of(given.name)] if given.name else [given]
         (reader, values), *others = map(self._read, self.paths)
+        readers = [reader, *(other for other, _ in others)]
+        tensors = {tensor.name: tensor for one in readers for tensor in one.tensors}
+        values = usual_values(values, tensors)
         self.values = {key: value for key, value in values.items() if not isinstance(value, list)}
         self.lists: dict[str, list[Any]] = {key: value for key, value in values.items() if isinstance(value, list)}
-        readers = [reader, *(other for other, _ in others)]
-        self.tensors: dict[str, ReaderTensor] = {tensor.name: tensor for one in readers for tensor in one.tensors}
+        self.tensors = usual_tensors(self.values, tensors)
         self.contents = [one.data for one in readers]
         if (count := self.values.get("split.count") or 1) != len(self.paths):
             raise self.refusal(
@@ -90,6 +106,8 @@ class GgufFile:
         try:
             reader = _Reader(path)
             values = {key: field.contents() for key, field in reader.fields.items() if field.data}
+        except _UnknownTypeError as error:
+            raise self.refusal(str(error)) from error
         except OSError as error:
             raise self.refusal(str(error.strerror)) from error
         except (ValueError, LookupError, ArithmeticError, struct.error) as error:
@@ -103,9 +121,7 @@ class GgufFile:
 
     def check_types(self) -> None:
         if others := sorted(self.types - {*FLOAT_TYPES, *QUANTIZED_TYPES}):
-            raise self.refusal(
-                f"it has {', '.join(others)} weights. Use another file, such as Q4_K_M, IQ4_XS, Q3_K_L or Q8_0"
-            )
+            raise self.refusal(f"it has {', '.join(others)} weights. {_OTHER_FILES}")
 
     @property
     def types(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Unpacks a GGUF tensor. Levels and scales stay the file's own, so nothing is rounded a second time."""
+"""Unpacks a GGUF tensor. Levels and scales stay the file's own, wherever a form can hold them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from torch import Tensor
 from blender.forms import Form
 from blender.gguf.file import HELD_AS
 from blender.kernels.blocks import Blocks, Matrix, in_runs
+from blender.loading import gguf_codebooks
 from blender.loading.mxfp4 import levels_and_units
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -100,6 +101,10 @@ def _mxfp4(raw: Tensor) -> Parts:
     return HELD_AS["MXFP4"], *levels_and_units(_fields(raw[:, 1:], 4, 16), raw[:, :1]), None
 
 
+def _from_codebook(kind: str, raw: Tensor) -> Parts:
+    return HELD_AS[kind], *gguf_codebooks.decode(kind, raw)
+
+
 _UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
     "Q8_0": _q8_0,
     **{f"Q{bits}_{added}": partial(_flat, Form(bits, bool(added))) for bits in (4, 5) for added in (0, 1)},
@@ -110,4 +115,5 @@ _UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
+    **{kind: partial(_from_codebook, kind) for kind in gguf_codebooks.SCALES},
 }

@@ -18,7 +18,6 @@ _PLACES = {
     "in_proj_b.weight": ("ssm_beta.weight", "ssm_beta_alpha.weight", "ssm_ba.weight"),
     "in_proj_a.weight": ("ssm_alpha.weight", "ssm_beta_alpha.weight", "ssm_ba.weight"),
     "dt_bias": ("ssm_dt.bias",),
-    "gate_up_proj": ("ffn_gate_up_exps.weight",),
 }
 """Where a weight may be: alone, in one tensor with another, or interleaved with that one by key head."""
 _SECOND = ("in_proj_z.weight", "in_proj_a.weight")

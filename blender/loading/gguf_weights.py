@@ -19,13 +19,11 @@ from blender.loading.weights import Weights
 from blender.settings import Quantization
 
 _IN_A_LAYER = {
-    "mlp.experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
     "mlp.experts.down_proj": ("ffn_down_exps.weight",),
     "mlp.experts.gate_up_proj_bias": ("ffn_gate_exps.bias", "ffn_up_exps.bias"),
     "mlp.experts.down_proj_bias": ("ffn_down_exps.bias",),
     "self_attn.sinks": ("attn_sinks.weight",),
     "mlp.gate.weight": ("ffn_gate_inp.weight",),
-    "experts.gate_up_proj": ("ffn_gate_up_exps.weight",),
     "experts.down_proj": ("ffn_down_exps.weight",),
     "router.scale": ("ffn_gate_inp.scale",),
     "router.per_expert_scale": ("ffn_down_exps.scale",),
@@ -39,7 +37,7 @@ _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
 # A file names one end token, where the model's generation config may have had several.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 
 
@@ -92,6 +90,10 @@ class GgufWeights(Weights):
 
     def _names_in_file(self, name: str) -> list[str]:
         *_, layer, within = name.split(".", 3)
+        if within.endswith("experts.gate_up_proj"):
+            joined = f"blk.{layer}.ffn_gate_up_exps.weight"
+            apart = [f"blk.{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
+            return [joined] if joined in self._file.tensors else apart
         own = [f"blk.{layer}.{part}" for part in _IN_A_LAYER.get(within, ())]
         own = own or [self._usual_names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
         return (
@@ -138,6 +140,7 @@ class GgufWeights(Weights):
     def _generation(self, vocabulary: dict[str, int]) -> Any:
         values = self._file.values
         ends = [values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        ends += self._file.lists.get("tokenizer.ggml.eos_token_ids", [])  # Ollama's
         usual = [end for end in _ENDS if end != "<|end|>" or "<|return|>" not in vocabulary]  # gpt-oss goes on after it
         stated = {name: values.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         return transformers.GenerationConfig(

@@ -16,7 +16,7 @@ from blender.models.families import FAMILIES
 from blender.settings import Quantization
 from storage.allocator import release_freed_memory
 
-_ROLES: dict[str, Role] = {"v_proj": "values", "qkv_proj": "values", "down_proj": "down"}
+_ROLES: dict[str, Role] = {"v_proj": "values", "qkv_proj": "values", "down_proj": "down", "output_linear": "down"}
 
 
 class Weights:

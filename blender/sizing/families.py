@@ -74,6 +74,7 @@ FAMILIES: Mapping[str, Family] = {
     "ministral3": Family(_all_slide, (34, 4096, 32), {_HEADS: 8, "head_dim": 128}),
     "gpt_oss": Family(_even_slide, (36, 2880, 64), {_HEADS: 8, _WINDOW: 128, "head_dim": 64}, _EITHER),
     "granite": Family(_always(FULL), (32, 4096, 32)),
+    "granitemoehybrid": Family(_always(FULL), (32, 4096, 32), {"num_local_experts": 8}),
     "mixtral": Family(_all_slide, (32, 4096, 32), {_HEADS: 8}),
     "qwen2": Family(_late_slide, (32, 4096, 32), _QWEN, _EITHER, switched=True),
     "qwen3": Family(_late_slide, (32, 4096, 32), {**_QWEN, "head_dim": 128}, _EITHER, switched=True),
@@ -102,6 +103,7 @@ FAMILIES: Mapping[str, Family] = {
 
 # What `layer_types` calls the kinds that have another name here.
 _SAVED_AS: Mapping[str, tuple[str, ...]] = {
+    FULL: ("attention",),
     LATENT: (FULL,),
     COMPRESSED: (SLIDING, "compressed_sparse_attention", "heavily_compressed_attention"),
     MAMBA: (LINEAR,),
@@ -126,7 +128,19 @@ def decoder_of(whole: Config) -> tuple[Config, Family]:
     values = {**config.values, "model_type": name}
     if family.switched and not config.flag("use_sliding_window"):
         values[_WINDOW] = None
-    return Config(values, config.path, defaults), family
+    decoder = Config(values, config.path, defaults)
+    if name == "granitemoehybrid":
+        _refuse_unless_dense(decoder)
+    return decoder, family
+
+
+def _refuse_unless_dense(granite: Config) -> None:
+    """Without `layer_types`, all of its layers are Mamba's."""
+    kinds = granite.per_layer("layer_types", str, layer_count(granite)) or [MAMBA]
+    if MAMBA in kinds or LINEAR in kinds:
+        raise UserError("The model is a Granite with Mamba layers. Only dense ones are supported.")
+    if granite.optional("num_local_experts", 0):
+        raise UserError("The model is a Granite with experts. Only dense ones are supported.")
 
 
 def layer_count(config: Config) -> int:

@@ -10,7 +10,7 @@ from blender.sizing.config import Config
 
 _COUNTED = (
     *("llama", "mistral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-    *("gemma2", "gemma3", "gemma4", "gemma4_unified", "gpt_oss", "granite", "phi3", "smollm3"),
+    *("gemma2", "gemma3", "gemma4", "gemma4_unified", "gpt_oss", "granite", "granitemoehybrid", "phi3", "smollm3"),
 )
 _LATENT = ("deepseek_v2", "deepseek_v3")
 _HYBRID = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
@@ -107,7 +107,9 @@ def _feed_forward(config: Config, layer: int, *, shares_kv: bool) -> Iterator[Sh
         has_dense = config.flag("enable_moe_block")
         yield None, experts + bool(gated), hidden
     if has_dense:
-        parts.append((1, config.number("intermediate_size") * (1 + (shares_kv and config.flag("use_double_wide_mlp")))))
+        is_granite4 = config.values["model_type"] == "granitemoehybrid"
+        width = config.number("shared_intermediate_size" if is_granite4 else "intermediate_size")
+        parts.append((1, 2 * width if shares_kv and config.flag("use_double_wide_mlp") else width))
     for count, width in parts:
         yield "other", 2 * count * width, hidden
         yield "down", count * hidden, width

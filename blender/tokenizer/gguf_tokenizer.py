@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
+from blender.gguf.dialects import usual_vocabulary
 from blender.gguf.file import GgufFile
 
 _WITH_START_TOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")  # unless the file says not
@@ -20,8 +21,9 @@ _UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 def read_tokenizer(file: GgufFile) -> Any:
     architecture, vocabulary, config = get_gguf_tokenizer(str(file.paths[0]))
+    vocabulary = usual_vocabulary(vocabulary, file.values, file.tensors)
     splitting = vocabulary.get("pre_tokenizer_type", "default")
-    if splitting not in ("default", "gpt-2", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS):
+    if splitting not in ("default", "gpt-2", "granite-docling", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS):
         raise file.refusal(f"its pre-tokenizer {splitting!r} is not supported. Use the model's 16-bit checkpoint")
     definition = json.loads(convert_gguf_tokenizer(architecture, vocabulary)[0].to_str())
     # transformers adds its classes' usual special tokens, even those that the model has no embedding for.

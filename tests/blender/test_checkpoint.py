@@ -21,6 +21,8 @@ from blender.work import finish
 from tests.support import tiny
 from tests.support.rig import all_logits
 
+GRANITE4 = tiny.VARIANTS["granite4"][1] | {"model_type": "granitemoehybrid"}
+
 
 @pytest.fixture
 def copy(llama, tmp_path):
@@ -40,6 +42,10 @@ def edit_config(folder, **changes):
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
         ({"model_type": "qwen3_next", "layer_types": ["linear_attention"] * 4}, "last layer without attention"),
         ({"model_type": "falcon_mamba"}, "falcon_mamba"),
+        (GRANITE4 | {"layer_types": ["mamba", "attention"] * 2, "position_embedding_type": "nope"}, "Mamba"),
+        (GRANITE4 | {"layer_types": None}, "Mamba"),
+        (GRANITE4 | {"num_local_experts": 4}, "experts"),
+        (GRANITE4 | {"position_embedding_type": "nope"}, "without rotary positions"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*--quantization"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "GPTQ.*GGUF"),

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from blender.errors import ModelError
-from blender.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES
+from blender.gguf.file import FLOAT_TYPES, QUANTIZED_TYPES, GgufFile
+from blender.kernels.blocks import widen
 from blender.loading.checkpoint import Checkpoint
+from blender.loading.gguf_blocks import unpack
 from blender.profile import cautious_profile
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
@@ -22,6 +24,7 @@ from tests.support.rig import TARGETS, all_logits
 TOKENS = random.Random(0).choices(range(700), k=140)
 TOLERANCE = 5e-3  # of logits whose spread is about 1.5
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+ROUNDED = ("IQ2_S", "IQ2_XS")
 SCALED_BY_WIDTH = {"query_pre_attn_scalar": 16}
 FAMILIES = {
     **{
@@ -34,6 +37,7 @@ FAMILIES = {
     "qwen3-moe": {"mlp_only_layers": [], "moe_intermediate_size": 32},
     "gemma4": {"hidden_size_per_layer_input": 256},
     "gemma4-moe": {},
+    "granite4": {},
     "qwen3.5": {},
     "qwen3.5-moe": {},
     "qwen3-next": {"mlp_only_layers": [], "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
@@ -63,9 +67,39 @@ def check(path, stock, target="compiled", tolerance=TOLERANCE):
     return model
 
 
-@pytest.mark.parametrize("kind", [*FLOAT_TYPES, *QUANTIZED_TYPES])
+@pytest.mark.parametrize("kind", [kind for kind in (*FLOAT_TYPES, *QUANTIZED_TYPES) if kind not in ROUNDED])
 def test_each_type_gives_the_logits_of_its_dequantised_weights(wide, kind, tmp_path):
     assert check(tmp_path / "m.gguf", write_gguf(wide, tmp_path / "m.gguf", kind)).weights == kind
+
+
+@pytest.mark.parametrize("kind", ROUNDED)
+def test_a_type_that_no_form_holds_moves_by_under_a_percent_of_its_largest_level(wide, kind, tmp_path):
+    write_gguf(wide, tmp_path / "m.gguf", kind)
+    tensor = GgufFile(tmp_path / "m.gguf").tensors["blk.0.ffn_up.weight"]
+    expected = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).view(-1, 16)
+    errors = (widen(unpack(tensor)).view(-1, 16) - expected).abs()
+    smallest = expected.abs().amin(1, keepdim=True)  # at least 8, where the largest level is 43
+    assert (errors <= 0.01 * 43 / 8 * smallest).all()
+    assert errors.norm() < 0.015 * expected.norm()
+    assert Checkpoint.load(str(tmp_path / "m.gguf")).build().weights == kind
+
+
+@pytest.mark.parametrize("kind", ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XXS", "IQ1_M", "TQ1_0"])
+def test_a_block_whose_unit_is_zero_stays_zero(kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    data = np.zeros((2, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    tensor = gguf.ReaderTensor("x", kind, np.array([256, 2]), 512, data.size, 0, data, None)
+    assert torch.equal(widen(unpack(tensor)), torch.zeros(2, 256))
+
+
+def test_plan_counts_a_dynamic_mix_as_it_is_held(wide, tmp_path):
+    check(tmp_path / "m.gguf", write_gguf(wide, tmp_path / "m.gguf", "Q4_K", "IQ3_S"))
+    write_gguf(wide, tmp_path / "plain.gguf", "Q4_K")
+    mixed, plain = (make_plan(tmp_path / name, Workload((9,))).weight_bytes for name in ("m.gguf", "plain.gguf"))
+    values = GgufFile(tmp_path / "m.gguf").tensors["blk.0.attn_v.weight"]
+    held = unpack(values)
+    held_bytes = held.levels.numel() * held.form.bits // 8 + held.units.nbytes + held.factors.nbytes
+    assert mixed - plain == 2 * (held_bytes - values.n_elements * 4.5 / 8)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -79,7 +113,7 @@ def test_so_does_a_mix_and_the_log_says_if_it_is_widened(wide, target, tmp_path,
 def test_each_family_is_read_as_its_checkpoint(variant, tmp_path):
     kind, overrides = tiny.VARIANTS[variant]
     folder = tiny.save_model(tmp_path, kind, **overrides | SMALL | FAMILIES[variant])
-    form = "F32" if "num_experts_per_tok" in overrides or "mo" in variant else "Q8_0"
+    form = "F32" if overrides.get("num_experts_per_tok") or "mo" in variant else "Q8_0"
     stock = write_gguf(folder, path := tmp_path / "m.gguf", form)
     if variant in tiny.HYBRIDS and form != "F32":
         # With AVX2 the activations keep 14 bits, and the norm on a recurrent head's small output magnifies that.
@@ -113,9 +147,13 @@ def test_the_tokenizer_template_sampling_and_profile_come_with_the_file(wide, tm
     ("change", "named"),
     [
         (
-            lambda out: out.add_tensor("x", np.zeros((1, 110), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ3_S),
-            "IQ3_S",
+            lambda out: out.add_tensor("x", np.zeros((1, 36), np.uint8), raw_dtype=gguf.GGMLQuantizationType.NVFP4),
+            "NVFP4",
         ),
+        (lambda out: setattr(out.tensors[0]["output.weight"], "dtype", 99), "output.weight is of the unknown type 99"),
+        (lambda out: out.add_head_count_kv([2, 4]), "no single value for llama.attention.head_count_kv"),
+        (lambda out: out.add_string("general.architecture", "granitehybrid"), "Granite with Mamba layers"),
+        (lambda out: out.add_string("general.architecture", "granitemoe"), "Granite with experts"),
         (lambda out: out.add_tensor("blk.0.attn_sinks.weight", np.zeros(4, np.float32)), "attn_sinks"),
         (lambda out: out.tensors[0].pop("blk.1.ffn_up.weight"), "no tensor blk.1.ffn_up"),
         (lambda out: out.add_uint16("split.count", 2), "one of 2 parts"),

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("several_threads")
 
 TOKENS = random.Random(0).choices(range(700), k=80)
 FORMS = [Form(8), Form(5), Form(5, True), Form(4), Form(4, True, True), Form(5, True, True), Form(6, nested=True)]
-FORMS += [HELD_AS["Q2_K"], HELD_AS["IQ4_XS"]]
+FORMS += [HELD_AS["Q2_K"], HELD_AS["IQ4_XS"], HELD_AS["IQ3_S"], HELD_AS["TQ1_0"]]
 
 
 def largest_whole(name, bits, int8):
@@ -79,7 +79,8 @@ def test_rounding_loses_no_more_than_gguf_does_with_as_many_levels(form, peer):
 
 
 @pytest.mark.parametrize(
-    "variant", ["llama-bias", "qwen3", "gemma2", "phi3", "qwen3-moe", "deepseek-v3", "gemma4", *tiny.HYBRIDS]
+    "variant",
+    ["llama-bias", "qwen3", "gemma2", "phi3", "qwen3-moe", "deepseek-v3", "gemma4", "granite4", *tiny.HYBRIDS],
 )
 def test_full_prefill_is_exact_for_the_quantised_weights_and_plan_counts_them(variant, tmp_path):
     kind, overrides = tiny.VARIANTS[variant]

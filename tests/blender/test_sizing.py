@@ -17,6 +17,8 @@ def shape(model_type, layers, hidden, heads, **fields):
 
 LLAMA = shape("llama", 32, 4096, 32, num_key_value_heads=8)
 QWEN3 = shape("qwen3", 36, 4096, 32, num_key_value_heads=8, head_dim=128)
+GRANITE4 = shape("granitemoehybrid", 40, 2560, 40, num_key_value_heads=8, num_local_experts=0)
+GRANITE4 |= {"layer_types": ["attention"] * 40}
 MISTRAL = LLAMA | {"model_type": "mistral", "sliding_window": 4096}
 V3 = shape("deepseek_v3", 61, 7168, 128, kv_lora_rank=512, qk_rope_head_dim=64, num_nextn_predict_layers=1)
 V32 = V3 | {"model_type": "deepseek_v32", "index_head_dim": 128}
@@ -49,6 +51,7 @@ def plan(tmp_path):
     [
         (LLAMA, {}, 131_072),
         (QWEN3, {}, 147_456),
+        (GRANITE4, {}, 40 * 2 * 8 * 64 * 2),
         (V3, {}, 70_272),
         (V32, {}, 85_888),
         (LLAMA, {"dtype": "float32"}, 262_144),
@@ -187,6 +190,9 @@ def test_llama_3s_weights_are_its_published_number_less_the_norms(plan):
         (QWEN3 | {"layer_types": ["chunked_attention"] * 36}, {}, "'chunked_attention'"),
         (LLAMA | {"layer_types": ["sliding_attention"] * 32}, {}, "'sliding_attention'"),
         (QWEN3 | {"layer_types": ["full_attention"]}, {}, "layer_types must be a list"),
+        (GRANITE4 | {"layer_types": ["mamba", "attention"] * 20}, {}, "Granite with Mamba layers"),
+        (GRANITE4 | {"layer_types": None}, {}, "Granite with Mamba layers"),
+        (GRANITE4 | {"num_local_experts": 64}, {}, "Granite with experts"),
         ({"model_type": "llama"}, {}, "no num_hidden_layers"),
         ({}, {}, "no model_type"),
         ([], {}, "no JSON object"),

@@ -11,6 +11,7 @@ from tests.support import tiny
 
 _ARCHITECTURES = {
     "mixtral": "llama",
+    "granitemoehybrid": "granite",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "ministral3": "mistral3",
@@ -35,6 +36,11 @@ _UNITS = {
     "Q4_K": (slice(0, 4), (2e-4, 1.5e-3)),
     "Q5_K": (slice(0, 4), (1e-4, 1.5e-3)),
     "Q6_K": (slice(208, 210), (5e-5,)),
+    "IQ3_S": (slice(0, 2), (5e-4,)),
+    "IQ3_XXS": (slice(0, 2), (4e-4,)),
+    **dict.fromkeys(("IQ2_S", "IQ2_XS", "IQ2_XXS"), (slice(0, 2), (1.2e-3,))),
+    "IQ1_S": (slice(0, 2), (8e-3,)),
+    "IQ1_M": (None, (8e-3,)),
 }
 
 
@@ -45,7 +51,12 @@ def _encode(rows, kind, chance):
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = chance.integers(256, size=(rows.size // weights, size), dtype=np.uint8)
     where, units = _UNITS[kind.name]
-    blocks[:, where] = (units * chance.uniform(0.5, 1, (len(blocks), 1))).astype(np.float16).view(np.uint8)
+    halves = (units * chance.uniform(0.5, 1, (len(blocks), 1))).astype(np.float16)
+    if kind.name == "IQ1_M":  # its unit is spread over the tops of four words
+        quarters = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[:, -7::2] = blocks[:, -7::2] & 15 | quarters << 4
+    else:
+        blocks[:, where] = halves.view(np.uint8)
     return blocks.reshape(*rows.shape[:-1], -1)
 
 
@@ -58,6 +69,10 @@ def _metadata(out, config):
         out.add_feed_forward_length(config.intermediate_size)
     out.add_head_count(config.num_attention_heads)
     out.add_head_count_kv(config.num_key_value_heads)
+    if config.model_type == "granitemoehybrid":
+        out.add_head_count_kv([config.num_key_value_heads] * config.num_hidden_layers)
+        out.add_expert_count(0)
+        out.add_rope_scaling_finetuned(True)
     out.add_key_length(config.head_dim)
     out.add_layer_norm_rms_eps(config.rms_norm_eps)
     out.add_rope_freq_base(rope["rope_theta"])
@@ -213,6 +228,11 @@ def write_gguf(folder, path, kind="F32", values=None, change=lambda writer: None
             views = {f"blk.{name.split('.')[2]}.{own}": weight}
         elif architecture == "gpt-oss" and (views := _gpt_oss_views(name, weight)):
             pass
+        elif "shared_mlp" in name:
+            parts = ("gate", "up") if "input" in name else ("down",)
+            for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                rows.copy_(write(f"blk.{name.split('.')[2]}.ffn_{part}.weight", rows))
+            continue
         elif "experts" in name:
             parts = ("gate", "up") if "gate_up" in name else ("down",)
             own = [f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight" for part in parts]

@@ -15,6 +15,7 @@ TEMPLATE = (
 SCALED = {"rope_theta": 1e4, "factor": 4.0}
 YARN = {"rope_type": "yarn", "original_max_position_embeddings": 512, **SCALED}
 GEMMA = {"sliding_window": 70, "query_pre_attn_scalar": 20}
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 1.25}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 LATENT = {
     **EXPERTS,
@@ -90,9 +91,12 @@ VARIANTS = {
         {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 70, "intermediate_size": 64}
         | {"swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
     ),
-    "granite": (
-        "granite",
-        {"attention_multiplier": 0.2, "embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 1.25},
+    "granite": ("granite", GRANITE),
+    "granite4": (
+        "granitemoehybrid",
+        GRANITE
+        | {"layer_types": ["attention"] * 4, "num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 8}
+        | {"position_embedding_type": "rope", "shared_intermediate_size": 96, "tie_word_embeddings": True},
     ),
     "smollm3": ("smollm3", {"pad_token_id": 0, "no_rope_layer_interval": 2}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
