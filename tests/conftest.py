@@ -11,6 +11,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import tiny
+from tests.support.rates import hold_rates_steady
 from tests.support.rig import with_profile
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -57,6 +58,7 @@ def small_gains_count(monkeypatch):
 def no_user_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setattr("blender.loading.checkpoint.cache_folder", lambda: tmp_path_factory.getbasetemp() / "cache")
         for name in [name for name in os.environ if name.startswith("KVBLEND_")]:
             patch.delenv(name)
         patch.setenv("KVBLEND_EMBEDDING_MODEL", "none")  # the tests of search ask for one
@@ -64,6 +66,7 @@ def no_user_settings(tmp_path_factory):
         patch.setenv("KVBLEND_TUNE", "false")  # and those of tuning and audits ask for these
         patch.setenv("KVBLEND_AUDIT_SHARE", "0")
         patch.setattr("storage.kv.disk._TRIAL_BYTES", 1 << 18)  # each of a thousand runtimes times the disk
+        hold_rates_steady(patch)
         yield
 
 

@@ -8,8 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from service.child_server import KVBLEND
 from service.cli.main import main
+from tests.support.rates import hold_rates_steady
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
@@ -27,6 +30,7 @@ def _run(words, cwd, env, folder):
     tempfile.tempdir = None
     for descriptor in (1, 2):
         os.dup2(os.open(folder / str(descriptor), os.O_WRONLY), descriptor)
+    hold_rates_steady(pytest.MonkeyPatch())
     sys.argv[1:] = words
     main()
 
