@@ -12,7 +12,8 @@ from blender.profile import Profile, ProfileSource, read_tuned
 from blender.startup import in_force
 from blender.work import Work, aside
 from service.engine import EngineClient
-from service.measure.calibration.steps import Aim, Calibration, Step
+from service.measure.calibration.progress import Progress
+from service.measure.calibration.steps import Aim, Calibration
 from service.measure.trials.laboratory import Laboratory
 from service.settings import ServerSettings
 from storage.allocator import release_freed_memory
@@ -31,7 +32,8 @@ class Tuner:
     def __init__(self, settings: ServerSettings, engine: EngineClient, catalog: Catalog) -> None:
         self._model, self._engine, self._profiles = settings.model, engine, catalog.profiles
         self._folder = catalog.disk.root / "tuning"
-        self._is_on, self._doing = settings.tune, "preparing the built-in text"
+        self._is_on = settings.tune
+        self._doing: Progress | str = "preparing the built-in text"
 
     @property
     def state(self) -> ProfileSource | Literal["tuning"]:
@@ -40,7 +42,7 @@ class Tuner:
 
     @property
     def progress(self) -> str | None:
-        return self._doing if self.state == "tuning" else None
+        return str(self._doing) if self.state == "tuning" else None
 
     async def run(self) -> None:
         await self._engine.until_loaded()
@@ -92,6 +94,6 @@ class Tuner:
         log.info("%s results came from before a restart.", laboratory.trials.resumed)
         return profile
 
-    def _report(self, step: Step) -> None:
-        self._doing = str(step)
-        log.info("Tuning, %s", step)
+    def _report(self, progress: Progress) -> None:
+        self._doing = progress
+        log.info("Tuning, %s", str(progress))

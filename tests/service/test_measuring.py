@@ -190,7 +190,7 @@ def test_calibrate_fits_on_a_store_says_how_long_it_takes_warns_and_resumes(llam
     line = ["calibrate", "--model", llama, "--dtype", "float32", "--limit", 6, "--selector", "full-view", "--json"]
     line += ["--kl-budget", 0.1, "--out", "p.json"]
     first, again = (command(*line, "--store", filled[1], cwd=tmp_path) for _ in range(2))
-    assert re.search(r"should take about \d+ min", first.stderr)
+    assert re.search(r"step 1 of \d+: .*, 0% done, about \d+ min left", first.stderr)
     assert "too few questions" in first.stderr
     assert first.stdout == again.stdout
     assert json.loads(first.stdout)["profile"] == json.loads((tmp_path / "p.json").read_text())

@@ -59,8 +59,8 @@ def test_a_server_tunes_itself_goes_on_after_a_restart_and_keeps_the_profile(str
     report, reached = Tuner._report, threading.Event()
 
     def hold_at_the_ratios(tuner, step):
-        report(tuner, step)
-        if "ratios" in step.doing and not reached.is_set():
+        report(tuner, progress)
+        if "ratios" in progress.step and not reached.is_set():
             tuner._engine.thread.expects_requests = lambda: True
             reached.set()
 
@@ -68,7 +68,8 @@ def test_a_server_tunes_itself_goes_on_after_a_restart_and_keeps_the_profile(str
     with serving(stranger, tmp_path, "--tune") as client:
         store(client, DOCUMENTS)
         assert reached.wait(120)
-        assert client.get("/ready").json()["tuning"] == "step 4 of 5: finding the ratios of passages"
+        progress = client.get("/ready").json()["tuning"]
+        assert re.fullmatch(r"step 4 of 5: finding the ratios of passages, [5-9]\d% done, about \d+ min left", progress)
         assert (state(client), account(client)["exact"]) == ("tuning", True)
         assert client.get("/v1/collections").json()["data"][0]["documents"] == len(DOCUMENTS)
     with serving(stranger, tmp_path, "--tune") as client:

@@ -39,7 +39,7 @@ def calibrate(
     aim = Aim(effort, budget, sets, study.skip, documents, ratios_only, forces_int8=bool(settings.int8))
     calibration = Calibration(laboratory, runtime, aim)
     log.info("If calibration is stopped, the same command resumes it.")
-    profile = finish(calibration.run(lambda step: log.info("Calibrating, %s", step)))
+    profile = finish(calibration.run(lambda progress: log.info("Calibrating, %s", str(progress))))
     if sets or study.limit:
         warn_of_few(calibration.groups)
     identity = {"model": settings.model, "fingerprint": checkpoint.origin, "norms": checkpoint.norms}

@@ -14,6 +14,7 @@ from blender.work import Work
 from service.measure.calibration import fitting
 from service.measure.calibration.effort import QUICK, Effort
 from service.measure.calibration.groups import Group, make_groups
+from service.measure.calibration.progress import Progress
 from service.measure.calibration.ratios import RatioSearch
 from service.measure.calibration.remedies import RemedySearch
 from service.measure.questions import records
@@ -50,13 +51,10 @@ class Aim:
 
 
 @dataclass(frozen=True)
-class Step:
-    number: int
-    of: int
-    doing: str
-
-    def __str__(self) -> str:
-        return f"step {self.number} of {self.of}: {self.doing}"
+class _Step:
+    work: Callable[[], Work[None]]
+    weight: float
+    """How long it usually takes, beside the other steps."""
 
 
 class Calibration:
@@ -66,7 +64,7 @@ class Calibration:
         self.groups: list[Group] = []
         self._built_in: list[Document] = []
 
-    def run(self, report: Callable[[Step], object]) -> Work[Profile]:
+    def run(self, report: Callable[[Progress], object]) -> Work[Profile]:
         """What has been measured is kept in the laboratory, so a second run goes on where the first stopped."""
         laboratory, aim, effort = self._laboratory, self._aim, self._effort
         yield from self._make_groups()
@@ -75,11 +73,11 @@ class Calibration:
             longest = max(asked, min(2 * asked, _LONGEST_FITTED, self._served.longest))
         runtime = self._served.beside(laboratory.store, longest + _ANSWERING_TOKENS)
         runtime.adopt(self._starting_profile())
-        log.info("It should take about %s min of the machine's time.", self._minutes(asked))
         steps = self._steps(runtime, longest)
-        for number, (doing, work) in enumerate(steps.items(), 1):
-            report(Step(number, len(steps), doing))
-            yield from work()
+        progress = Progress({name: step.weight for name, step in steps.items()}, self._expected_seconds(asked))
+        for step in steps.values():
+            report(progress)
+            yield from progress.follow(step.work())
             release_freed_memory()
         if all(ratio == 1 for curve in runtime.planner.profile.ratios.values() for ratio in curve.values()):
             log.warning("No blend meets the budget on this model, so `auto` stays exact.")
@@ -96,11 +94,11 @@ class Calibration:
         fields = {} if self._aim.ratios_only else bare | {"selector": scorer, "probe_layers": depth}
         return self._served.planner.profile.model_copy(update=fields | {"alike_ratio": 0.0})
 
-    def _minutes(self, tokens: int) -> int:
+    def _expected_seconds(self, tokens: int) -> float:
         more = sum(len(group.cases) for group in self.groups) / (3 * QUICK.questions) * len(self._effort.selectors)
-        return math.ceil(_USUAL_PREFILLS * more * self._served.planner.rates.compute_seconds(tokens, tokens / 2) / 60)
+        return _USUAL_PREFILLS * more * self._served.planner.rates.compute_seconds(tokens, tokens / 2)
 
-    def _steps(self, runtime: Runtime, longest: int) -> dict[str, Callable[[], Work[None]]]:
+    def _steps(self, runtime: Runtime, longest: int) -> dict[str, _Step]:
         laboratory, aim, effort, selectors = self._laboratory, self._aim, self._effort, self._effort.selectors
         remedies = RemedySearch(laboratory, runtime, self.groups, effort)
         ratios = RatioSearch(laboratory, runtime, self.groups, aim.budget, effort)
@@ -110,18 +108,20 @@ class Calibration:
             prompts = yield from fitting.fitting_prompts(laboratory, sources, longest, effort.fitted_lengths)
             yield from remedies.choose_remedies((yield from fitting.fit_correction(laboratory, runtime, prompts)))
 
-        steps = {"answering under full prefill": partial(self._prepare, runtime)}
+        steps = {"answering under full prefill": _Step(partial(self._prepare, runtime), 9)}
         if not aim.ratios_only:
-            steps["trying int8"] = partial(remedies.decide_int8, aim.budget, forced=aim.forces_int8)
-            steps["fitting the correction"] = partial(correct)
+            steps["trying int8"] = _Step(partial(remedies.decide_int8, aim.budget, forced=aim.forces_int8), 1)
+            steps["fitting the correction"] = _Step(correct, 5)
             if "digest" in selectors:
-                steps["ranking the layers"] = partial(remedies.rank_layers)
+                steps["ranking the layers"] = _Step(remedies.rank_layers, 2)
             if effort.is_thorough and "full-view" in (*selectors, runtime.planner.profile.selector):
-                steps["shortening the probe"] = partial(remedies.shorten_probe)
+                steps["shortening the probe"] = _Step(remedies.shorten_probe, 2)
             if effort.is_thorough:
-                steps["trying shortcuts"] = partial(remedies.choose_shortcuts)
-        steps |= {f"finding the ratios of {name}": partial(ratios.find_ratios, name) for name in selectors}
-        return {**steps, "checking look-alike passages": ratios.find_alike_ratio}
+                steps["trying shortcuts"] = _Step(remedies.choose_shortcuts, 2)
+        for name in selectors:
+            steps[f"finding the ratios of {name}"] = _Step(partial(ratios.find_ratios, name), 7)
+        steps["checking look-alike passages"] = _Step(ratios.find_alike_ratio, 3)
+        return steps
 
     def _prepare(self, runtime: Runtime) -> Work[None]:
         prompts = [case.prompt for group in self.groups for case in group.cases]
