@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from blender.cache_folder import cache_folder
 from blender.gguf.config import HYBRIDS
 from blender.gguf.file import is_gguf, open_gguf
 from blender.kernels.choice import choose_kernels
@@ -13,6 +14,7 @@ from blender.loading import source
 from blender.loading.gguf_hybrids import HybridGgufWeights
 from blender.loading.gguf_weights import GgufWeights
 from blender.loading.mxfp4 import Mxfp4Weights
+from blender.loading.quantized_cache import QuantizedCache
 from blender.loading.self_check import check_against_source, source_kv
 from blender.loading.weights import Weights
 from blender.models.model import Model
@@ -44,12 +46,18 @@ class Checkpoint:
         if file:
             reader = HybridGgufWeights if file.values["general.architecture"] in HYBRIDS else GgufWeights
             in_file = reader(file, config, tokenizer.vocabulary(), quantization)
-            return cls(name, tokenizer, in_file, in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start))
-        if source.is_mxfp4(config):
-            weights: Weights = Mxfp4Weights(name, config, quantization)
+            weights: Weights = in_file
+            origin = in_file.fingerprint(has_unusual_start=tokenizer.has_unusual_start)
         else:
-            weights = Weights(source.read_weights(name, config), quantization)
-        return cls(name, tokenizer, weights, source.fingerprint(name, weights, tokenizer.vocabulary()))
+            if source.is_mxfp4(config):
+                weights = Mxfp4Weights(name, config, quantization)
+            else:
+                weights = Weights(source.read_weights(name, config), quantization)
+            origin = source.fingerprint(name, weights, tokenizer.vocabulary())
+        checkpoint = cls(name, tokenizer, weights, origin)
+        if quantization:
+            weights.cache = QuantizedCache(cache_folder() / "quantized" / checkpoint.fingerprint)
+        return checkpoint
 
     def shorten(self, tokens: int) -> None:
         """For a model that is to see no longer sequences, and so needs rotary tables only that long."""

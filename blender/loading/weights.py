@@ -1,6 +1,8 @@
 """Gives a model's matrices one at a time, in the form that is to be kept."""
 
+import logging
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,15 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blender.forms import Role, form_for
-from blender.kernels.blocks import Matrix, widen
+from blender.forms import Form, Role, form_for
+from blender.kernels.blocks import Blocks, Matrix, widen
 from blender.loading.mappings import Mappings
+from blender.loading.quantized_cache import QuantizedCache
 from blender.loading.quantizer import quantize
 from blender.models.families import FAMILIES
 from blender.settings import Quantization
 from storage.allocator import release_freed_memory
 
 _ROLES: dict[str, Role] = {"v_proj": "values", "qkv_proj": "values", "down_proj": "down", "output_linear": "down"}
+_REPORT_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class _Progress:
+    """Logs how far the rounding has come."""
+
+    def __init__(self, weights: int) -> None:
+        self._total = weights
+        self._done = 0
+        self._seconds = self._reported = 0.0
+
+    def skip(self, weights: int) -> None:
+        self._total -= weights
+
+    def advance(self, weights: int, seconds: float) -> None:
+        self._done += weights
+        self._seconds += seconds
+        if self._seconds - self._reported < _REPORT_SECONDS or self._done >= self._total:
+            return
+        self._reported = self._seconds
+        left = self._seconds * (self._total - self._done) / self._done
+        log.info("Quantising the weights: %d%% done, about %d s left.", 100 * self._done / self._total, left)
 
 
 class Weights:
@@ -29,6 +56,9 @@ class Weights:
         self._names = {id(weight): name for name, weight in source.named_parameters() if self.is_matrix(name, weight)}
         self._mappings = Mappings(weight.data_ptr() for weight in source.parameters())
         self._ahead: dict[tuple[int, int | None], Matrix] = {}
+        self.cache: QuantizedCache | None = None
+        sizes = (weight.numel() for weight in source.parameters() if id(weight) in self._names)
+        self._progress = _Progress(sum(sizes))
 
     @property
     def has_tiled_heads(self) -> bool:
@@ -57,12 +87,25 @@ class Weights:
         found = self._read(name := self._names[id(weight)], weight, expert)
         if not self.quantization or not isinstance(found, Tensor) or name.endswith(self.family.tables):
             return found
-        role = (
-            "head" if weight is self.source.lm_head.weight else _ROLES.get(name.removesuffix(".weight").split(".")[-1])
-        )
-        layer, layers = re.search(r"layers\.(\d+)", name), len(self.source.get_decoder().layers)
-        form = form_for(self.quantization, role or "other", found.shape[1], int(layer[1]) if layer else 0, layers)
-        return quantize(found, form)
+        role: Role = _ROLES.get(name.removesuffix(".weight").split(".")[-1], "other")
+        if weight is self.source.lm_head.weight:
+            role = "head"
+        layer = re.search(r"layers\.(\d+)", name)
+        layers = len(self.source.get_decoder().layers)
+        form = form_for(self.quantization, role, found.shape[1], int(layer[1]) if layer else 0, layers)
+        return self._quantized(name if expert is None else f"{name}.{expert}", found, form)
+
+    def _quantized(self, name: str, matrix: Tensor, form: Form) -> Blocks:
+        kept = self.cache.get(name, form, matrix.shape[1]) if self.cache else None
+        if kept is not None:
+            self._progress.skip(matrix.numel())
+            return kept
+        started = time.monotonic()
+        blocks = quantize(matrix, form)
+        if self.cache:
+            self.cache.put(name, blocks)
+        self._progress.advance(matrix.numel(), time.monotonic() - started)
+        return blocks
 
     def ahead(self, weight: Tensor, expert: int | None = None) -> Matrix:
         """As `matrix`, whose next call for it then need not quantise it again."""

@@ -167,3 +167,46 @@ def test_precompute_is_in_int8_where_the_profile_says_so_and_keeps_its_keys(llam
     found, expected = (finish(rig.runtime.precomputer.compute(range(5, 105)))[0].layer(3) for rig in (quick, exact))
     assert 1e-3 < (found - expected).norm() / expected.norm() < 0.1
     assert exact.runtime.segment_keys.model == quick.runtime.segment_keys.model
+
+
+@pytest.fixture
+def wide(tmp_path, monkeypatch):
+    """A model whose rows are whole groups, so that it has matrices of 4 bits, and a cache folder of its own."""
+    monkeypatch.setattr("blender.loading.checkpoint.cache_folder", lambda: tmp_path / "cache")
+    return tiny.save_model(tmp_path / "model", "llama", hidden_size=256, num_attention_heads=16, num_key_value_heads=4)
+
+
+def int4_logits(folder):
+    return all_logits(Checkpoint.load(folder, "int4").build("cpu", "float32"), TOKENS)
+
+
+def test_a_second_start_rounds_only_what_is_damaged_and_gives_the_same_logits(wide, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("blender.loading.weights._REPORT_SECONDS", 0)
+    caplog.set_level("INFO")
+    expected = int4_logits(wide)
+    assert "Quantising the weights" in caplog.text
+
+    rounded = []
+    monkeypatch.setattr("blender.loading.weights.quantize", lambda *given: rounded.append(1) or quantize(*given))
+    assert torch.equal(int4_logits(wide), expected)
+    assert not rounded
+
+    cut, changed, *_ = sorted(tmp_path.glob("cache/quantized/*/*"))
+    cut.write_bytes(cut.read_bytes()[:-100])
+    changed.write_bytes(changed.read_bytes()[:-100] + bytes(100))
+    assert torch.equal(int4_logits(wide), expected)
+    assert len(rounded) == 2
+
+
+def test_changed_weights_under_the_same_name_are_rounded_anew(wide):
+    before = int4_logits(wide)
+    weights = safetensors.torch.load_file(f"{wide}/model.safetensors")
+    weights = {name: -one if name.endswith("down_proj.weight") else one.clone() for name, one in weights.items()}
+    safetensors.torch.save_file(weights, f"{wide}/model.safetensors")
+    assert not torch.allclose(int4_logits(wide), before, atol=1e-3)
+
+
+def test_a_cache_folder_that_cannot_be_written_costs_one_warning(wide, tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    assert int4_logits(wide).isfinite().all()
+    assert caplog.text.count("cannot be kept") == 1

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from blender.cache_folder import cache_folder
+
 T = TypeVar("T")
 
 _SOURCES = Path(__file__).parent
@@ -45,7 +47,7 @@ def with_library(compiler: list[str], load: Callable[[Path], T]) -> T:
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")]):
         digest.update(source.read_bytes())
     name = f"kernels-{digest.hexdigest()[:16]}.so"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvblend"
+    cache = cache_folder()
     try:
         cache.mkdir(parents=True, exist_ok=True)
         return load(_build(compiler, cache / name))

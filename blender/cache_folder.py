@@ -1,0 +1,8 @@
+"""Where kvblend keeps what it can make again: compiled kernels and quantised weights."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvblend"
