@@ -58,7 +58,7 @@ def test_a_server_tunes_itself_goes_on_after_a_restart_and_keeps_the_profile(str
     caplog.set_level(logging.INFO)
     report, reached = Tuner._report, threading.Event()
 
-    def hold_at_the_ratios(tuner, step):
+    def hold_at_the_ratios(tuner, progress):
         report(tuner, progress)
         if "ratios" in progress.step and not reached.is_set():
             tuner._engine.thread.expects_requests = lambda: True
