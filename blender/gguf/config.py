@@ -192,8 +192,10 @@ def _gemma4(read: _Metadata) -> dict[str, Any]:
 
 
 def has_unusual_attention(file: GgufFile) -> bool:
-    """Whether it is a Gemma 3 without a sliding window, or with Ollama's names for the rotation."""
+    """Whether it is a Gemma 3 without a sliding window, or has Ollama's names for the rotation."""
     read = _Metadata(file)
+    if read.architecture == "mistral3":
+        return "mistral3.rope.scaling_beta" in file.values
     return read.architecture == "gemma3" and bool(not read("attention.sliding_window", 0) or read(OLLAMAS_BASE, 0))
 
 

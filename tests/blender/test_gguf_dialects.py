@@ -7,6 +7,8 @@ import tokenizers
 import transformers
 
 from blender.errors import ModelError
+from blender.gguf.config import has_unusual_attention
+from blender.gguf.file import GgufFile
 from blender.loading.checkpoint import Checkpoint
 from blender.sizing.plan import make_plan
 from blender.sizing.workload import Workload
@@ -113,6 +115,7 @@ def test_ollamas_ministral_has_its_scaling_and_splitting(tmp_path):
     folder = saved("ministral3", tmp_path, rope_parameters=rope)
     model = check(tmp_path / "m.gguf", write_gguf(folder, tmp_path / "m.gguf", change=as_ollama_has))
     assert words(model.tokenizer, "12 McFerry") == ["1", "2", "ĠMc", "Ferry"]
+    assert has_unusual_attention(GgufFile(str(tmp_path / "m.gguf")))  # so KV from the wrong scaling is no hit
 
 
 def test_ollamas_qwen_3_5_has_heads_by_layer_and_parts_that_are_not_run(tmp_path):
