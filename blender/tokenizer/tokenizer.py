@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -17,7 +18,10 @@ from blender.gguf.file import GgufFile, open_gguf
 from blender.hub import go_offline_if_unreachable
 from blender.tokenizer.detokenizer import Detokenizer
 from blender.tokenizer.gguf_tokenizer import read_tokenizer
-from blender.tokenizer.template_habits import CALL_TAGS, call_form, think_tags
+from blender.tokenizer.probing import thinking_habits, tool_habits
+from blender.tokenizer.samples import Sampler
+from blender.tokenizer.tekken import mend_word_pattern
+from blender.tokenizer.template_habits import CALL_TAGS, think_tags
 
 _PART_CHARACTERS, _OVERLAP = 1 << 18, 1024
 
@@ -28,6 +32,16 @@ class Encoding:
 
     ids: list[int]
     ranges: list[tuple[int, int]]
+
+
+def _read_pretrained(name: str) -> Any:
+    """The flag keeps transformers from warning of what `mend_word_pattern` mends."""
+    return transformers.AutoTokenizer.from_pretrained(name, fix_mistral_regex=False)
+
+
+def _undated(template: str) -> str:
+    some_day = "{% macro strftime_now(format) %}15 January 2025{% endmacro %}"
+    return some_day + template if "strftime_now" in template else template
 
 
 class Tokenizer:
@@ -41,14 +55,13 @@ class Tokenizer:
         go_offline_if_unreachable(name)
         with loading(name):
             file = file or open_gguf(name)
-            self._source = read_tokenizer(file) if file else transformers.AutoTokenizer.from_pretrained(name)
+            self._source = read_tokenizer(file) if file else _read_pretrained(name)
             definition = json.loads(self._source.backend_tokenizer.to_str())
+        mend_word_pattern(definition)
         self._source.chat_template = chat_template or self._source.chat_template
         if not self._source.chat_template:
             raise ModelError(f"The model {name!r} has no chat template. Give one with --chat-template.")
         template = str(self._source.get_chat_template(tools=[]))
-        self.call_form, self.shows_calls = call_form(template), "tool_calls" in template
-        self.has_thinking_switch, self.takes_effort = ("enable_thinking" in template, "reasoning_effort" in template)
         self.template_words = frozenset(re.findall(r"\w+", template))
         options = inspect.signature(self._source.apply_chat_template).parameters.keys() - {"documents"}
         self.reserved_variables = {*options, *self._source.special_tokens_map, "messages", "conversations", "self"}
@@ -57,7 +70,6 @@ class Tokenizer:
         added = definition["added_tokens"]
         self.added: dict[str, int] = {token["content"]: token["id"] for token in added}
         self.think_tags = opening, closing, _ = think_tags(template)
-        self.may_think = self.has_thinking_switch or closing in template or closing in self.added
         self._added, spoken = set(self.added.values()), (*CALL_TAGS, opening, closing)
         self._unspoken = {token["id"] for token in added if token["special"] and token["content"] not in spoken}
         for token in added:
@@ -82,6 +94,15 @@ class Tokenizer:
         """Whether it is a GGUF file's whose template lacks the start token, or whose control tokens are not ASCII."""
         byte_level = "ByteLevel" in json.dumps(definition["decoder"])
         self._bytes = {character: byte for byte, character in bytes_to_unicode().items()} if byte_level else None
+
+        sampler = Sampler(partial(self._apply_template, chat_template=_undated(template)), template)
+        self.tool_habits = tool_habits(sampler, self.added)
+        self.thinking_habits = thinking_habits(sampler, self.tool_habits.variable)
+        self.call_form = self.tool_habits.form
+        self.has_thinking_switch = self.thinking_habits.switch is not None
+        self.may_think = self.has_thinking_switch or closing in template or closing in self.added
+        if self.tool_habits.variable:
+            self.reserved_variables.add(self.tool_habits.variable)
 
     def definition(self) -> str:
         """As in a tokenizer.json."""
@@ -145,13 +166,16 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = (), **variables: Any
     ) -> str:
         """The chat template's text, up to where the assistant's answer starts."""
+        if tools:
+            variables = {self.tool_habits.variable or "tools": list(tools)} | variables
+        return self._apply_template(messages, **variables)
+
+    def _apply_template(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         conversation = [dict(message) for message in messages]
-        variables = {"add_generation_prompt": True, "tools": list(tools) or None} | variables
+        variables = {"add_generation_prompt": True} | variables
         text = str(self._source.apply_chat_template(conversation, tokenize=False, **variables))
         return self._opening + text.removeprefix(self._opening)
 
     def render_undated(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The same on every day, even if the template asks for today's date."""
-        some_day = "{% macro strftime_now(format) %}15 January 2025{% endmacro %}"
-        template = self._source.get_chat_template()
-        return self.render(messages, chat_template=some_day + template if "strftime_now" in template else template)
+        return self.render(messages, chat_template=_undated(self._source.get_chat_template()))

@@ -13,7 +13,7 @@ from blender.method.report import Report
 from blender.prompt import Prompt
 from blender.settings import BlendSettings, Rules, Sampling
 from blender.specs import BLOCK_TOKENS
-from blender.tokenizer.template_habits import TAGS_OF
+from blender.tokenizer.template_habits import HARMONY_TAGS
 from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.parsing import Parsing
 from service.answers.relay import End, Event, Relay
@@ -158,8 +158,9 @@ class _Reader:
         self._call_mark = prompt.call_mark
         before = prompt.tokens[-4:] if query.parsing.continues else ()
         calling = query.parsing.calling
-        form = "harmony" if query.parsing.channels else calling.form if calling else "bare"
-        tags = () if form == "bare" else TAGS_OF[form]
+        tags = calling.tags if calling else ()
+        if query.parsing.channels:
+            tags = HARMONY_TAGS
         self._stream = TextStream(tokenizer, query.stops, before, tags, query.rules.min_tokens)
         self._parser = query.parsing.parser(tokenizer.think_tags)
         self._one_call = bool(calling and not calling.parallel)

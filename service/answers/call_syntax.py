@@ -1,49 +1,32 @@
-"""Reads the tool calls that are not JSON. Each function takes what stands between the tags, and raises ValueError."""
+"""Reads the text of tool calls, in each form. A function that is given other text raises ValueError."""
 
 import json
 import re
+import string
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from blender.tokenizer.template_habits import GEMMA_TAGS
+from blender.tokenizer.template_habits import CALL_TAGS, GEMMA_TAGS, GRANITE_TAG, MISTRAL_TAGS, PYTHON_TAG
+from service.answers.bare_arguments import ArgumentPatterns, read_bare_arguments
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}
+_PARAMETER = ArgumentPatterns(start=r"<parameter=([^>\n]+)>\n?", stop=r"\n?</parameter>", end=r"\Z")
+_MISTRAL_NAME = re.compile(r"(?s)\s*([^\[\s]+)(?:{}\w*)?{}\s*".format(*map(re.escape, MISTRAL_TAGS[1:])))
 _CALL = re.compile(r"\s*call:([^{\s]+)\s*(\{.*\})\s*", re.DOTALL)
 _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^{}\[\],:]++):")
 
 
 def read_qwen_xml(text: str, parameters: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """A value stands there bare, so only its function's schema, among the `parameters`, tells 7 from "7"."""
-    if not (function := _FUNCTION.fullmatch(text)):
+    """What stands between the tags. `parameters` has each function's schema."""
+    function = _FUNCTION.fullmatch(text)
+    if function is None:
         raise ValueError("it is no function")
-    properties, body = parameters.get(function[1], {}).get("properties"), function[2].rstrip()
-    arguments, at = {}, 0
-    while at < len(body):
-        if not (found := _PARAMETER.match(body, at)):
-            raise ValueError("it is no parameter")
-        name, value, at = found[1], found[2], found.end()
-        arguments[name] = _typed(value, _types(properties.get(name) if isinstance(properties, dict) else None))
-    return {"name": function[1], "arguments": arguments}
-
-
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    kind, branches = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
-    own = kind if isinstance(kind, list) else [kind]
-    return [*own, *(one for branch in (branches if isinstance(branches, list) else ()) for one in _types(branch))]
-
-
-def _typed(value: str, types: list[Any]) -> Any:
-    """The template writes Python's words for true, false and null."""
-    spelled = _PYTHONS.get(value, value)
-    if "string" not in types or (spelled == "null" and "null" in types):
-        with suppress(ValueError):
-            return json.loads(spelled)
-    return value
+    name, body = function[1], function[2].rstrip()
+    arguments, end = read_bare_arguments(body, 0, _PARAMETER, parameters.get(name, {}))
+    if end < len(body):
+        raise ValueError("it is no parameter")
+    return {"name": name, "arguments": arguments}
 
 
 def read_gemma(text: str) -> dict[str, Any]:
@@ -58,3 +41,47 @@ def read_gemma(text: str) -> dict[str, Any]:
         for number, part in parts
     )
     return {"name": call[1], "arguments": json.loads("".join(quoted))}
+
+
+def read_mistral(text: str) -> tuple[list[Any], str]:
+    """The calls that the text starts with, and the text behind them. So it is for the functions below."""
+    calls, at = [], 0
+    while text.startswith(MISTRAL_TAGS[0], at):
+        at += len(MISTRAL_TAGS[0])
+        named = _MISTRAL_NAME.match(text, at)
+        value, at = _next_json(text, named.end() if named else at)
+        calls += [{"name": named[1], "arguments": value}] if named else _as_list(value)
+    return calls, text[at:]
+
+
+def read_granite(text: str) -> tuple[list[Any], str]:
+    """A list of calls. The model may write Hermes' tags in place of its own, or none."""
+    calls: list[Any] = []
+    text = text.lstrip()
+    while not calls or text.startswith((GRANITE_TAG, CALL_TAGS[0])):
+        text = text.removeprefix(GRANITE_TAG).removeprefix(CALL_TAGS[0])
+        value, at = _next_json(text, 0)
+        calls += _as_list(value)
+        text = text[at:].removeprefix(CALL_TAGS[1]).lstrip()
+    return calls, text
+
+
+def read_llama(text: str) -> tuple[list[Any], str]:
+    text = text.lstrip().removeprefix(PYTHON_TAG)
+    calls, at = [], 0
+    while at < len(text):
+        value, at = _next_json(text, at)
+        if not isinstance(value, dict) or not value.keys() & {"parameters", "arguments"}:
+            raise ValueError("it is other JSON")
+        calls.append(value)
+    return calls, ""
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _next_json(text: str, at: int) -> tuple[Any, int]:
+    """The value, and where the next one may start."""
+    value, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[at:].lstrip()))
+    return value, len(text) - len(text[end:].lstrip(f";{string.whitespace}"))

@@ -1,18 +1,23 @@
 """Writes an answer's grammar in llguidance's dialect of Lark: a thinking block, and then tool calls or a format."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from blender.engine.restrictions import RulesCompiler
 from blender.tokenizer.template_habits import (
+    CALL_ID,
+    CALL_NAME,
     CALL_TAGS,
     GEMMA_TAGS,
+    GRANITE_TAG,
     HARMONY_TAGS,
     MISTRAL_TAGS,
     PYTHON_TAG,
     THINK_TAGS,
+    CallFrame,
     ThinkTags,
 )
 from service.answers.reasoning import Thinking
@@ -108,6 +113,8 @@ class GrammarWriter:
 
     def _call_parts(self, calling: Calling, functions: Sequence[Function]) -> tuple[str | None, str]:
         """The tag that the first call starts with, and the expression for all that follows it."""
+        if isinstance(calling.form, CallFrame):
+            return calling.form.tags[0], self._framed(calling.form, functions, parallel=calling.parallel)
         if calling.form == "mistral":
             opening, identity, arguments = MISTRAL_TAGS
             named = self._rule(f"({self._tag(identity)} /[a-zA-Z0-9]{{9}}/)? {self._tag(arguments)}")
@@ -125,9 +132,28 @@ class GrammarWriter:
         if calling.form in ("hermes", "qwen-xml"):
             opening, rest = CALL_TAGS[0], f'"\\n" {one} "\\n" {self._tag(CALL_TAGS[1])}'
             return opening, f'{rest} ("\\n" {self._tag(opening)} {rest})*' if calling.parallel else rest
-        if calling.form == "mistral-list":
-            return MISTRAL_TAGS[0], f'" "? "[" {one} (", " {one})* "]"' if calling.parallel else f'" "? "[" {one} "]"'
+        if calling.form in ("mistral-list", "granite"):
+            opening = GRANITE_TAG if calling.form == "granite" else MISTRAL_TAGS[0]
+            return opening, f'" "? "[" {one} (", " {one})* "]"' if calling.parallel else f'" "? "[" {one} "]"'
         return None, f"{self._tag(PYTHON_TAG)}? {one}" if calling.form == "llama" else one
+
+    def _framed(self, frame: CallFrame, functions: Sequence[Function], *, parallel: bool) -> str:
+        """All that follows the frame's first tag."""
+        arguments = [self._arguments(function) for function in functions]
+
+        def calls(lead: str) -> str:
+            heads = (self._spelled(lead + CALL_NAME + frame.after_name, frame, one.name) for one in functions)
+            return self._rule(" | ".join(f"{head} {own}" for head, own in zip(heads, arguments, strict=True)))
+
+        first = calls(frame.opening.removeprefix(frame.tags[0]))
+        others = f"{calls(frame.between)}*" if parallel and frame.between else ""
+        return f"{first} {others} {self._spelled(frame.closing, frame, functions[0].name)}"
+
+    def _spelled(self, text: str, frame: CallFrame, name: str) -> str:
+        """A frame's text, with its tags as their tokens."""
+        tags = "|".join(map(re.escape, frame.tags))
+        pieces = re.split(f"({tags}|{CALL_NAME})", text.replace(CALL_ID, "call"))
+        return " ".join(quoted(name) if piece == CALL_NAME else self._tag(piece) for piece in pieces if piece)
 
     def _arguments(self, function: Function) -> str:
         """A schema that is not strict is followed as far as it is supported."""

@@ -1,25 +1,33 @@
 """Takes tool calls out of an answer's text as it streams. What is no well-formed call stays text."""
 
 import json
-import re
 import secrets
 import string
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Protocol, Self
 
-from blender.tokenizer.template_habits import CALL_TAGS, GEMMA_TAGS, MISTRAL_TAGS, PYTHON_TAG, CallForm
-from service.answers.call_syntax import read_gemma, read_qwen_xml
+from blender.tokenizer.template_habits import (
+    CALL_TAGS,
+    GEMMA_TAGS,
+    GRANITE_TAG,
+    MISTRAL_ID_LENGTH,
+    MISTRAL_TAGS,
+    PYTHON_TAG,
+    CallForm,
+    CallFrame,
+    tags_of,
+)
+from service.answers.call_syntax import read_gemma, read_granite, read_llama, read_mistral, read_qwen_xml
+from service.answers.framed_calls import read_framed
 from service.answers.reasoning import unfinished_tag
 
-MISTRAL_ID_LENGTH = 9
-"""Its templates refuse any other id."""
-
 _MARK_LENGTH = 5
-_BARE_STARTS = ('{"name"', '{"type"', '{"parameters"')
-_MISTRAL_NAME = re.compile(r"(?s)\s*([^\[\s]+)(?:{}\w*)?{}\s*".format(*map(re.escape, MISTRAL_TAGS[1:])))
+_BARE_STARTS = ('{"name"', '{"type"', '{"parameters"', PYTHON_TAG)
+_LIST_STARTS = ('[{"name"', '[{"arguments"')
+_ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,13 @@ class Calling:
     parameters: Mapping[str, Mapping[str, Any]]
     """The schema of each function, by its name."""
     parallel: bool
+    is_strict: bool = False
+    """Whether a grammar holds the calls to their schemas. What it would not have held is then no call."""
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The first one opens a call."""
+        return () if self.form == "bare" else tags_of(self.form)
 
 
 @dataclass(frozen=True)
@@ -54,13 +69,22 @@ class Parser(Protocol):
 
 def parser_for(calling: Calling) -> Parser:
     match calling.form:
+        case CallFrame() as frame:
+            read = partial(read_framed, frame=frame, parameters=calling.parameters)
+            return ClosingCallParser(calling, read, tags=frame.tags[:1])
         case "hermes":
             return CallParser()
         case "qwen-xml":
             return CallParser(CALL_TAGS, partial(read_qwen_xml, parameters=calling.parameters))
         case "gemma":
             return CallParser(GEMMA_TAGS, read_gemma)
-    return ClosingCallParser(calling)
+        case "granite" if calling.is_strict:
+            return ClosingCallParser(calling, read_granite, tags=[GRANITE_TAG])
+        case "granite":
+            return ClosingCallParser(calling, read_granite, tags=[GRANITE_TAG, CALL_TAGS[0]], starts=_LIST_STARTS)
+        case "mistral" | "mistral-list":
+            return ClosingCallParser(calling, read_mistral, tags=MISTRAL_TAGS[:1])
+    return ClosingCallParser(calling, read_llama, starts=_BARE_STARTS)
 
 
 class CallParser:
@@ -110,74 +134,79 @@ class CallParser:
 
 
 class ClosingCallParser:
-    """For calls that run to the answer's end: Mistral's from their tag, and Llama's, which are the whole answer."""
+    """For calls that are read when the answer has ended.
 
-    def __init__(self, calling: Calling) -> None:
-        self.count, self._calling, self._is_mistral = 0, calling, calling.form.startswith("mistral")
-        self._held, self._has_spoken = "", False
+    They run from one of the `tags`, or are the whole of an answer that has one of the `starts`.
+    """
+
+    def __init__(
+        self,
+        calling: Calling,
+        read: Callable[[str], tuple[list[Any], str]],
+        tags: Sequence[str] = (),
+        starts: Sequence[str] = (),
+    ) -> None:
+        self._calling, self._read, self._tags, self._starts = calling, read, tuple(tags), starts
+        self.count, self._held, self._has_spoken = 0, "", False
 
     def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCall]]:
         text = self._held + text
-        spoken = text[: (start := self._start(text))]
-        spoken = spoken.rstrip() if self._is_mistral else spoken
-        self._held, self._has_spoken = text[len(spoken) :], self._has_spoken or bool(spoken)
+        start = self._start(text)
+        spoken = text[:start].rstrip() if self._tags else text[:start]
+        self._held = text[len(spoken) :]
+        self._has_spoken = self._has_spoken or bool(spoken)
         if not final:
             return spoken, []
         try:
-            found = list(self._mistral(text[start:]) if self._is_mistral else self._bare(text[start:]))
+            calls, rest = self._calls(text[start:])
         except (ValueError, RecursionError):
             return text, []
-        calls = [call for index, one in enumerate(found) if (call := as_call(index, one, short_id=self._is_mistral))]
-        # Without a tag, only a tool's name tells a call from an answer in JSON.
-        if not calls or len(calls) < len(found) or not (self._is_mistral or calls[0].name in self._calling.parameters):
-            return text, []
-        self.count = len(calls := calls if self._calling.parallel else calls[:1])
-        return spoken, calls
+        self.count = len(calls)
+        if rest and self._has_spoken:
+            rest = f"\n{rest}"
+        return spoken + rest, calls
 
     def _start(self, text: str) -> int:
         """Where calls start, or may."""
-        if self._is_mistral:
-            return at if (at := text.find(MISTRAL_TAGS[0])) >= 0 else unfinished_tag(text, MISTRAL_TAGS[0])
         head = "".join(text.lstrip()[:64].split())
-        may_call = any(one.startswith(head) or head.startswith(one) for one in (*_BARE_STARTS, PYTHON_TAG))
-        return 0 if may_call and not self._has_spoken else len(text)
+        if not self._has_spoken and any(one.startswith(head) or head.startswith(one) for one in self._starts):
+            return 0
+        places = (text.index(tag) if tag in text else unfinished_tag(text, tag) for tag in self._tags)
+        return min(places, default=len(text))
 
-    def _mistral(self, text: str) -> Iterator[Any]:
-        at = 0
-        while at < len(text):
-            if not text.startswith(MISTRAL_TAGS[0], at):
-                raise ValueError("text follows the calls")
-            named = _MISTRAL_NAME.match(text, at := at + len(MISTRAL_TAGS[0]))
-            value, at = _next_json(text, named.end() if named else at)
-            yield from (
-                [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
-            )
-
-    def _bare(self, text: str) -> Iterator[Any]:
-        text, at = text.lstrip().removeprefix(PYTHON_TAG), 0
-        while at < len(text):
-            value, at = _next_json(text, at)
-            if not isinstance(value, dict) or not value.keys() & {"parameters", "arguments"}:
-                raise ValueError("it is other JSON")
-            yield {"arguments": value.get("parameters")} | value
-
-
-def _next_json(text: str, at: int) -> tuple[Any, int]:
-    """The value, and where the next one may start."""
-    value, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[at:].lstrip()))
-    return value, len(text) - len(text[end:].lstrip(f";{string.whitespace}"))
+    def _calls(self, text: str) -> tuple[list[ToolCall], str]:
+        found, rest = self._read(text)
+        short_id = self._calling.form in ("mistral", "mistral-list")
+        parsed = [as_call(index, one, short_id=short_id) for index, one in enumerate(found)]
+        calls = [call for call in parsed if call]
+        if not calls or len(calls) < len(found):
+            raise ValueError("a call is malformed")
+        # Without a tag, only a tool's name tells a call from an answer in JSON.
+        if not text.lstrip().startswith(self._tags) and (rest or calls[0].name not in self._calling.parameters):
+            raise ValueError("it is other JSON")
+        return calls if self._calling.parallel else calls[:1], rest
 
 
 def as_call(index: int, parsed: Any, *, short_id: bool = False) -> ToolCall | None:
     """Only what a client can send back in its next request."""
     try:
-        name, arguments = parsed["name"], parsed.get("arguments") or {}
+        name, arguments = parsed["name"], _arguments_in(parsed)
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         spelled = json.dumps({**arguments}, ensure_ascii=False, allow_nan=False)
         (name + spelled).encode()  # the name must be text, and JSON can spell half a character
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     return ToolCall(index, name, spelled, _letters(MISTRAL_ID_LENGTH) if short_id else f"call_{secrets.token_hex(12)}")
+
+
+def _arguments_in(call: Mapping[str, Any]) -> Any:
+    """A call that has them under some other key must not pass for one that has none."""
+    for key in _ARGUMENT_KEYS:
+        if call.get(key):
+            return call[key]
+    if call.keys() - {"name", "type", "id", *_ARGUMENT_KEYS}:
+        raise ValueError("its arguments are elsewhere")
+    return {}
 
 
 def new_call_mark() -> str:

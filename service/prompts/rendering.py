@@ -1,18 +1,18 @@
 """Renders messages with the chat template, and tokenises the result so that users' text stays text."""
 
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
 from blender.tokenizer.template_habits import ThinkTags
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.errors import RequestError
 from service.prompts.messages import Message, Run
-from service.prompts.roles import keeping_all
+from service.prompts.roles import REFUSALS, keeping_all
+from service.prompts.template_gaps import GapFiller
 
 
 @dataclass(frozen=True)
@@ -41,26 +41,26 @@ def render(
             return {guard(key): guard(item) for key, item in value.items()}
         return [guard(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def lost_in(text: str) -> set[int]:
-        return spoken.difference(map(int, re.findall(rf"{secret}M(\d+);", text)))
+    def marks_in(text: str) -> set[int]:
+        return set(map(int, re.findall(rf"{secret}M(\d+);", text)))
 
-    marked, indents, spoken = [], [], set[int]()
+    marked, indents = [], []
     for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
-        indents.append(indent := _lead(message.role, text, tokenizer.think_tags))
-        if text[indent:]:
-            spoken.add(index)
-        content = (
-            guard(text[:indent], tokenizer.think_tags) + f"{secret}M{index};" * (index in spoken) + guard(text[indent:])
-        )
+        indent = _lead(message.role, text, tokenizer.think_tags)
+        indents.append(indent)
+        mark = f"{secret}M{index};" if text[indent:] else ""
+        content = guard(text[:indent], tokenizer.think_tags) + mark + guard(text[indent:])
         marked.append({**guard(message.extras), "role": message.role, "content": content})
     try:
-        whole = keeping_all(lambda given: tokenizer.render(given, guard(tools), **guard(variables)), marked, lost_in)
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        filler = GapFiller(tokenizer, guard(tools), guard(variables))
+        whole = keeping_all(filler.render, filler.completed(marked), marks_in)
+    except REFUSALS as error:
         reason = re.sub(rf"{secret}(C|M\d+;)", "", str(error))
         raise RequestError(f"The model's chat template refuses these messages: {reason}", param="messages") from error
 
     pieces = re.split(rf"{secret}(C|M\d+;)", whole)
     text, at = "".join(pieces[::2]), len(pieces[0])
+    _check_offered(tools, text)
     starts, literals = {}, []
     for mark, following in zip(pieces[1::2], pieces[2::2], strict=True):
         if mark != "C":
@@ -69,6 +69,14 @@ def render(
             literals.append(found.span())
         at += len(following)
     return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1] + indents[item[0]])), literals)
+
+
+def _check_offered(tools: Sequence[Mapping[str, Any]], text: str) -> None:
+    for tool in tools:
+        name = tool.get("function", {}).get("name", "")
+        if name not in text and json.dumps(name)[1:-1] not in text:
+            message = f"The tools cannot be offered: with these messages, the chat template leaves out {name[:100]!r}."
+            raise RequestError(message, param="tools")
 
 
 def _lead(role: str, text: str, tags: ThinkTags) -> int:

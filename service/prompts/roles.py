@@ -1,6 +1,6 @@
-"""Gets every message's text through a chat template that drops or refuses some roles."""
+"""Gets every message's text through a chat template that drops or refuses some roles, or their order."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,22 +8,64 @@ import jinja2
 
 Messages = list[dict[str, Any]]
 
+REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
+"""What a template raises, on purpose or not, for messages or tools that it was not written for."""
 
-def keeping_all(apply: Callable[[Messages], str], messages: Messages, lost_in: Callable[[str], set[int]]) -> str:
-    """`lost_in` says which messages' texts a result lacks. Raises TemplateError if no arrangement keeps them all."""
-    try:
-        if not (lost := lost_in(text := apply(messages))):
+_FILLERS = ("", "OK")  # some templates refuse an empty message
+
+
+def keeping_all(apply: Callable[[Messages], str], messages: Messages, marks_in: Callable[[str], set[int]]) -> str:
+    """`marks_in` says which messages' texts a text has. Raises one of `REFUSALS` if no arrangement keeps them all."""
+    spoken = {mark for message in messages for mark in marks_in(message["content"])}
+    refusal: Exception | None = None
+    for arranged in _arrangements(messages):
+        try:
+            text = apply(arranged)
+        except REFUSALS as error:
+            refusal = refusal or error
+            continue
+        lost = spoken - marks_in(text)
+        if not lost:
             return text
-        others = [_recast(messages, lost), _joined(messages, lost)]
-        refusal = jinja2.TemplateError(f"it has no place for messages[{min(lost)}]")
-    except jinja2.TemplateError as error:
-        systems = {index for index, message in enumerate(messages) if message["role"] == "system"}
-        others, refusal = [_joined(messages, moved) for moved in (systems - {0}, systems) if moved], error
-    for other in others:
-        with suppress(jinja2.TemplateError):
-            if not lost_in(text := apply(other)):
-                return text
-    raise refusal
+        refusal = refusal or jinja2.TemplateError(f"it has no place for messages[{min(lost)}]")
+        places = {at for at, message in enumerate(arranged) if marks_in(message["content"]) & lost}
+        for other in (_recast(arranged, places), _joined(arranged, places)):
+            with suppress(*REFUSALS):
+                text = apply(other)
+                if spoken <= marks_in(text):
+                    return text
+    raise refusal or jinja2.TemplateError("there are none")
+
+
+def _arrangements(messages: Messages) -> Iterator[Messages]:
+    """Each one once, from the least changed to the most."""
+    systems = {index for index, message in enumerate(messages) if message["role"] == "system"}
+    tried: list[Messages] = []
+    for moved in (set(), systems - {0}, systems):
+        joined = _joined(messages, moved) if moved else messages
+        for filler in (None, *_FILLERS):
+            arranged = joined if filler is None else _alternating(joined, filler)
+            if arranged not in tried:
+                tried.append(arranged)
+                yield arranged
+
+
+def _alternating(messages: Messages, filler: str) -> Messages:
+    """Neighbours of one role are joined. The filler is a turn that is missing: a first question, or a last answer."""
+    kept: Messages = []
+    for message in messages:
+        role = message["role"]
+        before = kept[-1]["role"] if kept else None
+        if role == before and role != "tool" and not kept[-1].get("tool_calls"):
+            earlier = kept.pop()
+            content = "\n\n".join(filter(None, [earlier["content"], message["content"]]))
+            message = earlier | message | {"content": content}
+        elif role == "user" and before == "tool":
+            kept.append({"role": "assistant", "content": filler})
+        elif role == "assistant" and all(one["role"] == "system" for one in kept):
+            kept.append({"role": "user", "content": filler})
+        kept.append(message)
+    return kept
 
 
 def _recast(messages: Messages, lost: Collection[int]) -> Messages:

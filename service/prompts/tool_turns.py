@@ -1,4 +1,4 @@
-"""Rewrites messages for a chat template that knows no tools, or that is strict about their calls' ids."""
+"""Rewrites a request's messages and tools into what the model's chat template takes."""
 
 import hashlib
 import json
@@ -7,19 +7,42 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from blender.tokenizer.template_habits import CALL_TAGS
+from blender.tokenizer.template_habits import MISTRAL_ID_LENGTH, ToolHabits
 from service.prompts.messages import Message
+
+Tool = Mapping[str, Any]
 
 _INSTRUCTION = 'Answer with one call of a function below, as {"name": ..., "arguments": {...}}.'
 
 
-def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
+def for_template(
+    habits: ToolHabits, messages: list[Message], tools: Sequence[Tool]
+) -> tuple[list[Message], Sequence[Tool]]:
+    if habits.form is None:
+        messages = _as_plain_turns(messages)
+    elif habits.form == "harmony":
+        messages = [_with_thinking_field(message) for message in messages]
+    elif habits.form in ("mistral", "mistral-list"):
+        messages = [_with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
+    if habits.shows_calls and not habits.shows_several_calls:
+        messages = _one_call_at_a_time(messages)
+
+    if tools and not (habits.variable and habits.form):
+        lines = [_INSTRUCTION, *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)]
+        return _instructed(messages, "\n".join(lines)), []
+    if habits.needs_full_tools:
+        tools = [_in_full(tool) for tool in tools]
+    return messages, tools
+
+
+def _as_plain_turns(messages: Sequence[Message]) -> list[Message]:
     """Calls become an answer's text, and the results that follow them one user message."""
     plain: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):
         if message.role != "tool":
-            extras = {name: value for name, value in message.extras.items() if name != "tool_calls"}
-            plain.append(replace(with_calls_as_text(message, "{}"), extras=extras))
+            extras = dict(message.extras)
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in extras.pop("tool_calls", ())]
+            plain.append(replace(message, content="\n".join(filter(None, [message.content, *calls])), extras=extras))
         elif before and before.role == "tool":
             plain[-1] = replace(plain[-1], content=f"{plain[-1].content}\n\n{message.text}")
         else:
@@ -27,42 +50,55 @@ def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
     return plain
 
 
-def with_calls_as_text(message: Message, form: str = "\n{}\n".join(CALL_TAGS)) -> Message:
-    """By default in Hermes' form, for a template that asks for calls but leaves earlier ones out, as SmolLM3's does."""
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.extras.get("tool_calls", ()))
-    return replace(message, content="\n".join(filter(None, [message.content, *map(form.format, calls)])))
-
-
-def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+def _instructed(messages: Sequence[Message], instruction: str) -> list[Message]:
     """At the end of the system message."""
-    lines = "\n".join([_INSTRUCTION, *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)])
     first, *rest = messages
     if first.role == "system":
-        return [replace(first, content=f"{first.content}\n\n{lines}"), *rest]
-    return [Message("system", lines), *messages]
+        return [replace(first, content=f"{first.content}\n\n{instruction}"), *rest]
+    return [Message("system", instruction), *messages]
 
 
-def in_channels(messages: Sequence[Message]) -> list[Message]:
-    """gpt-oss's template shows one call in a message, just before its result, and with thinking or text, not both."""
+def _in_full(tool: Tool) -> Tool:
+    """With the fields that a request may leave out."""
+    function = _filled(tool["function"], {"description": "", "parameters": {}})
+    parameters = _filled(function["parameters"], {"type": "object", "properties": {}})
+    if isinstance(parameters["properties"], Mapping):
+        properties = parameters["properties"].items()
+        parameters["properties"] = {name: _filled(schema, {"description": ""}) for name, schema in properties}
+    return {**tool, "function": function | {"parameters": parameters}}
+
+
+def _filled(given: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    fields = dict(given) if isinstance(given, Mapping) else {}
+    return fields | {name: value for name, value in defaults.items() if fields.get(name) is None}
+
+
+def _with_thinking_field(message: Message) -> Message:
+    """gpt-oss's template has its own name for an answer's thinking, and takes that or text, not both."""
+    extras = dict(message.extras)
+    thought = extras.pop("reasoning_content", None)
+    if thought and not message.content:
+        extras["thinking"] = thought
+    return replace(message, extras=extras)
+
+
+def _one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
+    """Each call gets a message of its own, just before its result."""
     arranged: list[Message] = []
     waiting: list[Mapping[str, Any]] = []
     for message in messages:
-        extras = dict(message.extras)
-        if (thought := extras.pop("reasoning_content", None)) and not message.content:
-            extras["thinking"] = thought
         if message.role != "tool":
-            waiting = list(extras.get("tool_calls", ()))
+            waiting = list(message.extras.get("tool_calls", ()))
         elif waiting:
-            waiting.remove(
-                call := next((one for one in waiting if one.get("id") == extras.get("tool_call_id")), waiting[0])
-            )
+            call = next((one for one in waiting if one.get("id") == message.extras.get("tool_call_id")), waiting[0])
+            waiting.remove(call)
             asking = arranged.pop() if arranged[-1].role == "assistant" else Message("assistant", "")
             arranged.append(replace(asking, extras={**asking.extras, "tool_calls": [call]}))
-        arranged.append(replace(message, extras=extras))
+        arranged.append(message)
     return arranged
 
 
-def with_short_ids(message: Message, length: int) -> Message:
+def _with_short_ids(message: Message, length: int) -> Message:
     """An id that is not so many letters and digits is replaced by such a hash of it."""
 
     def short(identity: str) -> str:

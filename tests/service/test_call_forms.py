@@ -18,6 +18,7 @@ from blender.tokenizer.tokenizer import Tokenizer
 from service.answers.call_syntax import read_gemma, read_qwen_xml
 from service.answers.grammars import Function, GrammarWriter, json_format
 from service.answers.harmony import HarmonyParser
+from service.answers.parsing import Parsing
 from service.answers.reasoning import ReasoningParser
 from service.answers.tool_calls import Calling, parser_for
 from tests.support import tiny
@@ -36,8 +37,8 @@ XML = "<tool_call>\n<function=get>\n<parameter=n>\n1\n</parameter>\n</function>\
 LISTED = '{"name": "get", "arguments": {"n": 1}}'
 
 
-def calling(form):
-    return Calling(form, {function.name: function.parameters for function in FUNCTIONS}, parallel=True)
+def calling(form, **options):
+    return Calling(form, {function.name: function.parameters for function in FUNCTIONS}, parallel=True, **options)
 
 
 def pieces(text, data):
@@ -58,6 +59,12 @@ def pieces(text, data):
         ("mistral", '[TOOL_CALLS]get[ARGS]{"n": 1}[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}', "", 2),
         ("mistral", "[TOOL_CALLS]get[ARGS]{broken", None, 0),
         ("mistral", "a [TOOL b ", None, 0),
+        ("granite", f"So. <|tool_call|>[{LISTED}, {CALL}]", "So.", 2),
+        ("granite", f"<tool_call>[{LISTED}]\nDone.", "Done.", 1),
+        ("granite", f" [{LISTED}]", "", 1),
+        ("granite", '[{"name": "Ann"}]', None, 0),
+        ("granite", f"<|tool_call|>[{LISTED}", None, 0),
+        ("granite", "[1] is <|tool", None, 0),
         ("qwen-xml", f"So.\n\n{XML}\n{XML}", "So.", 2),
         ("qwen-xml", f"<tool_call>\n{LISTED}\n</tool_call>", "", 1),
         ("qwen-xml", XML.replace("</parameter>", ""), None, 0),
@@ -114,6 +121,63 @@ def test_values_that_are_not_json_keep_their_types_and_their_text():
     assert read_gemma(call.replace("'", '<|"|>')) == {"name": "f", "arguments": wanted}
 
 
+def arguments_of(body, **schema):
+    return read_qwen_xml(f"<function=f>\n{body}\n</function>", {"f": schema})["arguments"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/Text"}, "3.10", "3.10"),
+        ({"allOf": [{"$ref": "#/$defs/Loop"}]}, "7", "7"),
+        ({"enum": ["3.9", "3.10"]}, "3.9", "3.9"),
+        ({"enum": [1, "auto"]}, "1", 1),
+        ({"const": "true"}, "true", "true"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": ["string", "array"]}, '["a"]', ["a"]),
+        ({"type": "array"}, "['a', True]", ["a", True]),
+        ({"type": "number"}, "3.10", 3.1),
+        ({}, "3.10", "3.10"),
+        ({}, "7", 7),
+        ({"$ref": "#/nowhere/0"}, "1e3", "1e3"),
+    ],
+)
+def test_a_bare_value_gets_the_type_of_its_schema(schema, text, value):
+    named = {"Text": {"type": "string"}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"$ref": "#/$defs/Text"}]}}
+    found = arguments_of(f"<parameter=a>\n{text}\n</parameter>", properties={"a": schema}, **{"$defs": named})
+    assert json.dumps(found) == json.dumps({"a": value})
+
+
+def test_a_missing_closing_tag_does_not_fuse_two_arguments():
+    body, text = "<parameter=a>\nOne\n<parameter=b>\nTwo\n</parameter>", {"type": "string"}
+    assert arguments_of(body, properties={"a": text, "b": text}) == {"a": "One", "b": "Two"}
+    with pytest.raises(ValueError, match="where a value ends"):
+        arguments_of(body, properties={"a": text})
+    quoting = "Write <parameter=b>1</parameter> there"
+    assert arguments_of(f"<parameter=a>{quoting}</parameter>", properties={"a": text, "b": text}) == {"a": quoting}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "count"),
+    [
+        (f"<think>\nHm.\n{XML}", ("Hm.", ""), 1),
+        (f"<think>Hm.\n{XML}\n{XML}\n</think>\n\n", ("Hm.", ""), 2),
+        (f"<think>{XML} No.\n{XML}", (f"{XML} No.", ""), 1),
+        (f"<think>Hm. {XML} Or", (f"Hm. {XML} Or", ""), 0),
+        (f"<think>Hm. {XML}</think>Yes", (f"Hm. {XML}", "Yes"), 0),
+        (f"<think>Hm. {XML}</think>{XML}", (f"Hm. {XML}", ""), 1),
+    ],
+    ids=["unclosed", "closed", "after a draft", "cut short", "before an answer", "repeated"],
+)
+@given(data=st.data())
+def test_calls_that_end_the_thinking_count_if_no_answer_follows(text, expected, count, data):
+    parser = Parsing(calling("qwen-xml"), "possible").parser(THINK_TAGS)
+    reasoning, spoken, calls = zip(*map(parser.add, pieces(text, data)), parser.add("", final=True), strict=True)
+    assert ("".join(reasoning), "".join(spoken)) == expected
+    assert [call.arguments for call in itertools.chain(*calls)] == ['{"n": 1}'] * count
+    assert parser.count == count
+
+
 THOUGHT = "<|channel|>analysis<|message|>Hm <|e<|end|><|start|>assistant"
 
 
@@ -162,7 +226,7 @@ def walk(tokenizer, restriction, chance):
     ("form", "choice"),
     [
         *itertools.product(
-            ["hermes", "gemma", "llama", "mistral-list", "mistral"], ["required", "auto", "or a format"]
+            ["hermes", "gemma", "granite", "llama", "mistral-list", "mistral"], ["required", "auto", "or a format"]
         ),
         ("bare", "required"),
     ],
@@ -180,7 +244,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_as_the_answer(token
     )
     for _ in range(20):
         _, text = ReasoningParser(thinking).add(walk(tokenizer, restriction.fork(), chance), final=True)
-        spoken, calls = parser_for(calling(form)).add(text, final=True)
+        spoken, calls = parser_for(calling(form, is_strict=True)).add(text, final=True)
         kinds.add(bool(calls))
         for call in calls:
             jsonschema.validate(json.loads(call.arguments), SCHEMA)

@@ -119,12 +119,13 @@ def test_what_cannot_be_kept_gets_a_400_that_says_why(client, options, said):
     assert (answer.status_code, said in answer.json()["error"]["message"]) == (400, True), answer.text
 
 
-def test_a_template_without_tools_answers_in_text_unless_a_call_is_forced(client):
+def test_a_template_without_tools_refuses_them_unless_a_call_is_forced(client):
     tools = [{"type": "function", "function": {"name": f"f{n}", "parameters": SCHEMAS[n]}} for n in (0, 3)]
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes", "tool_calls": []}]
-    free = chat(client, messages=[*history, history[0]], tools=tools).json()
+    free = chat(client, messages=[*history, history[0]], tools=tools, tool_choice="none").json()
     assert "tool_calls" not in free["choices"][0]["message"]
-    assert "not offered" in free["blend"]["warnings"][0]
+    refused = chat(client, tools=tools)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "tools")
     for choice, names in (("required", {"f0", "f3"}), ({"type": "function", "function": {"name": "f3"}}, {"f3"})):
         forced = chat(client, tools=tools, tool_choice=choice, n=12, temperature=1, seed=0, max_tokens=99).json()
         assert {one["finish_reason"] for one in forced["choices"]} == {"tool_calls"}

@@ -142,7 +142,7 @@ def test_each_messages_text_reaches_the_prompt_in_order_or_the_request_is_refuse
     try:
         prompt = builder.chat(messages, Scope()).prompt
     except RequestError:
-        assert template in (ALTERNATING, LAST_ONLY)
+        assert template == LAST_ONLY or (template == ALTERNATING and {"tool", "call"} & set(roles))
     else:
         found = re.findall(r"Text (\d)\.", tokenizer.decode(prompt.tokens))
         assert sorted(found) == list(map(str, range(len(messages))))

@@ -16,7 +16,7 @@ from tests.support.servers import api_of, serving
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\nCall in <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
-    "<tool_call>{{ c.function.name }} {{ c.function.arguments | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n{# keeps the line break #}"
 )
 CALLS = ['{"name": "tide", "arguments": {"port": "Oban"}}', '{"name": "wind", "arguments": {}}']
@@ -93,6 +93,8 @@ def test_tools_past_calls_and_results_go_through_the_template(scripted):
         (f"<tool_call>{{bad}}</tool_call><tool_call>{CALLS[1]}</tool_call>", "<tool_call>{bad}</tool_call>", ["{}"]),
         ('<tool_call>{"name": "f", "arguments": null}</tool_call>', "", ["{}"]),
         ('<tool_call>{"name": "f", "arguments": [1]}</tool_call>', None, []),
+        ('<tool_call>{"name": "f", "parameters": {"a": 1}}</tool_call>', "", ['{"a": 1}']),
+        ('<tool_call>{"name": "f", "input": {"a": 1}}</tool_call>', None, []),
         ("<tool_call>{broken</tool_call> so ", None, []),
         ('<tool_call>{"name": 5}</tool_call>', None, []),
         ("<tool_call>[1]</tool_call>", None, []),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from blender.tokenizer.template_habits import CallForm
+from blender.tokenizer.template_habits import ToolHabits
 from service.answers.grammars import Function
 from service.answers.tool_calls import Calling
 from service.errors import RequestError
@@ -20,17 +20,18 @@ class Offer:
     is_forced: bool = False
 
 
-def offer_of(body: ChatRequest, form: CallForm | None, warnings: list[str]) -> Offer:
+def offer_of(body: ChatRequest, habits: ToolHabits) -> Offer:
     choice = body.tool_choice
     if choice == "none" or (choice == "auto" and not body.tools):
         return Offer()
     functions = [_function(tool, index) for index, tool in enumerate(body.tools)]
-    if choice == "auto" and form is None:
-        warnings.append(
-            "The tools were not offered, because this model's chat template has none. "
-            'With tool_choice "required", or a name, it does call one.'
+    if choice == "auto" and not (habits.variable and habits.form):
+        fault = "asks for calls in a form that cannot be read" if habits.variable else "has no place for them"
+        raise RequestError(
+            f"The tools cannot be offered: this model's chat template {fault}. Use a model with tools, or set "
+            'tool_choice to "none" for an answer in text, or to "required" or a name for a call.',
+            param="tools",
         )
-        return Offer()
     if choice not in ("auto", "required"):
         named = choice.get("function") if isinstance(choice, dict) and choice.get("type") == "function" else None
         if not isinstance(named, dict):
@@ -40,9 +41,13 @@ def offer_of(body: ChatRequest, form: CallForm | None, warnings: list[str]) -> O
         functions = [function for function in functions if function.name == named.get("name")]
     if not functions:
         raise RequestError("tool_choice asks for a tool that is not among the tools.", param="tool_choice")
-    # These templates take back only one call in a message.
-    parallel = body.parallel_tool_calls and isinstance(choice, str) and form not in (None, "llama", "harmony")
-    calling = Calling(form or "bare", {function.name: function.parameters for function in functions}, parallel)
+    is_single = habits.form in (None, "llama", "harmony")  # these models write only one call in a message
+    calling = Calling(
+        habits.form or "bare",
+        {function.name: function.parameters for function in functions},
+        parallel=body.parallel_tool_calls and isinstance(choice, str) and not is_single,
+        is_strict=choice != "auto" or any(function.strict for function in functions),
+    )
     return Offer(body.tools, functions, calling, is_forced=choice != "auto")
 
 

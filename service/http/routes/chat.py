@@ -10,11 +10,12 @@ from fastapi import Depends, Request, Response
 from service.answers.grammars import GrammarWriter
 from service.answers.parsing import Parsing
 from service.answers.reasoning import Thinking, thinking_after
-from service.answers.tool_calls import MISTRAL_ID_LENGTH, new_call_mark
+from service.answers.tool_calls import new_call_mark
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import Exchange, Prepared, check_document_count
 from service.http.queries.replies import ChatReply, Reply
+from service.http.queries.thinking import thinking_variables
 from service.http.queries.tools import offer_of
 from service.http.schemas.chat_request import ChatRequest
 from service.http.schemas.fields import list_at
@@ -24,13 +25,7 @@ from service.http.schemas.shapes import ChatCompletion, answered_with
 from service.http.state import state_of
 from service.prompts.builder import PromptBuilder, TokenizedPrompt, too_long
 from service.prompts.messages import Message
-from service.prompts.tool_turns import (
-    as_plain_turns,
-    in_channels,
-    with_calls_as_text,
-    with_short_ids,
-    with_tools_described,
-)
+from service.prompts.tool_turns import for_template
 from storage.catalog.deletions import DocumentName
 
 _EXTRAS = {"name", "tool_calls", "tool_call_id", "reasoning_content"}
@@ -83,12 +78,16 @@ class Chat:
         self._tokenizer = exchange.info.tokenizer
         if body.top_logprobs and not body.logprobs:
             raise unsupported("top_logprobs", 'needs "logprobs": true')
-        self._offer = offer_of(body, self._tokenizer.call_form, exchange.warnings)
+        self._offer = offer_of(body, self._tokenizer.tool_habits)
         has_parser = exchange.settings.reasoning_parser == "auto"
         is_bound = bool(self._offer.is_forced or body.structured_outputs or body.response_format.type != "text")
         self._parts_reasoning = parts_reasoning or has_parser or is_bound
-        self._variables = self._thinking_variables(off=is_bound and not has_parser) | self._ending_variables()
-        self._variables |= self._other_variables()
+        self._variables = thinking_variables(
+            body, self._tokenizer, exchange.warnings, off=is_bound and not has_parser, has_tools=bool(self._offer.tools)
+        )
+        self._variables |= self._ending_variables() | self._other_variables()
+        self._switch = self._variables.get(self._tokenizer.thinking_habits.switch or "")
+        self._answer_tags = self._tokenizer.thinking_habits.answer_tags if self._switch and not is_bound else None
 
     async def respond(
         self, reply: Reply, note_contents: Callable[[set[DocumentName], str | None], None] | None = None
@@ -119,25 +118,6 @@ class Chat:
         named = {(body.collection, str(document.id)) for document in given if document.text is None}
         return named | self.exchange.documents_in([text for text in texts if text])
 
-    def _thinking_variables(self, *, off: bool) -> dict[str, Any]:
-        """`off` is the default for the template's switch, if not the template's own."""
-        tokenizer, effort = self._tokenizer, self._body.reasoning_effort
-        wanted, by_effort = self._body.chat_template_kwargs.enable_thinking, effort not in ("none", "minimal")
-        if wanted and not tokenizer.has_thinking_switch:
-            raise unsupported(
-                "chat_template_kwargs", "asks for thinking, for which this model's template has no switch"
-            )
-        if wanted is None and (effort or off):
-            wanted = bool(effort) and by_effort
-        variables: dict[str, Any] = {} if wanted is None else {"enable_thinking": wanted}
-        if effort and tokenizer.takes_effort:
-            return variables | {"reasoning_effort": effort}
-        if effort and not tokenizer.has_thinking_switch and (by_effort or tokenizer.may_think):
-            self.exchange.warnings.append("reasoning_effort has no effect: this model's template has no switch for it.")
-        elif effort and by_effort:
-            self.exchange.warnings.append("This model's thinking is on or off. It has no levels of reasoning_effort.")
-        return variables
-
     def _ending_variables(self) -> dict[str, bool]:
         body = self._body
         if not body.continue_final_message:
@@ -159,16 +139,8 @@ class Chat:
         return list(self._tokenize(PromptBuilder(self._tokenizer, MOST_TOKENS)).prompt.tokens)
 
     def _tokenize(self, prompts: PromptBuilder) -> TokenizedPrompt:
-        exchange, messages, tools, form = self.exchange, self._messages(), self._offer.tools, self._tokenizer.call_form
-        if form is None:
-            messages = as_plain_turns(messages)
-            messages, tools = with_tools_described(messages, tools) if tools else messages, []
-        elif form == "hermes" and not self._tokenizer.shows_calls:
-            messages = [with_calls_as_text(message) for message in messages]
-        elif form == "harmony":
-            messages = in_channels(messages)
-        elif form.startswith("mistral"):
-            messages = [with_short_ids(message, MISTRAL_ID_LENGTH) for message in messages]
+        exchange = self.exchange
+        messages, tools = for_template(self._tokenizer.tool_habits, self._messages(), self._offer.tools)
         finding = replace(exchange.finding(), has_recalled_history=self._has_recalled_history)
         return prompts.chat(messages, exchange.scope, finding, tools, self._variables)
 
@@ -203,7 +175,9 @@ class Chat:
         tokenized = replace(tokenized, prompt=prompt)
         thinking = self._thinking(tokenized)
         parted, has_channels = thinking if self._parts_reasoning else None, self._tokenizer.call_form == "harmony"
-        parsing = Parsing(self._offer.calling, parted, self._body.continue_final_message, has_channels)
+        parsing = Parsing(
+            self._offer.calling, parted, self._body.continue_final_message, has_channels, self._answer_tags
+        )
         return Prepared([tokenized], parsing, self._grammar(thinking))
 
     def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
@@ -229,7 +203,7 @@ class Chat:
         else:
             calls = [writer.calls(calling, offer.callable)] if calling else []
             expression = " | ".join(calls if offer.is_forced or not wanted else [*calls, writer.format(wanted)])
-        may_think = self._tokenizer.may_think and self._variables.get("enable_thinking") is not False
+        may_think = self._tokenizer.may_think and self._switch is not False
         return writer.finish(
             expression, thinking if may_think or thinking == "begun" else None, self._tokenizer.think_tags
         )
