@@ -45,7 +45,8 @@ def read_gemma(text: str) -> dict[str, Any]:
 
 def read_mistral(text: str) -> tuple[list[Any], str]:
     """The calls that the text starts with, and the text behind them. So it is for the functions below."""
-    calls, at = [], 0
+    calls: list[Any] = []
+    at = 0
     while text.startswith(MISTRAL_TAGS[0], at):
         at += len(MISTRAL_TAGS[0])
         named = _MISTRAL_NAME.match(text, at)

@@ -58,7 +58,8 @@ LEARNED = {
 UNREADABLE = with_calls("Now {{ f.name }} with {{ f.arguments | tojson }}")
 
 OWN_SYSTEM = (
-    "<|im_start|>system\n{% if messages[0].role == 'system' %}{{ messages[0].content }}{% else %}{{ strftime_now('%Y') }}. You are Flint."
+    "<|im_start|>system\n{% if messages[0].role == 'system' %}{{ messages[0].content }}{% else %}"
+    "{{ strftime_now('%Y') }}. You are Flint."
     "{% if available_tools %} Call with <|tool_call|> and a list.{% elif thinking %} Think in <think></think>, then "
     "reply in <reply></reply>.{% else %} Chat.{% endif %}{% endif %}<|im_end|>\n"
     "{% if available_tools %}<|im_start|>tools\n{{ available_tools | tojson }}<|im_end|>\n{% endif %}"
