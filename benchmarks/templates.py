@@ -40,6 +40,13 @@ _TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", dict: "
 _PROPERTIES: dict[str, Any] = {name: {"type": _TYPES[type(value)]} for name, value in ARGUMENTS.items()}
 _PROPERTIES["labels"]["items"] = {"type": "string"}
 _PROPERTIES["version"] = {"$ref": "#/$defs/Version"}
+_PROPERTIES |= {  # as pydantic and zod write them
+    "owner": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+    "limit": {"type": ["integer", "null"], "minimum": 1},
+    "edits": {"type": "array", "items": {"type": "object", "properties": {"old": {"type": "string"}}}},
+    "env": {"type": "object", "additionalProperties": {"type": "string"}},
+    "anything": {},
+}
 SCHEMA = {"type": "object", "properties": _PROPERTIES, "$defs": {"Version": {"enum": ["3.9", "3.10"]}}}
 TOOLS = [
     {"type": "function", "function": {"name": "edit_file", "description": "Edits a file.", "parameters": SCHEMA}},

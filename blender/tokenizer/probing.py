@@ -44,6 +44,8 @@ _SPARE_TOOLS = [
     {"type": "function", "function": {"name": NAMES[0]}},
     {"type": "function", "function": {"name": NAMES[1], "parameters": {"properties": {"a": {}}}}},
 ]
+_NULLABLE = {"type": "object", "properties": {"a": {"type": ["string", "null"], "description": "A word."}}}
+_NULLABLE_TOOLS = [{"type": "function", "function": {"name": NAMES[0], "description": "", "parameters": _NULLABLE}}]
 
 
 def tool_habits(sampler: Sampler, added: Collection[str]) -> ToolHabits:
@@ -54,7 +56,12 @@ def tool_habits(sampler: Sampler, added: Collection[str]) -> ToolHabits:
     habits = _habits_with_calls(sampler, offer, added)
     if variable is None:
         return habits if habits.form == "harmony" else ToolHabits()
-    habits = replace(habits, variable=variable, needs_full_tools=not sampler.text(ASKING, {variable: _SPARE_TOOLS}))
+    habits = replace(
+        habits,
+        variable=variable,
+        needs_full_tools=not sampler.text(ASKING, {variable: _SPARE_TOOLS}),
+        refuses_null_type=not sampler.text(ASKING, {variable: _NULLABLE_TOOLS}),
+    )
     if habits.shows_calls:
         return habits
     asking = sampler.text(ASKING, offer)

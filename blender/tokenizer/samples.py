@@ -75,10 +75,12 @@ class Sampler:
         spoken = self.text([*ASKING, {"role": "assistant", "content": ANSWER}], variables)
         header, _, ending = spoken.partition(QUESTION)[2].rstrip().partition(ANSWER)
         text = self.text(messages, variables).partition(QUESTION)[2].rstrip()
-        text = _THROUGH_THINKING.sub("", text.removeprefix(shared_start(text, header)))
+        text = text.removeprefix(shared_start(text, header))
         if ending and not shared_end(text, ending):  # a turn with calls has its own last tag
-            return re.sub(r"<\|[^<>\s]+\|>$", "", text).strip()
-        return text.removesuffix(shared_end(text, ending)).strip()
+            text = re.sub(r"<\|[^<>\s]+\|>$", "", text)
+        else:
+            text = text.removesuffix(shared_end(text, ending))
+        return _THROUGH_THINKING.sub("", text).strip()
 
     def own_instruction(self, variables: Mapping[str, Any]) -> str:
         """The sentences that these variables add to the template's own system message, and not to a request's."""

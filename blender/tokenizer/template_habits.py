@@ -80,6 +80,8 @@ class ToolHabits:
     """None if it takes no tools, or if its calls cannot be read."""
     needs_full_tools: bool = False
     """Whether it refuses a tool without a description or parameters."""
+    refuses_null_type: bool = False
+    """As in a parameter of the type ["string", "null"]."""
     needs_arguments_as_text: bool = False
     shows_calls: bool = False
     """Whether it writes an earlier answer's calls."""

@@ -101,8 +101,6 @@ class Tokenizer:
         self.call_form = self.tool_habits.form
         self.has_thinking_switch = self.thinking_habits.switch is not None
         self.may_think = self.has_thinking_switch or closing in template or closing in self.added
-        if self.tool_habits.variable:
-            self.reserved_variables.add(self.tool_habits.variable)
 
     def definition(self) -> str:
         """As in a tokenizer.json."""

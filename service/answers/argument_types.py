@@ -40,6 +40,8 @@ def typed(text: str, name: str, parameters: Schema) -> Any:
 def _value(text: str) -> Any:
     """Some templates write values as Python does."""
     text = text.strip()
+    if text in ("NaN", "Infinity", "-Infinity"):
+        raise ValueError("JSON has no such number")
     with suppress(ValueError):
         return json.loads(_PYTHONS.get(text, text))
     if text.startswith(("[", "{")):

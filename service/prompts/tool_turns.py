@@ -32,6 +32,8 @@ def for_template(
         return _instructed(messages, "\n".join(lines)), []
     if habits.needs_full_tools:
         tools = [_in_full(tool) for tool in tools]
+    if habits.refuses_null_type:
+        tools = [_without_null_type(tool) for tool in tools]
     return messages, tools
 
 
@@ -71,6 +73,16 @@ def _in_full(tool: Tool) -> Tool:
 def _filled(given: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     fields = dict(given) if isinstance(given, Mapping) else {}
     return fields | {name: value for name, value in defaults.items() if fields.get(name) is None}
+
+
+def _without_null_type(part: Any) -> Any:
+    """For the prompt alone: a call may still have a null there."""
+    if not isinstance(part, Mapping):
+        return part
+    fields = {name: _without_null_type(value) for name, value in part.items()}
+    if isinstance(fields.get("type"), list):
+        fields["type"] = [kind for kind in fields["type"] if kind != "null"]
+    return fields
 
 
 def _with_thinking_field(message: Message) -> Message:

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -142,6 +143,26 @@ def test_a_disk_that_takes_no_more_gives_507_and_changes_nothing(server):
     finally:
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
     assert (server.get("/v1/documents/kept").json()["text"], on_disk(server.store)) == ("Before.", before)
+
+
+@pytest.mark.slow
+def test_text_that_a_mended_tokenizer_cuts_otherwise_misses_until_it_is_rebuilt(llama, tmp_path):
+    model, folder = shutil.copytree(llama, tmp_path / "model"), tmp_path / "store"
+    with serving(model, folder) as client:
+        store(client, [Document("Both of the ferries sail daily.", "changed"), Document("Dogs ride free.", "same")])
+    definition = json.loads((model / "tokenizer.json").read_text())
+    split = {"type": "Split", "pattern": {"String": "h"}, "behavior": "Isolated", "invert": False}
+    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, definition["pre_tokenizer"]]}
+    (model / "tokenizer.json").write_text(json.dumps(definition))
+
+    def hits():
+        with serving(model, folder, "--no-learn") as client:
+            found = sources(chat(client, documents=[{"id": "changed"}, {"id": "same"}], blend=BLEND))
+            return [source == "disk" for source in found]
+
+    assert hits() == [False, True]
+    command_json("store", "rebuild", "--store", folder, "--model", model)
+    assert hits() == [True, True]
 
 
 def test_another_model_misses_until_one_command_rebuilds_and_the_cap_evicts_only_kv(llama, tmp_path):

@@ -139,6 +139,7 @@ def arguments_of(body, **schema):
         ({"type": "number"}, "3.10", 3.1),
         ({}, "3.10", "3.10"),
         ({}, "7", 7),
+        ({}, "NaN", "NaN"),
         ({"$ref": "#/nowhere/0"}, "1e3", "1e3"),
     ],
 )

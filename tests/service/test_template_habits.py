@@ -29,7 +29,7 @@ from tests.support.servers import chat, serving
 from tests.support.templates import tokenizer_with
 
 GRANITE = "ibm-granite/granite-3.3-2b-instruct"
-NAMED = ("HERMES", "OWN_SYSTEM", "ONE_TURN", "ALTERNATING", "ONE_CALL", "DESCRIBING")
+NAMED = ("HERMES", "OWN_SYSTEM", "ONE_TURN", "ALTERNATING", "ONE_CALL", "DESCRIBING", "NOT_NULLING")
 ALL = {name: getattr(templates, name) for name in NAMED} | templates.LEARNED
 
 

@@ -83,6 +83,10 @@ ONE_CALL = (
     "{% for m in messages if m.tool_calls and m.tool_calls[1] %}{{ raise_exception('One') }}{% endfor %}" + HERMES
 )
 DESCRIBING = "{% for t in tools or [] %}{{ '// ' + t.function.description }}{% endfor %}" + HERMES
+NOT_NULLING = (
+    "{% for t in tools or [] if t.function.parameters %}{% for p in t.function.parameters.properties.values() %}"
+    "{{ raise_exception('No such type') if 'null' in p.type }}{% endfor %}{% endfor %}" + HERMES
+)
 
 
 @functools.cache
