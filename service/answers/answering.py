@@ -19,6 +19,7 @@ from service.answers.parsing import Parsing
 from service.answers.relay import End, Event, Relay
 from service.answers.text_stream import TextStream
 from service.answers.tool_calls import ToolCall
+from service.citations.sources import Citation
 from service.engine import EngineClient
 from service.errors import RequestError
 
@@ -68,6 +69,10 @@ class Delta:
     """With `finish`, the stop string that has ended it."""
     prompt_size: PromptTokens | None = None
     """Only a query's first delta has it."""
+    citations: Sequence[Citation] = ()
+    """Those of the sentences that are now known to have ended."""
+    refusal: str = ""
+    """Why the model did not run. It comes with `finish`, as a choice's only delta."""
 
     @property
     def is_empty(self) -> bool:

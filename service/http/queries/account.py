@@ -1,9 +1,10 @@
 """An answer's `usage`, and kvblend's account of the blend. Several prompts in one request are summed."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
-from blender.method.report import SpanReport
+from blender.method.report import SpanReport, Timings
 from service.answers.answering import Ending
 from service.prompts.builder import Origin, TokenizedPrompt
 
@@ -11,6 +12,8 @@ from service.prompts.builder import Origin, TokenizedPrompt
 def account(
     prompts: Sequence[TokenizedPrompt], ending: Ending, warnings: Sequence[str], *, explain: bool
 ) -> dict[str, Any]:
+    if not ending.reports:
+        return _without_model(warnings)
     reports, prompt_tokens = ending.reports, sum(len(tokenized.prompt.tokens) for tokenized in prompts)
     leading = next((report for report in reports if report.mode == "blend"), reports[0])
     phases = {phase: sum(vars(report.timings)[phase] for report in reports) for phase in vars(leading.timings)}
@@ -39,6 +42,26 @@ def account(
             for origin, span in zip(tokenized.origins, report.spans, strict=True)
         ],
         "timings_ms": {name: round(1000 * value, 1) for name, value in seconds.items()},
+    }
+    return {"usage": usage, "blend": blend}
+
+
+def _without_model(warnings: Sequence[str]) -> dict[str, Any]:
+    usage = {
+        **dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0),
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
+    }
+    blend = {
+        "mode": "full",
+        "reason": "Nothing was found, so the model did not run.",
+        "exact": True,
+        "warnings": list(dict.fromkeys(warnings)),
+        "ratio": None,
+        "selector": None,
+        **dict.fromkeys(("context_tokens", "reused_tokens", "recomputed_tokens", "missed_tokens"), 0),
+        "segments": [],
+        "timings_ms": dict.fromkeys(("queue", *(phase.name for phase in fields(Timings)), "first_token"), 0.0),
     }
     return {"usage": usage, "blend": blend}
 

@@ -1,8 +1,9 @@
 """What the routes for queries do alike: checks, the context's texts, running the query and sending the answer."""
 
 import bisect
+import functools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
@@ -12,8 +13,12 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
-from service.answers.answering import Delta, Ending, Query
+from service.answers.answering import Delta, Ending, PromptTokens, Query
+from service.answers.citing import with_citations
 from service.answers.parsing import Parsing
+from service.citations.context import Pasted, question_of, sources_of
+from service.citations.overlap import Overlap
+from service.citations.sources import Source
 from service.errors import RequestError, no_collection, no_document, no_model
 from service.http.middleware.body import while_connected
 from service.http.middleware.failures import as_refusal
@@ -26,12 +31,12 @@ from service.http.state import scope_of, state_of, view_of
 from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
-from service.prompts.messages import Message
+from service.prompts.messages import Message, Piece
 from service.search.searcher import Search
 from storage.catalog.deletions import DocumentName
 from storage.catalog.view import View
 from storage.document import Document
-from storage.search.retrieval import Found
+from storage.search.retrieval import Found, Hit
 
 _ANSWER_TOKENS = 512  # that retrieval leaves room for, unless the request says
 
@@ -49,11 +54,20 @@ def absent_collections(view: View, asked: Search, found: Sequence[Found]) -> lis
     return [name for name in asked.collections if name not in present and not view.has_collection(name)]
 
 
+def _nothing_suits(asked: Search) -> str:
+    where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
+    return f"Nothing in {where} suits the question{' under this filter' * bool(asked.filter)}."
+
+
 @dataclass(frozen=True)
 class Prepared:
     prompts: list[TokenizedPrompt]
     parsing: Parsing
     grammar: str | None
+    read_context: Callable[[], Overlap] | None = None
+    """If the answer is to have citations."""
+    lists_citations: bool = False
+    """Whether they also stand beside `blend`."""
 
 
 class Exchange:
@@ -69,7 +83,10 @@ class Exchange:
         self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
         self.scope, self._view = scope_of(request, body.cache_salt), view_of(request)
         self._deletions = self._state.worker.catalog.deletions.known(self.scope.tenant)
-        self._named_bytes, self._sources = 0, list[Json]()
+        self._named_bytes = 0
+        self.hits: list[Hit] = []
+        """The retrieved passages that the prompt has."""
+        self._citations: list[Json] = []
         self._found: dict[str, list[Found]] = {}
         self._room: int | None = None
         """The tokens that retrieved passages may take, if they do not all fit. Below 0 it is only a trial."""
@@ -119,7 +136,7 @@ class Exchange:
                     f"Only {count} of the {len(found)} passages that were found fit the model's window."
                 )
             found = found[:count]
-        self._sources += [vars(one.hit) for one in found]
+        self.hits += [one.hit for one in found]
         return replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
 
     def documents_in(self, texts: Sequence[str]) -> set[DocumentName]:
@@ -129,10 +146,30 @@ class Exchange:
         pasted = {(one.collection, str(one.document_id)) for one in passages if one.collection is not None}
         return pasted | {(one.hit.collection, one.hit.document_id) for found in self._found.values() for one in found}
 
+    def context(self, messages: Sequence[Message], blocks: Sequence[Source]) -> Overlap:
+        """What an answer to these messages may cite. It blocks."""
+        sources = sources_of(messages, self.hits, self._stored_parts)
+        if blocks:
+            sources = [*blocks, *(source for source in sources if source.collection is not None)]
+        return Overlap(sources, question_of(messages))
+
+    def _stored_parts(self, texts: Sequence[str]) -> list[list[Pasted]]:
+        """For each text, what it has of stored documents in the collections that the request names."""
+        matcher = matcher_for(self._state.worker.catalog, self.info, self.scope, self._body.named_collections)
+        get = functools.cache(lambda collection, name: self._view.get(collection, [name]).get(name))
+
+        def parts(pieces: Sequence[Piece]) -> Iterator[Pasted]:
+            for piece in pieces:
+                if piece.passage.collection is not None and not piece.foreign:
+                    document = get(piece.passage.collection, piece.passage.document_id)
+                    if document:
+                        yield Pasted(piece, document)
+
+        return [list(parts(pieces)) for pieces in matcher.find(texts)]
+
     def _search(self, asked: Search) -> list[Found]:
         if not (found := self._state.worker.searcher.retrieve(asked, self.warnings)):
-            where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
-            self.warnings.append(f"Nothing in {where} suits the question{' under this filter' * bool(asked.filter)}.")
+            self.warnings.append(_nothing_suits(asked))
         absent = absent_collections(self._view, asked, found)
         self.warnings += [str(no_collection(name, "collection")) for name in absent]
         return found
@@ -143,15 +180,15 @@ class Exchange:
         limit = longest - min(body.max_completion_tokens or body.max_tokens or _ANSWER_TOKENS, longest // 4)
 
         def built(room: int | None) -> tuple[Prepared, int]:
-            self._room, self._named_bytes, self._sources = room, 0, []
+            self._room, self._named_bytes, self.hits = room, 0, []
             return (prepared := build()), max(len(one.prompt.tokens) for one in prepared.prompts)
 
         try:
             prepared, length = built(None)
-            if length <= limit or not self._sources:
+            if length <= limit or not self.hits:
                 return prepared
         except RequestError as error:
-            if error.code != "context_length_exceeded" or not self._sources:
+            if error.code != "context_length_exceeded" or not self.hits:
                 raise
         return built(max(0, limit - built(-1)[1]))[0]
 
@@ -162,17 +199,28 @@ class Exchange:
         prepared, query = await self._state.worker.read(
             self.scope.tenant, lambda: (one := self._fitted(build), self._query(one, max_tokens, top_log_probs))
         )
-        tokenized, pieces = prepared.prompts, self._state.workers.answer(prepared.prompts, query)
+        pieces = self._answer(prepared, query)
         if not self._body.stream:
-            return JSONResponse(await while_connected(self._request, self._whole(tokenized, reply, pieces)))
+            return JSONResponse(await while_connected(self._request, self._whole(prepared, reply, pieces)))
         # Waiting for the first token lets a failure before it have its own status code.
         first = await while_connected(self._request, anext(pieces))
         return StreamingResponse(
-            self._events(tokenized, reply, first, pieces),
+            self._events(prepared, reply, first, pieces),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
             background=BackgroundTask(_close, pieces),
         )
+
+    def _answer(self, prepared: Prepared, query: Query) -> AsyncGenerator[Delta | Ending]:
+        retrieval = self._body.retrieve
+        if retrieval and retrieval.required and not self.hits:
+            if any(self._found.values()):
+                message = "No passage that was found fits the model's window beside the messages. Send shorter ones."
+                raise RequestError(message, param="retrieve.required", code="context_length_exceeded")
+            asked = retrieval.as_search(self.scope, self._body.collection, [])
+            return _refusal(f"No source was found. {_nothing_suits(asked)}", query.choices)
+        pieces = self._state.workers.answer(prepared.prompts, query)
+        return with_citations(pieces, prepared.read_context) if prepared.read_context else pieces
 
     def _query(self, prepared: Prepared, max_tokens: int, top_log_probs: int | None) -> Query:
         body, prompts = self._body, [one.prompt for one in prepared.prompts]
@@ -199,16 +247,16 @@ class Exchange:
             deletions=self._deletions,
         )
 
-    async def _whole(
-        self, tokenized: Sequence[TokenizedPrompt], reply: Reply, pieces: AsyncIterator[Delta | Ending]
-    ) -> Json:
+    async def _whole(self, prepared: Prepared, reply: Reply, pieces: AsyncIterator[Delta | Ending]) -> Json:
         collected = [piece async for piece in pieces]
         (ending,) = (piece for piece in collected if isinstance(piece, Ending))
-        return reply.whole([piece for piece in collected if isinstance(piece, Delta)], self._settle(tokenized, ending))
+        deltas = [piece for piece in collected if isinstance(piece, Delta)]
+        self._citations = [citation.as_json() for delta in deltas for citation in delta.citations]
+        return reply.whole(deltas, self._settle(prepared, ending))
 
     async def _events(
         self,
-        tokenized: Sequence[TokenizedPrompt],
+        prepared: Prepared,
         reply: Reply,
         piece: Delta | Ending,
         pieces: AsyncGenerator[Delta | Ending],
@@ -216,23 +264,34 @@ class Exchange:
         async with aclosing(pieces):
             try:
                 while isinstance(piece, Delta):
+                    self._citations += [citation.as_json() for citation in piece.citations]
                     if events := reply.events(piece):
                         yield events
                     piece = await anext(pieces)
-                yield reply.last_events(self._settle(tokenized, piece))
+                yield reply.last_events(self._settle(prepared, piece))
             except Exception as error:
                 yield reply.failure(as_refusal(error))
 
-    def _settle(self, tokenized: Sequence[TokenizedPrompt], ending: Ending) -> Json:
+    def _settle(self, prepared: Prepared, ending: Ending) -> Json:
         """Logs a finished answer, and returns its account."""
-        found = account(tokenized, ending, self.warnings, explain=self._body.blend.explain)
+        found = account(prepared.prompts, ending, self.warnings, explain=self._body.blend.explain)
         self._request.state.logged |= {
             **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
             **found["usage"]["prompt_tokens_details"],
             "mode": found["blend"]["mode"],
             "first_token_ms": found["blend"]["timings_ms"]["first_token"],
         }
-        return found | ({"sources": self._sources} if self._body.retrieve else {})
+        if self._body.retrieve:
+            found["sources"] = [vars(hit) for hit in self.hits]
+        if prepared.lists_citations:
+            found["citations"] = self._citations
+        return found
+
+
+async def _refusal(text: str, choices: int) -> AsyncGenerator[Delta | Ending]:
+    for choice in range(choices):
+        yield Delta(choice, finish="stop", prompt_size=None if choice else PromptTokens(0, 0), refusal=text)
+    yield Ending([], [], tokens=0, queue_seconds=0, first_token_seconds=0, seconds=0, reasoning_tokens=0)
 
 
 async def _close(pieces: AsyncGenerator[Delta | Ending]) -> None:

@@ -20,7 +20,7 @@ _DONE = "data: [DONE]\n\n"
 
 
 class Reply(Protocol):
-    """An `account` has `usage`, `blend` and maybe `sources`. A stream's events come as text, which may be empty."""
+    """An `account` has `usage`, `blend` and maybe `sources` and `citations`. A stream's events may be empty text."""
 
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json: ...
 
@@ -111,6 +111,8 @@ class ChatReply(_Choices):
         text, opens = "".join(delta.text for delta in deltas), deltas[0].choice not in self._begun
         self._begun.add(deltas[0].choice)
         message: Json = {"role": "assistant", "content": text} if opens else {"content": text} if text else {}
+        if deltas[0].refusal:
+            message |= {"content": None, "refusal": deltas[0].refusal}
         if reasoning := "".join(delta.reasoning for delta in deltas):
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := [call for delta in deltas for call in delta.calls]:
@@ -133,7 +135,8 @@ class TextReply(_Choices):
         self._characters: Counter[int] = Counter()
 
     def _content(self, deltas: Sequence[Delta], *, streaming: bool) -> Json:
-        return {"text": "".join(delta.text for delta in deltas)}
+        refusal = {"refusal": deltas[0].refusal} if deltas[0].refusal else {}
+        return {"text": "".join(delta.text for delta in deltas), **refusal}
 
     def _chances(self, deltas: Sequence[Delta]) -> Json:
         offsets = []

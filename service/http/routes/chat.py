@@ -1,8 +1,9 @@
 """The chat completions route, and the way from a chat request to its prompt and grammar."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import Depends, Request, Response
@@ -11,6 +12,7 @@ from service.answers.grammars import GrammarWriter
 from service.answers.parsing import Parsing
 from service.answers.reasoning import Thinking, thinking_after
 from service.answers.tool_calls import new_call_mark
+from service.citations.sources import Source
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router
 from service.http.queries.exchange import Exchange, Prepared, check_document_count
@@ -67,17 +69,20 @@ class Chat:
         parts_reasoning: bool = False,
         user_names: frozenset[str] = frozenset(),
         has_recalled_history: bool = False,
+        blocks: Sequence[Source] = (),
     ) -> None:
         """`parts_reasoning` takes a thinking block out of the text whatever the server's setting.
 
-        `user_names` are those that it inherits from a stored response.
+        `user_names` are those that it inherits from a stored response. `blocks` are cited in place of its inline texts.
         """
         self._user = " ".join(sorted(user_names | body.user_names))
-        self._has_recalled_history = has_recalled_history
+        self._has_recalled_history, self._blocks = has_recalled_history, blocks
         self._body, self.exchange = body, (exchange := Exchange(request, body))
         self._tokenizer = exchange.info.tokenizer
         if body.top_logprobs and not body.logprobs:
             raise unsupported("top_logprobs", 'needs "logprobs": true')
+        if body.citations and body.n > 1:
+            raise unsupported("citations", "are for one answer, so n must be 1")
         self._offer = offer_of(body, self._tokenizer.tool_habits)
         has_parser = exchange.settings.reasoning_parser == "auto"
         is_bound = bool(self._offer.is_forced or body.structured_outputs or body.response_format.type != "text")
@@ -136,11 +141,11 @@ class Chat:
 
     def tokens(self) -> list[int]:
         """The prompt's, even if the model's window is too short for them."""
-        return list(self._tokenize(PromptBuilder(self._tokenizer, MOST_TOKENS)).prompt.tokens)
+        return list(self._tokenize(self._messages(), PromptBuilder(self._tokenizer, MOST_TOKENS)).prompt.tokens)
 
-    def _tokenize(self, prompts: PromptBuilder) -> TokenizedPrompt:
+    def _tokenize(self, given: list[Message], prompts: PromptBuilder) -> TokenizedPrompt:
         exchange = self.exchange
-        messages, tools = for_template(self._tokenizer.tool_habits, self._messages(), self._offer.tools)
+        messages, tools = for_template(self._tokenizer.tool_habits, given, self._offer.tools)
         finding = replace(exchange.finding(), has_recalled_history=self._has_recalled_history)
         return prompts.chat(messages, exchange.scope, finding, tools, self._variables)
 
@@ -165,7 +170,8 @@ class Chat:
         return messages
 
     def _prepare(self) -> Prepared:
-        tokenized = self._tokenize(self.exchange.prompts)
+        messages = self._messages()
+        tokenized = self._tokenize(messages, self.exchange.prompts)
         prompt = replace(
             tokenized.prompt,
             user=self._user,
@@ -178,7 +184,9 @@ class Chat:
         parsing = Parsing(
             self._offer.calling, parted, self._body.continue_final_message, has_channels, self._answer_tags
         )
-        return Prepared([tokenized], parsing, self._grammar(thinking))
+        is_cited = self._body.citations or self._blocks
+        read_context = partial(self.exchange.context, messages, self._blocks) if is_cited else None
+        return Prepared([tokenized], parsing, self._grammar(thinking), read_context, self._body.citations)
 
     def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
         """Where the prompt leaves off."""

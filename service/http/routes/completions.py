@@ -10,7 +10,7 @@ from service.http.queries.exchange import Exchange, Prepared, check_document_cou
 from service.http.queries.replies import TextReply
 from service.http.schemas.fields import list_at
 from service.http.schemas.formats import format_of
-from service.http.schemas.requests import MAX_CHOICES, CompletionRequest
+from service.http.schemas.requests import MAX_CHOICES, CompletionRequest, unsupported
 from service.http.schemas.shapes import Completion, answered_with
 from service.http.state import state_of
 from service.prompts.builder import TokenizedPrompt, too_long
@@ -38,6 +38,8 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
     exchange = Exchange(request, body)
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param="n")
+    if len(body.prompt) > 1 and body.retrieve and body.retrieve.required:
+        raise unsupported("retrieve.required", "takes one prompt at a time")
 
     def build(prompt: str | list[int], documents: list[Document]) -> TokenizedPrompt:
         builder = exchange.prompts

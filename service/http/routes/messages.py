@@ -9,12 +9,14 @@ from fastapi import Depends, Request, Response
 from pydantic import BaseModel
 
 from service.answers.answering import Delta
+from service.citations.sources import Citation
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router
 from service.http.middleware.failures import AnthropicFailure, anthropic_error_body
 from service.http.queries.exchange import check_document_count
 from service.http.queries.replies import named_event
 from service.http.routes.chat import Chat, check_counts
+from service.http.schemas.cited_blocks import CitedBlocks
 from service.http.schemas.fields import Json
 from service.http.schemas.messages_request import MessagesRequest
 from service.http.schemas.shapes import AnthropicMessage, answered_with
@@ -29,27 +31,28 @@ class TokenCount(BaseModel):
     input_tokens: int
 
 
-async def _chat(request: Request, body: MessagesRequest) -> Chat:
+async def _chat(request: Request, body: MessagesRequest) -> tuple[Chat, CitedBlocks]:
     has_switch = state_of(request).engine.info.tokenizer.has_thinking_switch
     warnings = body.warnings(has_switch=has_switch)
     asked = await asyncio.to_thread(body.as_chat, warnings, has_switch=has_switch)
     check_document_count(request, asked.document_count)
-    chat = Chat(request, asked, parts_reasoning=True)
+    cited = CitedBlocks(block for message in body.messages for block in message.content)
+    chat = Chat(request, asked, parts_reasoning=True, blocks=cited.sources if cited else ())
     chat.exchange.warnings += warnings
-    return chat
+    return chat, cited
 
 
 @router.post("/v1/messages", dependencies=[Depends(check_counts)], responses=answered_with(AnthropicMessage))
 async def create_message(body: MessagesRequest, request: Request) -> Response:
     """Anthropic's Messages, with `documents`, `retrieve` and `blend`."""
-    chat = await _chat(request, body)
-    return await chat.respond(MessagesReply(chat.exchange.model))
+    chat, cited = await _chat(request, body)
+    return await chat.respond(MessagesReply(chat.exchange.model, cited))
 
 
 @router.post("/v1/messages/count_tokens", dependencies=[Depends(check_counts)])
 async def count_tokens(body: MessagesRequest, request: Request) -> TokenCount:
     """How many tokens that request's prompt would have."""
-    chat = await _chat(request, body)
+    chat, _ = await _chat(request, body)
     return TokenCount(input_tokens=len(await state_of(request).worker.read(request.state.tenant, chat.tokens)))
 
 
@@ -60,12 +63,14 @@ def _usage(prompt: int, cached: int, answer: int) -> Json:
 
 
 class MessagesReply:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, cited: CitedBlocks) -> None:
+        """With `cited` blocks, each sentence is a text block of its own."""
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
         self._blocks: list[Json] = []
         self._kind: str | None = None
         self._pieces: list[str] = []
+        self._cited, self._written = cited, 0
 
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
         for delta in deltas:
@@ -94,14 +99,14 @@ class MessagesReply:
 
     def _take(self, delta: Delta) -> Iterator[tuple[str, Json]]:
         """Adds it to the content, and gives each event's kind and fields."""
-        for kind, text in (("thinking", delta.reasoning), ("text", delta.text)):
-            if text and kind != self._kind:
-                yield from self._close()
-                self._kind, signature = kind, {"signature": ""} if kind == "thinking" else {}
-                yield self._event("start", content_block={"type": kind, kind: "", **signature})
-            if text:
-                self._pieces.append(text)
-                yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+        yield from self._write("thinking", delta.reasoning)
+        text = delta.text or delta.refusal
+        for citation in delta.citations if self._cited else ():
+            rest = max(0, citation.sentence[1] - self._written)
+            yield from self._write("text", text[:rest])
+            yield from self._end_sentence(citation)
+            text = text[rest:]
+        yield from self._write("text", text)
         for call in delta.calls:
             yield from self._close()
             block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
@@ -112,10 +117,30 @@ class MessagesReply:
         if delta.finish:
             yield from self._close()
             stop = delta.stop if delta.finish == "stop" else None
-            self._stop = {
-                "stop_reason": "stop_sequence" if stop else _STOP_REASONS[delta.finish],
-                "stop_sequence": stop,
-            }
+            reason = "refusal" if delta.refusal else _STOP_REASONS[delta.finish]
+            self._stop = {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
+
+    def _write(self, kind: str, text: str) -> Iterator[tuple[str, Json]]:
+        if not text:
+            return
+        if kind != self._kind:
+            yield from self._close()
+            self._kind, signature = kind, {"signature": ""} if kind == "thinking" else {}
+            yield self._event("start", content_block={"type": kind, kind: "", **signature})
+        if kind == "text":
+            self._written += len(text)
+        self._pieces.append(text)
+        yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+
+    def _end_sentence(self, citation: Citation) -> Iterator[tuple[str, Json]]:
+        if self._kind != "text":
+            return
+        cited = self._cited.citation(citation.quote)
+        if cited:
+            yield self._event("delta", delta={"type": "citations_delta", "citation": cited})
+        yield from self._close()
+        if cited:
+            self._blocks[-1]["citations"] = [cited]
 
     def _close(self) -> Iterator[tuple[str, Json]]:
         if kind := self._kind:

@@ -107,7 +107,7 @@ def _spelled(fields: Json) -> bytes:
 
 def _as_input(item: Json) -> Json:
     """Without its log probabilities, which take a hundred times the room of its text."""
-    return item | {"content": [{"text": part["text"]} for part in item.get("content", ())]}
+    return item | {"content": [{"text": part.get("text", part.get("refusal"))} for part in item.get("content", ())]}
 
 
 @dataclass
@@ -206,7 +206,9 @@ class ResponsesReply:
 
     def _take(self, delta: Delta) -> Iterator[tuple[str, Json]]:
         """Adds it to the output, and gives each event's kind and fields."""
-        if delta.reasoning:
+        if delta.refusal:
+            yield from self._refuse(delta.refusal)
+        elif delta.reasoning:
             self._log_probs = []
             yield from self._write("reasoning_text", delta.reasoning)
         elif delta.log_probs:
@@ -244,6 +246,17 @@ class ResponsesReply:
             yield f"{writing.kind}.done", at | {"text": part["text"], "logprobs": writing.log_probs}
             yield "content_part.done", at | {"part": part}
             yield self._done(writing.item | {"status": status, "content": [part]})
+
+    def _refuse(self, text: str) -> Iterator[tuple[str, Json]]:
+        item = {"id": _identity("msg"), "type": "message", "role": "assistant"}
+        part, at = {"type": "refusal", "refusal": text}, self._at(item, content_index=0)
+        opened = item | {"status": "in_progress", "content": []}
+        yield "output_item.added", {"output_index": len(self._output), "item": opened}
+        yield "content_part.added", at | {"part": part | {"refusal": ""}}
+        yield "refusal.delta", at | {"delta": text}
+        yield "refusal.done", at | {"refusal": text}
+        yield "content_part.done", at | {"part": part}
+        yield self._done(item | {"status": "completed", "content": [part]})
 
     def _call(self, call: ToolCall) -> Iterator[tuple[str, Json]]:
         tool = self._toolset.called(call.name)

@@ -82,6 +82,7 @@ class ChatRequest(QueryRequest):
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    citations: bool = False
 
     @property
     def document_count(self) -> int:

@@ -67,17 +67,16 @@ class MessagesRequest(QueryRequest):
     """Caching is automatic, so it changes nothing, here or in a block."""
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     n: Literal[1] = 1
+    citations: bool = False
 
     def warnings(self, *, has_switch: bool) -> list[str]:
-        thinking, blocks = self.thinking, (block for message in self.messages for block in message.content)
-        cites = any(isinstance(one := block.get("citations"), dict) and one.get("enabled") for block in blocks)
+        thinking = self.thinking
         made = {
             "thinking has no effect: this model's template has no switch.": thinking.type != "disabled"
             and not has_switch,
             "thinking.budget_tokens has no effect: max_tokens limits thinking too.": thinking.budget_tokens,
             "thinking.display has no effect: a thinking block has the whole text.": thinking.display,
             "A tool's input_examples have no effect.": any(tool.get("input_examples") for tool in self.tools),
-            "citations have no effect. Use retrieve.cite.": cites,
         }
         return [warning for warning, applies in made.items() if applies]
 
@@ -185,6 +184,13 @@ def _result_text(result: Json, param: str, warnings: list[str]) -> str:
     return f"Error: {text}" if result.get("is_error") else text
 
 
+def _goes_on(block: Json, before: Json) -> bool:
+    """An answer with citations comes back in blocks that are the parts of one text."""
+    if block.get("citations") or before.get("citations"):
+        return True
+    return str(block.get("text"))[:1].isspace()
+
+
 def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterator[Json]:
     """Messages in a row with one role are one turn. The results of tools go ahead of the user's text."""
     for role, pairs in groupby(enumerate(messages), lambda pair: pair[1].role):
@@ -205,6 +211,8 @@ def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterato
                         results.append({"role": "tool", "tool_call_id": identity, "content": text})
                     case "user", {"type": "document" | "search_result"}:
                         documents.append(_document(block, param))
+                    case "assistant", _ if number and texts and _goes_on(block, message.content[number - 1]):
+                        texts[-1] += _block_text(block, param)
                     case _:
                         texts.append(_block_text(block, param))
         yield from results

@@ -149,6 +149,7 @@ class Retrieval(Body):
 
 class CitedRetrieval(Retrieval):
     cite: bool = False
+    required: bool = False
 
 
 class StreamOptions(Body):

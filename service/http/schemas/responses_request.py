@@ -56,6 +56,7 @@ class ResponsesRequest(QueryRequest):
     truncation: Literal["disabled", "auto"] = "disabled"
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     n: Literal[1] = 1
+    citations: bool = False
 
     @property
     def warnings(self) -> list[str]:

@@ -48,6 +48,21 @@ class Blend(_Shape):
     timings_ms: dict[str, float]
 
 
+class Citation(_Shape):
+    """A sentence of the answer, and the one of the context that it came from. If there is none, its fields are null."""
+
+    answer_start: int
+    answer_end: int
+    collection: str | None
+    document_id: str | None
+    title: str | None
+    page: int | None
+    text: str | None
+    start: int | None
+    end: int | None
+    """`text` is [start, end) of its document's text."""
+
+
 class PromptDetails(_Shape):
     cached_tokens: int
     """Those that did not go through the model."""
@@ -79,6 +94,8 @@ class Call(_Shape):
 class Answer(_Shape):
     role: Literal["assistant"]
     content: str | None
+    refusal: str | None = None
+    """With `retrieve.required`, if nothing was found."""
     reasoning: str | None = None
     reasoning_content: str | None = None
     """The same text."""
@@ -97,6 +114,7 @@ class ChatChoice(_Choice):
 
 class TextChoice(_Choice):
     text: str
+    refusal: str | None = None
 
 
 class _Completion(_Shape):
@@ -112,6 +130,7 @@ class _Completion(_Shape):
 class ChatCompletion(_Completion):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    citations: list[Citation] | None = None
 
 
 class Completion(_Completion):
@@ -139,6 +158,11 @@ class TextPart(_Shape):
     logprobs: list[dict[str, Any]] = []
 
 
+class RefusalPart(_Shape):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class _Item(_Shape):
     id: str
     status: Literal["completed", "incomplete"]
@@ -147,7 +171,7 @@ class _Item(_Shape):
 class MessageItem(_Item):
     type: Literal["message"]
     role: Literal["assistant"]
-    content: list[TextPart]
+    content: list[TextPart | RefusalPart]
 
 
 class ReasoningItem(_Item):
@@ -183,6 +207,7 @@ class ModelResponse(_Shape):
     incomplete_details: dict[str, str] | None
     output: list[MessageItem | ReasoningItem | CallItem | CustomCallItem]
     usage: ResponseUsage
+    citations: list[Citation] | None = None
     blend: Blend
     sources: list[Hit] | None = None
 
@@ -190,6 +215,7 @@ class ModelResponse(_Shape):
 class TextBlock(_Shape):
     type: Literal["text"]
     text: str
+    citations: list[dict[str, Any]] | None = None
 
 
 class ThinkingBlock(_Shape):
@@ -219,9 +245,10 @@ class AnthropicMessage(_Shape):
     role: Literal["assistant"]
     model: str
     content: list[TextBlock | ThinkingBlock | ToolUseBlock]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "refusal"]
     stop_sequence: str | None
     usage: MessageUsage
+    citations: list[Citation] | None = None
     blend: Blend
     sources: list[Hit] | None = None
 

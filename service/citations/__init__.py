@@ -1,0 +1,1 @@
+"""Which sentence of the context each sentence of an answer came from."""
