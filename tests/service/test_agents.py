@@ -226,6 +226,13 @@ def test_a_call_in_a_namespace_names_it_and_comes_back_under_the_name_that_the_m
     assert second.usage.input_tokens == chat(client, messages=messages, tools=offered).json()["usage"]["prompt_tokens"]
 
 
+def test_tools_that_an_item_adds_are_offered_once_like_the_others(api):
+    user, added = {"role": "user", "content": "Hi"}, {"type": "additional_tools", "role": "developer", "tools": [NOTES]}
+    listed = api.responses.create(model=MODEL, input=[user], tools=[NOTES])
+    answer = api.responses.create(model=MODEL, input=[added, added, user])
+    assert (answer.output[0].namespace, answer.usage.input_tokens) == ("notes", listed.usage.input_tokens)
+
+
 def test_a_name_without_its_namespace_means_a_tool_only_if_no_other_has_it():
     logs = NOTES | {"name": "logs"}
     assert Toolset([NOTES]).called("search") == ClientTool("search", "notes")
@@ -281,9 +288,10 @@ def test_hosted_tools_and_a_tools_image_are_left_out_with_a_warning(api):
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "a function or a custom tool"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "not among the tools"),
         ({"tools": [{"name": "search"}]}, "needs a type"),
+        ({"input": [{"type": "additional_tools", "tools": ["search"]}]}, r"input\[0\].tools\[0\]"),
         ({"tools": [NOTES | {"tools": None}]}, "needs a list of tools"),
         ({"tools": [NOTES | {"tools": [NOTES]}]}, r"tools\[0\].tools\[0\]"),
-        ({"tools": [NOTES | {"tools": [SEARCH] * 4097}]}, "4,096 tools at most"),
+        ({"tools": [NOTES | {"tools": [PATCH | {"name": str(n)} for n in range(4097)]}]}, "4,096 tools at most"),
         ({"tools": [NOTES, SEARCH | {"name": "notes__search"}]}, "Two tools"),
         ({"tools": [PATCH | {"name": ""}]}, "needs a name"),
         ({"tools": [PATCH | {"format": {"type": "grammar"}}]}, "a syntax and a definition"),

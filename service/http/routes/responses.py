@@ -44,7 +44,7 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
         state.engine.prompts.check_length(sum(len(inputs.get(identity, b"")) for identity in references), "input")
         body = await asyncio.to_thread(body.resolved, inputs)
         body = body.model_copy(update={"cache_salt": ownership.scope.salt})
-    toolset = await asyncio.to_thread(Toolset, body.tools)
+    toolset = await asyncio.to_thread(Toolset, body.tools, body.input)
     warnings = [*body.warnings, *toolset.warnings]
     asked = await asyncio.to_thread(body.as_chat, toolset, warnings)
     check_document_count(request, asked.document_count)

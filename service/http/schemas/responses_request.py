@@ -194,9 +194,12 @@ def _messages(items: list[Json], warnings: list[str]) -> list[Json]:
             case "function_call_output" | "custom_tool_call_output", _:
                 output = _output_text(item.get("output"), index, warnings)
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
+            case "additional_tools", _:
+                pass  # the toolset has them
             case _:
                 raise unsupported(
                     f"input[{index}].type",
-                    "can be message, reasoning, item_reference, or a function_call or custom_tool_call or its output",
+                    "can be message, reasoning, item_reference, additional_tools, "
+                    "or a function_call or custom_tool_call or its output",
                 )
     return messages

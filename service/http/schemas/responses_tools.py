@@ -1,7 +1,7 @@
 """The tools of a Responses request as the plain functions that chat templates know, and the way back for a call."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,14 +39,14 @@ class ClientTool:
 
 
 class Toolset:
-    def __init__(self, tools: Sequence[Json]) -> None:
-        self.functions: list[Json] = []
-        """As a chat request has them."""
+    def __init__(self, tools: Sequence[Json], items: Sequence[Json] = ()) -> None:
+        """`items` is the request's input, which may add tools. Of a tool that is given twice, the later counts."""
         self.warnings: list[str] = []
+        self._functions: dict[str, Json] = {}
         self._by_function: dict[str, ClientTool] = {}
         left_out = []
-        for index, tool in enumerate(tools):
-            kind, param = tool.get("type"), f"tools[{index}]"
+        for param, tool in _given(tools, items):
+            kind = tool.get("type") if isinstance(tool, dict) else None
             if kind in _CLIENT_TYPES:
                 self._add(tool, param)
             elif kind == "namespace":
@@ -60,6 +60,11 @@ class Toolset:
                 f"These tools were left out, because this server has no hosted tools: {', '.join(left_out):.500}. "
                 "Run one as a function of your own, or search stored documents with retrieve."
             )
+
+    @property
+    def functions(self) -> list[Json]:
+        """As a chat request has them."""
+        return [{"type": "function", "function": function} for function in self._functions.values()]
 
     def called(self, function: str) -> ClientTool:
         """The tool that a model means. Instructions often name one without its namespace, and a model follows them."""
@@ -79,10 +84,8 @@ class Toolset:
         return {"type": "function", "function": {"name": function_name(tool.name, tool.namespace)}}
 
     def _add_namespace(self, namespace: Json, param: str) -> None:
-        name, members = _name(namespace, param), namespace.get("tools")
-        if not isinstance(members, list):
-            raise unsupported(param, "needs a list of tools")
-        for index, member in enumerate(members):
+        name = _name(namespace, param)
+        for index, member in enumerate(_tools_in(namespace, param)):
             place = f"{param}.tools[{index}]"
             if not isinstance(member, dict) or member.get("type") not in _CLIENT_TYPES:
                 raise unsupported(place, "must be a function or a custom tool")
@@ -93,8 +96,6 @@ class Toolset:
             self._add(member, place, name)
 
     def _add(self, given: Json, param: str, namespace: str | None = None) -> None:
-        if len(self.functions) == MAX_TOOLS:
-            raise RequestError(f"A request may have {MAX_TOOLS:,} tools at most.", param="tools")
         tool = ClientTool(_name(given, param), namespace, is_custom=given["type"] == "custom")
         name = function_name(tool.name, namespace)
         if self._by_function.setdefault(name, tool) != tool:
@@ -103,7 +104,9 @@ class Toolset:
             fields = self._custom_fields(given, name)
         else:
             fields = {key: value for key, value in given.items() if key in _FUNCTION_FIELDS and value is not None}
-        self.functions.append({"type": "function", "function": {"name": name, **fields}})
+        self._functions[name] = {"name": name, **fields}
+        if len(self._functions) > MAX_TOOLS:
+            raise RequestError(f"A request may have {MAX_TOOLS:,} tools at most.", param="tools")
 
     def _custom_fields(self, given: Json, name: str) -> Json:
         about = "The tool's whole input, as plain text."
@@ -121,6 +124,24 @@ class Toolset:
             "description": _paragraphs(given.get("description")),
             "parameters": {"type": "object", "properties": properties, "required": ["input"]},
         }
+
+
+def _given(tools: Sequence[Json], items: Sequence[Json]) -> Iterator[tuple[str, Any]]:
+    """Each with its place in the request."""
+    for index, tool in enumerate(tools):
+        yield f"tools[{index}]", tool
+    for number, item in enumerate(items):
+        if item.get("type") != "additional_tools":
+            continue
+        for index, tool in enumerate(_tools_in(item, f"input[{number}]")):
+            yield f"input[{number}].tools[{index}]", tool
+
+
+def _tools_in(holder: Json, param: str) -> list[Any]:
+    tools = holder.get("tools")
+    if not isinstance(tools, list):
+        raise unsupported(param, "needs a list of tools")
+    return tools
 
 
 def _name(tool: Json, param: str) -> str:
