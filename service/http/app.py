@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
+from service.http.examples import add_examples
 from service.http.middleware.failures import handle_failures
 from service.http.middleware.intake import bounded
 from service.http.middleware.tracing import traced
@@ -51,4 +52,5 @@ def create_app(state: AppState) -> ASGIApp:
     queries = (chat, responses, messages, completions)
     for module in (status, models, uploads, documents, jobs, search, rerank, *queries, audits, playground):
         app.include_router(module.router)
+    add_examples(app, state.settings.model_names[0])
     return traced(bounded(app, state.settings), state.worker.metrics)
