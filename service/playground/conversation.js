@@ -120,7 +120,7 @@ function checkRepeatable(turn) {
 // Adds to the turn's answer.
 async function stream(turn, request, signal) {
   const offset = turn.text.length;
-  const candidates = tickedEntries().map(({ id }) => ({ id, stored: "" }));
+  const candidates = tickedEntries().map(({ id, tokens }) => ({ id, stored: "", documentTokens: tokens }));
   turn.ending = null;
   let last;
   try {

@@ -34,6 +34,7 @@ export async function markLost(passages) {
     for (const passage of open.filter((one) => one.id === id)) {
       if (!found) passage.lost = "deleted";
       else if (!body.includes(withoutSpace(passage.stored))) passage.lost = "changed";
+      else if (passage.documentTokens && passage.documentTokens !== found.tokens) passage.lost = "changed";
     }
   };
   await Promise.all([...ids].map(check));

@@ -341,3 +341,17 @@ def test_reranking_without_its_model_is_refused(llama, tmp_path):
             plain.post("/v1/rerank", json={"query": "a", "documents": ["b"]}),
         ]
     assert [(one.status_code, one.json()["error"]["code"]) for one in answers] == [(400, "no_rerank_model")] * 2
+
+
+def test_the_examples_in_the_openapi_description_work_in_their_order(client):
+    """They are tried here, since this server has the models that some of them need."""
+    for path, operations in client.get("/openapi.json").json()["paths"].items():
+        for method, operation in operations.items():
+            body = operation.get("requestBody", {}).get("content", {}).get("application/json")
+            values = {one["name"]: one["example"] for one in operation.get("parameters", []) if "example" in one}
+            if not body and not values:
+                continue
+            address = path.format(id=values.pop("id", None))
+            answer = client.request(method, address, params=values, json=body and body["example"])
+            assert answer.is_success, (method, path, answer.text)
+    client.delete("/v1/collections/example").raise_for_status()

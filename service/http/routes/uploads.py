@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from service.errors import RequestError
 from service.http.middleware.body import guarded_router, while_connected
@@ -40,6 +40,12 @@ class UploadOptions(BaseModel):
     title_field: _Option = None
     encoding: _Option = None
     delimiter: _Option = None
+
+    @field_validator("source", "text_field", "id_field", "title_field", "encoding", "delimiter", mode="before")
+    @classmethod
+    def _empty_is_not_given(cls, value: Any) -> Any:
+        """A browser's form, such as that in /docs, also sends the fields that were left empty."""
+        return None if value == "" else value
 
 
 class UploadedDocuments(StoredDocuments):
