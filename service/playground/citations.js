@@ -1,6 +1,7 @@
 // Makes an answer's sentences clickable, and shows where one came from.
 
 import { renderMarkdown } from "./markdown.js";
+import { nameOf } from "./names.js";
 import { element } from "./page.js";
 import { captionOf, lossOf } from "./passages.js";
 
@@ -67,11 +68,13 @@ export function renderSource(source, lost) {
   return [element("h3", {}, captionOf(source)), lost ? lossOf(lost) : quotationOf(source)];
 }
 
-function quotationOf({ text, passage }) {
+function quotationOf({ id, text, passage }) {
   const whole = passage?.text ?? text;
   const start = whole.indexOf(text);
   let before = whole.slice(0, start);
   let after = whole.slice(start + text.length);
+  const titleLine = `${nameOf(id)}\n`; // the caption has it
+  if (before.startsWith(titleLine)) before = before.slice(titleLine.length);
   if (before.length > AROUND) before = `… ${before.slice(-AROUND).replace(/^\S*\s/, "")}`;
   if (after.length > AROUND) after = `${after.slice(0, AROUND).replace(/\s\S*$/, "")} …`;
   return element("blockquote", {}, before, element("mark", {}, text), after);

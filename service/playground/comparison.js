@@ -8,11 +8,11 @@ import { areSamePassages, passagesOf } from "./passages.js";
 
 const LEAST_GAIN = 1.05;
 
-// The answer itself stands for the blend, unless it was none or had help from the prefix cache.
+// The answer itself stands for the blend, unless it was none, or the prefix cache had its passages or earlier turns.
 export async function compare(turn, signal) {
   let blended = turn.account;
   let blendedCard = turn.part(".main");
-  if (blended.blend.mode !== "blend" || usedPrefixCache(blended)) {
+  if (blended.blend.mode !== "blend" || usedPrefixCache(blended) || turn.history.length) {
     blendedCard = turn.part(".trial");
     blended = await run(turn, blendedCard, { mode: "blend", ratio: turn.request.blend.ratio }, signal);
   }

@@ -144,7 +144,7 @@ async function stream(turn, request, signal) {
 // The page follows a growing answer, unless the user has scrolled away from its end.
 function keepingEndInView(turn, change) {
   const card = turn.part(".main");
-  const overhang = card.getBoundingClientRect().bottom - $("#ask").getBoundingClientRect().top;
+  const overhang = card.getBoundingClientRect().bottom - $("#question").getBoundingClientRect().top;
   const isFollowed = turn === turns.at(-1) && overhang < NEAR_END;
   change();
   if (isFollowed) turn.part(".end").scrollIntoView({ block: "nearest" });

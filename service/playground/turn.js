@@ -67,7 +67,7 @@ export class Turn {
     const { account, activity, ending } = this;
     const isIdle = !activity;
     const isCutShort = Boolean(this.text) && ending !== "stop";
-    const hasPassages = this.passages.length > 0;
+    const isComparable = Boolean(account) && this.passages.length > 0 && this.isRepeatable;
     this.view.ariaBusy = String(!isIdle);
     this.view.classList.toggle("outdated", this.isOutdated);
     setText(this.part(".activity"), activity);
@@ -79,7 +79,7 @@ export class Turn {
     setShown(this.part(".copy"), isIdle && Boolean(this.text));
     setShown(this.part(".retry"), isIdle);
     setShown(this.part(".continue"), isIdle && isCutShort && this.isRepeatable);
-    setShown(this.part(".compare"), isIdle && Boolean(account) && hasPassages && this.isRepeatable && !this.isCompared);
+    setShown(this.part(".compare"), isIdle && isComparable && !this.isCompared);
     this.#showPassages();
     this.#showSource();
   }
@@ -94,6 +94,7 @@ export class Turn {
     }
     if (this.activity) return notes;
     if (this.ending === "stopped") notes.push("You stopped this answer.");
+    if (this.unseen.length) notes.push("Text that came before a stop or a failure is not checked for sources.");
     if (this.ending === "length") notes.push("The answer was cut off at its length limit.");
     if (this.account && !this.passages.length) notes.push("No passage was used, so this answer is the model's own.");
     return [...notes, ...(this.account?.blend.warnings ?? [])];
@@ -101,9 +102,10 @@ export class Turn {
 
   #hint() {
     if (!this.passages.length || !this.sentences.length) return "";
-    if (this.sentences.every(({ source }) => source)) return "Click a sentence to see its source.";
-    if (this.sentences.some(({ source }) => source)) return "Click a sentence to see its source. Those with a wavy line have none.";
-    return "No source was found for this answer.";
+    const sourced = this.sentences.filter(({ source }) => source).length;
+    if (!sourced) return "No source was found for this answer.";
+    if (sourced === this.sentences.length) return "Click a sentence to see its source.";
+    return "Click a sentence to see its source. Those with a wavy line have none.";
   }
 
   #showPassages() {

@@ -188,6 +188,7 @@ def test_an_answer_is_stopped_and_continued_and_a_follow_up_waits_for_it(page, v
     whole = f"{begun}… Dogs travel free."
     expect(first.locator(".main .answer")).to_have_text(whole)
     expect(first.locator(".sentence").last).to_have_text(re.compile(r"^(… )?Dogs travel free\.$"))
+    expect(first.locator(".note")).to_contain_text("not checked for sources")
     expect(first.get_by_role("button", name="Continue")).to_be_hidden()
 
     visitor.ask_and_hold("Who follows?", "Gulls follow the ferry.")
@@ -337,6 +338,7 @@ def test_a_large_collection_on_a_phone_is_searched_and_worked_by_keyboard(page, 
 
     turn = visitor.ask("item1 or item149?")
     expect(turn.locator("details h3")).to_have_text(["Title 149"])
+    turn = visitor.ask("And more?", "A long line.\n\n" * 20)
     expect(turn.get_by_role("button", name="Retry")).to_be_in_viewport()
     expect(question).to_be_in_viewport()
     visitor.press("Show more")
