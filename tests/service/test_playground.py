@@ -88,7 +88,9 @@ def test_a_click_or_a_key_on_a_sentence_shows_its_source(page, visitor, visit, c
     pdf = save_pdf(tmp_path / "times.pdf", pages)
     client.post("/v1/documents/upload", files={"file": pdf.open("rb")}, data={"collection": collection})
     visit(TEA)
-    turn = visitor.ask("What of boats?", "🚢🚢 Boats leave at **noon**. Tickets cost 12 crowns. Cabins cost 900 crowns.")
+    turn = visitor.ask(
+        "What of boats?", "🚢🚢 Boats leave at **noon**. Tickets cost 12 crowns. Cabins cost 900 crowns."
+    )
     source = turn.locator(".source")
     expect(turn.locator(".unsourced")).to_have_text(["Cabins cost 900 crowns."])
 
@@ -310,14 +312,14 @@ def test_documents_are_listed_by_names_that_a_reader_knows(page, visitor, visit,
 
     held = []
     page.route("**/v1/documents", lambda route: held.append(route))
-    page.get_by_label("Text").fill("A text without a title.")
+    page.get_by_label("Text", exact=True).fill("A text without a title.")
     page.get_by_role("button", name="Add document").click()
-    page.get_by_label("Text").fill("Typed meanwhile.")
+    page.get_by_label("Text", exact=True).fill("Typed meanwhile.")
     until(lambda: page.evaluate("true") and held)
     held[0].continue_()
     expect(page.get_by_role("checkbox", name="A text without a title.", exact=True)).to_be_checked()
     expect(page.get_by_role("button", name="Add document")).to_be_enabled()
-    expect(page.get_by_label("Text")).to_have_value("Typed meanwhile.")
+    expect(page.get_by_label("Text", exact=True)).to_have_value("Typed meanwhile.")
 
 
 def test_a_large_collection_on_a_phone_is_searched_and_worked_by_keyboard(page, visitor, visit):
@@ -359,7 +361,7 @@ def test_a_wrong_key_or_a_server_that_is_away_loses_no_question(page, visitor, l
         visitor.expect_listed("Boats")
         expect(page.get_by_label("Question")).to_have_value("When?")
 
-        page.get_by_label("Text").fill("Gulls follow.")
+        page.get_by_label("Text", exact=True).fill("Gulls follow.")
         page.get_by_label("Collection", exact=True).fill("gulls")
         page.get_by_role("button", name="Add document").click()  # the click that leaves the field counts too
         visitor.expect_listed("Gulls follow.")
