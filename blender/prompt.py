@@ -25,6 +25,8 @@ class Span:
     """Where each of the matched tokens is in `segment`. Both ascend."""
     is_stored: bool = False
     """Whether the segment is that of a stored document which the caller may read."""
+    label: str = ""
+    """Its document's name and its headings, as far as its own text lacks them, with " > " between them."""
 
     def after(self, known: int) -> Self:
         first = bisect.bisect_left(self.matched, known)

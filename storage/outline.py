@@ -4,18 +4,19 @@ import bisect
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import starmap
 
 from storage.document import Document
 from storage.source_code import definitions, is_source_code
+from storage.subjects import as_subject, names_of
 
 # Every repeat is bounded or possessive, so the time is linear.
 _MARKS = re.compile(
     r"""
     \A---\r?\n (?P<front>(?:[^\n]*+\n){1,100}?) ---\r?$
     | ^[ \t]*+ (?P<fence>`{3,}+|~{3,}+) [^\n`]*+ \n
-    | ^(?:\#{1,6}+|={1,6}+) [ \t]++ (?P<opened>\S[^\n]{0,255}+) $
-    | ^(?:={3,}+\r?\n)? (?P<underlined>\w[^\n|]{0,255}+) \n (?:={3,}+|-{3,}+|~{3,}+|\^{3,}+) [ \t\r]*+ $
+    | ^(?P<signs>\#{1,6}+|={1,6}+) [ \t]++ (?P<opened>\S[^\n]{0,255}+) $
+    | ^(?P<overline>={3,}+\r?\n)? (?P<underlined>\w[^\n|]{0,255}+) \n
+      (?P<underline>={3,}+|-{3,}+|~{3,}+|\^{3,}+) [ \t\r]*+ $
     | ^(?P<table> [^\n|]*+ \| [^\n]*+ (?:\n [^\n|]*+ \| [^\n]*+)++ )
     """,
     re.MULTILINE | re.VERBOSE,
@@ -27,6 +28,8 @@ _SPACE = re.compile(r"\s*+")
 _RULE = re.compile(r"[\s|:=+-]*+")
 _HEADER_WITHIN, _HEADER_ROWS = 1 << 12, 5
 _TITLE_WITHIN, _LONGEST_TITLE = 1 << 13, 120
+_UNDERLINES = "=-~^"  # in their usual order
+_NO_TITLE = re.compile(r"(?i)[\W\d]*+((page|slide|sheet)[\W\d]*+(of[\W\d]*+)?)?")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Mark:
     end: int
     heading: str | None
     is_table: bool = False
+    level: int = 0
+    """A heading lies under those of a lower one."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,19 @@ class Location:
     page: int | None = None
     context: str | None = None
     """The header of a table that it begins in, and its document's `columns`."""
+    subject: str | None = None
+    """Its document's title or its file's name, and its path of headings, a line each."""
 
 
 def marks_of(text: str, *, is_code: bool = False) -> Iterator[Mark]:
     """In source code, the definitions are the headings."""
-    return starmap(Mark, definitions(text)) if is_code else _prose_marks(text)
+    return _code_marks(text) if is_code else _prose_marks(text)
+
+
+def _code_marks(text: str) -> Iterator[Mark]:
+    for start, end, heading in definitions(text):
+        line = text[text.rfind("\n", 0, end) + 1 : end]
+        yield Mark(start, end, heading, level=len(line) - len(line.lstrip()))
 
 
 def _prose_marks(text: str) -> Iterator[Mark]:
@@ -64,7 +77,13 @@ def _prose_marks(text: str) -> Iterator[Mark]:
             at = _end_of_code(text, found["fence"], found.end()) if found["fence"] else found.end()
             words = (found["opened"] or found["underlined"] or "").split()
             words = words[:-1] if len(words) > 1 and not words[-1].strip("#=") else words
-            yield Mark(found.start(), at, " ".join(words) or None, found.start("table") >= 0)
+            yield Mark(found.start(), at, " ".join(words) or None, found.start("table") >= 0, _level(found))
+
+
+def _level(found: re.Match[str]) -> int:
+    if found["underline"] and not found["overline"]:
+        return _UNDERLINES.index(found["underline"][0]) + 1
+    return len(found["signs"] or "")
 
 
 def _end_of_code(text: str, fence: str, start: int) -> int:
@@ -80,16 +99,24 @@ def after_space(text: str, at: int) -> int:
 
 
 def own_title(document: Document) -> str | None:
-    """The one in the front matter, or else a heading near the start, or else if it has pages its first line."""
-    if is_source_code(document.source):
+    """The one in the front matter, or else a heading near the start, or else if it has pages its first line.
+
+    A workbook's headings are its sheets' names. A Word file's first is its title only if all others lie under it.
+    """
+    source, text = (document.source or "").lower(), document.text
+    if is_source_code(source) or source.endswith(".xlsx"):
+        return None
+    if source.endswith(".docx") and not (text.startswith("# ") and "\n## " in text and "\n# " not in text):
         return None
     head = document.text[:_TITLE_WITHIN]
     if (first := _MARKS.match(head)) and (named := _FRONT_TITLE.search(first["front"] or "")):
         return named[1].strip().strip("\"'") or None
-    heading = next((mark for mark in marks_of(head) if mark.heading), None)
+    heading = next((mark for mark in marks_of(head) if not _NO_TITLE.fullmatch(mark.heading or "")), None)
     if heading and head.count("\n\n", 0, heading.start) <= 3:
         return heading.heading
-    return head.strip().partition("\n")[0][:_LONGEST_TITLE] if document.page_starts else None
+    if not document.page_starts:
+        return None
+    return next((line.strip()[:_LONGEST_TITLE] for line in head.splitlines() if not _NO_TITLE.fullmatch(line)), None)
 
 
 def _header(text: str, table: Mark) -> str:
@@ -103,7 +130,8 @@ def _header(text: str, table: Mark) -> str:
 
 def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
     """The segments are the body's, in order. One that opens with headings lies under the last of them."""
-    body, at, heading, table = document.body, 0, None, None
+    body, at, table = document.body, 0, None
+    names, path = names_of(document, own_title(document)), list[Mark]()
     text, shift, pages, columns = document.text, document.text_start, document.page_starts, document.columns
     marks = (mark for mark in marks_of(text, is_code=is_source_code(document.source)) if mark.heading or mark.is_table)
     coming = next(marks, None)
@@ -113,9 +141,13 @@ def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
         content, last = after_space(text, max(0, start - shift)), at - 1 - shift  # both within the text
         while coming and coming.start <= min(content, last):
             if coming.heading:
-                heading, content = coming.heading, max(content, after_space(text, coming.end))
+                path = [*(mark for mark in path if mark.level < coming.level), coming]
+                content = max(content, after_space(text, coming.end))
             table, coming = coming if coming.is_table else None, next(marks, None)
         header = _header(text, table) if table and table.start < start - shift < table.end else ""
         context = "\n".join(filter(None, (columns, "" if header in segment else header))) or None
         page = max(1, bisect.bisect_right(pages, min(content, last))) if pages else None
-        yield Location(start, heading, page, context)
+        headings = [mark.heading for mark in path if mark.heading]
+        has_title_line = start < shift
+        subject = as_subject([*(() if has_title_line else names), *headings])
+        yield Location(start, headings[-1] if headings else None, page, context, subject)

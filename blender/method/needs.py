@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from blender.method.rare_words import RareWords
-from blender.method.records import Decode, NameIndex, Record, find_records, passage_texts
+from blender.method.records import Decode, NameIndex, Record, find_records, labelled, passage_texts
 from blender.prompt import Needs, Prompt
 
 _PART_TOKENS = 256  # a longer passage that resembles no other is taken in parts
@@ -35,10 +35,14 @@ def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Need
         return Needs()
     question = decode([prompt.tokens[at] for at in prompt.question() if at < len(prompt.tokens) - prompt.header])
     passages = passage_texts(prompt, decode)
-    records = find_records(passages)
+    labels = {span.positions: span.label for span in prompt.spans}
+    records = find_records(passages, labels)
     in_records = {passage for record in records for passage in record.passages}
-    parts = [part for passage in passages if passage not in in_records for part in _parts(passage)]
-    texts = {part: passages.get(part) or decode(prompt.tokens[part.start : part.stop]) for part in parts}
+    parts = {part: labels[passage] for passage in passages if passage not in in_records for part in _parts(passage)}
+    texts = {
+        part: labelled(label, passages.get(part) or decode(prompt.tokens[part.start : part.stop]))
+        for part, label in parts.items()
+    }
     # A record goes by its first passage.
     words = RareWords(question, texts | {record.passages[0]: record.text for record in records})
     ordinary = {part: texts[part] for part in words.covering(parts)}
@@ -70,7 +74,7 @@ def _choose_records(
     names = index.names_in(question)
     if len(names) < 2 and _ABOUT_THE_REST.search(question):
         return list(records)
-    named = [record for record in records if names & index.names_in(record.text)] if names else []
+    named = [record for record in records if names & (record.names | index.names_in(record.text))] if names else []
     ranking = _ranking(question, [record for record in records if record not in named], ordinary, rank)
     described = ranking.described(mentioned) if ranking else None
     if not named and described is None:

@@ -38,8 +38,12 @@ class Record:
     form: int
     passages: tuple[range, ...]
     text: str
+    """With its passages' labels."""
     names: frozenset[Name]
-    """What first fills a blank in its form, as "Cedar" does in "Lease of Cedar House". A list has several."""
+    """What first fills a blank in its form, as "Cedar" does in "Lease of Cedar House". A list has several.
+
+    What sets its label apart from the others' is a name too.
+    """
     particulars: str
     """Its sentences, less those that most records of its form have too."""
     is_cut: bool
@@ -51,6 +55,7 @@ class _Passage:
     positions: range
     text: str
     phrases: set[Phrase]
+    label: str
 
     def resembles(self, other: "_Passage") -> bool:
         return len(self.phrases & other.phrases) > _ALIKE * min(len(self.phrases), len(other.phrases))
@@ -59,13 +64,19 @@ class _Passage:
 def passage_texts(prompt: Prompt, decode: Decode) -> dict[range, str]:
     """By their positions, in the prompt's order. Of a passage that stands there twice, only the last copy counts."""
     texts = {span.positions: decode(prompt.tokens[span.positions.start : span.positions.stop]) for span in prompt.spans}
-    last_copies = {text: positions for positions, text in texts.items()}
-    return {positions: text for positions, text in texts.items() if last_copies[text] == positions}
+    last_copies = {(span.label, texts[span.positions]): span.positions for span in prompt.spans}
+    kept = set(last_copies.values())
+    return {positions: text for positions, text in texts.items() if positions in kept}
 
 
-def find_records(texts: Mapping[range, str]) -> list[Record]:
-    """`texts` are as `passage_texts` gives them. The records keep their order."""
-    passages = [_Passage(positions, text, _phrases(text)) for positions, text in texts.items()]
+def labelled(label: str, text: str) -> str:
+    return f"{label}\n{text}" if label else text
+
+
+def find_records(texts: Mapping[range, str], labels: Mapping[range, str] | None = None) -> list[Record]:
+    """`texts` are as `passage_texts` gives them. A shared label makes no look-alikes. The records keep their order."""
+    labels = labels or {}
+    passages = [_Passage(at, text, _phrases(text), labels.get(at, "")) for at, text in texts.items()]
     forms = _by_form(_looking_alike(passages))
     form_of = {passage: number for number, form in enumerate(forms) for passage in form}
     # A form is the rest of another if each of its passages stands right behind one of another form.
@@ -160,20 +171,37 @@ def _records_of(number: int, form: Sequence[Sequence[_Passage]]) -> list[Record]
     usual_sentences = _usual(sentences)
     endings = [tuple(_PHRASE_WORDS.findall(_without_figures(text))[-2:]) for text in texts]
     usual_endings = _usual([[ending] for ending in endings])
+    label_names = _label_names([passages[0].label for passages in form])
     records = []
     for passages, text, names, own, ending in zip(form, texts, _names(texts), sentences, endings, strict=True):
         rows = _rows_of(text)
         particulars = [sentence for sentence in own if sentence not in usual_sentences]
+        label = "\n".join(dict.fromkeys(passage.label for passage in passages if passage.label))
+        own_names = chain.from_iterable(_names(rows)) if rows else names
         record = Record(
             form=number,
             passages=tuple(passage.positions for passage in passages),
-            text=text,
-            names=frozenset(chain.from_iterable(_names(rows)) if rows else names),
-            particulars=" ".join(particulars) or text,
+            text=labelled(label, text),
+            names=frozenset([*own_names, *label_names[passages[0].label]]),
+            particulars=labelled(label, " ".join(particulars) or text),
             is_cut=ending not in usual_endings and not rows and _repeats_itself(text),
         )
         records.append(record)
     return records
+
+
+def _label_names(labels: Sequence[str]) -> dict[str, set[Name]]:
+    """File names, titles and headings are each compared among themselves. A file's name seldom has its capitals."""
+    paths = {label: label.split(" > ") if label else [] for label in labels}
+    found: dict[str, set[Name]] = {label: set() for label in labels}
+    for depth in range(max(map(len, paths.values()))):
+        parts = {label: path[depth] for label, path in paths.items() if depth < len(path)}
+        distinct = list(dict.fromkeys(parts.values()))
+        names = dict(zip(distinct, _names(distinct), strict=True))
+        for label, part in parts.items():
+            found[label].update(names[part])
+            found[label].update(tuple(map(str.capitalize, name)) for name in names[part] if name[0].isalpha())
+    return found
 
 
 def _usual(collections: Sequence[Iterable[T]]) -> set[T]:

@@ -83,12 +83,14 @@ class Embedder:
         self._model.to(device)
         self.dimensions = self._forward(self.windows("A trial.", "text")).shape[1]
 
-    def windows(self, text: str, role: Role) -> Windows:
-        texts = [text, self._prefixes.get(role) or ""]
-        ids, prefix = (one.ids for one in self._tokenizer.encode_batch(texts, add_special_tokens=False))
+    def windows(self, text: str, role: Role, subject: str | None = None) -> Windows:
+        """The subject opens each window, and takes at most a quarter of it."""
+        texts = [text, self._prefixes.get(role) or "", subject or ""]
+        ids, prefix, about = (one.ids for one in self._tokenizer.encode_batch(texts, add_special_tokens=False))
         sample = self._tokenizer.encode("a")
         at = sample.special_tokens_mask.index(0)
         head, tail = sample.ids[:at] + prefix, sample.ids[at + sample.special_tokens_mask.count(0) :]
+        head += about[: self._window // 4]
         windows = even_windows(len(ids), self._window - len(head) - len(tail))
         return [head + ids[own] + tail or sample.ids for own in windows]
 

@@ -10,6 +10,7 @@ from service.engine import Computer
 from service.search.embeddings import PASSAGES_A_TURN, TURNED_OFF, Embeddings, NoEmbeddings
 from storage.errors import StoreError
 from storage.kv.references import in_parts
+from storage.search.searched import Searched
 
 _POLL_SECONDS, _RETRY_SECONDS = 2, 30
 _GIVING_WAY_SECONDS, _GIVING_WAY_TIMES = 0.25, 8  # before each turn
@@ -76,7 +77,7 @@ class Vectorizer:
             if self._urgent:
                 await asyncio.sleep(_GIVING_WAY_SECONDS)
 
-    async def _embed(self, model: Embeddings, texts: Mapping[int, str], *, awaited: bool) -> None:
+    async def _embed(self, model: Embeddings, texts: Mapping[int, Searched], *, awaited: bool) -> None:
         if texts:
             work = await self._write(model.of_passages, texts)
             await self._write(model.vectors.add, await self._computer.run(work, awaited=awaited))

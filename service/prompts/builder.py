@@ -214,11 +214,16 @@ class PromptBuilder:
 
 
 def _lead(layout: Layout) -> Run:
-    """Where the question may be, if not behind the last segment: in a short gap that asks, or at the start."""
+    """Where the question may be, if not behind the last segment: in a short gap that asks, or at the start.
+
+    The labels among the request's documents are no part of it.
+    """
     before = (0, layout.pieces[0].start if layout.pieces else len(layout.text))
     between = [(one.end, other.start) for one, other in pairwise(layout.pieces)]
     short = ((start, end) for start, end in between if end - start <= _QUESTION_CHARACTERS)
-    return next((run for run in short if _QUESTION_MARK.search(layout.text, *run)), before)
+    asking = [run for run in short if _QUESTION_MARK.search(layout.text, *run)]
+    context = layout.marked[:1]
+    return next((run for run in (*asking, before) if not covers(context, run)), (0, 0))
 
 
 def _origin(piece: Piece, span: Span, encoding: Encoding, sent: tuple[int, ...] | None = None) -> Origin:
@@ -229,7 +234,8 @@ def _origin(piece: Piece, span: Span, encoding: Encoding, sent: tuple[int, ...] 
 def _built(
     encoding: Encoding, located: Sequence[tuple[Span, Origin]], layouts: list[Layout], lead: range, scope: Scope
 ) -> TokenizedPrompt:
-    spans = tuple(replace(span, is_stored=origin.piece.passage.is_stored) for span, origin in located)
+    passages = ((span, origin.piece.passage) for span, origin in located)
+    spans = tuple(replace(span, is_stored=one.is_stored, label=one.label or "") for span, one in passages)
     origins = [origin for _, origin in located]
     prefix = spans[0].positions.start if spans else len(encoding.ids) - 1
     return TokenizedPrompt(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from blender.tokenizer.tokenizer import Tokenizer
+from service.prompts.introductions import introductions
 from service.prompts.messages import Run, covers, joined
 from storage.document import Cuts
 from storage.outline import after_space, marks_of
@@ -54,9 +55,15 @@ class _Structure:
         # From within a heading to the start of what it heads. Headings in a row make one run.
         self.leads = joined((mark.start, after_space(text, mark.end)) for mark in marks if mark.heading)
         self.sections = [start for start, _ in self.leads]
+        introducing = () if is_code else introductions(text, [(mark.start, mark.end) for mark in marks])
+        # The same for terms and captions too, which do not open a section.
+        self.openings = joined([*self.leads, *introducing])
 
     def parts_heading(self, at: int) -> bool:
         return covers(self.leads, (at - 1, at))
+
+    def parts_opening(self, at: int) -> bool:
+        return covers(self.openings, (at - 1, at))
 
 
 def cut(
@@ -71,7 +78,7 @@ def cut(
         part = text[start : start + _PART_CHARACTERS]
         structure = _Structure(part, is_code)
         if start + len(part) < len(text):
-            avoided = [joined([*structure.leads, *structure.blocks]), structure.leads, []]
+            avoided = [joined([*structure.openings, *structure.blocks]), structure.openings, structure.leads, []]
             found = (_best(part, len(part) // 2, len(part), _BOUNDARIES, runs) for runs in avoided)
             part = part[: next(filter(None, found), len(part))]
         own = pages[bisect.bisect_right(pages, start) : bisect.bisect_left(pages, start + len(part))]
@@ -93,8 +100,8 @@ class _Cutter:
             self._starts.extend(start for start, _ in part.ranges)
             self._whole = None if number else part
         self._fitting = [run for run in structure.blocks if self._tokens(run[0] - 1, run[1]) <= limit]
-        self._edges = [at for start, end in self._fitting for at in (start - 1, end) if not structure.parts_heading(at)]
-        leads = [(start + 1, end + 1) for start, end in structure.leads]
+        self._edges = [at for start, end in self._fitting for at in (start - 1, end) if not structure.parts_opening(at)]
+        leads = [(start + 1, end + 1) for start, end in structure.openings]
         self._kept_whole, self._kept_if_possible = (joined([*leads, *own]) for own in (self._fitting, structure.blocks))
         self._leads = joined(leads)
 

@@ -11,8 +11,10 @@ from blender.tokenizer.tokenizer import Encoding
 from service.errors import RequestError
 from service.prompts.cutting import Segment
 from service.prompts.matching import Matcher, preamble_hash
-from service.prompts.messages import Layout, Message, Piece, Run, as_line, covers, gaps, joined, runs_of
+from service.prompts.messages import Layout, Message, Piece, Run, covers, gaps, header_of, joined, runs_of
 from storage.document import Document, Passage
+from storage.outline import locate
+from storage.subjects import label_of
 
 Cut = Callable[[str | Document], Iterable[Segment]]
 
@@ -84,13 +86,21 @@ def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> It
     return _own_pieces(document, 0, source, cut)
 
 
+def _labelled(document: Document, pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """For the planner. The prompt has the title and the headings where they stand, and an id not at all."""
+    shown, body = replace(document, id=None) if document.source is None else document, document.body
+    texts = [body[piece.start : piece.end] for piece in pieces]
+    for piece, text, place in zip(pieces, texts, locate(shown, texts), strict=True):
+        yield replace(piece, passage=replace(piece.passage, label=label_of(place.subject, text)))
+
+
 def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Sequence[Piece]], cut: Cut) -> Layout:
     pieces: list[Piece] = []
     at = 0
     for document in message.documents:
         found = in_inline[document.body] if document.collection is None else ()
-        at += len(as_line(document.columns))
-        pieces += [piece.moved(at) for piece in _document_pieces(document, found, cut)]
+        at += len(header_of(document))
+        pieces += [piece.moved(at) for piece in _labelled(document, list(_document_pieces(document, found, cut)))]
         at += len(document.body) + 2
     for index, passage in enumerate(message.retrieved):
         at += len(message.label(index))

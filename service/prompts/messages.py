@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from blender.tokenizer.tokenizer import Encoding
 from storage.document import Document, Passage
+from storage.outline import own_title
+from storage.subjects import as_subject, label_of, names_of
 
 Run = tuple[int, int]
 """The characters [start, end) of a text."""
@@ -14,6 +16,15 @@ Run = tuple[int, int]
 
 def as_line(text: str | None) -> str:
     return f"{text}\n" if text else ""
+
+
+def header_of(document: Document) -> str:
+    """What stands before a whole document: its file's name in place of a title, or a row's other cells."""
+    if document.source is None:
+        return ""
+    title = document.title or own_title(document)
+    names = [name for name in names_of(document, title) if name != title]
+    return as_line(label_of(as_subject(names), "")) + as_line(document.columns)
 
 
 @dataclass(frozen=True)
@@ -29,12 +40,14 @@ class Message:
 
     def label(self, index: int) -> str:
         """What stands before a retrieved passage. It ends its line, so that the passage keeps its tokens."""
-        return f"[{index + 1}]\n" * self.cites + as_line(self.retrieved[index].context)
+        passage = self.retrieved[index]
+        number = f"[{index + 1}]" if self.cites else None
+        return as_line(number) + as_line(passage.label) + as_line(passage.context)
 
     @property
     def context(self) -> str:
         """What stands before the content."""
-        bodies = [as_line(document.columns) + document.body for document in self.documents]
+        bodies = [header_of(document) + document.body for document in self.documents]
         bodies += [self.label(index) + passage.text for index, passage in enumerate(self.retrieved)]
         return "".join(f"{body}\n\n" for body in bodies)
 

@@ -13,6 +13,7 @@ from blender.work import Work
 from storage.catalog.catalog import Catalog
 from storage.errors import UserError
 from storage.search.languages import COMMON, ENGLISH, LATIN, language_of
+from storage.search.searched import Searched
 from storage.search.terms import words_of
 from storage.search.vectors import Vectors
 
@@ -41,9 +42,9 @@ class Embeddings:
     def reads(self, text: str) -> bool:
         return language_of(words_of(text)) in self.languages
 
-    def of_passages(self, texts: Mapping[int, str]) -> Work[dict[int, np.ndarray]]:
+    def of_passages(self, texts: Mapping[int, Searched]) -> Work[dict[int, np.ndarray]]:
         """It tokenises at once, and leaves the rest to whoever runs the work."""
-        windows = [self.embedder.windows(text, "passage") for text in texts.values()]
+        windows = [self.embedder.windows(one.body, "passage", one.subject) for one in texts.values()]
 
         def work() -> Work[dict[int, np.ndarray]]:
             return dict(zip(texts, (yield from self.embedder.embed(windows)), strict=True))

@@ -16,7 +16,7 @@ from storage.keys import place_of
 from storage.search.bounds import UNBOUNDED, Bounds
 from storage.search.filters import Filter
 from storage.search.retrieval import Extent, Found, Wording, search
-from storage.search.vectors import as_searched
+from storage.search.searched import Searched
 
 SearchMode = Literal["hybrid", "keyword", "vector"]
 
@@ -90,7 +90,7 @@ class Searcher:
         return found, found[0].hit.score >= (_UNRELATED if is_related or is_behind else _RELATED)
 
     def _reranked(self, reranker: Reranker, query: str, found: Sequence[Found]) -> list[Found]:
-        texts = (as_searched(one.hit.heading, one.hit.context, one.passage.text) for one in found)
+        texts = (Searched(one.passage.label, one.passage.context, one.passage.text).whole for one in found)
         # One at a time, so that running answers go on between them.
         scores: list[float] = [self.run(reranker.score([reranker.pair(query, text)]))[0] for text in texts]
         scored = sorted(zip(scores, found, strict=True), key=lambda pair: -pair[0])

@@ -163,7 +163,8 @@ def put_segments(
 
 
 def is_cut_so(connection: sa.Connection, number: int, rows: Sequence[PassageRow]) -> bool:
-    cut = sa.select(*passages.c["text", "tokens", "start", "heading", "page", "context"]).filter_by(document=number)
+    columns = passages.c["text", "tokens", "start", "heading", "page", "context", "subject"]
+    cut = sa.select(*columns).filter_by(document=number)
     with connection.execute(cut.order_by(passages.c.number)) as found:
         stored = (PassageRow(text, tokens, Location(*place)) for text, tokens, *place in found)
         return all(one == other for one, other in zip_longest(stored, rows))

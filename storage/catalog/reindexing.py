@@ -6,32 +6,18 @@ from storage.catalog.documents import document_of
 from storage.db.schema import anchors, attributes, documents, passages, postings, vectors
 from storage.document import Document
 from storage.keys import place_of
-from storage.kv.references import in_parts
 from storage.outline import Location, locate, own_title
 from storage.search.filters import index_metadata
 from storage.search.indexing import Indexed, PassageRow, index
 
-# The first formats whose indexes are those of today's code. A change to them needs a new format here.
-_TEXTS_AS_TODAY = 5
-_METADATA_AS_TODAY = 6
+# The first format whose indexes are those of today's code. A change to them needs a new format here.
+_INDEXED_AS_TODAY = 6
 
 
 def reindex(connection: sa.Connection, version: int) -> None:
     """`version` is the format that it had."""
-    if version < _TEXTS_AS_TODAY:
+    if version < _INDEXED_AS_TODAY:
         _index_all(connection)
-    elif version < _METADATA_AS_TODAY:
-        _index_cells(connection)
-
-
-def _index_cells(connection: sa.Connection) -> None:
-    """Before format 6 a table's numbers were indexed only as strings."""
-    described = sa.select(*documents.c["number", "tenant", "collection", "id", "source", "metadata"])
-    for some in in_parts(connection.scalars(sa.select(documents.c.number)).all()):
-        for row in connection.execute(described.where(documents.c.number.in_(some))).all():
-            document = Document("", row.id, metadata=row.metadata, source=row.source)
-            if document.is_row:
-                index_metadata(connection, row.number, place_of(row.tenant, row.collection), document)
 
 
 def _index_all(connection: sa.Connection) -> None:
@@ -55,5 +41,5 @@ def _index(connection: sa.Connection, number: int | None, document: Document | N
         placed = passages.update().filter_by(number=row.number)
         connection.execute(placed.values(terms=indexed.terms.total(), **vars(place)))
         index(connection, {row.number: indexed})
-        if (place.heading, place.context) != (row.heading, row.context):  # they are embedded with it
+        if (place.subject, place.context) != (row.subject, row.context):  # they are embedded with it
             connection.execute(vectors.delete().filter_by(passage=row.number))

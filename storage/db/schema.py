@@ -86,6 +86,7 @@ passages = sa.Table(
     sa.Column("heading", TEXT),
     sa.Column("page", sa.Integer),
     sa.Column("context", TEXT),
+    sa.Column("subject", TEXT),
     sa.Index("passages_by_shelf", "shelf", "terms"),
     sqlite_autoincrement=True,  # a number is never used again, so a stray index row cannot point at another's text
 )

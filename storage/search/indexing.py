@@ -17,8 +17,9 @@ from storage.kv.references import in_parts
 from storage.outline import Location
 from storage.search.anchors import anchors_of
 from storage.search.passages import HIDDEN
+from storage.search.searched import Searched
 from storage.search.terms import term_key, terms_of
-from storage.search.vectors import EarlierVectors, as_searched
+from storage.search.vectors import EarlierVectors
 
 T = TypeVar("T")
 
@@ -34,8 +35,8 @@ class PassageRow:
     location: Location = field(default_factory=Location)
 
     @property
-    def searched(self) -> str:
-        return as_searched(self.location.heading, self.location.context, self.text)
+    def searched(self) -> Searched:
+        return Searched(self.location.subject, self.location.context, self.text)
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,13 @@ class Indexed:
 
     @classmethod
     def of(cls, row: PassageRow, space: int, shelf: int | None = None) -> Self:
-        terms = Counter[str]() if shelf is None else Counter(terms_of(row.searched))
+        terms = Counter[str]() if shelf is None else Counter(terms_of(row.searched.whole))
         return cls(row, space, shelf, dict(reversed(anchors_of(row.text))), terms)
 
     @classmethod
     def stored(cls, row: sa.Row[*tuple[Any, ...]]) -> Self:
         return cls.of(
-            PassageRow(row.text, row.tokens, Location(heading=row.heading, context=row.context)), row.space, row.shelf
+            PassageRow(row.text, row.tokens, Location(context=row.context, subject=row.subject)), row.space, row.shelf
         )
 
     def add(self, connection: sa.Connection, **columns: Any) -> int:

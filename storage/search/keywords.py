@@ -1,7 +1,7 @@
 """BM25, with the statistics of the searched collections alone, as far as the caller may read them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -14,7 +14,7 @@ from storage.db.schema import postings
 from storage.search.candidates import Candidates, best
 from storage.search.counts import counted, counted_part
 from storage.search.languages import COMMON, language_of
-from storage.search.terms import identifiers_in, names_in, query_terms, stem, term_key, words_of
+from storage.search.terms import exact_terms, identifiers_in, names_in, query_terms, stem, term_key, words_of
 
 _K1, _B = 1.2, 0.75
 _TERMS_SCORED = 64  # the rarest
@@ -36,6 +36,8 @@ class Matches:
     """Whether any passage has a word that is not one of its language's commonest."""
     shares: Mapping[int, float] = field(default_factory=dict)
     """The share of each of the best passages that has such a word."""
+    exact: Set[int] = frozenset()
+    """Those that hold a date or a signed word of the query, which an embedding does not tell from others."""
 
 
 def _read(connection: sa.Connection, keys: Sequence[int], only: np.ndarray | None) -> list[np.ndarray]:
@@ -120,4 +122,5 @@ def by_keywords(connection: sa.Connection, candidates: Candidates, text: str, co
     uncommon = np.concatenate([numbers[:0], *(own for term, own in holding.items() if term not in common)])
     highest, ranked = sum(rarity.values()), np.array(list(ranking))
     shares = {number: ranking[number] / highest for number in ranked[np.isin(ranked, uncommon)].tolist()}
-    return Matches(list(ranking), float(scores.max() / highest), first, len(uncommon) > 0, shares)
+    exact = {number for term in exact_terms(text) & holding.keys() for number in holding[term].tolist()}
+    return Matches(list(ranking), float(scores.max() / highest), first, len(uncommon) > 0, shares, exact)

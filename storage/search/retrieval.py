@@ -17,6 +17,7 @@ from storage.search.candidates import Candidates
 from storage.search.filters import Filter
 from storage.search.keywords import Matches, by_keywords
 from storage.search.vectors import Vectors
+from storage.subjects import label_of
 
 _DEPTH = 50  # of each ranking, at least
 _RANK_OFFSET = 2
@@ -130,7 +131,8 @@ def _trust(share: float) -> float:
 
 def _weighed(wording: Wording, nearest: Sequence[int], matches: Matches) -> Iterator[tuple[float, Sequence[int]]]:
     """The rankings of a search with a vector, each by how far it can be trusted."""
-    yield _FOREIGN_WEIGHT if wording.is_foreign else 1, nearest
+    exact_first = sorted(nearest, key=lambda number: number not in matches.exact)
+    yield _FOREIGN_WEIGHT if wording.is_foreign else 1, exact_first
     yield 1 if wording.is_foreign else _trust(matches.share), matches.numbers
     if matches.named:  # to an embedding, one id is much like another
         yield _NAMED_WEIGHT, matches.named
@@ -147,7 +149,7 @@ def _read(connection: sa.Connection, tenant: str, scores: dict[int, float]) -> l
             text, start, title = row.text[max(0, -start) :], max(0, start), owner.title or owner.own_title
             where = (start, start + len(text), row.heading, row.page, row.context)
             hit = Hit(owner.collection, owner.id, title, text, *where, owner.metadata, round(scores[row.number], 6))
-            found[row.number] = Found(
-                hit, Passage(row.text, owner.id, owner.collection, page=row.page, context=row.context)
-            )
+            label = label_of(row.subject, row.text)
+            passage = Passage(row.text, owner.id, owner.collection, page=row.page, context=row.context, label=label)
+            found[row.number] = Found(hit, passage)
     return [found[number] for number in scores if number in found]

@@ -9,6 +9,7 @@ import regex
 import Stemmer
 import xxhash
 
+from storage.search.dates import dates_in
 from storage.search.languages import ENGLISH, LATIN, by_common_words, by_script
 
 _ACCENTS = regex.compile(
@@ -27,6 +28,12 @@ _MARK = regex.compile(r"(?<=\d)([^a-z0-9])(?=\d)|[^a-z0-9]")
 _HAS_DIGIT = regex.compile(r"[\d_]")
 _NAME = regex.compile(r"(?<=[^\s.?!:]\s{1,8}+[\p{Ps}\p{Pi}\"']?)\p{Lu}\w++|\b\p{L}\p{Ll}*+\p{Lu}\w*+|\b\d{3,4}\b")
 _CODE = regex.compile(r"\d{5,}|[a-z]+\d\w*")
+# A longer word before a hyphen is half of a compound, as in "short- and long-term".
+_SIGNED = regex.compile(
+    r"(?<![a-z0-9])(?:[a-z]++\+\+|(?:[a-z0-9]++\+|[a-z]#|[a-z]{1,3}-|[a-z]{1,3}\d{1,3}-)(?![-+#\p{Latin}0-9]))"
+)
+_SIGNED_LETTER = regex.compile(r"(?<![\p{Latin}0-9])[a-z](?:\+\+|#(?![#\p{Latin}0-9]))")  # C# is no kind of C
+_SIGNS = str.maketrans("\u2212\u2010\u2013\u266f", "---#")
 _STEMMED_BY_SCRIPT = ("russian", "greek", "arabic", "hindi")
 _LONGEST = 64
 
@@ -73,24 +80,43 @@ def _identifiers(bare: str) -> Iterator[str]:
         yield from (one[:_LONGEST] for one in dict.fromkeys([whole, *parts]))
 
 
+def _signed(bare: str) -> list[str]:
+    """Words such as AB-, C# and C++."""
+    return [word[-_LONGEST:] for word in _SIGNED.findall(bare.translate(_SIGNS))]
+
+
+def _plain_words(bare: str) -> list[str]:
+    return _words(_SIGNED_LETTER.sub(" ", bare))
+
+
 def terms_of(text: str) -> list[str]:
     """A passage's."""
-    language = by_common_words(words := _words(bare := _bare(text)))
-    return [*(stem(word, language) for word in words), *_identifiers(bare)]
+    bare = _bare(text)
+    words = _plain_words(bare)
+    language = by_common_words(words)
+    dates = (term for date in dates_in(bare) for term in date.terms)
+    return [*(stem(word, language) for word in words), *_identifiers(bare), *_signed(bare), *dates]
 
 
 def query_terms(text: str) -> dict[str, set[str]]:
     """By each word's English stem, the terms that it stands for in passages of any language."""
     terms = defaultdict[str, set[str]](set)
-    for word in _words(bare := _bare(text)):
+    bare = _bare(text)
+    for word in _plain_words(bare):
         terms[stem(word)].update(stem(word, language) for language in LATIN)
-    return terms | {one: {one} for one in _identifiers(bare)}
+    return terms | {one: {one} for one in (*_identifiers(bare), *exact_terms(text))}
+
+
+def exact_terms(text: str) -> set[str]:
+    """Those of `query_terms` that are dates or signed words."""
+    bare = _bare(text)
+    return {*_signed(bare), *(date.term for date in dates_in(bare))}
 
 
 def identifiers_in(text: str) -> set[str]:
-    """Those of `query_terms` that are ids, versions or amounts. A short number may be anything, such as a year."""
+    """Those of `query_terms` that are ids, versions, amounts or exact. A short number may be anything."""
     bare = _bare(text)
-    return {*map(stem, filter(_CODE.fullmatch, _words(bare))), *_identifiers(bare)}
+    return {*map(stem, filter(_CODE.fullmatch, _words(bare))), *_identifiers(bare), *exact_terms(text)}
 
 
 def names_in(text: str) -> set[str]:

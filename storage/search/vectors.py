@@ -13,6 +13,7 @@ from storage.db.database import Database
 from storage.db.numbers import among, numbers_of
 from storage.db.schema import passages, vectors
 from storage.search.candidates import Candidates, best
+from storage.search.searched import Searched
 
 _SHORTLIST = 512  # windows
 _LISTED_SHARE = 0.2  # a filter that lets fewer passages through is handed to the database
@@ -32,7 +33,7 @@ class Vectors:
         is_recent = passages.c.number > max(after, self._embedded_until)
         return sa.and_(is_recent, passages.c.shelf.is_not(None), ~embedded)
 
-    def backlog(self, count: int) -> dict[int, str]:
+    def backlog(self, count: int) -> dict[int, Searched]:
         """Passages that have no vectors, with what is to be embedded of each.
 
         Those that were stored since the last call come first, so that an edit does not wait for a whole corpus.
@@ -52,7 +53,7 @@ class Vectors:
         with self._database.transaction() as connection:
             return connection.scalar(sa.select(sa.func.count()).select_from(passages).where(self._is_waiting())) or 0
 
-    def lacking(self, numbers: Collection[int]) -> dict[int, str]:
+    def lacking(self, numbers: Collection[int]) -> dict[int, Searched]:
         """The same among these."""
         with self._database.transaction() as connection:
             return _texts(connection, len(numbers), among(connection, passages.c.number, numbers), self._is_waiting())
@@ -123,11 +124,11 @@ class EarlierVectors:
     def __init__(self, connection: sa.Connection, documents: Collection[int]) -> None:
         """It holds a digest of each passage, as the documents may be large."""
         embedded = sa.exists().where(vectors.c.passage == passages.c.number)
-        query = sa.select(*passages.c["number", "heading", "context", "text"])
+        query = sa.select(*passages.c["number", "subject", "context", "text"])
         rows = connection.execute(query.where(among(connection, passages.c.document, documents), embedded))
-        self._numbers = {_digest(as_searched(*parts)): number for number, *parts in rows}
+        self._numbers = {_digest(Searched(*parts)): number for number, *parts in rows}
 
-    def pass_on(self, connection: sa.Connection, searched: Mapping[int, str]) -> None:
+    def pass_on(self, connection: sa.Connection, searched: Mapping[int, Searched]) -> None:
         """Copies them, of every model, to those of the new passages that a search sees as it saw an earlier one."""
         earlier = {number: self._numbers.get(_digest(text)) for number, text in searched.items()}
         pairs = [{"new": new, "old": old} for new, old in earlier.items() if old is not None]
@@ -138,22 +139,17 @@ class EarlierVectors:
             connection.execute(vectors.insert().from_select([vectors.c.passage, *kept], copies), pairs)
 
 
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()
+def _digest(searched: Searched) -> bytes:
+    return hashlib.sha256(searched.whole.encode()).digest()
 
 
 def _texts(
     connection: sa.Connection, count: int, *conditions: sa.ColumnElement[bool], newest_first: bool = False
-) -> dict[int, str]:
-    query = sa.select(passages.c.number, passages.c.heading, passages.c.context, passages.c.text).where(*conditions)
+) -> dict[int, Searched]:
+    query = sa.select(passages.c.number, passages.c.subject, passages.c.context, passages.c.text).where(*conditions)
     order = passages.c.number.desc() if newest_first else passages.c.number
     rows = connection.execute(query.order_by(order).limit(count))
-    return {number: as_searched(*parts) for number, *parts in rows}
-
-
-def as_searched(heading: str | None, context: str | None, text: str) -> str:
-    """What a search sees of a passage."""
-    return "\n".join([*(part for part in (heading, context) if part and part not in text), text])
+    return {number: Searched(*parts) for number, *parts in rows}
 
 
 def _encoded(vector: np.ndarray) -> dict[str, bytes]:

@@ -44,12 +44,12 @@ def records(form, names):
     return [form % own if "%s" in form else form.format(*own) for own in values]
 
 
-def needed(texts, question, rank=None):
+def needed(texts, question, rank=None, labels=None):
     """Which of the texts it needs, and whether they look alike. A token is a character."""
     whole, spans = "", []
-    for text in texts:
+    for text, label in zip(texts, labels or [""] * len(texts), strict=True):
         at = range(len(whole), len(whole) + len(text))
-        whole, spans = f"{whole}{text}\n", [*spans, Span((), at, at, range(len(at)))]
+        whole, spans = f"{whole}{text}\n", [*spans, Span((), at, at, range(len(at)), label=label)]
     prompt = Prompt(tuple(map(ord, f"{whole}{question}\n")), tuple(spans))
     needs = find_needs(prompt, lambda tokens: "".join(map(chr, tokens)), rank)
     return [n for n, span in enumerate(spans) if set(span.positions) & set(needs.positions)], needs.alike
@@ -70,6 +70,21 @@ def test_a_question_needs_the_record_that_it_names_and_few_others(form):
         assert alike
         assert number in found
         assert len(found) <= 4, name
+
+
+@pytest.mark.parametrize("label", ["{} heater > Service", "Manual > Heaters > {}", "manuals/{}-heater"])
+def test_a_record_is_named_by_its_label_even_if_another_has_the_same_text(label):
+    texts = [f"The warranty lasts {12 + 12 * (n % 3)} months from the day of purchase." for n in range(len(TOWNS))]
+    labels = [label.format(name.lower() if "/" in label else name) for name in TOWNS]
+    for number, name in enumerate(TOWNS):
+        assert needed(texts, f"How long is the warranty of the {name}?", labels=labels) == ([number], True)
+    assert needed(texts, "Which lasts longest?", labels=labels)[0] == list(range(len(TOWNS)))
+
+
+def test_a_rare_word_counts_in_an_ordinary_passages_label_and_a_shared_label_makes_no_look_alikes():
+    texts = [document.text[:200] for document in sample_documents()[:6]]
+    labels = [f"The long handbook of the company for all of its staff > {name}" for name in TOWNS[:6]]
+    assert needed(texts, "And Dogwood?", labels=labels) == ([3], False)
 
 
 def test_a_comparison_needs_both_records_and_a_figure_finds_its_own():

@@ -223,7 +223,8 @@ _BACK_TO_FORMAT_2 = """
     ALTER TABLE segments DROP model, DROP tokens, DROP computed, DROP heat;
     DROP TABLE vectors, attributes; TRUNCATE postings; UPDATE anchors SET hash = hash + 1;
     ALTER TABLE documents DROP own_title, DROP page_starts, DROP cuts, DROP salt, DROP origin, DROP since;
-    ALTER TABLE passages DROP start, DROP heading, DROP page, DROP context; ALTER TABLE learned DROP owner;
+    ALTER TABLE passages DROP start, DROP heading, DROP page, DROP context, DROP subject;
+    ALTER TABLE learned DROP owner;
     ALTER TABLE jobs DROP finished, DROP bounds; ALTER TABLE deletions DROP of_learned;
     ALTER TABLE job_documents DROP attempts; ALTER TABLE settings DROP max_tenant_size;
     ALTER TABLE files DROP owner, DROP priority; CREATE INDEX files_by_use ON files (used, name);

@@ -30,9 +30,11 @@ from storage.catalog.catalog import Catalog
 from storage.db import migrations
 from storage.db.schema import tables
 from storage.document import Document
-from storage.keys import Scope
+from storage.keys import Scope, place_of
+from storage.search.vectors import Vectors
 from tests.support.files import holds
 from tests.support.servers import chat, serving, sources
+from tests.support.synthetic import search
 
 RELEASES = sorted(Path(__file__).parent.glob("format-*"))
 MODEL = str(RELEASES[0] / "model")
@@ -138,6 +140,27 @@ def test_a_text_of_an_earlier_format_keeps_its_segments_until_it_changes(tmp_pat
         sent_again, changed = (writer.cut(Document(own, "short")).rows for own in (text, f"{text}More."))
         assert (len(list(builder.cut(named))), len(sent_again), len(changed)) == (1, 1, 3)
         assert catalog.page("default", "default", "short", 1)[0][0].title == "Part 0"
+
+
+def test_a_store_of_format_5_keeps_its_cuts_and_is_found_by_its_subjects_and_dates(tmp_path):
+    texts = ["Signed on 2026-03-04.\n\npump_timeout", "The default is 45."]
+    store, builder = shutil.copytree(RELEASES[4] / "store", tmp_path / "store"), PromptBuilder(Tokenizer(MODEL), 2048)
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as old, old:
+        number = old.execute(
+            "INSERT INTO documents (tenant, collection, metadata, id, text) VALUES ('t', 'c', '{}', 'larch.txt', ?)",
+            ["\n\n".join(texts)],
+        ).lastrowid
+        for text in texts:
+            row = [number, place_of("t"), place_of("t", "c"), text]
+            columns = "document, space, shelf, text, tokens, terms"
+            passage = old.execute(f"INSERT INTO passages ({columns}) VALUES (?, ?, ?, ?, 1, 1)", row).lastrowid
+            old.execute("INSERT INTO vectors VALUES (?, 1, 0, ?, x'00', x'00')", [passage, place_of("t", "c")])
+    with closing(Catalog(store)) as catalog:
+        document = catalog.get("t", "c", ["larch.txt"])["larch.txt"]
+        assert [document.text[one.start : one.end] for one in builder.cut(document)] == texts
+        assert sorted(hit.text for hit in search(catalog, "larch")) == texts
+        assert [hit.text for hit in search(catalog, "March 4")] == texts[:1]
+        assert Vectors(catalog.database, 1, 8).is_behind([place_of("t", "c")])
 
 
 @pytest.mark.parametrize("release", RELEASES[1:5], ids=lambda path: path.name)

@@ -27,7 +27,7 @@ def parts(chance):
     makers = {
         "heading": lambda: f"{'#' * chance.randint(1, 3)} {words(4)}",
         "underlined": lambda: f"Part {words(3)}\n=====",
-        "prose": lambda: words(90),
+        "prose": lambda: f"{words(90)}.",
         "code": lambda: "```\n" + "\n\n".join(f"# {words(3)}" for _ in range(chance.randint(1, 16))) + "\n```",
         "table": lambda: "\n".join(f"| {words(2)} | {words(2)} |" for _ in range(chance.randint(2, 14))),
     }
@@ -57,6 +57,25 @@ def test_no_segment_ends_on_a_heading_or_cuts_a_block_that_fits(tokenizer, seed)
             assert all(place.heading == heading for place in begun)
             lead = None
         at += len(part) + 2
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+@pytest.mark.parametrize(
+    "form", ["limit_{} (integer)", "**Rule {}.**", "Table {}. Fares in summer.", "Is boat {} late?", "It says of {}:"]
+)
+def test_no_segment_ends_on_a_line_that_introduces_the_next(tokenizer, form, gap):
+    chance, words = random.Random(0), [word for word in WORDS if word.isalpha()]
+    lines = [line for n in range(40) for line in (form.format(n), f"{' '.join(chance.choices(words, k=16))}.")]
+    text = gap.join(lines)
+    segments = [text[one.start : one.end].splitlines() for one in cut(text, tokenizer, LIMIT)]
+    assert len(segments) > 8
+    assert all(own[0] in lines[::2] and own[-1] in lines[1::2] for own in segments)
+
+
+def test_short_lines_in_a_row_are_still_cut_at_their_ends(tokenizer):
+    lines = [f"berth {number} is free" for number in range(200)]
+    text = "\n".join(lines)
+    assert [line for one in cut(text, tokenizer, LIMIT) for line in text[one.start : one.end].split("\n")] == lines
 
 
 def test_stored_cuts_give_the_segments_that_were_cut_there(tokenizer):

@@ -384,3 +384,12 @@ def test_front_matter_becomes_metadata_as_it_is_written(tmp_path, front, metadat
 def test_a_page_keeps_the_joiners_of_persian_and_emoji(tmp_path):
     text = "\u0645\u06cc\u200c\u0631\u0648\u0645 \U0001f468\u200d\U0001f3a8"
     assert scan(write(tmp_path / "a.html", f"<p>{text}</p>"))[0][0].text == text
+
+
+def test_terms_with_long_definitions_become_headings_and_others_stay_lines(tmp_path):
+    long = "It is how long a pump may take. " * 7
+    inner = f"<dl><dt>on</dt><dd>{long}</dd></dl>"
+    terms = f"<dl><dt><code>pump</code> (integer)</dt><dd>{inner}</dd></dl><dl><dt>valve</dt><dd>{long}</dd></dl>"
+    (tmp_path / "a.html").write_text(f"<h1>All</h1><h2>Settings</h2>{terms}<dl><dt>Weight</dt><dd>4 kg</dd></dl>")
+    lines = [line for line in read(tmp_path / "a.html").text.split("\n\n") if len(line) < 99]
+    assert lines == ["# All", "## Settings", "### pump (integer)", "#### on", "### valve", "Weight", "4 kg"]

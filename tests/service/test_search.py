@@ -94,7 +94,7 @@ def test_retrieved_passages_are_numbered_hits_and_come_back_as_sources(client):
     assert "miss" not in sources(answer)
     body = {"messages": [{"role": "user", "content": "May I?"}], "retrieve": retrieve}
     prompt = client.post("/detokenize", json={"tokens": client.post("/tokenize", json=body).json()["tokens"]}).json()
-    assert f"[1]\n{hits[0]['text']}\n\n[2]\n{hits[1]['text']}\n\n" in prompt["prompt"]
+    assert f"[1]\npets\n{hits[0]['text']}\n\n[2]\n" in prompt["prompt"]
     responded = client.post("/v1/responses", json={"input": "May I?", "retrieve": retrieve, "max_output_tokens": 1})
     assert responded.json()["sources"] == hits
 
@@ -134,6 +134,32 @@ def test_embeddings_equal_those_of_stock_transformers(client):
     np.testing.assert_allclose(chained[:2], expected, atol=1e-5)
     with api_of(client) as api, pytest.raises(BadRequestError, match="check_embedding_ctx_length=False"):
         api.embeddings.create(model="text-embedding-ada-002", input=[[32, 5]])
+
+
+def test_a_passage_is_found_and_shown_under_its_title_or_its_files_name(client):
+    names = ["Heron", "Curlew", "Plover", "Dunlin"]
+    manual = "# {} heater\n\n{}\n\n## Service\n\n{}\n\n### Warranty\n\nIt lasts {} months. {}"
+    files = [(f"m{n}.md", manual.format(name, *[FILLER * 3] * 2, 12 * n, FILLER * 3)) for n, name in enumerate(names)]
+    files += [(f"{name}-contract.txt", f"Notice is {len(name)} days.") for name in ("larch", "zephyr", "elm")]
+    upload(client, *files, collection="named").raise_for_status()
+    for mode in ("hybrid", "keyword", "vector"):
+        for number, name in enumerate(names):
+            hit = search(client, f"How long is the warranty of the {name}?", collection="named", mode=mode)[0]
+            assert (hit["document_id"], hit["heading"]) == (f"m{number}.md", "Warranty")
+        assert search(client, "notice to larch", collection="named", mode=mode)[0]["text"] == "Notice is 5 days."
+    retrieved = prompt_of(client, "The Curlew's warranty?", collection="named", retrieve={"top_k": 1})
+    assert "Curlew heater > Service\n### Warranty\n\nIt lasts 12 months." in retrieved
+    named = prompt_of(client, "Notice?", collection="named", documents=[{"id": "elm-contract.txt"}])
+    assert "elm-contract\nNotice is 3 days.\n\nNotice?" in named
+    assert "elm" not in prompt_of(client, "Notice?", documents=[{"id": "elm-contract.txt", "text": "Three days."}])
+
+
+def test_a_hybrid_search_puts_a_sign_first_though_many_passages_have_it(client):
+    texts = [f"Donor {n} has blood group AB{sign}." for n in range(6) for sign in "+-"]
+    client.post("/v1/documents", json={"collection": "signs", "documents": texts, "kv": False}).raise_for_status()
+    for sign in "+-":
+        hits = search(client, f"AB{sign} donor", collection="signs", top_k=6)
+        assert {hit["text"][-2] for hit in hits} == {sign}
 
 
 def test_uploaded_files_are_found_with_their_titles_headings_pages_and_places(client, tmp_path):
@@ -310,8 +336,9 @@ def test_retrieval_takes_only_the_passages_that_fit_and_says_so(client):
 def test_reranking_gives_stock_transformers_scores_and_reads_a_long_text_to_its_end(client):
     query, texts, name = "Can I bring my dog?", [text for text, _ in NOTES.values()], RERANKING[1]
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name).requires_grad_(False)
-    pairs = transformers.AutoTokenizer.from_pretrained(name)([query] * 4, texts, padding=True, return_tensors="pt")
-    expected = model(**pairs).logits[:, 0].sigmoid().tolist()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    pairs = tokenizer([query] * 5, [*texts, f"pets\n{texts[3]}"], padding=True, return_tensors="pt")
+    *expected, with_files_name = model(**pairs).logits[:, 0].sigmoid().tolist()
     for path, documents in (("/v1/rerank", texts), ("/v2/rerank", [{"text": text} for text in texts])):
         results = client.post(path, json={"model": name, "query": query, "documents": documents, "top_n": 3}).json()[
             "results"
@@ -319,7 +346,7 @@ def test_reranking_gives_stock_transformers_scores_and_reads_a_long_text_to_its_
         assert [one["relevance_score"] for one in results] == pytest.approx(sorted(expected)[:0:-1], rel=1e-3)
         assert (results[0]["index"], results[0]["document"]) == (3, {"text": texts[3]})
     (hit,) = search(client, query, rerank=True, top_k=1)
-    assert (hit["document_id"], hit["score"]) == ("pets.md", pytest.approx(expected[3], abs=1e-5))
+    assert (hit["document_id"], hit["score"]) == ("pets.md", pytest.approx(with_files_name, abs=1e-5))
     long = {
         "query": "Where may dogs ride?",
         "documents": [FILLER * 60, FILLER * 60 + texts[3]],

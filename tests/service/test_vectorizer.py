@@ -26,7 +26,7 @@ def test_the_backlog_is_embedded_even_if_more_urgent_work_never_ends(tmp_path, m
         text = " ".join(f"word{n}" for n in range(40))
         catalog.put("t", "c", [(Document(text, "a"), rows_of(text))])
         worker = vectorizer.Vectorizer(SimpleNamespace(run=run), asyncio.to_thread)
-        embedder = SimpleNamespace(windows=lambda text, role: [[0]], embed=embed)
+        embedder = SimpleNamespace(windows=lambda text, role, subject: [[0]], embed=embed)
         worker.model = Embeddings("ones", embedder, Vectors(catalog.database, 1, 8))
         assert worker.count_backlog() == 40
         with worker.giving_way():

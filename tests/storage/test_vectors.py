@@ -25,7 +25,7 @@ def put(catalog, name, *passages):
 
 
 def waiting(index, count=100):
-    return [text.strip() for text in index.backlog(count).values()]
+    return [one.whole.strip() for one in index.backlog(count).values()]
 
 
 def embed(index, vectors):

@@ -29,7 +29,10 @@ _SPELLED = {
     **{0xF02B: "+", 0xF02D: "\u2212", 0xF0B0: "°", 0xF0B1: "±", 0xF0B7: "•"},  # the Symbol font's, in the private range
     **{0: _UNKNOWN, 2: "-", 0xFFFE: "-", 0xAD: "-"},  # PDFium has codes of its own for a hyphen at a line's end
 }
-_NO_TITLE = re.compile(r"(?i)|untitled.*|\(anonymous\)|.*\.(docx?|pptx?|xlsx?|odt|rtf|pdf|dvi|tex|txt|html?|indd)")
+_NO_TITLE = re.compile(
+    r"(?i)(sheet|slide|page|book|document|presentation)? ?\d{0,3}|powerpoint presentation|untitled.*|\(anonymous\)"
+    r"|.*\.(docx?|pptx?|xlsx?|odt|rtf|pdf|dvi|tex|txt|html?|indd)"
+)
 _LIGATURE_IN_ORDER = re.compile("\u0644[\u0622\u0623\u0625\u0627]|\u0627\u0644\u0644\u0647")  # lam-alef, and Allah
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _BROKEN_WORD = re.compile(r"\b([^\W\d_]++)-\n([^\W\d_]++)(\S*+) ?")

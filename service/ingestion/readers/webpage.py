@@ -30,6 +30,9 @@ _BLOCKS = re.compile(
 )
 _KEPT_ATTRIBUTES = ("rowspan", "colspan")
 _MARKER = "its marker"  # an attribute that no page can have
+_UNDER = "its heading's level"  # another, for a list of definitions that lies within one
+_HEADINGS = {f"h{level}": level for level in range(1, 7)}
+_LONG_DEFINITION = 200  # characters
 _DEEPEST = 40  # of the tags that are kept, as the converter recurses
 _AROUND = {
     **{"sup": RAISED, "sub": LOWERED, "s": STRUCK, "del": STRUCK, "strike": STRUCK},
@@ -130,6 +133,7 @@ def _plain(page: Element, sheet: str) -> bytes:
 def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
     """With a stack, because unclosed tags nest deeper than Python recurses. Marks go around each piece of text."""
     stack: list[str | tuple[Element, int, str]] = [(page, 0, "")]
+    level = 1
     while stack:
         if isinstance(top := stack.pop(), str):
             yield top
@@ -142,7 +146,11 @@ def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
         if hidden or _UNSEEN.fullmatch(node.tag) or node.get("role") == "navigation":
             yield "<td></td>" * (node.tag in ("td", "th") and style.get("visibility") == "hidden")  # it keeps its place
             continue
-        if node.tag == "ol":
+        if node.tag in _HEADINGS and _UNDER not in node.attrib:
+            level = _HEADINGS[node.tag]
+        elif node.tag == "dl" and not depth:
+            _head_definitions(node, int(node.get(_UNDER, level)))
+        elif node.tag == "ol":
             _number_items(node)
         elif node.tag == "table" and (caption := node.find("caption")) is not None:
             node.remove(caption)
@@ -172,6 +180,19 @@ def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
                 "" if around else _escaped(child.tail, struck),
             ]
         stack += reversed([*parts, closing])
+
+
+def _head_definitions(listed: Element, under: int) -> None:
+    """Terms with long definitions become headings, so that each passage of a definition has its term."""
+    if under >= len(_HEADINGS):
+        return
+    for inner in listed.iterfind(".//dl"):
+        inner.set(_UNDER, str(under + 1))
+    definitions = [*listed.iterfind("dd"), *listed.iterfind("div/dd")]
+    if any(len("".join(one.itertext()).strip()) >= _LONG_DEFINITION for one in definitions):
+        for term in [*listed.iterfind("dt"), *listed.iterfind("div/dt")]:
+            term.tag = f"h{under + 1}"
+            term.set(_UNDER, str(under))
 
 
 def _number_items(listed: Element) -> None:

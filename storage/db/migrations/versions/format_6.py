@@ -1,4 +1,7 @@
-"""Records each document's source and since when it has its text, and the bounds of the key that sent a job."""
+"""Records each document's source and since when it has its text, and the bounds of the key that sent a job.
+
+It stores documents' cuts, which today's rules may not make, and gives passages their subject.
+"""
 
 import time
 
@@ -15,6 +18,30 @@ def upgrade() -> None:
     _add_origins()
     _date_texts()
     op.add_column("jobs", sa.Column("bounds", sa.BigInteger))
+    op.add_column("passages", sa.Column("subject", TEXT))
+    _store_cuts()
+
+
+def _store_cuts() -> None:
+    """A text of one segment is still one."""
+    texts = (sa.column(name, TEXT) for name in ("title", "text"))
+    documents = sa.table("documents", sa.column("number"), sa.column("cuts", sa.JSON), *texts)
+    passages = sa.table("passages", sa.column("number"), sa.column("document"), sa.column("text", TEXT))
+    connection = op.get_bind()
+    owners = sa.select(passages.c.document).where(passages.c.document.is_not(None)).group_by(passages.c.document)
+    for number in connection.scalars(owners.having(sa.func.count() > 1)).all():
+        row = connection.execute(sa.select(documents).filter_by(number=number)).one()
+        if row.cuts:
+            continue
+        body = f"{row.title}\n{row.text}" if row.title else row.text
+        own = sa.select(passages.c.text).filter_by(document=number).order_by(passages.c.number)
+        cuts, end = [], 0
+        for passage in connection.scalars(own).all():
+            start = body.find(passage, end)
+            end = start + len(passage)
+            cuts.append((start, end))
+        if all(start >= 0 for start, _ in cuts):
+            connection.execute(documents.update().filter_by(number=number).values(cuts=cuts))
 
 
 def _add_origins() -> None:
