@@ -13,12 +13,13 @@ from blender.work import finish
 from service.measure.budget import Tally, excess
 from service.measure.calibration import fitting
 from service.measure.calibration.effort import THOROUGH
-from service.measure.calibration.ratios import smallest_ratio
+from service.measure.calibration.ratios import counted_kl, smallest_ratio
 from service.measure.questions import records, tasks
 from service.measure.questions.files import read_questions
 from service.measure.questions.question import built_in_documents
 from service.measure.settings import StoreSource
 from service.measure.trials.laboratory import Laboratory
+from service.measure.trials.trial import Trial
 from storage.errors import UserError
 from tests.support.commands import command, command_json
 from tests.support.rig import DOCUMENTS, built
@@ -377,3 +378,9 @@ def test_bench_times_a_configs_shape_with_random_weights(model_folder, tmp_path)
     rows = {row["name"]: row for row in length["contenders"]}
     assert rows["blend from disk"]["cached_tokens"] == rows["blend from memory"]["cached_tokens"] == 24 + 515
     assert any(name.startswith("stock") for name in rows)
+
+
+@pytest.mark.parametrize(("kl", "agreement", "counted"), [(0.01, 1, 0.01), (0.3, 1, 0.1), (0.3, 0.95, 0.3)])
+def test_a_large_kl_counts_in_full_only_if_the_answer_changes(kl, agreement, counted):
+    trial = Trial(kl, agreement, answer=[], seconds=0, ratio=0.1, computed=0.1, exact=False)
+    assert counted_kl(trial, budget=0.02) == pytest.approx(counted)

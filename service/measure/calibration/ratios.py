@@ -27,6 +27,7 @@ _FALL = 1.5  # to halve KL, the ratio has to grow by about 2 to this power
 _FURTHEST_STEP = 4
 _NEAR = 1.25  # a quick search does not try a ratio that is within this factor of one that it has tried
 _AT_ONCE = 4
+_MOST_BUDGETS = 5  # what a question counts for at most, if its answer is unchanged
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,16 @@ def first_guess(tokens: int) -> float:
 def flat_curve(ratio: float) -> dict[int, float]:
     """For a profile that is to give this ratio at every length."""
     return {1: ratio, 2**30: ratio}
+
+
+def counted_kl(trial: Trial, budget: float) -> float:
+    """A model that is very sure of itself can show a large KL and still choose every token alike.
+
+    One such question must not decide the ratio for all. A changed answer counts in full.
+    """
+    if trial.agreement == 1:
+        return min(trial.kl, _MOST_BUDGETS * budget)
+    return trial.kl
 
 
 def smallest_ratio(measure: Callable[[float], Work[float]], least: float, guess: float, near: float = 1) -> Work[float]:
@@ -124,7 +135,7 @@ class RatioSearch:
             for (case, question), trial in zip(group.questions.items(), trials, strict=False)
             if is_labelled
         )
-        kls = [trial.kl for trial in trials]
+        kls = [counted_kl(trial, self._budget) for trial in trials]
         kl, error = statistics.fmean(kls), metrics.standard_error(kls)
         figures = f"KL {kl:.4f}, standard error {error:.4f}"
         figures += f", {tally.blend} right answers to full prefill's {tally.full}" * is_labelled
@@ -138,7 +149,7 @@ class RatioSearch:
         for first in range(0, len(cases), _AT_ONCE):
             some = cases[first : first + _AT_ONCE]
             trials += yield from self._laboratory.trials.get(self._runtime, some, settings, with_answer=labelled)
-            kls = [trial.kl for trial in trials]
+            kls = [counted_kl(trial, self._budget) for trial in trials]
             is_clearly_over = statistics.fmean(kls) - metrics.standard_error(kls) > self._budget
             if not (group.alike and labelled) and (is_clearly_over or sum(kls) > self._budget * len(cases)):
                 break
