@@ -13,6 +13,7 @@ from service.measure.questions.question import sample_documents
 from storage.catalog import upkeep
 from storage.catalog.backup import back_up
 from storage.catalog.catalog import Catalog
+from storage.catalog.prefixes import keys_of_prefixes
 from storage.document import Document
 from tests.support import tiny
 from tests.support.files import holds, stats_of
@@ -60,6 +61,14 @@ def log_probs(answer):
 
 def files(folder):
     return {path: stat.st_size for path, stat in stats_of(folder, "segments/*/*").items()}
+
+
+def prefix_files(folder):
+    """In the order in which they were entered, and without the segments that were learned beside them."""
+    with closing(Catalog(folder)) as catalog, catalog.database.writing() as connection:
+        keys = connection.exec_driver_sql("SELECT key FROM learned ORDER BY passage").scalars().all()
+        of_prefixes = keys_of_prefixes(connection)
+        return [catalog.disk.path(key) for key in keys if key in of_prefixes]
 
 
 def prefix_bytes(folder):
@@ -178,8 +187,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(model_folder, tmp_path, v
     with serving(model, tmp_path, *FLOAT32) as client:
         twice(client)
         expected = ask(client)
-    saved = files(tmp_path)
-    victim = sorted(saved, key=lambda path: path.stat().st_mtime_ns)[5]
+    victim = prefix_files(tmp_path)[5]
     victim.write_bytes(victim.read_bytes()[:-4] + b"flaw")
     with closing(Catalog(tmp_path)) as catalog:
         assert [victim.name in one.file for one in upkeep.verify(catalog, "default", iter)] == [True]
