@@ -1,4 +1,4 @@
-"""Where kvblend keeps what it can make again: compiled kernels and quantised weights."""
+"""Where kvblend keeps what it can make again: compiled kernels, quantised weights and checkpoints' digests."""
 
 import os
 from pathlib import Path

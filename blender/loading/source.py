@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import transformers
-import xxhash
 
 from blender.errors import ModelError, loading
 from blender.gguf.config import config_of
 from blender.gguf.file import GgufFile, is_gguf
 from blender.hub import go_offline_if_unreachable
+from blender.loading.weight_digests import weight_digests
 from blender.loading.weights import Weights
 from blender.models.families import FAMILIES
 from blender.settings import Sampling
@@ -74,9 +74,7 @@ def fingerprint(name: str, weights: Weights, vocabulary: dict[str, int]) -> str:
     """Identifies the weights, config and vocabulary, wherever they are kept and whatever they are called."""
     config = {k: v for k, v in _config_file(name).items() if not k.startswith("_") and k != "transformers_version"}
     digest = hashlib.sha256(json.dumps([config, vocabulary], sort_keys=True).encode())
-    for _, weight in sorted(weights.saved(), key=lambda item: item[0]):
-        digest.update(xxhash.xxh3_128_digest(weight.reshape(-1).view(torch.uint8).numpy().data))
-        weights.release()
+    digest.update(weight_digests(name, weights))
     return digest.hexdigest()
 
 

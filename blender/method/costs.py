@@ -13,6 +13,7 @@ from blender.work import finish
 
 _TRIAL_ROWS = 96
 _GPU_TRIAL_ROWS = 2048
+_STEADY_SECONDS = 0.5  # a trial that takes so long is little disturbed, and needs no second run
 _NEWEST_WEIGHT = 0.3
 _DECODE_KEY_COST = 4  # times a prefill's, in which many rows share the reading of a key
 
@@ -101,7 +102,10 @@ def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
 
     geometry = model.geometry
     rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.max_model_len)
-    one, many = min(seconds(1) for _ in range(3)), min(seconds(rows) for _ in range(2))
+    one = min(seconds(1) for _ in range(3))
+    many = seconds(rows)
+    if many < _STEADY_SECONDS or model.kernels.device.type != "cpu":  # a GPU's first pass compiles kernels
+        many = min(many, seconds(rows))
     width = sum(geometry.specs[layer].width for layer in geometry.attending) / geometry.layers
     key_share = 2 * geometry.heads * width / geometry.layer_weights
     return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)

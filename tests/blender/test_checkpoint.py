@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from copy import deepcopy
 from pathlib import Path
@@ -177,3 +178,21 @@ def test_experts_in_mxfp4_stay_small_and_give_the_logits_of_transformers_own_wid
     assert (model.weights, float(off.quantile(0.9)) < 5e-3) == ("MXFP4", True)
     sizes = [make_plan(one, Workload((9,))).weight_bytes for one in (folder, model_folder("gpt-oss"))]
     assert sizes[0] < 0.75 * sizes[1]
+
+
+def test_kept_digests_give_the_same_fingerprint_until_a_weight_changes(tmp_path, monkeypatch):
+    folder = tiny.save_model(tmp_path / "model")
+    expected = Checkpoint.load(folder).origin
+    monkeypatch.setattr("blender.loading.weight_digests.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("blender.loading.weight_digests._LEAST_BYTES", 0)
+    monkeypatch.setattr("blender.loading.weight_digests._LEAST_AGE_SECONDS", 0)
+    assert Checkpoint.load(folder).origin == expected
+    with monkeypatch.context() as patch:
+        patch.setattr("blender.loading.weight_digests.xxhash", None)
+        assert Checkpoint.load(folder).origin == expected
+
+    file = tmp_path / "model" / "model.safetensors"
+    before = file.stat()
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert Checkpoint.load(folder).origin != expected

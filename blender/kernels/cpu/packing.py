@@ -132,10 +132,11 @@ def _pack_levels(words: Tensor, bits: int) -> Tensor:
     """words: [outputs, blocks, words], with a level in each byte -> as quantized.h reads them."""
     if bits == 8:
         return words
-    count = words.shape[2]
-    packed = words.new_zeros(*words.shape[:2], count * bits // 8)
-    for number, word in enumerate(words.unbind(2)):
-        packed[:, :, number // 2] |= (word & 0x0F0F0F0F) << (number % 2 * 4)
-        if bits > 4:
-            packed[:, :, -1] |= (word >> 4 & 0x03030303) << (number * (bits - 4))
-    return packed
+    low = words if bits == 4 else words & 0x0F0F0F0F
+    pairs = low[..., 0::2] | low[..., 1::2] << 4
+    if bits == 4:
+        return pairs
+    # Each word's higher bits get a place of their own in every byte, so that adding them joins them.
+    places = torch.arange(words.shape[2], dtype=torch.int32) * (bits - 4)
+    high = ((words >> 4 & 0x03030303) << places).sum(2, keepdim=True, dtype=torch.int32)
+    return torch.cat([pairs, high], dim=2)
