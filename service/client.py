@@ -20,6 +20,7 @@ class TimedAnswer:
     tokens_per_second: float | None
     """After the first token."""
     last_chunk: dict[str, Any]
+    refusal: str | None = None
 
 
 class RefusedError(UserError):
@@ -93,6 +94,7 @@ class Client:
         """Streams a greedy chat completion. The first token is the first chunk with text or a finish reason."""
         body = {**body, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         text, times, chunk, started = "", [], {}, time.perf_counter()
+        refusal = None
         with self._call("/v1/chat/completions", body) as response:
             for line in response.iter_lines():
                 if line.startswith("data:") and line.removeprefix("data:").strip() != "[DONE]":
@@ -102,8 +104,9 @@ class Client:
                     for choice in chunk["choices"]:
                         text += (piece := choice["delta"].get("content") or "")
                         times += [time.perf_counter()] if piece or choice.get("finish_reason") else []
+                        refusal = choice["delta"].get("refusal") or refusal
                         if show:
                             show(piece)
             later = (chunk.get("usage") or {}).get("completion_tokens", 0) - 1
             rate = later / (times[-1] - times[0]) if later > 0 and len(times) > 1 else None
-            return TimedAnswer(text, times[0] - started, rate, chunk)
+            return TimedAnswer(text, times[0] - started, rate, chunk, refusal)

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 
 from service.citations.sentences import sentences_of
 from service.citations.sources import Quote, Source
-from service.citations.wording import Wording, parts_of_figures, without_pointers
+from service.citations.wording import Wording, without_pointers
+from storage.search.terms import names_in
 
-# What a shared term counts for. One that the answer adds to the question counts 1.
-_ECHOED, _ASKED, _PAIR = 0.6, 0.4, 0.3
-_NEARBY = 0.5  # of that, if it stands only around the sentence
-_SUPPORT = 0.4  # the share of an answer's sentence that its source must have
+_ASKED = 0.4  # what a term of the question counts for, where one of the answer counts 1
+_PAIR = 0.3  # for two words in a row
+_NEARBY = 0.5  # of a term's weight, if it stands only around the sentence
+_SOME, _MUCH, _MOST, _NEARLY_ALL = 0.2, 0.35, 0.5, 0.7  # shares of a sentence's terms, by their rarity
 
 
 @dataclass(frozen=True)
 class _Sentence:
     quote: Quote
     terms: frozenset[str]
-    pairs: frozenset[str]
+    pairs: frozenset[tuple[str, str]]
     surroundings: tuple[set[str], ...]
     """The terms of its source's labels, its heading and its paragraph, which other sentences share."""
 
@@ -44,12 +45,11 @@ class Overlap:
         self._labels |= labels
         heading, paragraph = set[str](), set[str]()
         for start, end in sentences_of(text):
-            sentence = text[start:end]
-            wording = Wording.of(sentence)
-            terms = wording.terms | parts_of_figures(sentence)
+            wording = Wording.of(text[start:end])
+            terms = wording.terms | wording.parts
             if text.count("\n", last, start) > 1:
                 paragraph = set()
-            if sentence.startswith("#"):
+            if text.startswith("#", start):
                 heading = set(terms)
             paragraph |= terms
             for term in terms:
@@ -59,18 +59,20 @@ class Overlap:
 
     def trace(self, sentence: str) -> Quote | None:
         """None if it has a figure that stands nowhere, or if no sentence has enough of its words."""
-        said = Wording.of(without_pointers(sentence))
-        figures = said.figures - self._asked.terms
-        if any(figure not in self._holders and figure not in self._labels for figure in figures):
-            return None
+        sentence = without_pointers(sentence)
+        said = Wording.of(sentence)
         added = said.terms - self._asked.terms
-        candidates = self._holding(figures) or self._holding(added) or self._holding(said.terms)
-        if not candidates:
+        unknown = {figure for figure in said.figures if figure not in self._holders and figure not in self._labels}
+        # A figure of the question may just be repeated, as in "In 2015 the winner was Ann", or be what is claimed.
+        if unknown & added or (unknown and not added & (said.figures | names_in(sentence))):
             return None
+        candidates = self._holding(said.figures & added) or self._holding(said.terms)
+        if not candidates and said.terms & self._labels:
+            candidates = self._holding(self._asked.terms)
         weights = {term: _ASKED * self._rarity(term) for term in self._asked.terms}
-        weights |= {term: (1 if term in added else _ECHOED) * self._rarity(term) for term in said.terms}
-        best = max(candidates, key=lambda one: _shared(one, weights) + _PAIR * len(one.pairs & said.pairs))
-        return best.quote if self._supports(best, said) else None
+        weights |= {term: self._rarity(term) for term in said.terms}
+        best = max(candidates, key=lambda one: _score(one, weights, said), default=None)
+        return best.quote if best and self._supports(best, said.terms, added) else None
 
     def _holding(self, terms: Iterable[str]) -> list[_Sentence]:
         numbers = {number for term in terms for number in self._holders.get(term, ())}
@@ -79,14 +81,23 @@ class Overlap:
     def _rarity(self, term: str) -> float:
         return math.log(1 + len(self._sentences) / max(1, len(self._holders.get(term, ()))))
 
-    def _supports(self, source: _Sentence, said: Wording) -> bool:
-        found = sum(term in source.terms or source.is_near(term) for term in said.terms)
-        return found >= _SUPPORT * len(said.terms)
+    def _supports(self, source: _Sentence, said: frozenset[str], added: frozenset[str]) -> bool:
+        """It must have some of what the answer adds to the question, or an invented answer would get a source."""
+        of_all, of_added = self._share(source, said), self._share(source, added)
+        if not added:
+            return of_all >= _NEARLY_ALL
+        if of_added >= _MOST:
+            return of_all >= _SOME
+        return of_all >= _MUCH and of_added >= _SOME
+
+    def _share(self, source: _Sentence, terms: frozenset[str]) -> float:
+        found = [term for term in terms if term in source.terms or source.is_near(term)]
+        return math.fsum(map(self._rarity, found)) / math.fsum(map(self._rarity, terms)) if terms else 1
 
 
-def _shared(sentence: _Sentence, weights: dict[str, float]) -> float:
+def _score(sentence: _Sentence, weights: dict[str, float], said: Wording) -> float:
     own = math.fsum(weight for term, weight in weights.items() if term in sentence.terms)
     near = math.fsum(
         weight for term, weight in weights.items() if term not in sentence.terms and sentence.is_near(term)
     )
-    return own + _NEARBY * near
+    return own + _NEARBY * near + _PAIR * len(sentence.pairs & said.pairs)

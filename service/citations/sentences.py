@@ -15,6 +15,7 @@ _ENDS = regex.compile(
     rf"""
     (?P<line>\n)
     | (?P<stop>[.!?\u2026]) {_CLOSERS} (?:\ ?\[[\w, ]{{1,16}}\]){{0,8}}+ (?=\s{{1,8}}+[^\p{{Ll}}\s])
+      (?!\ \[[\w, ]{{0,16}}+\Z)  # in a stream, a reference such as [2] may be on its way
     | [\p{{Sentence_Terminal}}--[.!?\uff0e]]{{1,4}}+ {_CLOSERS} (?=[^\n])
     | (?<=[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}]) [!?\uff0e] {_CLOSERS} (?=[^\n])
     | (?P<unmarked>(?<=[\p{{Thai}}\p{{Lao}}])\ (?=[\p{{Thai}}\p{{Lao}}]))

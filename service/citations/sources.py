@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from service.prompts.messages import Run
-from storage.document import Document
+from storage.document import Document, Passage
 from storage.search.retrieval import Hit
 
 
@@ -31,8 +31,8 @@ class Source:
         return cls(document.text, *names, label=document.columns or "", page_starts=document.page_starts)
 
     @classmethod
-    def of_hit(cls, hit: Hit) -> Self:
-        label = "\n".join(filter(None, [hit.heading, hit.context]))
+    def of_hit(cls, hit: Hit, passage: Passage) -> Self:
+        label = "\n".join(filter(None, [passage.label, hit.heading, hit.context]))
         return cls(hit.text, hit.collection, hit.document_id, hit.title, hit.start, label, hit.page)
 
     def page_at(self, at: int) -> int | None:

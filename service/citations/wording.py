@@ -1,11 +1,10 @@
 """The words and figures by which sentences are compared."""
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
-
-import regex
 
 from storage.search.terms import stem, words_of
 
@@ -21,21 +20,25 @@ _ABOUT_THE_CONTEXT = (
     "question said say specifically state tell text"
 )
 _EMPTY = frozenset(map(stem, words_of(f"{_FUNCTION_WORDS} {_ABOUT_THE_CONTEXT}")))
-_SPELLED = (
+_BELOW_TWENTY = (
     "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen twenty"
+    "eighteen nineteen"
 )
-_TENS = "thirty forty fifty sixty seventy eighty ninety"
-_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SPELLED.split(), 1)}
-_NUMBER_WORDS |= {word: str(10 * number) for number, word in enumerate(_TENS.split(), 3)}
+_FROM_TWENTY = "twenty thirty forty fifty sixty seventy eighty ninety"
+_UNITS = {word: number for number, word in enumerate(_BELOW_TWENTY.split(), 1)}
+_TENS = {word: 10 * number for number, word in enumerate(_FROM_TWENTY.split(), 2)}
+_NUMBER_WORD = re.compile(
+    rf"\b(?=[efnst])(?:({'|'.join(_TENS)})(?:[- ]({'|'.join(_UNITS)}))?|({'|'.join(_UNITS)}))\b"
+    r"(?! (?:hundred|thousand))"
+)
 
-_FIGURE = regex.compile(r"\d{1,3}(?:[ '\u2019]\d{3})++(?!\d)(?:[.,]\d++)?|\d++(?:[.,]\d++)*+")
-_GROUPED = regex.compile(r"([1-9]\d{0,2}(?:([,. '\u2019])\d{3}(?:\2\d{3})*+|(?:,\d\d)++,\d{3}))(?:[.,](\d++))?")
-_DECIMAL = regex.compile(r"(\d++)(?:[.,](\d++))?")
-_DIGITS = regex.compile(r"\d++")
-_POINTERS = regex.compile(
+_FIGURE = re.compile(r"\d{1,3}(?:[ '\u2019]\d{3}){1,8}+(?!\d)(?:[.,]\d++)?|\d++(?:[.,]\d++)*+")
+_GROUPED = re.compile(r"([1-9]\d{0,2}(?:([,. '\u2019])\d{3}(?:\2\d{3})*+|(?:,\d\d)++,\d{3}))(?:[.,](\d++))?")
+_DECIMAL = re.compile(r"(\d++)(?:[.,](\d++))?")
+_DIGITS = re.compile(r"\d++")
+_POINTERS = re.compile(
     r"^[\s#*_>(-]*+\d{1,2}[.)][*_]*+\s(?=.*\w)|\[[\d, ]{1,16}\]|\b(?:document|passage|source|paragraph) \d{1,2}\b",
-    regex.IGNORECASE,
+    re.IGNORECASE,
 )
 
 
@@ -43,19 +46,26 @@ _POINTERS = regex.compile(
 class Wording:
     terms: frozenset[str]
     """The stems of the words that say something, and the figures."""
-    pairs: frozenset[str]
+    pairs: frozenset[tuple[str, str]]
     """Of neighbouring words."""
     figures: frozenset[str]
-    """Those in digits, each in one spelling."""
+    """Each in one spelling."""
+    parts: frozenset[str]
+    """Of the figures that may be several numbers, such as 4.3.2026 or 12 500."""
 
     @classmethod
     def of(cls, text: str) -> Self:
         plain = _DIGITS.sub(_in_ascii, unicodedata.normalize("NFKC", text))
-        figures = frozenset(map(_amount, _FIGURE.findall(plain)))
-        words = [_NUMBER_WORDS.get(word) or stem(word) for word in words_of(_DIGITS.sub(r" \g<0> ", plain))]
-        spelled = words_of(_DIGITS.sub(" ", plain))
-        terms = {_NUMBER_WORDS.get(word) or stem(word) for word in spelled} - _EMPTY
-        return cls(frozenset(terms | figures), frozenset(map(" ".join, pairwise(words))), figures)
+        plain = _NUMBER_WORD.sub(_in_digits, plain.lower())
+        spelled = _FIGURE.findall(plain)
+        figures = frozenset(map(_amount, spelled))
+        words = words_of(_DIGITS.sub(r" \g<0> ", plain))
+        stems = list(map(stem, words))
+        terms = {one for one in stems if not one.isdigit()} - _EMPTY
+        parts = {part for figure in spelled for part in _parts(figure)}
+        if "one" in words:  # it may be the source of a figure, but is seldom meant as one
+            parts.add("1")
+        return cls(frozenset(terms | figures), frozenset(pairwise(stems)), figures, frozenset(parts))
 
 
 def without_pointers(sentence: str) -> str:
@@ -63,15 +73,20 @@ def without_pointers(sentence: str) -> str:
     return _POINTERS.sub(" ", sentence)
 
 
-def parts_of_figures(text: str) -> set[str]:
-    """Of those that may be a date or several numbers, such as 4.3.2026 or 12 500."""
-    several = (
-        one for one in _FIGURE.findall(text) if " " in one or not (_GROUPED.fullmatch(one) or _DECIMAL.fullmatch(one))
-    )
-    return {_amount(part) for one in several for part in _DIGITS.findall(one)}
+def _parts(figure: str) -> list[str]:
+    if " " not in figure and (_GROUPED.fullmatch(figure) or _DECIMAL.fullmatch(figure)):
+        return []
+    return list(map(_amount, _DIGITS.findall(figure)))
 
 
-def _in_ascii(digits: regex.Match[str]) -> str:
+def _in_digits(found: re.Match[str]) -> str:
+    tens, units, alone = found.groups()
+    if alone == "one":
+        return alone
+    return str(_TENS.get(tens, 0) + _UNITS.get(units or alone, 0))
+
+
+def _in_ascii(digits: re.Match[str]) -> str:
     return digits[0] if digits[0].isascii() else "".join(str(unicodedata.digit(one, 0)) for one in digits[0])
 
 

@@ -1,14 +1,21 @@
 """Citations and required sources on a server, through the real clients. A grammar dictates the answers."""
 
+import json
+
 import anthropic
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
+from blender.settings import DEFAULT_RECORD_MODEL
+from service.cli.ask import ask
+from service.client import Client
 from service.http.schemas.shapes import AnthropicMessage, ChatCompletion, Completion, ModelResponse
 from storage.document import Document
 from tests.support import tiny
+from tests.support.commands import command, command_json
+from tests.support.pdfs import at, save_pdf
 from tests.support.servers import api_of, chat, metric, serving, store
 
 FORM = "The {} pump is made for farms. It weighs {} kilograms, and is shipped on one pallet. The warranty is {} months."
@@ -27,12 +34,16 @@ NOTHING = {"collection": "pumps", "retrieve": {"required": True, "query": "paren
 ENABLED = {"citations": {"enabled": True}}
 
 
+def fill(client):
+    documents = [Document(text, name, f"Sheet {name}") for name, text in PUMPS.items()]
+    store(client, documents, collection="pumps").raise_for_status()
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     model = tiny.save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=4096)
     with serving(model, tmp_path_factory.mktemp("store"), "--served-model-name", "tiny", "--no-learn") as client:
-        documents = [Document(text, name, f"Sheet {name}") for name, text in PUMPS.items()]
-        store(client, documents, collection="pumps").raise_for_status()
+        fill(client)
         yield client
 
 
@@ -200,3 +211,54 @@ def test_without_a_required_source_each_api_refuses_and_the_model_does_not_run(c
     assert metric(client, "prompt_tokens_total") == before
     assert api.responses.create(model="tiny", input="Why?", previous_response_id=response.id, max_output_tokens=1).id
     assert metric(client, "prompt_tokens_total") > before
+
+
+def test_required_sources_must_be_about_the_question_and_not_just_share_its_words(llama, tmp_path):
+    manual = "A child table inherits all columns from its parent. A policy on the parent table applies to all rows."
+    with serving(llama, tmp_path, "--record-model", DEFAULT_RECORD_MODEL, "--no-learn") as client:
+        store(client, [Document(manual, "inheritance")]).raise_for_status()
+
+        def found(question, **retrieve):
+            return len(chat(client, question, retrieve=retrieve, max_tokens=1).json()["sources"])
+
+        assert found("What is our parental leave policy?") == 1
+        assert found("What is our parental leave policy?", required=True) == 0
+        assert found("Which columns does a child get?", required=True) == 1
+
+
+def test_ask_quotes_sources_with_their_heading_and_page_and_names_what_has_none(client, tmp_path, monkeypatch, capsys):
+    sheet = "# Whitby\n\nA pump.\n\n## Weight\n\nIt weighs 135 kilograms."
+    terms = save_pdf(tmp_path / "terms.pdf", [at(50, 700, "Terms of sale"), at(50, 700, "The warranty is 27 months.")])
+    files = [("file", ("whitby.md", sheet.encode())), ("file", ("terms.pdf", terms.read_bytes()))]
+    client.post("/v1/documents/upload", data={"collection": "files"}, files=files).raise_for_status()
+    send = Client.ask
+    monkeypatch.setattr(Client, "ask", lambda self, body, show: send(self, body | ANSWER, show))
+    ask(QUESTION, collection="files", url=str(client.base_url))
+    answer, sources, unsourced = capsys.readouterr().out.split("\n\n")
+    assert answer == " ".join(SAID)
+    assert sources.splitlines() == [
+        "Sources:",
+        "  whitby.md, Weight",
+        '    "It weighs 135 kilograms."',
+        "  terms.pdf, page 2",
+        '    "The warranty is 27 months."',
+    ]
+    assert unsourced == 'No source was found for:\n  "It costs 900 euros."\n'
+
+
+def test_ask_requires_sources_and_takes_a_system_prompt_and_a_filter(client):
+    options = ["--collection", "pumps", "--url", client.base_url, "--max-tokens", 2]
+    refused = command("ask", "Parental leave?", *options)
+    assert refused.stdout == "No source was found. Nothing in the collection 'pumps' suits the question.\n"
+    assert (refused.returncode, refused.stderr) == (0, "")
+    bare = command_json("ask", "Parental leave?", *options, "--no-required")
+    assert (bare["refusal"], bare["sources"], bare["usage"]["completion_tokens"]) == (None, [], 2)
+
+    only = {"$id": "farrow"}
+    found = command_json("ask", "Warranty?", *options, "--system", "Be brief.", "--filter", json.dumps(only))
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Warranty?"}]
+    same = chat(client, messages=messages, collection="pumps", retrieve={"filter": only}).json()
+    assert (found["sources"], found["usage"]["prompt_tokens"]) == (["farrow"], same["usage"]["prompt_tokens"])
+    for wrong, cause in (("{team", "not valid JSON"), ("null", "a JSON object"), ('{"$no": 1}', "400")):
+        failed = command("ask", "Warranty?", *options, "--filter", wrong)
+        assert (failed.returncode != 0, failed.stderr.count("\n"), cause in failed.stderr) == (True, 1, True)

@@ -271,7 +271,7 @@ def test_ask_streams_an_answer_and_names_its_sources(client):
     arguments = ["ask", "What is the Kittiwake built of?", "--url", client.base_url, "--top-k", 2, "--max-tokens", 4]
     found = command_json(*arguments, "--collection", "handbook")
     assert (found["sources"][0], found["usage"]["completion_tokens"]) == ("fleet/kittiwake.md", 4)
-    assert "\n\nSources:\n  fleet/kittiwake.md\n" in command(*arguments, "--collection", "handbook").stdout
+    assert "\n  fleet/kittiwake.md\n" in command(*arguments, "--collection", "handbook").stdout
     assert "'typo' has no documents" in command(*arguments, "--collection", "typo").stderr
 
 

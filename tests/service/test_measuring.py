@@ -173,6 +173,29 @@ def test_eval_builds_the_servers_prompts_from_document_ids_and_from_retrieval(ll
         assert found["tokens"] == served["usage"]["prompt_tokens"] > 100
 
 
+def test_eval_says_how_often_retrieval_found_the_label(llama, filled, tmp_path):
+    asked, label = f"Who runs the {DOCUMENTS[1].title}?", " ".join(DOCUMENTS[1].text.split()[:4])
+    lines = [
+        {"id": "found", "question": asked, "answers": [label]},
+        {"id": "elsewhere", "question": asked, "answers": ["Zanzibar"]},
+        {"id": "nothing", "question": "Zanzibar?", "answers": [label]},
+        {"id": "unlabelled", "question": asked},
+        {"id": "given", "question": asked, "answers": [label], "documents": by_id(DOCUMENTS[1:2])},
+    ]
+    options = ["--store", filled[1], "--collection", "ferries", "--top-k", 2, "--no-alternatives", "--timed", 0]
+    path = write_lines(tmp_path / "q.jsonl", lines)
+    (found,) = command_json("eval", path, "--model", llama, *options, "--answer-tokens", 2, cwd=tmp_path)["sets"]
+    assert found["retrieval"] == {
+        "questions": 3,
+        "found": 1,
+        "recall": 1 / 3,
+        "full_right": 0,
+        "missed": ["elsewhere", "nothing"],
+    }
+    assert [one["retrieval_found_label"] for one in answers_in(tmp_path)] == [True, False, False, None, None]
+    assert "with the label for 1 of 3 questions (33%)" in (tmp_path / "kvblend-eval" / "eval.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("row", "collection", "cause"),
     [

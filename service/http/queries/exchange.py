@@ -14,10 +14,10 @@ from starlette.background import BackgroundTask
 
 from blender.settings import BlendSettings, Sampling
 from service.answers.answering import Delta, Ending, PromptTokens, Query
-from service.answers.citing import with_citations
 from service.answers.parsing import Parsing
 from service.citations.context import Pasted, question_of, sources_of
 from service.citations.overlap import Overlap
+from service.citations.relevance import may_answer
 from service.citations.sources import Source
 from service.errors import RequestError, no_collection, no_document, no_model
 from service.http.middleware.body import while_connected
@@ -32,6 +32,7 @@ from service.ingestion.learning.learner import matcher_for
 from service.prompts.builder import TokenizedPrompt
 from service.prompts.layout import Finding
 from service.prompts.messages import Message, Piece
+from service.search.follow_ups import search_texts
 from service.search.searcher import Search
 from storage.catalog.deletions import DocumentName
 from storage.catalog.view import View
@@ -64,8 +65,8 @@ class Prepared:
     prompts: list[TokenizedPrompt]
     parsing: Parsing
     grammar: str | None
-    read_context: Callable[[], Overlap] | None = None
-    """If the answer is to have citations."""
+    cite: Callable[[AsyncGenerator[Delta | Ending]], AsyncGenerator[Delta | Ending]] | None = None
+    """Adds citations to the answer."""
     lists_citations: bool = False
     """Whether they also stand beside `blend`."""
 
@@ -124,7 +125,7 @@ class Exchange:
             return message
         if (found := self._found.get(message.content)) is None:
             asked = retrieval.as_search(self.scope, self._body.collection, [*earlier, message.content])
-            found = self._found[message.content] = self._search(asked)
+            found = self._found[message.content] = self._search(asked, retrieval.required)
         if self._room is not None:
             whole = replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
             texts = (f"{whole.label(index)}{one.passage.text}\n\n" for index, one in enumerate(found))
@@ -167,8 +168,13 @@ class Exchange:
 
         return [list(parts(pieces)) for pieces in matcher.find(texts)]
 
-    def _search(self, asked: Search) -> list[Found]:
-        if not (found := self._state.worker.searcher.retrieve(asked, self.warnings)):
+    def _search(self, asked: Search, is_required: bool) -> list[Found]:
+        found, rank = self._state.worker.searcher.retrieve(asked, self.warnings), self._state.worker.meaning
+        if is_required and rank and not asked.rerank:
+            passages = [one.passage for one in found]
+            if not any(may_answer(rank, text, passages) for text, _ in search_texts(asked.questions)):
+                found = []
+        if not found:
             self.warnings.append(_nothing_suits(asked))
         absent = absent_collections(self._view, asked, found)
         self.warnings += [str(no_collection(name, "collection")) for name in absent]
@@ -220,7 +226,7 @@ class Exchange:
             asked = retrieval.as_search(self.scope, self._body.collection, [])
             return _refusal(f"No source was found. {_nothing_suits(asked)}", query.choices)
         pieces = self._state.workers.answer(prepared.prompts, query)
-        return with_citations(pieces, prepared.read_context) if prepared.read_context else pieces
+        return prepared.cite(pieces) if prepared.cite else pieces
 
     def _query(self, prepared: Prepared, max_tokens: int, top_log_probs: int | None) -> Query:
         body, prompts = self._body, [one.prompt for one in prepared.prompts]

@@ -8,9 +8,10 @@ from typing import Any
 
 from fastapi import Depends, Request, Response
 
+from service.answers.citing import with_citations
 from service.answers.grammars import GrammarWriter
 from service.answers.parsing import Parsing
-from service.answers.reasoning import Thinking, thinking_after
+from service.answers.reasoning import ReasoningParser, Thinking, thinking_after
 from service.answers.tool_calls import new_call_mark
 from service.citations.sources import Source
 from service.errors import RequestError
@@ -184,9 +185,12 @@ class Chat:
         parsing = Parsing(
             self._offer.calling, parted, self._body.continue_final_message, has_channels, self._answer_tags
         )
-        is_cited = self._body.citations or self._blocks
-        read_context = partial(self.exchange.context, messages, self._blocks) if is_cited else None
-        return Prepared([tokenized], parsing, self._grammar(thinking), read_context, self._body.citations)
+        cite = None
+        if self._body.citations or self._blocks:
+            read_context = partial(self.exchange.context, messages, self._blocks)
+            thoughts = ReasoningParser(None if parted else thinking, self._tokenizer.think_tags)
+            cite = partial(with_citations, read_context=read_context, thoughts=thoughts)
+        return Prepared([tokenized], parsing, self._grammar(thinking), cite, self._body.citations)
 
     def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
         """Where the prompt leaves off."""

@@ -73,6 +73,7 @@ class Outcome:
             "context": self.context,
             "tokens": self.tokens,
             "alike": self.alike,
+            "retrieval_found_label": self.question.retrieval_found_label,
             **{f"full_{name}": value for name, value in scored(self.full).items()},
             "full_seconds": self.full_seconds,
             "trials": [asdict(trial) | scored(reply) for trial, reply in zip(self.trials, self.replies, strict=True)],

@@ -38,12 +38,28 @@ def _figures(name: str, outcomes: Sequence[Outcome], arms: Arms, kl_budget: floa
         "questions": len(outcomes),
         "contexts": len({outcome.context for outcome in outcomes}),
         "tokens": round(statistics.mean(outcome.tokens for outcome in outcomes)),
+        "retrieval": _retrieval(outcomes),
         "full": _full(outcomes),
         "arms": [
             _arm(outcomes, index, *arm) | {"outside_budget": _outside_budget(outcomes, index, kl_budget)}
             for index, arm in enumerate(arms)
         ],
         "alternatives": [_alternative(outcomes, method) for method in alternatives],
+    }
+
+
+def _retrieval(outcomes: Sequence[Outcome]) -> Json | None:
+    """Whether the search or the model has failed. The right answers are those to the questions whose label it found."""
+    searched = [outcome for outcome in outcomes if outcome.question.retrieval_found_label is not None]
+    if not searched:
+        return None
+    found = [outcome for outcome in searched if outcome.question.retrieval_found_label]
+    return {
+        "questions": len(searched),
+        "found": len(found),
+        "recall": len(found) / len(searched),
+        "full_right": sum(outcome.is_right(outcome.full) for outcome in found),
+        "missed": [outcome.question.id for outcome in searched if not outcome.question.retrieval_found_label],
     }
 
 

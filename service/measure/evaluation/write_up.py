@@ -18,7 +18,7 @@ def markdown(summary: Json) -> str:
     for found in summary["sets"]:
         parts += [f"## {Path(found['name']).name}: {_size(found)}", _table(found), *_notes(found)]
         for kind in found["kinds"]:
-            parts += [f"### {_quoted(kind['name'])}: {_size(kind)}", _table(kind)]
+            parts += [f"### {_quoted(kind['name'])}: {_size(kind)}", _table(kind), *_retrieval(kind)]
     for found in summary["sets"]:
         for arm in found["arms"] if found["name"] != POOLED else ():
             parts += _changed_answers(Path(found["name"]).name, arm)
@@ -82,8 +82,18 @@ def _scores(arm: Json) -> dict[str, str]:
     return counts | {"F1": f"{arm['f1']['value']:.3f}"}
 
 
+def _retrieval(found: Json) -> list[str]:
+    retrieval = found["retrieval"]
+    if not retrieval:
+        return []
+    return [
+        f"Retrieval found a passage with the label for {retrieval['found']} of {retrieval['questions']} questions "
+        f"({retrieval['recall']:.0%}). Full prefill answered {retrieval['full_right']} of those right."
+    ]
+
+
 def _notes(found: Json) -> list[str]:
-    notes = []
+    notes = _retrieval(found)
     for arm in found["arms"]:
         if arm["outside_budget"]:
             notes.append(f"**{_name(arm)} is outside the profile's budget:** {arm['outside_budget']}.")

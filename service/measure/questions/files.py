@@ -157,7 +157,8 @@ def _with_retrieval(given: Sequence[Question], bare: Mapping[int, str], source: 
         searcher = Searcher(catalog, load_embeddings(source.embedding_model, source.device, catalog))
         for at, where in bare.items():
             search = Search(source.tenant, [source.collection], [given[at].content], source.top_k)
-            questions[at] = replace(given[at], retrieved=[one.passage for one in searcher.retrieve(search, warnings)])
+            found = [one.passage for one in searcher.retrieve(search, warnings)]
+            questions[at] = replace(given[at], retrieved=found, was_searched=True)
             if not questions[at].retrieved:
                 warnings.append(f"{where}: nothing was retrieved, so nothing is blended for this question.")
     for warning in dict.fromkeys(warnings):

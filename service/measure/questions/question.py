@@ -42,6 +42,8 @@ class Question:
     """Words that a right answer could begin with, up to its label."""
     kind: str | None = None
     """Questions of one kind are also reported apart."""
+    was_searched: bool = False
+    """Whether `retrieved` is what a search of a store gave, which may be nothing."""
 
     def messages(self, system: str | None = None) -> list[Message]:
         """An empty system prompt leaves it to the chat template."""
@@ -60,6 +62,13 @@ class Question:
 
     def is_met_by(self, answer: str) -> bool:
         return self.containment(answer) == 1
+
+    @property
+    def retrieval_found_label(self) -> bool | None:
+        """None unless it has labels and its passages were searched for."""
+        if not (self.was_searched and self.answers):
+            return None
+        return any(self.is_met_by(f"{passage.context or ''}\n{passage.text}") for passage in self.retrieved)
 
     def f1(self, answer: str) -> float:
         labels = [" ".join(self.answers)] if self.needs_all else self.answers
