@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from service.prompts.messages import Run
+from service.prompts.messages import Run, header_of
 from storage.document import Document, Passage
 from storage.search.retrieval import Hit
 
@@ -28,7 +28,7 @@ class Source:
     @classmethod
     def of_document(cls, document: Document) -> Self:
         names = (document.collection, document.id, document.title)
-        return cls(document.text, *names, label=document.columns or "", page_starts=document.page_starts)
+        return cls(document.text, *names, label=header_of(document), page_starts=document.page_starts)
 
     @classmethod
     def of_hit(cls, hit: Hit, passage: Passage) -> Self:

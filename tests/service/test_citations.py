@@ -214,16 +214,16 @@ def test_without_a_required_source_each_api_refuses_and_the_model_does_not_run(c
 
 
 def test_required_sources_must_be_about_the_question_and_not_just_share_its_words(llama, tmp_path):
-    manual = "A child table inherits all columns from its parent. A policy on the parent table applies to all rows."
+    manual = "The buffer cache evicts cold pages first. A full scan of a table reads each page once."
     with serving(llama, tmp_path, "--record-model", DEFAULT_RECORD_MODEL, "--no-learn") as client:
-        store(client, [Document(manual, "inheritance")]).raise_for_status()
+        store(client, [Document(manual, "cache")]).raise_for_status()
 
         def found(question, **retrieve):
             return len(chat(client, question, retrieve=retrieve, max_tokens=1).json()["sources"])
 
-        assert found("What is our parental leave policy?") == 1
-        assert found("What is our parental leave policy?", required=True) == 0
-        assert found("Which columns does a child get?", required=True) == 1
+        assert found("When is the first full moon?") == 1
+        assert found("When is the first full moon?", required=True) == 0
+        assert found("Which pages are evicted first?", required=True) == 1
 
 
 def test_ask_quotes_sources_with_their_heading_and_page_and_names_what_has_none(client, tmp_path, monkeypatch, capsys):
