@@ -74,15 +74,15 @@ def test_another_code_page_is_detected_or_named(read, encoding, text):
 
 
 def test_a_doubtful_encoding_is_reported_and_a_late_accent_still_counts(tmp_path):
-    _, [warning] = scan(write(tmp_path / "a.txt", "½ cup, 5 µg".encode("cp1252")))
+    _, [warning] = scan(write(tmp_path / "a.txt", "Café".encode("cp1252")))
     assert (warning.is_warning, "--encoding" in warning.message) == (True, True)
     for encoding in ("utf-8", "cp1252"):
         text = "Plain words. " * 30_000 + "Café, 5 €"
         assert scan(write(tmp_path / "b.txt", text.encode(encoding)))[0] == [Document(text, "b.txt")]
 
 
-def test_a_stray_byte_in_utf8_spoils_only_its_row(read):
-    documents, [problem] = read("a.csv", "text\nCafé\n".encode() + b"d\xe9j\xe0 vu\nlast\n")
+def test_a_stray_byte_in_a_file_said_to_be_utf8_spoils_only_its_row(read):
+    documents, [problem] = read("a.csv", "text\nCafé\n".encode() + b"d\xe9j\xe0 vu\nlast\n", encoding="utf-8")
     assert [(d.id, d.text) for d in documents] == [("a.csv#1", "Café"), ("a.csv#3", "last")]
     assert problem.line == 3
 

@@ -3,7 +3,6 @@
 import io
 import json
 import zipfile
-from email.message import EmailMessage
 from pathlib import Path
 
 import docx
@@ -104,6 +103,16 @@ def test_a_file_keeps_its_facts(name, parts):
          "<p class='t on'>1<p class=h style=display:block>2", "1\n\n2"),
         ("<table><caption>Fares</caption><tr><td>x<td style=visibility:hidden>h<td>2</table>", "Fares\n\n| x |  | 2 |"),
         ("<button>10</button><button>20</button><b style=display:block>4</b>2", "10\n\n20\n\n4\n\n2"),
+        ("<table><tr><td><table><tr><td><h1>Sent</h1><p>Hello,<table><tr><th>Item<th>Qty<tr><td>Kettle<td>2</table>"
+         "</table></table>", "# Sent\n\nHello,\n\n| Item | Qty |\n| Kettle | 2 |"),
+        ("<table role=presentation><tbody><tr><td colspan=2><p>One<p>Two<tr><td>Tea<td>4<tr><td>Jam<td>5<tr><td>Bye",
+         "One\n\nTwo\n\n| Tea | 4 |\n| Jam | 5 |\n\nBye"),
+        ("<style>td.h{display:none}</style><table><tr><td class=h>No<th><table><tr><td>Menu</table><th><h2>News</h2>",
+         "Menu\n\n# News"),
+        ("<table><tr><th>Boat<th>Fares<tr><td>Tern<td><table><tr><td>Adult<td>4<tr><td>Child<td>2</table></table>",
+         "| Boat | Fares |\n| Tern | Adult 4 ; Child 2 ; |"),
+        ("<table><tr><th><h3>Basic</h3><th><h3>Pro</h3><tr><td>4<td>9</table>", "| Basic | Pro |\n| 4 | 9 |"),
+        ("<table><tr><td>" * 300 + "deep", "deep"),
         ("<font>" * 5000 + "deep", "deep"),
     ],
     ids=lambda value: value[:20],
@@ -333,21 +342,6 @@ def test_words_automatic_numbers_count_on_through_a_table(tmp_path):
     word.add_paragraph("After", "List Number")
     word.save(tmp_path / "a.docx")
     assert read(tmp_path / "a.docx").text == "1. Before\n\n| 2. | x |\n| 3. Pay | x |\n\n4. After"
-
-
-@pytest.mark.parametrize("plain", [True, False])
-def test_an_email_gives_its_subject_senders_and_text_and_names_its_attachments(tmp_path, plain):
-    message = EmailMessage()
-    message["From"], message["Subject"] = "Zoë <office@example.org>", "Café hours"
-    message.set_content("The café closes at 10^5." * plain, charset="latin-1", cte="quoted-printable")
-    message.add_alternative("<p>The café closes at 10<sup>5</sup>.</p>", subtype="html")
-    message.add_attachment(b"%PDF", "application", "pdf", filename="menu.pdf")
-    saved = message.as_bytes().replace(b"printable", b"printable ").replace(b"\n", b"\r\n")
-    (document,), problems = scan(write(tmp_path / "a.eml", saved))
-    assert (
-        document.body == "Café hours\nFrom: Zoë <office@example.org>\nAttachments: menu.pdf\n\nThe café closes at 10^5."
-    )
-    assert [(one.is_warning, "menu.pdf" in one.message) for one in problems] == [(True, True)]
 
 
 def test_a_notebook_gives_its_cells_and_what_they_put_out(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -33,6 +34,7 @@ def _results(task: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def main() -> None:
     task, size = json.load(sys.stdin), 0
     os.nice(10)
+    tempfile.tempdir = task["folder"]  # the server removes it, also if this process is killed
     sys.modules["torch"] = None  # type: ignore[assignment]  # docling imports it if it can, and has no need of it
     # The time limit holds even if the server is killed meanwhile.
     for limit, most in ((resource.RLIMIT_AS, task["memory"]), (resource.RLIMIT_CPU, task["seconds"] + 1)):

@@ -1,54 +1,78 @@
-"""An e-mail: its main headers and its text. Attachments are named, and not read."""
+"""An e-mail of any format, as text: its main headers, its body, the messages that it forwards and its attachments."""
 
-import email.policy
-from email.message import EmailMessage
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from service.ingestion.readers.decoding import encoding_of
-from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers import markdown
 from service.ingestion.readers.records import UnreadableError
 
-_HEADERS = ("From", "To", "Cc", "Date")
+MAX_ATTACHMENTS = 100
+
+ReadAttachment = Callable[[str, bytes, list[str]], str]
+"""Takes a name, the content and a list for warnings. Gives the text, or raises UnreadableError."""
 
 
-def read_mail(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
-    content = file.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip()
-    message = email.message_from_bytes(content, EmailMessage, policy=email.policy.default)
-    headers = [f"{name}: {message[name]}" for name in _HEADERS if name in message]
-    if not (headers or "Subject" in message):
-        raise UnreadableError("is not an e-mail: it has no sender, recipient, date or subject")
-    texts, unread = [], []
-    for part in _parts(message):
-        if part.get_content_type() in ("text/plain", "text/html") and not part.is_attachment():
-            texts.append(_text(part, encoding, warnings))
-        elif part.get_content_maintype() != "image" or part.is_attachment():
-            unread.append(part.get_filename() or part.get_content_type())
-    if unread:
-        headers.append(f"Attachments: {', '.join(unread)}")
-        warnings.append(f"its attachments are not read: {', '.join(unread):.300}; save them as files of their own")
-    text = "\n\n".join(filter(None, ["\n".join(headers), *texts]))
-    return Converted(text, " ".join(str(message["Subject"] or "").split()) or None)
+@dataclass
+class Mail:
+    subject: str
+    headers: dict[str, str]
+    body: str = ""
+    forwarded: list["Mail"] = field(default_factory=list)
+    attachments: list[tuple[str, bytes]] = field(default_factory=list)
 
 
-def _parts(part: EmailMessage) -> list[EmailMessage]:
-    """In order. Of alternatives it takes the plain one, unless that is empty."""
-    if part.is_attachment() or not part.is_multipart():
-        return [part]
-    inner = [_parts(own) for own in part.iter_parts() if isinstance(own, EmailMessage)]
-    if part.get_content_subtype() == "alternative":
-        return next((own for own in inner if any(str(one.get_payload()).strip() for one in own)), [])
-    return [one for own in inner for one in own]
+def written(mail: Mail, read_attachment: ReadAttachment, warnings: list[str]) -> markdown.Converted:
+    text = _text(mail, read_attachment, warnings, {})
+    warnings[:] = dict.fromkeys(warnings)
+    return markdown.Converted(text, _one_line(mail.subject) or None)
 
 
-def _text(part: EmailMessage, encoding: str | None, warnings: list[str]) -> str:
-    if transfer := part["Content-Transfer-Encoding"]:  # it is not recognised with a space or a comment after it
-        part.replace_header("Content-Transfer-Encoding", transfer.cte)
-    raw = part.get_payload(decode=True)
-    if not isinstance(raw, bytes) or not raw.strip():
+def html_text(page: str) -> str:
+    from service.ingestion.readers.webpage import read_page
+
+    return read_page(page).text
+
+
+def best_body(versions: list[str]) -> str:
+    """The last version, which is the richest. It may be a stub too, so a far longer one is added."""
+    versions = [version for version in versions if version]
+    if not versions:
         return ""
-    text = raw.decode(encoding_of(raw, encoding or part.get_content_charset(), warnings)).replace("\r\n", "\n")
-    if part.get_content_subtype() == "html":
-        from service.ingestion.readers.webpage import read_page
+    richest = versions[-1]
+    longest = max(versions, key=lambda version: len(version.split()))
+    if len(longest.split()) > 2 * len(richest.split()):
+        return f"{richest}\n\n{longest}"
+    return richest
 
-        return read_page(text).text
-    return text.strip()
+
+def _text(mail: Mail, read_attachment: ReadAttachment, warnings: list[str], more_headers: dict[str, str]) -> str:
+    """What others wrote comes last and under headings, so that no passage of it reads as the sender's."""
+    attachments = [(_one_line(name), content) for name, content in dict.fromkeys(mail.attachments)]
+    headers = mail.headers | more_headers | {"Attachments": ", ".join(name for name, _ in attachments)}
+    lines = [f"{name}: {_one_line(value)}" for name, value in headers.items() if value.strip()]
+    blocks = ["\n".join(lines), mail.body]
+    for name, content in attachments[:MAX_ATTACHMENTS]:
+        blocks += _attachment(name, content, read_attachment, warnings)
+    if len(attachments) > MAX_ATTACHMENTS:
+        warnings.append(f"only its first {MAX_ATTACHMENTS} attachments are read; save the others as files")
+    for inner in mail.forwarded:
+        sender = inner.headers.get("From")
+        blocks.append(markdown.heading(f"Forwarded message from {sender}" if sender else "Forwarded message", 1))
+        blocks.append(_text(inner, read_attachment, warnings, {"Subject": inner.subject}))
+    return "\n\n".join(filter(None, blocks))
+
+
+def _attachment(name: str, content: bytes, read_attachment: ReadAttachment, warnings: list[str]) -> list[str]:
+    """Its heading and text. One that cannot be read does not cost the message."""
+    noted: list[str] = []
+    try:
+        text = read_attachment(name, content, noted)
+    except UnreadableError as error:
+        warnings.append(f"its attachment {name:.200} is not read: it {error}")
+        return []
+    warnings.extend(f"its attachment {name:.200}: {warning}" for warning in noted)
+    return [markdown.heading(f"Attachment: {name}", 1), text]
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
-from service.ingestion.readers.decoding import open_text
+from service.ingestion.readers.decoding import open_text, without_terminal_codes
 from service.ingestion.readers.front_matter import front_matter
 from service.ingestion.readers.jsonfiles import json_rows, unescaped
-from service.ingestion.readers.mail import read_mail
+from service.ingestion.readers.mail import written
 from service.ingestion.readers.markdown import Converted
+from service.ingestion.readers.mime import parse_eml
 from service.ingestion.readers.notebooks import read_notebook
 from service.ingestion.readers.packages import MAX_UNPACKED
 from service.ingestion.readers.records import (
@@ -27,6 +30,7 @@ from service.ingestion.readers.records import (
 from service.ingestion.readers.rows import NoRowsError, Row, check_metadata, document_of, names_for
 from service.ingestion.readers.tables import table_rows, whole_table
 from service.ingestion.readers.walking import files_under, holds_private_key, is_for_secrets, is_store
+from service.ingestion.readers.xmlfiles import read_xml
 from storage.document import JSON_FILES, MAX_LABEL, MAX_METADATA, TABLES, Document
 from storage.errors import UserError
 from storage.source_code import is_source_code
@@ -37,7 +41,7 @@ _TEXT = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".asciido
 _HTML = (".html", ".htm", ".xhtml")
 _OFFICE = (".docx", ".pptx", ".xlsx")
 _OTHER_FORMATS = ("%PDF-", "{\\rtf")
-_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", *_OFFICE, *TABLES, *JSON_FILES)
+_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", ".msg", *_OFFICE, *TABLES, *JSON_FILES)
 _GENERATED = ("package-lock.json", "pnpm-lock.yaml", ".min.js", ".min.css")
 _MAX_ID = 1024
 
@@ -118,14 +122,14 @@ def _is_known(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in _KNOWN or is_source_code(name)
 
 
-def read_file(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
-    """The id's extension says what kind of file it is."""
+def read_file(file: Path, file_id: str, fields: Fields, *, as_one: bool = False) -> Iterator[Entry | Problem]:
+    """The id's extension says what kind of file it is. With `as_one`, rows are not documents of their own."""
     suffix, warnings = PurePosixPath(file_id).suffix.lower(), list[str]()
     try:
         if not _is_known(file_id):
             raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}, or source code")
         try:
-            if suffix not in (*TABLES, *JSON_FILES):
+            if as_one or suffix not in (*TABLES, *JSON_FILES):
                 raise NoRowsError
             with open_text(file, fields.encoding, warnings) as stream:
                 rows = table_rows(stream, fields) if suffix in TABLES else json_rows(stream, fields)
@@ -160,7 +164,7 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
     if suffix in (*_HTML, ".epub"):
         from service.ingestion.readers.webpage import read_epub, read_html
 
-        return read_epub(file) if suffix == ".epub" else read_html(file, encoding, warnings)
+        return read_epub(file, warnings) if suffix == ".epub" else read_html(file, encoding, warnings)
     if suffix == ".pdf":
         from service.ingestion.readers.pdf import read_pdf
 
@@ -169,17 +173,38 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
         from service.ingestion.readers.office import read_office
 
         return read_office(file, suffix[1:], warnings)
-    if suffix == ".eml":
-        return read_mail(file, encoding, warnings)
+    if suffix in (".eml", ".msg"):
+        from service.ingestion.readers.outlook import parse_msg
+
+        mail = (parse_eml if suffix == ".eml" else parse_msg)(file, encoding, warnings)
+        return written(mail, partial(_read_attachment, encoding), warnings)
+    if suffix == ".xml":
+        return read_xml(file, encoding, warnings)
     with open_text(file, encoding, warnings) as stream:
         if suffix in TABLES:
             return Converted(whole_table(stream, fields))
-        text = stream.read().rstrip().lstrip("\n")
+        text = without_terminal_codes(stream.read()).rstrip().lstrip("\n")
     if suffix in JSON_FILES:
         return Converted(unescaped(text))
     if suffix == ".ipynb":
         return read_notebook(text)
     return Converted(text, metadata=check_metadata(front_matter(text, warnings)) if suffix in _TEXT else {})
+
+
+def _read_attachment(encoding: str | None, name: str, content: bytes, warnings: list[str]) -> str:
+    """Nobody has named this file either, so it is left out if it may hold a secret."""
+    if not _is_known(name):
+        raise UnreadableError("is not of a kind that can be read")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        found, *noted = read_file(Path(file.name), name, Fields(encoding=encoding), as_one=True)
+    if isinstance(found, Problem):
+        raise UnreadableError(found.message)
+    if is_for_secrets(Path(name)) or holds_private_key(found.document.text):
+        raise UnreadableError("may hold a secret")
+    warnings.extend(problem.message for problem in noted if isinstance(problem, Problem))
+    return "\n\n".join(filter(None, [found.document.title, found.document.text]))
 
 
 def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:

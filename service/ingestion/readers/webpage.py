@@ -1,6 +1,5 @@
 """HTML and EPUB. The converter gets a plain copy of each page: what a reader sees, with its tables and lists."""
 
-import codecs
 import html
 import re
 from collections.abc import Collection, Iterator
@@ -8,14 +7,14 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
 
-from bs4.dammit import EncodingDetector
 from docling.backend.epub_backend import EpubDocumentBackend
 from docling.backend.html_backend import HTMLDocumentBackend
 from docling.datamodel.backend_options import HTMLBackendOptions
 from lxml import etree
 
 from service.ingestion.readers.converter import Writer, convert
-from service.ingestion.readers.decoding import encoding_of, open_text
+from service.ingestion.readers.decoding import decode_markup
+from service.ingestion.readers.layout_tables import LAYOUT, mark_layout
 from service.ingestion.readers.markdown import LINE_BREAK, PARAGRAPH_BREAK, Converted, numeral
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.records import UnreadableError
@@ -47,8 +46,7 @@ _JOINERS = "\u200c\u200d", "\ufdd8\ufdd9"  # Persian needs them, and the convert
 
 
 def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
-    with open_text(file, encoding or _declared_encoding(file), warnings) as stream:
-        return read_page(stream.read())
+    return read_page(decode_markup(file.read_bytes(), encoding, warnings, is_html=True))
 
 
 def read_page(text: str) -> Converted:
@@ -60,7 +58,7 @@ def read_page(text: str) -> Converted:
     return Converted(_written(document), " ".join(title.split()) or None)
 
 
-def read_epub(file: Path) -> Converted:
+def read_epub(file: Path, warnings: list[str]) -> Converted:
     sheets, titles = list[str](), list[str]()
 
     def note(name: str, content: bytes, _: Collection[str]) -> bytes:
@@ -76,10 +74,9 @@ def read_epub(file: Path) -> Converted:
     def rewrite(name: str, content: bytes, _: Collection[str]) -> bytes:
         if not re.search(rb"(?i)<html", content[:4096].replace(b"\0", b"")):
             return content
+        text = decode_markup(content, None, warnings, is_html=True)
         # As HTML, an empty <title/> or <script/> would never end.
-        text = re.sub(
-            r"<(\w+)(\s[^<>]*+)?(?<=/)>|<(\w+)/>", _opened_and_closed, content.decode(encoding_of(content, "utf-8", []))
-        )
+        text = re.sub(r"<(\w+)(\s[^<>]*+)?(?<=/)>|<(\w+)/>", _opened_and_closed, text)
         return _plain(_parse(text), "\n".join(sheets))
 
     repack(file, "epub", note)
@@ -94,17 +91,6 @@ def _written(document: Any) -> str:
 def _opened_and_closed(tag: re.Match[str]) -> str:
     name = tag[1] or tag[3]
     return tag[0] if name == "br" else f"{tag[0][:-2]}></{name}>"
-
-
-def _declared_encoding(file: Path) -> str | None:
-    """Only a code page counts. Unicode and Western encodings are detected, as their labels are often stale."""
-    with file.open("rb") as raw:
-        label = EncodingDetector.find_declared_encoding(raw.read(4096), is_html=True, search_entire_document=True)
-    try:
-        name = codecs.lookup(label or "ascii").name
-    except LookupError:
-        return None
-    return None if name.startswith("utf") or name in ("ascii", "iso8859-1") else name
 
 
 class _Tree(TreeBuilder):
@@ -146,6 +132,8 @@ def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
         if hidden or _UNSEEN.fullmatch(node.tag) or node.get("role") == "navigation":
             yield "<td></td>" * (node.tag in ("td", "th") and style.get("visibility") == "hidden")  # it keeps its place
             continue
+        if node.tag == "table":
+            mark_layout(node)
         if node.tag in _HEADINGS and _UNDER not in node.attrib:
             level = _HEADINGS[node.tag]
         elif node.tag == "dl" and not depth:
@@ -159,7 +147,7 @@ def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
         opening, closing = _AROUND.get(node.tag) or marks_of(style) or ("", "")
         if opening == STRUCK[0]:  # it may hold whole paragraphs
             opening, closing, struck = "", "", STRUCK
-        if _KEPT.fullmatch(node.tag) and depth < _DEEPEST:
+        if _KEPT.fullmatch(node.tag) and depth < _DEEPEST and LAYOUT not in node.attrib:
             own = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _KEPT_ATTRIBUTES)
             own += f' style="list-style-type: &quot;{node.get(_MARKER)}. &quot;"' if _MARKER in node.attrib else ""
             opening, closing, depth = f"<{node.tag}{own}>{opening}", f"{closing}</{node.tag}>", depth + 1

@@ -1,0 +1,25 @@
+"""An XML file, as written but for its references to characters, which search would not find."""
+
+import html
+import re
+from html.entities import html5
+from pathlib import Path
+
+from service.ingestion.readers.decoding import decode_markup
+from service.ingestion.readers.markdown import Converted
+
+_CDATA_OR_REFERENCE = re.compile(r"(?s)<!\[CDATA\[.*?(?:\]\]>|\Z)|&(?:#[0-9]{1,8}|#x[0-9A-Fa-f]{1,8}|(\w+));")
+
+
+def read_xml(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
+    text = decode_markup(file.read_bytes(), encoding, warnings, is_html=False)
+    return Converted(_CDATA_OR_REFERENCE.sub(_resolved, text).rstrip().lstrip("\n"))
+
+
+def _resolved(found: re.Match[str]) -> str:
+    """Angle brackets stay escaped, so that text never reads as a tag."""
+    written, name = found[0], found[1]
+    if written.startswith("<"):
+        return written
+    character = html5.get(f"{name};", written) if name else html.unescape(written)
+    return written if character in ("<", ">") else character.replace("\r", "")
