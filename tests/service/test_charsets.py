@@ -44,6 +44,12 @@ def test_xml_has_its_characters_in_place_of_references(tmp_path, encoding):
     assert document.text == f"<a n='O'Hara'>München Müller R&D &#252; {kept}"
 
 
+@pytest.mark.parametrize("cell", ["€45", "Köln", "25 °C", "“new”"])
+def test_a_short_table_from_excel_is_read(tmp_path, cell):
+    [document], _ = scan(write(tmp_path / "a.csv", f"name,note\nAnn,{cell}\nBo,none\n".encode("cp1252")))
+    assert cell in document.text
+
+
 def test_a_short_table_in_cp932_is_read(tmp_path):
     (document,), _ = scan(write(tmp_path / "a.csv", "担当,件数,支店\r\n髙田花子,7,福岡\r\n".encode("cp932")))
     assert document.text == "| 担当 | 件数 | 支店 |\n| 髙田花子 | 7 | 福岡 |"

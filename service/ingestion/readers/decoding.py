@@ -89,6 +89,8 @@ def _checked_guess(sample: bytes, found: str | None, confidence: float, warnings
         return found
     from ftfy.badness import is_bad
 
+    if sample.decode(found, "replace") == sample.decode("cp1252", "replace"):
+        found = "cp1252"  # code pages share many letters, and chardet cannot tell them apart by those
     if confidence < _DOUBTFUL and found not in _LIKELY:
         raise UnreadableError(f"is not valid UTF-8, and its encoding is in doubt; {_NAME_IT}, such as cp1252 or utf-8")
     if is_bad(sample.decode(found, "ignore")):
