@@ -1,4 +1,4 @@
-"""A text's headings, code blocks and tables, as Markdown, reStructuredText and AsciiDoc write them."""
+"""A document's own title, and where each of its segments lies: under which headings, in which table, on which page."""
 
 import bisect
 import re
@@ -6,42 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from storage.document import Document
-from storage.source_code import definitions, is_source_code
+from storage.markup import FRONT_MATTER, Mark, marks_of
+from storage.source_code import is_source_code
 from storage.subjects import as_subject, names_of
 
-# Every repeat is bounded or possessive, so the time is linear.
-_MARKS = re.compile(
-    r"""
-    \A---\r?\n (?P<front>(?:[^\n]*+\n){1,100}?) ---\r?$
-    | ^[ \t]*+ (?P<fence>`{3,}+|~{3,}+) [^\n`]*+ \n
-    | ^(?P<signs>\#{1,6}+|={1,6}+) [ \t]++ (?P<opened>\S[^\n]{0,255}+) $
-    | ^(?P<overline>={3,}+\r?\n)? (?P<underlined>\w[^\n|]{0,255}+) \n
-      (?P<underline>={3,}+|-{3,}+|~{3,}+|\^{3,}+) [ \t\r]*+ $
-    | ^(?P<table> [^\n|]*+ \| [^\n]*+ (?:\n [^\n|]*+ \| [^\n]*+)++ )
-    """,
-    re.MULTILINE | re.VERBOSE,
-)
-_CLOSING = re.compile(r"[ \t]*+([`~]++)[ \t\r]*+")
-_LINE = re.compile(r"[^\n]++")
 _FRONT_TITLE = re.compile(r"^title:[ \t]*+(\S.{0,255})", re.MULTILINE)
 _SPACE = re.compile(r"\s*+")
 _RULE = re.compile(r"[\s|:=+-]*+")
 _HEADER_WITHIN, _HEADER_ROWS = 1 << 12, 5
 _TITLE_WITHIN, _LONGEST_TITLE = 1 << 13, 120
-_UNDERLINES = "=-~^"  # in their usual order
 _NO_TITLE = re.compile(r"(?i)[\W\d]*+((page|slide|sheet)[\W\d]*+(of[\W\d]*+)?)?")
-
-
-@dataclass(frozen=True)
-class Mark:
-    """The run [start, end) of a text. Without a `heading` it is a code block, a table or front matter."""
-
-    start: int
-    end: int
-    heading: str | None
-    is_table: bool = False
-    level: int = 0
-    """A heading lies under those of a lower one."""
 
 
 @dataclass(frozen=True)
@@ -57,43 +31,6 @@ class Location:
     """Its document's title or its file's name, and its path of headings, a line each."""
 
 
-def marks_of(text: str, *, is_code: bool = False) -> Iterator[Mark]:
-    """In source code, the definitions are the headings."""
-    return _code_marks(text) if is_code else _prose_marks(text)
-
-
-def _code_marks(text: str) -> Iterator[Mark]:
-    for start, end, heading in definitions(text):
-        line = text[text.rfind("\n", 0, end) + 1 : end]
-        yield Mark(start, end, heading, level=len(line) - len(line.lstrip()))
-
-
-def _prose_marks(text: str) -> Iterator[Mark]:
-    """A line at a time: one search through a long text would hold the GIL for seconds."""
-    at = 0
-    while line := _LINE.search(text, at):
-        at = line.end()
-        if found := _MARKS.match(text, line.start()):
-            at = _end_of_code(text, found["fence"], found.end()) if found["fence"] else found.end()
-            words = (found["opened"] or found["underlined"] or "").split()
-            words = words[:-1] if len(words) > 1 and not words[-1].strip("#=") else words
-            yield Mark(found.start(), at, " ".join(words) or None, found.start("table") >= 0, _level(found))
-
-
-def _level(found: re.Match[str]) -> int:
-    if found["underline"] and not found["overline"]:
-        return _UNDERLINES.index(found["underline"][0]) + 1
-    return len(found["signs"] or "")
-
-
-def _end_of_code(text: str, fence: str, start: int) -> int:
-    """A fence that is never closed runs to the text's end."""
-    for line in _LINE.finditer(text, start):
-        if (closing := _CLOSING.fullmatch(text, *line.span())) and closing[1].startswith(fence):
-            return line.end()
-    return len(text)
-
-
 def after_space(text: str, at: int) -> int:
     return found.end() if (found := _SPACE.match(text, at)) else at
 
@@ -101,17 +38,19 @@ def after_space(text: str, at: int) -> int:
 def own_title(document: Document) -> str | None:
     """The one in the front matter, or else a heading near the start, or else if it has pages its first line.
 
-    A workbook's headings are its sheets' names. A Word file's first is its title only if all others lie under it.
+    A workbook's headings are its sheets' names. A paper's first is its title only if all others lie under it.
     """
     source, text = (document.source or "").lower(), document.text
-    if is_source_code(source) or source.endswith(".xlsx"):
+    if is_source_code(source) or source.endswith((".xlsx", ".ods")):
         return None
-    if source.endswith(".docx") and not (text.startswith("# ") and "\n## " in text and "\n# " not in text):
+    if source.endswith((".docx", ".odt", ".rtf", ".tex")) and not (
+        text.startswith("# ") and "\n## " in text and "\n# " not in text
+    ):
         return None
     head = document.text[:_TITLE_WITHIN]
-    if (first := _MARKS.match(head)) and (named := _FRONT_TITLE.search(first["front"] or "")):
+    if (front := FRONT_MATTER.match(head)) and (named := _FRONT_TITLE.search(front[1])):
         return named[1].strip().strip("\"'") or None
-    heading = next((mark for mark in marks_of(head) if not _NO_TITLE.fullmatch(mark.heading or "")), None)
+    heading = next((mark for mark in marks_of(head, source) if not _NO_TITLE.fullmatch(mark.heading or "")), None)
     if heading and head.count("\n\n", 0, heading.start) <= 3:
         return heading.heading
     if not document.page_starts:
@@ -133,7 +72,7 @@ def locate(document: Document, segments: Iterable[str]) -> Iterator[Location]:
     body, at, table = document.body, 0, None
     names, path = names_of(document, own_title(document)), list[Mark]()
     text, shift, pages, columns = document.text, document.text_start, document.page_starts, document.columns
-    marks = (mark for mark in marks_of(text, is_code=is_source_code(document.source)) if mark.heading or mark.is_table)
+    marks = (mark for mark in marks_of(text, document.source) if mark.heading or mark.is_table)
     coming = next(marks, None)
     for segment in segments:
         start = max(at, body.find(segment, at))

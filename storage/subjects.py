@@ -10,7 +10,9 @@ from pathlib import PurePosixPath
 from storage.document import WITH_ROWS, Document
 from storage.source_code import is_source_code
 
-_DOCUMENT_SUFFIX = re.compile(r"(?i)\.(te?xt|md|mdx|markdown|rst|adoc|org|x?html?|epub|pdf|(doc|ppt|xls)x?|ipynb|eml)$")
+_DOCUMENT_SUFFIX = re.compile(
+    r"(?i)\.(te?xt|md|mdx|markdown|rst|adoc|org|x?html?|epub|pdf|(doc|ppt|xls)x?|od[tsp]|rtf|tex|vtt|srt|ipynb|eml)$"
+)
 _TELLING_WORD = re.compile(r"[^\W_]{3,}")
 _LONGEST_PART = 200
 _LONGEST_IN_LABEL, _LONGEST_LABEL = 80, 160  # characters

@@ -100,12 +100,11 @@ def _place(citation: Json, hits: Sequence[Json]) -> str:
 
 def _heading(citation: Json, hits: Sequence[Json]) -> str | None:
     """A passage has the heading that it begins under, and may hold later ones."""
-    from storage.outline import marks_of
-    from storage.source_code import is_source_code
+    from storage.markup import marks_of
 
     for hit in hits:
         if hit["document_id"] == citation["document_id"] and hit["start"] <= citation["start"] < hit["end"]:
-            marks = marks_of(hit["text"], is_code=is_source_code(hit["document_id"]))
+            marks = marks_of(hit["text"], hit["document_id"])
             passed = [mark.heading for mark in marks if mark.heading and hit["start"] + mark.start <= citation["start"]]
             return passed[-1] if passed else hit["heading"]
     return None

@@ -20,7 +20,6 @@ from service.prompts.rendering import Rendered, encode, render
 from service.prompts.turns import with_turns
 from storage.document import Document, Passage
 from storage.keys import Scope
-from storage.source_code import is_source_code
 
 _CHUNK = 1 << 16
 _CHARACTERS_A_TOKEN = 32
@@ -71,8 +70,7 @@ class PromptBuilder:
         whole = Document(text) if isinstance(text, str) else text
         if whole.cuts:
             return cut_at(whole.body, self._tokenizer, whole.cuts)
-        pages, is_code = whole.page_starts_in_body, is_source_code(whole.source)
-        return cut(whole.body, self._tokenizer, self._segment_tokens, pages, is_code=is_code)
+        return cut(whole.body, self._tokenizer, self._segment_tokens, whole.page_starts_in_body, source=whole.source)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """A segment's tokens."""

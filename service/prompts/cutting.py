@@ -20,7 +20,9 @@ from blender.tokenizer.tokenizer import Tokenizer
 from service.prompts.introductions import introductions
 from service.prompts.messages import Run, covers, joined
 from storage.document import Cuts
-from storage.outline import after_space, marks_of
+from storage.markup import marks_of
+from storage.outline import after_space
+from storage.source_code import is_source_code
 
 # Best first. A cut is made where a match starts.
 _PARAGRAPH, _LINE, _SENTENCE, _WORD = _BOUNDARIES = [
@@ -49,12 +51,13 @@ class Segment:
 class _Structure:
     """Where in a text a cut belongs, and where it does not. A run of each list holds the places within it."""
 
-    def __init__(self, text: str, is_code: bool) -> None:
-        marks = list(marks_of(text, is_code=is_code))
+    def __init__(self, text: str, source: str | None) -> None:
+        marks = list(marks_of(text, source))
         self.blocks = [(mark.start + 1, mark.end) for mark in marks if not mark.heading]
         # From within a heading to the start of what it heads. Headings in a row make one run.
         self.leads = joined((mark.start, after_space(text, mark.end)) for mark in marks if mark.heading)
         self.sections = [start for start, _ in self.leads]
+        is_code = is_source_code(source)
         introducing = () if is_code else introductions(text, [(mark.start, mark.end) for mark in marks])
         # The same for terms and captions too, which do not open a section.
         self.openings = joined([*self.leads, *introducing])
@@ -67,16 +70,16 @@ class _Structure:
 
 
 def cut(
-    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), *, is_code: bool = False
+    text: str, tokenizer: Tokenizer, limit: int, pages: Sequence[int] = (), *, source: str | None = None
 ) -> Iterator[Segment]:
     """Segments of about `limit` tokens at most, in order. They cover all but the white space between them.
 
-    `pages` has the places where pages start.
+    `pages` has the places where pages start. The ending of `source` tells the markup.
     """
     start = 0
     while start < len(text):
         part = text[start : start + _PART_CHARACTERS]
-        structure = _Structure(part, is_code)
+        structure = _Structure(part, source)
         if start + len(part) < len(text):
             avoided = [joined([*structure.openings, *structure.blocks]), structure.openings, structure.leads, []]
             found = (_best(part, len(part) // 2, len(part), _BOUNDARIES, runs) for runs in avoided)

@@ -142,6 +142,19 @@ def test_a_text_of_an_earlier_format_keeps_its_segments_until_it_changes(tmp_pat
         assert catalog.page("default", "default", "short", 1)[0][0].title == "Part 0"
 
 
+def test_a_text_of_one_segment_stays_one_when_its_markup_gives_it_new_headings(tmp_path):
+    text = "\n\n".join(f"* Part {number}\n" + "The crane is checked daily. " * 14 for number in range(2)).strip()
+    store, builder = shutil.copytree(RELEASES[4] / "store", tmp_path / "store"), PromptBuilder(Tokenizer(MODEL), 2048)
+    with closing(sqlite3.connect(store / "catalog.sqlite")) as old, old:
+        columns = "tenant, collection, metadata, id, source, text"
+        added = old.execute(f"INSERT INTO documents ({columns}) VALUES ('t', 'c', '{{}}', 'a', 'a.org', ?)", [text])
+        row = [added.lastrowid, place_of("t"), place_of("t", "c"), text]
+        old.execute("INSERT INTO passages (document, space, shelf, text, tokens, terms) VALUES (?, ?, ?, ?, 1, 1)", row)
+    with closing(Catalog(store)) as catalog:
+        stored = catalog.get("t", "c", ["a"])["a"]
+    assert [len(list(builder.cut(document))) for document in (stored, Document(text, source="a.org"))] == [1, 2]
+
+
 def test_a_store_of_format_5_keeps_its_cuts_and_is_found_by_its_subjects_and_dates(tmp_path):
     texts = ["Signed on 2026-03-04.\n\npump_timeout", "The default is 45."]
     store, builder = shutil.copytree(RELEASES[4] / "store", tmp_path / "store"), PromptBuilder(Tokenizer(MODEL), 2048)

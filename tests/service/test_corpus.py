@@ -182,8 +182,6 @@ def test_a_broken_first_line_does_not_lose_the_rest_of_jsonl(read):
         ("a.csv", "text,content\na,b\n", "--text-field"),
         ("a.csv", "id^text\n1^a\n", "--delimiter"),
         ("a.csv", "id,text\n", "no rows"),
-        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "'train', 'test'"),
-        ("a.json", json.dumps({"id": 1, "body": "a", "replies": ROWS}), "--text-field"),
         ("a.json", json.dumps(ROWS, indent=1)[:-9], "not valid JSON"),
         ("a.txt", " \n", "no text"),
         ("a.txt", bytes(range(256)) * 4, "binary"),

@@ -12,6 +12,7 @@ from docling_core.types import doc as tree
 
 from service.ingestion.readers import markdown
 from service.ingestion.readers.records import UnreadableError
+from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, within
 
 # It logs each flaw that it works around, without the file's name.
 for _name in ("docling", "docling_core"):
@@ -28,9 +29,12 @@ def convert(content: bytes, kind: str, backend: Any, options: Any = None) -> tre
 
 
 class Writer:
-    def __init__(self, document: tree.DoclingDocument, *, with_notes: bool = False) -> None:
-        """Notes are a slide's. In other formats they are comments."""
-        self._document = document
+    def __init__(self, document: tree.DoclingDocument, *, with_notes: bool = False, with_scripts: bool = False) -> None:
+        """Notes are a slide's. In other formats they are comments.
+
+        `with_scripts` marks raised, lowered and struck text, for a reader that has not done so itself.
+        """
+        self._document, self._with_scripts = document, with_scripts
         self._layers = {tree.ContentLayer.BODY, *[tree.ContentLayer.NOTES] * with_notes}
         self._top = 1 + any(isinstance(item, tree.TitleItem) for item in document.texts)
 
@@ -87,7 +91,15 @@ class Writer:
             return self.text(node)
         ticked = {tree.DocItemLabel.CHECKBOX_SELECTED: "[x] ", tree.DocItemLabel.CHECKBOX_UNSELECTED: "[ ] "}
         shown = node.content_layer in self._layers or node.label == tree.DocItemLabel.FOOTNOTE
-        return ticked.get(node.label, "") + markdown.with_breaks(node.text) if shown else ""
+        return ticked.get(node.label, "") + markdown.with_breaks(self._marked(node)) if shown else ""
+
+    def _marked(self, node: Any) -> str:
+        text: str = node.text
+        if not (self._with_scripts and node.formatting):
+            return text
+        if node.formatting.script != tree.Script.BASELINE:
+            text = within(text, RAISED if node.formatting.script == tree.Script.SUPER else LOWERED)
+        return within(text, STRUCK) if node.formatting.strikethrough else text
 
     def _item(self, node: Any, number: int) -> str:
         text = "\n".join(filter(str.strip, self._blocks(node))).replace("\n", "\n  ")

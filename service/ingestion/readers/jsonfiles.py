@@ -1,42 +1,123 @@
-"""The rows of a JSON or JSONL file. The content tells which it is, and JSONL is read a line at a time."""
+"""A JSON or JSONL file, as rows, a table or one text. The content tells which, and JSONL is read a line at a time."""
 
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import chain, islice
 from typing import Any, TextIO
 
+import pyjson5
+
+from service.ingestion.readers import markdown
+from service.ingestion.readers.json_lists import has_text, is_usual_list, wrapped_list
 from service.ingestion.readers.records import Fields, UnreadableError
-from service.ingestion.readers.rows import NoRowsError, Row, is_blank, listed, names_for
+from service.ingestion.readers.rows import NoRowsError, Row, is_blank
 
 _NOT_SPACE = re.compile(r"\S")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|//[^\n]*+|/\*.*?\*/""", re.DOTALL)
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one reading
+_EXACT_DECODER = json.JSONDecoder(strict=False, parse_float=Decimal)  # 1.10 stays 1.10
+_TEXT_SEARCH = 1000  # rows
+_LONGEST_JSON5, _DEEPEST_JSON5 = 1 << 24, 200
+_CELLS_PER_VALUE = 8  # records that share fewer fields make no table
+
+Value = tuple[int | None, Any]
+"""With its line. What is not valid is an UnreadableError."""
 
 
 def json_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
+    _, items = _items(_values(stream, _DECODER), fields)
+    rows = (row for line, value in items for row in _row(line, value, fields))
+    head: list[Row] = []
+    has_flags = bool(fields.text or fields.id or fields.title)
+    for row in islice(rows, _TEXT_SEARCH):
+        head.append(row)
+        if has_flags or has_text(row.values, fields):
+            break
+    else:
+        if head:
+            raise NoRowsError
+    yield from chain(head, rows)
+
+
+def whole_json(stream: TextIO, fields: Fields) -> str:
+    """Records without a text field are a table. All else is as it is written."""
+    try:
+        name, items = _items(_values(stream, _EXACT_DECODER), fields)
+    except NoRowsError:
+        return _as_written(stream)
+    records = []
+    for line, value in items:
+        if isinstance(value, UnreadableError):
+            raise UnreadableError(str(value), line)
+        if not is_blank(value):
+            records.append(value)
+    if not all(isinstance(record, dict) for record in records):
+        return _as_written(stream)
+    header = list(dict.fromkeys(chain.from_iterable(records)))
+    if len(header) * len(records) > _CELLS_PER_VALUE * sum(map(len, records)):
+        return _as_written(stream)
+    table = markdown.table([header, *([_cell(record.get(field)) for field in header] for record in records)])
+    return table if name is None or is_usual_list(name) else f"{name}\n\n{table}"
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, str | Decimal) else json.dumps(value, ensure_ascii=False, default=float)
+
+
+def _as_written(stream: TextIO) -> str:
+    """But with its strings' characters in place of their codes, so that a search finds them."""
+
+    def unescaped(found: re.Match[str]) -> str:
+        try:
+            return json.dumps(_DECODER.decode(found[0]), ensure_ascii=False)
+        except ValueError:  # a comment, or a string that only JSON5 has
+            return found[0]
+
+    stream.seek(0)
+    return _STRING_OR_COMMENT.sub(unescaped, stream.read().rstrip().lstrip("\n"))
+
+
+def _items(values: Iterator[Value], fields: Fields) -> tuple[str | None, Iterator[Value]]:
+    """What may be rows, and the name of their list if an object wraps them."""
+    head = list(islice(values, 2))
+    only = head[0][1] if len(head) == 1 else None
+    if isinstance(only, list):
+        return None, ((None, item) for item in only)
+    if isinstance(only, dict) and not has_text(only, fields):
+        name = wrapped_list(only, fields)
+        if name is not None:
+            return name, ((None, item) for item in only[name])
+        if fields.text is None and not all(map(is_blank, only.values())):
+            raise NoRowsError
+    return None, chain(head, values)
+
+
+def _values(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Value]:
+    """A file that fails from its start may be JSON5, which allows comments and trailing commas."""
+    first = next(values := _strict_values(stream, decoder), None)
+    if first is None:
+        return values
+    if not isinstance(first[1], UnreadableError):
+        return chain([first], values)
+    stream.seek(0)
+    text = stream.read(_LONGEST_JSON5)
+    if stream.read(1):
+        return _strict_values(stream, decoder)
+    try:
+        return iter([(1, pyjson5.decode(text, maxdepth=_DEEPEST_JSON5))])
+    except (pyjson5.Json5Exception, ValueError):
+        return _strict_values(stream, decoder)
+
+
+def _strict_values(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Value]:
+    stream.seek(0)
     spans_lines = _spans_lines(list(islice(filter(str.strip, stream), 3)))
     stream.seek(0)
-    values = _spanning_values(stream.read()) if spans_lines else _line_values(stream)
-    if len(head := list(islice(values, 2))) == 1 and _is_settings(head[0][1], fields):
-        raise NoRowsError
-    items = _items(head[0][1], fields) if len(head) == 1 else None
-    for line, value in chain(head, values) if items is None else ((None, item) for item in items):
-        yield from _row(line, value, fields)
-
-
-def _is_settings(value: Any, fields: Fields) -> bool:
-    """A file's only value is, if it is an object with no text, no id and no list that could be of documents."""
-    if not isinstance(value, dict) or fields.text or any(names_for(role, value, fields) for role in ("text", "id")):
-        return False
-    lists = [items for items in value.values() if isinstance(items, list)]
-    wraps = any(len(value) == 1 or any(isinstance(item, dict) for item in items) for items in lists)
-    return not wraps and not all(map(is_blank, value.values()))
-
-
-def unescaped(text: str) -> str:
-    """JSON as it is written, but with its strings' characters in place of their codes, so that a search finds them."""
-    return _STRING.sub(lambda found: json.dumps(_DECODER.decode(found[0]), ensure_ascii=False), text)
+    return _spanning_values(stream.read(), decoder) if spans_lines else _line_values(stream, decoder)
 
 
 def _spans_lines(head: list[str]) -> bool:
@@ -60,46 +141,26 @@ def _invalid(error: ValueError | RecursionError) -> UnreadableError:
     return UnreadableError("is JSON that is nested too deeply or holds too long a number")
 
 
-def _line_values(stream: TextIO) -> Iterator[tuple[int | None, Any]]:
+def _line_values(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Value]:
     for number, line in enumerate(stream, 1):
         if line := line.lstrip("\ufeff").rstrip():  # joined files keep their byte-order marks
             try:
-                yield number, _DECODER.decode(line)
+                yield number, decoder.decode(line)
             except (ValueError, RecursionError) as error:
                 yield number, _invalid(error)
 
 
-def _spanning_values(text: str) -> Iterator[tuple[int | None, Any]]:
+def _spanning_values(text: str, decoder: json.JSONDecoder) -> Iterator[Value]:
     """One value, or several in a row as jq prints them. Nothing after a syntax error can be trusted."""
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
-            value, end = _DECODER.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             yield getattr(error, "lineno", line), _invalid(error)
             return
         yield line, value
-
-
-def _items(value: Any, fields: Fields) -> list[Any] | None:
-    """The rows in a file's only value, or None if it is a row itself."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else None
-    if any(isinstance(value[name], str) for name in names_for("text", value, fields)):
-        return None
-    lists = [
-        name
-        for name, items in value.items()
-        if isinstance(items, list) and (len(value) == 1 or any(isinstance(item, dict) for item in items))
-    ]
-    if len(lists) > 1:
-        raise UnreadableError(f"{listed(lists)} could each be the list of documents; keep one of them in the file")
-    if lists and names_for("id", value, fields):
-        raise UnreadableError(
-            f"could be one document or the list in {lists[0]!r}; name its text with --text-field, or remove its id"
-        )
-    return list(value[lists[0]]) if lists else None
 
 
 def _row(line: int | None, value: Any, fields: Fields) -> Iterator[Row]:

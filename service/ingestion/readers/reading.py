@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from service.ingestion.readers.decoding import open_text, without_terminal_codes
 from service.ingestion.readers.front_matter import front_matter
-from service.ingestion.readers.jsonfiles import json_rows, unescaped
+from service.ingestion.readers.jsonfiles import json_rows, whole_json
 from service.ingestion.readers.mail import written
 from service.ingestion.readers.markdown import Converted
 from service.ingestion.readers.mime import parse_eml
@@ -28,8 +29,9 @@ from service.ingestion.readers.records import (
     printable,
 )
 from service.ingestion.readers.rows import NoRowsError, Row, check_metadata, document_of, names_for
+from service.ingestion.readers.secrets import holds_secrets, is_for_secrets
 from service.ingestion.readers.tables import table_rows, whole_table
-from service.ingestion.readers.walking import files_under, holds_private_key, is_for_secrets, is_store
+from service.ingestion.readers.walking import files_under, is_store
 from service.ingestion.readers.xmlfiles import read_xml
 from storage.document import JSON_FILES, MAX_LABEL, MAX_METADATA, TABLES, Document
 from storage.errors import UserError
@@ -40,9 +42,18 @@ __all__ = ["Entry", "Fields", "Problem", "Skipped", "checked_options", "holds_do
 _TEXT = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".asciidoc", ".org")
 _HTML = (".html", ".htm", ".xhtml")
 _OFFICE = (".docx", ".pptx", ".xlsx")
+_OPENDOCUMENT = (".odt", ".ods", ".odp")
+_SUBTITLES = (".vtt", ".srt")
 _OTHER_FORMATS = ("%PDF-", "{\\rtf")
-_KNOWN = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", ".msg", *_OFFICE, *TABLES, *JSON_FILES)
-_GENERATED = ("package-lock.json", "pnpm-lock.yaml", ".min.js", ".min.css")
+_KNOWN: tuple[str, ...] = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", ".msg", *_OFFICE, *TABLES, *JSON_FILES)
+_KNOWN += (*_OPENDOCUMENT, *_SUBTITLES, ".rtf", ".tex", ".log")
+# In small letters, "install" is a program and "history" a shell's.
+_WITHOUT_EXTENSION = re.compile(
+    r"((?i:readme|licen[cs]e|copying|changelog|contributing)|AUTHORS|CHANGES|CONTRIBUTORS|FAQ|HISTORY|INSTALL"
+    r"|MAINTAINERS|NEWS|NOTICE|THANKS|TODO)([_-][A-Z\d-]+)?"
+)
+_LOCK_FILES = ("-lock.json", ".lock.json", "npm-shrinkwrap.json", "project.assets.json", "pnpm-lock.yaml")
+_GENERATED = (*_LOCK_FILES, ".min.js", ".min.css")
 _MAX_ID = 1024
 
 
@@ -103,9 +114,12 @@ def _read_found(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Pr
         yield Skipped(file, is_empty=is_empty_code)
     else:
         for item in read_file(file, file_id, fields):
-            is_whole_file = isinstance(item, Entry) and item.document.id == fields.id_prefix + file_id
-            is_key = isinstance(item, Entry) and is_whole_file and holds_private_key(item.document.text)
-            yield Skipped(file, is_barred=True) if is_key else item
+            if not isinstance(item, Entry) or item.document.id != fields.id_prefix + file_id:
+                yield item
+            elif holds_secrets(file, file.name, item.document.text, fields.encoding):
+                yield Skipped(file, is_barred=True)
+            else:
+                yield item
 
 
 def holds_documents(folder: Path, *, gitignore: bool) -> bool:
@@ -119,7 +133,8 @@ def _is_wanted(name: str) -> bool:
 
 
 def _is_known(name: str) -> bool:
-    return PurePosixPath(name).suffix.lower() in _KNOWN or is_source_code(name)
+    path = PurePosixPath(name)
+    return path.suffix.lower() in _KNOWN or is_source_code(name) or bool(_WITHOUT_EXTENSION.fullmatch(path.name))
 
 
 def read_file(file: Path, file_id: str, fields: Fields, *, as_one: bool = False) -> Iterator[Entry | Problem]:
@@ -159,7 +174,7 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
     encoding = fields.encoding
     if not file.stat().st_size:
         raise BlankError("has no text")
-    if suffix not in (".pdf", ".epub", *_OFFICE) and file.stat().st_size > MAX_UNPACKED:
+    if suffix not in (".pdf", ".epub", *_OFFICE, *_OPENDOCUMENT) and file.stat().st_size > MAX_UNPACKED:
         raise UnreadableError(f"is over {MAX_UNPACKED >> 20} MiB; split it")
     if suffix in (*_HTML, ".epub"):
         from service.ingestion.readers.webpage import read_epub, read_html
@@ -173,6 +188,14 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
         from service.ingestion.readers.office import read_office
 
         return read_office(file, suffix[1:], warnings)
+    if suffix in _OPENDOCUMENT:
+        from service.ingestion.readers.opendocument import read_opendocument
+
+        return read_opendocument(file, suffix[1:])
+    if suffix == ".rtf":
+        from service.ingestion.readers.rtf import read_rtf
+
+        return read_rtf(file)
     if suffix in (".eml", ".msg"):
         from service.ingestion.readers.outlook import parse_msg
 
@@ -183,9 +206,17 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
     with open_text(file, encoding, warnings) as stream:
         if suffix in TABLES:
             return Converted(whole_table(stream, fields))
+        if suffix in JSON_FILES:
+            return Converted(whole_json(stream, fields))
         text = without_terminal_codes(stream.read()).rstrip().lstrip("\n")
-    if suffix in JSON_FILES:
-        return Converted(unescaped(text))
+    if suffix in _SUBTITLES:
+        from service.ingestion.readers.subtitles import read_subtitles
+
+        return read_subtitles(text, warnings)
+    if suffix == ".tex":
+        from service.ingestion.readers.latex import read_latex
+
+        return read_latex(text, warnings)
     if suffix == ".ipynb":
         return read_notebook(text)
     return Converted(text, metadata=check_metadata(front_matter(text, warnings)) if suffix in _TEXT else {})
@@ -199,10 +230,10 @@ def _read_attachment(encoding: str | None, name: str, content: bytes, warnings: 
         file.write(content)
         file.flush()
         found, *noted = read_file(Path(file.name), name, Fields(encoding=encoding), as_one=True)
-    if isinstance(found, Problem):
-        raise UnreadableError(found.message)
-    if is_for_secrets(Path(name)) or holds_private_key(found.document.text):
-        raise UnreadableError("may hold a secret")
+        if isinstance(found, Problem):
+            raise UnreadableError(found.message)
+        if is_for_secrets(Path(name)) or holds_secrets(Path(file.name), name, found.document.text, encoding):
+            raise UnreadableError("may hold a secret")
     warnings.extend(problem.message for problem in noted if isinstance(problem, Problem))
     return "\n\n".join(filter(None, [found.document.title, found.document.text]))
 

@@ -13,6 +13,8 @@ from service.ingestion.readers.records import Fields, UnreadableError
 from service.ingestion.readers.rows import NoRowsError, Row, listed, name_for, names_for
 
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\0"
+_OTHER_DELIMITER = re.compile(r"[\^~:#\x01\x1f]")
 _HEADER_SEARCH = 50  # lines
 _MAX_CELL = 1 << 25  # characters; it bounds what an unclosed quote draws into memory
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
@@ -42,11 +44,17 @@ def whole_table(stream: TextIO, fields: Fields) -> str:
         counts = Counter(len(next(csv.reader([line], delimiter=delimiter))) for _, line in filled)
         return max(((lines, cells) for cells, lines in counts.items() if cells > 1), default=(0, 0))
 
+    delimiter = max(delimiters, key=regularity)
+    is_rare = 2 * regularity(delimiter)[0] <= len(filled) and len(_cells(filled[0][1], delimiter)) < 2
+    if is_rare and delimiters == _DELIMITERS:  # a single column, with a comma here and there
+        delimiter = _NO_DELIMITER
     rows: list[list[str]] = []
-    for line, cells in _records(chain(head[filled[0][0] - 1 :], lines), max(delimiters, key=regularity)):
+    for line, cells in _records(chain(head[filled[0][0] - 1 :], lines), delimiter):
         if cells is None:
             raise UnreadableError(_BAD_QUOTE, line)
         rows += filter(None, [_trimmed(cells)])
+    if max(map(len, rows)) == 1:  # its first row may be no header, so repeats of it stay
+        return markdown.table(rows)
     start = next((number for number, row in enumerate(rows) if sum(map(bool, row)) > 1), 0)
     titles, header, width = [" ".join(row).strip() for row in rows[:start]], rows[start], max(map(len, rows))
     body = (row + [""] * (width - len(row)) for row in [header, *(row for row in rows[start:] if row != header)])
@@ -109,7 +117,9 @@ def _find_header(lines: list[Line], delimiters: str, fields: Fields) -> tuple[in
         named = names_for("id", cells, fields) or names_for("title", cells, fields)
         if names_for("text", cells, fields) and (named or above < max(2, sum(map(bool, cells)))):
             return number, delimiter
-    if not (fields.text or fields.id or fields.title) and any(len(cells) > 1 for *_, cells in splits):
+    is_one_column = all(len(cells) < 2 for *_, cells in splits)
+    lacks_delimiter = is_one_column and names_for("text", _OTHER_DELIMITER.split(lines[0][1]), fields)
+    if not (fields.text or fields.id or fields.title or lacks_delimiter):
         raise NoRowsError
     number, _, cells = next((split for split in splits if len(split[2]) > 1), splits[0])
     what = "text column" if fields.text is None else f"column {fields.text!r}"

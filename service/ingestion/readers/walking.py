@@ -1,7 +1,6 @@
 """Finds the files in a folder, in a fixed order, and which of them a sync must leave out."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,24 +11,10 @@ from pathspec import GitIgnoreSpec
 from service.ingestion.readers.records import Problem, Skipped
 
 _HIDDEN_AND_LOCKS = (".", "~$")
-_FOR_SECRETS = re.compile(
-    r"(?i)(^|[._-])(secrets?|credentials?|passwords?|api[_-]?keys?|tokens?|env|kubeconfig)([._-]|$)"
-)
-_SETTINGS = (".json", ".jsonc", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".xml", ".sh")
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\+[rn]|[\"'+,]|[\w-]+:[^\n]*+){1,64}+[A-Za-z0-9+/]{40}")
 
 
 def is_store(folder: Path) -> bool:
     return os.path.isfile(folder / "catalog.sqlite")
-
-
-def is_for_secrets(file: Path) -> bool:
-    return file.suffix.lower() in _SETTINGS and bool(_FOR_SECRETS.search(file.stem))
-
-
-def holds_private_key(text: str) -> bool:
-    """A manual that only shows how one begins does not."""
-    return bool(_PRIVATE_KEY.search(text))
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,15 @@ def upgrade() -> None:
 
 
 def _store_cuts() -> None:
-    """A text of one segment is still one."""
-    texts = (sa.column(name, TEXT) for name in ("title", "text"))
+    """A text of one segment is still one, unless its markup now gives it other headings."""
+    texts = (sa.column(name, TEXT) for name in ("title", "text", "source"))
     documents = sa.table("documents", sa.column("number"), sa.column("cuts", sa.JSON), *texts)
     passages = sa.table("passages", sa.column("number"), sa.column("document"), sa.column("text", TEXT))
     connection = op.get_bind()
     owners = sa.select(passages.c.document).where(passages.c.document.is_not(None)).group_by(passages.c.document)
-    for number in connection.scalars(owners.having(sa.func.count() > 1)).all():
+    endings = [sa.func.lower(documents.c.source).like(f"%.{ending}") for ending in ("rst", "adoc", "asciidoc", "org")]
+    with_markup = sa.select(documents.c.number).where(sa.or_(*endings, documents.c.text.like("%<!--%")))
+    for number in connection.scalars(sa.union(owners.having(sa.func.count() > 1), with_markup)).all():
         row = connection.execute(sa.select(documents).filter_by(number=number)).one()
         if row.cuts:
             continue
@@ -40,7 +42,7 @@ def _store_cuts() -> None:
             start = body.find(passage, end)
             end = start + len(passage)
             cuts.append((start, end))
-        if all(start >= 0 for start, _ in cuts):
+        if cuts and all(start >= 0 for start, _ in cuts):
             connection.execute(documents.update().filter_by(number=number).values(cuts=cuts))
 
 
