@@ -1,5 +1,7 @@
 """A user's document, and its segments' texts. Text is the source of truth, from which all KV can be rebuilt."""
 
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +44,13 @@ class Document:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """From its `vars`, once they have been through JSON."""
         return replace(cls(**fields), page_starts=tuple(fields["page_starts"]))
+
+    def digest(self) -> str:
+        """Of all that a file or a client gives it."""
+        parts = [self.id, self.title or None, self.metadata, self.page_starts, self.source, self.origin]
+        digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode())
+        digest.update(self.text.encode(errors="surrogatepass"))
+        return digest.hexdigest()
 
     @property
     def text_start(self) -> int:

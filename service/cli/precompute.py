@@ -75,6 +75,7 @@ def precompute(
     as_json: options.Json = False,
 ) -> None:
     """Index the documents in files and folders, and compute the KV that fits. Run it again to resume or update."""
+    from service.ingestion.batch.marks import marks_file
     from service.ingestion.batch.settings import SyncSettings
     from service.ingestion.batch.sync import Summary, Sync
     from service.ingestion.batch.watching import Watch
@@ -92,7 +93,7 @@ def precompute(
     if source is not None and len(paths) > 1:
         raise UserError("--source names one folder or file. Sync each path in a run of its own, under its own name.")
     fields = Fields(text_field, id_field, title_field, encoding, delimiter, id_prefix, _tags(metadata or []))
-    corpus = read_corpus(paths, fields, gitignore=gitignore)
+    read_corpus(paths, fields)  # a bad path or option shows before the model is loaded
 
     def report(problem: Problem) -> None:
         print(printable(str(problem)), file=sys.stderr)
@@ -123,10 +124,12 @@ def precompute(
                 spread = partial(
                     batch.spread, RaySettings(ray_workers, ray_address, ray_cpus), device, opener, here=here
                 )
-        how = SyncSettings(paths, fields, source, gitignore, dry_run, prune, kv, spread)
+        marks = marks_file(paths, str(url if remote else store), tenant, collection, id_prefix)
+        how = SyncSettings(paths, fields, source, gitignore, dry_run, prune, kv, spread, marks)
         if watch and not dry_run:
             Watch(target, how, report, show).run()
-        summary = Sync(target, how, report).run(corpus)
+        sync = Sync(target, how, report)
+        summary = sync.run(sync.files_to_read())
     show(summary)
     if summary.errors:
         raise typer.Exit(1)

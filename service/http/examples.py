@@ -22,6 +22,7 @@ _BODIES: dict[str, Json] = {
     "/detokenize": {"tokens": [100, 101, 102]},
     "/v1/documents": _STORING,
     "/v1/estimates": _STORING,
+    "/v1/revisions": {"collection": _COLLECTION, "ids": ["leave"]},
     "/v1/jobs": {"collection": _COLLECTION, "ids": ["leave"]},
     "/v1/search": {"collection": _COLLECTION, "query": _QUESTION},
     "/v1/embeddings": {"input": [_QUESTION]},

@@ -9,9 +9,10 @@ from functools import partial
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.precompute import SEGMENT_TOKENS
 from service.errors import RequestError
-from service.ingestion.estimate import Estimate, Stored
+from service.ingestion.estimate import Estimate, Revision, Stored
 from service.prompts.builder import PromptBuilder
 from storage.catalog.catalog import Catalog, SegmentRow
+from storage.catalog.contents import Contents
 from storage.catalog.documents import Change
 from storage.catalog.jobs import Job
 from storage.catalog.view import View
@@ -98,6 +99,31 @@ class CollectionWriter:
             missing_bytes=self.file_bytes(missing),
             new_tokens=sum(row.tokens for row in new.values()),
             unchanged=is_visible and self.catalog.has(self.scope.tenant, self.collection, document, entry.rows),
+        )
+
+    def revisions(self, ids: Sequence[str]) -> list[Revision]:
+        """Of the documents that exist among `ids`."""
+        found = View(self.catalog, self.scope).contents(self.collection, ids, self.segment_keys.model)
+        keys = {key for one in found for key in one.segment_tokens}
+        holds = self.files_at(None).holds
+        new = {key for key in keys - self.catalog.ever_computed(keys) if not holds(key)}
+        return [self._revision(one, new) for one in found]
+
+    def _revision(self, stored: Contents, new: Collection[str]) -> Revision:
+        tokens = sum(stored.passage_tokens)
+        size = sum(self.segment_keys.shape(count).file_bytes for count in stored.passage_tokens)
+        new_tokens = min(tokens, sum(count for key, count in stored.segment_tokens.items() if key in new))
+        model_and_scope = self.segment_keys.key(self.scope.shared, ())
+        segments = json.dumps([model_and_scope, stored.passage_tokens, sorted(stored.segment_tokens)])
+        return Revision(
+            id=stored.id,
+            digest=stored.digest,
+            segments_digest=hashlib.sha256(segments.encode()).hexdigest(),
+            characters=stored.characters,
+            tokens=tokens,
+            bytes=size,
+            new_tokens=new_tokens,
+            new_bytes=size * new_tokens // max(tokens, 1),
         )
 
     def stored(self, entry: CutDocument) -> Stored:

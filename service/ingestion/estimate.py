@@ -27,6 +27,23 @@ class Stored:
     bytes: int
 
 
+@dataclass(frozen=True, slots=True)
+class Revision:
+    """A stored document, for a sync to tell whether it is as an earlier one left it."""
+
+    id: str
+    digest: str
+    """As `Document.digest`."""
+    segments_digest: str
+    """It changes with the model, the salt and the segments that the document has for them."""
+    characters: int
+    tokens: int
+    bytes: int
+    new_tokens: int
+    """Those that have never had KV."""
+    new_bytes: int
+
+
 @dataclass(frozen=True)
 class Ingested:
     documents: list[Stored]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import sqlalchemy as sa
 
 from storage.catalog.catalog import Catalog
+from storage.catalog.contents import Contents, contents_of
 from storage.catalog.jobs import Job
 from storage.catalog.listing import Listing
 from storage.db.numbers import among
@@ -43,6 +44,11 @@ class View:
 
     def sizes(self, collection: str, ids: Sequence[str]) -> dict[str, int]:
         return self._catalog.sizes(self._tenant, collection, self.existing(collection, ids) if self._bounds else ids)
+
+    def contents(self, collection: str, ids: Sequence[str], model: int) -> list[Contents]:
+        visible = self.existing(collection, ids) if self._bounds else ids
+        with self._database.snapshot() as connection:
+            return contents_of(connection, (self._tenant, collection), visible, model)
 
     def origins(self, collection: str, ids: Collection[str]) -> dict[str, str | None]:
         visible = self.existing(collection, ids) if self._bounds else ids

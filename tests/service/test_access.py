@@ -98,6 +98,10 @@ READS = {
         new("guess", text=THEIRS),
         new("elsewhere", collection="payroll", text=ELSEWHERE),
     ],
+    "POST /v1/revisions": [
+        {"json": {"collection": "wiki", "ids": ["theirs"]}},
+        {"json": {"collection": "payroll", "ids": ["elsewhere"]}},
+    ],
     "GET /v1/documents": [
         {"params": {"collection": name, "limit": limit}} for name in ("wiki", "payroll", "drafts") for limit in (2, 9)
     ],

@@ -17,7 +17,6 @@ from service.ingestion.batch.remote import RemoteTarget
 from service.ingestion.batch.settings import SyncSettings
 from service.ingestion.batch.sync import Sync
 from service.ingestion.readers import confined
-from service.ingestion.readers.reading import read_corpus
 from service.ingestion.uploads import UploadReader
 from storage.catalog.catalog import Catalog
 from storage.keys import Scope
@@ -86,7 +85,7 @@ class World:
 
         settings = SyncSettings([self.paths[name]], source=name if name == "wiki" else None, prune=prune, kv=False)
         sync = Sync(self.random.choice(self.targets), settings, lambda _: None)
-        done = sync.run(read_corpus(settings.paths, settings.fields))
+        done = sync.run(sync.files_to_read())
         offered = {id: text for _, texts in files.values() for id, text in texts.items()}
         gone = self.check(name, offered)
         assert sorted(done.pruned_ids) == sorted(gone)

@@ -30,7 +30,10 @@ def _run(words, cwd, env, folder):
     tempfile.tempdir = None
     for descriptor in (1, 2):
         os.dup2(os.open(folder / str(descriptor), os.O_WRONLY), descriptor)
-    hold_rates_steady(pytest.MonkeyPatch())
+    patch = pytest.MonkeyPatch()
+    hold_rates_steady(patch)
+    # Not by XDG_CACHE_HOME, under which the kernels would be compiled anew.
+    patch.setattr("service.ingestion.batch.marks.cache_folder", lambda: Path(env.get("XDG_CONFIG_HOME", folder)))
     sys.argv[1:] = words
     main()
 

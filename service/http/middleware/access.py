@@ -22,6 +22,7 @@ _READING = {
     ("POST", "/v1/messages/count_tokens"),
     ("POST", "/v1/search"),
     ("POST", "/v1/estimates"),
+    ("POST", "/v1/revisions"),
     ("POST", "/v1/embeddings"),
     ("POST", "/v1/rerank"),
     ("POST", "/v2/rerank"),

@@ -17,13 +17,14 @@ from service.http.middleware.body import guarded_router, while_connected
 from service.http.schemas.fields import Body, Name, PageSize, Salt, Text, list_at, or_bare_text
 from service.http.state import scope_of, state_of, view_of
 from service.ingestion.entries import distinct
-from service.ingestion.estimate import Estimate
+from service.ingestion.estimate import Estimate, Revision
 from storage.catalog.jobs import Job
 from storage.catalog.view import View
 from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
 
 _MOST_PAGES, _COLLECTIONS_A_PAGE = 100_000, 10_000
+_MOST_REVISIONS = 1000
 _COUNTS = ("tokens", "segments", "kv_tokens", "status")
 _Origin = Annotated[str, Field(min_length=1, max_length=MAX_LABEL)]
 
@@ -104,6 +105,18 @@ class Estimates(BaseModel):
     max_store_bytes: int | None
     room_bytes: int | None
     tokens_per_second: float
+
+
+class RevisionsRequest(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    ids: Annotated[list[Name], Field(max_length=_MOST_REVISIONS, fail_fast=True)]
+    collection: Name = "default"
+    cache_salt: Salt = ""
+
+
+class Revisions(BaseModel):
+    data: list[Revision]
 
 
 class StoredDocument(BaseModel):
@@ -234,6 +247,14 @@ async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estim
         )
 
     return await state.worker.write(request.state.tenant, estimate)
+
+
+@router.post("/v1/revisions")
+async def document_revisions(body: RevisionsRequest, request: Request) -> Revisions:
+    """Digests and counts of the stored documents among `ids`, by which a sync tells that it need not read a file."""
+    state = state_of(request)
+    writer = state.worker.ingestor.collection(scope_of(request, body.cache_salt), body.collection)
+    return Revisions(data=await state.worker.write(request.state.tenant, partial(writer.revisions, body.ids)))
 
 
 def _model(request: Request) -> int | None:

@@ -17,7 +17,7 @@ from blender.work import Work, finish
 from service.ingestion.batch.target import Advance, Held, RejectedError
 from service.ingestion.committing import Committer
 from service.ingestion.entries import CollectionWriter, Segments, segments_of
-from service.ingestion.estimate import Estimate, Stored
+from service.ingestion.estimate import Estimate, Revision, Stored
 from service.ingestion.stores import kv_dtype_for
 from service.progress import progress_bar
 from service.prompts.builder import PromptBuilder
@@ -120,6 +120,9 @@ class LocalTarget:
     def held(self) -> Iterator[Held]:
         listings = self._catalog.listings(self.writer.scope.tenant, self.writer.collection)
         return (Held(listing.id, listing.origin, listing.source) for listing in listings)
+
+    def revisions(self, ids: Sequence[str]) -> list[Revision]:
+        return self.writer.revisions(ids)
 
     def delete(self, held: Held) -> bool:
         return self._catalog.delete(self.writer.scope.tenant, self.writer.collection, held.id, origin=held.origin)

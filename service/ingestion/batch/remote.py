@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 
 from service.client import Client, NoAnswerError, RefusedError
 from service.ingestion.batch.target import Advance, Held, JobLostError, RejectedError
-from service.ingestion.estimate import Estimate, Stored
+from service.ingestion.estimate import Estimate, Revision, Stored
 from storage.document import Document
 
 _PATIENCE_SECONDS = 600
@@ -117,6 +117,14 @@ class RemoteTarget:
         while page := self._call(f"/v1/documents?{urlencode(query)}")["data"]:
             yield from (Held(entry["id"], entry.get("origin"), entry["source"]) for entry in page)
             query["after"] = page[-1]["id"]
+
+    def revisions(self, ids: Sequence[str]) -> list[Revision]:
+        body = {"collection": self._collection, "cache_salt": self._salt, "ids": ids}
+        try:
+            answer = self._call_if_found("/v1/revisions", body)
+        except RejectedError:  # the body is over the server's limit
+            answer = None
+        return [Revision(**found) for found in answer["data"]] if answer else []
 
     def delete(self, held: Held) -> bool:
         path = quote(held.id, safe="").replace(".", "%2E")  # or the id ".." would be a step up

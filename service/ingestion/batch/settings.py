@@ -23,3 +23,5 @@ class SyncSettings:
     prune: bool = False
     kv: bool = True
     spread: Spread | None = None
+    marks_file: Path | None = None
+    """Without one, every file is read."""

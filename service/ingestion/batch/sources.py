@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
@@ -42,6 +42,19 @@ class Sources:
         """For a document that has been read."""
         self._file_of_id[name] = file
         self._read.add(file)
+
+    def note_unread(self, name: str, file: Path) -> None:
+        """For a document whose file is known to have it still."""
+        self._file_of_id.setdefault(name, file)
+
+    def ids_by_file(self) -> dict[Path, list[str]]:
+        """Of the stored documents that came from under the run's paths."""
+        ids = defaultdict[Path, list[str]](list)
+        for held in self._stored.values():
+            file = self._file_of(held)
+            if file is not None:
+                ids[file].append(held.id)
+        return {file: own for file, own in ids.items() if any(map(file.is_relative_to, self._roots))}
 
     def note_blank(self, file: Path, *, is_whole: bool) -> None:
         """For a file, or a row of it, that has been read and has no text."""

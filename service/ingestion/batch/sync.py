@@ -15,8 +15,9 @@ from service.ingestion.batch.groups import TEXT_GROUP, Item, Spool, in_groups, i
 from service.ingestion.batch.settings import SyncSettings
 from service.ingestion.batch.sources import Sources, path_of, source_of
 from service.ingestion.batch.target import Target
-from service.ingestion.estimate import Estimate, Stored
-from service.ingestion.readers.reading import Entry, Problem, Skipped
+from service.ingestion.batch.unchanged import UnchangedFiles, Unread
+from service.ingestion.estimate import Estimate, Revision, Stored
+from service.ingestion.readers.reading import Entry, Problem, Skipped, read_corpus
 from storage.origins import describe
 
 _SKIPPED_NAMED = 1000
@@ -55,10 +56,20 @@ class Sync:
         self._target, self._settings, self._report, self._summary = target, settings, report, Summary()
         self._sources = Sources(target.held(), settings)
         self._logged = time.monotonic()
+        self._unchanged: UnchangedFiles | None = None
+        self._unread_documents: dict[str, Revision] = {}
         self.refused: set[Path] = set()
         """The files with an id that belongs to another."""
         self.spared: set[Path] = set()
         """The folders that were not pruned, since they look like unmounted shares."""
+
+    def files_to_read(self) -> Iterator[Entry | Problem | Skipped]:
+        """The corpus, without the files that are known to be stored as they are. The summary still counts those."""
+        settings = self._settings
+        if settings.marks_file is None:
+            return read_corpus(settings.paths, settings.fields, gitignore=settings.gitignore)
+        self._unchanged = UnchangedFiles(self._target, settings, self._sources, settings.marks_file)
+        return self._unchanged.read()
 
     def run(self, corpus: Iterable[Entry | Problem | Skipped]) -> Summary:
         with closing(Spool()) as lacking_kv:
@@ -75,10 +86,14 @@ class Sync:
         with closing(Spool()) as read, closing(Spool()) as stored:
             for group in in_groups(self._items(corpus), TEXT_GROUP):
                 self._take(group, read, stored)
+            for unread in self._unchanged.unread.values() if self._unchanged else ():
+                self._count_unread(unread)
             for group in in_groups(self._unless_taken(read), TEXT_GROUP):
                 self._fail(*in_halves(group, partial(self._update, stored)))
             self._delete_doomed()
             self._plan_kv(stored, lacking_kv)
+        if self._unchanged and not self._settings.dry_run:
+            self._unchanged.save(self._sources.troubled)
         return self._summary
 
     def _items(self, corpus: Iterable[Entry | Problem | Skipped]) -> Iterator[Item]:
@@ -94,6 +109,8 @@ class Sync:
             else:
                 self._sources.note(str(found.document.id), file)
                 document = replace(found.document, source=str(file), origin=self._sources.origin_of(file))
+                if self._unchanged:
+                    self._unchanged.note(file, document)
                 yield Item(document, found.line)
 
     def _skip(self, found: Skipped, file: Path) -> None:
@@ -120,6 +137,25 @@ class Sync:
         self._summary.characters += len(item.document.text)
         self._summary.tokens += found.tokens
         self._summary.bytes += found.bytes
+
+    def _count_unread(self, unread: Unread) -> None:
+        for document in unread.documents:
+            self._sources.note_unread(document.id, unread.file)
+            self._unread_documents[document.id] = document
+            self._count_unchanged(document, +1)
+            self._summary.tokens_left_to_demand += document.new_tokens
+        if unread.warnings:
+            message = "is unchanged, and had a warning when it was read. To see that again, touch the file"
+            self._tell(Problem(unread.file, None, message, is_warning=True))
+        elif not unread.documents:
+            self._skip(Skipped(unread.file), unread.file)
+
+    def _count_unchanged(self, document: Revision, times: int) -> None:
+        self._summary.documents += times
+        self._summary.unchanged += times
+        self._summary.characters += times * document.characters
+        self._summary.tokens += times * document.tokens
+        self._summary.bytes += times * document.bytes
 
     def _add(self, stored: Spool, group: Sequence[Item]) -> None:
         for item, found in zip(group, self._target.store([item.document for item in group]), strict=True):
@@ -149,6 +185,9 @@ class Sync:
             held, file = self._sources.held(str(item.document.id)), Path(str(item.document.source))
             if held is None or held.origin == item.document.origin:
                 yield item
+            elif item.is_unchanged and held.id in self._unread_documents:  # an identical repeat counts once
+                self.refused.add(path_of(file))
+                self._count_unchanged(self._unread_documents[held.id], -1)
             elif self._sources.may_replace(held, file):
                 yield replace(item, document=replace(item.document, replaces=held.origin))
             elif item.is_unchanged:
@@ -199,7 +238,7 @@ class Sync:
             lacking_kv.add(item)
             summary.tokens_to_compute += item.new_tokens
             summary.bytes_to_write += item.new_bytes
-        summary.tokens_left_to_demand = sum(item.new_tokens for item in items) - summary.tokens_to_compute
+        summary.tokens_left_to_demand += sum(item.new_tokens for item in items) - summary.tokens_to_compute
         if self._settings.dry_run and summary.tokens_to_compute:
             summary.seconds_to_compute = math.ceil(summary.tokens_to_compute / self._target.tokens_per_second())
 

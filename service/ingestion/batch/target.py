@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from service.ingestion.estimate import Estimate, Stored
+from service.ingestion.estimate import Estimate, Revision, Stored
 from storage.document import Document
 from storage.errors import UserError
 
@@ -51,6 +51,9 @@ class Target(Protocol):
         """
 
     def held(self) -> Iterator[Held]: ...
+
+    def revisions(self, ids: Sequence[str]) -> list[Revision]:
+        """Of the documents that exist among `ids`."""
 
     def delete(self, held: Held) -> bool:
         """Only if it still has that origin. Returns whether it did."""

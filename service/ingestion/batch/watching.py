@@ -89,7 +89,10 @@ class Watch:
     def _sync(self, only: set[Path] | None) -> None:
         settings = self._settings
         sync = Sync(self._target, settings, self._report)
-        corpus = read_corpus(settings.paths, settings.fields, only, gitignore=settings.gitignore)
+        if only is None:
+            corpus = sync.files_to_read()
+        else:
+            corpus = read_corpus(settings.paths, settings.fields, only, gitignore=settings.gitignore)
         self._show(sync.store_texts(corpus, self._lacking_kv))
         self._refused, self._spared = sync.refused, sync.spared
         self._has_work = True

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -58,11 +58,17 @@ _MAX_ID = 1024
 
 
 def read_corpus(
-    paths: Sequence[Path], fields: Fields, only: Container[Path] | None = None, *, gitignore: bool = True
+    paths: Sequence[Path],
+    fields: Fields,
+    only: Container[Path] | None = None,
+    *,
+    gitignore: bool = True,
+    on_repeat: Callable[[Path], None] = lambda _: None,
 ) -> Iterator[Entry | Problem | Skipped]:
     """Lazily, in the order of `paths` and by name within a folder. A bad path or option raises UserError at once.
 
-    `only` has the absolute paths of the files to read, if not all.
+    `only` has the absolute paths of the files to read, if not all. `on_repeat` gets a file with a document that is
+    left out, since another file gave the same.
     """
     fields = checked_options(fields)
     for path in paths:
@@ -73,7 +79,7 @@ def read_corpus(
         except OSError as error:
             raise UserError(f"{printable(path)} cannot be read: {error.strerror}.") from None
     roots = [Path(os.path.abspath(path)) for path in paths]
-    return _once_each(item for root in roots for item in _read_path(root, fields, only, gitignore))
+    return _once_each((item for root in roots for item in _read_path(root, fields, only, gitignore)), on_repeat)
 
 
 def checked_options(fields: Fields) -> Fields:
@@ -125,7 +131,12 @@ def _read_found(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Pr
 def holds_documents(folder: Path, *, gitignore: bool) -> bool:
     """Whether it has any file that would be read."""
     files = (found for found in files_under(folder, gitignore=gitignore) if isinstance(found, Path))
-    return any(_is_wanted(file.name) and not is_for_secrets(file) for file in files)
+    return any(map(is_read, files))
+
+
+def is_read(file: Path) -> bool:
+    """Whether it is opened if it is found in a folder."""
+    return _is_wanted(file.name) and not is_for_secrets(file)
 
 
 def _is_wanted(name: str) -> bool:
@@ -285,7 +296,9 @@ def _serialised(document: Document) -> bytes:
     return json.dumps(parts, ensure_ascii=False, sort_keys=True).encode()
 
 
-def _once_each(items: Iterable[Entry | Problem | Skipped]) -> Iterator[Entry | Problem | Skipped]:
+def _once_each(
+    items: Iterable[Entry | Problem | Skipped], on_repeat: Callable[[Path], None]
+) -> Iterator[Entry | Problem | Skipped]:
     seen: dict[bytes, tuple[bytes, Path, int | None]] = {}
     for item in items:
         if not isinstance(item, Entry):
@@ -299,6 +312,8 @@ def _once_each(items: Iterable[Entry | Problem | Skipped]) -> Iterator[Entry | P
             message = f"the id {item.document.id!r} was given to other content at {place(*seen[key][1:])}"
             message += "; store each apart, with --id-prefix" * (item.file != seen[key][1])
             yield Problem(item.file, item.line, message)
+        elif item.file != seen[key][1]:
+            on_repeat(item.file)
 
 
 def _digest(data: bytes) -> bytes:
