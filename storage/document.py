@@ -98,7 +98,7 @@ class Passage:
     """For a document's that was found in a prompt, the salt that the document was stored with."""
     page: int | None = field(default=None, compare=False)
     context: str | None = field(default=None, compare=False)
-    """For one that was retrieved, its table's header or its row's other cells, which stand before it in a prompt."""
+    """Its table's header or its row's other cells, which stand before it in a prompt."""
     label: str | None = field(default=None, compare=False)
     """Its document's name and its headings, on one line. For one that was retrieved, that opens it in a prompt."""
     is_as_sent: bool = field(default=False, compare=False)

@@ -87,11 +87,12 @@ def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> It
 
 
 def _labelled(document: Document, pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """For the planner. The prompt has the title and the headings where they stand, and an id not at all."""
+    """The label is for the planner. The prompt has the title and headings where they stand, and an id not at all."""
     shown, body = replace(document, id=None) if document.source is None else document, document.body
     texts = [body[piece.start : piece.end] for piece in pieces]
     for piece, text, place in zip(pieces, texts, locate(shown, texts), strict=True):
-        yield replace(piece, passage=replace(piece.passage, label=label_of(place.subject, text)))
+        passage = replace(piece.passage, label=label_of(place.subject, text), context=place.context)
+        yield replace(piece, passage=passage)
 
 
 def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Sequence[Piece]], cut: Cut) -> Layout:

@@ -245,6 +245,24 @@ def test_a_documents_kv_leaves_with_it_and_the_system_prompt_stays(llama, tmp_pa
         assert not holds(tmp_path, prose("secret", 150)[100:140])
 
 
+def test_a_rows_cells_leave_with_it_where_it_opens_the_prompt(llama, tmp_path):
+    cells = {name: prose(name, 30) for name in ("address", "notes", "history")}
+    row = {"id": "people.csv#1", "source": "people.csv", "text": prose("row", 250), "metadata": cells}
+    named = {"documents": [{"id": row["id"]}]}
+    instructed = [{"role": "system", "content": "Be brief.", **named}, {"role": "user", "content": "Who?"}]
+    with serving(llama, tmp_path) as client:
+        client.post("/v1/documents", json={"documents": [row]}).raise_for_status()
+        for _ in range(2):
+            body = {"prompt": "Who?", "max_tokens": 1, "blend": FULL, **named}
+            client.post("/v1/completions", json=body).raise_for_status()
+            ask(client, messages=instructed, blend=FULL)
+        learning_done(client)
+        assert prefix_bytes(tmp_path)
+        client.delete("/v1/documents/people.csv%231").raise_for_status()
+        assert not prefix_bytes(tmp_path)
+        assert not holds(tmp_path, cells["address"][:40])
+
+
 @pytest.mark.parametrize("way", ["learned", "response"])
 def test_it_goes_with_learned_text_and_with_a_stored_response(llama, tmp_path, way):
     def respond(client, question):

@@ -38,7 +38,7 @@ def opening_of(tokenized: TokenizedPrompt, key: str, deletions: int) -> Opening:
     for span, origin in zip(prompt.spans, tokenized.origins, strict=True):
         start, passage = span.positions.start, origin.piece.passage
         if before is None:  # a label or a row's cells stand ahead of the text
-            longest = _LABEL_TOKENS + len(span.label.encode())
+            longest = _LABEL_TOKENS + len(f"{span.label}{passage.context or ''}".encode())
             before = prompt.preamble if 0 < prompt.preamble <= start else max(0, start - longest)
         if passage.collection is not None:
             documents.setdefault((passage.collection, str(passage.document_id)), before)
