@@ -33,7 +33,7 @@ _NUMBER_WORD = re.compile(
 )
 
 _FIGURE = re.compile(r"\d{1,3}(?:[ '\u2019]\d{3}){1,8}+(?!\d)(?:[.,]\d++)?|\d++(?:[.,]\d++)*+")
-_GROUPED = re.compile(r"([1-9]\d{0,2}(?:([,. '\u2019])\d{3}(?:\2\d{3})*+|(?:,\d\d)++,\d{3}))(?:[.,](\d++))?")
+_GROUPED = re.compile(r"([1-9]\d{0,2}(?:([,. '\u2019])\d{3}(?:\2\d{3})*+|(?:,\d\d(?=,))++,\d{3}))(?:[.,](\d++))?")
 _DECIMAL = re.compile(r"(\d++)(?:[.,](\d++))?")
 _DIGITS = re.compile(r"\d++")
 _POINTERS = re.compile(

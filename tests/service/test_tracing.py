@@ -74,6 +74,7 @@ LEAVE = ["A child table inherits from its parent. A policy limits the rows that 
         ([RECORDS], "How long is the Tern's warranty?", "24 months", "Its warranty is 24 months."),
         (["Bring:\n- a warm coat\n- two ropes"], "What do I bring?", "7. A warm coat [3]", "- a warm coat"),
         (["It cost 1.250,50 euros. It is red."], "What did it cost?", "1,250.5 euros", "It cost 1.250,50 euros."),
+        (["It cost 12,34,567 rupees."], "What did it cost?", "1,234,567 rupees", "It cost 12,34,567 rupees."),
         (["It cost 125 euros."], "What did it cost?", "It cost 12.5 euros.", None),
         (["It opened on 04.03.2026."], "When did it open?", "It opened on 4 March 2026.", "It opened on 04.03.2026."),
         (["海燕号可载40辆车。燕鸥号可载40辆车。票价是5元。"], "燕鸥号可载多少辆车", "40辆", "燕鸥号可载40辆车。"),
