@@ -52,6 +52,14 @@ def sources_of(
     return sources
 
 
+def with_blocks(blocks: Sequence[Source], sources: Sequence[Source], messages: Sequence[Message]) -> list[Source]:
+    """Anthropic's blocks take the place of the messages' own text, and of the inline documents made of them."""
+    worded = {tuple(block.text.split()) for block in blocks}
+    inline = (one for message in messages for one in message.documents if one.collection is None)
+    others = [Source.of_document(one) for one in inline if tuple(one.text.split()) not in worded]
+    return [*blocks, *others, *(source for source in sources if source.collection is not None)]
+
+
 def _has_documents(messages: Sequence[Message]) -> bool:
     return any(message.documents or message.retrieved for message in messages)
 

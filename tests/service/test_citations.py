@@ -175,6 +175,13 @@ def test_anthropics_blocks_are_cited_in_its_own_form(claude, block, place, expec
     assert counts[0] == counts[1]
 
 
+def test_inline_documents_are_cited_beside_blocks(claude):
+    asked = ASKED | {"messages": in_message([plain("farrow", PUMPS["farrow"]) | ENABLED])}
+    extra = ANSWER | {"documents": [{"id": "whitby", "text": PUMPS["whitby"]}], "citations": True}
+    citations = claude.messages.create(**asked, extra_body=extra).citations
+    assert (citations[0]["document_id"], citations[0]["text"]) == ("whitby", QUOTED[0])
+
+
 def test_blocks_that_do_not_ask_for_citations_get_one_plain_text(claude):
     asked = ASKED | {"messages": in_message([plain(*pump) for pump in PUMPS.items()]), "extra_body": ANSWER}
     assert [one.to_dict() for one in claude.messages.create(**asked).content] == [

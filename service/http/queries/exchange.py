@@ -15,7 +15,7 @@ from starlette.background import BackgroundTask
 from blender.settings import BlendSettings, Sampling
 from service.answers.answering import Delta, Ending, PromptTokens, Query
 from service.answers.parsing import Parsing
-from service.citations.context import Pasted, question_of, sources_of
+from service.citations.context import Pasted, question_of, sources_of, with_blocks
 from service.citations.overlap import Overlap
 from service.citations.relevance import may_answer
 from service.citations.sources import Source
@@ -151,7 +151,7 @@ class Exchange:
         """What an answer to these messages may cite. It blocks."""
         sources = sources_of(messages, self.hits, self._stored_parts)
         if blocks:
-            sources = [*blocks, *(source for source in sources if source.collection is not None)]
+            sources = with_blocks(blocks, sources, messages)
         return Overlap(sources, question_of(messages))
 
     def _stored_parts(self, texts: Sequence[str]) -> list[list[Pasted]]:
