@@ -182,6 +182,19 @@ def test_inline_documents_are_cited_beside_blocks(claude):
     assert (citations[0]["document_id"], citations[0]["text"]) == ("whitby", QUOTED[0])
 
 
+def test_sentences_without_a_source_come_back_as_the_text_that_they_were(claude):
+    said = "Nobody knows.\n\n**Ask** elsewhere.\nGoodbye."
+    asked = ASKED | {"messages": in_message([plain("farrow", PUMPS["farrow"]) | ENABLED])}
+    blocks = claude.messages.create(**asked, extra_body={"structured_outputs": {"choice": [said]}}).content
+    assert [one.citations for one in blocks] == [None] * 3
+
+    def count(content):
+        turns = [{"role": "assistant", "content": content}, {"role": "user", "content": "Sure?"}]
+        return claude.messages.count_tokens(model="tiny", messages=[*asked["messages"], *turns]).input_tokens
+
+    assert count(blocks) == count(said)
+
+
 def test_blocks_that_do_not_ask_for_citations_get_one_plain_text(claude):
     asked = ASKED | {"messages": in_message([plain(*pump) for pump in PUMPS.items()]), "extra_body": ANSWER}
     assert [one.to_dict() for one in claude.messages.create(**asked).content] == [

@@ -119,14 +119,28 @@ class MessagesRequest(QueryRequest):
         return loaded
 
 
-def _named_tools(messages: list[BlockMessage]) -> Iterator[str]:
-    """Those that have been called, or that a tool's result refers to."""
+def _all_blocks(messages: list[BlockMessage]) -> Iterator[Any]:
+    """With those in tools' results."""
     for message in messages:
         for outer in message.content:
-            for block in (outer, *list_at(outer, "content")):
-                match block:
-                    case {"type": "tool_use", "name": str(name)} | {"type": "tool_reference", "tool_name": str(name)}:
-                        yield name
+            yield outer
+            yield from list_at(outer, "content")
+
+
+def _named_tools(messages: list[BlockMessage]) -> Iterator[str]:
+    """Those that have been called, or that a tool's result refers to."""
+    for block in _all_blocks(messages):
+        match block:
+            case {"type": "tool_use", "name": str(name)} | {"type": "tool_reference", "tool_name": str(name)}:
+                yield name
+
+
+def _asks_for_citations(messages: list[BlockMessage]) -> bool:
+    for block in _all_blocks(messages):
+        match block:
+            case {"citations": {"enabled": True}}:
+                return True
+    return False
 
 
 def _tool(tool: Json, index: int) -> Json:
@@ -184,20 +198,22 @@ def _result_text(result: Json, param: str, warnings: list[str]) -> str:
     return f"Error: {text}" if result.get("is_error") else text
 
 
-def _goes_on(block: Json, before: Json) -> bool:
-    """An answer with citations comes back in blocks that are the parts of one text."""
-    if block.get("citations") or before.get("citations"):
+def _goes_on(block: Json, before: Json, is_cited: bool) -> bool:
+    """An answer that was cited comes back in blocks that are the parts of one text, also where they have no source."""
+    if is_cited or block.get("citations") or before.get("citations"):
         return True
     return str(block.get("text"))[:1].isspace()
 
 
 def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterator[Json]:
     """Messages in a row with one role are one turn. The results of tools go ahead of the user's text."""
+    is_cited = _asks_for_citations(messages)
     for role, pairs in groupby(enumerate(messages), lambda pair: pair[1].role):
         texts, thoughts, calls, documents, results = list[str](), [], [], list[Any](), []
         for index, message in pairs:
             documents += message.documents
-            for number, block in enumerate(message.content):
+            blocks = message.content
+            for number, block in enumerate(blocks):
                 param = f"messages[{index}].content[{number}]"
                 match role, block:
                     case "assistant", {"type": "thinking", "thinking": str(thought)}:
@@ -211,7 +227,7 @@ def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterato
                         results.append({"role": "tool", "tool_call_id": identity, "content": text})
                     case "user", {"type": "document" | "search_result"}:
                         documents.append(_document(block, param))
-                    case "assistant", _ if number and texts and _goes_on(block, message.content[number - 1]):
+                    case "assistant", _ if number and texts and _goes_on(block, blocks[number - 1], is_cited):
                         texts[-1] += _block_text(block, param)
                     case _:
                         texts.append(_block_text(block, param))
