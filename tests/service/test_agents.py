@@ -14,6 +14,10 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from blender.kvcache.turns import Turns
+from blender.tokenizer.template_habits import ToolHabits
+from service.answers.tool_calls import parser_for
+from service.http.queries.tools import offer_of
+from service.http.schemas.chat_request import ChatRequest
 from service.http.schemas.responses_tools import ClientTool, Toolset
 from tests.support.clerk import THINKING, save_clerk
 from tests.support.rig import DOCUMENTS
@@ -239,6 +243,22 @@ def test_a_name_without_its_namespace_means_a_tool_only_if_no_other_has_it():
     assert Toolset([NOTES, logs]).called("logs__search") == ClientTool("search", "logs")
     assert Toolset([NOTES, logs]).called("search") == ClientTool("search")
     assert Toolset([NOTES, SEARCH]).called("search") == ClientTool("search")
+
+
+@pytest.mark.parametrize(
+    ("form", "answer"),
+    [
+        ("qwen-xml", "<tool_call><function=search><parameter=query>7</parameter></function></tool_call>"),
+        ("granite", '[{"name": "search", "arguments": {"query": "7"}}]'),
+        ("llama", '{"name": "search", "parameters": {"query": "7"}}'),
+    ],
+)
+def test_a_call_without_its_namespace_is_read_by_its_tools_schema(form, answer):
+    toolset = Toolset([NOTES | {"tools": [SEARCH | {"strict": False}]}])
+    body = ChatRequest(messages=[{"role": "user", "content": "Hi"}], tools=toolset.functions)
+    offer = offer_of(body, ToolHabits("tools", form), toolset.aliases)
+    text, calls = parser_for(offer.calling).add(answer, final=True)
+    assert (text, [(call.name, call.arguments) for call in calls]) == ("", [("search", '{"query": "7"}')])
 
 
 @pytest.mark.parametrize(

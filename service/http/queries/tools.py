@@ -1,5 +1,6 @@
 """A chat request's tools: which of them the model is offered, and whether it must call one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,8 @@ class Offer:
     is_forced: bool = False
 
 
-def offer_of(body: ChatRequest, habits: ToolHabits) -> Offer:
+def offer_of(body: ChatRequest, habits: ToolHabits, aliases: Mapping[str, str] | None = None) -> Offer:
+    """`aliases` has other names by which the model may call a function."""
     choice = body.tool_choice
     if choice == "none" or (choice == "auto" and not body.tools):
         return Offer()
@@ -42,9 +44,11 @@ def offer_of(body: ChatRequest, habits: ToolHabits) -> Offer:
     if not functions:
         raise RequestError("tool_choice asks for a tool that is not among the tools.", param="tool_choice")
     is_single = habits.form in (None, "llama", "harmony")  # these models write only one call in a message
+    schemas = {function.name: function.parameters for function in functions}
+    schemas |= {alias: schemas[name] for alias, name in (aliases or {}).items() if name in schemas}
     calling = Calling(
         habits.form or "bare",
-        {function.name: function.parameters for function in functions},
+        schemas,
         parallel=body.parallel_tool_calls and isinstance(choice, str) and not is_single,
         is_strict=choice != "auto" or any(function.strict for function in functions),
     )

@@ -1,7 +1,7 @@
 """The chat completions route, and the way from a chat request to its prompt and grammar."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,6 +71,7 @@ class Chat:
         user_names: frozenset[str] = frozenset(),
         has_recalled_history: bool = False,
         blocks: Sequence[Source] = (),
+        tool_aliases: Mapping[str, str] | None = None,
     ) -> None:
         """`parts_reasoning` takes a thinking block out of the text whatever the server's setting.
 
@@ -84,7 +85,7 @@ class Chat:
             raise unsupported("top_logprobs", 'needs "logprobs": true')
         if body.citations and body.n > 1:
             raise unsupported("citations", "are for one answer, so n must be 1")
-        self._offer = offer_of(body, self._tokenizer.tool_habits)
+        self._offer = offer_of(body, self._tokenizer.tool_habits, tool_aliases)
         has_parser = exchange.settings.reasoning_parser == "auto"
         is_bound = bool(self._offer.is_forced or body.structured_outputs or body.response_format.type != "text")
         self._parts_reasoning = parts_reasoning or has_parser or is_bound

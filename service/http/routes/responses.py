@@ -50,7 +50,12 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
     check_document_count(request, asked.document_count)
     is_follow_up = body.previous_response_id is not None
     chat = Chat(
-        request, asked, parts_reasoning=True, user_names=ownership.user_names, has_recalled_history=is_follow_up
+        request,
+        asked,
+        parts_reasoning=True,
+        user_names=ownership.user_names,
+        has_recalled_history=is_follow_up,
+        tool_aliases=toolset.aliases,
     )
     chat.exchange.warnings += warnings
     reply = ResponsesReply(chat.exchange.model, body, toolset, ownership, state.worker.responses)

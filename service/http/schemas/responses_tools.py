@@ -1,6 +1,7 @@
 """The tools of a Responses request as the plain functions that chat templates know, and the way back for a call."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,8 @@ class Toolset:
                 left_out.append(kind)
             else:
                 raise unsupported(param, "needs a type: function, custom or namespace")
+        self.aliases = self._short_names()
+        """The function that a name without its namespace means. Instructions name tools so, and a model follows."""
         if left_out:
             self.warnings.append(
                 f"These tools were left out, because this server has no hosted tools: {', '.join(left_out):.500}. "
@@ -67,13 +70,8 @@ class Toolset:
         return [{"type": "function", "function": function} for function in self._functions.values()]
 
     def called(self, function: str) -> ClientTool:
-        """The tool that a model means. Instructions often name one without its namespace, and a model follows them."""
-        if function in self._by_function:
-            return self._by_function[function]
-        namesakes = [tool for tool in self._by_function.values() if tool.name == function]
-        if len(namesakes) == 1:
-            return namesakes[0]
-        return ClientTool(function)
+        """The tool that a model means."""
+        return self._by_function.get(self.aliases.get(function, function), ClientTool(function))
 
     def chat_choice(self, choice: Json) -> Json:
         """For a `tool_choice` that names a tool."""
@@ -82,6 +80,14 @@ class Toolset:
             raise unsupported("tool_choice", reason)
         tool = self.called(function_name(choice["name"], choice.get("namespace")))
         return {"type": "function", "function": {"name": function_name(tool.name, tool.namespace)}}
+
+    def _short_names(self) -> dict[str, str]:
+        counts = Counter(tool.name for tool in self._by_function.values())
+        return {
+            tool.name: function
+            for function, tool in self._by_function.items()
+            if counts[tool.name] == 1 and tool.name not in self._by_function
+        }
 
     def _add_namespace(self, namespace: Json, param: str) -> None:
         name = _name(namespace, param)
