@@ -30,7 +30,7 @@ install: .venv/installed
 
 serving: .venv/serving
 
-# Serving needs neither Ray nor the development tools.
+# Serving needs neither Ray, OCR nor the development tools.
 .venv/serving: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable .
@@ -38,5 +38,5 @@ serving: .venv/serving
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[cluster,dev]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[cluster,ocr,dev]"
 	touch $@ .venv/serving

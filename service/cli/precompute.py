@@ -16,6 +16,7 @@ from service.cli import options
 from service.cli.amounts import duration, text_size
 from service.cli.options import option, printable
 from service.ingestion.batch.target import Target
+from service.ingestion.readers import ocr
 from service.settings import DEFAULT_EMBEDDING_MODEL, EMBEDDING_HELP, RaySettings
 from storage.cluster.address import ClusterAddress
 from storage.errors import NoStoreError, UserError
@@ -134,7 +135,10 @@ def precompute(
     if summary.errors:
         raise typer.Exit(1)
     if not summary.documents and not summary.pruned:
-        raise UserError("The paths hold no documents of a kind that can be read.")
+        message = "The paths hold no documents of a kind that can be read."
+        if not ocr.is_installed() and any(map(ocr.is_picture, summary.skipped)):
+            message += f" Pictures need {ocr.EXTRA}"
+        raise UserError(message)
 
 
 def _tags(pairs: list[str]) -> dict[str, str]:
@@ -200,6 +204,8 @@ def _describe(summary: dict[str, Any]) -> str:
     said = ", ".join(f"{count:,} {what}" for n, (what, count) in enumerate(counts.items()) if count or not n)
     lines = [f"{'Would delete' if summary['dry_run'] else 'Deleted'} {name!r}" for name in summary["pruned_ids"]]
     lines += [f"Skipped {printable(name)}" for name in summary["skipped"][:_SKIPPED_SHOWN]]
+    if not ocr.is_installed() and any(map(ocr.is_picture, summary["skipped"])):
+        lines.append(f"Pictures of pages are read with {ocr.EXTRA}")
     new = f"{summary['tokens_to_compute']:,} tokens, about {decimal(summary['bytes_to_write'])}"
     seconds = summary["seconds_to_compute"]
     lines.append(f"Documents: {said}. New KV: {new}{f', in about {duration(seconds)}' if seconds else ''}.")

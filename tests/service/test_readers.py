@@ -305,7 +305,8 @@ def test_a_package_that_unpacks_to_too_much_is_refused(monkeypatch):
         ("scan-with-page-number.pdf", "2 of 2", "page 2;"),
     ],
 )
-def test_what_a_pdf_does_not_say_in_text_is_reported(name, text, warning):
+def test_what_a_pdf_does_not_say_in_text_is_reported(name, text, warning, monkeypatch):
+    monkeypatch.setattr("service.ingestion.readers.ocr.is_installed", lambda: False)
     (document,), (problem,) = scan(FILES / name)
     assert (text in document.text, problem.is_warning, warning in problem.message) == (True, True, True)
 

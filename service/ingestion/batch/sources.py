@@ -10,6 +10,7 @@ from pathlib import Path
 
 from service.ingestion.batch.settings import SyncSettings
 from service.ingestion.batch.target import Held
+from service.ingestion.readers.ocr import is_picture
 from service.ingestion.readers.reading import holds_documents
 from storage.document import WITH_ROWS
 from storage.origins import clash, describe, given_source
@@ -184,7 +185,11 @@ class Sources:
 
     def _look_if_vacant(self, root: Path) -> bool:
         path = path_of(root)
-        return not path.is_file() and not holds_documents(path, gitignore=self._settings.gitignore)
+        if path.is_file() or holds_documents(path, gitignore=self._settings.gitignore):
+            return False
+        files = {*self._file_of_id.values(), *filter(None, map(self._file_of, self._stored.values()))}
+        scans = (file for file in files if is_picture(file.name) and file.is_relative_to(root))
+        return not any(os.path.isfile(path_of(file)) for file in scans)
 
 
 def source_of(file: Path) -> str:

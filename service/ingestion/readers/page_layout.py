@@ -55,6 +55,15 @@ def blocks_of(
     for box, value in values:
         _fill_in(lines, box, value)
     _continue_table(lines, next((block.header for block in reversed(before[-_MARGIN_LINES:]) if block.header), ()))
+    return _blocks(lines)
+
+
+def blocks_of_lines(lines: Iterable[list[Glyph]]) -> list[Block]:
+    """For text that is already sorted into lines. A glyph may be many characters."""
+    return _blocks([_line(glyphs, []) for glyphs in lines])
+
+
+def _blocks(lines: Sequence[Line]) -> list[Block]:
     blocks: list[Block] = []
     above = None
     for found in tables_in(lines):

@@ -4,7 +4,7 @@ import ctypes
 import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
@@ -14,16 +14,19 @@ from typing import Any
 import pypdfium2 as pdfium
 import pypdfium2.raw as api
 
-from service.ingestion.readers import markdown
+from service.ingestion.readers import ocr
 from service.ingestion.readers.markdown import Converted
 from service.ingestion.readers.page_layout import Block, Box, Glyph, blocks_of
 from service.ingestion.readers.page_tables import is_right_to_left
+from service.ingestion.readers.page_text import pages_named, written
 from service.ingestion.readers.records import UnreadableError
+from service.ingestion.readers.scan_layout import blocks_of_scan, has_lost_text
 
-_HEADING_SIZE, _TITLE_SIZE, _LONGEST_HEADING = 1.15, 1.5, 200
 _THICKEST_RULE = 5  # points. PDFium counts a stroke's width on both sides.
 _UNKNOWN = "\ufffd"
 _MARGIN, _FEW_CHARACTERS = 0.15, 40  # of a page's height, at each end; between those, on a scan
+_NO_TEXT, _LITTLE_TEXT = "has no text on {}", "has a picture with next to no text on {}"
+_MOST_SCALE = 300 / 72  # a small page is drawn at 300 dpi
 _SPELLED = {
     **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)},  # ligatures
     **{0xF02B: "+", 0xF02D: "\u2212", 0xF0B0: "°", 0xF0B1: "±", 0xF0B7: "•"},  # the Symbol font's, in the private range
@@ -34,8 +37,6 @@ _NO_TITLE = re.compile(
     r"|.*\.(docx?|pptx?|xlsx?|odt|rtf|pdf|dvi|tex|txt|html?|indd)"
 )
 _LIGATURE_IN_ORDER = re.compile("\u0644[\u0622\u0623\u0625\u0627]|\u0627\u0644\u0644\u0647")  # lam-alef, and Allah
-_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
-_BROKEN_WORD = re.compile(r"\b([^\W\d_]++)-\n([^\W\d_]++)(\S*+) ?")
 
 
 def read_pdf(file: Path, warnings: list[str]) -> Converted:
@@ -44,46 +45,56 @@ def read_pdf(file: Path, warnings: list[str]) -> Converted:
             with closing(pdfium.PdfDocument(raw)) as document:
                 document.init_forms()
                 title = " ".join(document.get_metadata_value("Title").split())
-                pages, flaws = list[list[Block]](), defaultdict[str, list[str]](list)
+                pages, flaws = list[list[Block]](), list[str]()
                 for index in range(len(document)):
                     blocks, flaw = _read_page(document, index, pages[-1] if pages else [])
                     pages.append(blocks)
-                    flaws[flaw].append(str(index + 1))
+                    flaws.append(flaw)
+                for index in _scans(flaws):
+                    pages[index], flaws[index] = _read_scan(document, index, pages[index])
         except pdfium.PdfiumError as error:
             if error.err_code in (api.FPDF_ERR_PASSWORD, api.FPDF_ERR_SECURITY):
                 raise UnreadableError("is encrypted; save a copy without the password") from error
             raise UnreadableError(f"is damaged or is not a PDF file ({error})") from error
+    advice = "; OCR finds none either" if ocr.is_installed() else f"; if that is a scan, it needs {ocr.EXTRA}"
     if not any(pages):
-        raise UnreadableError("has no text; if it is a scan, run OCR on it first")
-    for flaw, numbers in flaws.items():
-        listed = ", ".join(numbers[:20]) + f" and {len(numbers) - 20} more" * (len(numbers) > 20)
-        warnings += [flaw.format(f"page{'s' * (len(numbers) > 1)} {listed}")] * bool(flaw)
-    return Converted.of_pages(_written(pages), None if _NO_TITLE.fullmatch(title) else title)
+        raise UnreadableError(f"has no text{advice}")
+    numbers = defaultdict[str, list[int]](list)
+    for number, flaw in enumerate(flaws, 1):
+        if flaw:
+            numbers[flaw + advice if flaw in (_NO_TEXT, _LITTLE_TEXT) else flaw].append(number)
+    warnings += [flaw.format(pages_named(own)) for flaw, own in numbers.items()]
+    return Converted.of_pages(written(pages), None if _NO_TITLE.fullmatch(title) else title)
 
 
-def _written(pages: list[list[Block]]) -> Iterator[str]:
-    """Headings are told by their size, and a word that a line's end has broken by the words around it."""
-    sizes, words = Counter[float](), set[str]()
-    for block in (block for page in pages for block in page):
-        sizes[round(block.size, 1)] += len(block.text)
-        words.update(re.findall(r"\w+(?:-\w+)?", _BROKEN_WORD.sub(" ", block.text).lower()))
-    usual = sizes.most_common(1)[0][0]
+def _scans(flaws: list[str]) -> list[int]:
+    """The pages that go through OCR."""
+    indexes = [index for index, flaw in enumerate(flaws) if flaw in (_NO_TEXT, _LITTLE_TEXT) and ocr.is_installed()]
+    if len(indexes) > ocr.MAX_PAGES:
+        raise UnreadableError(f"has over {ocr.MAX_PAGES:,} scanned pages; split it")
+    return indexes
 
-    def mend(found: re.Match[str]) -> str:
-        first, second = found[1].lower(), found[2].lower()
-        is_compound = f"{first}-{second}" in words or (first + second not in words and {first, second} <= words)
-        if second in ("and", "or") and first + second not in words and not found[3]:
-            return found[0]  # as in "pre- and post-war"
-        hyphen = is_compound or first in _TENS or found[2][0].isupper() > found[1].isupper()
-        return f"{found[1]}{'-' * hyphen}{found[2]}{found[3]}" + "\n" * found[0].endswith(" ")
 
-    def write(block: Block) -> str:
-        text = _BROKEN_WORD.sub(mend, block.text)
-        if block.size >= _HEADING_SIZE * usual and len(text) <= _LONGEST_HEADING and not block.header:
-            return markdown.heading(text, 1 if block.size >= _TITLE_SIZE * usual else 2)
-        return text
+def _read_scan(document: Any, index: int, typed: list[Block]) -> tuple[list[Block], str]:
+    """As `_read_page`. `typed` is what the page has as text, such as a stamp, which stays even if OCR misreads it."""
+    with closing(document[index]) as page:
+        scale = min(_MOST_SCALE, ocr.scale_for(*page.get_size()))
+        picture = page.render(scale=scale).to_pil()
+    darkest, lightest = picture.convert("L").getextrema()
+    pieces = ocr.pieces_in(picture) if darkest < lightest else []
+    blocks = blocks_of_scan(pieces)
+    found = _letters("".join(block.text for block in blocks))
+    if len(found) <= len(_letters("".join(block.text for block in typed))):
+        blocks = typed
+    else:
+        blocks += [block for block in typed if _letters(block.text) not in found]
+    if has_lost_text(pieces):
+        return blocks, ocr.UNSURE
+    return blocks, "" if blocks else _NO_TEXT
 
-    return ("\n\n".join(map(write, page)) for page in pages)
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text))
 
 
 def _read_page(document: Any, index: int, before: list[Block]) -> tuple[list[Block], str]:
@@ -98,9 +109,9 @@ def _read_page(document: Any, index: int, before: list[Block]) -> tuple[list[Blo
                 values.append((box, " ".join(value.split())))
         blocks = blocks_of(_in_logical_order(glyphs := list(_glyphs(text))), rules, values, before)
         if not blocks:
-            return blocks, "has no text on {}; if that is a scan, run OCR on it first"
+            return blocks, _NO_TEXT
         if _is_picture(page, text):
-            return blocks, "has a picture with next to no text on {}; if that is a scan, run OCR on it first"
+            return blocks, _LITTLE_TEXT
         if any(_UNKNOWN in glyph.text or glyph.is_guessed for glyph in glyphs):
             return blocks, "has characters on {} that its fonts give no meaning; check them, or run OCR on it"
         return blocks, ""

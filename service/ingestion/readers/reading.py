@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from service.ingestion.readers import ocr
 from service.ingestion.readers.decoding import open_text, without_terminal_codes
 from service.ingestion.readers.front_matter import front_matter
 from service.ingestion.readers.jsonfiles import json_rows, whole_json
@@ -46,7 +47,7 @@ _OPENDOCUMENT = (".odt", ".ods", ".odp")
 _SUBTITLES = (".vtt", ".srt")
 _OTHER_FORMATS = ("%PDF-", "{\\rtf")
 _KNOWN: tuple[str, ...] = (*_TEXT, *_HTML, ".pdf", ".epub", ".ipynb", ".eml", ".msg", *_OFFICE, *TABLES, *JSON_FILES)
-_KNOWN += (*_OPENDOCUMENT, *_SUBTITLES, ".rtf", ".tex", ".log")
+_KNOWN += (*_OPENDOCUMENT, *_SUBTITLES, ".rtf", ".tex", ".log", *ocr.PICTURES)
 # In small letters, "install" is a program and "history" a shell's.
 _WITHOUT_EXTENSION = re.compile(
     r"((?i:readme|licen[cs]e|copying|changelog|contributing)|AUTHORS|CHANGES|CONTRIBUTORS|FAQ|HISTORY|INSTALL"
@@ -55,6 +56,7 @@ _WITHOUT_EXTENSION = re.compile(
 _LOCK_FILES = ("-lock.json", ".lock.json", "npm-shrinkwrap.json", "project.assets.json", "pnpm-lock.yaml")
 _GENERATED = (*_LOCK_FILES, ".min.js", ".min.css")
 _MAX_ID = 1024
+_LOGO_LETTERS = 10
 
 
 def read_corpus(
@@ -118,6 +120,8 @@ def _read_found(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Pr
         yield Skipped(file, is_barred=True)
     elif is_empty_code or not _is_wanted(file.name):
         yield Skipped(file, is_empty=is_empty_code)
+    elif ocr.is_picture(file.name):
+        yield from _read_found_picture(file, file_id, fields)
     else:
         for item in read_file(file, file_id, fields):
             if not isinstance(item, Entry) or item.document.id != fields.id_prefix + file_id:
@@ -128,10 +132,28 @@ def _read_found(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Pr
                 yield item
 
 
+def _read_found_picture(file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem | Skipped]:
+    """Most pictures in a folder are not of pages, so none is an error, and one with next to no text is skipped."""
+    from service.ingestion.readers.pictures import is_no_picture
+
+    if is_no_picture(file):
+        yield Skipped(file)
+        return
+    found, *warnings = read_file(file, file_id, fields)
+    if isinstance(found, Problem):
+        yield Skipped(file, is_empty=True) if found.blank else replace(found, is_warning=True)
+    elif sum(map(str.isalnum, found.document.text)) < _LOGO_LETTERS:
+        yield Skipped(file, is_empty=True)
+    elif holds_secrets(file, file.name, found.document.text, fields.encoding):
+        yield Skipped(file, is_barred=True)
+    else:
+        yield from (found, *warnings)
+
+
 def holds_documents(folder: Path, *, gitignore: bool) -> bool:
-    """Whether it has any file that would be read."""
+    """Whether it has any file that would be read. Pictures do not count, since they may be only logos."""
     files = (found for found in files_under(folder, gitignore=gitignore) if isinstance(found, Path))
-    return any(map(is_read, files))
+    return any(is_read(file) and not ocr.is_picture(file.name) for file in files)
 
 
 def is_read(file: Path) -> bool:
@@ -140,6 +162,8 @@ def is_read(file: Path) -> bool:
 
 
 def _is_wanted(name: str) -> bool:
+    if ocr.is_picture(name):
+        return ocr.is_installed()
     return _is_known(name) and not name.endswith(_GENERATED)
 
 
@@ -185,6 +209,10 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
     encoding = fields.encoding
     if not file.stat().st_size:
         raise BlankError("has no text")
+    if suffix in ocr.PICTURES:
+        from service.ingestion.readers.pictures import read_picture
+
+        return read_picture(file, warnings)
     if suffix not in (".pdf", ".epub", *_OFFICE, *_OPENDOCUMENT) and file.stat().st_size > MAX_UNPACKED:
         raise UnreadableError(f"is over {MAX_UNPACKED >> 20} MiB; split it")
     if suffix in (*_HTML, ".epub"):
