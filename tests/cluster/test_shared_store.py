@@ -17,6 +17,7 @@ from botocore.exceptions import ClientError
 from benchmarks.backends import program
 from service.measure.questions.question import sample_documents
 from storage.catalog.catalog import Catalog, SegmentRow
+from storage.catalog.view import View
 from storage.cluster import signs, upkeep
 from storage.cluster.catalog import SharedCatalog
 from storage.document import Document
@@ -67,6 +68,7 @@ def test_it_answers_as_a_folders_catalog_does(address, tmp_path):
             list(catalog.listings("t\0", "c")),
             catalog.get("t\0", "c", sorted(odd)),
             [catalog.has("t\0", "c", *entry(document)) for document in documents],
+            sorted(View(catalog, Scope("t\0")).contents("c", sorted(odd), 0), key=repr),
             catalog.collections("t\0"),
             [search(catalog, text, 4, ("t\0", ["c"])) for text in ("How many cars fit the Petrel?", "ferry", "?")],
             sorted(catalog.passages.anchored([place_of("t\0")], hashes), key=repr),
