@@ -28,9 +28,14 @@ class Rows(ABC):
     """Tokens on their way through the layers. `layer` is the next that they meet."""
 
     def __init__(self, pool: Pool, tokens: Tensor, slot_mapping: SlotMapping, *, int8: bool = False) -> None:
-        self.model, self.pool, self.slot_mapping, self.int8 = pool.config.model, pool, slot_mapping, int8
-        self.tokens, self.layer = tokens.to(pool.device), 0
+        self.model = pool.config.model
+        self.pool = pool
+        self.slot_mapping = slot_mapping
+        self.int8 = int8
+        self.layer = 0
+        self.tokens = tokens.to(pool.device)
         self.state = self.model.embed(self.tokens)
+        """The hidden states: [rows, features]."""
         self.error: Exception | None = None
         self._order = torch.arange(len(tokens), device=pool.device)
 
@@ -56,8 +61,9 @@ class Rows(ABC):
         return self.layer == len(self.model.layers) or not self.state.shape[0]
 
     def stop(self) -> Tensor:
-        """Drops all rows. Returns what `attend` then does."""
-        self.tokens, self.state = self.tokens[:0], self.state[:0]
+        """Drops all rows. Returns an empty tensor, for `attend` to return."""
+        self.tokens = self.tokens[:0]
+        self.state = self.state[:0]
         return self.state.new_empty(0)
 
     def write(self, layer: int, kv: Tensor | None) -> None:
@@ -65,12 +71,15 @@ class Rows(ABC):
             store_kv(self.pool, layer, kv, self.slot_mapping)
 
     def rotated(self, layer: int, queries: Tensor) -> Tensor:
-        own = self.model.attending[layer]
-        if (rotation := own.query_rotation or own.rotation) is None:
+        """queries: [heads, rows, width]. The kernel that rotates and stores keys does it, with a buffer for pages."""
+        attention = self.model.attending[layer]
+        rotation = attention.query_rotation or attention.rotation
+        if rotation is None:
             return queries.contiguous()
-        turned, order = queries.new_empty(queries.shape), self._order[: queries.shape[1]]
-        self.model.kernels.store_kv(queries[None], turned[None, None], order, (rotation, self.slot_mapping.positions))
-        return turned
+        rotated = queries.new_empty(queries.shape)
+        slots = self._order[: queries.shape[1]]
+        self.model.kernels.store_kv(queries[None], rotated[None, None], slots, (rotation, self.slot_mapping.positions))
+        return rotated
 
 
 class PrefillRows(Rows):
@@ -92,14 +101,20 @@ class PrefillRows(Rows):
         The rows stand for a `part` of the sequence, by default from their first to their last. Recurrent layers go
         over that part, and meet only these rows in it. Rows before it write to their blocks even if others share them.
         """
-        self.cache, self.positions, self._end = cache, positions, int(positions[-1]) + 1
+        self.cache = cache
+        self.positions = positions
+        self._end = int(positions[-1]) + 1
         part = part or range(int(positions[0]), self._end)
-        self._stops = [part.start, *sorted({part.stop, *(at for at in cache.states.snapshots if at - 1 in part)})]
+        snapshots = {at for at in cache.states.snapshots if part.start < at <= part.stop}
+        self._stops = [part.start, *sorted(snapshots | {part.stop})]
+        """The position of the recurrent state that the rows start from, and then of those that they write."""
         cache.reserve(max(int(positions[0]), part.start), self._end)
         cache.states.reserve(part.start, self._stops[1:])
         super().__init__(cache.pool, tokens, cache.slot_mapping(positions), int8=int8)
-        self._outputs, self._int8_attention = outputs, int8_attention
+        self._outputs = outputs
+        self._int8_attention = int8_attention
         self._firsts: dict[int | None, Tensor] = {}
+        """For each size of sliding window, the first position that each row sees."""
         self._runs: Runs | None = None
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
@@ -119,38 +134,52 @@ class PrefillRows(Rows):
 
     def keep(self, rows: Tensor | slice, queries: Tensor) -> Tensor:
         """Drops all other rows from here on, and returns these rows' queries. The last one must stay."""
-        self.tokens, self.state, self.positions = self.tokens[rows], self.state[rows], self.positions[rows]
-        self.slot_mapping, self._firsts, self._runs = self.slot_mapping.of(rows), {}, None
+        self.tokens = self.tokens[rows]
+        self.state = self.state[rows]
+        self.positions = self.positions[rows]
+        self.slot_mapping = self.slot_mapping.of(rows)
+        self._firsts = {}
+        self._runs = None
         return queries[:, rows]
 
     def attention(
         self, layer: int, queries: Tensor, key_mask: Tensor | None = None, peaks: Tensor | None = None
     ) -> Tensor:
         """queries: [heads, rows, width], rotated, of the last so many rows. key_mask: [positions], true to hide one."""
-        own, last = self.model.attending[layer], self.slot_mapping.positions
-        if (window := own.spec.sliding_window) not in self._firsts:
+        attention = self.model.attending[layer]
+        window = attention.spec.sliding_window
+        last = self.slot_mapping.positions
+        if window not in self._firsts:
             self._firsts[window] = (last - (window or self._end) + 1).clamp_(min=0)
         first = self._firsts[window]
-        if (rows := queries.shape[1]) < last.shape[0]:
+        rows = queries.shape[1]
+        if rows < last.shape[0]:
             first, last = first[-rows:], last[-rows:]
         int8 = self._int8_attention and rows > 1
-        metadata = PrefillMetadata(self.cache.table(layer), first, last, self._end, key_mask, int8)
-        return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, own.scoring, peaks)
+        table = self.cache.table(layer)
+        metadata = PrefillMetadata(table, first=first, last=last, end=self._end, key_mask=key_mask, int8=int8)
+        return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, attention.scoring, peaks)
 
     def attention_among(self, layer: int, queries: Tensor, seen: Tensor, rows: int) -> Tensor:
         """As `attention`, in a layer without a window. The first so many rows see, and pay for, only some tokens.
 
         seen: [positions] on the CPU, true for those tokens, among which are the rows' own. Later rows see all.
         """
-        positions, device = self.positions.numpy(), self.pool.device
+        positions = self.positions.numpy()
         is_seen = seen.numpy()[: positions[rows - 1] + 1]
         keys = np.flatnonzero(is_seen)
         last = np.concatenate([np.searchsorted(keys, positions[:rows]), positions[rows:]])
         if rows < len(positions):
             keys = np.concatenate([keys, np.flatnonzero(~is_seen), np.arange(len(is_seen), self._end)])
-        last_keys, order = torch.from_numpy(last).to(device), torch.from_numpy(keys).to(device)
-        table, first = self.cache.table(layer), torch.zeros_like(last_keys)
-        metadata = PrefillMetadata(table, first, last_keys, len(keys), int8=self._int8_attention, keys=order)
+        last_keys = torch.from_numpy(last).to(self.pool.device)
+        metadata = PrefillMetadata(
+            table=self.cache.table(layer),
+            first=torch.zeros_like(last_keys),
+            last=last_keys,
+            end=len(keys),
+            int8=self._int8_attention,
+            keys=torch.from_numpy(keys).to(self.pool.device),
+        )
         return self.model.kernels.attend(queries, self.pool.pages[layer], metadata, self.model.attending[layer].scoring)
 
     def scored_attention(self, layer: int, queries: Tensor, key_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -167,27 +196,30 @@ class _Together:
     """Several `Rows` as one batch, for one layer. A fault in one's attention is that one's alone."""
 
     def __init__(self, members: Sequence[Rows]) -> None:
-        self._members, self.int8 = members, members[0].int8
+        self._members = members
+        self.int8 = members[0].int8
         self._join()
 
     def _join(self) -> None:
+        """Each member's state becomes a view of the joint one, which the layer changes in place."""
         self._counts = [rows.state.shape[0] for rows in self._members]
         self.tokens = torch.cat([rows.tokens for rows in self._members])
         self.state = torch.cat([rows.state for rows in self._members])
         self._views = self.state.split(self._counts)
-        for rows, own in zip(self._members, self._views, strict=True):
-            rows.state = own
+        for rows, view in zip(self._members, self._views, strict=True):
+            rows.state = view
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         kvs = [None] * len(self._counts) if kv is None else kv.split(self._counts, 2)
-        own = zip(self._members, queries.split(self._counts, 1), kvs, strict=True)
-        return self._each(partial(rows.attend, layer, own_queries, own_kv) for rows, own_queries, own_kv in own)
+        shares = zip(self._members, queries.split(self._counts, 1), kvs, strict=True)
+        return self._each(partial(rows.attend, layer, its_queries, its_kv) for rows, its_queries, its_kv in shares)
 
     def recur(self, layer: int, rule: DeltaRule, inputs: DeltaInputs) -> Tensor:
-        own = zip(self._members, *(part.split(self._counts) for part in inputs), strict=True)
-        return self._each(partial(rows.recur, layer, rule, DeltaInputs(*parts)) for rows, *parts in own)
+        shares = zip(self._members, *(part.split(self._counts) for part in inputs), strict=True)
+        return self._each(partial(rows.recur, layer, rule, DeltaInputs(*parts)) for rows, *parts in shares)
 
     def _each(self, steps: Iterable[Callable[[], Tensor]]) -> Tensor:
+        """Runs a step for each member, and joins the results. Members that drop rows meanwhile are joined anew."""
         parts = []
         for rows, step in zip(self._members, steps, strict=True):
             try:
@@ -207,11 +239,11 @@ class Runner:
         self.budget = budget
         self._under_way: list[Rows] = []
 
-    def run(self, *own: Rows) -> Work[None]:
-        """It pauses before each layer."""
-        self._under_way += own
+    def run(self, *given: Rows) -> Work[None]:
+        """Takes the rows through their remaining layers, with a pause before each."""
+        self._under_way += given
         try:
-            for rows in own:
+            for rows in given:
                 while not rows.is_done:
                     yield rows.pending()
                     if not (rows.is_done or rows.pending()):  # another's turn may have taken it along
@@ -219,10 +251,12 @@ class Runner:
                 if rows.error:
                     raise rows.error
         finally:
-            self._under_way = [rows for rows in self._under_way if rows not in own]
+            self._under_way = [rows for rows in self._under_way if rows not in given]
 
     def _advance(self, first: Rows) -> None:
-        members, room = [first], self.budget - first.state.shape[0]
+        """Runs the rows' next layer, together with the others that wait at it and fit in the budget."""
+        members = [first]
+        room = self.budget - first.state.shape[0]
         for rows in self._under_way:
             is_beside = rows is not first and (rows.layer, rows.int8) == (first.layer, first.int8)
             if is_beside and 0 < rows.state.shape[0] <= room and not rows.pending():
@@ -242,7 +276,8 @@ def extend(
     cache: BlockTable, tokens: Sequence[int], start: int, *, outputs: int = 1, runner: Runner | None = None
 ) -> Work[Tensor]:
     """Runs consecutive tokens from position `start` in exact arithmetic. Returns logits: [outputs, vocabulary]."""
-    if (end := start + len(tokens)) > cache.pool.config.model.geometry.max_model_len:
+    end = start + len(tokens)
+    if end > cache.pool.config.model.geometry.max_model_len:
         raise ValueError(f"position {end} is past the model's window")
     rows = PrefillRows(cache, torch.tensor(tokens), torch.arange(start, end), outputs)
     yield from (runner or Runner()).run(rows)
@@ -269,4 +304,6 @@ class ObservedRows(PrefillRows):
 
 
 def observe_kv(model: Model, tokens: Tensor, observe: Callable[[int, Tensor], object]) -> None:
-    finish(Runner().run(ObservedRows(BlockTable.alone(model, len(tokens)), tokens, 0, observe)))
+    """Prefills the tokens in a pool of their own, and shows each layer's KV as `ObservedRows` does."""
+    cache = BlockTable.alone(model, len(tokens))
+    finish(Runner().run(ObservedRows(cache, tokens, 0, observe)))

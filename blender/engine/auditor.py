@@ -43,10 +43,13 @@ class Audit:
     served: Verdict | None
     """None if the answer was not blended."""
     milder: Verdict | None
+    """On the order's `milder` settings, if they were tried."""
 
 
 @dataclass(frozen=True)
 class AuditOrder:
+    """Asks for a request's answer to be audited."""
+
     report: Callable[[Audit], None]
     """It is called on the engine's thread."""
     milder: BlendSettings | None = None
@@ -55,6 +58,8 @@ class AuditOrder:
 
 @dataclass(frozen=True, eq=False)
 class Served:
+    """An answer that waits for its audit."""
+
     prompt: Prompt
     answer: list[int]
     likeliest: Likeliest | None
@@ -62,17 +67,23 @@ class Served:
     order: AuditOrder
 
 
+@dataclass(frozen=True)
+class _Begun:
+    served: Served
+    work: Work[Audit]
+
+
 class Auditor:
     """An audit pauses for requests, and keeps its blocks unless they need them."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._reclaim_cached = runtime, runtime.pool.reclaim
+        self._runtime = runtime
         self.waiting: list[Served] = []
         """The newest goes first."""
-        self._begun: tuple[Served, Work[Audit]] | None = None
+        self._begun: _Begun | None = None
         self._is_stepping = False
         self._waiting_since = 0.0
-        runtime.pool.reclaim = self._reclaim
+        runtime.pool.interruptions.append(self._give_way)
 
     @property
     def is_overdue(self) -> bool:
@@ -85,16 +96,20 @@ class Auditor:
             self._waiting_since = time.monotonic()
         self.waiting.append(served)
         if len(self.waiting) > _MOST_WAITING:
-            others = [one for one in self.waiting if not self._begun or one is not self._begun[0]]
-            counts = Counter(one.prompt.scope.tenant for one in others)
-            self.waiting.remove(max(others, key=lambda one: counts[one.prompt.scope.tenant]))
+            begun = self._begun.served if self._begun else None
+            others = [other for other in self.waiting if other is not begun]
+            counts = Counter(other.prompt.scope.tenant for other in others)
+            self.waiting.remove(max(others, key=lambda other: counts[other.prompt.scope.tenant]))
 
     def step(self) -> Future[Any] | None:
         """Advances by a layer, and returns what the next has to wait for. A failure only ends that audit."""
-        served, work = self._begun = self._begun or (self.waiting[-1], self._audit(self.waiting[-1]))
+        if self._begun is None:
+            newest = self.waiting[-1]
+            self._begun = _Begun(newest, self._audit(newest))
+        served = self._begun.served
         self._is_stepping = True
         try:
-            return next(work)
+            return next(self._begun.work)
         except StopIteration as end:
             served.order.report(end.value)
         except Exception as error:
@@ -108,27 +123,27 @@ class Auditor:
         return None
 
     def forget(self, tenant: str) -> None:
-        if self._begun and self._begun[0].prompt.scope.tenant == tenant:
+        if self._begun and self._begun.served.prompt.scope.tenant == tenant:
             self._interrupt()
-        self.waiting = [one for one in self.waiting if one.prompt.scope.tenant != tenant]
+        self.waiting = [served for served in self.waiting if served.prompt.scope.tenant != tenant]
 
     def _interrupt(self) -> None:
         if self._begun:
-            self._begun[1].close()
+            self._begun.work.close()
             self._begun = None
 
-    def _reclaim(self, count: int) -> None:
-        pool, wanted = self._runtime.pool, self._runtime.pool.free + count
-        self._reclaim_cached(count)
-        if pool.free < wanted and not self._is_stepping:
+    def _give_way(self) -> None:
+        """For a pool that has run short, unless it is the audit itself that asks for blocks."""
+        if not self._is_stepping:
             self._interrupt()
-            self._reclaim_cached(wanted - pool.free)
 
     def _audit(self, served: Served) -> Work[Audit]:
         prompt, answer = served.prompt, served.answer
-        own = Comparison(served.likeliest, torch.tensor(answer)) if served.likeliest else None
-        milder = (yield from self._try(served, served.order.milder)) if served.order.milder else None
-        comparisons = [comparison for comparison in (own, milder) if comparison]
+        as_served = Comparison(served.likeliest, torch.tensor(answer)) if served.likeliest else None
+        milder = None
+        if served.order.milder:
+            milder = yield from self._try(served, served.order.milder)
+        comparisons = [comparison for comparison in (as_served, milder) if comparison]
         preferred: list[int] = []
 
         def compare(exact: Tensor) -> None:
@@ -138,14 +153,15 @@ class Auditor:
 
         if comparisons:
             yield from self._feed_exactly(prompt, answer, compare)
-        alike, counted = self._looks_alike(prompt), None
+        alike = self._looks_alike(prompt)
+        counted = None
         if alike and len(prompt.spans) > 1 and any(comparison.verdict().disagrees for comparison in comparisons):
             counted = yield from self._holds_in_another_order(served, preferred)
         return Audit(
             prompt_tokens=len(prompt.tokens),
             answer_tokens=len(answer),
             alike=alike,
-            served=own.verdict(counted) if own else None,
+            served=as_served.verdict(counted) if as_served else None,
             milder=milder.verdict(counted) if milder else None,
         )
 
@@ -159,10 +175,10 @@ class Auditor:
 
         Among look-alikes it often quotes a wrong one itself, and which one then depends on their order.
         """
-        again: list[int] = []
+        reordered: list[int] = []
         swapped = _with_halves_swapped(served.prompt)
-        yield from self._feed_exactly(swapped, served.answer, lambda exact: again.extend(exact.argmax(-1).tolist()))
-        return [first == second for first, second in zip(preferred, again, strict=True)]
+        yield from self._feed_exactly(swapped, served.answer, lambda exact: reordered.extend(exact.argmax(-1).tolist()))
+        return [first == second for first, second in zip(preferred, reordered, strict=True)]
 
     def _try(self, served: Served, settings: BlendSettings) -> Work[Comparison | None]:
         """What these settings would have chosen at each of the answer's tokens. None if they reuse nothing."""
@@ -172,7 +188,9 @@ class Auditor:
         parts = [Likeliest.of(prefill.logits, LIKELIEST)]
         with prefill.cache as cache:
             start = len(served.prompt.tokens)
-            yield from _feed(cache, served.answer[:-1], start, lambda own: parts.append(Likeliest.of(own, LIKELIEST)))
+            yield from _feed(
+                cache, served.answer[:-1], start, lambda logits: parts.append(Likeliest.of(logits, LIKELIEST))
+            )
         likeliest = Likeliest.joined(parts)
         return Comparison(likeliest, likeliest.tokens[:, 0])
 
@@ -186,7 +204,8 @@ class Auditor:
 
 
 def _with_halves_swapped(prompt: Prompt) -> Prompt:
-    tokens, spans = prompt.tokens, [span.positions for span in prompt.spans]
+    tokens = prompt.tokens
+    spans = [span.positions for span in prompt.spans]
     middle = len(spans) // 2
     first = tokens[spans[0].start : spans[middle - 1].stop]
     between = tokens[spans[middle - 1].stop : spans[middle].start]
@@ -197,5 +216,6 @@ def _with_halves_swapped(prompt: Prompt) -> Prompt:
 def _feed(cache: BlockTable, tokens: list[int], start: int, observe: Callable[[Tensor], object]) -> Work[None]:
     """`observe` gets the logits after the tokens, some rows at a time."""
     for first in range(0, len(tokens), _OUTPUT_ROWS):
-        some = tokens[first : first + _OUTPUT_ROWS]
-        observe((yield from extend(cache, some, start + first, outputs=len(some))))
+        chunk = tokens[first : first + _OUTPUT_ROWS]
+        logits = yield from extend(cache, chunk, start + first, outputs=len(chunk))
+        observe(logits)

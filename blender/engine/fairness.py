@@ -25,10 +25,15 @@ class FairQueue:
         request = sequence.request
         requests = self._tenants[request.tenant]
         requests[request] = [other for other in requests[request] if other is not sequence]
-        if not _under_way(requests[request]) and (rest := requests.pop(request)):
-            requests[request] = rest
-        if not _under_way(next(iter(requests.values()), [])) and self._tenants.pop(request.tenant):
-            self._tenants[request.tenant] = requests
+        if not _under_way(requests[request]):
+            remaining = requests.pop(request)
+            if remaining:
+                requests[request] = remaining
+        first_in_line = next(iter(requests.values()), [])
+        if not _under_way(first_in_line):
+            del self._tenants[request.tenant]
+            if requests:
+                self._tenants[request.tenant] = requests
 
     def requests(self) -> list[Request]:
         return [request for requests in self._tenants.values() for request in requests]
@@ -39,7 +44,7 @@ class FairQueue:
     def in_order(self) -> Iterator[Sequence]:
         """Without those whose listeners are paused."""
         return _in_turns(
-            _in_turns([own for request, own in requests.items() if not request.listener.paused])
+            _in_turns([sequences for request, sequences in requests.items() if not request.listener.paused])
             for requests in self._tenants.values()
         )
 
@@ -50,6 +55,7 @@ def _under_way(sequences: list[Sequence]) -> bool:
 
 
 def _in_turns(sources: Iterable[Iterable[T]]) -> Iterator[T]:
+    """Round robin: an item from each source in turn, until all are used up."""
     waiting = deque(map(iter, sources))
     while waiting:
         source = waiting.popleft()

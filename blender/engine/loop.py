@@ -49,7 +49,9 @@ class EngineLoop:
     """Use it from one thread. It never blocks: `wake` is called, on any thread, when what it waits for has come."""
 
     def __init__(self, runtime: Runtime, settings: SchedulerSettings, wake: Callable[[], None] = lambda: None) -> None:
-        self._runtime, self._settings, self._wake = runtime, settings, wake
+        self._runtime = runtime
+        self._settings = settings
+        self._wake = wake
         self.scheduler = Scheduler(runtime, settings.max_running)
         self.decoder = Decoder(runtime.pool, settings.max_running * (1 + settings.speculative_tokens), runtime.sparsity)
         self.precomputes: deque[BackgroundWork] = deque()
@@ -63,7 +65,7 @@ class EngineLoop:
 
     def enqueue(self, work: BackgroundWork) -> None:
         """Urgent work never overtakes what a client waits for."""
-        if work.urgent and not any(one.awaited for one in self.precomputes):
+        if work.urgent and not any(other.awaited for other in self.precomputes):
             self.precomputes.appendleft(work)
         else:
             self.precomputes.append(work)
@@ -74,21 +76,16 @@ class EngineLoop:
 
     def stepping(self) -> Work[bool]:
         """The same, with a pause before each layer of a decode step. That lets a loop run in another's spare time."""
-        for request in self.scheduler.queue.requests():
-            for sequence in self.scheduler.queue.of(request) if request.listener.stops else ():
-                self._end_if_finished(sequence)
-        batch, prefills = self.scheduler.schedule(), self.scheduler.prefills
-        ready = [lane for lane, prefill in enumerate(prefills) if prefill.ready]
-        # Those that have not begun go first, so that they meet at the first layer.
-        ready = [lane for lane in ready if not prefills[lane].steps][:1] or ready
-        lanes = {lane: _PREFILL_WEIGHT / len(ready) for lane in ready}
-        lanes |= {_DECODE: 1} if batch else {}
+        self._end_stopped_answers()
+        batch = self.scheduler.schedule()
+        lanes = self._lanes(can_decode=bool(batch))
         kinds = self._shares(has_requests=bool(lanes))
         if self.scheduler.auditor.is_overdue and self._is_spare_work_ready:
             kinds["audit"] = _AUDIT_SHARE
         if not kinds:
             return False
-        kind, started = self._between_kinds.pick(kinds), time.perf_counter()
+        kind = self._between_kinds.pick(kinds)
+        started = time.perf_counter()
         lane = self._among_requests.pick(lanes) if kind == "requests" else None
         if kind == "audit":
             self._await_spare(self.scheduler.auditor.step())
@@ -97,7 +94,8 @@ class EngineLoop:
         elif lane == _DECODE:
             yield from self._decode(batch)
         else:
-            prefills[lane].request.context.run(self._advance_prefill, prefills[lane])
+            prefill = self.scheduler.prefills[lane]
+            prefill.request.context.run(self._advance_prefill, prefill)
         if self._runtime.pool.device.type == "cuda" and lane != _DECODE:
             self._keep_pace(alone=len(lanes) + len(kinds) <= 2)
         seconds = time.perf_counter() - started
@@ -105,6 +103,25 @@ class EngineLoop:
         if lane is not None:
             self._among_requests.charge(lane, lanes[lane], seconds)
         return True
+
+    def _end_stopped_answers(self) -> None:
+        """Ends those in whose text a listener has found a stop string since the last step."""
+        for request in self.scheduler.queue.requests():
+            if request.listener.stops:
+                for sequence in self.scheduler.queue.of(request):
+                    self._end_if_finished(sequence)
+
+    def _lanes(self, *, can_decode: bool) -> dict[int, float]:
+        """The weight of each piece of requests' work that can advance: the prefills, and the decode batch."""
+        prefills = self.scheduler.prefills
+        ready = [lane for lane, prefill in enumerate(prefills) if prefill.ready]
+        not_begun = [lane for lane in ready if not prefills[lane].steps]
+        if not_begun:  # they go first, so that they meet at the first layer
+            ready = not_begun[:1]
+        lanes = {lane: _PREFILL_WEIGHT / len(ready) for lane in ready}
+        if can_decode:
+            lanes[_DECODE] = 1
+        return lanes
 
     @property
     def has_spare_work(self) -> bool:
@@ -135,12 +152,16 @@ class EngineLoop:
 
     def _keep_pace(self, *, alone: bool) -> None:
         """Layers queued on a GPU cannot be overtaken or cancelled. Work that is alone stays one ahead, others none."""
-        previous, self._queued = self._queued, torch.cuda.current_stream(self._runtime.pool.device).record_event()
-        (previous if alone and previous else self._queued).synchronize()
+        previous = self._queued
+        self._queued = torch.cuda.current_stream(self._runtime.pool.device).record_event()
+        if alone and previous:
+            previous.synchronize()
+        else:
+            self._queued.synchronize()
 
     def _shares(self, *, has_requests: bool) -> dict[_Kind, float]:
-        """Of the time, for the kinds of work that can advance. Precomputes run one by one."""
-        for cancelled in [one for one in self.precomputes if one.result.cancelled()]:
+        """The share of the time for each kind of work that can advance. It also drops cancelled precomputes."""
+        for cancelled in [work for work in self.precomputes if work.result.cancelled()]:
             cancelled.work.close()
             self.precomputes.remove(cancelled)
         if not self.precomputes:
@@ -148,13 +169,13 @@ class EngineLoop:
         if not has_requests:
             return {"precompute": 1}
         share = self._settings.background_share
-        if any(one.awaited or (one.urgent and share > 0) for one in self.precomputes):
+        if any(work.awaited or (work.urgent and share > 0) for work in self.precomputes):
             share = max(share, _AWAITED_SHARE)
         return {"requests": 1 - share, "precompute": share} if share else {"requests": 1}
 
     @staticmethod
     def _advance_first(queue: deque[BackgroundWork]) -> Future[Any] | None:
-        """Returns what its next step has to wait for."""
+        """Advances the queue's first work by a layer. Returns what its next step has to wait for."""
         with suppress(InvalidStateError):  # it has just been cancelled
             try:
                 if not queue[0].result.cancelled():
@@ -176,12 +197,16 @@ class EngineLoop:
             self.scheduler.end_prefill(prefill)
             if not prefill.sequences[0].answer:
                 self._begin_answers(prefill.sequences, end.value)
-        except Exception as error:
-            if not (isinstance(error, PoolFullError) and self.scheduler.wait_for_room(prefill)):
+        except PoolFullError as error:
+            if not self.scheduler.wait_for_room(prefill):
                 self._fail(prefill.request, error)
+        except Exception as error:
+            self._fail(prefill.request, error)
 
     def _begin_answers(self, sequences: list[Sequence], prefill: Prefill) -> None:
-        request, index = sequences[0].request, sequences[0].prompt_index
+        """Samples the first token of each of a prompt's choices."""
+        request = sequences[0].request
+        index = sequences[0].prompt_index
         request.provenances[index] = prefill.provenance
         try:
             request.listener.prefilled(index, prefill.report)
@@ -191,39 +216,58 @@ class EngineLoop:
             self._fail(request, error)
 
     def _decode(self, batch: list[Sequence]) -> Work[None]:
-        """If the step fails, each sequence runs alone, so that only those at fault fail."""
-        batches = [batch]
-        for some in batches:
-            rows, inputs, starts = self.scheduler.make_room(some), list[Input](), {}
-            for one, cache in rows:
-                one.sparse, starts[one] = self._is_sparse(one, one.position + 1), len(inputs)
-                tokens = [one.answer[-1], *self._draft(one, cache, len(rows))]
-                inputs += [Input(cache, token, at, one.sparse) for at, token in enumerate(tokens, one.position)]
-            if not (sequences := list(starts)):
+        """One decode step. If it fails, each sequence runs alone, so that only those at fault fail."""
+        batches = deque([batch])
+        while batches:
+            inputs, first_rows = self._inputs(batches.popleft())
+            sequences = list(first_rows)
+            if not sequences:
                 continue
+            drafted = len(inputs) - len(sequences)
             try:
                 logits = yield from self.decoder.stepping(inputs)
-                first = logits if len(inputs) == len(starts) else logits[list(starts.values())]
-                sampled = sample([sequence.sampler for sequence in sequences], first)
+                first_logits = logits[list(first_rows.values())] if drafted else logits
+                sampled = sample([sequence.sampler for sequence in sequences], first_logits)
             except Exception as error:
                 if len(sequences) == 1:
                     self._fail(sequences[0].request, error)
                 else:
-                    batches += [[sequence] for sequence in sequences]
+                    batches.extend([sequence] for sequence in sequences)
             else:
-                self._append(sequences, first, sampled)
-                self.drafted += len(inputs) - len(starts)
-                self._accept(starts, inputs, logits)
+                self._append(sequences, first_logits, sampled)
+                self.drafted += drafted
+                self._accept_drafts(first_rows, inputs, logits)
+
+    def _inputs(self, batch: list[Sequence]) -> tuple[list[Input], dict[Sequence, int]]:
+        """A step's rows, and each sequence's first row: that of its last token, which its draft follows.
+
+        Sequences that are pre-empted to make room have none.
+        """
+        with_room = self.scheduler.make_room(batch)
+        inputs: list[Input] = []
+        first_rows = {}
+        for sequence, cache in with_room:
+            sequence.sparse = self._is_sparse(sequence, sequence.position + 1)
+            first_rows[sequence] = len(inputs)
+            tokens = [sequence.answer[-1], *self._draft(sequence, cache, len(with_room))]
+            for position, token in enumerate(tokens, sequence.position):
+                inputs.append(Input(cache, token, position, sparse=sequence.sparse))
+        return inputs, first_rows
 
     def _is_sparse(self, sequence: Sequence, tokens: int) -> bool:
         request = sequence.request
         return self._runtime.decodes_sparsely(request.blend, request.provenances[sequence.prompt_index], tokens)
 
     def _draft(self, sequence: Sequence, cache: BlockTable, batch: int) -> list[int]:
-        """It takes only blocks that are to be had without pre-empting. A sparse step has one row for each sequence."""
-        at, left = sequence.position, sequence.request.sampling.max_tokens - len(sequence.answer)
+        """Guesses at the sequence's next tokens, with their slots reserved.
+
+        It takes only blocks that are to be had without pre-empting. A sparse step has one row for each sequence.
+        """
+        at = sequence.position
+        left = sequence.request.sampling.max_tokens - len(sequence.answer)
         most = min(self._settings.speculative_tokens, left - 1, self._runtime.longest - at - 3)
-        most = min(most, MOST_STATES - 2) if self._runtime.model.geometry.is_hybrid else most  # each row takes a state
+        if self._runtime.model.geometry.is_hybrid:
+            most = min(most, MOST_STATES - 2)  # each row takes a state
         if most <= 0 or self._is_sparse(sequence, at + 1 + most):
             return []
         draft = sequence.lookup.draft(most, self._runtime.planner.rates.draft_cost(batch, at))
@@ -234,23 +278,32 @@ class EngineLoop:
             return []
         return draft
 
-    def _accept(self, rows: dict[Sequence, int], inputs: list[Input], logits: Tensor) -> None:
-        """A drafted row's logits count for as long as what has been sampled is the draft. `rows` are the last used."""
+    def _accept_drafts(self, rows: dict[Sequence, int], inputs: list[Input], logits: Tensor) -> None:
+        """Samples from a sequence's drafted rows, for as long as the token that it has just got is the draft's.
 
-        def goes_on(one: Sequence, row: int) -> bool:
-            return row < len(inputs) and inputs[row].cache is one.cache and inputs[row].token == one.answer[-1]
+        `rows` has the row that each sequence was last sampled from.
+        """
 
-        while rows := {one: row + 1 for one, row in rows.items() if goes_on(one, row + 1)}:
+        def was_drafted(sequence: Sequence, row: int) -> bool:
+            if row >= len(inputs):
+                return False
+            return inputs[row].cache is sequence.cache and inputs[row].token == sequence.answer[-1]
+
+        while rows:
+            rows = {sequence: row + 1 for sequence, row in rows.items() if was_drafted(sequence, row + 1)}
             self.accepted += len(rows)
-            for one, row in (pair for pair in rows.items() if pair[0].cache):
+            for sequence, row in rows.items():
+                if sequence.cache is None:  # another choice of its request has just failed
+                    continue
                 try:
-                    self._append([one], own := logits[row, None], sample([one.sampler], own))
+                    row_logits = logits[row, None]
+                    self._append([sequence], row_logits, sample([sequence.sampler], row_logits))
                 except Exception as error:
-                    self._fail(one.request, error)
+                    self._fail(sequence.request, error)
 
     def _append(self, sequences: list[Sequence], logits: Tensor, tokens: list[int | None]) -> None:
-        """logits: [sequences, vocabulary]."""
-        for sequence, own, token in zip(sequences, logits, tokens, strict=True):
+        """Adds a token to each answer, and tells its listener. logits: [sequences, vocabulary]."""
+        for sequence, row_logits, token in zip(sequences, logits, tokens, strict=True):
             if sequence.cache is None:  # another choice of its request has failed
                 continue
             request = sequence.request
@@ -258,19 +311,24 @@ class EngineLoop:
                 if token is None:
                     raise FloatingPointError("the model's logits are not numbers")
                 sequence.answer.append(token)
-                request.listener.token(sequence.choice, token, own)
-                sequence.note(own)
+                request.listener.token(sequence.choice, token, row_logits)
+                sequence.note_for_audit(row_logits)
                 self._end_if_finished(sequence)
             except Exception as error:
                 self._fail(request, error)
 
     def _end_if_finished(self, sequence: Sequence) -> None:
-        if sequence.answer and (reason := sequence.finish_reason(self._runtime.longest)):
-            self.scheduler.keep(sequence)
-            if served := sequence.served():
-                self.scheduler.auditor.add(served)
-            self.scheduler.remove(sequence)
-            sequence.request.listener.end(sequence.choice, reason, sparse=sequence.sparse)
+        if not sequence.answer:
+            return
+        reason = sequence.finish_reason(self._runtime.longest)
+        if reason is None:
+            return
+        self.scheduler.keep(sequence)
+        served = sequence.served()
+        if served:
+            self.scheduler.auditor.add(served)
+        self.scheduler.remove(sequence)
+        sequence.request.listener.end(sequence.choice, reason, sparse=sequence.sparse)
 
     def fail_all(self, error: Exception) -> None:
         for request in self.scheduler.queue.requests():

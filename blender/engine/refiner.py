@@ -46,15 +46,22 @@ class Refiner:
             self.finished += 1
 
     def _refine(self, prefix: Prefix) -> Work[None]:
-        prefixes, scope, tokens, done = self._runtime.prefixes, prefix.scope, prefix.tokens, -1
+        """Computes a chunk at a time from where the exact KV ends, as far as the cache has blended KV."""
+        prefixes = self._runtime.prefixes
+        scope, tokens = prefix.scope, prefix.tokens
+        start = -1
         while True:
-            exact, held = (prefixes.match(scope, tokens, lineage) for lineage in (None, prefix.lineage))
-            if not done < exact.tokens < held.tokens:
+            exact = prefixes.match(scope, tokens, None)
+            blended = prefixes.match(scope, tokens, prefix.lineage)
+            if exact.tokens <= start:  # the cache has not kept the last chunk
                 return
-            done, end = exact.tokens, min(held.tokens, exact.tokens // BLOCK_TOKENS * BLOCK_TOKENS + SPARE_ROWS)
+            if exact.tokens >= blended.tokens:
+                return
+            start = exact.tokens
+            end = min(blended.tokens, start // BLOCK_TOKENS * BLOCK_TOKENS + SPARE_ROWS)
             with prefixes.share(exact) as cache:
-                yield from extend(cache, tokens[done:end], done, outputs=0)
-                prefixes.make_exact(scope, tokens[:end], cache, goes_on=end < held.tokens)
+                yield from extend(cache, tokens[start:end], start, outputs=0)
+                prefixes.make_exact(scope, tokens[:end], cache, goes_on=end < blended.tokens)
 
     def interrupt(self) -> None:
         """Gives its blocks back. The chunks that it has finished stay."""
@@ -64,4 +71,4 @@ class Refiner:
 
     def forget(self, tenant: str) -> None:
         self.interrupt()
-        self.waiting = deque((one for one in self.waiting if one.scope.tenant != tenant), maxlen=_MOST_WAITING)
+        self.waiting = deque((prefix for prefix in self.waiting if prefix.scope.tenant != tenant), maxlen=_MOST_WAITING)

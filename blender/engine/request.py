@@ -88,15 +88,23 @@ class Sequence:
     """One choice of one prompt. It has a cache unless it waits for its prefill or has been pre-empted."""
 
     def __init__(self, request: Request, choice: int) -> None:
-        self.request, self.choice = request, choice
-        self.prompt_index, self.number = divmod(choice, request.choices)
-        self.prompt, seed = request.prompts[self.prompt_index], request.sampling.seed
-        own = replace(request.sampling, seed=None if seed is None else seed + self.number)
-        self.sampler = Sampler(own, self.prompt.tokens, request.restriction and request.restriction.fork())
+        self.request = request
+        self.choice = choice
+        """Its number among the choices of all of the request's prompts."""
+        self.prompt_index = choice // request.choices
+        self.number = choice % request.choices
+        """Its number among its own prompt's choices."""
+        self.prompt = request.prompts[self.prompt_index]
+        sampling = request.sampling
+        if sampling.seed is not None:
+            sampling = replace(sampling, seed=sampling.seed + self.number)
+        restriction = request.restriction.fork() if request.restriction else None
+        self.sampler = Sampler(sampling, self.prompt.tokens, restriction)
         self.answer = self.sampler.tokens
         self.cache: BlockTable | None = None
         self.provenance = Provenance()
         self.blended_prefix = 0
+        """As in its `Prefill`."""
         self.sparse = False
         self.likeliest: list[Likeliest] = []
         """For an audit, what its tokens were taken from."""
@@ -110,25 +118,36 @@ class Sequence:
         """Of its last token, which has no KV yet."""
         return len(self.prompt.tokens) + len(self.answer) - 1
 
-    def note(self, logits: Tensor) -> None:
+    def note_for_audit(self, logits: Tensor) -> None:
         """logits: [vocabulary], from which its last token was taken."""
-        if self.request.audit and not self.choice and self.provenance.plan and len(self.answer) <= AUDITED_TOKENS:
+        if self._is_audited and self.provenance.plan and len(self.answer) <= AUDITED_TOKENS:
             self.likeliest.append(Likeliest.of(logits[None], LIKELIEST))
+
+    @property
+    def _is_audited(self) -> bool:
+        return self.request.audit is not None and self.choice == 0
 
     def served(self) -> Served | None:
         """For one that has ended, what there is to audit."""
-        order, length = self.request.audit, min(self.request.listener.stops.get(0, AUDITED_TOKENS), AUDITED_TOKENS)
-        if not order or self.choice or not self.request.keep or not (self.likeliest or order.milder):
+        order = self.request.audit
+        if order is None or not self._is_audited or not self.request.keep:
             return None
-        likeliest = Likeliest.joined(self.likeliest[:length]) if self.likeliest else None
-        return Served(self.prompt, self.answer[: len(likeliest.tokens) if likeliest else length], likeliest, order)
+        length = min(self.request.listener.stops.get(0, AUDITED_TOKENS), AUDITED_TOKENS)
+        if self.likeliest:
+            likeliest = Likeliest.joined(self.likeliest[:length])
+            return Served(self.prompt, self.answer[: len(likeliest.tokens)], likeliest=likeliest, order=order)
+        if order.milder:
+            return Served(self.prompt, self.answer[:length], likeliest=None, order=order)
+        return None
 
     def finish_reason(self, longest: int) -> FinishReason | None:
         """The one place that decides that an answer has ended. A sequence may have `longest` tokens."""
         request = self.request
         if self.choice in request.listener.stops or self.answer[-1] in request.stop_tokens:
             return "stop"
-        return "length" if len(self.answer) >= request.sampling.max_tokens or self.position + 1 >= longest else None
+        if len(self.answer) >= request.sampling.max_tokens or self.position + 1 >= longest:
+            return "length"
+        return None
 
     def release(self) -> None:
         if self.cache:

@@ -23,7 +23,8 @@ _BRIEF_SECONDS = 0.25  # so short a read is not weighed against a prediction
 
 def restore(runtime: Runtime, request: Request, index: int) -> Work[None]:
     """For the request's prompt of that index. It may raise PoolFullError, before any work is done."""
-    prompt, prefixes = request.prompts[index], runtime.prefixes
+    prompt = request.prompts[index]
+    prefixes = runtime.prefixes
     reach, _ = runtime.planner.caches.reach(prompt, request.blend)
     known = prefixes.match(prompt.scope, prompt.tokens[:reach], None)
     files = [file for file in _usable(runtime, request.saved[index], reach) if file.end > known.tokens]
@@ -55,8 +56,10 @@ def _usable(runtime: Runtime, saved: SavedPrefix, reach: int) -> list[PrefixFile
 
 
 def _is_quicker(runtime: Runtime, prompt: Prompt, settings: BlendSettings, files: Sequence[PrefixFile]) -> bool:
-    """Than the blend or the prefill that these tokens would get otherwise."""
-    config, rates, end = runtime.pool.config, runtime.planner.rates, files[-1].end
+    """Whether reading the files is quicker than the blend or the prefill that their tokens would get otherwise."""
+    config = runtime.pool.config
+    rates = runtime.planner.rates
+    end = files[-1].end
     reading = (len(files) * len(config.groups) + config.state_blocks) * config.kv_bytes / rates.disk_bytes_per_second
     if reading < _BRIEF_SECONDS:
         return True
@@ -72,7 +75,7 @@ def _is_quicker(runtime: Runtime, prompt: Prompt, settings: BlendSettings, files
 
 
 def _read(runtime: Runtime, cache: BlockTable, files: Sequence[PrefixFile]) -> Work[int]:
-    """Returns where the KV ends, which is early if a file is damaged or has gone."""
+    """Reads the files into the cache. Returns where the KV ends, which is early if a file is damaged or has gone."""
     threads = ThreadPoolExecutor(_READERS, "kvblend-restore")
     try:
         reads = deque(threads.submit(_read_file, runtime, file) for file in files[:_FILES_AHEAD])

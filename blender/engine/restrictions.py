@@ -47,7 +47,10 @@ class Restriction:
     """It follows one answer. Each choice takes a `fork` of its request's."""
 
     def __init__(self, rules: Rules, vocabulary: int, matcher: LLMatcher | None) -> None:
-        self._rules, self._matcher, self._consumed = rules, matcher, 0
+        self._rules = rules
+        self._matcher = matcher
+        self._consumed = 0
+        """How many of the answer's tokens the matcher has seen."""
         self._bias: Tensor | None = None
         if rules.logit_bias or rules.allowed:
             bias = np.full(vocabulary, -np.inf if rules.allowed else 0, dtype=np.float32)
@@ -57,7 +60,8 @@ class Restriction:
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other._matcher = self._matcher and self._matcher.deep_copy()
+        if self._matcher:
+            other._matcher = self._matcher.deep_copy()
         return other
 
     def apply(self, logits: Tensor, answer: list[int]) -> None:
@@ -66,17 +70,21 @@ class Restriction:
         if self._bias is not None:
             logits += self._bias.to(logits.device)
         barred = [last for *start, last in rules.banned if start == answer[max(0, len(answer) - len(start)) :]]
-        barred += rules.ends if len(answer) < rules.min_tokens else ()
+        if len(answer) < rules.min_tokens:
+            barred += rules.ends
         if barred:
             logits[barred] = -torch.inf
         if self._matcher:
             logits.masked_fill_(self._outside(self._matcher, answer)[: len(logits)].to(logits.device), -torch.inf)
-        if (barred or (self._matcher and self._bias is not None)) and logits.max() == -torch.inf:
+        may_leave_none = barred or (self._matcher and self._bias is not None)
+        if may_leave_none and logits.max() == -torch.inf:
             raise RulesError("Together, the request's format, allowed tokens, bad words and min_tokens leave no token.")
 
     def _outside(self, matcher: LLMatcher, answer: Sequence[int]) -> Tensor:
+        """[at least the vocabulary], true for the tokens that the grammar does not allow next."""
         matcher.consume_tokens(list(answer[self._consumed :]))
-        self._consumed, bits = len(answer), np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        self._consumed = len(answer)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise RulesError(f"The format cannot be followed further: {_reason(matcher.get_error())}")
         return torch.from_numpy(np.unpackbits(~bits, bitorder="little").view(bool))
@@ -86,11 +94,12 @@ class RulesCompiler:
     """For one model. Any thread may use it, and compiling a grammar does not hold the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int]) -> None:
-        self._vocabulary, self._tokenizer = vocabulary, tokenizer
+        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._guided: LLTokenizer | None = None
         try:
-            size, ends = max(vocabulary, tokenizer.size), sorted(stop_tokens) or None
-            self._guided = LLTokenizer(tokenizer.definition(), n_vocab=size, eos_token=ends)
+            size = max(vocabulary, tokenizer.size)
+            self._guided = LLTokenizer(tokenizer.definition(), n_vocab=size, eos_token=sorted(stop_tokens) or None)
         except ValueError as error:
             log.warning("Structured output is off, because llguidance cannot read the tokenizer: %s", error)
 

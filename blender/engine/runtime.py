@@ -80,15 +80,19 @@ class Runtime:
         memory: MemorySettings | None = None,
         recipe: Recipe | None = None,
     ) -> Self:
-        memory, recipe = memory or MemorySettings(), recipe or Recipe(digest_share=profile.digest_share)
+        memory = memory or MemorySettings()
+        recipe = recipe or Recipe(digest_share=profile.digest_share)
         window = model.geometry.max_model_len
-        if (max_model_len := memory.max_model_len or window) > window:
+        max_model_len = memory.max_model_len or window
+        if max_model_len > window:
             raise ModelError(f"--max-model-len is more than the model's window of {window:,} tokens.")
         keys = SegmentKeys(model.fingerprint, model.geometry, recipe, kv_dtype)
         sparsity = Sparsity(model, profile.sparse) if profile.sparse else None
-        config = KVCacheConfig(model, torch.int8 if memory.int8_pool else None, sparsity.codes if sparsity else Codes())
+        pool_dtype = torch.int8 if memory.int8_pool else None
+        config = KVCacheConfig(model, pool_dtype, codes=sparsity.codes if sparsity else Codes())
         pool = make_pool(config, memory.pool_size, max_model_len, store.room_beside_pool)
-        warm_up(pool, profile, form := stored_form(model, kv_dtype))
+        form = stored_form(model, kv_dtype)
+        warm_up(pool, profile, form)
         rates = measure_rates(model, read_rate(store.disk.root))
         runtime = cls._around(PrefixCache(pool, memory.prefix_cache_size), profile, store, keys, rates, form)
         return replace(runtime, sparsity=sparsity, max_model_len=max_model_len)
@@ -103,20 +107,31 @@ class Runtime:
         rates: Rates,
         form: StoredForm,
     ) -> Self:
-        pool, model = prefixes.pool, prefixes.pool.config.model
+        """One with this prefix cache and its pool, the model's whole window, and no sparse decoding."""
+        model = prefixes.pool.config.model
         conversations = Conversations(prefixes)
         planner = Planner(model.geometry, profile, Caches(prefixes, conversations, store, keys), rates)
         prefiller = Prefiller(planner, Loader(store, keys, model), store, prefixes, form)
-        precomputer, window = Precomputer(form, keys, profile), model.geometry.max_model_len
-        return cls(model, store, keys, pool, prefixes, conversations, precomputer, planner, prefiller, None, window)
+        return cls(
+            model=model,
+            store=store,
+            segment_keys=keys,
+            pool=prefixes.pool,
+            prefixes=prefixes,
+            conversations=conversations,
+            precomputer=Precomputer(form, keys, profile),
+            planner=planner,
+            prefiller=prefiller,
+            sparsity=None,
+            max_model_len=model.geometry.max_model_len,
+        )
 
     def beside(self, store: SegmentStore, tokens: int) -> Self:
         """One that shares only the model, with a pool for so many tokens."""
-        config, planner = KVCacheConfig(self.model), self.planner
-        prefixes = PrefixCache(Pool(config, config.blocks_to_hold(tokens)), None)
-        return self._around(
-            prefixes, planner.profile, store, self.segment_keys, replace(planner.rates), self.precomputer.form
-        )
+        config = KVCacheConfig(self.model)
+        prefixes = PrefixCache(Pool(config, config.blocks_to_hold(tokens)), size_bytes=None)
+        rates = replace(self.planner.rates)  # a copy, so that its timings do not change ours
+        return self._around(prefixes, self.planner.profile, store, self.segment_keys, rates, self.precomputer.form)
 
     def adopt(self, profile: Profile) -> None:
         self.planner.profile = self.precomputer.profile = profile

@@ -16,13 +16,16 @@ Logits = Tensor
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 _GROUP = 256  # tokens
+_NO_TOKEN = -1  # for a row whose logits are not numbers
 
 
 class Sampler:
     """One sequence's settings, tokens and random numbers. Having its own keeps it independent of its batch."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], restriction: Restriction | None = None) -> None:
-        self.sampling, self._prompt, self.tokens = sampling, prompt, list[int]()
+        self.sampling = sampling
+        self.tokens: list[int] = []
+        self._prompt = prompt
         self._restriction = restriction
         self._in_prompt: Tensor | None = None
         self.random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
@@ -34,7 +37,8 @@ class Sampler:
     def change(self, logits: Tensor) -> None:
         """logits: [vocabulary], changed in place. Only the repetition penalty counts the prompt's tokens too."""
         sampling = self.sampling
-        if (penalty := sampling.repetition_penalty) != 1:
+        penalty = sampling.repetition_penalty
+        if penalty != 1:
             if self._in_prompt is None:
                 self._in_prompt = torch.from_numpy(np.unique(self._prompt)).to(logits.device)
             seen = torch.cat([self._in_prompt, self._in_prompt.new_tensor(list(set(self.tokens)))])
@@ -48,22 +52,28 @@ class Sampler:
 
 
 def sample(samplers: Sequence[Sampler], logits: Tensor) -> list[int | None]:
-    """logits: [rows, vocabulary]. A row whose logits are not numbers gets None."""
-    if changing := [row for row, sampler in enumerate(samplers) if sampler.changes_logits]:
+    """A token for each row of logits: [rows, vocabulary]. A row whose logits are not numbers gets None."""
+    if any(sampler.changes_logits for sampler in samplers):
         logits = logits.clone()
-        for row in changing:
-            samplers[row].change(logits[row])
+        for row, sampler in enumerate(samplers):
+            if sampler.changes_logits:
+                sampler.change(logits[row])
+    greedy_rows = [row for row, sampler in enumerate(samplers) if sampler.greedy]
+    random_rows = [row for row, sampler in enumerate(samplers) if not sampler.greedy]
     tokens: dict[int, int] = {}
-    if rows := [row for row, sampler in enumerate(samplers) if sampler.greedy]:
-        best = _take(logits, rows).max(-1)
-        tokens |= zip(rows, best.indices.masked_fill(best.values.isnan(), -1).tolist(), strict=True)
-    if rows := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:
-        drawing = [samplers[row] for row in rows]
-        tokens |= zip(rows, _draw_within_top_p(drawing, _probabilities(drawing, _take(logits, rows))), strict=True)
-    return [None if tokens[row] < 0 else tokens[row] for row in range(len(samplers))]
+    if greedy_rows:
+        best = _take(logits, greedy_rows).max(-1)
+        likeliest = best.indices.masked_fill(best.values.isnan(), _NO_TOKEN)
+        tokens.update(zip(greedy_rows, likeliest.tolist(), strict=True))
+    if random_rows:
+        drawing = [samplers[row] for row in random_rows]
+        drawn = _draw_within_top_p(drawing, _probabilities(drawing, _take(logits, random_rows)))
+        tokens.update(zip(random_rows, drawn, strict=True))
+    return [None if tokens[row] == _NO_TOKEN else tokens[row] for row in range(len(samplers))]
 
 
 def _take(matrix: Tensor, rows: list[int]) -> Tensor:
+    """These ascending rows, without a copy if they are all."""
     return matrix if len(rows) == len(matrix) else matrix[rows]
 
 
@@ -71,13 +81,19 @@ def _probabilities(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     """After temperature, top-k and min-p: [rows, vocabulary padded to whole groups]."""
     vocabulary = logits.shape[1]
     logits = logits / logits.new_tensor([[sampler.sampling.temperature] for sampler in samplers])
-    if rows := [row for row, sampler in enumerate(samplers) if 0 < sampler.sampling.top_k < vocabulary]:
-        counts, floors = [samplers[row].sampling.top_k for row in rows], logits.new_full([len(logits)], -torch.inf)
+    rows = [row for row, sampler in enumerate(samplers) if 0 < sampler.sampling.top_k < vocabulary]
+    if rows:
+        counts = [samplers[row].sampling.top_k for row in rows]
+        floors = logits.new_full([len(logits)], -torch.inf)
         floors[rows] = _take(logits, rows).topk(max(counts)).values[range(len(rows)), [n - 1 for n in counts]]
         logits.masked_fill_(logits < floors[:, None], -torch.inf)
-    if any(shares := [sampler.sampling.min_p for sampler in samplers]):
-        logits.masked_fill_(logits < (logits.amax(1) + logits.new_tensor(shares).log())[:, None], -torch.inf)
-    return pad(logits.softmax(-1), (0, -vocabulary % _GROUP)) if vocabulary % _GROUP else logits.softmax(-1)
+    min_ps = [sampler.sampling.min_p for sampler in samplers]
+    if any(min_ps):
+        floors = logits.amax(1) + logits.new_tensor(min_ps).log()
+        logits.masked_fill_(logits < floors[:, None], -torch.inf)
+    probabilities = logits.softmax(-1)
+    padding = -vocabulary % _GROUP
+    return pad(probabilities, (0, padding)) if padding else probabilities
 
 
 def _draw_within_top_p(samplers: Sequence[Sampler], weights: Tensor) -> list[int]:
@@ -85,16 +101,20 @@ def _draw_within_top_p(samplers: Sequence[Sampler], weights: Tensor) -> list[int
 
     Each round halves the remaining mass on average, and at a usual top_p nearly every row needs only one.
     """
-    rows, tokens = list(range(len(samplers))), dict[int, int]()
+    rows = list(range(len(samplers)))
+    tokens: dict[int, int] = {}
     while rows:
         drawn = _draw([samplers[row] for row in rows], weights)
-        own = weights.gather(1, drawn[:, None])
-        tokens |= zip(rows, drawn.masked_fill(own[:, 0].isnan(), -1).tolist(), strict=True)
-        if all(samplers[row].sampling.top_p >= 1 for row in rows):
+        drawn_weights = weights.gather(1, drawn[:, None])
+        tokens.update(zip(rows, drawn.masked_fill(drawn_weights[:, 0].isnan(), _NO_TOKEN).tolist(), strict=True))
+        top_ps = [samplers[row].sampling.top_p for row in rows]
+        if min(top_ps) >= 1:
             break
-        likelier = weights.mul_((weights - own).sign_().clamp_(min=0)).sum(1).tolist()
-        outside = [at for at, row in enumerate(rows) if likelier[at] >= samplers[row].sampling.top_p < 1]
-        rows, weights = [rows[at] for at in outside], weights[outside]
+        weights.mul_((weights - drawn_weights).sign_().clamp_(min=0))  # only the likelier tokens keep their weights
+        likelier = weights.sum(1).tolist()
+        outside = [at for at, top_p in enumerate(top_ps) if top_p < 1 and likelier[at] >= top_p]
+        rows = [rows[at] for at in outside]
+        weights = weights[outside]
     return [tokens[row] for row in range(len(samplers))]
 
 
@@ -104,7 +124,8 @@ def _draw(samplers: Sequence[Sampler], weights: Tensor) -> Tensor:
     That takes few random numbers. Unlike a search of the running sum, it is not tipped by another batch's rounding.
     """
     grouped = weights.unflatten(1, (-1, _GROUP))
-    times = np.stack([one.random.standard_exponential(grouped.shape[1] + _GROUP, np.float32) for one in samplers])
+    count = grouped.shape[1] + _GROUP
+    times = np.stack([sampler.random.standard_exponential(count, np.float32) for sampler in samplers])
     of_groups, of_tokens = torch.from_numpy(times.clip(min=1e-20)).to(weights.device).tensor_split([-_GROUP], dim=1)
     group = (grouped.sum(2) / of_groups).argmax(1)
     within: Tensor = (grouped[range(len(grouped)), group] / of_tokens).argmax(1)

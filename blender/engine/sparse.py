@@ -19,11 +19,14 @@ class Sparsity:
     """A profile's settings, worked out for a model. A layer with a sliding window is always dense."""
 
     def __init__(self, model: Model, settings: SparseSettings) -> None:
-        self._model, self.settings = model, settings
+        self._model = model
+        self.settings = settings
         self.shares: dict[int, float] = {}
+        """For each layer that chooses blocks, the share of the tokens that it attends to."""
         self.reusing: set[int] = set()
-        for layer, own in model.attending.items():
-            policy = "dense" if own.spec.sliding_window else settings.layers.get(layer, settings.share)
+        """The layers that take the last such layer's choice."""
+        for layer, attention in model.attending.items():
+            policy = "dense" if attention.spec.sliding_window else settings.layers.get(layer, settings.share)
             if isinstance(policy, float):
                 self.shares[layer] = policy
             elif policy == "reuse":
@@ -31,41 +34,50 @@ class Sparsity:
                     raise ModelError(f"The profile has layer {layer} reuse a choice that no earlier layer makes.")
                 self.reusing.add(layer)
         self.matrix = _matrix(model, settings).contiguous().to(model.kernels.device)
-        self.codes = Codes(tuple(self.shares), self.matrix.shape[1] // 8)
+        self.codes = Codes(layers=tuple(self.shares), bytes=self.matrix.shape[1] // 8)
 
     def catch_up(self, cache: BlockTable, tokens: int) -> None:
         """Hashes the keys that the cache has no codes for. They are rotated already, so codes fit their positions."""
-        if cache.coded < tokens:
-            pool, slots = cache.pool, cache.slot_mapping(torch.arange(cache.coded, tokens)).slots
-            for layer in self.shares:
-                own = slots[pool.config.layer_to_group[layer][0]]
-                self._model.kernels.hash_keys(pool.pages[layer], own, self.matrix, pool.codes[layer])
-            cache.coded = tokens
+        if cache.coded >= tokens:
+            return
+        pool = cache.pool
+        slots = cache.slot_mapping(torch.arange(cache.coded, tokens)).slots
+        for layer in self.shares:
+            group, _ = pool.config.layer_to_group[layer]
+            self._model.kernels.hash_keys(pool.pages[layer], slots[group], self.matrix, pool.codes[layer])
+        cache.coded = tokens
 
     def searches(self, lengths: Sequence[int], sparse: Sequence[bool]) -> dict[int, BlockSearch]:
         """By layer. A row that is not sparse takes all its blocks, so its codes do not matter."""
         settings = self.settings
 
-        def count(tokens: int, share: float) -> int:
-            wanted = min(share * tokens, settings.max_tokens or tokens) / KERNEL_BLOCK
-            return max(math.ceil(wanted), settings.first_blocks + settings.last_blocks)
+        def count_blocks(tokens: int, share: float, is_sparse: bool) -> int:
+            blocks = math.ceil(tokens / KERNEL_BLOCK)
+            if not is_sparse:
+                return blocks
+            wanted = math.ceil(min(share * tokens, settings.max_tokens or tokens) / KERNEL_BLOCK)
+            return min(blocks, max(wanted, settings.first_blocks + settings.last_blocks))
 
         def search(share: float) -> BlockSearch:
-            blocks = [math.ceil(tokens / KERNEL_BLOCK) for tokens in lengths]
-            counts = [
-                min(has, count(n, share)) if on else has for has, n, on in zip(blocks, lengths, sparse, strict=True)
-            ]
-            on_device = torch.tensor(counts, device=self.matrix.device)
-            return BlockSearch(on_device, max(counts), settings.first_blocks, settings.last_blocks, settings.reduction)
+            counts = [count_blocks(tokens, share, is_sparse) for tokens, is_sparse in zip(lengths, sparse, strict=True)]
+            return BlockSearch(
+                counts=torch.tensor(counts, device=self.matrix.device),
+                most=max(counts),
+                first_blocks=settings.first_blocks,
+                last_blocks=settings.last_blocks,
+                reduction=settings.reduction,
+            )
 
         by_share = {share: search(share) for share in set(self.shares.values())}
         return {layer: by_share[share] for layer, share in self.shares.items()}
 
 
 def _matrix(model: Model, settings: SparseSettings) -> Tensor:
-    """[width, bits]. Under MLA the latent and the rotary key each get that many bits of their own."""
-    layer = min(model.attending.values(), key=lambda layer: bool(layer.spec.sliding_window))
-    spec, latent = layer.spec, layer.scoring.value_width
+    """The hash's projection: [width, bits]. Under MLA the latent and the rotary key each get that many bits."""
+    layers = list(model.attending.values())
+    layer = next((layer for layer in layers if not layer.spec.sliding_window), layers[0])
+    spec = layer.spec
+    latent = layer.scoring.value_width
     widths = [latent, spec.width - latent] if spec.planes == 1 else [spec.width]
     if settings.matrix is None:
         chance = torch.Generator().manual_seed(settings.seed)

@@ -53,7 +53,8 @@ class Engine:
         """It gets the exception that has ended the loop, if one does."""
         self.expects_requests: Callable[[], bool] = lambda: False
         """While it is true there is no spare time. A prompt is built sooner when it has the cores to itself."""
-        self._load, self._settings = load, settings
+        self._load = load
+        self._settings = settings
         self._requests: WeakSet[Request] = WeakSet()
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._stopping = False
@@ -96,7 +97,8 @@ class Engine:
         while not self._stopping:
             self._step_began = self._step_began or time.monotonic()
             if loop.step():
-                self._step_began, busy_until = None, time.monotonic()
+                self._step_began = None
+                busy_until = time.monotonic()
             elif loop.has_spare_work and self._is_spare_time(busy_until):
                 loop.spare_step()
                 self._step_began = None
@@ -174,6 +176,7 @@ class Engine:
         return self._loop.scheduler.refiner.finished
 
     def _call(self, function: Callable[[], T]) -> Future[T]:
+        """Runs it on the engine's thread, between two steps. It cannot be cancelled."""
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()
 
@@ -218,7 +221,8 @@ class Engine:
     def pool_usage(self) -> PoolUsage:
         pool = self._runtime.pool
         held = int((pool.in_sequences > 0).sum())
-        return PoolUsage(pool.blocks, pool.free, held, self._loop.scheduler.preemptions)
+        preemptions = self._loop.scheduler.preemptions
+        return PoolUsage(blocks=pool.blocks, free=pool.free, held_by_requests=held, preemptions=preemptions)
 
     def compute_seconds(self, rows: float, mean_position: float) -> float:
         return self._runtime.planner.rates.compute_seconds(rows, mean_position)

@@ -37,31 +37,43 @@ def store_kv(
     shift: Shift | None = None,
     channels: Tensor | None = None,
 ) -> None:
-    """kv: [planes, kv_heads, tokens, width], free of position."""
-    model, pages = pool.config.model, pool.pages[layer]
-    rotation, slots = model.attending[layer].rotation, slot_mapping.slots[pool.config.layer_to_group[layer][0]]
-    model.kernels.store_kv(kv, pages, slots, (rotation, slot_mapping.positions) if rotation else None, shift, channels)
+    """Rotates the keys to their positions and writes the KV to its slots. kv: [planes, kv_heads, tokens, width]."""
+    model = pool.config.model
+    rotation = model.attending[layer].rotation
+    rope = (rotation, slot_mapping.positions) if rotation else None
+    group, _ = pool.config.layer_to_group[layer]
+    model.kernels.store_kv(kv, pool.pages[layer], slot_mapping.slots[group], rope, shift, channels)
 
 
 def continuable(config: KVCacheConfig, blocks: np.ndarray, tokens: int) -> int:
-    """The most tokens, up to so many, behind which a next one finds all that it sees. blocks: [groups, blocks]."""
+    """The longest prefix, of up to so many tokens, that a prefill can go on from. blocks: [groups, blocks].
+
+    It is shorter than `tokens` if the next token would attend to a block that a sliding window has dropped.
+    """
 
     def is_whole(length: int) -> bool:
         tables = zip(blocks, config.groups, strict=True)
         return all(GONE not in table[spec.first_block(length + 1) : blocks_for(length)] for table, spec in tables)
 
-    return next(filter(is_whole, (tokens, *range(tokens // BLOCK_TOKENS * BLOCK_TOKENS, 0, -BLOCK_TOKENS))), 0)
+    block_ends = range(tokens // BLOCK_TOKENS * BLOCK_TOKENS, 0, -BLOCK_TOKENS)
+    for length in (tokens, *block_ends):
+        if is_whole(length):
+            return length
+    return 0
 
 
 class BlockTable:
     """Keys are rotated to their positions. Whoever makes a cache releases it; `with` does so."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.states = pool, States(pool)
+        self.pool = pool
+        self.states = States(pool)
         self.coded = 0
-        """How many of the first tokens have their codes."""
+        """How many of the first tokens have their hash codes for sparse decoding."""
         self.blocks = np.empty((len(pool.config.groups), 0), dtype=np.int64)
+        """[groups, blocks]."""
         self._tables: tuple[Tensor, ...] = ()
+        """`blocks` on the device. Whatever changes `blocks` empties it."""
 
     @classmethod
     def alone(cls, model: Model, tokens: int) -> Self:
@@ -73,7 +85,7 @@ class BlockTable:
 
     @classmethod
     def sharing(cls, pool: Pool, blocks: np.ndarray) -> Self:
-        """blocks: [groups, blocks]. Nobody pays for a copy of one before writing to it."""
+        """blocks: [groups, blocks]. They are copied on write."""
         cache = cls(pool)
         cache.blocks = blocks.copy()
         pool.share(cache.held)
@@ -87,6 +99,7 @@ class BlockTable:
 
     @property
     def held(self) -> np.ndarray:
+        """All blocks that it refers to, those of its recurrent states included."""
         return np.concatenate([self.blocks[self.blocks != GONE], *self.states.held.values()])
 
     def release(self) -> None:
@@ -94,7 +107,9 @@ class BlockTable:
         self.states.release()
 
     def _shorten(self, count: int) -> None:
-        dropped, self.blocks, self._tables = self.blocks[:, count:], self.blocks[:, :count], ()
+        dropped = self.blocks[:, count:]
+        self.blocks = self.blocks[:, :count]
+        self._tables = ()
         self.pool.release(dropped[dropped != GONE])
 
     def fork(self, tokens: int) -> "BlockTable":
@@ -107,47 +122,56 @@ class BlockTable:
     def reserve(self, start: int, end: int) -> None:
         """Makes the positions [start, end) writable, or raises PoolFullError. What the cache holds stays as it is."""
         self.coded = min(self.coded, start)
-        for group, index in np.argwhere(self._shared(start, end)).tolist():
-            self._own(group, index + start // BLOCK_TOKENS)
-        if (more := blocks_for(end) - self.blocks.shape[1]) > 0:
-            added = self.pool.allocate(more * len(self.blocks)).reshape(len(self.blocks), more)
-            self.blocks, self._tables = np.concatenate([self.blocks, added], axis=1), ()
+        first = start // BLOCK_TOKENS
+        is_shared = self.pool.references(self.blocks[:, first : blocks_for(end)]) > 1
+        for group, index in np.argwhere(is_shared).tolist():
+            self._copy_on_write(group, first + index)
+        groups, length = self.blocks.shape
+        lacking = blocks_for(end) - length
+        if lacking > 0:
+            added = self.pool.allocate(groups * lacking).reshape(groups, lacking)
+            self.blocks = np.concatenate([self.blocks, added], axis=1)
+            self._tables = ()
 
-    def own(self, positions: np.ndarray) -> None:
+    def unshare(self, positions: np.ndarray) -> None:
         """Copies the shared blocks that have these positions, or raises PoolFullError."""
         for index in np.unique(positions // BLOCK_TOKENS).tolist():
             self.reserve(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
 
-    def _shared(self, start: int, end: int) -> np.ndarray:
-        return self.pool.references(self.blocks[:, start // BLOCK_TOKENS : blocks_for(end)]) > 1
-
-    def _own(self, group: int, index: int) -> None:
-        shared = self.blocks[group, index, None].copy()
-        (own,) = self.pool.allocate(1).tolist()
-        self.pool.copy(group, int(shared[0]), own)
-        self.pool.release(shared)
-        self.blocks[group, index], self._tables = own, ()
+    def _copy_on_write(self, group: int, index: int) -> None:
+        shared = int(self.blocks[group, index])
+        (copy,) = self.pool.allocate(1).tolist()
+        self.pool.copy(group, shared, copy)
+        self.pool.release(np.array([shared]))
+        self.blocks[group, index] = copy
+        self._tables = ()
 
     def trim(self, tokens: int) -> None:
         """For a sequence of this length: releases the blocks past its end, and those that have left a window."""
         if self.blocks.shape[1] > blocks_for(tokens):
             self._shorten(blocks_for(tokens))
         for table, spec in zip(self.blocks, self.pool.config.groups, strict=True):
-            if (first := spec.first_block(tokens)) and table[first - 1] != GONE:
-                self.pool.release(table[:first][table[:first] != GONE])
-                table[:first], self._tables = GONE, ()
+            first = spec.first_block(tokens)
+            if first > 0 and table[first - 1] != GONE:
+                passed = table[:first]
+                self.pool.release(passed[passed != GONE])
+                table[:first] = GONE
+                self._tables = ()
 
     def table(self, layer: int) -> Tensor:
+        """The layer's blocks, on the device: [blocks]. Block 0 stands in for those that are GONE."""
         if not self._tables:
             self._tables = torch.from_numpy(self.blocks.clip(min=0)).contiguous().to(self.pool.device).unbind()
-        return self._tables[self.pool.config.layer_to_group[layer][0]]
+        group, _ = self.pool.config.layer_to_group[layer]
+        return self._tables[group]
 
     def slot_mapping(self, positions: Tensor) -> SlotMapping:
         """positions: [tokens], on the CPU."""
         at = positions.numpy()
-        found = np.vstack([at, self.blocks[:, at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS])
-        on_device, *slots = torch.from_numpy(found).contiguous().to(self.pool.device).unbind()
-        return SlotMapping(on_device, tuple(slots))
+        slots = self.blocks[:, at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS
+        stacked = np.vstack([at, slots])  # so that one copy takes both to the device
+        rows = torch.from_numpy(stacked).contiguous().to(self.pool.device).unbind()
+        return SlotMapping(positions=rows[0], slots=rows[1:])
 
     def store_kv(
         self,

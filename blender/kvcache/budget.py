@@ -23,7 +23,8 @@ def make_pool(config: KVCacheConfig, size: int | None, max_model_len: int, set_a
     On a CPU it takes no more than is usual, or than one sequence of `max_model_len` tokens needs. It always has
     room for a block of tokens.
     """
-    model, least = config.model, config.blocks_to_hold(BLOCK_TOKENS) * config.block_bytes
+    model = config.model
+    least = config.blocks_to_hold(BLOCK_TOKENS) * config.block_bytes
     window = config.blocks_to_hold(max_model_len) * config.block_bytes
     free = _free_bytes(model.kernels.device)
     if size is None:
@@ -53,16 +54,21 @@ def _free_bytes(device: torch.device) -> int:
 def room_in_cgroups(membership: str, root: Path) -> Iterator[int]:
     """The bytes left under each limit of a process's control groups and their parents, in version 2 or 1."""
     for line in membership.splitlines():
-        _, controllers, own = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-        for group in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents):
+        if controllers:  # version 1
+            limit, used = "memory.limit_in_bytes", "total_rss"
+        else:
+            limit, used = "memory.max", "anon"
+        innermost = Path(path.lstrip("/"))
+        for group in (innermost, *innermost.parents):
             folder = root / controllers / group
             with suppress(OSError, ValueError):  # a container sees only some of them, and "max" is no limit
                 yield int((folder / limit).read_text()) - _figure(folder / "memory.stat", used)
 
 
 def _figure(path: Path, name: str) -> int:
+    """The number on the line that starts with this name, or 0."""
     found = re.search(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)
     return int(found[1]) if found else 0

@@ -16,9 +16,11 @@ from blender.specs import BLOCK_TOKENS
 
 class Conversations:
     def __init__(self, prefixes: PrefixCache) -> None:
-        self._prefixes, self._turns = prefixes, Turns()
+        self._prefixes = prefixes
+        self._turns = Turns()
 
     def parent(self, prompt: Prompt) -> Parent | None:
+        """As `Turns.parent`."""
         return self._turns.parent(prompt)
 
     def continued(self, prompt: Prompt, settings: BlendSettings) -> int:
@@ -40,7 +42,7 @@ class Conversations:
         return Move.joined(moves, parent.turn.key)
 
     def _moves(self, turn: Turn, found: Iterable[Repeat], settings: BlendSettings) -> Iterator[Move]:
-        """As far as the cache still has the turn."""
+        """A move for each repeat, of those tokens whose KV the cache still has."""
         held = self._prefixes.held(turn.scope, tuple(turn.tokens.tolist()), lineage_of(settings, turn.moved_from))
         for repeat in found:
             is_held = repeat.sources < len(held.stale)
@@ -50,7 +52,7 @@ class Conversations:
                 sources=sources,
                 blocks=held.blocks[:, sources // BLOCK_TOKENS],
                 stale=held.stale[sources] | repeat.is_copy,
-                due=repeat.due[is_held],
+                recompute=repeat.recompute[is_held],
             )
             yield move.where((move.blocks != GONE).all(0))
 
@@ -72,7 +74,10 @@ class Conversations:
             self._drop_superseded(parent.turn)
 
     def _drop_superseded(self, turn: Turn) -> None:
-        """The copy of the history that it was moved from. Else each move would leave one, and crowd out other users."""
+        """Evicts the copy of the history that this turn's was moved from.
+
+        Otherwise each move would leave a copy behind, and crowd out other users.
+        """
         earlier = turn.earlier() if turn.earlier else None
         if earlier and earlier.moved_from:
             lineage = lineage_of(earlier.settings, earlier.moved_from)

@@ -18,46 +18,60 @@ _MOST_TURNS = 8
 
 @dataclass(frozen=True)
 class Repeat:
-    """targets, sources: [tokens], the positions in the prompt and in the turn. due: [tokens], true to compute anew."""
+    """Tokens of the prompt that an earlier turn has too. The arrays are [tokens]."""
 
     turn: Turn
     targets: np.ndarray
+    """The positions in the prompt."""
     sources: np.ndarray
-    due: np.ndarray
+    """The positions in the turn."""
+    recompute: np.ndarray
+    """True for those that are computed anew all the same."""
     is_copy: bool
     """False for the history that led up to the last answer, which still follows the messages that it has seen."""
 
 
 def repeats(prompt: Prompt, known: int, parent: Parent) -> Iterator[Repeat]:
-    """Past the `known` tokens. No two have a target in common.
+    """The repeats past the `known` tokens: first the history, and then copies. No two have a target in common.
 
     Each move renews another part of the history, from front to back, so neither rounding nor the traces of text that
     has gone can build up.
     """
-    tokens, free = np.array(prompt.tokens), np.zeros(len(prompt.tokens), dtype=bool)
-    free[known : max(0, len(tokens) - prompt.header - _ENDING)] = True
+    tokens = np.array(prompt.tokens)
+    unmatched = np.zeros(len(tokens), dtype=bool)
+    unmatched[known : max(0, len(tokens) - prompt.header - _ENDING)] = True
+
     targets = np.arange(max(known, parent.positions.start), min(parent.positions.stop, len(tokens) - 1))
     if len(targets):
-        order, free[targets] = np.arange(len(targets)), False
-        due = (order < _SEAM) | np.isin(targets, parent.renewal)
-        yield Repeat(parent.turn, targets, targets - parent.shift, due, is_copy=False)
+        unmatched[targets] = False
+        recompute = (np.arange(len(targets)) < _SEAM) | np.isin(targets, parent.renewal)
+        yield Repeat(parent.turn, targets=targets, sources=targets - parent.shift, recompute=recompute, is_copy=False)
+
+    in_prompt = np.arange(len(tokens))
     for turn in islice(parent.turn.and_earlier(), _MOST_TURNS):
-        yield from _copies(tokens, free, turn, np.arange(len(tokens)), np.arange(len(turn.tokens)))
-        if prompt.numbering and len(turn.numbering):
-            ours = np.delete(np.arange(len(tokens)), prompt.numbering)
-            yield from _copies(tokens, free, turn, ours, np.delete(np.arange(len(turn.tokens)), turn.numbering))
+        in_turn = np.arange(len(turn.tokens))
+        yield from _copies(tokens, unmatched, turn, in_prompt, in_turn)
+        if prompt.numbering and len(turn.numbering):  # once more without line numbers, which an edit shifts
+            yield from _copies(
+                tokens, unmatched, turn, np.delete(in_prompt, prompt.numbering), np.delete(in_turn, turn.numbering)
+            )
 
 
-def _copies(tokens: np.ndarray, free: np.ndarray, turn: Turn, ours: np.ndarray, theirs: np.ndarray) -> Iterator[Repeat]:
-    """Looks at these positions of the prompt and of the turn alone, and takes what it finds out of `free`."""
-    if np.count_nonzero(free) < _SHORTEST_COPY:
+def _copies(
+    tokens: np.ndarray, unmatched: np.ndarray, turn: Turn, in_prompt: np.ndarray, in_turn: np.ndarray
+) -> Iterator[Repeat]:
+    """Looks at these positions of the prompt and of the turn alone, and takes what it finds out of `unmatched`."""
+    if np.count_nonzero(unmatched) < _SHORTEST_COPY:
         return
-    ours = ours[ours >= free.argmax()]
-    for here, there in common_runs(np.where(free, tokens, -1)[ours], turn.tokens[theirs], _SHORTEST_COPY):
-        targets, sources = _widened(tokens, turn.tokens, ours[here], theirs[there])
-        order, free[targets] = np.arange(len(targets)), False
-        # Its last tokens may begin a line that has changed.
-        yield Repeat(turn, targets, sources, np.minimum(order, order[::-1]) < _SEAM, is_copy=True)
+    in_prompt = in_prompt[in_prompt >= unmatched.argmax()]
+    wanted = np.where(unmatched, tokens, -1)[in_prompt]
+    for here, there in common_runs(wanted, turn.tokens[in_turn], _SHORTEST_COPY):
+        targets, sources = _widened(tokens, turn.tokens, in_prompt[here], in_turn[there])
+        unmatched[targets] = False
+        # Both ends are seams, since its last tokens may begin a line that has changed.
+        from_start = np.arange(len(targets))
+        is_seam = np.minimum(from_start, from_start[::-1]) < _SEAM
+        yield Repeat(turn, targets=targets, sources=sources, recompute=is_seam, is_copy=True)
 
 
 def _widened(ours: np.ndarray, theirs: np.ndarray, targets: np.ndarray, sources: np.ndarray) -> np.ndarray:

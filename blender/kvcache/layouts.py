@@ -16,12 +16,17 @@ def lay_out(layout: Layout, spec: CacheSpec, layers: int, buffer: Tensor, dtype:
 
     Pages stride by their padded size and are compact inside. Head-major splits a page up, so it pads the layer's end.
     """
-    row, page = (size(dtype_name(dtype)) // dtype.itemsize for size in (spec.row_bytes, spec.page_bytes))
-    (blocks, block), head = buffer.view(dtype).shape, BLOCK_TOKENS * row
-    strides = {
-        "layer-major": (blocks * page, page, spec.kv_heads * head, head),
-        "block-major": (page, block, spec.kv_heads * head, head),
-        "head-major": (blocks * page, head, spec.kv_heads * blocks * head, blocks * head),
-    }[layout]
+    # Sizes and strides count items of the dtype.
+    row = spec.row_bytes(dtype_name(dtype)) // dtype.itemsize
+    page = spec.page_bytes(dtype_name(dtype)) // dtype.itemsize
+    head = BLOCK_TOKENS * row
+    blocks, block = buffer.view(dtype).shape
+    match layout:
+        case "layer-major":
+            strides = (blocks * page, page, spec.kv_heads * head, head)
+        case "block-major":
+            strides = (page, block, spec.kv_heads * head, head)
+        case "head-major":
+            strides = (blocks * page, head, spec.kv_heads * blocks * head, blocks * head)
     shape = (layers, blocks, spec.planes, spec.kv_heads, BLOCK_TOKENS, row)
     return buffer.view(dtype).as_strided(shape, (*strides, row, 1))

@@ -48,24 +48,27 @@ class PrefixKeys:
 
     def __init__(self, config: KVCacheConfig) -> None:
         model, kernels = config.model, config.model.kernels
-        self._fingerprint, self._dtype = model.fingerprint, dtype_name(config.dtype)
+        self._fingerprint = model.fingerprint
+        self._dtype = dtype_name(config.dtype)
         self._arithmetic = f"prefix {_VERSION} {type(kernels).__name__} {kernels.device.type} {kernels.dtype}"
         self.has_states = model.geometry.is_hybrid
 
     def blocks(self, scope: Scope, tokens: Sequence[int]) -> list[PrefixFile]:
-        files, parent = [], None
+        """The files of the tokens' whole blocks, whether or not the disk has them."""
+        files = []
+        parent = None
         for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             start = end - BLOCK_TOKENS
             key = self._key(f"block after {parent}", scope, tokens[start:end])
-            files.append(PrefixFile(key, parent, start, end))
+            files.append(PrefixFile(key, parent=parent, start=start, end=end))
             parent = key
         return files
 
     def ending(self, scope: Scope, tokens: Sequence[int], blocks: Sequence[PrefixFile], end: int) -> PrefixFile:
-        """After the first `end` of the tokens, whose `blocks` these are."""
+        """The ending of the first `end` tokens. `blocks` are the files of the tokens' whole blocks."""
         last = blocks[end // BLOCK_TOKENS - 1]
         key = self._key(f"ending after {last.key}", scope, tokens[last.end : end])
-        return PrefixFile(key, last.key, last.end, end, has_state=self.has_states)
+        return PrefixFile(key, parent=last.key, start=last.end, end=end, has_state=self.has_states)
 
     def first(self, scope: Scope, tokens: Sequence[int]) -> str | None:
         """The key that all of a prompt's other files follow. None if it is too short to have any."""
@@ -77,7 +80,7 @@ class PrefixKeys:
         return segment_key(self._fingerprint, f"{self._arithmetic} {place}", self._dtype, scope, tokens)
 
     def find(self, store: SegmentStore, scope: Scope, tokens: Sequence[int]) -> SavedPrefix:
-        """It asks the disk."""
+        """Asks the disk which of the tokens' files it has."""
         blocks = []
         for file in self.blocks(scope, tokens):
             if store.locate(file.key) == "miss":
@@ -91,7 +94,10 @@ class PrefixKeys:
 
 
 def blank_parts(pool: Pool, file: PrefixFile) -> Parts:
-    """On the CPU. A group of layers has [layers, planes, kv_heads, tokens, width], and the state [heads, width]."""
+    """Empty tensors on the CPU for the file's contents.
+
+    A group of layers has [layers, planes, kv_heads, tokens, width], and the state [heads, width].
+    """
     parts = {}
     for name, group in _groups(pool, file).items():
         *outer, _, width = pool.pages_of(group, 0).shape
@@ -103,7 +109,10 @@ def blank_parts(pool: Pool, file: PrefixFile) -> Parts:
 
 
 def copy_out(cache: BlockTable, file: PrefixFile) -> Parts | None:
-    """None if a sliding window has dropped some. It leaves out unused rows, which may have another request's KV."""
+    """The file's contents, from the pool. None if a sliding window has dropped some.
+
+    It leaves out a block's unused rows, which may have another request's KV.
+    """
     if file.start < file.end and GONE in cache.blocks[:, file.start // BLOCK_TOKENS]:
         return None
     parts = blank_parts(cache.pool, file)
@@ -113,7 +122,7 @@ def copy_out(cache: BlockTable, file: PrefixFile) -> Parts | None:
 
 
 def copy_in(cache: BlockTable, file: PrefixFile, parts: Parts) -> None:
-    """The cache has blocks of its own for the file's tokens and state."""
+    """Writes the file's contents to the pool. The cache must have unshared blocks for its tokens and state."""
     for part, place in _places(cache, file, parts):
         _copy(part, place)
 
@@ -127,7 +136,7 @@ def _copy(source: Tensor, target: Tensor) -> None:
 
 
 def _groups(pool: Pool, file: PrefixFile) -> dict[str, int]:
-    """By their parts' names. A part for each layer would take longer to handle than to read."""
+    """The groups of layers by their parts' names. A part for each layer would take longer to handle than to read."""
     if file.start == file.end:
         return {}
     return {f"group.{group:03}": group for group in range(len(pool.config.groups))}
@@ -135,7 +144,8 @@ def _groups(pool: Pool, file: PrefixFile) -> dict[str, int]:
 
 def _places(cache: BlockTable, file: PrefixFile, parts: Parts) -> list[tuple[Tensor, Tensor]]:
     """Each part, or piece of the state, and its view in the pool."""
-    pool, pairs = cache.pool, []
+    pool = cache.pool
+    pairs = []
     for name, group in _groups(pool, file).items():
         block = int(cache.blocks[group, file.start // BLOCK_TOKENS])
         pairs.append((parts[name], pool.pages_of(group, block)[..., : file.end - file.start, :]))

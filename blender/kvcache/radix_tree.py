@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,13 @@ class Entry:
     """A bit for each token whose KV was computed in another context."""
 
 
+class _Nearest(NamedTuple):
+    shared: int
+    """How many of its first tokens are those that were looked for."""
+    node: "_Node"
+    entry: Entry
+
+
 @dataclass(eq=False)
 class _Node:
     tokens: Tokens
@@ -47,21 +55,28 @@ class _Node:
     entries: dict[Lineage, Entry] = field(default_factory=dict)
 
     def entry(self, lineage: Lineage) -> Entry | None:
+        """The one that serves this lineage: the exact one, or else the lineage's."""
         return self.entries.get(None) or self.entries.get(lineage)
 
     def child(self, tokens: Tokens) -> "_Node | None":
         at = bisect.bisect_left(self.children, tokens, key=_TOKENS)
         return self.children[at] if at < len(self.children) and self.children[at].tokens == tokens else None
 
-    def nearest(self, tokens: Tokens, lineage: Lineage) -> "tuple[int, _Node, Entry] | None":
-        """The child that shares the most of the tokens, and how many."""
-        at, found = bisect.bisect_left(self.children, tokens, key=_TOKENS), []
+    def nearest(self, tokens: Tokens, lineage: Lineage) -> _Nearest | None:
+        """Of the children that serve the lineage, the one that shares the most of the tokens, if any shares some."""
+        at = bisect.bisect_left(self.children, tokens, key=_TOKENS)
+        best = None
         for side in (range(at, len(self.children)), range(at - 1, -1, -1)):
-            for child in map(self.children.__getitem__, side):
-                if entry := child.entry(lineage):
-                    found.append((_common_length(child.tokens, tokens), child, entry))
-                    break
-        return max((one for one in found if one[0]), key=lambda one: one[0], default=None)
+            for index in side:
+                child = self.children[index]
+                entry = child.entry(lineage)
+                if entry is None:
+                    continue
+                shared = _common_length(child.tokens, tokens)
+                if shared > (best.shared if best else 0):
+                    best = _Nearest(shared, child, entry)
+                break
+        return best
 
 
 class RadixTree:
@@ -69,14 +84,22 @@ class RadixTree:
         self._pool = pool
         self._roots: dict[Scope, _Node] = {}
         self._by_use: OrderedDict[Entry, tuple[_Node, Lineage]] = OrderedDict()
+        """Where each entry is filed, with the least lately used first."""
 
     def match(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> tuple[list[Entry], int]:
         """The entries along the longest start of the tokens that it has, and that start's length."""
-        node, path, length = self._roots.get(scope), [], 0
-        while node and (found := node.nearest(tokens[length : length + BLOCK_TOKENS], lineage)):
-            shared, child, entry = found
-            path.append(entry)
-            node, length = child if shared == BLOCK_TOKENS else None, length + shared
+        node = self._roots.get(scope)
+        path = []
+        length = 0
+        while node:
+            nearest = node.nearest(tokens[length : length + BLOCK_TOKENS], lineage)
+            if nearest is None:
+                break
+            path.append(nearest.entry)
+            length += nearest.shared
+            if nearest.shared < BLOCK_TOKENS:
+                break
+            node = nearest.node
         return path, length
 
     def openings(self, scope: Scope, low: Tokens, high: Tokens) -> list[Tokens]:
@@ -86,48 +109,64 @@ class RadixTree:
         return [node.tokens for node in nodes[start:end]]
 
     def is_exact(self, entry: Entry) -> bool:
-        return self._by_use[entry][1] is None
+        return self._lineage(entry) is None
+
+    def _lineage(self, entry: Entry) -> Lineage:
+        _, lineage = self._by_use[entry]
+        return lineage
 
     def insert(self, scope: Scope, tokens: Tokens, lineage: Lineage, entries: Iterable[Entry]) -> list[Entry]:
         """Takes an entry for each block of the tokens, and returns those that now stand for them."""
-        node, path = self._roots.setdefault(scope, _Node((), scope)), []
+        node = self._roots.setdefault(scope, _Node(tokens=(), parent=scope))
+        path = []
         for start, entry in zip(range(0, len(tokens), BLOCK_TOKENS), entries, strict=False):
-            own = tokens[start : start + BLOCK_TOKENS]
-            shared, child, held = node.nearest(own, lineage) or (0, node, entry)
-            if shared < len(own):
-                held = (child := self._branch(node, own, lineage, entry)).entries[lineage]
-            elif child.tokens != own:  # they end inside another sequence's block, which is no use of the rest of it
-                break
-            elif self._by_use[held][1] == lineage:
+            block_tokens = tokens[start : start + BLOCK_TOKENS]
+            nearest = node.nearest(block_tokens, lineage)
+            if nearest is None or nearest.shared < len(block_tokens):
+                node = self._branch(node, block_tokens, lineage, entry)
+                path.append(node.entries[lineage])
+                continue
+            if nearest.node.tokens != block_tokens:
+                break  # they end inside another sequence's block, which is no use of the rest of it
+            if self._lineage(nearest.entry) == lineage:
                 # An exact leaf is often the start of an approximate block, and then costs nothing if it shares that.
-                self._update(held, entry, newer_is_better=lineage is not None or len(own) < BLOCK_TOKENS)
-            node = child
-            path.append(held)
+                newer_is_better = lineage is not None or len(block_tokens) < BLOCK_TOKENS
+                self._update(nearest.entry, entry, newer_is_better=newer_is_better)
+            node = nearest.node
+            path.append(nearest.entry)
         return path
 
     def _branch(self, parent: _Node, tokens: Tokens, lineage: Lineage, entry: Entry) -> _Node:
-        """Adds the entry, and drops those that it makes needless."""
-        if (node := parent.child(tokens)) is None:
-            bisect.insort(parent.children, node := _Node(tokens, parent), key=_TOKENS)
-        lengths = range(1, len(tokens) + 1) if len(parent.children) > 1 else [len(tokens)]
-        starts = filter(None, (parent.child(tokens[:length]) for length in lengths))
+        """Files the entry in the parent's child with these tokens, and drops the entries that it makes needless."""
+        node = parent.child(tokens)
+        if node is None:
+            node = _Node(tokens, parent)
+            bisect.insort(parent.children, node, key=_TOKENS)
         self._hold(entry.blocks)
         if lineage is None and node.entries:  # it takes an approximate one's place in the order of use
-            _, old = node.entries.popitem()
-            self._release(old.blocks)
-            old.blocks, old.plan, old.stale, entry = entry.blocks, None, 0, old
-        needless = [old for one in starts for own, old in one.entries.items() if lineage in (None, own)]
-        node.entries[lineage], self._by_use[entry] = entry, (node, lineage)
-        for old in needless:
-            self._drop(old)
+            _, replaced = node.entries.popitem()
+            self._release(replaced.blocks)
+            replaced.blocks = entry.blocks
+            replaced.plan = None
+            replaced.stale = 0
+            entry = replaced
+        needless = _covered_entries(parent, tokens, lineage)
+        node.entries[lineage] = entry
+        self._by_use[entry] = (node, lineage)
+        for covered in needless:
+            self._drop(covered)
         return node
 
     def _update(self, held: Entry, new: Entry, *, newer_is_better: bool) -> None:
-        """Each may have blocks that the other has lost to a sliding window."""
+        """Merges a new entry into the one held. Each may have blocks that the other has lost to a sliding window."""
         better, worse = (new, held) if newer_is_better else (held, new)
-        blocks = tuple(other if own == GONE else own for own, other in zip(better.blocks, worse.blocks, strict=True))
-        replaced = blocks == new.blocks != held.blocks
-        held.plan, held.stale = better.plan, new.stale if replaced else held.stale & new.stale
+        pairs = zip(better.blocks, worse.blocks, strict=True)
+        blocks = tuple(fallback if block == GONE else block for block, fallback in pairs)
+        held.plan = better.plan
+        if blocks == new.blocks and blocks != held.blocks:
+            held.stale = new.stale
+        else:
+            held.stale &= new.stale
         if blocks != held.blocks:
             self._hold(blocks)
             self._release(held.blocks)
@@ -138,7 +177,7 @@ class RadixTree:
         for entry in reversed(path):
             self._by_use.move_to_end(entry)
 
-    def put_last(self, entry: Entry) -> None:
+    def mark_oldest(self, entry: Entry) -> None:
         """Makes it the first to be given back."""
         self._by_use.move_to_end(entry, last=False)
 
@@ -148,18 +187,20 @@ class RadixTree:
                 self._drop(entry)
 
     def shrink(self, blocks: int) -> None:
+        """Drops the least lately used entries until it holds at most so many blocks."""
         while np.count_nonzero(self._pool.in_cache) > blocks:
             self._drop(next(iter(self._by_use)))
 
-    def reclaim(self, count: int) -> None:
+    def evict(self, count: int) -> None:
         """Frees so many blocks, or if it has too few to itself, none."""
-        wanted, in_sequences = self._pool.free + count, self._pool.in_sequences
+        wanted = self._pool.free + count
+        in_sequences = self._pool.in_sequences
         if np.count_nonzero((self._pool.in_cache > 0) & (in_sequences == 0)) < count:
             return
         while self._pool.free < wanted:
             oldest = next(iter(self._by_use))
             blocks = _present(oldest.blocks)
-            if len(blocks) and in_sequences[blocks].all():
+            if len(blocks) and in_sequences[blocks].all():  # dropping it would free nothing
                 self._by_use.move_to_end(oldest)
             else:
                 self._drop(oldest)
@@ -176,15 +217,17 @@ class RadixTree:
             self._remove(node)
 
     def _remove(self, node: _Node) -> None:
-        """With all that follows it."""
-        below = [node]
-        for one in below:
-            below += one.children
-            for entry in one.entries.values():
+        """Removes the node with all that follows it, and then any ancestors that are left empty."""
+        subtree = [node]
+        for member in subtree:  # the list grows meanwhile
+            subtree += member.children
+            for entry in member.entries.values():
                 del self._by_use[entry]
                 self._release(entry.blocks)
-            one.children, one.entries = [], {}
-        if isinstance(parent := node.parent, Scope):
+            member.children = []
+            member.entries = {}
+        parent = node.parent
+        if isinstance(parent, Scope):
             del self._roots[parent]
             return
         del parent.children[bisect.bisect_left(parent.children, node.tokens, key=_TOKENS)]
@@ -196,6 +239,17 @@ class RadixTree:
 
     def _release(self, blocks: Sequence[int]) -> None:
         self._pool.release(_present(blocks), cached=True)
+
+
+def _covered_entries(parent: _Node, tokens: Tokens, lineage: Lineage) -> list[Entry]:
+    """The children's entries for these tokens or a start of them, whose requests an entry of this lineage serves."""
+    lengths = range(1, len(tokens) + 1) if len(parent.children) > 1 else [len(tokens)]
+    covered = []
+    for length in lengths:
+        child = parent.child(tokens[:length])
+        if child:
+            covered += [entry for other, entry in child.entries.items() if lineage is None or lineage == other]
+    return covered
 
 
 def _present(blocks: Sequence[int]) -> np.ndarray:

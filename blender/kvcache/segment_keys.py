@@ -35,7 +35,9 @@ class SegmentKeys:
     """The key and the shape of a segment under one model, recipe and dtype. Any thread may ask."""
 
     def __init__(self, fingerprint: str, geometry: Geometry, recipe: Recipe, kv_dtype: KVDtype) -> None:
-        self._fingerprint, self.recipe, self.kv_dtype = fingerprint, recipe, kv_dtype
+        self._fingerprint = fingerprint
+        self.recipe = recipe
+        self.kv_dtype = kv_dtype
         self._is_without_bias = geometry.has_key_bias and kv_dtype == "int8"
         self._layers = tuple(
             LayerShape(spec.planes if spec.has_kv else 0, spec.kv_heads, spec.width)

@@ -26,13 +26,13 @@ class Snapshots:
         self._tree = tree
 
     def last(self, scope: Scope, tokens: Tokens, lineage: Lineage) -> Snapshot | None:
-        """The one after the longest start of the tokens."""
+        """The snapshot after the longest start of the tokens that has one."""
         filed = set(self._tree.openings(scope, (-len(tokens),), (0,)))
         names = _names(tokens, {-name[0] for name in filed})
-        for name in sorted(filed.intersection(names)):
+        for name in sorted(filed.intersection(names)):  # the longest first
             path, length = self._tree.match(scope, name, lineage)
             if length == len(name):
-                return Snapshot(-name[0], path[0])
+                return Snapshot(tokens=-name[0], entry=path[0])
         return None
 
     def insert(self, scope: Scope, tokens: Tokens, lineage: Lineage, entry: Entry) -> list[Entry]:
@@ -42,7 +42,9 @@ class Snapshots:
 
 
 def _names(tokens: Tokens, lengths: Iterable[int]) -> Iterator[Tokens]:
-    numbers, digest = np.array(tokens, dtype=np.int32), hashlib.sha256()
+    """The names of the snapshots after so many of the tokens."""
+    numbers = np.array(tokens, dtype=np.int32)
+    digest = hashlib.sha256()
     for start, end in pairwise([0, *sorted(lengths)]):
         digest.update(numbers[start:end].data)
         yield -end, int.from_bytes(digest.digest())

@@ -14,9 +14,10 @@ from blender.kvcache.pool import Pool
 
 class States:
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._size = pool, pool.config.state_blocks
+        self._pool = pool
+        self._size = pool.config.state_blocks
         self.held: dict[int, np.ndarray] = {}
-        """Each one's blocks."""
+        """Each state's blocks, by its number of tokens."""
         self.snapshots: set[int] = set()
         """Those that stay when the sequence has gone past them."""
 
@@ -26,9 +27,11 @@ class States:
             self.held[tokens] = blocks
 
     def want(self, snapshots: Iterable[int]) -> None:
-        """Has the passes that are to come leave these. It may raise PoolFullError."""
-        for tokens in snapshots if self._size else ():
-            self._own(tokens)
+        """Makes the coming passes leave a snapshot at each of these positions. It may raise PoolFullError."""
+        if not self._size:
+            return
+        for tokens in snapshots:
+            self._make_writable(tokens)
             self.snapshots.add(tokens)
 
     def reserve(self, start: int, ends: Iterable[int]) -> None:
@@ -37,15 +40,18 @@ class States:
             return
         for passed in [tokens for tokens in self.held if tokens < start and tokens not in self.snapshots]:
             self._pool.release(self.held.pop(passed))
-        if not start and start not in self.held:
-            self._pool.states.index_fill_(0, torch.from_numpy(self._own(start)).to(self._pool.device), 0)
+        if start == 0 and start not in self.held:  # a sequence begins with a state of zeros
+            blocks = torch.from_numpy(self._make_writable(start)).to(self._pool.device)
+            self._pool.states.index_fill_(0, blocks, 0)
         if start not in self.held:
             raise ValueError(f"the sequence has no recurrent state at position {start}")
         for end in ends:
-            self._own(end)
+            self._make_writable(end)
 
-    def _own(self, tokens: int) -> np.ndarray:
-        if (old := self.held.get(tokens)) is None or self._pool.references(old[:1]) > 1:
+    def _make_writable(self, tokens: int) -> np.ndarray:
+        """Unshared blocks for this state. Shared ones are not copied, since a pass writes the whole state."""
+        old = self.held.get(tokens)
+        if old is None or self._pool.references(old[:1]) > 1:
             self.held[tokens] = self._pool.allocate(self._size)
             if old is not None:
                 self._pool.release(old)

@@ -31,7 +31,8 @@ class StoredForm:
             return int4.pack(kv, self.channels[layer])
         if self.dtype != torch.int8:
             return encode(kv, self.dtype)
-        if (bias := self._bias(layer)) is not None:
+        bias = self._bias(layer)
+        if bias is not None:
             kv = torch.stack([kv[0] - bias, kv[1].float()])
         stored = kv.new_empty((*kv.shape[:-1], stored_width(kv.shape[-1], self.dtype)), dtype=self.dtype)
         slots = torch.arange(kv.shape[2], device=kv.device)
@@ -40,12 +41,15 @@ class StoredForm:
 
     def decode(self, layer: int, stored: Tensor) -> Tensor:
         kv = int4.unpack(stored, self.channels[layer]) if self.dtype == INT4 else decode(stored)
-        if (bias := self._bias(layer)) is not None:
+        bias = self._bias(layer)
+        if bias is not None:
             kv[0] += bias
         return kv
 
     def place(self, cache: BlockTable, layer: int, stored: Tensor, slots: SlotMapping, shift: Shift | None) -> None:
-        stored = stored if self._bias(layer) is None else self.decode(layer, stored)
+        """Writes stored KV to the pool. The kernel widens it, unless a bias has to be put back first."""
+        if self._bias(layer) is not None:
+            stored = self.decode(layer, stored)
         cache.store_kv(layer, stored, slots, shift, self.channels.get(layer))
 
     def _bias(self, layer: int) -> Tensor | None:

@@ -54,6 +54,7 @@ class Turn:
     settings: BlendSettings
     tokens: np.ndarray
     numbering: np.ndarray
+    """The positions of its line numbers."""
     asked: int
     """How many of the tokens were its prompt."""
     messages: int
@@ -76,6 +77,7 @@ class Turn:
     """Where in that turn the history begins that this one has too."""
 
     def and_earlier(self) -> Iterator["Turn"]:
+        """This turn, and then each `earlier` one that is still remembered."""
         turn: Turn | None = self
         while turn:
             yield turn
@@ -115,17 +117,21 @@ class Turns:
         tokens = np.array((*prompt.tokens, *answer), dtype=np.int32)
         asked = len(prompt.tokens)
         key = hashlib.sha256(hashlib.sha256(prompt.user.encode()).digest() + tokens[:asked].tobytes())
-        renewed, earlier, shared_from = 0, None, 0
+        renewed = shared_from = 0
+        earlier = None
         likely = self._likely_parent(prompt)
         parent = likely if likely and likely.is_proven else None
         if parent:
             key.update(parent.turn.key)
-            renewed = (
-                parent.renewal.stop - parent.positions.start if moved_from == parent.turn.key else parent.turn.renewed
-            )
-            earlier, shared_from = parent.turn.earlier, parent.turn.shared_from
-            if parent.shift or parent.positions.start:
-                earlier, shared_from = weakref.ref(parent.turn), parent.positions.start - parent.shift
+            renewed = parent.turn.renewed
+            if moved_from == parent.turn.key:
+                renewed = parent.renewal.stop - parent.positions.start
+            if parent.shift or parent.positions.start:  # the parent has text that this turn lacks
+                earlier = weakref.ref(parent.turn)
+                shared_from = parent.positions.start - parent.shift
+            else:
+                earlier = parent.turn.earlier
+                shared_from = parent.turn.shared_from
         turn = Turn(
             scope=prompt.scope,
             user=prompt.user,
@@ -155,9 +161,11 @@ class Turns:
         tokens = np.array(prompt.tokens, dtype=np.int32)
         alike = (turn for turn in self._turns if (turn.scope, turn.settings) == (prompt.scope, settings))
         shorter = (turn for turn in alike if turn.asked < len(tokens))
-        return max((one.messages for one in shorter if common_length(one.tokens, tokens) >= one.messages), default=0)
+        opening = (turn for turn in shorter if common_length(turn.tokens, tokens) >= turn.messages)
+        return max((turn.messages for turn in opening), default=0)
 
     def parent(self, prompt: Prompt) -> Parent | None:
+        """The turn that the prompt continues, if enough of the server's answers come back to prove that."""
         likely = self._likely_parent(prompt)
         return likely if likely and likely.is_proven else None
 
@@ -166,15 +174,18 @@ class Turns:
         if not prompt.answered:
             return None
 
-        def rank(one: Parent) -> tuple[int, int]:
-            return one.proofs[-1].position, -max(one.positions.start, prompt.history.start)
+        def rank(candidate: Parent) -> tuple[int, int]:
+            """A later answer wins, and then a history that reaches further back."""
+            return candidate.proofs[-1].position, -max(candidate.positions.start, prompt.history.start)
 
-        found = list(self._candidates(prompt))
-        highest = max(map(rank, found), default=None)
-        best = [one for one in found if rank(one) == highest]
-        return best[0] if len({one.turn.key for one in best}) == 1 else None
+        candidates = list(self._candidates(prompt))
+        highest = max(map(rank, candidates), default=None)
+        best = [candidate for candidate in candidates if rank(candidate) == highest]
+        keys = {candidate.turn.key for candidate in best}
+        return best[0] if len(keys) == 1 else None
 
     def _candidates(self, prompt: Prompt) -> Iterator[Parent]:
+        """The same user's turns that have an ending which comes back in the prompt, from its last places backwards."""
         endings = defaultdict(list)
         for turn in self._turns:
             if turn.scope == prompt.scope and turn.user == prompt.user:
@@ -182,7 +193,8 @@ class Turns:
                     endings[ending.gram].append((turn, ending))
         tokens = np.array(prompt.tokens, dtype=np.int32)
         grams = gram_hashes(tokens[: len(tokens) - prompt.header - 1], _GRAM)
-        for at in np.flatnonzero(np.isin(grams, np.array(list(endings), dtype=np.uint64)))[::-1][:_MOST_PLACES]:
+        places = np.flatnonzero(np.isin(grams, np.array(list(endings), dtype=np.uint64)))
+        for at in places[::-1][:_MOST_PLACES]:
             for turn, ending in endings[int(grams[at])]:
                 candidate = _candidate(prompt, tokens, int(at) + _GRAM, turn, ending)
                 if candidate:
@@ -207,7 +219,8 @@ def _endings(prompt: Prompt, tokens: np.ndarray) -> tuple[_Ending, ...]:
 
 def _candidate(prompt: Prompt, tokens: np.ndarray, end: int, turn: Turn, ending: _Ending) -> Parent | None:
     """None unless the ending comes back in the prompt's tokens, up to `end`, and the turn's answer does too."""
-    length, shift = ending.end - ending.start, end - ending.end
+    length = ending.end - ending.start
+    shift = end - ending.end
     if length > end or tokens[end - length : end].data != turn.tokens[ending.start : ending.end].data:
         return None
     characters = _returned_characters(prompt, turn, ending, shift)
@@ -217,9 +230,9 @@ def _candidate(prompt: Prompt, tokens: np.ndarray, end: int, turn: Turn, ending:
     if end < prompt.answered and end - max(start, prompt.history.start) < _LONG_RUN:
         return None
     stop = end + common_length(tokens[end:], turn.tokens[ending.end :])
-    earlier = [_Proof(one.position + shift, one.characters) for one in turn.proofs if one.position + shift >= start]
-    own = _Proof(min(turn.messages + shift, prompt.answered), characters)
-    return Parent(turn, range(start, stop), shift, (*earlier, own))
+    proofs = [_Proof(old.position + shift, old.characters) for old in turn.proofs if old.position + shift >= start]
+    proofs.append(_Proof(min(turn.messages + shift, prompt.answered), characters))
+    return Parent(turn, positions=range(start, stop), shift=shift, proofs=tuple(proofs))
 
 
 def _returned_characters(prompt: Prompt, turn: Turn, ending: _Ending, shift: int) -> int:

@@ -181,7 +181,7 @@ def _with_history(sources: _Sources, history: Move) -> _Sources:
     lookups = [replace(one, used=False) if in_history[one.span.positions].all() else one for one in sources.lookups]
     stored = np.zeros_like(in_history)
     stored[list(stored_positions(lookups))] = True
-    history = history.where(~history.due & ~stored[history.targets])
+    history = history.where(~history.recompute & ~stored[history.targets])
     if not history:
         return _Sources(rest, lookups, history)
     first = int(history.targets.min())
