@@ -138,6 +138,8 @@ def test_a_fault_in_foreseeing_a_prefill_does_not_stop_the_loop(rig, monkeypatch
     requests = [ask(prompt(5 + n, 99), tokens=2) for n in range(3)]
     Loop(rig, *requests).drain()
     assert [request.listener.ended for request in requests] == [[0]] * 3
+    assert requests[1].forecasts == {0: None}
+    assert rig.runtime.prefiller.load_ahead.called
 
 
 @pytest.mark.parametrize(
