@@ -17,6 +17,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from blender.errors import ModelError
@@ -27,6 +28,8 @@ RATIO_DIGITS = 4
 LONG_CONTEXT = 4000
 """Past so many tokens a blend's work follows the question, and no longer the context's length."""
 NO_SHORTCUTS = {"share_separators": False, "first_digest_layer": None, "recompute_layers": None}
+# Fields that stored profiles may have and that nothing reads, each with the value that asked for nothing.
+_RETIRED_FIELDS = {"edges": {"start": 0, "end": 0}, "full_layers": 0}
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Curve = Annotated[dict[PositiveInt, Share], Field(min_length=1)]
@@ -96,15 +99,6 @@ class Correction(BaseModel):
     """For each layer with KV of its own, [planes, kv_heads, vectors] rows of int8, each ending in its scale."""
 
 
-class Edges(BaseModel):
-    """How many tokens at each end of a segment are recomputed, whatever their scores."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    start: NonNegativeInt = 0
-    end: NonNegativeInt = 0
-
-
 class Profile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -122,7 +116,6 @@ class Profile(BaseModel):
     """Per selector, the ratio at some context lengths."""
     alike_ratio: Share = 0
     """Among look-alike passages, the least that `passages` recomputes outside those that the question names."""
-    full_layers: NonNegativeInt = 0
     digest_share: Annotated[float, Field(gt=0, le=1)] = 0.1
     int8: bool = False
     int8_attention: bool = False
@@ -130,7 +123,6 @@ class Profile(BaseModel):
     kv_dtype: Literal["int4", "int8"] = "int8"
     """What a new store keeps KV in."""
     shift: bool = True
-    edges: Edges = Edges()
     share_separators: bool = False
     recompute_layers: PositiveInt | None = None
     """How many of the first layers the recomputed tokens go through, if not all."""
@@ -142,6 +134,16 @@ class Profile(BaseModel):
     """What it was measured on, for the reader."""
     correction: Correction | None = None
     source: ProfileSource = Field("given", exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_retired_fields(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        for name, unused in _RETIRED_FIELDS.items():
+            if fields.get(name, unused) != unused:
+                log.warning("The profile's `%s` no longer has an effect. Run `kvblend calibrate` again.", name)
+        return {name: value for name, value in fields.items() if name not in _RETIRED_FIELDS}
 
     @property
     def arithmetic(self) -> dict[str, Any]:
@@ -203,10 +205,10 @@ def find_profile(
         profile = _read(path)
         if not fits(profile):
             raise ModelError(f"The profile {path} was made for other weights ({profile.model}), not for {name}.")
-        if (
-            max(*profile.scoring_layers, profile.full_layers, *(profile.sparse.layers if profile.sparse else ()))
-            >= layers
-        ):
+        named_layers = list(profile.scoring_layers)
+        if profile.sparse:
+            named_layers.extend(profile.sparse.layers)
+        if max(named_layers) >= layers:
             raise ModelError(f"The profile {path} names a layer past the model's {layers}.")
         log.info("Using the profile %s", path)
         return profile

@@ -167,7 +167,7 @@ class Scheduler:
         first_provenance = request.provenances.get(first.prompt_index)
         if first.prompt_index in request.saved and (first_provenance is None or first_provenance.is_exact):
             yield from restore(runtime, request, first.prompt_index)
-        prefill = yield from runtime.prefiller.prefill(prompt, request.blend, again=first_provenance, room=room)
+        prefill = yield from runtime.prefiller.prefill(prompt, request.blend, replay=first_provenance, room=room)
         with prefill.cache as cache:
             if earlier:
                 yield from extend(cache, earlier, len(prompt.tokens), outputs=0)

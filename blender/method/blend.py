@@ -32,7 +32,7 @@ def blend(
 
 
 class _BlendRows(ContextRows):
-    """In the profile's `full_layers`, all stored tokens are among the rows."""
+    """The chosen tokens and those without KV, less the separators that take another's KV."""
 
     def __init__(
         self,
@@ -42,69 +42,74 @@ class _BlendRows(ContextRows):
         shared: SharedSeparators,
         shortcuts: Shortcuts,
     ) -> None:
-        self._wanted = chosen | context.fresh
-        self._wanted[shared.targets] = False
-        full = context.profile.full_layers
-        self._full_layers = full and min(layer for layer in context.model.geometry.attending if layer >= full)
-        taken = self._wanted | context.stored if self._full_layers else self._wanted
-        super().__init__(context, taken.nonzero()[:, 0], outputs=1)
-        self._shifter = _Shifter(context, samples, self._wanted) if samples.any() else None
-        self._exact_layers = max(context.exact_layers, self._full_layers + 1 if self._full_layers else 0)
-        self._sources = torch.tensor(shared.sources, dtype=torch.long)
-        self._targets = context.cache.slot_mapping(torch.tensor(shared.targets, dtype=torch.long))
+        computed = chosen | context.fresh
+        computed[shared.targets] = False
+        super().__init__(context, computed.nonzero()[:, 0], outputs=1)
+        self._shifter = _Shifter(context, samples, computed) if samples.any() else None
+        self._separator_sources = torch.tensor(shared.sources, dtype=torch.long)
+        self._separator_targets = context.cache.slot_mapping(torch.tensor(shared.targets, dtype=torch.long))
         self._shortcuts = shortcuts
-        self._seen_in_full = seen_in_full(context.stored, self.positions)
+        self._seen_in_full = seen_in_full(context.stored, self.positions) if shortcuts.digest_layers else None
 
     def pending(self) -> Future[None] | None:
-        return super().pending() if self.layer >= self._exact_layers else None
+        return super().pending() if self.layer >= self.context.exact_layers else None
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
-        if kv is not None and layer >= self._exact_layers:
-            if self._shifter and layer:  # layer 0's KV does not depend on the context
+        if kv is not None and layer >= self.context.exact_layers:
+            if self._shifter and layer > 0:  # layer 0's KV does not depend on the context
                 self._shifter.place(layer, kv)
             else:
                 self.context.place(layer)
-        if layer and layer == self._full_layers:
+        if layer == self._shortcuts.last_layer:  # the chosen tokens leave their KV here, and go no further
             self.write(layer, kv)
-            queries, kv = self.keep(self._wanted[self.positions], queries), None
-        if layer == self._shortcuts.last_layer:
-            self.write(layer, kv)
-            queries, kv = self.keep(self.context.fresh[self.positions], queries), None
-        among_passages = int(torch.searchsorted(self.positions, self.context.stored_end))
-        if not among_passages or layer not in self._shortcuts.digest_layers:
+            queries = self.keep(self.context.fresh[self.positions], queries)
+            kv = None
+        if self._seen_in_full is None or layer not in self._shortcuts.digest_layers:
+            return super().attend(layer, queries, kv)
+        rows_among_passages = int(torch.searchsorted(self.positions, self.context.stored_end))
+        if rows_among_passages == 0:
             return super().attend(layer, queries, kv)
         # The question, which is all that follows the stored tokens, still sees every one.
         self.write(layer, kv)
         seen = self._seen_in_full | self.context.in_digests(layer)
-        return self.attention_among(layer, self.rotated(layer, queries), seen, among_passages)
+        return self.attention_among(layer, self.rotated(layer, queries), seen, rows_among_passages)
 
     def write(self, layer: int, kv: Tensor | None) -> None:
         super().write(layer, kv)
-        if kv is not None and len(self._sources):
-            rows = torch.searchsorted(self.positions, self._sources).to(kv.device)
-            self.cache.store_kv(layer, kv.index_select(2, rows), self._targets)
+        if kv is not None and len(self._separator_sources) > 0:
+            rows = torch.searchsorted(self.positions, self._separator_sources).to(kv.device)
+            self.cache.store_kv(layer, kv.index_select(2, rows), self._separator_targets)
 
 
 class _Shifter:
-    """Much of the error that the correction leaves is common to a segment.
+    """Places stored KV, with each segment shifted by the mean error of its sampled tokens.
 
-    The recomputed tokens show it, and the others get it too.
+    Much of the error that the correction leaves is common to a segment, and the recomputed tokens show it. The kernel
+    takes one `Shift`, so the table holds a vector for each segment, followed by the correction's vectors.
     """
 
-    def __init__(self, context: Context, samples: Tensor, wanted: Tensor) -> None:
-        self._context, device = context, context.model.kernels.device
+    def __init__(self, context: Context, samples: Tensor, computed: Tensor) -> None:
+        """samples, computed: [prompt tokens], true for those whose error is measured, and for the blend's rows."""
+        self._context = context
+        device = context.model.kernels.device
+        # Where the samples are among the stored tokens, and among the blend's rows: [samples] each.
         self._among_stored = samples[context.stored].nonzero()[:, 0].to(device)
-        self._among_rows = samples[wanted].nonzero()[:, 0].to(device)
+        self._among_rows = samples[computed].nonzero()[:, 0].to(device)
         segments = context.segment_numbers[self._among_stored]
         members = (torch.arange(context.segments, device=device)[:, None] == segments).float()
         weights = members + _PRIOR_TOKENS / (len(segments) + _PRIOR_TOKENS)
         self._averaging = weights / (members.sum(1, keepdim=True) + _PRIOR_TOKENS)  # [segments, samples]
         self._indices = context.segment_numbers[:, None]
         self._weights = torch.ones(self._indices.shape, device=device)
-        # Its terms are those of every layer.
-        if correction := context.correction(context.model.geometry.cached_layers - 1):
-            sampled = (correction.indices[self._among_stored], correction.weights[self._among_stored])
-            self._mean_terms = self._averaging @ as_matrix(*sampled, correction.table.shape[2])
+        # A correction's indices and weights are the same in every layer, so any layer's will do.
+        correction = context.correction(context.model.geometry.cached_layers - 1)
+        if correction:
+            sample_terms = as_matrix(
+                correction.indices[self._among_stored],
+                correction.weights[self._among_stored],
+                vectors=correction.table.shape[2],
+            )
+            self._mean_terms = self._averaging @ sample_terms  # [segments, the correction's vectors]
             self._indices = torch.cat([self._indices, correction.indices + context.segments], dim=1)
             self._weights = torch.cat([self._weights, correction.weights], dim=1)
 
@@ -114,6 +119,8 @@ class _Shifter:
         sampled = self._context.form.decode(layer, stored.index_select(2, self._among_stored))
         errors = fresh.index_select(2, self._among_rows).float() - sampled
         table = self._averaging @ errors
-        if correction := self._context.correction(layer):
+        correction = self._context.correction(layer)
+        if correction:
+            # The errors were measured without the correction, so its part of their mean is taken out.
             table = torch.cat([table - self._mean_terms @ correction.table, correction.table], dim=2)
         self._context.place_shifted(layer, stored, Shift(table, self._indices, self._weights))

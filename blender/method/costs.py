@@ -16,6 +16,8 @@ _GPU_TRIAL_ROWS = 2048
 _STEADY_SECONDS = 0.5  # a trial that takes so long is little disturbed, and needs no second run
 _NEWEST_WEIGHT = 0.3
 _DECODE_KEY_COST = 4  # times a prefill's, in which many rows share the reading of a key
+_DEVIATION_LAYERS = 1.2  # that selector takes all tokens through the first layer, and into the second
+_LEAST_TIMED_BYTES = 1 << 20
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Rates:
     pass_seconds: float
     """What a pass through the layers takes however few its rows."""
     row_seconds: float
+    """What each row adds in the linear layers."""
     key_share: float
     """The cost of attending to one key, as a share of a row's linear layers."""
     disk_bytes_per_second: float
@@ -42,15 +45,16 @@ class Rates:
         return row / (row + self.pass_seconds / batch)
 
     def observe_compute(self, rows: int, mean_position: float, seconds: float) -> None:
+        """Moves `row_seconds` towards what an exact prefill took, unless that was too short to tell."""
         if rows >= _TRIAL_ROWS:
-            self.row_seconds *= 1 + _NEWEST_WEIGHT * (seconds / self.compute_seconds(rows, mean_position) - 1)
+            overrun = seconds / self.compute_seconds(rows, mean_position) - 1
+            self.row_seconds *= 1 + _NEWEST_WEIGHT * overrun
 
     def observe_load(self, size: int, seconds: float) -> None:
         """Averages the time per byte, so that one slow read counts for more than one from the page cache."""
-        if size >= 1 << 20:
-            self.disk_bytes_per_second = 1 / (
-                (1 - _NEWEST_WEIGHT) / self.disk_bytes_per_second + _NEWEST_WEIGHT * seconds / size
-            )
+        if size >= _LEAST_TIMED_BYTES:
+            seconds_per_byte = (1 - _NEWEST_WEIGHT) / self.disk_bytes_per_second + _NEWEST_WEIGHT * seconds / size
+            self.disk_bytes_per_second = 1 / seconds_per_byte
 
 
 @dataclass(frozen=True)
@@ -64,48 +68,57 @@ class PromptSize:
     question: int
     disk_bytes: int
     layers: int
-    edges: int = 0
-    """The stored tokens that any ratio above 0 recomputes."""
     history: int = 0
     """The stored tokens that were computed in their conversation. The profile's ratio is not for them."""
 
 
-def blend_seconds(plan: BlendPlan, work: PromptSize, profile: Profile, rates: Rates) -> float:
-    rows = work.prompt - work.prefix
-    load = work.disk_bytes / rates.disk_bytes_per_second
-    # Scoring goes over the keys a second time.
-    probe = rates.compute_seconds(work.question, 2 * work.prompt) if plan.ratio else 0
-    one_full_layer = rates.compute_seconds(rows, (work.prompt + work.prefix) / 2) / work.layers
+def exact_seconds(size: PromptSize, rates: Rates) -> float:
+    """The predicted time of exact prefill behind the prefix."""
+    return rates.compute_seconds(size.prompt - size.prefix, (size.prompt + size.prefix) / 2)
+
+
+def blend_seconds(plan: BlendPlan, size: PromptSize, profile: Profile, rates: Rates) -> float:
+    """The predicted time of a blend. Later layers load while earlier ones compute, so the slower of the two counts."""
+    load = size.disk_bytes / rates.disk_bytes_per_second
+    rows = size.prompt - size.prefix - size.stored + plan.ratio * size.stored
     # The chosen tokens may all lie late in the prompt, where attention costs most.
-    chosen = rows - work.stored + max(plan.ratio * work.stored, work.edges if plan.ratio else 0)
-    blend = rates.compute_seconds(chosen, work.prompt - chosen / 2) + profile.full_layers * one_full_layer
+    blend = rates.compute_seconds(rows, size.prompt - rows / 2)
+    # A probe's scoring goes over the keys a second time.
+    probe = rates.compute_seconds(size.question, 2 * size.prompt) if plan.ratio else 0
+    # The blend can start only when the probe has loaded and run its share of the layers.
+    probe_in_all_layers = max(load, probe)
     match plan.selector:
-        case "full-view":  # the blend can start only when the probe has had its layers
-            depth = min(1, (profile.probe_layers or work.layers) / work.layers)
-            return max(depth * max(load, probe) + blend, load)
+        case "full-view":
+            scoring = min(1, (profile.probe_layers or size.layers) / size.layers) * probe_in_all_layers
         case "digest":
-            depth = (max(profile.scoring_layers) + 1) / work.layers
-            return max(depth * max(load, probe) + blend, load)
+            scoring = (max(profile.scoring_layers) + 1) / size.layers * probe_in_all_layers
         case "deviation":
-            return max(load, 1.2 * one_full_layer + blend)
+            scoring = _DEVIATION_LAYERS * exact_seconds(size, rates) / size.layers
         case "leading":
-            return max(load, blend)
+            scoring = 0
+    return max(load, scoring + blend)
 
 
 def measure_rates(model: Model, disk_bytes_per_second: float) -> Rates:
     """Times a few small passes, which also warms the model up. Their tokens vary, so as to meet all experts."""
 
     def seconds(rows: int) -> float:
-        cache, started = BlockTable.alone(model, rows), time.perf_counter()
+        cache = BlockTable.alone(model, rows)
+        started = time.perf_counter()
         finish(extend(cache, random.Random(0).choices(range(len(model.embedding)), k=rows), 0))
         return time.perf_counter() - started
 
     geometry = model.geometry
-    rows = min(_TRIAL_ROWS if model.kernels.device.type == "cpu" else _GPU_TRIAL_ROWS, geometry.max_model_len)
-    one = min(seconds(1) for _ in range(3))
-    many = seconds(rows)
-    if many < _STEADY_SECONDS or model.kernels.device.type != "cpu":  # a GPU's first pass compiles kernels
-        many = min(many, seconds(rows))
+    on_cpu = model.kernels.device.type == "cpu"
+    rows = min(_TRIAL_ROWS if on_cpu else _GPU_TRIAL_ROWS, geometry.max_model_len)
+    one_row = min(seconds(1) for _ in range(3))
+    many_rows = seconds(rows)
+    if many_rows < _STEADY_SECONDS or not on_cpu:  # a GPU's first pass compiles kernels
+        many_rows = min(many_rows, seconds(rows))
     width = sum(geometry.specs[layer].width for layer in geometry.attending) / geometry.layers
-    key_share = 2 * geometry.heads * width / geometry.layer_weights
-    return Rates(one, max(many - one, many / 10) / rows, key_share, disk_bytes_per_second)
+    return Rates(
+        pass_seconds=one_row,
+        row_seconds=max(many_rows - one_row, many_rows / 10) / rows,
+        key_share=2 * geometry.heads * width / geometry.layer_weights,
+        disk_bytes_per_second=disk_bytes_per_second,
+    )

@@ -39,17 +39,21 @@ class Caches:
     keys: SegmentKeys
 
     def facts(
-        self, prompt: Prompt, settings: BlendSettings, again: Provenance | None = None, damaged: Collection[str] = ()
+        self, prompt: Prompt, settings: BlendSettings, replay: Provenance | None = None, damaged: Collection[str] = ()
     ) -> Facts:
-        """It looks only where the settings allow. `again` and `damaged` are as for `Planner.plan`."""
+        """It looks only where the settings allow. `replay` and `damaged` are as for `Planner.plan`."""
         reach, may_be_blended = self.reach(prompt, settings)
         tokens = prompt.tokens[:reach]
-        parent = self.conversations.parent(prompt) if settings.prefix_cache and not settings.is_exact else None
+        parent = None
+        if settings.prefix_cache and not settings.is_exact:
+            parent = self.conversations.parent(prompt)
 
         def start(prefix: PrefixMatch) -> Start:
             return Start(prefix, self.conversations.history(prompt, prefix.tokens, parent, settings))
 
-        exact = blended = start(self.prefixes.match(prompt.scope, tokens[: again.exact_until if again else None], None))
+        exact_tokens = tokens[: replay.exact_until] if replay else tokens
+        exact = start(self.prefixes.match(prompt.scope, exact_tokens, None))
+        blended = exact
         if may_be_blended:
             lineages = self.conversations.lineages(parent, settings)
             matches = (self.prefixes.match(prompt.scope, tokens, lineage) for lineage in lineages)
@@ -58,23 +62,29 @@ class Caches:
                 blended = start(longest)
         lookups = self.look_up(prompt.after(exact.prefix.tokens), damaged)
         file_bytes = {lookup.key: self.keys.shape(len(lookup.span.segment)).file_bytes for lookup in lookups}
-        return Facts(exact, blended, lookups, file_bytes)
+        return Facts(exact=exact, blended=blended, lookups=lookups, file_bytes=file_bytes)
 
     def look_up(self, prompt: Prompt, damaged: Collection[str] = ()) -> list[Lookup]:
-        keys = [self.keys.key(prompt.scope_of(span), span.segment) for span in prompt.spans]
-        return [
-            Lookup(span, key, "miss" if key in damaged or not span.matched else self.store.locate(key))
-            for span, key in zip(prompt.spans, keys, strict=True)
-        ]
+        """Where the stored KV of each of the prompt's spans is."""
+        lookups = []
+        for span in prompt.spans:
+            key = self.keys.key(prompt.scope_of(span), span.segment)
+            if key in damaged or not span.matched:
+                lookups.append(Lookup(span, key, source="miss"))
+            else:
+                lookups.append(Lookup(span, key, source=self.store.locate(key)))
+        return lookups
 
     def reach(self, prompt: Prompt, settings: BlendSettings) -> tuple[int, bool]:
         """How many tokens the request may take from the prefix cache, and whether they may have been blended."""
         all_but_last = len(prompt.tokens) - 1
         if not settings.prefix_cache:
-            return prompt.prefix if prompt.spans else 0, False
+            ahead_of_segments = prompt.prefix if prompt.spans else 0
+            return ahead_of_segments, False
         if settings.mode != "blend":
             return all_but_last, not settings.is_exact
         # This mode is there to measure blending, so it blends every segment that no earlier turn had.
         earlier = self.conversations.continued(prompt, settings)
         new_starts = (span.positions.start for span in prompt.spans if span.positions.start >= earlier)
-        return next(new_starts, all_but_last), earlier > 0 and not settings.is_exact
+        may_be_blended = earlier > 0 and not settings.is_exact
+        return next(new_starts, all_but_last), may_be_blended

@@ -50,10 +50,8 @@ class Recompute:
     """Which of the tokens that have approximate KV are computed anew."""
 
     count: int
-    edges: Sequence[int]
-    """These go first."""
     passages: Sequence[range]
-    """These go next, in turn."""
+    """These go first, in turn."""
     scorer: TokenSelectorName
     """It ranks the others."""
     in_cache: np.ndarray
@@ -70,19 +68,24 @@ class Plan:
     It holds no block, so it can be run only until the pool next gives one out.
     """
 
-    whole: Prompt
+    prompt: Prompt
     known: PrefixMatch
+    """The cached prefix that it starts from."""
     rest: Prompt
     """What is left behind the cached prefix."""
     lookups: Sequence[Lookup]
     """One for each of the rest's spans."""
     history: Move
+    """The KV that the prompt's conversation has computed at other positions."""
     reused: int
     """How many tokens of the segments and the history are not computed."""
     recompute: Recompute | None
-    """None stands for exact prefill of the rest."""
-    blend: BlendPlan | None
-    """The settings that the report gives, and that approximate KV is kept with."""
+    """The blend to run. None stands for exact prefill of the rest."""
+    blended_with: BlendPlan | None
+    """The selector and the ratio that the report gives, and that approximate KV is kept with. It decides no work.
+
+    It is also set without `recompute`, if the cached prefix was blended or the ratio left no token to reuse.
+    """
     rows: int
     """How many tokens go through the model."""
     reason: Reason
@@ -101,15 +104,15 @@ class Plan:
         That is where one already has, where the question begins, and where the messages end, since a template may
         write the answer otherwise in the next turn. A blend's state suits only its own question.
         """
-        whole = self.whole
-        places = {self.known.branch, len(whole.tokens) - whole.header}
+        prompt = self.prompt
+        places = {self.known.branch, len(prompt.tokens) - prompt.header}
         if self.recompute:
-            places = {at for at in places if not self.rest.prefix < at <= whole.tail_start}
+            places = {at for at in places if not self.rest.prefix < at <= prompt.tail_start}
             places.add(self.rest.prefix)
-        elif whole.spans or whole.history:
-            places.add(max(len(whole.context), whole.history.stop))
-        elif whole.preamble >= SHORTEST_SAVED_PREFIX:
-            places.add(whole.preamble)
+        elif prompt.spans or prompt.history:
+            places.add(max(len(prompt.context), prompt.history.stop))
+        elif prompt.preamble >= SHORTEST_SAVED_PREFIX:
+            places.add(prompt.preamble)
         return {at for at in places if at > self.known.tokens}
 
 

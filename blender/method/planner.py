@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -13,11 +12,11 @@ from blender.method.costs import PromptSize, Rates
 from blender.method.digests import digest_layers
 from blender.method.facts import Caches, Facts, Start
 from blender.method.plan import Plan, Reason, Recompute, Shortcuts, stored_positions
-from blender.method.policy import MOST_TIME, Needed, TopUp, choose_blend, choose_top_up, why_unsafe
+from blender.method.policy import MOST_TIME, Needed, TopUp, choose_blend, choose_top_up, why_not_to_blend
 from blender.method.probe import question_of
 from blender.method.selectors import Selector, make_selector
 from blender.models.model import Geometry
-from blender.profile import Edges, Profile
+from blender.profile import Profile
 from blender.prompt import Lookup, Needs, Prompt
 from blender.settings import PROBES, BlendPlan, BlendSettings, TokenSelectorName
 from blender.specs import BLOCK_TOKENS
@@ -28,18 +27,24 @@ class Planner:
     """Gives `make_plan` the caches' facts, and the profile and the rates as they are now."""
 
     def __init__(self, geometry: Geometry, profile: Profile, caches: Caches, rates: Rates) -> None:
-        self.profile, self.rates, self.caches = profile, rates, caches
+        self.profile = profile
+        self.rates = rates
+        self.caches = caches
         self._geometry = geometry
         self._disk_passed_over = False
 
     def plan(
-        self, prompt: Prompt, settings: BlendSettings, again: Provenance | None = None, damaged: Collection[str] = ()
+        self, prompt: Prompt, settings: BlendSettings, replay: Provenance | None = None, damaged: Collection[str] = ()
     ) -> Plan:
-        """`again` is of an earlier prefill to do alike. The `damaged` segments count as misses."""
-        if again and again.is_exact:
+        """The segments whose keys are in `damaged` count as misses.
+
+        `replay` is the provenance of this prompt's earlier prefill, as when a preempted answer resumes. The plan then
+        repeats that one's choices, so that the answer goes on from the same KV.
+        """
+        if replay and replay.is_exact:
             settings = replace(settings, mode="full")
-        facts = self.caches.facts(prompt, settings, again, damaged)
-        plan = make_plan(prompt, settings, facts, self._geometry, self.profile, self.rates, again)
+        facts = self.caches.facts(prompt, settings, replay, damaged)
+        plan = make_plan(prompt, settings, facts, self._geometry, self.profile, self.rates, replay)
         if plan.preload:
             self._disk_passed_over = True
         return plan
@@ -74,6 +79,26 @@ class _Sources:
         return _needed(self.rest, stored_positions(self.lookups))
 
 
+@dataclass(frozen=True)
+class _Inputs:
+    """All that a plan is made from."""
+
+    prompt: Prompt
+    settings: BlendSettings
+    facts: Facts
+    geometry: Geometry
+    profile: Profile
+    rates: Rates
+    replay: Provenance | None
+    veto: Reason | None
+    """Why the profile does not let `auto` blend this prompt, if it does not."""
+
+    @property
+    def may_choose(self) -> bool:
+        """Whether it is up to the planner to weigh a blend against exact prefill."""
+        return self.settings.mode == "auto" and not self.replay
+
+
 def make_plan(
     prompt: Prompt,
     settings: BlendSettings,
@@ -81,160 +106,187 @@ def make_plan(
     geometry: Geometry,
     profile: Profile,
     rates: Rates,
-    again: Provenance | None = None,
+    replay: Provenance | None = None,
 ) -> Plan:
-    """`again` is of an earlier prefill to do alike."""
-    unsafe = None if again and again.plan else why_unsafe(prompt, settings, profile)
-    plan_from = partial(_plan_from, prompt, settings, facts, geometry, profile, rates, again, unsafe)
-    if unsafe or not _may_start_blended(prompt, settings, facts, geometry, again):
-        return plan_from(facts.exact)
-    plan = plan_from(facts.blended)
-    saves_too_little = plan.rows > MOST_TIME * (len(prompt.tokens) - facts.exact.prefix.tokens)
-    if settings.mode == "auto" and not again and saves_too_little:
-        return plan_from(facts.exact)
+    """Plans from the blended prefix if that is allowed and worth it, and else from the exact one.
+
+    `replay` is as for `Planner.plan`.
+    """
+    replays_blend = replay is not None and replay.plan is not None
+    inputs = _Inputs(
+        prompt=prompt,
+        settings=settings,
+        facts=facts,
+        geometry=geometry,
+        profile=profile,
+        rates=rates,
+        replay=replay,
+        veto=None if replays_blend else why_not_to_blend(prompt, settings, profile),
+    )
+    if inputs.veto or not _may_start_blended(inputs):
+        return _plan_from(facts.exact, inputs)
+    plan = _plan_from(facts.blended, inputs)
+    exact_rows = len(prompt.tokens) - facts.exact.prefix.tokens
+    if inputs.may_choose and plan.rows > MOST_TIME * exact_rows:
+        return _plan_from(facts.exact, inputs)
     return plan
 
 
-def _plan_from(
-    prompt: Prompt,
-    settings: BlendSettings,
-    facts: Facts,
-    geometry: Geometry,
-    profile: Profile,
-    rates: Rates,
-    again: Provenance | None,
-    unsafe: Reason | None,
-    start: Start,
-) -> Plan:
+def _may_start_blended(inputs: _Inputs) -> bool:
+    """Whether the cached prefix that was blended for an earlier request can serve this one."""
+    prefix = inputs.facts.blended.prefix
+    stale = prefix.provenance.stale
+    worth_of_exact = BLOCK_TOKENS if inputs.may_choose else 0
+    if prefix.tokens <= inputs.facts.exact.prefix.tokens + worth_of_exact:
+        return False
+    if inputs.replay:  # what later requests have made of its prefix must not change its answer
+        stale_before = inputs.replay.stale
+        return np.array_equal(stale, stale_before[stale_before < len(inputs.prompt.tokens) - 1])
+    needed = _needed(inputs.prompt, stale)
+    if not inputs.settings.follows_needs or needed.tokens == 0:
+        return True
+    # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
+    # A hybrid has no top-ups, since it has no state to start one from.
+    return not needed.alike and not inputs.geometry.is_hybrid
+
+
+def _plan_from(start: Start, inputs: _Inputs) -> Plan:
+    """The plan for what is left of the prompt behind this cached prefix."""
     known = start.prefix
-    rest = prompt.after(known.tokens)
-    sources = _with_history(_Sources(rest, _behind(facts.lookups, rest), Move()), Move() if unsafe else start.history)
-    if geometry.is_hybrid:
-        sources = replace(sources, rest=_needed_whole(sources.rest))
-    size = _size(sources, facts, geometry, profile)
-
-    blend, preload = None, []
-    if again:
-        blend = again.plan
-    elif not unsafe:
-        blend = choose_blend(settings, size, sources.needed, profile, rates)
-        if not blend and choose_blend(settings, replace(size, disk_bytes=0), sources.needed, profile, rates):
-            preload = [lookup for lookup in sources.lookups if lookup.source == "disk"]
-    top_up = _top_up(prompt, settings, known, geometry, profile)
-
-    reused = sources.tokens - blend.recomputed(sources.tokens) if blend else 0
-    reason = _reason(prompt, settings, known, sources, unsafe, blend, reused)
+    sources = _sources_behind(start, inputs)
+    blend, preload = _blend_or_preload(sources, inputs)
+    top_up = _top_up(known, inputs)
     top_up_tokens = top_up.tokens if top_up else 0
-    recompute = None
+    reused = sources.tokens - blend.recomputed(sources.tokens) if blend else 0
+
     if blend and reused:
-        recompute = _recompute(blend, sources.tokens - reused + top_up_tokens, sources, known, top_up, profile)
+        blended_with: BlendPlan | None = blend
+        count = sources.tokens - reused + top_up_tokens
+        recompute = _recompute(blend, count, sources, known, top_up, inputs.profile)
         # Shortcuts are calibrated with the profile's ratio, on segments alone.
-        if settings.leaves_ratio_open and not (settings.added or sources.history or top_up):
-            recompute = replace(recompute, shortcuts=_shortcuts(recompute, sources.rest.needs, geometry, profile))
+        has_profile_ratio = inputs.settings.leaves_ratio_open and not inputs.settings.added
+        if has_profile_ratio and not sources.history and not top_up:
+            recompute = replace(recompute, shortcuts=_shortcuts(recompute, sources.rest.needs, inputs))
     elif top_up:
-        blend = top_up.plan
-        recompute = _recompute(blend, top_up_tokens, _Sources(sources.rest, [], Move()), known, top_up, profile)
+        blended_with = top_up.plan
+        no_sources = _Sources(sources.rest, lookups=[], history=Move())
+        recompute = _recompute(top_up.plan, top_up_tokens, no_sources, known, top_up, inputs.profile)
+    else:
+        blended_with = known.provenance.plan or blend
+        recompute = None
     return Plan(
-        whole=prompt,
+        prompt=inputs.prompt,
         known=known,
         rest=sources.rest,
         lookups=sources.lookups,
         history=sources.history if reused else Move(),
         reused=reused,
         recompute=recompute,
-        blend=blend if recompute else known.provenance.plan or blend,
-        rows=len(prompt.tokens) - known.tokens - reused + top_up_tokens,
-        reason=reason,
+        blended_with=blended_with,
+        rows=len(inputs.prompt.tokens) - known.tokens - reused + top_up_tokens,
+        reason=_reason(inputs, known, sources, blend, reused),
         preload=preload,
     )
 
 
-def _may_start_blended(
-    prompt: Prompt, settings: BlendSettings, facts: Facts, geometry: Geometry, again: Provenance | None
-) -> bool:
-    stale = facts.blended.prefix.provenance.stale
-    worth_of_exact = BLOCK_TOKENS if settings.mode == "auto" and not again else 0
-    if facts.blended.prefix.tokens <= facts.exact.prefix.tokens + worth_of_exact:
-        return False
-    if again:  # what later requests have made of its prefix must not change its answer
-        return np.array_equal(stale, again.stale[again.stale < len(prompt.tokens) - 1])
-    # Top-ups would leave several look-alike passages fresh, and the one that is asked for must stand out.
-    # A hybrid has no top-ups, since it has no state to start one from.
-    needed = _needed(prompt, stale)
-    return not (settings.follows_needs and needed.tokens and (needed.alike or geometry.is_hybrid))
+def _sources_behind(start: Start, inputs: _Inputs) -> _Sources:
+    rest = inputs.prompt.after(start.prefix.tokens)
+    history = Move() if inputs.veto else start.history
+    sources = _one_source_each(rest, _lookups_of(rest, inputs.facts.lookups), history)
+    if inputs.geometry.is_hybrid:
+        return replace(sources, rest=_needing_whole_spans(sources.rest))
+    return sources
 
 
-def _behind(lookups: Sequence[Lookup], rest: Prompt) -> list[Lookup]:
+def _lookups_of(rest: Prompt, lookups: Sequence[Lookup]) -> list[Lookup]:
     """Those of the rest's spans, of which the first may have lost its start to the prefix."""
     last = lookups[len(lookups) - len(rest.spans) :]
     return [
-        Lookup(span, lookup.key, lookup.source if span.matched else "miss")
+        Lookup(span, lookup.key, source=lookup.source if span.matched else "miss")
         for span, lookup in zip(rest.spans, last, strict=True)
     ]
 
 
-def _with_history(sources: _Sources, history: Move) -> _Sources:
-    """A span that its conversation has computed takes that KV, and other spans their own."""
-    rest = sources.rest
+def _one_source_each(rest: Prompt, lookups: Sequence[Lookup], history: Move) -> _Sources:
+    """A span that its conversation has computed takes that KV, and other spans their stored KV."""
     in_history = np.zeros(len(rest.tokens), dtype=bool)
     in_history[history.targets[~history.stale]] = True
-    lookups = [replace(one, used=False) if in_history[one.span.positions].all() else one for one in sources.lookups]
+    lookups = [replace(lookup, used=False) if in_history[lookup.span.positions].all() else lookup for lookup in lookups]
     stored = np.zeros_like(in_history)
     stored[list(stored_positions(lookups))] = True
     history = history.where(~history.recompute & ~stored[history.targets])
     if not history:
         return _Sources(rest, lookups, history)
-    first = int(history.targets.min())
-    end = max(rest.history.stop, int(history.targets.max()) + 1)
+
+    first_moved = int(history.targets.min())
+    history_end = max(rest.history.stop, int(history.targets.max()) + 1)
     # An exact prefix takes a pass of its own, which is not worth it for less than a block.
-    prefix = min(rest.prefix, first) if rest.spans or first - rest.prefix < BLOCK_TOKENS else first
+    if rest.spans or first_moved - rest.prefix < BLOCK_TOKENS:
+        prefix = min(rest.prefix, first_moved)
+    else:
+        prefix = first_moved
     passages = tuple(passage for passage in rest.needs.passages if not in_history[passage].all())
-    needs = Needs(passages, rest.needs.alike and bool(passages))
-    return _Sources(replace(rest, prefix=prefix, history=range(rest.history.start, end), needs=needs), lookups, history)
+    needs = Needs(passages, alike=rest.needs.alike and bool(passages))
+    rest = replace(rest, prefix=prefix, history=range(rest.history.start, history_end), needs=needs)
+    return _Sources(rest, lookups, history)
 
 
-def _needed_whole(prompt: Prompt) -> Prompt:
-    """A hybrid recomputes no part of a span without the rest."""
-    spans = [span.positions for span in prompt.spans]
-    touched = (
-        span for one in prompt.needs.passages for span in spans if span.start < one.stop and one.start < span.stop
-    )
-    return replace(prompt, needs=replace(prompt.needs, passages=tuple(dict.fromkeys(touched))))
+def _needing_whole_spans(prompt: Prompt) -> Prompt:
+    """Widens each needed passage to the spans that it overlaps, since a hybrid recomputes no part of a span alone."""
+    overlapped = [
+        span.positions
+        for passage in prompt.needs.passages
+        for span in prompt.spans
+        if span.positions.start < passage.stop and passage.start < span.positions.stop
+    ]
+    return replace(prompt, needs=replace(prompt.needs, passages=tuple(dict.fromkeys(overlapped))))
 
 
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:
-    return Needed(len(set(prompt.needs.positions).intersection(among)), prompt.needs.alike)
+    """How many of the positions `among` lie in passages that the question needs."""
+    positions = set(prompt.needs.positions).intersection(among)
+    return Needed(tokens=len(positions), alike=prompt.needs.alike)
 
 
-def _size(sources: _Sources, facts: Facts, geometry: Geometry, profile: Profile) -> PromptSize:
+def _blend_or_preload(sources: _Sources, inputs: _Inputs) -> tuple[BlendPlan | None, list[Lookup]]:
+    """The blend of these sources, if there is to be one; else the segments to preload, if only the disk is too slow."""
+    if inputs.replay:
+        return inputs.replay.plan, []
+    if inputs.veto:
+        return None, []
+    size = _size(sources, inputs)
+    needed = sources.needed
+    blend = choose_blend(inputs.settings, size, needed, inputs.profile, inputs.rates)
+    if blend:
+        return blend, []
+    if choose_blend(inputs.settings, replace(size, disk_bytes=0), needed, inputs.profile, inputs.rates):
+        return None, [lookup for lookup in sources.lookups if lookup.source == "disk"]
+    return None, []
+
+
+def _size(sources: _Sources, inputs: _Inputs) -> PromptSize:
     rest = sources.rest
     on_disk = {lookup.key for lookup in sources.lookups if lookup.stored and lookup.source == "disk"}
+    question, _ = question_of(rest, inputs.geometry.max_model_len)
     return PromptSize(
         prompt=len(rest.tokens),
         prefix=rest.prefix,
         stored=sources.tokens,
-        question=len(question_of(rest, geometry.max_model_len)[0]),
-        disk_bytes=sum(facts.file_bytes[key] for key in on_disk),
-        layers=geometry.layers,
-        edges=len(_edge_positions(sources.lookups, profile.edges)),
+        question=len(question),
+        disk_bytes=sum(inputs.facts.file_bytes[key] for key in on_disk),
+        layers=inputs.geometry.layers,
         history=int(np.count_nonzero(~sources.history.stale)),
     )
 
 
-def _edge_positions(lookups: Sequence[Lookup], edges: Edges) -> list[int]:
-    """Of the stored tokens at the start and the end of each span."""
-    ends = ((one.stored[: edges.start], one.stored[edges.start :][::-1][: edges.end]) for one in lookups)
-    return [at for first, last in ends for at in (*first, *last)]
-
-
-def _top_up(
-    prompt: Prompt, settings: BlendSettings, known: PrefixMatch, geometry: Geometry, profile: Profile
-) -> TopUp | None:
-    """A prompt that is sent again has no new question, and a top-up has to read all layers of the prefix."""
-    if known.tokens == len(prompt.tokens) - 1 or GONE in known.blocks or geometry.is_hybrid:
+def _top_up(known: PrefixMatch, inputs: _Inputs) -> TopUp | None:
+    """What this question recomputes inside the cached prefix, if that was blended for another."""
+    if known.tokens == len(inputs.prompt.tokens) - 1:  # the same prompt has no new question
+        return None
+    if GONE in known.blocks or inputs.geometry.is_hybrid:  # a top-up has to read all layers of the prefix
         return None
     stale = known.provenance.stale
-    return choose_top_up(settings, len(stale), _needed(prompt, stale), profile)
+    return choose_top_up(inputs.settings, len(stale), _needed(inputs.prompt, stale), inputs.profile)
 
 
 def _recompute(
@@ -245,7 +297,6 @@ def _recompute(
     moved = sources.history.targets
     return Recompute(
         count=count,
-        edges=_edge_positions(sources.lookups, profile.edges) if blend.ratio else [],
         passages=needs.passages,
         # The other scorers need stored KV. Without any, there is only the cache to see.
         scorer=blend.selector if has_stored_kv else "full-view",
@@ -255,38 +306,37 @@ def _recompute(
     )
 
 
-def _shortcuts(recompute: Recompute, needs: Needs, geometry: Geometry, profile: Profile) -> Shortcuts:
+def _shortcuts(recompute: Recompute, needs: Needs, inputs: _Inputs) -> Shortcuts:
+    """Those of the profile's that suit this blend."""
+    profile = inputs.profile
     if needs.alike:  # a look-alike has to see the others of its form, in every layer, to be told from them
-        return Shortcuts(profile.share_separators)
+        return Shortcuts(shares_separators=profile.share_separators)
     last_layer = None
     if profile.recompute_layers and not recompute.shifts_others:  # the shift needs their error in every layer
         last_layer = profile.recompute_layers - 1
-    return Shortcuts(profile.share_separators, digest_layers(geometry, profile.first_digest_layer), last_layer)
+    return Shortcuts(
+        shares_separators=profile.share_separators,
+        digest_layers=digest_layers(inputs.geometry, profile.first_digest_layer),
+        last_layer=last_layer,
+    )
 
 
-def _reason(
-    prompt: Prompt,
-    settings: BlendSettings,
-    known: PrefixMatch,
-    sources: _Sources,
-    unsafe: Reason | None,
-    blend: BlendPlan | None,
-    reused: int,
-) -> Reason:
-    """The first that holds."""
+def _reason(inputs: _Inputs, known: PrefixMatch, sources: _Sources, blend: BlendPlan | None, reused: int) -> Reason:
+    """What the user is told: the first of these that holds."""
+    settings = inputs.settings
     if settings.added and (sources.lookups or sources.history):
         return Reason.AUDITS
     if settings.is_exact and not settings.added:
         return Reason.ASKED_FOR_FULL
-    if unsafe and sources.lookups:
-        return unsafe
+    if inputs.veto and sources.lookups:
+        return inputs.veto
     if reused and settings.mode == "blend":
         return Reason.ASKED_FOR_BLEND
     if reused:
         return Reason.MOVED if sources.history else Reason.QUICKER
     if known.provenance.plan:
         return Reason.BLENDED_PREFIX
-    if not prompt.spans:
+    if not inputs.prompt.spans:
         return Reason.NO_SEGMENT
     if not sources.lookups:
         return Reason.ALL_IN_PREFIX
@@ -294,4 +344,6 @@ def _reason(
         return Reason.NOT_STORED
     if blend:
         return Reason.NOTHING_LEFT
-    return Reason.TOO_ALIKE if settings.follows_needs and sources.needed.alike else Reason.NO_QUICKER
+    if settings.follows_needs and sources.needed.alike:
+        return Reason.TOO_ALIKE
+    return Reason.NO_QUICKER

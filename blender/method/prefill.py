@@ -48,22 +48,25 @@ class Prefiller:
         self, planner: Planner, loader: Loader, store: SegmentStore, prefixes: PrefixCache, form: StoredForm
     ) -> None:
         self._form = form
-        self._planner, self._loader, self._store, self._prefixes = planner, loader, store, prefixes
+        self._planner = planner
+        self._loader = loader
+        self._store = store
+        self._prefixes = prefixes
         self.runner = Runner(planner.rates.shared_rows)
 
     def prefill(
-        self, prompt: Prompt, settings: BlendSettings, *, again: Provenance | None = None, room: int = 0
+        self, prompt: Prompt, settings: BlendSettings, *, replay: Provenance | None = None, room: int = 0
     ) -> Work[Prefill]:
-        """Plans the prompt, and runs the plan. `again` is of an earlier prefill to do alike.
+        """Plans the prompt, and runs the plan. `replay` is as for `Planner.plan`.
 
         If the pool cannot hold the prompt and `room` more tokens, it raises PoolFullError before any work is done.
         It plans anew if making that room has evicted history, or if a segment proves damaged, which is then a miss.
         """
         damaged = set[str]()
         while True:
-            plan = self._planner.plan(prompt, settings, again, damaged)
-            with ExitStack() as unless_done:
-                cache = unless_done.enter_context(self._prefixes.take(plan.known))
+            plan = self._planner.plan(prompt, settings, replay, damaged)
+            with ExitStack() as on_failure:
+                cache = on_failure.enter_context(self._prefixes.take(plan.known))
                 cache.reserve(plan.known.tokens, len(prompt.tokens) + max(room, LEAD_TOKENS))
                 cache.states.want([*plan.snapshots, len(prompt.tokens)])
                 if not plan.history.is_cached(cache.pool):
@@ -74,15 +77,15 @@ class Prefiller:
                     self._store.discard(error)
                     damaged.add(error.key)
                     continue
-                unless_done.pop_all()
+                on_failure.pop_all()
                 return prefill
 
     def load_ahead(self, plan: Plan, begun: Iterable[Prompt]) -> None:
         """Starts to read the segments of the prompt that comes next, once those begun have taken theirs."""
-        if self._loader.is_ahead_for(plan.whole) or any(map(self._loader.holds_for, begun)):
+        if self._loader.is_ahead_for(plan.prompt) or any(map(self._loader.holds_for, begun)):
             return
         self._loader.drop_ahead()
-        self._loader.load_ahead(plan.whole, plan.hits)
+        self._loader.load_ahead(plan.prompt, plan.hits)
 
     def drop_ahead(self) -> None:
         self._loader.drop_ahead()
@@ -105,34 +108,41 @@ class Prefiller:
         if plan.history:
             plan.history.copy_to(cache)
         yield from self._reserve_memory(plan.hits)
-        selector = self._planner.selector(recompute.scorer, plan.whole)
-        probing, computing = Stopwatch(), Stopwatch()
-        with self.open_context(plan.rest, plan.hits, cache, recompute.in_cache) as context:
-            opening = time.perf_counter() - started
+        selector = self._planner.selector(recompute.scorer, plan.prompt)
+        probing = Stopwatch()
+        blending = Stopwatch()
+        with self.open_context(plan.rest, plan.hits, cache, stale=recompute.in_cache) as context:
+            opening_seconds = time.perf_counter() - started
             yield from context.compute_prefix(plan.known.tokens)
-            scores, picked = yield from probing.timed(choose_tokens(selector, context, recompute))
-            chosen = picked.index_fill(0, torch.tensor(recompute.edges, dtype=torch.long), True)
+            scores, chosen = yield from probing.timed(choose_tokens(selector, context, recompute))
             self._prefixes.make_writable(cache, np.flatnonzero(chosen[: plan.known.tokens]))
-            samples = picked & context.stored & recompute.shifts_others  # edges are unusual tokens, so no samples
+            samples = chosen & context.stored if recompute.shifts_others else torch.zeros_like(chosen)
             shared = SharedSeparators()
             if recompute.shortcuts.shares_separators:
                 shared = share_separators(plan.rest, plan.hits, context.fresh, chosen)
-            logits = yield from computing.timed(blend(context, chosen, samples, shared, recompute.shortcuts))
-        timings = Timings(opening + probing.waiting + computing.waiting, probing.running, computing.running)
+            logits = yield from blending.timed(blend(context, chosen, samples, shared, recompute.shortcuts))
+        timings = Timings(
+            load=opening_seconds + probing.waiting + blending.waiting, probe=probing.running, blend=blending.running
+        )
         positions = np.flatnonzero(chosen)
         recomputed: dict[int, float | None] = dict.fromkeys(_passed_over(plan))
         recomputed.update(zip(positions.tolist(), scores[positions].nan_to_num().tolist(), strict=True))
-        rows = plan.rest.prefix - plan.known.tokens + int((chosen | context.fresh).sum()) - len(shared.targets)
-        return _done(plan, cache, logits, _provenance_of_blend(plan, positions), recomputed, rows, timings)
+        exact_rows = plan.rest.prefix - plan.known.tokens
+        blended_rows = int((chosen | context.fresh).sum()) - len(shared.targets)
+        provenance = _provenance_of_blend(plan, positions)
+        return _done(plan, cache, logits, provenance, recomputed, rows=exact_rows + blended_rows, timings=timings)
 
     def _compute_exactly(self, plan: Plan, cache: BlockTable) -> Work[Prefill]:
-        start, end = plan.known.tokens, len(plan.whole.tokens)
+        start = plan.known.tokens
+        end = len(plan.prompt.tokens)
         watch = Stopwatch()
-        logits = yield from watch.timed(extend(cache, plan.whole.tokens[start:], start, runner=self.runner))
+        logits = yield from watch.timed(extend(cache, plan.prompt.tokens[start:], start, runner=self.runner))
         if watch.paused < watch.running / 20:  # on a GPU, this work goes on during a pause
             self._planner.rates.observe_compute(end - start, (end + start) / 2, watch.running)
-        recomputed = dict.fromkeys(stored_positions(plan.lookups) if plan.blend else range(start, end))
-        return _done(plan, cache, logits, plan.known.provenance, recomputed, end - start, Timings(blend=watch.running))
+        # A blend's report counts the tokens without stored KV as missed, and not as recomputed.
+        recomputed = dict.fromkeys(stored_positions(plan.lookups) if plan.blended_with else range(start, end))
+        timings = Timings(blend=watch.running)
+        return _done(plan, cache, logits, plan.known.provenance, recomputed, rows=end - start, timings=timings)
 
     @contextmanager
     def open_context(
@@ -143,10 +153,20 @@ class Prefiller:
         stale: np.ndarray | None = None,
     ) -> Iterator[Context]:
         """Starts the loading. `stale` has the positions whose KV is in the cache, but may be recomputed."""
-        hits, stale = [lookup for lookup in lookups if lookup.stored], no_positions() if stale is None else stale
+        hits = [lookup for lookup in lookups if lookup.stored]
         with self._loader.load(hits) as loading:
             staging = self._loader.stage(hits, loading)
-            yield Context(self.runner, prompt, cache, hits, loading, staging, self._planner.profile, self._form, stale)
+            yield Context(
+                runner=self.runner,
+                prompt=prompt,
+                cache=cache,
+                hits=hits,
+                loading=loading,
+                staging=staging,
+                profile=self._planner.profile,
+                form=self._form,
+                stale=no_positions() if stale is None else stale,
+            )
             loading.finish()
             for key, copy in staging.copies().items():
                 self._store.remember(key, copy)
@@ -161,12 +181,14 @@ def _passed_over(plan: Plan) -> list[int]:
 
 
 def _provenance_of_blend(plan: Plan, recomputed: np.ndarray) -> Provenance:
-    earlier, history = plan.known.provenance, plan.history
+    """What is approximate after a blend that has recomputed these positions."""
+    earlier = plan.known.provenance
+    history = plan.history
     stored = np.fromiter(stored_positions(plan.hits), dtype=np.int64)
     stale = np.concatenate([earlier.stale, history.targets[history.stale], stored])
     return Provenance(
         exact_until=earlier.approximate_from(plan.rest.prefix),
-        plan=plan.blend,
+        plan=plan.blended_with,
         stale=np.setdiff1d(stale, recomputed),
         moved_from=history.origin if history else earlier.moved_from,
     )
@@ -178,18 +200,20 @@ def _done(
     logits: Tensor,
     provenance: Provenance,
     recomputed: Mapping[int, float | None],
+    *,
     rows: int,
     timings: Timings,
 ) -> Prefill:
+    """Adds the report. `recomputed` has each such position's score, if any, and `rows` tokens were computed in all."""
     moved = set(plan.history.targets.tolist()) if plan.lookups else set()
     report = Report(
-        plan=plan.blend,
+        plan=plan.blended_with,
         reason=plan.reason.value,
         exact=provenance.is_exact and cache.pool.config.dtype != torch.int8,
         prefix_tokens=plan.known.tokens,
-        cached_tokens=len(plan.whole.tokens) - rows,
-        spans=report_spans(plan.whole, plan.lookups, recomputed, moved, blending=plan.blend is not None),
+        cached_tokens=len(plan.prompt.tokens) - rows,
+        spans=report_spans(plan.prompt, plan.lookups, recomputed, moved, blending=plan.blended_with is not None),
         timings=timings,
     )
     blended_prefix = plan.known.tokens if plan.known.provenance.plan else 0
-    return Prefill(cache, logits, report, provenance, blended_prefix)
+    return Prefill(cache=cache, logits=logits, report=report, provenance=provenance, blended_prefix=blended_prefix)

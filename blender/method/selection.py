@@ -13,10 +13,13 @@ from blender.work import Work
 
 
 def choose_tokens(selector: Selector, context: Context, recompute: Recompute) -> Work[tuple[Tensor, Tensor]]:
-    """The scores, and the tokens that with the edges make up the count: [prompt tokens] each."""
-    count = max(0, recompute.count - len(recompute.edges))
-    candidates = (context.stored | context.stale).index_fill(0, torch.tensor(recompute.edges).long(), False)
-    scores = (yield from selector.score(context)) if count else torch.zeros(len(context.stored))
+    """The scores, and a mask of the tokens to recompute: [prompt tokens] each."""
+    count = recompute.count
+    candidates = context.stored | context.stale
+    if count > 0:
+        scores = yield from selector.score(context)
+    else:
+        scores = torch.zeros(len(context.stored))
     if not context.model.geometry.is_hybrid:
         return scores, best_tokens(scores, candidates, count, recompute.passages)
     # A recurrent layer meets only the recomputed tokens, and would take a part of a passage for a part of the next.
@@ -25,17 +28,20 @@ def choose_tokens(selector: Selector, context: Context, recompute: Recompute) ->
 
 
 def _best_of_span(values: Tensor, prompt: Prompt) -> Tensor:
+    """values: [prompt tokens]. Gives every token of a span the span's highest value."""
     values = values.clone()
-    for own in (values[span.positions.start : span.positions.stop] for span in prompt.spans):
-        own.fill_(own.max())
+    for span in prompt.spans:
+        in_span = values[span.positions.start : span.positions.stop]
+        in_span.fill_(in_span.max())
     return values
 
 
 def best_tokens(scores: Tensor, stored: Tensor, count: int, passages: Sequence[range] = ()) -> Tensor:
     """scores, stored: [prompt tokens]. True for `count` stored tokens: the passages' in turn, then the best-scored."""
-    turns = torch.full(scores.shape, len(passages))
-    for turn, passage in reversed(list(enumerate(passages))):
-        turns[passage.start : passage.stop] = turn
-    order = scores.nan_to_num().argsort(descending=True, stable=True)
-    order = order[turns.masked_fill(~stored, len(passages) + 1)[order].argsort(stable=True)]
+    priority = torch.full(scores.shape, len(passages))  # the lowest goes first
+    for number, passage in reversed(list(enumerate(passages))):
+        priority[passage.start : passage.stop] = number
+    priority.masked_fill_(~stored, len(passages) + 1)
+    by_score = scores.nan_to_num().argsort(descending=True, stable=True)
+    order = by_score[priority[by_score].argsort(stable=True)]
     return torch.zeros_like(stored).index_fill_(0, order[:count], True)

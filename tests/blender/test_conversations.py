@@ -107,5 +107,5 @@ def test_a_pre_empted_answer_resumes_on_the_kv_that_it_had(llama, tmp_path, late
     first = finish(rig.runtime.prefiller.prefill(prompt := rig.prompt(question="Why?"), settings))
     rig.runtime.prefixes.keep(prompt.scope, prompt.tokens, first.cache, first.provenance, settings)
     Talk(rig).run(rig.prompt(), later)
-    again = finish(rig.runtime.prefiller.prefill(prompt, settings, again=first.provenance))
+    again = finish(rig.runtime.prefiller.prefill(prompt, settings, replay=first.provenance))
     torch.testing.assert_close(again.logits, first.logits, atol=2e-4, rtol=0)

@@ -124,7 +124,7 @@ def test_a_profiles_file_holds_it_whole_and_a_faulty_one_stops_the_start(llama, 
 def test_a_version_1_profile_asks_for_none_of_the_later_remedies():
     released = {"version": 1, "model": "m", "fingerprint": "f", "scoring_layers": [17], "int8": True, "shift": True}
     profile = Profile.model_validate_json(json.dumps(released | {"ratios": {"full-view": {"3993": 0.2}}}))
-    assert (profile.correction, profile.edges.start, profile.edges.end, profile.int8_attention) == (None, 0, 0, False)
+    assert (profile.correction, profile.int8_attention) == (None, False)
     assert profile.ratio("full-view", 4000) == 0.2
 
 

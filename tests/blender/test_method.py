@@ -9,7 +9,6 @@ import transformers
 
 from blender.kvcache.block_table import BlockTable
 from blender.kvcache.segment_keys import Recipe
-from blender.profile import Edges
 from blender.settings import BlendSettings
 from blender.work import finish
 from storage.keys import Scope
@@ -124,26 +123,6 @@ def test_the_shift_removes_an_error_that_all_stored_tokens_share(make_rig, stock
     assert error < 1e-4 if shift else error > 1e-2
 
 
-@pytest.mark.parametrize(("ratio", "counted"), [(0.001, 20), (0.3, None), (0, 0)])
-def test_edges_are_recomputed_whatever_their_scores_and_count_towards_the_ratio(make_rig, ratio, counted):
-    rig = make_rig(edges=Edges(start=3, end=2))
-    rig.store()
-    report = rig.prefill(rig.prompt(), BlendSettings("blend", ratio)).report
-    assert report.recomputed_tokens == (round(ratio * report.context_tokens) if counted is None else counted)
-    for span in report.spans if ratio else ():
-        assert {0, 1, 2, span.tokens - 2, span.tokens - 1} <= span.recomputed.keys()
-
-
-def test_edges_longer_than_the_segments_give_stock_logits(make_rig, stock):
-    rig = make_rig(edges=Edges(start=60, end=1000))
-    rig.store()
-    prefill = rig.prefill(rig.prompt(), BlendSettings("blend", 0.01))
-    assert prefill.report.recomputed_tokens == prefill.report.context_tokens
-    torch.testing.assert_close(
-        prefill.logits[0], stock_pass(stock, rig.prompt().tokens)[0].logits[0, -1], atol=1e-4, rtol=0
-    )
-
-
 @pytest.mark.parametrize("selector", ["full-view", "digest"])
 @pytest.mark.parametrize("variant", ["gemma2", "gemma3", "gemma4", "qwen2"])
 def test_layers_that_cannot_see_the_early_passages_do_not_score(model_folder, tmp_path, variant, selector):
@@ -155,16 +134,6 @@ def test_layers_that_cannot_see_the_early_passages_do_not_score(model_folder, tm
     rig.store()
     report = rig.prefill(rig.prompt(DOCUMENTS * 2), BlendSettings("blend", 0.2, selector)).report
     assert all(0.05 < len(span.recomputed) / span.tokens < 0.45 for span in report.spans)
-
-
-@pytest.mark.parametrize("full_layers", [1, 2, 3])
-def test_full_layers_give_exact_kv_to_that_depth_and_no_further(make_rig, stock, full_layers):
-    rig = make_rig(full_layers=full_layers)
-    rig.store()
-    prompt = rig.prompt()
-    cache = snapshot(rig.prefill(prompt, BlendSettings("blend", 0.1)).cache, len(prompt.tokens))
-    errors = (cache - stock_pass(stock, prompt.tokens)[1]).flatten(1).abs().amax(1)
-    assert (errors < 1e-4).tolist() == [layer <= full_layers for layer in range(4)]
 
 
 def test_the_system_prompts_exact_kv_is_reused_within_its_scope(make_rig, stock):

@@ -1,11 +1,12 @@
+import json
 from dataclasses import replace
 
 import pytest
 
 from blender.errors import ModelError
 from blender.method.costs import PromptSize, Rates
-from blender.method.policy import Needed, choose_blend, why_unsafe
-from blender.profile import Profile, find_profile, user_profile_path
+from blender.method.policy import Needed, choose_blend, why_not_to_blend
+from blender.profile import Correction, Knots, Profile, find_profile, read_tuned, user_profile_path
 from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
 
@@ -35,10 +36,6 @@ def test_a_quicker_disk_never_turns_a_blend_into_exact_prefill():
     blended = [found is not None for found in plans]
     assert blended == sorted(blended)
     assert {found and found.selector for found in plans} == {None, "full-view"}
-
-
-def test_auto_prefills_exactly_when_the_edges_are_nearly_everything():
-    assert plan(replace(WORK, edges=3800)) is None
 
 
 @pytest.mark.parametrize("stored", [0, 300])
@@ -98,7 +95,7 @@ def test_a_model_without_a_profile_gets_cautious_settings_for_a_request_that_ins
     ],
 )
 def test_auto_blends_only_with_settings_that_were_measured(ratios, settings, cause):
-    found = why_unsafe(Prompt((1, 2)), settings, PROFILE.model_copy(update={"ratios": ratios}))
+    found = why_not_to_blend(Prompt((1, 2)), settings, PROFILE.model_copy(update={"ratios": ratios}))
     assert cause in found if cause else found is None
 
 
@@ -116,12 +113,32 @@ def test_the_users_own_profile_is_found_by_fingerprint():
 
 
 @pytest.mark.parametrize(
+    ("retired", "warnings"),
+    [
+        ({"edges": {"start": 0, "end": 0}, "full_layers": 0}, 0),
+        ({"edges": {"start": 4, "end": 2}, "full_layers": 0}, 1),
+        ({"edges": {"end": 2}, "full_layers": 2}, 2),
+    ],
+)
+def test_a_profile_with_retired_fields_loads_whole_and_warns_if_it_used_them(tmp_path, caplog, retired, warnings):
+    correction = Correction(knots=Knots(position=(0, 9), from_start=(0,), from_end=(0,)), table=bytes(range(256)))
+    profile = PROFILE.model_copy(update={"correction": correction})
+    content = json.dumps(json.loads(profile.to_bytes()) | retired).encode()
+    (tmp_path / "p.json").write_bytes(content)
+    assert find_profile("m", PROFILE.fingerprint, 32, tmp_path / "p.json") == profile
+    assert caplog.text.count("no longer has an effect") == warnings
+    assert read_tuned(content).to_bytes() == profile.to_bytes()
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (PROFILE.model_copy(update={"fingerprint": "other"}).model_dump_json(), "other weights"),
         (PROFILE.model_copy(update={"scoring_layers": (32,)}).model_dump_json(), "layer past"),
         (PROFILE.model_dump_json().replace("0.4", "4"), "ratios.full-view.1000"),
+        (PROFILE.model_dump_json().replace('"shift"', '"shifts"'), "shifts"),
         ("{", "invalid"),
+        ("[]", "invalid"),
     ],
 )
 def test_a_wrong_profile_is_refused_with_its_cause(tmp_path, content, cause):

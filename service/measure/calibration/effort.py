@@ -21,7 +21,7 @@ class Effort:
     is_thorough: bool
     """Whether it also measures what few questions cannot settle, and what seldom pays.
 
-    That is the right answers on ordinary text, the probe's depth, edges, long look-alikes and neighbouring ratios.
+    That is the right answers on ordinary text, the probe's depth, long look-alikes and neighbouring ratios.
     """
 
 

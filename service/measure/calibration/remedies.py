@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from blender.engine.runtime import Runtime
 from blender.method.probe import seeing_layers
-from blender.profile import Correction, Edges
+from blender.profile import Correction
 from blender.settings import BlendSettings, SelectorName
 from blender.work import Work
 from service.measure import metrics
@@ -20,7 +20,6 @@ from service.measure.trials.trial import Case
 
 _SCORING_LAYERS = 3
 _INT8_SHARE_OF_BUDGET = 1 / 3
-_EDGES = (Edges(end=2), Edges(start=4, end=2))
 _PROBE_DEPTHS = (1 / 2, 5 / 8, 3 / 4)
 _RECOMPUTE_DEPTH = 0.8
 _NOISE = 1e-3  # KL below this is the arithmetic's
@@ -64,7 +63,6 @@ class RemedySearch:
         remedies: dict[str, Mapping[str, object]] = {}
         if self._effort.is_thorough:
             remedies["the correction"] = {"correction": correction}
-            remedies |= {f"the first {one.start} and last {one.end} tokens": {"edges": one} for one in _EDGES}
         else:
             self._set(correction=correction)
         remedies["the shift"] = {"shift": True}

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from blender.engine.runtime import Runtime
-from blender.profile import NO_SHORTCUTS, Edges, Profile
+from blender.profile import NO_SHORTCUTS, Profile
 from blender.settings import KL_BUDGET, TokenSelectorName
 from blender.work import Work
 from service.measure.calibration import fitting
@@ -89,7 +89,7 @@ class Calibration:
         """The first selector that scores tokens becomes the profile's own."""
         scorer: TokenSelectorName = next((name for name in self._effort.selectors if name != "passages"), "full-view")
         depth = None if self._effort.is_thorough else math.ceil(_USUAL_DEPTH * self._served.model.geometry.layers)
-        bare: dict[str, object] = {"correction": None, "edges": Edges(), "shift": False, "ratios": {}}
+        bare: dict[str, object] = {"correction": None, "shift": False, "ratios": {}}
         bare |= NO_SHORTCUTS
         fields = {} if self._aim.ratios_only else bare | {"selector": scorer, "probe_layers": depth}
         return self._served.planner.profile.model_copy(update=fields | {"alike_ratio": 0.0})

@@ -9,7 +9,7 @@ from functools import partial
 
 from blender.engine.runtime import Runtime
 from blender.kvcache.segment_keys import Recipe
-from blender.profile import NO_SHORTCUTS, Edges, Profile
+from blender.profile import NO_SHORTCUTS, Profile
 from blender.settings import DEFAULT_SELECTOR, BlendSettings
 from blender.work import finish
 from service.measure.evaluation.alternatives import (
@@ -76,7 +76,7 @@ def make_arms(laboratory: Laboratory, profile: Profile, settings: EvalSettings) 
             for ratio in settings.ratios or [None]
         ]
     if settings.qcfuse:
-        remedies = {"shift": False, "correction": None, "edges": Edges(), "full_layers": 0}
+        remedies = {"shift": False, "correction": None}
         plain = profile.model_copy(update={"int8": False, **remedies, **NO_SHORTCUTS})
         theirs = Runtime.assemble(laboratory.model, plain, laboratory.store, kv_dtype, recipe=Recipe(""))
         arms.append(Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), theirs))
