@@ -110,6 +110,7 @@ class Profile(BaseModel):
     selector: TokenSelectorName = "full-view"
     """What scores the tokens for `passages`."""
     scoring_layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    """The layers that the digest probe scores in."""
     probe_layers: PositiveInt | None = None
     """How many of the first layers the full-view probe runs through, if not all."""
     ratios: dict[SelectorName, Curve] = {}
@@ -117,13 +118,17 @@ class Profile(BaseModel):
     alike_ratio: Share = 0
     """Among look-alike passages, the least that `passages` recomputes outside those that the question names."""
     digest_share: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """A digest's share of its segment's tokens."""
     int8: bool = False
+    """Whether blending and precompute use int8 linear layers."""
     int8_attention: bool = False
     """It counts only with `int8`."""
     kv_dtype: Literal["int4", "int8"] = "int8"
     """What a new store keeps KV in."""
     shift: bool = True
+    """Whether a segment's other tokens are moved by the mean error of its recomputed ones."""
     share_separators: bool = False
+    """Whether the line breaks between passages share their KV."""
     recompute_layers: PositiveInt | None = None
     """How many of the first layers the recomputed tokens go through, if not all."""
     first_digest_layer: NonNegativeInt | None = None
@@ -151,7 +156,10 @@ class Profile(BaseModel):
         return {"int8": self.int8, "int8_attention": self.int8 and self.int8_attention}
 
     def _curve_of(self, selector: SelectorName) -> SelectorName:
-        return self.selector if selector == "passages" and selector not in self.ratios else selector
+        """Whose ratios apply. Without ratios of its own, `passages` takes those of the profile's selector."""
+        if selector == "passages" and selector not in self.ratios:
+            return self.selector
+        return selector
 
     def has_measured(self, selector: SelectorName) -> bool:
         return self._curve_of(selector) in self.ratios
@@ -167,7 +175,9 @@ class Profile(BaseModel):
         lengths, ratios = zip(*sorted(self.ratios[selector].items()), strict=True)
         tokens = max(tokens, 1)
         if tokens < lengths[0]:
-            return round(min(ratios[0] * math.sqrt(lengths[0] / tokens), max(ratios[0], CAUTIOUS_RATIO)), 3)
+            raised = ratios[0] * math.sqrt(lengths[0] / tokens)
+            ceiling = max(ratios[0], CAUTIOUS_RATIO)
+            return round(min(raised, ceiling), 3)
         longest = max(lengths[-1], LONG_CONTEXT)
         if tokens > longest and ratios[-1] < CAUTIOUS_RATIO:
             return round(float(ratios[-1] * longest / tokens), RATIO_DIGITS)
@@ -194,7 +204,10 @@ def user_profile_path(fingerprint: str) -> Path:
 def find_profile(
     name: str, fingerprint: str, layers: int, path: Path | None, *, own: bool = True, norms: str | None = None
 ) -> Profile:
-    """The given file, else the user's own for these weights, else a shipped one, else cautious defaults."""
+    """The given file, else the user's own for these weights, else a shipped one, else cautious defaults.
+
+    `own=False` passes over the user's own. With `norms`, a profile also fits if only its norms' fingerprint matches.
+    """
 
     def fits(profile: Profile) -> bool:
         return profile.fingerprint == fingerprint or (norms is not None and profile.norms == norms)
@@ -234,4 +247,5 @@ def _read(path: Path) -> Profile:
         raise ModelError(f"The profile {path} cannot be read: {error.strerror}.") from error
     except ValidationError as error:
         first = error.errors()[0]
-        raise ModelError(f"The profile {path} is invalid: {'.'.join(map(str, first['loc']))} {first['msg']}") from error
+        field = ".".join(map(str, first["loc"]))
+        raise ModelError(f"The profile {path} is invalid: {field} {first['msg']}") from error

@@ -27,7 +27,8 @@ class Context:
 
     stored, stale, fresh: [prompt tokens], true where a token has stored KV, where the cache already has KV for it that
     is open to recomputing, and where it has no KV at all.
-    segment_numbers: [stored tokens], which of the hits each belongs to.
+    segment_numbers: [stored tokens], which of the hits each belongs to. `segments` counts the hits.
+    stored_end: the position behind the last stored token.
     exact_layers: in how many of the first layers a selector has left fresh KV for every token.
     """
 
@@ -43,35 +44,44 @@ class Context:
         form: StoredForm,
         stale: np.ndarray,
     ) -> None:
-        self.runner, self.prompt, self.cache, self.profile = runner, prompt, cache, profile
+        self.runner = runner
+        self.prompt = prompt
+        self.cache = cache
+        self.profile = profile
         self.form = form
-        self.model = model = cache.pool.config.model
-        self._loading, self._staging = loading, staging
+        self.model = cache.pool.config.model
         self.tokens = torch.from_numpy(np.array(prompt.tokens))
         self.exact_layers = 0
-        self._placed = set() if hits else set(range(model.geometry.layers))
+        self._loading = loading
+        self._staging = staging
         self._hits = [(hit.span, loading.segments[hit.key]) for hit in hits]
-        numbers = torch.full([len(prompt.tokens)], -1)
+        self._placed_layers = set() if hits else set(range(self.model.geometry.layers))
+        device = self.model.kernels.device
+
+        hit_numbers = torch.full([len(prompt.tokens)], -1)
         for number, hit in enumerate(hits):
-            np.put(numbers.numpy(), hit.stored, number)
-        self.stored, self.segments = numbers >= 0, len(hits)
+            np.put(hit_numbers.numpy(), hit.stored, number)
+        self.stored = hit_numbers >= 0
         self.stored_end = max((hit.stored[-1] + 1 for hit in hits), default=0)
-        self.segment_numbers = numbers[self.stored].to(model.kernels.device)
+        self.segments = len(hits)
+        self.segment_numbers = hit_numbers[self.stored].to(device)
         self._slot_mapping = cache.slot_mapping(self.stored.nonzero()[:, 0])
         self.stale = torch.zeros_like(self.stored).index_fill_(0, torch.from_numpy(stale), True)
         self.fresh = ~(self.stored | self.stale)
         self.fresh[: prompt.prefix] = False
-        self._tables: dict[int, Tensor] = {}
+
+        self._correction_tables: dict[int, Tensor] = {}
         if profile.correction and hits:
-            device, spans = model.kernels.device, [hit.span for hit in hits]
-            self._tables = unpack(profile.correction, model.geometry, device)
-            terms = interpolation(profile.correction.knots, spans, len(prompt.tokens))
-            self._terms = [part[self.stored].to(device) for part in terms]
+            self._correction_tables = unpack(profile.correction, self.model.geometry, device)
+            indices, weights = interpolation(profile.correction.knots, [hit.span for hit in hits], len(prompt.tokens))
+            self._correction_indices = indices[self.stored].to(device)
+            self._correction_weights = weights[self.stored].to(device)
 
     def compute_prefix(self, known: int = 0) -> Work[None]:
         """Comes first. It computes what stands between the `known` tokens and the first segment, exactly."""
-        if rest := self.prompt.tokens[known : self.prompt.prefix]:
-            yield from extend(self.cache, rest, known, outputs=0, runner=self.runner)
+        tokens = self.prompt.tokens[known : self.prompt.prefix]
+        if tokens:
+            yield from extend(self.cache, tokens, known, outputs=0, runner=self.runner)
 
     def pending(self, layer: int) -> Future[None] | None:
         """A read that the layer still waits for. The digests come with the first layers."""
@@ -84,17 +94,20 @@ class Context:
 
     def correction(self, layer: int) -> Shift | None:
         """What the profile adds to the stored tokens. Layer 0's KV does not depend on the context."""
-        return Shift(self._tables[layer], *self._terms) if layer and layer in self._tables else None
+        if layer == 0 or layer not in self._correction_tables:
+            return None
+        return Shift(self._correction_tables[layer], self._correction_indices, self._correction_weights)
 
     def place(self, layer: int) -> None:
         """Puts the stored KV that a layer reads in the cache with its correction, unless it has been put there."""
-        if (layer := self.model.geometry.owner(layer)) not in self._placed:
-            self.place_shifted(layer, self.stored_kv(layer), self.correction(layer))
+        owner = self.model.geometry.owner(layer)
+        if owner not in self._placed_layers:
+            self.place_shifted(owner, self.stored_kv(owner), self.correction(owner))
 
     def place_shifted(self, layer: int, stored: Tensor, shift: Shift | None) -> None:
         """`stored` is the layer's `stored_kv`."""
         self.form.place(self.cache, layer, stored, self._slot_mapping, shift)
-        self._placed.add(layer)
+        self._placed_layers.add(layer)
 
     def in_digests(self, layer: int) -> Tensor:
         """[prompt tokens], true for the stored tokens that are in the layer's digests."""
@@ -111,9 +124,12 @@ class ContextRows(PrefillRows):
 
     def __init__(self, context: Context, taken: Tensor, positions: Tensor | None = None, outputs: int = 0) -> None:
         """taken, positions: [rows]. Where each row's token is in the prompt, and where it is to stand if elsewhere."""
-        self.context, options = context, context.profile.arithmetic
-        at, part = taken if positions is None else positions, range(context.prompt.prefix, len(context.tokens))
-        super().__init__(context.cache, context.tokens[taken], at, outputs, part=part, **options)
+        self.context = context
+        if positions is None:
+            positions = taken
+        part = range(context.prompt.prefix, len(context.tokens))
+        tokens = context.tokens[taken]
+        super().__init__(context.cache, tokens, positions, outputs, part=part, **context.profile.arithmetic)
 
     def pending(self) -> Future[None] | None:
         return self.context.pending(self.layer)

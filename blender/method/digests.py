@@ -15,7 +15,10 @@ NEAR_TOKENS = 16
 
 
 def digest_layers(geometry: Geometry, first: int | None) -> list[int]:
-    """Those from the first on that would see every token, and that more rows than the question's last go through."""
+    """The layers from `first` on in which digests save work.
+
+    A sliding window sees few tokens anyway, and from the last layer with KV on, only the prompt's last token attends.
+    """
     if first is None:
         return []
     layers = (layer for layer in geometry.attending if first <= layer < geometry.cached_layers - 1)

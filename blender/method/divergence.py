@@ -39,4 +39,7 @@ class Likeliest:
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
-        return cls(torch.cat([one.tokens for one in parts]).cpu(), torch.cat([one.log_probs for one in parts]).cpu())
+        """Their rows in turn, on the CPU."""
+        tokens = torch.cat([part.tokens for part in parts])
+        log_probs = torch.cat([part.log_probs for part in parts])
+        return cls(tokens.cpu(), log_probs.cpu())

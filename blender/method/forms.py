@@ -16,6 +16,7 @@ from storage.kv.quantization import dtype_of
 
 _TRIAL_TEXT = "The ferry leaves the north pier at six, unless fog closes the harbour."
 _MOST_LOST = 0.25  # int8 loses a few hundredths, and int4 a tenth
+_WIDER = {"int4": "int8", "int8": "float16"}  # the dtype to suggest if one loses too much
 _SAMPLED = slice(8, 512)  # a text's first tokens are unlike all others
 
 
@@ -25,14 +26,17 @@ def trial_tokens(tokenizer: Tokenizer, geometry: Geometry) -> Tensor:
 
 
 def stored_form(model: Model, name: KVDtype) -> StoredForm:
-    """What all tokens have in common is no signal."""
+    """Raises ModelError if a trial text's KV loses too much when it is stored in this dtype."""
     form = StoredForm(model, dtype_of(name), _measure_channels(model) if name == "int4" else {})
 
     def check(layer: int, kv: Tensor) -> None:
         kept = form.decode(layer, form.encode(layer, kv)).float()
+        # What all tokens have in common is no signal.
         signal = (kv.float() - kv.float().mean(2, keepdim=True)).norm(dim=(1, 3)).clamp(min=1e-9)
-        if (lost := float(((kept - kv).norm(dim=(1, 3)) / signal).median(dim=1).values.max())) > _MOST_LOST:
-            wider = {"int4": "int8", "int8": "float16"}.get(name, "float32")
+        error = (kept - kv).norm(dim=(1, 3))  # [planes, tokens], as the signal is
+        lost = float((error / signal).median(dim=1).values.max())
+        if lost > _MOST_LOST:
+            wider = _WIDER.get(name, "float32")
             raise ModelError(
                 f"The model {model.name!r} fails its self-check: stored as {name}, its KV in layer {layer} loses "
                 f"{lost:.0%} of its signal. Use --kv-dtype {wider}."
@@ -44,8 +48,13 @@ def stored_form(model: Model, name: KVDtype) -> StoredForm:
 
 def _measure_channels(model: Model) -> dict[int, Tensor]:
     """Stored int4 KV is read with these figures, so neither the text nor the way that they are taken may change."""
-    text, channels = resources.files("blender").joinpath("texts/channels.txt").read_text(encoding="utf-8"), {}
+    text = resources.files("blender").joinpath("texts/channels.txt").read_text(encoding="utf-8")
     tokens = torch.tensor([*model.tokenizer.start_tokens, *model.tokenizer.encode(text).ids][: _SAMPLED.stop])
     tokens = tokens[: model.geometry.max_model_len]
-    observe_kv(model, tokens, lambda layer, kv: channels.update({layer: channels_of(kv[:, :, _SAMPLED])}))
+    channels: dict[int, Tensor] = {}
+
+    def measure(layer: int, kv: Tensor) -> None:
+        channels[layer] = channels_of(kv[:, :, _SAMPLED])
+
+    observe_kv(model, tokens, measure)
     return channels

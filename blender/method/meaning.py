@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Meaning:
-    """A `Rank`. `run` takes the work to the thread that loaded the model."""
+    """Gives each text's logit for a question, as a `Rank` does. `run` takes the work to the model's thread."""
 
     model: Reranker
     run: Callable[[Work[list[float]]], list[float]] = finish
 
     def __call__(self, question: str, texts: Sequence[str]) -> list[float] | None:
-        if not (self._reads(question) and self._reads(" ".join(texts))):
+        if not (self._can_read(question) and self._can_read(" ".join(texts))):
             return None
         logits: list[float] = []
         for first in range(0, len(texts), _PAIRS_A_TURN):
@@ -35,10 +35,10 @@ class Meaning:
             logits += self.run(self.model.logits(pairs))
         return logits
 
-    def _reads(self, text: str) -> bool:
+    def _can_read(self, text: str) -> bool:
         """In another language it would go by shared words alone, and yet seem sure."""
         words = _LOWER_CASE_WORDS.findall(text)
-        known = sum(map(self.model.knows, words))
+        known = sum(1 for word in words if self.model.knows(word))
         return known >= _KNOWN * len(words) and language_of(words_of(text)) == ENGLISH
 
 

@@ -31,32 +31,40 @@ Rank = Callable[[str, Sequence[str]], Sequence[float] | None]
 
 
 def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Needs:
+    """The look-alikes that the question may be about, and then the ordinary passages that have its rare words."""
     if not prompt.spans:
         return Needs()
-    question = decode([prompt.tokens[at] for at in prompt.question() if at < len(prompt.tokens) - prompt.header])
+    answer_start = len(prompt.tokens) - prompt.header
+    question = decode([prompt.tokens[at] for at in prompt.question() if at < answer_start])
     passages = passage_texts(prompt, decode)
     labels = {span.positions: span.label for span in prompt.spans}
     records = find_records(passages, labels)
+
     in_records = {passage for record in records for passage in record.passages}
-    parts = {part: labels[passage] for passage in passages if passage not in in_records for part in _parts(passage)}
-    texts = {
-        part: labelled(label, passages.get(part) or decode(prompt.tokens[part.start : part.stop]))
-        for part, label in parts.items()
-    }
-    # A record goes by its first passage.
-    words = RareWords(question, texts | {record.passages[0]: record.text for record in records})
-    ordinary = {part: texts[part] for part in words.covering(parts)}
-    leading = words.leading([record.passages[0] for record in records])
+    part_texts: dict[range, str] = {}
+    for passage in passages:
+        if passage not in in_records:
+            for part in _parts(passage):
+                text = passages.get(part) or decode(prompt.tokens[part.start : part.stop])
+                part_texts[part] = labelled(labels[passage], text)
+    record_texts = {record.passages[0]: record.text for record in records}  # a record goes by its first passage
+
+    words = RareWords(question, part_texts | record_texts)
+    ordinary = {part: part_texts[part] for part in words.covering(part_texts)}
+    leading = words.leading(record_texts)
     mentioned = [record for record in records if record.passages[0] in leading]
     chosen = _choose_records(question, records, mentioned, ordinary, rank) if records else []
     look_alikes = [passage for record in chosen for passage in record.passages]
-    return Needs((*look_alikes, *ordinary), alike=bool(chosen))
+    return Needs(passages=(*look_alikes, *ordinary), alike=bool(chosen))
 
 
 def _parts(passage: range) -> Iterator[range]:
+    """As few as can be, of equal length."""
     count = math.ceil(len(passage) / _PART_TOKENS)
     for number in range(count):
-        yield passage[number * len(passage) // count : (number + 1) * len(passage) // count]
+        start = number * len(passage) // count
+        stop = (number + 1) * len(passage) // count
+        yield passage[start:stop]
 
 
 def _choose_records(
@@ -74,8 +82,11 @@ def _choose_records(
     names = index.names_in(question)
     if len(names) < 2 and _ABOUT_THE_REST.search(question):
         return list(records)
-    named = [record for record in records if names & (record.names | index.names_in(record.text))] if names else []
-    ranking = _ranking(question, [record for record in records if record not in named], ordinary, rank)
+    named: list[Record] = []
+    if names:
+        named = [record for record in records if names & (record.names | index.names_in(record.text))]
+    unnamed = [record for record in records if record not in named]
+    ranking = _ranking(question, unnamed, ordinary, rank)
     described = ranking.described(mentioned) if ranking else None
     if not named and described is None:
         return list(records)
@@ -121,12 +132,13 @@ class _Ranking:
 def _ranking(
     question: str, records: Sequence[Record], ordinary: Mapping[range, str], rank: Rank | None
 ) -> _Ranking | None:
-    if not (rank and records):
+    if rank is None or not records:
         return None
     logits = rank(question, [*(record.particulars for record in records), *ordinary.values()])
     if logits is None:
         return None
-    return _Ranking(dict(zip(records, logits, strict=False)), logits[len(records) :])
+    count = len(records)
+    return _Ranking(records=dict(zip(records, logits[:count], strict=True)), ordinary=logits[count:])
 
 
 def _with_neighbours(chosen: Sequence[Record], records: Sequence[Record]) -> list[Record]:
@@ -139,6 +151,7 @@ def _with_neighbours(chosen: Sequence[Record], records: Sequence[Record]) -> lis
 
 
 def _named_in(texts: Iterable[str], index: NameIndex) -> list[Record]:
+    """The records whose names stand in these texts."""
     return [record for text in texts for name in sorted(index.names_in(text)) for record in index.records[name]]
 
 

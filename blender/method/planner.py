@@ -221,10 +221,8 @@ def _one_source_each(rest: Prompt, lookups: Sequence[Lookup], history: Move) -> 
     first_moved = int(history.targets.min())
     history_end = max(rest.history.stop, int(history.targets.max()) + 1)
     # An exact prefix takes a pass of its own, which is not worth it for less than a block.
-    if rest.spans or first_moved - rest.prefix < BLOCK_TOKENS:
-        prefix = min(rest.prefix, first_moved)
-    else:
-        prefix = first_moved
+    extends_prefix = not rest.spans and first_moved - rest.prefix >= BLOCK_TOKENS
+    prefix = first_moved if extends_prefix else min(rest.prefix, first_moved)
     passages = tuple(passage for passage in rest.needs.passages if not in_history[passage].all())
     needs = Needs(passages, alike=rest.needs.alike and bool(passages))
     rest = replace(rest, prefix=prefix, history=range(rest.history.start, history_end), needs=needs)

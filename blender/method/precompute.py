@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -28,7 +29,8 @@ def in_passes(segments: Iterable[T], length: Callable[[T], int]) -> Iterator[lis
     """Consecutive ones that can share a pass, which then takes no longer than that of one full segment."""
     group: list[T] = []
     for segment in segments:
-        if group and (len(group) == _MOST_SEGMENTS or sum(map(length, [*group, segment])) > SEGMENT_TOKENS):
+        fits = len(group) < _MOST_SEGMENTS and sum(map(length, [*group, segment])) <= SEGMENT_TOKENS
+        if group and not fits:
             yield group
             group = []
         group.append(segment)
@@ -49,63 +51,96 @@ class _SegmentRows(PrefillRows):
         profile: Profile,
     ) -> None:
         super().__init__(cache, torch.tensor(tokens), torch.arange(start, start + len(tokens)), **profile.arithmetic)
-        self._start, self._shape, self._form = start, shape, form
-        self._kv: dict[int, tuple[Tensor, Tensor]] = {}
+        self._start = start
+        self._shape = shape
+        self._form = form
+        self._encoded_kv: dict[int, Tensor] = {}
+        self._peaks: list[Tensor] = []  # for each of those layers, the most attention that each token has got
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         self.write(layer, kv)
-        queries, count = self.rotated(layer, queries), self._shape.tokens
+        queries = self.rotated(layer, queries)
         if kv is not None:
-            peaks = self.scored_attention(layer, queries[:, count:].contiguous())[1][self._start : self._start + count]
-            self._kv[layer] = self._form.encode(layer, kv[:, :, :count]), peaks
-        return self.attention(layer, queries) if layer < len(self._shape.layers) - 1 else self.stop()
+            count = self._shape.tokens
+            instruction = queries[:, count:].contiguous()
+            _, peaks = self.scored_attention(layer, instruction)
+            self._peaks.append(peaks[self._start : self._start + count])
+            self._encoded_kv[layer] = self._form.encode(layer, kv[:, :, :count])
+        if layer < len(self._shape.layers) - 1:
+            return self.attention(layer, queries)
+        return self.stop()
 
     def segment(self) -> SegmentKV:
-        segment, scores = SegmentKV.blank(self._shape), torch.stack([peaks for _, peaks in self._kv.values()]).cpu()
+        """The result, once the rows have been through the layers."""
+        scores = torch.stack(self._peaks).cpu()
         scores[:, :_ALWAYS_IN_DIGEST] = torch.inf
-        chosen = scores.argsort(descending=True, stable=True)[:, : self._shape.digest_tokens].sort().values
-        segment.digest_tokens[list(self._kv)] = chosen.int()
-        for layer, (kv, _) in self._kv.items():
+        best = scores.argsort(descending=True, stable=True)[:, : self._shape.digest_tokens]
+        segment = SegmentKV.blank(self._shape)
+        segment.digest_tokens[list(self._encoded_kv)] = best.sort().values.int()
+        for layer, kv in self._encoded_kv.items():
             segment.layer(layer).copy_(kv)
         return segment
 
 
+@dataclass(frozen=True)
+class _LeadIn:
+    cache: BlockTable
+    tokens: int
+
+
 class Precomputer:
-    """It has a small pool of its own, and computes one pass at a time."""
+    """Computes every segment's KV, whoever stores it. It has a small pool of its own, and runs one pass at a time."""
 
     def __init__(self, form: StoredForm, segment_keys: SegmentKeys, profile: Profile) -> None:
-        self.form, self.profile = form, profile
-        self._model, self._segment_keys, self._recipe = form.model, segment_keys, segment_keys.recipe
-        self._instruction = form.model.tokenizer.encode(self._recipe.instruction).ids
-        self._behind_lead_in: tuple[BlockTable, int] | None = None
-
-    def _run_lead_in(self, room: int = SEGMENT_TOKENS) -> Work[tuple[BlockTable, int]]:
-        """A cache that holds the lead-in, in a pool with room for segments of so many tokens; and its length."""
-        tokens: list[int] = []
-        if lead_in := self._recipe.lead_in.strip():
-            tokenizer = self._model.tokenizer
-            header = tokenizer.render_undated([{"role": "user", "content": lead_in}]).partition(lead_in)[0]
-            # A word after the blank line makes it come out as the tokens that it has inside a prompt.
-            tokens = tokenizer.encode(f"{header}{lead_in}\n\nA", controls=True).ids[:-1]
-            tokens = tokens[: self._model.geometry.max_model_len // 4]
-        config, beside = KVCacheConfig(self._model), _MOST_SEGMENTS * (len(self._instruction) + 2 * BLOCK_TOKENS)
-        blocks = config.blocks_to_hold(len(tokens) + room + beside) + 2 * _MOST_SEGMENTS * config.state_blocks
-        cache = BlockTable(Pool(config, blocks))
-        if tokens:
-            yield from extend(cache, tokens, 0, outputs=0)
-        return cache, len(tokens)
+        self.form = form
+        self.profile = profile
+        self._model = form.model
+        self._segment_keys = segment_keys
+        self._instruction = form.model.tokenizer.encode(segment_keys.recipe.instruction).ids
+        self._lead_in: _LeadIn | None = None
 
     def compute(self, *segments: Sequence[int]) -> Work[list[SegmentKV]]:
         """They are one of the groups that `in_passes` makes."""
-        lead_in, start = self._behind_lead_in = self._behind_lead_in or (yield from self._run_lead_in())
-        if (total := sum(map(len, segments))) > 2 * SEGMENT_TOKENS:  # a run that could not be cut
-            lead_in, start = yield from self._run_lead_in(total)
+        if self._lead_in is None:
+            self._lead_in = yield from self._run_lead_in(room=SEGMENT_TOKENS)
+        lead_in = self._lead_in
+        total = sum(map(len, segments))
+        if total > 2 * SEGMENT_TOKENS:  # a run that could not be cut needs a larger pool
+            lead_in = yield from self._run_lead_in(room=total)
         with ExitStack() as stack:
-            caches = [stack.enter_context(lead_in.fork(start)) for _ in segments]
-            shape = self._segment_keys.shape
+            caches = [stack.enter_context(lead_in.cache.fork(lead_in.tokens)) for _ in segments]
             batch = [
-                _SegmentRows(cache, start, [*tokens, *self._instruction], shape(len(tokens)), self.form, self.profile)
-                for cache, tokens in zip(caches, segments, strict=True)
+                _SegmentRows(
+                    cache,
+                    start=lead_in.tokens,
+                    tokens=[*segment, *self._instruction],
+                    shape=self._segment_keys.shape(len(segment)),
+                    form=self.form,
+                    profile=self.profile,
+                )
+                for cache, segment in zip(caches, segments, strict=True)
             ]
             yield from Runner(total + len(batch) * len(self._instruction)).run(*batch)
         return [rows.segment() for rows in batch]
+
+    def _run_lead_in(self, room: int) -> Work[_LeadIn]:
+        """Computes the lead-in in a new pool, which has room behind it for segments of so many tokens in all."""
+        tokens = self._lead_in_tokens()
+        config = KVCacheConfig(self._model)
+        overhead = _MOST_SEGMENTS * (len(self._instruction) + 2 * BLOCK_TOKENS)
+        blocks = config.blocks_to_hold(len(tokens) + room + overhead) + 2 * _MOST_SEGMENTS * config.state_blocks
+        cache = BlockTable(Pool(config, blocks))
+        if tokens:
+            yield from extend(cache, tokens, 0, outputs=0)
+        return _LeadIn(cache, len(tokens))
+
+    def _lead_in_tokens(self) -> list[int]:
+        """The lead-in as the start of a user's message, in at most a quarter of the model's window."""
+        text = self._segment_keys.recipe.lead_in.strip()
+        if not text:
+            return []
+        tokenizer = self._model.tokenizer
+        header = tokenizer.render_undated([{"role": "user", "content": text}]).partition(text)[0]
+        # A word after the blank line makes it come out as the tokens that it has inside a prompt.
+        tokens = tokenizer.encode(f"{header}{text}\n\nA", controls=True).ids[:-1]
+        return tokens[: self._model.geometry.max_model_len // 4]

@@ -9,7 +9,9 @@ from storage.search.terms import stem, words_of
 
 _RARE = 1 / 3  # a term that is in a larger share of the passages singles none out
 _RIVAL = 0.5  # of the best score, for another passage to be as likely meant
-_FIRST, _FURTHER = 1.0, 2.5  # the score that a passage needs to cover a question, in terms that no other has
+# The score that the first passage needs to cover a question, and each further one, in terms that no other has.
+_FIRST_SCORE = 1.0
+_FURTHER_SCORE = 2.5
 _MOST_COVERING = 3
 
 _COMMON = frozenset(
@@ -39,7 +41,8 @@ class RareWords:
         covered: set[str] = set()
         while passages and len(found) < _MOST_COVERING:
             best = max(passages, key=lambda passage: self._score(passage, covered))
-            if self._score(best, covered) < (_FURTHER if found else _FIRST):
+            least = _FURTHER_SCORE if found else _FIRST_SCORE
+            if self._score(best, covered) < least:
                 break
             found.append(best)
             covered |= self._terms[best]
@@ -49,7 +52,7 @@ class RareWords:
         """The best of them and its rivals, if any has a rare term."""
         scores = {passage: self._score(passage) for passage in passages}
         best = max(scores.values(), default=0)
-        return [passage for passage, score in scores.items() if score and score >= _RIVAL * best]
+        return [passage for passage, score in scores.items() if score > 0 and score >= _RIVAL * best]
 
     def _score(self, passage: range, left_out: Collection[str] = ()) -> float:
         return math.fsum(self._weights.get(term, 0) for term in self._terms[passage].difference(left_out))

@@ -36,6 +36,7 @@ class Record:
     """A passage that looks like others, with the passages that continue it."""
 
     form: int
+    """Records that share their wording have the same number."""
     passages: tuple[range, ...]
     text: str
     """With its passages' labels."""
@@ -76,32 +77,40 @@ def labelled(label: str, text: str) -> str:
 def find_records(texts: Mapping[range, str], labels: Mapping[range, str] | None = None) -> list[Record]:
     """`texts` are as `passage_texts` gives them. A shared label makes no look-alikes. The records keep their order."""
     labels = labels or {}
-    passages = [_Passage(at, text, _phrases(text), labels.get(at, "")) for at, text in texts.items()]
+    passages = [
+        _Passage(positions=positions, text=text, phrases=_phrases(text), label=labels.get(positions, ""))
+        for positions, text in texts.items()
+    ]
     forms = _by_form(_looking_alike(passages))
     form_of = {passage: number for number, form in enumerate(forms) for passage in form}
     # A form is the rest of another if each of its passages stands right behind one of another form.
     behind_another = {
-        passage for before, passage in pairwise(passages) if form_of.get(before) not in (None, form_of.get(passage))
+        passage
+        for before, passage in pairwise(passages)
+        if before in form_of and form_of[before] != form_of.get(passage)
     }
-    opening = [form for form in forms if not behind_another.issuperset(form)]
-    parts = {passage: [passage] for form in opening for passage in form}
+    opening_forms = [form for form in forms if not behind_another.issuperset(form)]
+    # Each passage of an opening form starts a record, and the other look-alikes continue the last that was started.
+    by_first = {passage: [passage] for form in opening_forms for passage in form}
     current: list[_Passage] = []
     for passage in passages:
-        if passage in parts:
-            current = parts[passage]
+        if passage in by_first:
+            current = by_first[passage]
         elif passage in form_of:
             current.append(passage)
     records = []
-    for number, form in enumerate(opening):
-        records += _records_of(number, [parts[first] for first in form])
+    for number, form in enumerate(opening_forms):
+        records += _records_of(number, [by_first[first] for first in form])
     return sorted(records, key=lambda record: record.passages[0].start)
 
 
 class NameIndex:
+    """Finds the records' names in a text."""
+
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = defaultdict[Name, list[Record]](list)
         """Those that have each name."""
-        self._lengths = defaultdict[str, set[int]](set)
+        self._lengths = defaultdict[str, set[int]](set)  # of the names that begin with each word
         for record in records:
             for name in record.names:
                 self.records[name].append(record)
@@ -129,17 +138,20 @@ def _without_figures(text: str) -> str:
 
 
 def _looking_alike(passages: Sequence[_Passage]) -> list[_Passage]:
-    """A story's passages share names and turns of speech, but each a few with many, and not most with one."""
+    """Those that share much of their wording with one other, and tables.
+
+    A story's passages share names and turns of speech, but each a few with many, and not most with one.
+    """
     counts = Counter(chain.from_iterable(passage.phrases for passage in passages))
     shared = {phrase for phrase, count in counts.items() if count > 1}
 
-    def has_its_like(one: _Passage) -> bool:
-        enough = _ALIKE * len(one.phrases)
-        if len(one.phrases & shared) <= enough:
+    def has_look_alike(passage: _Passage) -> bool:
+        enough = _ALIKE * len(passage.phrases)
+        if len(passage.phrases & shared) <= enough:  # spares most passages the comparison with each other one
             return False
-        return any(len(one.phrases & other.phrases) > enough for other in passages if other is not one)
+        return any(len(passage.phrases & other.phrases) > enough for other in passages if other is not passage)
 
-    return [one for one in passages if has_its_like(one) or _rows_of(one.text)]
+    return [passage for passage in passages if has_look_alike(passage) or _rows_of(passage.text)]
 
 
 def _rows_of(text: str) -> list[str]:
@@ -149,11 +161,13 @@ def _rows_of(text: str) -> list[str]:
         return []
     lines = [(line, _phrases(line)) for line in with_figures]
     counts = Counter(chain.from_iterable(phrases for _, phrases in lines))
-    rows = [line for line, phrases in lines if 2 * sum(counts[phrase] >= _ROWS for phrase in phrases) > len(phrases)]
+    repeated = {phrase for phrase, count in counts.items() if count >= _ROWS}
+    rows = [line for line, phrases in lines if len(phrases & repeated) > len(phrases) / 2]
     return rows if len(rows) >= max(_ROWS, _ALIKE * text.count("\n")) else []
 
 
 def _by_form(passages: Iterable[_Passage]) -> list[list[_Passage]]:
+    """Groups them. Each joins the first group whose first passage it resembles."""
     forms: list[list[_Passage]] = []
     for passage in passages:
         form = next((form for form in forms if passage.resembles(form[0])), None)
@@ -165,33 +179,38 @@ def _by_form(passages: Iterable[_Passage]) -> list[list[_Passage]]:
 
 
 def _records_of(number: int, form: Sequence[Sequence[_Passage]]) -> list[Record]:
-    """Each is given as its passages."""
+    """Reads the records of the form with this number. Each is given as its passages."""
     texts = ["\n".join(passage.text.strip() for passage in passages) for passages in form]
     sentences = [_SENTENCE_ENDS.split(text) for text in texts]
     usual_sentences = _usual(sentences)
     endings = [tuple(_PHRASE_WORDS.findall(_without_figures(text))[-2:]) for text in texts]
     usual_endings = _usual([[ending] for ending in endings])
+    text_names = _names(texts)
     label_names = _label_names([passages[0].label for passages in form])
     records = []
-    for passages, text, names, own, ending in zip(form, texts, _names(texts), sentences, endings, strict=True):
+    for at, passages in enumerate(form):
+        text = texts[at]
         rows = _rows_of(text)
-        particulars = [sentence for sentence in own if sentence not in usual_sentences]
+        particulars = [sentence for sentence in sentences[at] if sentence not in usual_sentences]
         label = "\n".join(dict.fromkeys(passage.label for passage in passages if passage.label))
-        own_names = chain.from_iterable(_names(rows)) if rows else names
+        names = chain.from_iterable(_names(rows)) if rows else text_names[at]
         record = Record(
             form=number,
             passages=tuple(passage.positions for passage in passages),
             text=labelled(label, text),
-            names=frozenset([*own_names, *label_names[passages[0].label]]),
+            names=frozenset([*names, *label_names[passages[0].label]]),
             particulars=labelled(label, " ".join(particulars) or text),
-            is_cut=ending not in usual_endings and not rows and _repeats_itself(text),
+            is_cut=endings[at] not in usual_endings and not rows and _repeats_itself(text),
         )
         records.append(record)
     return records
 
 
 def _label_names(labels: Sequence[str]) -> dict[str, set[Name]]:
-    """File names, titles and headings are each compared among themselves. A file's name seldom has its capitals."""
+    """What sets each label apart. File names, titles and headings are each compared among themselves.
+
+    A file's name seldom has its capitals, so each name also counts with them.
+    """
     paths = {label: label.split(" > ") if label else [] for label in labels}
     found: dict[str, set[Name]] = {label: set() for label in labels}
     for depth in range(max(map(len, paths.values()))):
@@ -219,12 +238,12 @@ def _names(texts: Sequence[str]) -> list[list[Name]]:
     for words in split:
         start = next((at for at, word in enumerate(words) if (at, word) not in usual_in_place), len(words) - 1)
         stop = next((at for at in range(start + 1, len(words)) if words[at] in usual_words), len(words) - 1)
-        alike = [
-            blank
-            for blank in _blanks(words, usual_words)
-            if (words[blank.start - 1], words[blank.stop]) == (words[start - 1], words[stop])
-        ]
-        names.append([_name(words, blank) for blank in (range(start, stop), *alike) if blank])
+        neighbours = (words[start - 1], words[stop])
+        blanks = [range(start, stop)]
+        for blank in _blanks(words, usual_words):
+            if (words[blank.start - 1], words[blank.stop]) == neighbours:
+                blanks.append(blank)
+        names.append([_name(words, blank) for blank in blanks if blank])
     return names
 
 

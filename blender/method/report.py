@@ -49,8 +49,11 @@ class Report:
         """The share of the stored tokens that it recomputed; the plan's own figure, if that comes to the same."""
         if not self.plan:
             return 1.0
-        stored, recomputed = self.context_tokens - self.missed_tokens, self.recomputed_tokens
-        return self.plan.ratio if self.plan.recomputed(stored) == recomputed else round(recomputed / stored, 3)
+        stored = self.context_tokens - self.missed_tokens
+        recomputed = self.recomputed_tokens
+        if self.plan.recomputed(stored) == recomputed:
+            return self.plan.ratio
+        return round(recomputed / stored, 3)
 
     @property
     def selector(self) -> SelectorName | None:
@@ -81,14 +84,23 @@ def report_spans(
     *,
     blending: bool,
 ) -> list[SpanReport]:
-    """`lookups` are of what the prefix cache lacks, and the next two are by position. Only a blend can miss tokens."""
+    """One for each of the prompt's spans. `lookups` are of the last spans, which the prefix cache lacks.
+
+    `recomputed` has scores by position, and `moved` the positions that took their conversation's KV.
+    """
 
     def report(span: Span, lookup: Lookup | None) -> SpanReport:
-        own = {at - span.positions.start: recomputed[at] for at in span.positions if at in recomputed}
-        taken = sum(at in moved for at in span.positions) if moved else 0
-        if lookup is None or (taken and not lookup.used):
-            return SpanReport("prefix", len(span.positions), 0, own)
-        missed = len(lookup.span.positions) - len(lookup.stored) - taken if blending and lookup.used else 0
-        return SpanReport(lookup.source, len(span.positions), missed, own)
+        tokens = len(span.positions)
+        scores = {at - span.positions.start: recomputed[at] for at in span.positions if at in recomputed}
+        moved_tokens = sum(1 for at in span.positions if at in moved) if moved else 0
+        if lookup is None or (moved_tokens > 0 and not lookup.used):
+            return SpanReport(source="prefix", tokens=tokens, missed=0, recomputed=scores)
+        missed = 0
+        if blending and lookup.used:  # exact prefill misses nothing, as it looks for nothing
+            missed = len(lookup.span.positions) - len(lookup.stored) - moved_tokens
+        return SpanReport(source=lookup.source, tokens=tokens, missed=missed, recomputed=scores)
 
-    return list(map(report, prompt.spans, [*[None] * (len(prompt.spans) - len(lookups)), *lookups]))
+    in_prefix = len(prompt.spans) - len(lookups)
+    reports = [report(span, None) for span in prompt.spans[:in_prefix]]
+    reports += [report(span, lookup) for span, lookup in zip(prompt.spans[in_prefix:], lookups, strict=True)]
+    return reports

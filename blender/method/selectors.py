@@ -45,22 +45,27 @@ class Deviation(Selector):
     """After CacheBlend: how far fresh values are from stored ones in the first layer that depends on the context."""
 
     def score(self, context: Context) -> Work[Tensor]:
-        yield from context.runner.run(rows := _DeviationRows(context, (context.stored | context.fresh).nonzero()[:, 0]))
+        rows = _DeviationRows(context, (context.stored | context.fresh).nonzero()[:, 0])
+        yield from context.runner.run(rows)
         return rows.scores
 
 
 class _DeviationRows(ContextRows):
+    """All tokens, which stop in the second layer and leave their fresh KV in both."""
+
     scores: Tensor
 
     def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
         if layer < min(1, self.model.geometry.cached_layers - 1):
             return super().attend(layer, queries, kv)
-        context, length = self.context, len(self.context.stored)
+        context = self.context
+        length = len(context.stored)
         context.place(layer)
-        stored = context.cache.read(layer, length)[-1].float()
+        stored_values = context.cache.read(layer, length)[-1].float()
         self.write(layer, kv)
         context.exact_layers = layer + 1
-        self.scores = (context.cache.read(layer, length)[-1] - stored).square().sum((0, 2)).cpu()
+        fresh_values = context.cache.read(layer, length)[-1]
+        self.scores = (fresh_values - stored_values).square().sum((0, 2)).cpu()
         return self.stop()
 
 
@@ -77,17 +82,32 @@ class Leading(Selector):
 
 
 def make_selector(name: TokenSelectorName, profile: Profile, geometry: Geometry, prompt: Prompt) -> Selector:
-    """A scoring layer whose sliding window hides a passage gives way to the nearest layer that sees them all."""
+    match name:
+        case "full-view":
+            seeing = _layers_that_see_all(geometry, prompt)
+            depth = profile.probe_layers or geometry.layers
+            layers = tuple(layer for layer in seeing if layer < depth)
+            return FullView(layers or seeing[:1])
+        case "digest":
+            return Digest(_scoring_layers(profile, _layers_that_see_all(geometry, prompt)))
+        case "deviation":
+            return Deviation()
+        case "leading":
+            return Leading()
+
+
+def _layers_that_see_all(geometry: Geometry, prompt: Prompt) -> tuple[int, ...]:
+    """Those in which the probed question sees back to the first passage."""
     first = prompt.prefix if prompt.spans else 0
-    seeing = seeing_layers(geometry, len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS) - first)
+    end = len(prompt.tokens) + min(len(prompt.lead), LEAD_TOKENS)
+    return seeing_layers(geometry, end - first)
+
+
+def _scoring_layers(profile: Profile, seeing: tuple[int, ...]) -> tuple[int, ...]:
+    """The profile's. One whose sliding window hides a passage gives way to the nearest layer that sees them all."""
     scoring = [layer for layer in profile.scoring_layers if layer in seeing]
     for blind in sorted(set(profile.scoring_layers) - set(seeing)):
-        scoring += sorted(set(seeing) - set(scoring), key=lambda layer: (abs(layer - blind), layer))[:1]
-    depth = profile.probe_layers or geometry.layers
-    selectors: dict[TokenSelectorName, Selector] = {
-        "full-view": FullView(tuple(layer for layer in seeing if layer < depth) or seeing[:1]),
-        "digest": Digest(tuple(scoring)),
-        "deviation": Deviation(),
-        "leading": Leading(),
-    }
-    return selectors[name]
+        unused = [layer for layer in seeing if layer not in scoring]
+        if unused:
+            scoring.append(min(unused, key=lambda layer: (abs(layer - blind), layer)))
+    return tuple(scoring)

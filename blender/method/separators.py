@@ -14,8 +14,8 @@ from torch import Tensor
 from blender.prompt import Lookup, Prompt
 
 _MOST_TOKENS = 3  # of a separator
-_SHARING = 4  # so many in turn have one's KV
-_BESIDE = 4  # a separator stays its own beside so many recomputed tokens, which then are a passage's start or end
+_GROUP = 4  # so many separators in a row have the KV of their middle one
+_BESIDE = 4  # a separator is computed if it is beside so many recomputed tokens, as of a whole passage
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class SharedSeparators:
 
 def share_separators(prompt: Prompt, hits: Sequence[Lookup], fresh: Tensor, chosen: Tensor) -> SharedSeparators:
     """fresh, chosen: [prompt tokens], true for the tokens without KV, and for those that are recomputed."""
-    is_fresh, is_chosen = fresh.tolist(), chosen.tolist()
+    is_fresh = fresh.tolist()
+    is_chosen = chosen.tolist()
     by_tokens = defaultdict[tuple[int, ...], list[range]](list)
     for before, after in pairwise(hits):
         gap = range(before.stored[-1] + 1, after.stored[0])
@@ -39,8 +40,8 @@ def share_separators(prompt: Prompt, hits: Sequence[Lookup], fresh: Tensor, chos
         by_tokens[prompt.tokens[gap.start : gap.stop]].append(gap)
     shared = SharedSeparators()
     for gaps in by_tokens.values():
-        for first in range(0, len(gaps), _SHARING):
-            group = gaps[first : first + _SHARING]
+        for first in range(0, len(gaps), _GROUP):
+            group = gaps[first : first + _GROUP]
             source = group.pop(len(group) // 2)
             for gap in group:
                 shared.sources.extend(source)

@@ -20,21 +20,27 @@ _READY_BYTES = 256 << 20  # of the pool. Faulting memory in takes longer than re
 
 def warm_up(pool: Pool, profile: Profile, form: StoredForm) -> None:
     config = pool.config
-    pool.fault_in(min(_READY_BYTES // config.block_bytes, config.blocks_to_hold(config.model.geometry.max_model_len)))
+    longest_sequence = config.blocks_to_hold(config.model.geometry.max_model_len)
+    pool.fault_in(min(_READY_BYTES // config.block_bytes, longest_sequence))
     positions = torch.arange(_TOKENS)
-    corrected = 2 * len(profile.correction.knots.axes) if profile.correction else 0
+    # A kernel is compiled for each number of vectors that are added to a token: none, the correction's, and the shift.
+    correction_terms = 2 * len(profile.correction.knots.axes) if profile.correction else 0
+    term_counts = {0, correction_terms}
+    if profile.shift:
+        term_counts.add(correction_terms + 1)
 
     class EveryWay(PrefillRows):
         def attend(self, layer: int, queries: Tensor, kv: Tensor | None) -> Tensor:
             if kv is not None:
                 stored = form.encode(layer, kv)
-                for terms in {0, corrected, corrected + profile.shift}:
+                for terms in term_counts:
                     weights = torch.zeros(_TOKENS, terms, device=pool.device)
                     shift = Shift(kv.float().contiguous(), weights.long(), weights) if terms else None
                     form.place(cache, layer, stored, self.slot_mapping, shift)
-            turned, key_mask = self.rotated(layer, queries), torch.zeros(_TOKENS, dtype=torch.bool, device=pool.device)
-            self.attention(layer, turned, key_mask)
-            self.scored_attention(layer, turned, key_mask)
+            rotated = self.rotated(layer, queries)
+            key_mask = torch.zeros(_TOKENS, dtype=torch.bool, device=pool.device)
+            self.attention(layer, rotated, key_mask)
+            self.scored_attention(layer, rotated, key_mask)
             return super().attend(layer, queries, kv)
 
     with BlockTable(pool) as cache:
