@@ -3,7 +3,6 @@
 import bisect
 import codecs
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -22,11 +21,11 @@ def tokens_in(prompt: Encoding, start: int, end: int) -> range:
 
 def tokens_touching(prompt: Encoding, runs: Iterable[Run]) -> tuple[int, ...]:
     """The tokens that have any character of these runs, which are in order."""
-    found = (
-        range(bisect.bisect_right(prompt.ranges, start, key=lambda own: own[1]), _first_from(prompt, end))
-        for start, end in runs
-    )
-    return tuple(dict.fromkeys(chain.from_iterable(found)))
+    positions: list[int] = []
+    for start, end in runs:
+        first = bisect.bisect_right(prompt.ranges, start, key=lambda found: found[1])
+        positions += range(first, _first_from(prompt, end))
+    return tuple(dict.fromkeys(positions))
 
 
 def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
@@ -37,7 +36,7 @@ def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
     if piece.sent:
         return _align_folded(piece, own, prompt, positions)
     best, best_shift = positions[:0], positions.start
-    for quarter in (2, 1, 3):
+    for quarter in (2, 1, 3):  # from the middle, and from beside it if under half of the tokens then agree
         character = prompt.ranges[positions[len(positions) * quarter // 4]][0]
         low = high = max(positions.start, _first_from(prompt, character))
         shift = low - _first_from(own, character - piece.origin)
@@ -49,35 +48,49 @@ def align(piece: Piece, own: Encoding, prompt: Encoding) -> Span | None:
             best, best_shift = range(low, high), shift
         if 2 * len(best) > len(positions):
             break
-    return Span(tuple(own.ids), positions, best, range(best.start - best_shift, best.stop - best_shift))
+    indices = range(best.start - best_shift, best.stop - best_shift)
+    return Span(tuple(own.ids), positions, matched=best, indices=indices)
 
 
 def _align_folded(piece: Piece, own: Encoding, prompt: Encoding, positions: range) -> Span:
     """Pairs the tokens that are equal and start at the same character of the folded text."""
-    passage, sent, pairs = fold(piece.passage.text), fold(piece.unnumbered or piece.text), []
-    if (offset := passage.find(sent)) >= 0:
-        theirs = np.searchsorted(passage.starts, [start for start, _ in own.ranges]).tolist()
-        ours = offset + np.searchsorted(sent.starts, [prompt.ranges[at][0] - piece.start for at in positions])
-        index = 0
-        for at, character in zip(positions, ours.tolist(), strict=True):
-            alike = range(bisect.bisect_left(theirs, character, index), bisect.bisect_right(theirs, character))
-            if (found := next((one for one in alike if own.ids[one] == prompt.ids[at]), None)) is not None:
-                pairs.append((at, found))
-                index = found + 1
-    return Span(tuple(own.ids), positions, tuple(at for at, _ in pairs), tuple(index for _, index in pairs))
+    passage = fold(piece.passage.text)
+    sent = fold(piece.unnumbered or piece.text)
+    matched = []
+    indices = []
+    offset = passage.find(sent)
+    if offset >= 0:
+        # Where each token starts in the folded passage.
+        own_starts = np.searchsorted(passage.starts, [start for start, _ in own.ranges]).tolist()
+        sent_starts = offset + np.searchsorted(sent.starts, [prompt.ranges[at][0] - piece.start for at in positions])
+        first_free = 0
+        for at, character in zip(positions, sent_starts.tolist(), strict=True):
+            low = bisect.bisect_left(own_starts, character, first_free)
+            for index in range(low, bisect.bisect_right(own_starts, character)):
+                if own.ids[index] == prompt.ids[at]:
+                    matched.append(at)
+                    indices.append(index)
+                    first_free = index + 1
+                    break
+    return Span(tuple(own.ids), positions, matched=tuple(matched), indices=tuple(indices))
 
 
 def _first_from(encoding: Encoding, character: int) -> int:
+    """The first token that starts at this character or later."""
     return bisect.bisect_left(encoding.ranges, character, key=lambda found: found[0])
 
 
 def spell_out(tokenizer: Tokenizer, ids: Sequence[int]) -> tuple[str, Encoding]:
     """The text of a prompt that came as token ids, and each token's characters in it."""
-    decoder, parts, length = codecs.getincrementaldecoder("utf-8")("replace"), [], 0
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    parts = []
     ranges: list[Run] = []
+    start = 0
     for token in ids:
-        parts.append(decoder.decode(tokenizer.spelling(token)))
-        unfinished = bool(decoder.getstate()[0])
-        ranges.append((length, length + len(parts[-1]) + unfinished))
-        length += len(parts[-1])
+        part = decoder.decode(tokenizer.spelling(token))
+        parts.append(part)
+        end = start + len(part)
+        unfinished_bytes, _ = decoder.getstate()
+        ranges.append((start, end + 1 if unfinished_bytes else end))  # it has a share in the next character
+        start = end
     return "".join(parts) + decoder.decode(b"", final=True), Encoding(list(ids), ranges)

@@ -62,7 +62,9 @@ def too_long(tokens: str, max_model_len: int, param: str = "messages") -> Reques
 class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer, max_model_len: int, longest: int | None = None) -> None:
         """`longest` is the most tokens that the pool holds, which may be fewer than the model's window."""
-        self._tokenizer, self._max_model_len, self._longest = tokenizer, max_model_len, longest or max_model_len
+        self._tokenizer = tokenizer
+        self._max_model_len = max_model_len
+        self._longest = longest or max_model_len
         self._segment_tokens = min(SEGMENT_TOKENS, max_model_len // 2)
 
     def cut(self, text: str | Document) -> Iterator[Segment]:
@@ -83,10 +85,14 @@ class PromptBuilder:
 
     def far_over(self, texts: Sequence[str], limit: int) -> bool:
         """Whether huge texts have over `limit` tokens, found without tokenising them all. For others it is false."""
-        if sum(map(len, texts)) > 8 * limit:
-            for chunk in (text[at : at + _CHUNK] for text in texts for at in range(0, len(text), _CHUNK)):
-                limit -= max(0, len(self._tokenizer.encode(chunk).ids) - 16)  # cutting adds a few tokens
-                if limit < 0:
+        if sum(map(len, texts)) <= 8 * limit:
+            return False
+        tokens = 0
+        for text in texts:
+            for at in range(0, len(text), _CHUNK):
+                chunk = self._tokenizer.encode(text[at : at + _CHUNK])
+                tokens += max(0, len(chunk.ids) - 16)  # cutting adds a few tokens
+                if tokens > limit:
                     return True
         return False
 
@@ -101,13 +107,14 @@ class PromptBuilder:
         self._refuse_huge(messages, [str(tools), str(variables)], "messages")
         layouts = lay_out(messages, finding, self.cut)
         rendered = render(self._tokenizer, messages, [layout.text for layout in layouts], tools, variables or {})
-        encoding = self._fitting(encode(self._tokenizer, rendered), "messages")
+        encoding = encode(self._tokenizer, rendered)
+        self._check_tokens(len(encoding.ids), "messages")
         # What stands before the last answer has been sent before, which does not make it a recurring passage.
-        answered = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=-1)
+        answered = _last_with_role(messages, "assistant")
         for index in range(answered + 1):
             if messages[index].role != "system" or finding.has_recalled_history:
                 layouts[index] = replace(layouts[index], plain=())
-        asking = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+        asking = _last_with_role(messages, "user")
         built = self._assemble(encoding, layouts, rendered.starts, asking, scope, finding)
         if finding.has_recalled_history:
             sent = min((at for index, at in rendered.starts.items() if index > answered), default=len(rendered.text))
@@ -123,31 +130,48 @@ class PromptBuilder:
         (layout,) = lay_out([message], finding, self.cut)
         documents = joined([*layout.marked, *stored_runs(layout.pieces)])
         literals = [run for run in self._controls(layout.text) if covers(documents, run)]
-        encoding = encode(self._tokenizer, Rendered(layout.text, {0: 0}, literals))
+        encoding = encode(self._tokenizer, Rendered(layout.text, starts={0: 0}, literals=literals))
         first = self._tokenizer.start_tokens
         if encoding.ids[: len(first)] != first:
             encoding = Encoding(first + encoding.ids, [(0, 0)] * len(first) + encoding.ranges)
-        return self._assemble_raw(self._fitting(encoding, "prompt"), layout, scope, finding)
+        self._check_tokens(len(encoding.ids), "prompt")
+        return self._assemble_raw(encoding, layout, scope, finding)
 
     def token_ids(self, ids: list[int], scope: Scope, finding: Finding) -> TokenizedPrompt:
         """The ids are run as they are, less the separators."""
         parts = _split_ids(ids, finding.separator, finding) if isinstance(finding.separator, list) else [ids]
-        ids = self._fitting(Encoding([token for part in parts for token in part], []), "prompt").ids
-        if unknown := [token for token in ids if not 0 <= token < self._tokenizer.size]:
+        ids = [token for part in parts for token in part]
+        self._check_tokens(len(ids), "prompt")
+        unknown = [token for token in ids if not 0 <= token < self._tokenizer.size]
+        if unknown:
             raise no_token(unknown[0], "prompt")
         text, encoding = spell_out(self._tokenizer, ids)
         if len(parts) == 1:
-            return self._assemble_raw(encoding, lay_out([Message("user", text)], finding, self.cut)[0], scope, finding)
-        located, at = [], len(parts[0])
+            (layout,) = lay_out([Message("user", text)], finding, self.cut)
+            return self._assemble_raw(encoding, layout, scope, finding)
+        located = self._locate_parts(parts, text, encoding)
+        built = _built(encoding, located, [Layout(text, pieces=())], lead=range(len(parts[0])), scope=scope)
+        return self._with_needs(built, finding)
+
+    def _locate_parts(self, parts: Sequence[list[int]], text: str, encoding: Encoding) -> list[tuple[Span, Origin]]:
+        """Each part between two separators is a segment, or several if it is long."""
+        located = []
+        last_token = len(encoding.ids) - 1  # it is always computed
+        part_start = len(parts[0])
         for part in parts[1:-1]:
-            for start in range(0, len(part), self._segment_tokens):
-                segment = tuple(part[start : start + self._segment_tokens])
-                if positions := range(at + start, min(at + start + len(segment), len(ids) - 1)):
-                    low, high = encoding.ranges[positions[0]][0], encoding.ranges[positions[-1]][1]
-                    span = Span(segment, positions, positions, range(len(positions)))
-                    located.append((span, _origin(Piece(low, high, Passage(text[low:high])), span, encoding)))
-            at += len(part)
-        return self._with_needs(_built(encoding, located, [Layout(text, ())], range(len(parts[0])), scope), finding)
+            for offset in range(0, len(part), self._segment_tokens):
+                segment = tuple(part[offset : offset + self._segment_tokens])
+                first = part_start + offset
+                positions = range(first, min(first + len(segment), last_token))
+                if not positions:
+                    continue
+                start = encoding.ranges[positions[0]][0]
+                end = encoding.ranges[positions[-1]][1]
+                span = Span(segment, positions, matched=positions, indices=range(len(positions)))
+                piece = Piece(start, end, Passage(text[start:end]))
+                located.append((span, _origin(piece, span, encoding)))
+            part_start += len(part)
+        return located
 
     def _with_needs(self, built: TokenizedPrompt, finding: Finding) -> TokenizedPrompt:
         needs = find_needs(built.prompt, self._tokenizer.decode, finding.rank)
@@ -160,24 +184,29 @@ class PromptBuilder:
         """Control tokens are not learned: a passage spells them as text, so it would not match the prompt's tokens."""
         controls = self._controls(layout.text)
         layout = replace(layout, plain=[gap for run in layout.plain for gap in gaps(run, controls)])
-        return self._with_needs(self._assemble(encoding, [layout], {0: 0}, 0, scope, finding), finding)
+        built = self._assemble(encoding, [layout], starts={0: 0}, asking=0, scope=scope, finding=finding)
+        return self._with_needs(built, finding)
 
     def _refuse_huge(self, messages: Sequence[Message], others: Sequence[str], param: str) -> None:
-        given = [text for m in messages for one in m.documents for text in (one.title or "", one.text)]
-        texts = [*given, *(text for m in messages for text in (m.content, str(m.extras)))]
-        self.check_length(sum(map(len, [*texts, *others])), param)
-        if self.far_over([*texts, *others], self._max_model_len):
+        """Before any of it is matched, rendered or tokenised whole."""
+        texts: list[str] = []
+        for message in messages:
+            for document in message.documents:
+                texts += [document.title or "", document.text]
+            texts += [message.content, str(message.extras)]
+        texts += others
+        self.check_length(sum(map(len, texts)), param)
+        if self.far_over(texts, self._max_model_len):
             raise too_long(f"over {self._max_model_len}", self._max_model_len, param)
 
-    def _fitting(self, encoding: Encoding, param: str) -> Encoding:
-        if len(encoding.ids) >= self._max_model_len:
-            raise too_long(str(len(encoding.ids)), self._max_model_len, param)
-        if len(encoding.ids) >= self._longest:
-            message = f"The prompt has {len(encoding.ids)} tokens, and the pool holds {self._longest} (--kv-pool-size)."
-            raise TooLongError(message, str(len(encoding.ids)), self._longest - 1, param)
-        if not encoding.ids:
+    def _check_tokens(self, tokens: int, param: str) -> None:
+        if tokens >= self._max_model_len:
+            raise too_long(str(tokens), self._max_model_len, param)
+        if tokens >= self._longest:
+            message = f"The prompt has {tokens} tokens, and the pool holds {self._longest} (--kv-pool-size)."
+            raise TooLongError(message, str(tokens), self._longest - 1, param)
+        if tokens == 0:
             raise RequestError("The prompt is empty.", param=param)
-        return encoding
 
     def _assemble(
         self,
@@ -190,28 +219,47 @@ class PromptBuilder:
     ) -> TokenizedPrompt:
         """`starts` says where each layout's text is in the prompt, and `asking` which of them has the question."""
         located: list[tuple[Span, Origin]] = []
-        lead = range(0)
+        taken_until = 0
         for index, start in starts.items():
-            for piece in (piece.moved(start) for piece in layouts[index].pieces):
-                found = self._locate(piece, encoding, finding)
-                if found and (not located or located[-1][0].positions.stop <= found[0].positions.start):
+            for piece in layouts[index].pieces:
+                found = self._locate(piece.moved(start), encoding, finding)
+                if found is None:
+                    continue
+                span, _ = found
+                if span.positions.start >= taken_until:
                     located.append(found)
+                    taken_until = span.positions.stop
+        lead = range(0)
         if located and asking in starts:
-            start, end = (starts[asking] + at for at in _lead(layouts[asking]))
-            lead = tokens_in(encoding, start, end) if end <= located[-1][1].piece.start else lead
+            start, end = (starts[asking] + at for at in _early_question(layouts[asking]))
+            _, last_origin = located[-1]
+            if end <= last_origin.piece.start:
+                lead = tokens_in(encoding, start, end)
         return _built(encoding, located, layouts, lead, scope)
 
     def _locate(self, piece: Piece, encoding: Encoding, finding: Finding) -> tuple[Span, Origin] | None:
         """A passage that was sent in another form takes that form's KV, once it has been learned."""
-        span, sent = align(piece, piece.encoding or self._tokenizer.encode(piece.passage.text), encoding), None
+        span = align(piece, piece.encoding or self._tokenizer.encode(piece.passage.text), encoding)
+        to_learn = None
         if span and piece.sent and len(span.positions) - len(span.matched) > _MERGED_TOKENS:
-            own = self._tokenizer.encode(piece.sent)
-            if finding.is_learned(sent := tuple(own.ids)):
-                span, sent = align(piece := piece.as_sent(), own, encoding), None
-        return (span, _origin(piece, span, encoding, sent)) if span else None
+            as_sent = self._tokenizer.encode(piece.sent)
+            tokens = tuple(as_sent.ids)
+            if finding.is_learned(tokens):
+                piece = piece.as_sent()
+                span = align(piece, as_sent, encoding)
+            else:
+                to_learn = tokens
+        if span is None:
+            return None
+        return span, _origin(piece, span, encoding, to_learn)
 
 
-def _lead(layout: Layout) -> Run:
+def _last_with_role(messages: Sequence[Message], role: str) -> int:
+    """Its index, or -1."""
+    return max((index for index, message in enumerate(messages) if message.role == role), default=-1)
+
+
+def _early_question(layout: Layout) -> Run:
     """Where the question may be, if not behind the last segment: in a short gap that asks, or at the start.
 
     The labels among the request's documents are no part of it.
@@ -221,7 +269,10 @@ def _lead(layout: Layout) -> Run:
     short = ((start, end) for start, end in between if end - start <= _QUESTION_CHARACTERS)
     asking = [run for run in short if _QUESTION_MARK.search(layout.text, *run)]
     context = layout.marked[:1]
-    return next((run for run in (*asking, before) if not covers(context, run)), (0, 0))
+    for run in (*asking, before):
+        if not covers(context, run):
+            return run
+    return 0, 0
 
 
 def _origin(piece: Piece, span: Span, encoding: Encoding, sent: tuple[int, ...] | None = None) -> Origin:
@@ -232,20 +283,26 @@ def _origin(piece: Piece, span: Span, encoding: Encoding, sent: tuple[int, ...] 
 def _built(
     encoding: Encoding, located: Sequence[tuple[Span, Origin]], layouts: list[Layout], lead: range, scope: Scope
 ) -> TokenizedPrompt:
-    passages = ((span, origin.piece.passage) for span, origin in located)
-    spans = tuple(replace(span, is_stored=one.is_stored, label=one.label or "") for span, one in passages)
-    origins = [origin for _, origin in located]
+    spans = []
+    origins = []
+    for span, origin in located:
+        passage = origin.piece.passage
+        spans.append(replace(span, is_stored=passage.is_stored, label=passage.label or ""))
+        origins.append(origin)
     prefix = spans[0].positions.start if spans else len(encoding.ids) - 1
-    return TokenizedPrompt(Prompt(tuple(encoding.ids), spans, prefix, scope, lead), origins, layouts)
+    prompt = Prompt(tokens=tuple(encoding.ids), spans=tuple(spans), prefix=prefix, scope=scope, lead=lead)
+    return TokenizedPrompt(prompt, origins, layouts)
 
 
 def _split_ids(ids: list[int], separator: list[int], finding: Finding) -> list[list[int]]:
-    parts, start, at = [], 0, 0
+    parts = []
+    start = at = 0
     while at < len(ids):
         if ids[at] == separator[0] and ids[at : at + len(separator)] == separator:
             parts.append(ids[start:at])
             finding.check_marks(len(parts))
-            start = at = at + len(separator)
+            at += len(separator)
+            start = at
         else:
             at += 1
     return [*parts, ids[start:]]

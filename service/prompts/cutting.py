@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from blender.tokenizer.tokenizer import Tokenizer
+from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.prompts.introductions import introductions
 from service.prompts.messages import Run, covers, joined
 from storage.document import Cuts
@@ -24,16 +24,12 @@ from storage.markup import marks_of
 from storage.outline import after_space
 from storage.source_code import is_source_code
 
-# Best first. A cut is made where a match starts.
-_PARAGRAPH, _LINE, _SENTENCE, _WORD = _BOUNDARIES = [
-    re.compile(pattern)
-    for pattern in (
-        r"(?<=\S)[^\S\n]*+\n[^\S\n]*+\n",
-        r"(?<=\S)[^\S\n]*+\n",
-        r"(?<=[.!?])\s|(?<=[.!?][\"')\]\u201d])\s|(?<=[\u3002\uff01\uff1f])",
-        r"(?<=\S)\s",
-    )
-]
+# A cut is made where a match starts.
+_PARAGRAPH = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+\n")
+_LINE = re.compile(r"(?<=\S)[^\S\n]*+\n")
+_SENTENCE = re.compile(r"(?<=[.!?])\s|(?<=[.!?][\"')\]\u201d])\s|(?<=[\u3002\uff01\uff1f])")
+_WORD = re.compile(r"(?<=\S)\s")
+_BOUNDARIES = (_PARAGRAPH, _LINE, _SENTENCE, _WORD)  # the best first
 _HASHED_CHARACTERS = 24
 _PART_CHARACTERS = 1 << 18  # tokenised at once
 
@@ -53,20 +49,21 @@ class _Structure:
 
     def __init__(self, text: str, source: str | None) -> None:
         marks = list(marks_of(text, source))
+        # Code blocks and tables.
         self.blocks = [(mark.start + 1, mark.end) for mark in marks if not mark.heading]
         # From within a heading to the start of what it heads. Headings in a row make one run.
-        self.leads = joined((mark.start, after_space(text, mark.end)) for mark in marks if mark.heading)
-        self.sections = [start for start, _ in self.leads]
+        self.headings = joined((mark.start, after_space(text, mark.end)) for mark in marks if mark.heading)
+        self.sections = [start for start, _ in self.headings]
         is_code = is_source_code(source)
         introducing = () if is_code else introductions(text, [(mark.start, mark.end) for mark in marks])
         # The same for terms and captions too, which do not open a section.
-        self.openings = joined([*self.leads, *introducing])
+        self.introductions = joined([*self.headings, *introducing])
 
-    def parts_heading(self, at: int) -> bool:
-        return covers(self.leads, (at - 1, at))
+    def splits_heading(self, at: int) -> bool:
+        return covers(self.headings, (at - 1, at))
 
-    def parts_opening(self, at: int) -> bool:
-        return covers(self.openings, (at - 1, at))
+    def splits_introduction(self, at: int) -> bool:
+        return covers(self.introductions, (at - 1, at))
 
 
 def cut(
@@ -81,12 +78,20 @@ def cut(
         part = text[start : start + _PART_CHARACTERS]
         structure = _Structure(part, source)
         if start + len(part) < len(text):
-            avoided = [joined([*structure.openings, *structure.blocks]), structure.openings, structure.leads, []]
-            found = (_best(part, len(part) // 2, len(part), _BOUNDARIES, runs) for runs in avoided)
-            part = part[: next(filter(None, found), len(part))]
-        own = pages[bisect.bisect_right(pages, start) : bisect.bisect_left(pages, start + len(part))]
-        yield from _Cutter(part, tokenizer, limit, structure).segments(start, [at - start for at in own])
+            part = part[: _end_of_part(part, structure)]
+        pages_within = pages[bisect.bisect_right(pages, start) : bisect.bisect_left(pages, start + len(part))]
+        yield from _Cutter(part, tokenizer, limit, structure).segments(start, [at - start for at in pages_within])
         start += len(part)
+
+
+def _end_of_part(part: str, structure: _Structure) -> int:
+    """A text that is too long to tokenise at once is first cut in a part's second half, splitting as little as may be."""
+    everything = joined([*structure.introductions, *structure.blocks])
+    for avoided in (everything, structure.introductions, structure.headings, []):
+        end = _best(part, len(part) // 2, len(part), _BOUNDARIES, avoided)
+        if end:
+            return end
+    return len(part)
 
 
 def cut_at(text: str, tokenizer: Tokenizer, cuts: Cuts) -> Iterator[Segment]:
@@ -97,35 +102,56 @@ def cut_at(text: str, tokenizer: Tokenizer, cuts: Cuts) -> Iterator[Segment]:
 
 class _Cutter:
     def __init__(self, text: str, tokenizer: Tokenizer, limit: int, structure: _Structure) -> None:
-        self._text, self._tokenizer, self._limit, self._structure = text, tokenizer, limit, structure
-        self._starts, self._whole = array("q"), None
+        self._text = text
+        self._tokenizer = tokenizer
+        self._limit = limit
+        self._structure = structure
+        self._starts = array("q")
+        """Each token's first character."""
+        self._whole: Encoding | None = None
+        """The text's tokens, if they were made in one go. A text that is one segment needs no others."""
         for number, part in enumerate(tokenizer.encode_in_parts(text)):
             self._starts.extend(start for start, _ in part.ranges)
-            self._whole = None if number else part
-        self._fitting = [run for run in structure.blocks if self._tokens(run[0] - 1, run[1]) <= limit]
-        self._edges = [at for start, end in self._fitting for at in (start - 1, end) if not structure.parts_opening(at)]
-        leads = [(start + 1, end + 1) for start, end in structure.openings]
-        self._kept_whole, self._kept_if_possible = (joined([*leads, *own]) for own in (self._fitting, structure.blocks))
-        self._leads = joined(leads)
+            self._whole = part if number == 0 else None
+
+        short_blocks = [(start, end) for start, end in structure.blocks if self._tokens(start - 1, end) <= limit]
+        edges = [at for start, end in short_blocks for at in (start - 1, end)]
+        self._block_edges = [at for at in edges if not structure.splits_introduction(at)]
+        introducing = [(start + 1, end + 1) for start, end in structure.introductions]
+        self._kept_if_possible = joined([*introducing, *structure.blocks])
+        self._kept_whole = joined([*introducing, *short_blocks])
+        self._introductions = joined(introducing)
 
     def _tokens(self, start: int, end: int) -> int:
         return bisect.bisect_left(self._starts, end) - bisect.bisect_left(self._starts, start)
 
     def segments(self, offset: int, pages: Sequence[int]) -> Iterator[Segment]:
-        text, sections = self._text, self._structure.sections
-        # A heading at the foot of a page goes with the next.
-        breaks = [
-            sections[bisect.bisect_left(sections, at) - 1] if self._structure.parts_heading(at) else at for at in pages
-        ]
-        pending = list(pairwise([0, *breaks, len(text)]))[::-1]
+        """`offset` is where the text stands in its document."""
+        text = self._text
+        breaks = [self._page_break(at) for at in pages]
+        pending = list(pairwise([0, *breaks, len(text)]))
+        pending.reverse()  # it is a stack, with the first run on top
         while pending:
             start, end = _trim(text, *pending.pop())
-            if (middle := self._middle(start, end)) is not None and start < middle < end:
+            middle = self._middle(start, end)
+            if middle is not None and start < middle < end:
                 pending += [(middle, end), (start, middle)]
             elif start < end:
-                alone = (end - start == len(text) and self._whole) or self._tokenizer.encode(text[start:end])
+                alone = self._encode(start, end)
                 if alone.ids:
                     yield Segment(offset + start, offset + end, tuple(alone.ids), alone.ranges)
+
+    def _page_break(self, page_start: int) -> int:
+        """A heading at the foot of a page goes with the next."""
+        if not self._structure.splits_heading(page_start):
+            return page_start
+        sections = self._structure.sections
+        return sections[bisect.bisect_left(sections, page_start) - 1]
+
+    def _encode(self, start: int, end: int) -> Encoding:
+        if self._whole and end - start == len(self._text):
+            return self._whole
+        return self._tokenizer.encode(self._text[start:end])
 
     def _middle(self, start: int, end: int) -> int | None:
         """Where to cut the run, if anywhere."""
@@ -133,19 +159,21 @@ class _Cutter:
         first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)
         # A margin keeps a title with its paragraph, and a very short section with its neighbour. It grows with the
         # run, which bounds the work on text whose boundaries all hash alike.
-        margin, least = (max(limit // share, (last - first) // 256, 1) for share in (16, 8))
-        if last - first > 2 * least:
-            low, high = starts[first + least], starts[last - least]
-            if (section := _lowest(text, low, high, _between(self._structure.sections, low, high))) is not None:
+        margin = max(limit // 16, (last - first) // 256, 1)
+        section_margin = max(limit // 8, (last - first) // 256, 1)
+        if last - first > 2 * section_margin:
+            low, high = starts[first + section_margin], starts[last - section_margin]
+            section = _lowest(text, low, high, _between(self._structure.sections, low, high))
+            if section is not None:
                 return section
         if last - first <= limit:
             return None
         low, high = starts[first + margin], starts[last - margin]
         return (
             _best(text, low, high, (_PARAGRAPH, _LINE), self._kept_if_possible)
-            or _lowest(text, low, high, _between(self._edges, after_space(text, start) + 1, end))
+            or _lowest(text, low, high, _between(self._block_edges, after_space(text, start) + 1, end))
             or _best(text, low, high, _BOUNDARIES, self._kept_whole)
-            or _best(text, low, high, _BOUNDARIES, self._leads)
+            or _best(text, low, high, _BOUNDARIES, self._introductions)
             or _best(text, low, high, _BOUNDARIES, [])
             or starts[(first + last) // 2]
         )
@@ -155,7 +183,9 @@ def _trim(text: str, start: int, end: int) -> tuple[int, int]:
     """Drops the white space at both ends, but for one leading space, which is part of the first word's token."""
     run = text[start:end].rstrip()
     blank = len(run) - len(run.lstrip())
-    return start + blank - run[:blank].endswith(" "), start + len(run)
+    if run[:blank].endswith(" "):
+        blank -= 1
+    return start + blank, start + len(run)
 
 
 def _between(places: Sequence[int], low: int, high: int) -> Sequence[int]:
@@ -163,14 +193,19 @@ def _between(places: Sequence[int], low: int, high: int) -> Sequence[int]:
 
 
 def _best(text: str, low: int, high: int, kinds: Sequence[re.Pattern[str]], avoided: Sequence[Run]) -> int | None:
+    """A boundary in [low, high) and outside `avoided`, of the first of `kinds` that has one there."""
     for pattern in kinds:
         places = (match.start() for match in pattern.finditer(text, low, high))
-        if (found := _lowest(text, low, high, (at for at in places if not covers(avoided, (at, at + 1))))) is not None:
+        allowed = (at for at in places if not covers(avoided, (at, at + 1)))
+        found = _lowest(text, low, high, allowed)
+        if found is not None:
             return found
     return None
 
 
 def _lowest(text: str, low: int, high: int, places: Iterable[int]) -> int | None:
+    """The place whose following text hashes lowest. Of equals, the one nearest to the middle of [low, high)."""
+
     def rank(at: int) -> tuple[int, int]:
         return zlib.crc32(text[at : at + _HASHED_CHARACTERS].encode()), abs(2 * at - low - high)
 

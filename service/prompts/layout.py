@@ -43,6 +43,7 @@ class Finding:
 
 
 def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Layout]:
+    """One for each message."""
     contents = [message.content for message in messages]
     inline = [document.body for message in messages for document in message.documents if document.collection is None]
     found = finding.matcher.find([*contents, *inline]) if finding.matcher else [[] for _ in (*contents, *inline)]
@@ -54,31 +55,45 @@ def lay_out(messages: Sequence[Message], finding: Finding, cut: Cut) -> list[Lay
     if isinstance(finding.separator, str):
         inner = _split(contents, in_contents, finding, finding.separator, cut)
     else:
-        inner = [Layout(text, pieces, [(0, len(text))]) for text, pieces in zip(contents, in_contents, strict=True)]
-    layouts = [_with_context(*pair, in_inline, cut) for pair in zip(messages, inner, strict=True)]
+        inner = [_unmarked(text, pieces) for text, pieces in zip(contents, in_contents, strict=True)]
+    layouts = [_with_context(message, layout, in_inline, cut) for message, layout in zip(messages, inner, strict=True)]
     layouts = _without_preamble(messages, layouts)
-    if matcher := finding.matcher:
-        has = functools.cache(lambda line: any(line in layout.text for layout in layouts))
-        return [replace(one, pieces=[matcher.confine(piece, has) for piece in one.pieces]) for one in layouts]
-    return layouts
+    matcher = finding.matcher
+    if matcher is None:
+        return layouts
+
+    @functools.cache
+    def is_in_prompt(line: str) -> bool:
+        return any(line in layout.text for layout in layouts)
+
+    return [
+        replace(layout, pieces=[matcher.confine(piece, is_in_prompt) for piece in layout.pieces]) for layout in layouts
+    ]
+
+
+def _unmarked(content: str, pieces: Sequence[Piece]) -> Layout:
+    return Layout(content, pieces, plain=[(0, len(content))])
 
 
 def _is_quote(piece: Piece) -> bool:
+    """Whether it is only a part of its passage."""
     return piece.end - piece.start < _MATCHED_SHARE * len(piece.passage.text)
 
 
 def _own_pieces(document: Document, start: int, source: Passage, cut: Cut) -> Iterator[Piece]:
+    """The document's own segments, for a body that stands at `start`. Their passages take all else from `source`."""
     text, pages = document.body, document.page_starts_in_body
     for segment in cut(document):
         page = bisect.bisect_left(pages, segment.end) or None
         passage = replace(source, text=text[segment.start : segment.end], page=page)
         encoding = Encoding(list(segment.tokens), segment.ranges)
-        yield Piece(start + segment.start, start + segment.end, passage, 0, encoding)
+        yield Piece(start + segment.start, start + segment.end, passage, encoding=encoding)
 
 
 def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> Iterable[Piece]:
     """An inline document borrows other passages' KV only if they hold all of it. An edited one gets its own."""
-    body, source = document.body, Passage("", document.id, document.collection)
+    body = document.body
+    source = Passage("", document_id=document.id, collection=document.collection)
     if found and not any(body[start:end].strip() for start, end in gaps((0, len(body)), runs_of(found))):
         return [
             replace(piece, passage=replace(source, text=piece.passage.text, salt=piece.passage.salt)) for piece in found
@@ -96,6 +111,7 @@ def _labelled(document: Document, pieces: Sequence[Piece]) -> Iterator[Piece]:
 
 
 def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Sequence[Piece]], cut: Cut) -> Layout:
+    """Puts the message's documents and retrieved passages before its content, as `Message.context` writes them."""
     pieces: list[Piece] = []
     at = 0
     for document in message.documents:
@@ -107,10 +123,12 @@ def _with_context(message: Message, content: Layout, in_inline: Mapping[str, Seq
         at += len(message.label(index))
         pieces.append(Piece(at, at + len(passage.text), passage))
         at += len(passage.text) + 2
-    at = len(context := message.context)
+    context = message.context
+    at = len(context)
     pieces += [piece.moved(at) for piece in content.pieces]
-    plain, marked = ([(at + start, at + end) for start, end in runs] for runs in (content.plain, content.marked))
-    return Layout(context + content.text, pieces, plain, [(0, at), *marked])
+    plain = [(at + start, at + end) for start, end in content.plain]
+    marked = [(at + start, at + end) for start, end in content.marked]
+    return Layout(context + content.text, pieces, plain=plain, marked=[(0, at), *marked])
 
 
 def _split(
@@ -121,31 +139,37 @@ def _split(
         [match.span() for match in re.finditer(re.escape(separator), text) if not covers(stored, match.span())]
         for text, stored in zip(contents, map(stored_runs, found), strict=True)
     ]
-    total, passed, layouts = sum(map(len, marks)), 0, []
+    total = sum(map(len, marks))
     finding.check_marks(total)
-    for content, pieces, own in zip(contents, found, marks, strict=True):
-        if not total:
-            layouts.append(Layout(content, pieces, [(0, len(content))]))
-            continue
-        text, placed, marked = "", [], []
-        edges = [0, *(at for mark in own for at in mark), len(content)]
+    if total == 0:
+        return [_unmarked(content, pieces) for content, pieces in zip(contents, found, strict=True)]
+    layouts = []
+    passed = 0  # separators in earlier messages
+    for content, pieces, separators in zip(contents, found, marks, strict=True):
+        text = ""
+        placed = []
+        marked = []
+        edges = [0, *(at for mark in separators for at in mark), len(content)]
         for number, (start, end) in enumerate(zip(edges[::2], edges[1::2], strict=True), passed):
             if 0 < number < total:
                 placed += [piece.moved(len(text) - start) for piece in _marked(content, (start, end), pieces, cut)]
                 marked.append((len(text), len(text) + end - start))
             text += content[start:end]
-        passed += len(own)
+        passed += len(separators)
         layouts.append(Layout(text, placed, marked=marked))
     return layouts
 
 
 def _marked(content: str, run: Run, found: Sequence[Piece], cut: Cut) -> list[Piece]:
-    text = content[slice(*run)]
-    matched = [part for piece in found if (part := piece.within(*run)).start < part.end]
+    """The pieces of a run between two separators: the known passages if they are nearly all of it, or else its own."""
+    start, end = run
+    text = content[start:end]
+    parts = (piece.within(start, end) for piece in found)
+    matched = [part for part in parts if part.start < part.end]
     if matched and sum(piece.end - piece.start for piece in matched) >= _MATCHED_SHARE * len(text.strip()):
         return matched
     # Without its leading space, a segment has the same key however the caller pads the separator.
-    return list(_own_pieces(Document(text.lstrip()), run[1] - len(text.lstrip()), Passage(""), cut))
+    return list(_own_pieces(Document(text.lstrip()), end - len(text.lstrip()), Passage(""), cut))
 
 
 def _without_preamble(messages: Sequence[Message], layouts: Sequence[Layout]) -> list[Layout]:
@@ -157,7 +181,7 @@ def _without_preamble(messages: Sequence[Message], layouts: Sequence[Layout]) ->
     for index, layout in enumerate(layouts):
         for number, piece in enumerate(layout.pieces):
             early = messages[index].role == "system" or piece.start < _INSTRUCTION_CHARACTERS
-            opening = early and piece.passage.opening
+            opening = piece.passage.opening if early else None
             if not opening or opening != preamble_hash(texts[:index], layout.text[: piece.origin]):
                 bare = [replace(earlier, pieces=()) for earlier in layouts[:index]]
                 return [*bare, replace(layout, pieces=layout.pieces[number:]), *layouts[index + 1 :]]

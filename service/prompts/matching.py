@@ -8,7 +8,6 @@ characters per proposal, so the time is linear in the text however many passages
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 import numpy as np
 import xxhash
@@ -53,26 +52,33 @@ class Matcher:
 
     def find(self, texts: Sequence[str]) -> list[list[Piece]]:
         """Each text's pieces, in order and not overlapping. Documents go before learned text, then longer matches."""
-        views = [
-            (at, view) for at, text in enumerate(texts) for view in dict.fromkeys([text, without_line_numbers(text)])
+        views = [  # each text, and if it has line numbers also the same without them
+            (index, view)
+            for index, text in enumerate(texts)
+            for view in dict.fromkeys([text, without_line_numbers(text)])
         ]
-        folded, found = [fold(view) for _, view in views], [list[Piece]() for _ in texts]
-        for (index, view), own, proposed in zip(views, folded, self._proposals(folded), strict=True):
-            pieces = (piece for pair in proposed.items() for piece in self._pieces(view, own, *pair))
-            found[index] += (_with_numbers(piece, texts[index]) for piece in pieces)
-        return list(map(self._choose, texts, found))
+        folded_views = [fold(view) for _, view in views]
+        found: list[list[Piece]] = [[] for _ in texts]
+        for (index, view), folded, proposed in zip(views, folded_views, self._proposals(folded_views), strict=True):
+            for passage, origins in proposed.items():
+                for piece in self._pieces(view, folded, passage, origins):
+                    found[index].append(_with_numbers(piece, texts[index]))
+        return [self._choose(text, pieces) for text, pieces in zip(texts, found, strict=True)]
 
     def _proposals(self, texts: Sequence[Folded]) -> list[dict[Passage, dict[int, None]]]:
         """For each text, the passages that it may have, and where each would start."""
-        places, telling = defaultdict(list), set()
+        places = defaultdict(list)
+        dense_anchors = set()  # each stands for so many tokens that one is enough
         for index, text in enumerate(texts):
             dense = dense_grams(text.codes)
             for anchor, position in anchors_of(text, self.sure_run):
                 places[anchor].append((index, position))
                 if dense[position]:
-                    telling.add(anchor)
+                    dense_anchors.add(anchor)
         proposals: list[dict[Passage, dict[int, None]]] = [defaultdict(dict) for _ in texts]
-        for anchor, passage, offset in self.anchored(places, telling) if places else ():
+        if not places:
+            return proposals
+        for anchor, passage, offset in self.anchored(places, dense_anchors):
             for index, position in places[anchor][:_PLACES_PER_ANCHOR]:
                 proposals[index][passage][position - offset] = None
         return proposals
@@ -97,12 +103,16 @@ class Matcher:
         return piece.as_sent() if lacks_start or lacks_end else piece
 
     def _choose(self, text: str, found: Iterable[Piece]) -> list[Piece]:
-        def rank(piece: Piece) -> tuple[bool, int, bool, bool, int]:
-            passage = piece.passage
-            loose = piece.sent is not None
-            return passage.collection is None, piece.start - piece.end, loose, piece.foreign, len(passage.text)
+        """Where pieces overlap, the better keeps the text. The other keeps its rest, if that is long enough."""
 
-        free, chosen = np.ones(len(text), dtype=bool), []
+        def rank(piece: Piece) -> tuple[bool, int, bool, bool, int]:
+            is_learned = piece.passage.collection is None
+            length = piece.end - piece.start
+            is_in_another_form = piece.sent is not None
+            return is_learned, -length, is_in_another_form, piece.foreign, len(piece.passage.text)
+
+        free = np.ones(len(text), dtype=bool)
+        chosen = []
         for piece in sorted(found, key=rank):
             for start, end in _true_runs(free[piece.start : piece.end], GRAM):
                 part = piece.within(piece.start + start, piece.start + end)
@@ -123,15 +133,17 @@ def _common_runs(
     text: str, folded: Folded, passage: Passage, origins: Iterable[int], only_whole: bool
 ) -> Iterator[Piece]:
     """Where the folded text agrees with a folded passage that is laid over it from each of the origins on."""
-    own = fold(passage.text)
+    known = fold(passage.text)
     for origin in origins:
-        low, high = max(0, origin), min(len(folded), origin + len(own))
-        for start, end in _true_runs(folded.codes[low:high] == own.codes[low - origin : high - origin], GRAM):
-            if only_whole and end - start < len(own):
+        low, high = max(0, origin), min(len(folded), origin + len(known))
+        agrees = folded.codes[low:high] == known.codes[low - origin : high - origin]
+        for start, end in _true_runs(agrees, GRAM):
+            if only_whole and end - start < len(known):
                 continue
-            here, there = slice(low + start, low + end), slice(low + start - origin, low + end - origin)
-            runs = np.array([folded.starts[here], folded.ends[here], own.starts[there], own.ends[there]])
-            yield _piece(text, passage, runs, cut_before=there.start > 0, cut_after=there.stop < len(own))
+            here = slice(low + start, low + end)
+            there = slice(here.start - origin, here.stop - origin)
+            runs = np.array([folded.starts[here], folded.ends[here], known.starts[there], known.ends[there]])
+            yield _piece(text, passage, runs, cut_before=there.start > 0, cut_after=there.stop < len(known))
 
 
 def _piece(text: str, passage: Passage, runs: np.ndarray, *, cut_before: bool, cut_after: bool) -> Piece:
@@ -140,15 +152,26 @@ def _piece(text: str, passage: Passage, runs: np.ndarray, *, cut_before: bool, c
     Where the passage is cut, a few characters of a neighbour may agree by chance. They lie beyond a line's end, or
     beyond a gap that differs, and are left free for their own match.
     """
+    text_starts, text_ends, passage_starts, passage_ends = runs
 
-    def parts(after: int) -> bool:
-        here, there = text[runs[1, after] : runs[0, after + 1]], passage.text[runs[3, after] : runs[2, after + 1]]
-        return here != there or "\n" in here
+    def breaks_after(at: int) -> bool:
+        in_text = text[text_ends[at] : text_starts[at + 1]]
+        in_passage = passage.text[passage_ends[at] : passage_starts[at + 1]]
+        return in_text != in_passage or "\n" in in_text
 
-    last = runs.shape[1] - 1
-    first = next(filter(parts, range(_REACH - 2, -1, -1)), -1) + 1 if cut_before else 0
-    last = next(filter(parts, range(max(first, last + 1 - _REACH), last)), last) if cut_after else last
-    start, end, offset, stop = (int(runs[row, at]) for row, at in enumerate((first, last, first, last)))
+    first, last = 0, len(text_starts) - 1
+    if cut_before:
+        for at in reversed(range(_REACH - 1)):
+            if breaks_after(at):
+                first = at + 1
+                break
+    if cut_after:
+        for at in range(max(first, last + 1 - _REACH), last):
+            if breaks_after(at):
+                last = at
+                break
+    start, end = int(text_starts[first]), int(text_ends[last])
+    offset, stop = int(passage_starts[first]), int(passage_ends[last])
     # White space at the ends belongs to it where it agrees: a leading space is part of the first word's token.
     before = _shared_space(_behind(text, start), _behind(passage.text, offset))
     after = _shared_space(text[end : end + _REACH], passage.text[stop : stop + _REACH])
@@ -158,14 +181,22 @@ def _piece(text: str, passage: Passage, runs: np.ndarray, *, cut_before: bool, c
 
 
 def _behind(text: str, at: int) -> str:
+    """The characters before `at`, the nearest first."""
     return text[max(0, at - _REACH) : at][::-1]
 
 
 def _shared_space(one: str, other: str) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1] in " \t", zip(one, other, strict=False))))
+    """How many spaces and tabs both start with."""
+    count = 0
+    for character, other_character in zip(one, other, strict=False):
+        if character != other_character or character not in " \t":
+            break
+        count += 1
+    return count
 
 
 def _true_runs(flags: np.ndarray, shortest: int) -> list[list[int]]:
+    """The [start, end) of each run of at least `shortest` true flags."""
     if np.count_nonzero(flags) < shortest:
         return []
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)

@@ -86,13 +86,13 @@ class Piece:
         return replace(self, start=self.start + by, end=self.end + by)
 
     def within(self, start: int, end: int) -> Self:
-        start, end = max(start, self.start), min(end, self.end)
-        sent, unnumbered = (
-            own and own[start - self.start : max(start, end) - self.start] for own in (self.sent, self.unnumbered)
-        )
-        return replace(
-            self, start=start, end=max(start, end), offset=start - self.origin, sent=sent, unnumbered=unnumbered
-        )
+        """The part of it in these characters of the text, which may be empty."""
+        start = max(start, self.start)
+        end = max(start, min(end, self.end))
+        kept = slice(start - self.start, end - self.start)
+        sent = self.sent[kept] if self.sent is not None else None
+        unnumbered = self.unnumbered[kept] if self.unnumbered is not None else None
+        return replace(self, start=start, end=end, offset=start - self.origin, sent=sent, unnumbered=unnumbered)
 
     def as_sent(self) -> Self:
         """As a passage of its own, which belongs to the same document."""
@@ -131,9 +131,11 @@ def joined(runs: Iterable[Run]) -> list[Run]:
     """In order, with those that touch or overlap as one."""
     ordered = sorted(runs)
     whole = (0, max((end for _, end in ordered), default=0))
-    return list(gaps(whole, gaps(whole, ordered)))
+    uncovered = gaps(whole, ordered)
+    return list(gaps(whole, uncovered))
 
 
 def covers(runs: Sequence[Run], inner: Run) -> bool:
+    """Whether one of the runs, which are in order and apart, has all of `inner`."""
     at = bisect.bisect_right(runs, inner[0], key=lambda run: run[0])
     return at > 0 and inner[1] <= runs[at - 1][1]

@@ -16,8 +16,14 @@ _FEWEST_LINES = 3
 
 def line_numbers(text: str) -> Iterator[Run]:
     """Each with its padding and its separator. Only numbers that count up by one from line to line are taken."""
-    for _, counting in groupby(enumerate(_NUMBER.finditer(text)), lambda pair: int(pair[1][1]) - pair[0]):
-        if len(runs := [found.span() for _, found in counting]) >= _FEWEST_LINES:
+
+    def number_less_index(pair: tuple[int, re.Match[str]]) -> int:  # it stays the same while they count up
+        index, found = pair
+        return int(found[1]) - index
+
+    for _, counting in groupby(enumerate(_NUMBER.finditer(text)), number_less_index):
+        runs = [found.span() for _, found in counting]
+        if len(runs) >= _FEWEST_LINES:
             yield from runs
 
 

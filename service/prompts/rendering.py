@@ -31,7 +31,10 @@ def render(
     tools: Sequence[Mapping[str, Any]],
     variables: Mapping[str, Any],
 ) -> Rendered:
-    """Follows users' text through the template, with marks that nobody can guess and that are then taken out."""
+    """Follows users' text through the template, with marks that nobody can guess and that are then taken out.
+
+    A mark is the secret and then `M3;` where the text of message 3 starts, or `C` before a control token's spelling.
+    """
     secret = secrets.token_hex(12)
 
     def guard(value: Any, kept: Sequence[str] = ()) -> Any:
@@ -39,14 +42,16 @@ def render(
             return tokenizer.control_pattern.sub(lambda one: one[0] if one[0] in kept else f"{secret}C{one[0]}", value)
         if isinstance(value, Mapping):
             return {guard(key): guard(item) for key, item in value.items()}
-        return [guard(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [guard(item) for item in value]
+        return value
 
     def marks_in(text: str) -> set[int]:
         return set(map(int, re.findall(rf"{secret}M(\d+);", text)))
 
     marked, indents = [], []
     for index, (message, text) in enumerate(zip(messages, texts, strict=True)):
-        indent = _lead(message.role, text, tokenizer.think_tags)
+        indent = _strippable(message.role, text, tokenizer.think_tags)
         indents.append(indent)
         mark = f"{secret}M{index};" if text[indent:] else ""
         content = guard(text[:indent], tokenizer.think_tags) + mark + guard(text[indent:])
@@ -59,16 +64,23 @@ def render(
         raise RequestError(f"The model's chat template refuses these messages: {reason}", param="messages") from error
 
     pieces = re.split(rf"{secret}(C|M\d+;)", whole)
-    text, at = "".join(pieces[::2]), len(pieces[0])
+    text = "".join(pieces[::2])
     _check_offered(tools, text)
-    starts, literals = {}, []
+    places = {}
+    literals = []
+    at = len(pieces[0])
     for mark, following in zip(pieces[1::2], pieces[2::2], strict=True):
-        if mark != "C":
-            starts[int(mark[1:-1])] = at - indents[int(mark[1:-1])]
-        elif found := tokenizer.control_pattern.match(text, at):
-            literals.append(found.span())
+        if mark == "C":
+            control = tokenizer.control_pattern.match(text, at)
+            if control:
+                literals.append(control.span())
+        else:
+            places[int(mark[1:-1])] = at
         at += len(following)
-    return Rendered(text, dict(sorted(starts.items(), key=lambda item: item[1] + indents[item[0]])), literals)
+    in_order = sorted(places, key=lambda index: places[index])
+    starts = {index: places[index] - indents[index] for index in in_order}
+    return Rendered(text, starts, literals)
+
 
 
 def _check_offered(tools: Sequence[Mapping[str, Any]], text: str) -> None:
@@ -79,22 +91,25 @@ def _check_offered(tools: Sequence[Mapping[str, Any]], text: str) -> None:
             raise RequestError(message, param="tools")
 
 
-def _lead(role: str, text: str, tags: ThinkTags) -> int:
+def _strippable(role: str, text: str, tags: ThinkTags) -> int:
     """The length of what a template may cut off a text's start, so that its mark must come later.
 
     That is white space, an answer's thinking block, whose tags are the model's own, or SmolLM3's switch.
     """
     start = 0
-    if role == "assistant" and (end := text.rfind(tags.closing)) >= 0:
-        start = end + len(tags.closing)
+    if role == "assistant" and tags.closing in text:
+        start = text.rindex(tags.closing) + len(tags.closing)
     elif role == "assistant" and text.lstrip().startswith(tags.opening):
         start = text.index(tags.opening) + len(tags.opening)
-    elif role == "system" and (switch := re.match(r"\s*/(no_)?think(?!\S)", text)):
-        start = switch.end()
+    elif role == "system":
+        switch = re.match(r"\s*/(no_)?think(?!\S)", text)
+        if switch:
+            start = switch.end()
     return len(text) - len(text[start:].lstrip())
 
 
 def encode(tokenizer: Tokenizer, rendered: Rendered) -> Encoding:
+    """The template's control tokens stay tokens. Those that users have spelled are tokenised as plain text."""
     whole = tokenizer.encode(rendered.text, controls=True)
     if not rendered.literals:
         return whole
@@ -105,8 +120,9 @@ def encode(tokenizer: Tokenizer, rendered: Rendered) -> Encoding:
         if literal and end > literal[0]:
             spelled = tokenizer.encode(rendered.text[start:end])
             ids += spelled.ids
-            ranges += [(start + a, start + b) for a, b in spelled.ranges]
-            literal = next(literals, None) if end >= literal[1] else literal
+            ranges += [(start + low, start + high) for low, high in spelled.ranges]
+            if end >= literal[1]:
+                literal = next(literals, None)
         else:
             ids.append(token)
             ranges.append((start, end))

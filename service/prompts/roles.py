@@ -92,9 +92,9 @@ def _joined(messages: Messages, moved: Collection[int]) -> Messages:
 
     def flush() -> None:
         if waiting:
-            add(
-                kept.pop() if kept and kept[-1]["role"] != "assistant" else {"role": "user", "content": ""}, [], waiting
-            )
+            can_take_them = kept and kept[-1]["role"] != "assistant"
+            taker = kept.pop() if can_take_them else {"role": "user", "content": ""}
+            add(taker, before=[], after=waiting)
 
     for index, message in enumerate(messages):
         if index not in moved and message["role"] == "assistant":
@@ -102,12 +102,13 @@ def _joined(messages: Messages, moved: Collection[int]) -> Messages:
             kept.append(message)
             waiting.clear()
         elif index not in moved:
-            add(message, waiting, [])
+            add(message, before=waiting, after=[])
             waiting.clear()
         elif message["role"] == "system" and kept and kept[-1]["role"] == "system":
-            add(kept.pop(), [], [message["content"]])
+            add(kept.pop(), before=[], after=[message["content"]])
         else:
             waiting.append(message["content"])
-            kept += [message | {"content": ""}] if message.get("tool_calls") else []
+            if message.get("tool_calls"):
+                kept.append(message | {"content": ""})
     flush()
     return kept

@@ -18,10 +18,13 @@ Json = dict[str, Any]
 
 class GapFiller:
     def __init__(self, tokenizer: Tokenizer, tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> None:
-        self._tokenizer, self._tools, self._variables = tokenizer, tools, variables
+        self._tokenizer = tokenizer
+        self._tools = tools
+        self._variables = variables
         self._habits = tokenizer.tool_habits
 
     def completed(self, messages: Messages) -> Messages:
+        """With earlier calls in a form that the template shows, and the instruction that it would leave out."""
         if self._habits.form and not self._habits.shows_calls:
             messages = [self._with_calls_as_text(message) for message in messages]
         elif self._habits.needs_arguments_as_text:
@@ -63,7 +66,9 @@ class GapFiller:
 
         So the template gets the calls alone, and a mark in the first one's name shows where the text belongs.
         """
-        secret, texts, given = secrets.token_hex(12), {}, []
+        secret = secrets.token_hex(12)
+        texts = {}
+        given = []
         for index, message in enumerate(messages):
             if message.get("tool_calls") and message["content"] and self._habits.shows_calls:
                 texts[str(index)] = message["content"].rpartition(self._tokenizer.think_tags.closing)[2].strip()

@@ -15,13 +15,16 @@ def with_turns(prompt: Prompt, messages: Sequence[Message], texts: Mapping[int, 
     asking = max((index for index, role in enumerate(roles) if role in ("user", "tool")), default=0)
     earlier = [run for index, run in texts.items() if index < asking and roles[index] != "system"]
     if earlier and "assistant" in roles[:asking]:
-        answers, before = [], earlier[0][0]
+        history_start, history_end = earlier[0][0], earlier[-1][1]
+        answers = []
+        last_text_end = history_start
         for index, message in enumerate(messages[:asking]):
             if message.role == "assistant":
-                answers.append((max(1, tokens_in(encoding, 0, before).stop), message.content.strip()))
+                answer_start = max(1, tokens_in(encoding, 0, last_text_end).stop)
+                answers.append((answer_start, message.content.strip()))
             if index in texts:
-                before = texts[index][1]
-        history = tokens_in(encoding, earlier[0][0], earlier[-1][1])
+                _, last_text_end = texts[index]
+        history = tokens_in(encoding, history_start, history_end)
         prompt = replace(prompt, history=history, answered=answers[-1][0], answers=tuple(answers))
     spoken = [run for index, run in texts.items() if roles[index] != "system"]
     if spoken:
@@ -29,6 +32,7 @@ def with_turns(prompt: Prompt, messages: Sequence[Message], texts: Mapping[int, 
     asked = [run for index, run in texts.items() if roles[index] == "user"]
     if asked and roles[asking] == "tool" and not prompt.spans:
         prompt = replace(prompt, lead=tokens_in(encoding, *asked[-1]))
-    if last := texts.get(len(roles) - 1):  # the token after it shows that the message has ended
+    last = texts.get(len(roles) - 1)
+    if last:  # the token after it shows that the message has ended
         prompt = replace(prompt, header=max(1, len(prompt.tokens) - tokens_in(encoding, *last).stop - 1))
     return prompt

@@ -52,11 +52,20 @@ class AuditList:
     @classmethod
     def merged(cls, parts: list[Self]) -> Self:
         """Of several replicas. Each has its own added ratios, and the highest are given."""
-        data = sorted((entry for part in parts for entry in part.data), key=lambda entry: -entry.created)[:RECENT]
-        audits, kl = sum(part.audits for part in parts), sum(part.audits * (part.mean_kl or 0) for part in parts)
-        collections = dict(sorted((pair for part in parts for pair in part.collections.items()), key=lambda p: p[1]))
-        disagreements, added = sum(part.disagreements for part in parts), max(part.added_ratio for part in parts)
-        return cls(data, audits, disagreements, kl / audits if audits else None, added, collections)
+        entries = [entry for part in parts for entry in part.data]
+        entries.sort(key=lambda entry: -entry.created)
+        audits = sum(part.audits for part in parts)
+        total_kl = sum(part.audits * (part.mean_kl or 0) for part in parts)
+        added_ratios = [pair for part in parts for pair in part.collections.items()]
+        added_ratios.sort(key=lambda pair: pair[1])  # so that a collection's highest comes last, and stays
+        return cls(
+            data=entries[:RECENT],
+            audits=audits,
+            disagreements=sum(part.disagreements for part in parts),
+            mean_kl=total_kl / audits if audits else None,
+            added_ratio=max(part.added_ratio for part in parts),
+            collections=dict(added_ratios),
+        )
 
 
 @dataclass
@@ -69,7 +78,8 @@ class _Results:
     def add(self, entry: AuditEntry) -> None:
         self.recent.appendleft(entry)
         self.audits += 1
-        self.disagreements += entry.disagrees
+        if entry.disagrees:
+            self.disagreements += 1
         self.kl += entry.kl
 
 
@@ -84,11 +94,16 @@ class Audits:
     """Use it on the event loop."""
 
     def __init__(self, share: float, kl_budget: Callable[[], float], metrics: Metrics) -> None:
-        self._share, self._kl_budget, self._metrics = share, kl_budget, metrics
+        self._share = share
+        self._kl_budget = kl_budget
+        self._metrics = metrics
         self._tenants = defaultdict[str, _Tenant](_Tenant)
 
     def apply(self, query: Query) -> tuple[Query, AuditOrder | None]:
-        """A request's own ratio is honoured, and so its audits steer nothing."""
+        """The query with what audits have added to its ratio, and an order to audit it if it is drawn.
+
+        A request's own ratio is honoured, and so its audits steer nothing.
+        """
         scope, settings = query.prompts[0].scope, query.blend
         tenant = self._tenants[scope.tenant]
         # A key must neither see nor move the ratio of a collection outside its bounds.
@@ -99,36 +114,47 @@ class Audits:
             self._metrics.count_raised()
         if random.random() >= self._share:
             return query, None
-        loop, record = asyncio.get_running_loop(), partial(self._record, scope, collection, level)
+        loop = asyncio.get_running_loop()
         request_id = logs.request_id.get()
 
         def report(audit: Audit) -> None:
             with suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(record, request_id, audit)
+                loop.call_soon_threadsafe(self._record, scope, collection, level, request_id, audit)
 
         milder = replace(settings, mode="blend", prefix_cache=False, added=ADDED[level - 1]) if level else None
         return query, AuditOrder(report, milder)
 
     def _record(self, scope: Scope, collection: str, level: int | None, request_id: str | None, audit: Audit) -> None:
         tenant = self._tenants[scope.tenant]
-        if served := audit.served:
-            sizes = (audit.prompt_tokens, audit.answer_tokens, audit.alike)
-            figures = (served.kl, served.disagrees, ADDED[level or 0])
-            entry = AuditEntry(int(time.time()), request_id, collection, *sizes, *figures)
+        served = audit.served
+        if served:
+            entry = AuditEntry(
+                created=int(time.time()),
+                request_id=request_id,
+                collection=collection,
+                prompt_tokens=audit.prompt_tokens,
+                answer_tokens=audit.answer_tokens,
+                alike=audit.alike,
+                kl=served.kl,
+                disagrees=served.disagrees,
+                added_ratio=ADDED[level or 0],
+            )
             for bounds in {"", scope.bounds}:
                 tenant.results[bounds].add(entry)
             self._metrics.count_audit(served)
         if level is not None and (served or audit.milder):
-            cost = partial(cost_of, kl_budget=self._kl_budget(), alike=audit.alike)
-            costs = (cost(one) if one else None for one in (served, audit.milder))
-            before = tenant.budgets.level(collection)
-            tenant.budgets.learn(collection, level, *costs)
-            if (after := tenant.budgets.level(collection)) != before:
-                log.warning(
-                    "After audits, a collection has %s added to its ratios, in place of %s.",
-                    ADDED[after],
-                    ADDED[before],
-                )
+            self._adjust_level(tenant.budgets, collection, level, audit)
+
+    def _adjust_level(self, budgets: Budgets, collection: str, level: int, audit: Audit) -> None:
+        cost = partial(cost_of, kl_budget=self._kl_budget(), alike=audit.alike)
+        served_cost = cost(audit.served) if audit.served else None
+        cost_below = cost(audit.milder) if audit.milder else None
+        before = budgets.level(collection)
+        budgets.learn(collection, level, served_cost, cost_below)
+        after = budgets.level(collection)
+        if after != before:
+            message = "After audits, a collection has %s added to its ratios, in place of %s."
+            log.warning(message, ADDED[after], ADDED[before])
 
     def of(self, scope: Scope) -> AuditList:
         tenant = self._tenants[scope.tenant]
@@ -137,7 +163,11 @@ class Audits:
         if scope.bounds:
             asked = {entry.collection for entry in results.recent}
             names = [name for name in names if name in asked]
-        collections = {name: ADDED[budgets.level(name)] for name in names}
-        mean_kl = results.kl / results.audits if results.audits else None
-        totals = (results.audits, results.disagreements, mean_kl)
-        return AuditList(list(results.recent), *totals, ADDED[budgets.own.level], collections)
+        return AuditList(
+            data=list(results.recent),
+            audits=results.audits,
+            disagreements=results.disagreements,
+            mean_kl=results.kl / results.audits if results.audits else None,
+            added_ratio=ADDED[budgets.of_tenant.level],
+            collections={name: ADDED[budgets.level(name)] for name in names},
+        )

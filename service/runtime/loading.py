@@ -27,9 +27,8 @@ def load_runtime(settings: ServerSettings, catalog: Catalog) -> Runtime:
     will_tune = settings.tune and profile.source == "none"
     model, profile = build_model(checkpoint, settings.model, profile, try_int8=will_tune)
     del checkpoint  # its weights must not count against the pool's budget
-    kv_dtype, max_size = kv_dtype_for(catalog, settings.model.kv_dtype, profile), settings.max_store_size
-    if max_size is None and (last := catalog.settings().max_size) is not None:
-        max_size = max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed
+    kv_dtype = kv_dtype_for(catalog, settings.model.kv_dtype, profile)
+    max_size = _max_store_size(settings, catalog)
     catalog.settings(max_tenant_size=settings.max_tenant_size)
     apply_settings(catalog, kv_dtype, max_size)
     on_gpu = settings.gpu_cache_size if model.kernels.device.type == "cuda" else None
@@ -42,3 +41,12 @@ def load_runtime(settings: ServerSettings, catalog: Catalog) -> Runtime:
         runtime.longest,
     )
     return runtime
+
+
+def _max_store_size(settings: ServerSettings, catalog: Catalog) -> int | None:
+    if settings.max_store_size is not None:
+        return settings.max_store_size
+    last = catalog.settings().max_size
+    if last is None:
+        return None
+    return max(last, DEFAULT_MAX_SIZE)  # leaving the option out must not evict what a batch has computed

@@ -13,19 +13,26 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
-    return ({"request_id": request_id.get()} if request_id.get() else {}) | getattr(record, "fields", {})
+    fields: dict[str, Any] = {}
+    if request_id.get():
+        fields["request_id"] = request_id.get()
+    fields.update(getattr(record, "fields", {}))
+    return fields
 
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage(), **_fields(record)}
-        return json.dumps(line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {}))
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
 
 
 class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in _fields(record).items())])
+        fields = [f"{name}={value}" for name, value in _fields(record).items()]
+        return " ".join([super().formatMessage(record), *fields])
 
 
 def configure(style: LogFormat) -> None:

@@ -23,6 +23,30 @@ from storage.errors import StoreError
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
 _KLS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
+_COUNTS = {
+    "prompt_tokens": "Tokens in prompts.",
+    "cached_tokens": "Those that did not go through the model.",
+    "generation_tokens": "Generated tokens.",
+    "audits": "Blended answers that were checked against exact prefill.",
+    "audit_disagreements": "Those with a token that exact prefill clearly disagrees with.",
+    "audit_raised_requests": "Requests that had more recomputed, because audits were over budget.",
+    "prefix_cache_queries": "Tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Tokens found in the prefix cache.",
+    "looked_up_tokens": "Tokens in prompts' segments: reused, recomputed or missed.",
+    "reused_tokens": "Segments' tokens whose stored KV was used.",
+    "recomputed_tokens": "Segments' tokens that were recomputed by choice.",
+    "missed_tokens": "Segments' tokens that had no stored KV.",
+}
+_TIMES = {
+    "request_queue_time": "Waiting for the engine.",
+    "time_to_first_token": "From a request's arrival to its first token.",
+    "e2e_request_latency": "From a request's arrival to its last token.",
+    "request_prefill_time": "Loading, probing and blending, or exact prefill.",
+    "request_decode_time": "From the first token to the last.",
+    "request_load_time": "Waiting for the disk.",
+    "request_probe_time": "Scoring the stored tokens.",
+    "request_blend_time": "Computing the chosen tokens, or exact prefill.",
+}
 
 
 Figure = tuple[Any, str, str, float]
@@ -37,12 +61,14 @@ class StoreGauges:
 
     def figures(self) -> Iterator[Figure]:
         """Those that need the catalog are left out while it is down."""
-        disk, gauge, counter = self.catalog.disk, GaugeMetricFamily, CounterMetricFamily
+        disk = self.catalog.disk
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield counter, "store_evictions", "Segment files evicted for room.", disk.evictions
         yield counter, "job_documents_failed", "Documents of jobs that failed here.", self.jobs.failed_documents
         with suppress(StoreError):
             yield gauge, "store_kv_bytes", "Segment files on this disk.", disk.used_bytes()
-            if (cap := disk.cap()) is not None:
+            cap = disk.cap()
+            if cap is not None:
                 yield gauge, "store_max_bytes", "The cap on them.", cap
             yield gauge, "store_catalog_bytes", "The catalog's files on this disk.", catalog_bytes(self.catalog)
             yield gauge, "store_disk_free_bytes", "Free on the store's disk.", disk.headroom.free
@@ -63,8 +89,13 @@ class Metrics:
         demand: Demand,
         store: StoreGauges,
     ) -> None:
-        self._store, self._saver, self._demand = store, saver, demand
-        self._model, self._engine, self._admitted, self._learner = model, engine, admitted, learner
+        self._model = model
+        self._engine = engine
+        self._admitted = admitted
+        self._learner = learner
+        self._saver = saver
+        self._demand = demand
+        self._store = store
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -72,41 +103,16 @@ class Metrics:
         self._successes = self._counter("request_success", "Finished choices.", "finished_reason")
         self._prefills = self._counter("prefills", "Prompts, by what was done.", "mode")
         self._segments = self._counter("segments", "Segments in prompts, by where their KV was.", "source")
-        self._counts = {
-            name: self._counter(name, about)()
-            for name, about in {
-                "prompt_tokens": "Tokens in prompts.",
-                "cached_tokens": "Those that did not go through the model.",
-                "generation_tokens": "Generated tokens.",
-                "audits": "Blended answers that were checked against exact prefill.",
-                "audit_disagreements": "Those with a token that exact prefill clearly disagrees with.",
-                "audit_raised_requests": "Requests that had more recomputed, because audits were over budget.",
-                "prefix_cache_queries": "Tokens looked up in the prefix cache.",
-                "prefix_cache_hits": "Tokens found in the prefix cache.",
-                "looked_up_tokens": "Tokens in prompts' segments: reused, recomputed or missed.",
-                "reused_tokens": "Segments' tokens whose stored KV was used.",
-                "recomputed_tokens": "Segments' tokens that were recomputed by choice.",
-                "missed_tokens": "Segments' tokens that had no stored KV.",
-            }.items()
-        }
-        self._times = {
-            name: Histogram(f"kvblend:{name}_seconds", about, ["model_name"], registry=self._registry, buckets=_SECONDS)
-            for name, about in {
-                "request_queue_time": "Waiting for the engine.",
-                "time_to_first_token": "From a request's arrival to its first token.",
-                "e2e_request_latency": "From a request's arrival to its last token.",
-                "request_prefill_time": "Loading, probing and blending, or exact prefill.",
-                "request_decode_time": "From the first token to the last.",
-                "request_load_time": "Waiting for the disk.",
-                "request_probe_time": "Scoring the stored tokens.",
-                "request_blend_time": "Computing the chosen tokens, or exact prefill.",
-            }.items()
-        }
-        about = "An audited answer's mean KL from exact prefill."
-        kl = Histogram("kvblend:audit_kl", about, ["model_name"], buckets=_KLS, registry=self._registry)
-        self._audit_kl = kl.labels(model)
+        self._counts = {name: self._counter(name, about)() for name, about in _COUNTS.items()}
+        self._times = {name: self._histogram(f"{name}_seconds", about, _SECONDS) for name, about in _TIMES.items()}
+        audit_kl = self._histogram("audit_kl", "An audited answer's mean KL from exact prefill.", _KLS)
+        self._audit_kl = audit_kl.labels(model)
+
+    def _histogram(self, name: str, about: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(f"kvblend:{name}", about, ["model_name"], registry=self._registry, buckets=buckets)
 
     def _counter(self, name: str, about: str, *labels: str) -> Callable[..., Counter]:
+        """Returns a function from the values of `labels` to their counter."""
         counter = Counter(f"kvblend:{name}", about, ["model_name", *labels], registry=self._registry)
         return lambda *values: counter.labels(self._model, *values)
 
@@ -121,7 +127,8 @@ class Metrics:
         ]
         if self._engine.loaded:
             pool = self._engine.thread.pool_usage()
-            active, (drafted, accepted) = pool.held_by_requests, self._engine.thread.speculation
+            active = pool.held_by_requests
+            drafted, accepted = self._engine.thread.speculation
             figures += [
                 (GaugeMetricFamily, "kv_blocks", "The pool's blocks.", pool.blocks),
                 (GaugeMetricFamily, "kv_blocks_free", "Those that neither a request nor a prefix holds.", pool.free),
@@ -143,7 +150,8 @@ class Metrics:
 
     def count_audit(self, verdict: Verdict) -> None:
         self._counts["audits"].inc()
-        self._counts["audit_disagreements"].inc(verdict.disagrees)
+        if verdict.disagrees:
+            self._counts["audit_disagreements"].inc()
         self._audit_kl.observe(verdict.kl)
 
     def count_raised(self) -> None:

@@ -59,7 +59,8 @@ class RecentResponses:
     """Use it from one thread. When it is full, the tenant that has the most loses what it has least lately used."""
 
     def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
-        self._most_bytes, self._sizes = most_bytes, Counter[str]()
+        self._most_bytes = most_bytes
+        self._sizes = Counter[str]()
         self._entries: defaultdict[str, OrderedDict[str, StoredResponse]] = defaultdict(OrderedDict)
         self._reviewed: dict[str, int] = {}
         """For each tenant, the most deletions that all its responses are known to have outlived."""
@@ -70,22 +71,23 @@ class RecentResponses:
         self._sizes[tenant] += stored.size
         self._reviewed[tenant] = min(deletions, self._reviewed.get(tenant, deletions))
         while self._sizes.total() > self._most_bytes:
-            ((largest, _),) = self._sizes.most_common(1)
-            self._sizes[largest] -= self._entries[largest].popitem(last=False)[1].size
+            largest, _ = self._sizes.most_common(1)[0]
+            _, oldest = self._entries[largest].popitem(last=False)
+            self._sizes[largest] -= oldest.size
 
     def recall(self, tenant: str, identities: Iterable[str]) -> dict[str, StoredResponse]:
         """Those that it still has. Some may be `outdated`."""
-        own = self._entries[tenant]
-        found = {identity: own[identity] for identity in identities if identity in own}
+        entries = self._entries[tenant]
+        found = {identity: entries[identity] for identity in identities if identity in entries}
         for identity in found:
-            own.move_to_end(identity)
+            entries.move_to_end(identity)
         return found
 
     def drop(self, tenant: str, identities: Iterable[str]) -> None:
-        own = self._entries[tenant]
+        entries = self._entries[tenant]
         for identity in identities:
-            if identity in own:
-                self._sizes[tenant] -= own.pop(identity).size
+            if identity in entries:
+                self._sizes[tenant] -= entries.pop(identity).size
 
     def take_for_review(self, deletions: Deletions) -> dict[str, dict[str, StoredResponse]]:
         """The responses of each tenant that has had a deletion since the last call, or during one of its answers."""

@@ -30,7 +30,9 @@ class Tuner:
     """Use it on the event loop."""
 
     def __init__(self, settings: ServerSettings, engine: EngineClient, catalog: Catalog) -> None:
-        self._model, self._engine, self._profiles = settings.model, engine, catalog.profiles
+        self._model = settings.model
+        self._engine = engine
+        self._profiles = catalog.profiles
         self._folder = catalog.disk.root / "tuning"
         self._is_on = settings.tune
         self._doing: Progress | str = "preparing the built-in text"
@@ -65,21 +67,25 @@ class Tuner:
     async def _until_tuned(self) -> Profile:
         while True:
             try:
-                if profile := await self._take_turn():
+                profile = await self._tune_or_wait()
+                if profile:
                     return profile
             except (StoreError, OSError) as error:
                 self._doing = "waiting for the store"
                 log.warning("Tuning goes on in %s s. %s", _RETRY_SECONDS, error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _take_turn(self) -> Profile | None:
+    async def _tune_or_wait(self) -> Profile | None:
+        """Of the servers that share a store, one tunes. The others get None until its profile is there."""
         fingerprint = self._engine.thread.profile.fingerprint
         with ExitStack() as stack:
             is_ours = await asyncio.to_thread(stack.enter_context, self._profiles.claim(fingerprint))
-            if profile := read_tuned(await asyncio.to_thread(self._profiles.get, fingerprint)):
+            profile = read_tuned(await asyncio.to_thread(self._profiles.get, fingerprint))
+            if profile:
                 return profile
             if is_ours:
-                content = (await asyncio.wrap_future(self._engine.thread.in_spare_time(self._tune))).to_bytes()
+                tuned = await asyncio.wrap_future(self._engine.thread.in_spare_time(self._tune))
+                content = tuned.to_bytes()
                 await asyncio.to_thread(self._profiles.put, fingerprint, content)
                 return read_tuned(content)
         self._doing = "another server is tuning for all"

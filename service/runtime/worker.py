@@ -88,18 +88,30 @@ class Worker:
     """Use it on the event loop."""
 
     def __init__(self, settings: ServerSettings, engine: Engine, catalog: Catalog) -> None:
-        self.settings, self.engine, self.catalog = settings, EngineClient(engine, settings.stall_seconds), catalog
-        limits = (settings.limits.max_waiting, settings.tenants)
-        self._queries = Admission(*limits, lambda: engine.running + engine.has_room if self.engine.loaded else 1)
-        self._writes = Admission(*limits, lambda: 1)
+        self.settings = settings
+        self.engine = EngineClient(engine, settings.stall_seconds)
+        self.catalog = catalog
+
+        def queries_served() -> int:
+            if not self.engine.loaded:
+                return 1
+            return engine.running + 1 if engine.has_room else engine.running
+
+        self._queries = Admission(settings.limits.max_waiting, settings.tenants, served=queries_served)
+        self._writes = Admission(settings.limits.max_waiting, settings.tenants, served=lambda: 1)
         self.ingestor = Ingestor(self.engine, catalog)
         self.demand = Demand(self.ingestor)
         self.jobs = JobRunner(self.ingestor, self.demand, shared=settings.cluster is not None)
         self._saver = PrefixSaver(engine, catalog, settings.max_learned_size if settings.learn else 0)
         self._learner = Learner(self.ingestor, self._queries, settings.max_learned_size, enabled=settings.learn)
-        store = StoreGauges(catalog, self.jobs, self.ingestor.vectorizer)
         self.metrics = Metrics(
-            settings.model.model, self.engine, lambda: self.admitted, self._learner, self._saver, self.demand, store
+            model=settings.model.model,
+            engine=self.engine,
+            admitted=lambda: self.admitted,
+            learner=self._learner,
+            saver=self._saver,
+            demand=self.demand,
+            store=StoreGauges(catalog, self.jobs, self.ingestor.vectorizer),
         )
         self.responses = RecentResponses()
         self.reranker: Reranker | None = None
@@ -155,11 +167,17 @@ class Worker:
 
     def background(self) -> list[asyncio.Task[None]]:
         """They run until they are cancelled."""
-        work = (self.jobs.run(), self._learner.run(), self._keep_tidy(), self._keep_rates_fresh())
-        return [
-            asyncio.create_task(one)
-            for one in (*work, self._keep_vectors(), self.tuner.run(), self.demand.run(), self._keep_clearing())
-        ]
+        loops = (
+            self.jobs.run(),
+            self._learner.run(),
+            self._keep_tidy(),
+            self._keep_rates_fresh(),
+            self._keep_vectors(),
+            self.tuner.run(),
+            self.demand.run(),
+            self._keep_clearing(),
+        )
+        return [asyncio.create_task(loop) for loop in loops]
 
     async def _keep_vectors(self) -> None:
         await self.engine.until_loaded()
@@ -177,7 +195,8 @@ class Worker:
                 failure = None
             except StoreError as error:
                 if str(error) != failure:
-                    log.warning("%s", failure := str(error))
+                    failure = str(error)
+                    log.warning("%s", failure)
 
     async def _keep_clearing(self) -> None:
         """A delete does not wait for a large document's index entries to go."""
@@ -196,7 +215,8 @@ class Worker:
 
     def admit(self, tenant: str, *, writing: bool = False) -> AbstractContextManager[None]:
         """A request's place, for as long as it works or waits. Raises RequestError if too many are waiting."""
-        return (self._writes if writing else self._queries).place(tenant)
+        admission = self._writes if writing else self._queries
+        return admission.place(tenant)
 
     async def read(self, tenant: str, work: Callable[[], T]) -> T:
         """Admits a query, and does this part of it off the event loop."""
@@ -213,9 +233,11 @@ class Worker:
         self, tokenized: Sequence[TokenizedPrompt], query: Query, *, admitted: bool = True
     ) -> AsyncGenerator[Delta | Ending]:
         """A query that was `admitted` for the building of its prompts is not refused now."""
-        fetched, deletions = Fetched(), self.catalog.deletions.known(query.prompts[0].scope.tenant)
+        tenant = query.prompts[0].scope.tenant
+        deletions = self.catalog.deletions.known(tenant)
+        fetched = Fetched()
         with ExitStack() as place:
-            place.enter_context(self._queries.place(query.prompts[0].scope.tenant, checked=admitted))
+            place.enter_context(self._queries.place(tenant, checked=admitted))
             query, audit = self._audits.apply(query)
             if self.catalog.remote:
                 fetched = await fetch(self.engine, self.catalog.remote, query.prompts, query.blend)
@@ -238,8 +260,10 @@ class Worker:
         yield ending
 
     def _count(self, query: Query, ending: Ending, fetched: Fetched) -> Ending:
-        keys, pairs = self.engine.info.segment_keys, zip(query.prompts, ending.reports, strict=True)
-        ending = replace(ending, reports=[fetched.credit(keys, *pair) for pair in pairs])
+        """Adds to the reports what came from the object store, and counts the answer in the metrics."""
+        keys = self.engine.info.segment_keys
+        pairs = zip(query.prompts, ending.reports, strict=True)
+        ending = replace(ending, reports=[fetched.credit(keys, prompt, report) for prompt, report in pairs])
         self.metrics.count_answer([len(prompt.tokens) for prompt in query.prompts], ending)
         return ending
 

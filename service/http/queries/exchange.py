@@ -1,12 +1,10 @@
 """What the routes for queries do alike: checks, the context's texts, running the query and sending the answer."""
 
-import bisect
 import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, fields, replace
-from itertools import accumulate
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -23,6 +21,7 @@ from service.errors import RequestError, no_collection, no_document, no_model
 from service.http.middleware.body import while_connected
 from service.http.middleware.failures import as_refusal
 from service.http.queries.account import account
+from service.http.queries.fitting import PassageFitter
 from service.http.queries.replies import Reply
 from service.http.queries.rules import check_token_ids, rules_of
 from service.http.schemas.fields import Json
@@ -39,7 +38,6 @@ from storage.catalog.view import View
 from storage.document import Document
 from storage.search.retrieval import Found, Hit
 
-_ANSWER_TOKENS = 512  # that retrieval leaves room for, unless the request says
 
 
 def check_document_count(request: Request, count: int, param: str = "documents") -> None:
@@ -56,8 +54,10 @@ def absent_collections(view: View, asked: Search, found: Sequence[Found]) -> lis
 
 
 def _nothing_suits(asked: Search) -> str:
-    where = f"the collection{'s' * (len(asked.collections) > 1)} {', '.join(map(repr, asked.collections))}"
-    return f"Nothing in {where} suits the question{' under this filter' * bool(asked.filter)}."
+    noun = "collections" if len(asked.collections) > 1 else "collection"
+    names = ", ".join(map(repr, asked.collections))
+    condition = " under this filter" if asked.filter else ""
+    return f"Nothing in the {noun} {names} suits the question{condition}."
 
 
 @dataclass(frozen=True)
@@ -70,27 +70,42 @@ class Prepared:
     lists_citations: bool = False
     """Whether they also stand beside `blend`."""
 
+    def longest_prompt(self) -> int:
+        return max(len(one.prompt.tokens) for one in self.prompts)
+
 
 class Exchange:
     def __init__(self, request: Request, body: QueryRequest) -> None:
-        self._arrived, self._request, self._body, self._state = time.perf_counter(), request, body, state_of(request)
-        self.warnings, self.settings = body.check(), self._state.settings
+        self._arrived = time.perf_counter()
+        self._request = request
+        self._body = body
+        self._state = state_of(request)
+        self.warnings = body.check()
+        self.settings = self._state.settings
         names = self._state.settings.model_names
         if body.model not in (None, *names):
             raise no_model(str(body.model), names[0])
         if body.retrieve:
             check_document_count(request, body.document_count + body.retrieve.top_k, "retrieve.top_k")
         engine = self._state.engine
-        self.model, self.info, self.prompts = body.model or names[0], engine.info, engine.prompts
-        self.scope, self._view = scope_of(request, body.cache_salt), view_of(request)
+        self.model = body.model or names[0]
+        self.info = engine.info
+        self.prompts = engine.prompts
+        self.scope = scope_of(request, body.cache_salt)
+        self._view = view_of(request)
         self._deletions = self._state.worker.catalog.deletions.known(self.scope.tenant)
         self._named_bytes = 0
-        self.hits: list[Hit] = []
-        """The retrieved passages that the prompt has."""
+        """The size of the stored documents that the present build has named."""
         self._citations: list[Json] = []
         self._found: dict[str, list[Found]] = {}
-        self._room: int | None = None
-        """The tokens that retrieved passages may take, if they do not all fit. Below 0 it is only a trial."""
+        """By question, so that another build does not search again."""
+        answer_tokens = body.max_completion_tokens or body.max_tokens
+        self._fitter = PassageFitter(self.prompts, self.info.longest, answer_tokens, self.warnings)
+
+    @property
+    def hits(self) -> list[Hit]:
+        """The retrieved passages that the prompt has."""
+        return self._fitter.hits
 
     def finding(self, *, of_ids: bool = False) -> Finding:
         separator = self._body.blend.separator
@@ -99,10 +114,10 @@ class Exchange:
             raise RequestError(message, param="blend.separator")
         catalog, keys, limits = self._state.worker.catalog, self.info.segment_keys, self._state.settings.limits
         return Finding(
-            matcher_for(catalog, self.info, self.scope, self._body.named_collections),
-            separator,
-            limits.max_query_documents,
-            lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),
+            matcher=matcher_for(catalog, self.info, self.scope, self._body.named_collections),
+            separator=separator,
+            max_marked=limits.max_query_documents,
+            is_learned=lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),
             rank=None if self._body.blend.mode == "full" else self._state.worker.meaning,
         )
 
@@ -110,35 +125,26 @@ class Exchange:
         """It reads the catalog, as `retrieve` does, so both belong in `build`. All that it gives go in one prompt."""
         collection = self._body.collection
         stored: dict[str, Document] = {}
-        if ids := [str(entry.id) for entry in given if entry.text is None]:
+        ids = [str(entry.id) for entry in given if entry.text is None]
+        if ids:
             sizes = self._view.sizes(collection, ids)
             self._named_bytes += sum(sizes.get(name, 0) for name in ids)
             self.prompts.check_length(self._named_bytes, "documents")
             stored = self._view.get(collection, ids)
-        if absent := [name for name in ids if name not in stored]:
+        absent = [name for name in ids if name not in stored]
+        if absent:
             raise no_document(absent[0], collection, "documents")
         return [stored[str(one.id)] if one.text is None else Document(one.text, one.id, one.title) for one in given]
 
     def retrieve(self, message: Message, earlier: Sequence[str] = ()) -> Message:
         """Adds the passages for its content, which follows these `earlier` questions."""
-        if (retrieval := self._body.retrieve) is None:
+        retrieval, question = self._body.retrieve, message.content
+        if retrieval is None:
             return message
-        if (found := self._found.get(message.content)) is None:
-            asked = retrieval.as_search(self.scope, self._body.collection, [*earlier, message.content])
-            found = self._found[message.content] = self._search(asked, retrieval.required)
-        if self._room is not None:
-            whole = replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
-            texts = (f"{whole.label(index)}{one.passage.text}\n\n" for index, one in enumerate(found))
-            count = bisect.bisect_right(
-                list(accumulate(len(self.prompts.encode(text)) + 1 for text in texts)), self._room
-            )
-            if count < len(found) and self._room >= 0:
-                self.warnings.append(
-                    f"Only {count} of the {len(found)} passages that were found fit the model's window."
-                )
-            found = found[:count]
-        self.hits += [one.hit for one in found]
-        return replace(message, retrieved=[one.passage for one in found], cites=retrieval.cite)
+        if question not in self._found:
+            asked = retrieval.as_search(self.scope, self._body.collection, [*earlier, question])
+            self._found[question] = self._search(asked, retrieval.required)
+        return self._fitter.add_passages(message, self._found[question], cites=retrieval.cite)
 
     def documents_in(self, texts: Sequence[str]) -> set[DocumentName]:
         """The stored documents that were retrieved, and those of which these texts hold a part."""
@@ -169,7 +175,8 @@ class Exchange:
         return [list(parts(pieces)) for pieces in matcher.find(texts)]
 
     def _search(self, asked: Search, is_required: bool) -> list[Found]:
-        found, rank = self._state.worker.searcher.retrieve(asked, self.warnings), self._state.worker.meaning
+        found = self._state.worker.searcher.retrieve(asked, self.warnings)
+        rank = self._state.worker.meaning
         if is_required and rank and not asked.rerank:
             passages = [one.passage for one in found]
             if not any(may_answer(rank, text, passages) for text, _ in search_texts(asked.questions)):
@@ -180,31 +187,20 @@ class Exchange:
         self.warnings += [str(no_collection(name, "collection")) for name in absent]
         return found
 
-    def _fitted(self, build: Callable[[], Prepared]) -> Prepared:
-        """With as many of the retrieved passages as leave room for the answer."""
-        body, longest = self._body, self.info.longest
-        limit = longest - min(body.max_completion_tokens or body.max_tokens or _ANSWER_TOKENS, longest // 4)
-
-        def built(room: int | None) -> tuple[Prepared, int]:
-            self._room, self._named_bytes, self.hits = room, 0, []
-            return (prepared := build()), max(len(one.prompt.tokens) for one in prepared.prompts)
-
-        try:
-            prepared, length = built(None)
-            if length <= limit or not self.hits:
-                return prepared
-        except RequestError as error:
-            if error.code != "context_length_exceeded" or not self.hits:
-                raise
-        return built(max(0, limit - built(-1)[1]))[0]
-
     async def respond(
         self, build: Callable[[], Prepared], reply: Reply, max_tokens: int, top_log_probs: int | None
     ) -> Response:
         """`build` runs off the event loop. `max_tokens` holds unless the request has its own."""
-        prepared, query = await self._state.worker.read(
-            self.scope.tenant, lambda: (one := self._fitted(build), self._query(one, max_tokens, top_log_probs))
-        )
+
+        def build_afresh() -> Prepared:
+            self._named_bytes = 0
+            return build()
+
+        def prepare() -> tuple[Prepared, Query]:
+            fitted = self._fitter.fit(build_afresh, Prepared.longest_prompt)
+            return fitted, self._query(fitted, max_tokens, top_log_probs)
+
+        prepared, query = await self._state.worker.read(self.scope.tenant, prepare)
         pieces = self._answer(prepared, query)
         if not self._body.stream:
             return JSONResponse(await while_connected(self._request, self._whole(prepared, reply, pieces)))
@@ -237,18 +233,25 @@ class Exchange:
                 f"min_tokens is more than the {limit} tokens that the answer may have.", param="min_tokens"
             )
         given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
+        blend = BlendSettings(
+            mode=body.blend.mode,
+            ratio=body.blend.ratio,
+            selector=body.blend.selector,
+            prefix_cache=body.blend.prefix_cache,
+        )
+        searched = body.retrieve.collection if body.retrieve else None
         return Query(
-            prompts,
-            BlendSettings(body.blend.mode, body.blend.ratio, body.blend.selector, body.blend.prefix_cache),
-            replace(replace(self.info.sampling, **given), max_tokens=limit),
-            body.stop,
-            body.n,
-            top_log_probs,
-            rules_of(body, self.info, prepared.grammar),
-            prepared.parsing,
-            self._arrived,
-            body.conversation,
-            next(iter((body.retrieve and body.retrieve.collection) or ()), body.collection),
+            prompts=prompts,
+            blend=blend,
+            sampling=replace(replace(self.info.sampling, **given), max_tokens=limit),
+            stops=body.stop,
+            choices=body.n,
+            top_log_probs=top_log_probs,
+            rules=rules_of(body, self.info, prepared.grammar),
+            parsing=prepared.parsing,
+            arrived=self._arrived,
+            conversation=body.conversation,
+            collection=searched[0] if searched else body.collection,
             may_be_learned=body.store is not False,
             deletions=self._deletions,
         )
@@ -271,7 +274,8 @@ class Exchange:
             try:
                 while isinstance(piece, Delta):
                     self._citations += [citation.as_json() for citation in piece.citations]
-                    if events := reply.events(piece):
+                    events = reply.events(piece)
+                    if events:
                         yield events
                     piece = await anext(pieces)
                 yield reply.last_events(self._settle(prepared, piece))
