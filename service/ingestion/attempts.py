@@ -12,8 +12,8 @@ class Attempts:
         self._current: tuple[Hashable, asyncio.Task[None]] | None = None
 
     @property
-    def busy(self) -> bool:
-        return self._current is not None
+    def running(self) -> int:
+        return 0 if self._current is None else 1
 
     async def run(self, label: Hashable, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Returns the task once it is done, however it ended."""
@@ -27,5 +27,8 @@ class Attempts:
         return task
 
     def cancel(self, label: Hashable) -> None:
-        if self._current and self._current[0] == label:
-            self._current[1].cancel()
+        if self._current is None:
+            return
+        current_label, task = self._current
+        if current_label == label:
+            task.cancel()

@@ -19,11 +19,15 @@ class UploadSource:
     name: str | None
     id_prefix: str
 
-    def _start(self, file: str) -> str:
-        return named_source(self.id_prefix + file) if self.name is None else given_source(self.name)
+    def _source_of(self, file: str) -> str:
+        """What all origins of the file's source start with."""
+        if self.name is None:
+            return named_source(self.id_prefix + file)
+        return given_source(self.name)
 
     def origin_of(self, file: str) -> str:
-        return self._start(file) + (file if self.name is None else self.id_prefix + file)
+        within_source = file if self.name is None else self.id_prefix + file
+        return self._source_of(file) + within_source
 
     def tables(self, documents: Sequence[Document]) -> set[str]:
         """The origins that may have had other rows. A table that is now one document is among them."""
@@ -38,12 +42,13 @@ class UploadSource:
         An id may pass between two files of one source, or of one upload. The store checks that it has not moved since.
         """
         uploaded = {self.origin_of(str(document.source)) for document in documents}
-        claimed, taken_over = [], Counter[tuple[str, str]]()
+        claimed = []
+        taken_over = Counter[tuple[str, str]]()
         for document in documents:
             name, file = str(document.id), str(document.source)
             holder = holders.get(name, self.origin_of(file))
             if holder not in uploaded:
-                if holder is None or not holder.startswith(self._start(file)):
+                if holder is None or not holder.startswith(self._source_of(file)):
                     raise RequestError(f"{file:.1024}: {clash(name, holder, file)}.", param="file", code="id_taken")
                 taken_over[file, holder] += 1
             claimed.append(replace(document, origin=self.origin_of(file), replaces=holder))

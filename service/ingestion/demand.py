@@ -20,15 +20,19 @@ class Demand:
     """Use it on the event loop."""
 
     def __init__(self, ingestor: Ingestor) -> None:
-        self._ingestor, self._catalog, self._write = ingestor, ingestor.catalog, ingestor.write
+        self._ingestor = ingestor
+        self._catalog = ingestor.catalog
+        self._write = ingestor.write
         self._wanted: dict[str, tuple[Scope, SegmentRow]] = {}
         """By their keys, the one that was wanted last at the end."""
-        self._arrived, self._is_met, self._attempts = asyncio.Event(), asyncio.Event(), Attempts()
+        self._attempts = Attempts()
+        self._arrived = asyncio.Event()
+        self._is_met = asyncio.Event()
         self._is_met.set()
 
     @property
     def backlog(self) -> int:
-        return len(self._wanted) + self._attempts.busy
+        return len(self._wanted) + self._attempts.running
 
     def notice(self, scope: Scope, segments: Iterable[tuple[str, tuple[int, ...]]]) -> None:
         """For those that a query had or a search found, each as its text and its tokens."""
@@ -45,10 +49,10 @@ class Demand:
             del self._wanted[next(iter(self._wanted))]
 
     def forget(self, tenant: str) -> None:
-        self._wanted = {key: wanted for key, wanted in self._wanted.items() if wanted[0].tenant != tenant}
+        self._wanted = {key: (scope, row) for key, (scope, row) in self._wanted.items() if scope.tenant != tenant}
 
-    async def met(self) -> None:
-        """For work that matters less. It gets a turn now and then even so."""
+    async def until_met(self) -> None:
+        """Work that matters less waits here until nothing is wanted. It gets a turn now and then even so."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await self._is_met.wait()
@@ -60,20 +64,28 @@ class Demand:
             if not self._wanted:
                 self._arrived.clear()
                 self._is_met.set()
-            elif not (task := await self._attempts.run(None, self._fill_hottest())).cancelled() and task.exception():
+                continue
+            task = await self._attempts.run(None, self._fill_hottest())
+            if not task.cancelled() and task.exception():
                 log.warning("A passage's KV could not be computed", exc_info=task.exception())
                 self._wanted.clear()
 
     async def _fill_hottest(self) -> None:
-        heats = await self._write(self._catalog.heats, keys := list(self._wanted))
+        keys = list(self._wanted)
+        heats = await self._write(self._catalog.heats, keys)
         for key in set(keys) - heats.keys():  # no document has it, so it is for the learner
             self._wanted.pop(key, None)
-        if heats and (wanted := self._wanted.pop(key := max(heats, key=heats.__getitem__), None)):
-            await self._fill(*wanted)
+        if not heats:
+            return
+        hottest = max(heats, key=lambda key: heats[key])
+        if hottest in self._wanted:  # its tenant may have been forgotten meanwhile
+            scope, row = self._wanted.pop(hottest)
+            await self._fill(scope, row)
 
     async def _fill(self, scope: Scope, row: SegmentRow) -> None:
         key = row.key
-        if remote := self._catalog.remote:
+        remote = self._catalog.remote
+        if remote:
             for fetch in (await self._write(remote.fetch, [key])).values():
                 if await asyncio.shield(asyncio.wrap_future(fetch)):
                     return

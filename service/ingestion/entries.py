@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from blender.kvcache.segment_keys import SegmentKeys
 from blender.method.precompute import SEGMENT_TOKENS
@@ -50,21 +49,29 @@ class CollectionWriter:
     collection: str
 
     def files_at(self, heat: float | None) -> SegmentWriter:
+        """Writes files that count as last used at `heat`, and so may evict colder ones."""
         return SegmentWriter(self.catalog.disk, self.catalog.remote, Owner(place_of(self.scope.tenant), heat=heat))
 
     def rows(self, document: Document) -> Iterator[SegmentRow]:
-        body, key, model = document.body, partial(self.segment_keys.key, self.scope.shared), self.segment_keys.model
-        return (
-            SegmentRow(body[s.start : s.end], len(s.tokens), key(s.tokens), model) for s in self.prompts.cut(document)
-        )
+        body, scope = document.body, self.scope.shared
+        for segment in self.prompts.cut(document):
+            yield SegmentRow(
+                text=body[segment.start : segment.end],
+                tokens=len(segment.tokens),
+                key=self.segment_keys.key(scope, segment.tokens),
+                model=self.segment_keys.model,
+            )
 
     def with_cuts(self, document: Document) -> Document:
+        """With the cuts that the catalog keeps for it, if any."""
         return replace(document, cuts=self.catalog.cuts_for(self.scope.tenant, self.collection, document))
 
     def cut(self, document: Document) -> CutDocument:
-        return CutDocument(document := self.with_cuts(document), list(self.rows(document)))
+        document = self.with_cuts(document)
+        return CutDocument(document, list(self.rows(document)))
 
     def lacking(self, segments: Segments) -> Segments:
+        """Those that have no KV now."""
         holds = self.files_at(None).holds
         return {key: row for key, row in segments.items() if not holds(key)}
 
@@ -127,9 +134,16 @@ class CollectionWriter:
         )
 
     def stored(self, entry: CutDocument) -> Stored:
-        lacking = (self.never_computed if self.catalog.remote else self.lacking)(entry.segments)
+        segments = entry.segments
+        lacking = self.never_computed(segments) if self.catalog.remote else self.lacking(segments)
         kv_tokens = sum(row.tokens for row in entry.rows if row.key not in lacking)
-        return Stored(str(entry.document.id), entry.tokens, len(entry.rows), kv_tokens, self.file_bytes(entry.segments))
+        return Stored(
+            id=str(entry.document.id),
+            tokens=entry.tokens,
+            segments=len(entry.rows),
+            kv_tokens=kv_tokens,
+            bytes=self.file_bytes(segments),
+        )
 
     def put(self, entries: Sequence[CutDocument], tables: Collection[str] = ()) -> Change:
         """As `Catalog.put_with_tables`."""
@@ -151,7 +165,8 @@ def segments_of(entries: Sequence[CutDocument]) -> Segments:
 
 def distinct(documents: Sequence[Document]) -> tuple[list[str], list[Document]]:
     """Each document's id, which defaults to a hash of its content; and the documents without repeats."""
-    ids, named = [], dict[str, Document]()
+    ids = []
+    named: dict[str, Document] = {}
     for index, document in enumerate(documents):
         content = [document.title, document.text, document.metadata]
         name = document.id or hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]

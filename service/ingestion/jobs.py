@@ -17,7 +17,8 @@ from storage.keys import Scope
 
 _RETRY_SECONDS = 5
 _POLL_SECONDS = 2
-_MOST_ATTEMPTS, _WITHOUT_PROGRESS = 30, 10  # one that computes nothing new counts as so many
+_MOST_ATTEMPTS = 30  # at one document, which the server has not survived
+_WITHOUT_PROGRESS = 10  # an attempt that computes nothing new counts as so many
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,15 @@ class JobRunner:
 
     def __init__(self, ingestor: Ingestor, demand: Demand, *, shared: bool) -> None:
         """If the catalog is `shared`, it also takes up the jobs that other replicas were given."""
-        self._ingestor, self._catalog, self._write = ingestor, ingestor.catalog, ingestor.write
+        self._ingestor = ingestor
+        self._catalog = ingestor.catalog
+        self._write = ingestor.write
+        self._is_shared = shared
         self._demand = demand
-        self._poll_seconds = _POLL_SECONDS if shared else None
         self._submitted = asyncio.Event()
         self._attempts = Attempts()
-        self._outlived: tuple[int, int] | None = None
+        self._last_tried: tuple[int, int] | None = None
+        """The step that this process has tried last, and so has survived."""
         self.failed_documents = 0
 
     async def submit(
@@ -63,7 +67,10 @@ class JobRunner:
             self._submitted.clear()
             try:
                 step = await self._write(self._catalog.jobs.start_step)
-                await (self._take(step) if step else self._wait())
+                if step:
+                    await self._take(step)
+                else:
+                    await self._wait()
             except EngineStoppedError:  # the next server takes the step up
                 return
             except StoreError as error:
@@ -72,46 +79,54 @@ class JobRunner:
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._poll_seconds):
+            async with asyncio.timeout(_POLL_SECONDS if self._is_shared else None):
                 await self._submitted.wait()
 
     async def _take(self, step: Step) -> None:
         """An attempt is counted beforehand, and the count is cleared by any orderly end."""
-        if step.attempts >= _MOST_ATTEMPTS and self._outlived != (step.number, step.position):
+        if step.attempts >= _MOST_ATTEMPTS and self._last_tried != (step.number, step.position):
             log.error("A job's document has taken the server down", extra={"fields": {"job": step.job}})
             message = "The server kept dying while it worked on this document. It may need more memory."
             await self._write(self._catalog.jobs.finish_step, step, message)
             self.failed_documents += 1
             return
-        count, idle = self._catalog.jobs.set_attempts, True
+        writer = self._ingestor.collection(step.scope, step.collection)
+        self._last_tried = (step.number, step.position)
+        has_progressed = False
 
-        async def progressed(_: int) -> None:
-            nonlocal idle
-            if idle:
-                await self._write(count, step, step.attempts + 1)
-            idle = False
-            await self._demand.met()
+        async def on_progress(_: int) -> None:
+            nonlocal has_progressed
+            if not has_progressed:
+                await self._set_attempts(step, step.attempts + 1)
+            has_progressed = True
+            await self._demand.until_met()
 
         async def work() -> None:
             if await self._write(self._catalog.jobs.is_wanted, step):  # an earlier cancel found no attempt to stop
-                await self._demand.met()
-                following = () if self._poll_seconds else step.following  # other replicas take those
-                await self._ingestor.take_step(writer, step.document, following, progressed)
+                await self._demand.until_met()
+                following = () if self._is_shared else step.following  # other replicas take those
+                await self._ingestor.take_step(writer, step.document, following, on_progress)
 
-        writer, self._outlived = self._ingestor.collection(step.scope, step.collection), (step.number, step.position)
-        await self._write(count, step, step.attempts + _WITHOUT_PROGRESS)
+        await self._set_attempts(step, step.attempts + _WITHOUT_PROGRESS)
         try:
             task = await self._attempts.run((step.scope.tenant, step.job), work())
         except asyncio.CancelledError:
             with suppress(StoreError):
-                await self._write(count, step, 0)
+                await self._set_attempts(step, 0)
             raise
         if not task.cancelled():
-            if isinstance(error := task.exception(), UnreachableError | EngineStoppedError):
-                await self._write(count, step, 0)
-                raise error
-            if error and not isinstance(error, UserError):
-                log.error("A job's document failed", exc_info=error, extra={"fields": {"job": step.job}})
-                error = UserError("The server failed on this document. Its log has the cause.")
-            await self._write(self._catalog.jobs.finish_step, step, str(error) if error else None)
-            self.failed_documents += error is not None
+            await self._finish(step, task.exception())
+
+    async def _finish(self, step: Step, error: BaseException | None) -> None:
+        if isinstance(error, UnreachableError | EngineStoppedError):  # no fault of the document's, so it stays queued
+            await self._set_attempts(step, 0)
+            raise error
+        if error and not isinstance(error, UserError):
+            log.error("A job's document failed", exc_info=error, extra={"fields": {"job": step.job}})
+            error = UserError("The server failed on this document. Its log has the cause.")
+        await self._write(self._catalog.jobs.finish_step, step, str(error) if error else None)
+        if error is not None:
+            self.failed_documents += 1
+
+    async def _set_attempts(self, step: Step, attempts: int) -> None:
+        await self._write(self._catalog.jobs.set_attempts, step, attempts)

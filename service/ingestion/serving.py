@@ -50,28 +50,36 @@ class Ingestor(Committer):
         """A few segments at a time, so that cancelling stops it. A long text takes a minute."""
         entries = await self.write(lambda: [CutDocument(writer.with_cuts(document), []) for document in documents])
         rows = ((entry, row) for entry in entries for row in writer.rows(entry.document))
-        while some := await self.write(lambda: list(islice(rows, _CUT_AT_ONCE))):
+        while True:
+            some = await self.write(lambda: list(islice(rows, _CUT_AT_ONCE)))
+            if not some:
+                return entries
             for entry, row in some:
                 entry.rows.append(row)
-        return entries
 
-    async def take_step(self, writer: CollectionWriter, name: str, following: Sequence[str], told: Progress) -> None:
+    async def take_step(
+        self, writer: CollectionWriter, name: str, following: Sequence[str], on_progress: Progress
+    ) -> None:
         """Gives a job's document its KV, after all vectors. Short ones that follow each other share a pass."""
-        catalog, place = self.catalog, (writer.scope.tenant, writer.collection)
-        if (document := (await self.write(catalog.get, *place, [name])).get(name)) is None:
+        tenant, collection = writer.scope.tenant, writer.collection
+        found = await self.write(self.catalog.get, tenant, collection, [name])
+        document = found.get(name)
+        if document is None:
             return  # it was deleted before its turn came
         (entry,) = await self.cut(writer, [document])
 
         def with_those_ahead() -> list[CutDocument]:
             if len(document.text) > _SHORT_BYTES or not writer.lacking(entry.segments):
                 return [entry]
-            short = [own for own, size in catalog.sizes(*place, following).items() if size <= _SHORT_BYTES]
-            entries = [entry, *map(writer.cut, catalog.get(*place, short).values())]
+            sizes = self.catalog.sizes(tenant, collection, following)
+            short = [other for other, size in sizes.items() if size <= _SHORT_BYTES]
+            entries = [entry, *map(writer.cut, self.catalog.get(tenant, collection, short).values())]
             return next(in_passes(entries, lambda one: one.tokens))
 
         if await self.write(writer.complete, entry):  # a restored document, or one of another model, lacks its keys
             await self.vectorizer.catch_up()
-            await self.fill(writer, segments_of(await self.write(with_those_ahead)), told)
+            sharing_a_pass = await self.write(with_those_ahead)
+            await self.fill(writer, segments_of(sharing_a_pass), on_progress)
 
 
 def _cut_all(writer: CollectionWriter, documents: Sequence[Document], max_tokens: int) -> list[CutDocument]:

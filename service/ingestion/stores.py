@@ -31,10 +31,11 @@ def kv_dtype_for(catalog: Catalog, given: KVDtype | None, profile: Profile) -> K
 
 def apply_settings(catalog: Catalog, kv_dtype: KVDtype, max_size: int | None) -> None:
     """For a process that is about to write. A store keeps the first KV dtype that it is used with, and the last cap."""
-    if (own := catalog.settings().kv_dtype) is None:
+    stored_dtype = catalog.settings().kv_dtype
+    if stored_dtype is None:
         catalog.settings(kv_dtype=kv_dtype)
-    elif own != kv_dtype:
-        log.warning("The store's own KV dtype is %s. What it holds in that is of no use as %s.", own, kv_dtype)
+    elif stored_dtype != kv_dtype:
+        log.warning("The store's own KV dtype is %s. What it holds in that is of no use as %s.", stored_dtype, kv_dtype)
     if max_size is not None:
         catalog.settings(max_size=max_size)
     try:

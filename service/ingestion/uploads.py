@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -34,9 +35,14 @@ class UploadReader:
         """The documents and the warnings. Each file lies in `folder` under its index. Any bad one refuses them all."""
         limits, result = self._limits, folder / "result"
         task = {
-            **{"folder": str(folder), "names": names, "fields": asdict(fields), "result": str(result)},
-            **{"documents": limits.max_precompute_documents, "bytes": limits.max_body_size},
-            **{"memory": MEMORY_BYTES, "seconds": limits.max_parse_seconds},
+            "folder": str(folder),
+            "names": names,
+            "fields": asdict(fields),
+            "result": str(result),
+            "documents": limits.max_precompute_documents,
+            "bytes": limits.max_body_size,
+            "memory": MEMORY_BYTES,
+            "seconds": limits.max_parse_seconds,
         }
         async with self._turns:
             await self._run(json.dumps(task).encode())
@@ -48,10 +54,10 @@ class UploadReader:
             name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "LC_", "LANG"))
         }
         environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-        pipe, nothing, seconds = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL, self._limits.max_parse_seconds
+        seconds = self._limits.max_parse_seconds
         command = (sys.executable, "-P", "-m", "service.ingestion.readers.confined")
         child = await asyncio.create_subprocess_exec(
-            *command, stdin=pipe, stdout=nothing, stderr=nothing, env=environment
+            *command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env=environment
         )
         try:
             async with asyncio.timeout(seconds):

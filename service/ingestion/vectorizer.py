@@ -12,8 +12,10 @@ from storage.errors import StoreError
 from storage.kv.references import in_parts
 from storage.search.searched import Searched
 
-_POLL_SECONDS, _RETRY_SECONDS = 2, 30
-_GIVING_WAY_SECONDS, _GIVING_WAY_TIMES = 0.25, 8  # before each turn
+_POLL_SECONDS = 2
+_RETRY_SECONDS = 30
+_GIVING_WAY_SECONDS = 0.25
+_GIVING_WAY_TIMES = 8  # before each turn
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ class Vectorizer:
         self._computer, self._write = computer, write
         self.model: Embeddings | NoEmbeddings = TURNED_OFF
         """A server sets it before its engine has loaded."""
-        self._urgent, self._catching_up = 0, asyncio.Lock()
+        self._urgent = 0
+        self._catching_up = asyncio.Lock()
 
     @contextmanager
     def giving_way(self) -> Iterator[None]:
@@ -38,13 +41,16 @@ class Vectorizer:
 
     async def fill(self, passages: Collection[int]) -> None:
         """For a client that waits. The passages are stored, so a failure only leaves them to the background."""
-        if isinstance(model := self.model, Embeddings):
-            try:
-                with self.giving_way():
-                    for some in in_parts(passages, PASSAGES_A_TURN):
-                        await self._embed(model, await self._write(model.vectors.lacking, some), awaited=True)
-            except Exception as error:
-                _report(error)
+        model = self.model
+        if not isinstance(model, Embeddings):
+            return
+        try:
+            with self.giving_way():
+                for some in in_parts(passages, PASSAGES_A_TURN):
+                    lacking = await self._write(model.vectors.lacking, some)
+                    await self._embed(model, lacking, awaited=True)
+        except Exception as error:
+            _report(error)
 
     def count_backlog(self) -> int:
         """The passages that wait for their vectors. It reads the catalog, so use it off the event loop."""
@@ -53,7 +59,8 @@ class Vectorizer:
     async def run(self) -> None:
         """Until it is cancelled, once the model is set."""
         while isinstance(self.model, Embeddings):
-            await asyncio.sleep(_POLL_SECONDS if await self.catch_up() else _RETRY_SECONDS)
+            succeeded = await self.catch_up()
+            await asyncio.sleep(_POLL_SECONDS if succeeded else _RETRY_SECONDS)
 
     async def catch_up(self) -> bool:
         """Embeds all that is waiting. False if that has failed."""
@@ -80,9 +87,12 @@ class Vectorizer:
     async def _embed(self, model: Embeddings, texts: Mapping[int, Searched], *, awaited: bool) -> None:
         if texts:
             work = await self._write(model.of_passages, texts)
-            await self._write(model.vectors.add, await self._computer.run(work, awaited=awaited))
+            vectors = await self._computer.run(work, awaited=awaited)
+            await self._write(model.vectors.add, vectors)
 
 
 def _report(error: Exception) -> None:
-    expected = isinstance(error, StoreError)
-    log.warning("Embedding is held up. %s", error if expected else "", exc_info=None if expected else error)
+    if isinstance(error, StoreError):
+        log.warning("Embedding is held up. %s", error)
+    else:
+        log.warning("Embedding is held up. ", exc_info=error)

@@ -85,7 +85,7 @@ def cut(
 
 
 def _end_of_part(part: str, structure: _Structure) -> int:
-    """A text that is too long to tokenise at once is first cut in a part's second half, splitting as little as may be."""
+    """A text that is too long to tokenise at once is first cut in the second half of each part."""
     everything = joined([*structure.introductions, *structure.blocks])
     for avoided in (everything, structure.introductions, structure.headings, []):
         end = _best(part, len(part) // 2, len(part), _BOUNDARIES, avoided)

@@ -82,7 +82,6 @@ def render(
     return Rendered(text, starts, literals)
 
 
-
 def _check_offered(tools: Sequence[Mapping[str, Any]], text: str) -> None:
     for tool in tools:
         name = tool.get("function", {}).get("name", "")

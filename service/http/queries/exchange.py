@@ -39,7 +39,6 @@ from storage.document import Document
 from storage.search.retrieval import Found, Hit
 
 
-
 def check_document_count(request: Request, count: int, param: str = "documents") -> None:
     limit = state_of(request).settings.limits.max_query_documents
     if count > limit:

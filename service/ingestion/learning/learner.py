@@ -48,6 +48,8 @@ def matcher_for(catalog: Catalog, model: ModelInfo, scope: Scope, collections: C
 
 @dataclass(frozen=True)
 class _Visit:
+    """An answered prompt that waits to be learned from."""
+
     tokenized: TokenizedPrompt
     missed: list[tuple[Passage, tuple[int, ...]]]
     deletions: int
@@ -62,8 +64,13 @@ class Learner:
     """Use it on the event loop."""
 
     def __init__(self, ingestor: Ingestor, queries: Admission, size: int, *, enabled: bool) -> None:
-        self._engine, self._catalog, self._write = ingestor.engine, ingestor.catalog, ingestor.write
-        self._queries, self._size, self._enabled = queries, size, enabled and size > 0
+        """`size` is the cap on all learned KV."""
+        self._engine = ingestor.engine
+        self._catalog = ingestor.catalog
+        self._write = ingestor.write
+        self._queries = queries
+        self._size = size
+        self._enabled = enabled and size > 0
         self._visits: deque[_Visit] = deque(maxlen=_WAITING_PROMPTS)
         self._arrived = asyncio.Event()
         self._recurrences = Recurrences()
@@ -73,7 +80,7 @@ class Learner:
 
     @property
     def backlog(self) -> int:
-        return len(self._visits) + self._attempts.busy
+        return len(self._visits) + self._attempts.running
 
     @property
     def _keys(self) -> SegmentKeys:
@@ -118,14 +125,16 @@ class Learner:
 
     async def _attempt(self, tenant: str, work: Coroutine[Any, Any, None]) -> None:
         task = await self._attempts.run(tenant, work)
-        if not task.cancelled() and (error := task.exception()):
-            log.warning("Learning from a prompt failed", exc_info=error)
+        if not task.cancelled() and task.exception():
+            log.warning("Learning from a prompt failed", exc_info=task.exception())
 
     async def _study(self, visit: _Visit) -> None:
+        """Learns the segments that missed, then passages that came in another form, then text that has recurred."""
         model = self._engine.info
         await self._write(self._note_uses, visit.tokenized)
         for passage, tokens in visit.missed:
-            if not await self._write(self._catalog.is_claimed, model.segment_keys.key(visit.scope_of(passage), tokens)):
+            key = model.segment_keys.key(visit.scope_of(passage), tokens)
+            if not await self._write(self._catalog.is_claimed, key):  # `Demand` computes a stored document's
                 await self._learn(visit, passage, tokens)
         for origin, span in zip(visit.tokenized.origins, visit.tokenized.prompt.spans, strict=True):
             if origin.sent and span.positions.stop > visit.tokenized.recalled:
@@ -164,12 +173,15 @@ class Learner:
 
     async def _learn(self, visit: _Visit, passage: Passage, tokens: tuple[int, ...]) -> None:
         scope = visit.scope_of(passage)
-        owner, space = Owner(place_of(scope.tenant), expendable=True), learned_space(self._keys, scope)
-        key, size = self._keys.key(scope, tokens), self._keys.shape(len(tokens)).file_bytes
+        owner = Owner(place_of(scope.tenant), expendable=True)
+        space = learned_space(self._keys, scope)
+        key = self._keys.key(scope, tokens)
+        size = self._keys.shape(len(tokens)).file_bytes
 
         def enter(is_new: bool) -> None:
             self._catalog.learned.add(scope.tenant, space, passage, len(tokens), key, size, visit.deletions)
-            self.tokens += is_new * len(tokens)
+            if is_new:
+                self.tokens += len(tokens)
             self._catalog.learned.trim(self._size)
 
         if size <= self._size and await self._write(self._catalog.disk.has_room, size, owner):
@@ -178,11 +190,14 @@ class Learner:
 
     async def _fill(self, key: str, tokens: tuple[int, ...], owner: Owner, enter: Callable[[bool], None]) -> None:
         """`enter` accounts for the file, and is told whether it is new. The remote tier has it, or gets it."""
-        remote, local = self._catalog.remote, SegmentWriter(self._catalog.disk, owner=owner)
-        for fetch in (await self._write(remote.fetch, [key])).values() if remote else ():
-            if await asyncio.shield(asyncio.wrap_future(fetch)):
-                return
-        new = [] if await self._write(local.reuse, key) else await self._engine.precompute([tokens], awaited=False)
+        remote = self._catalog.remote
+        local = SegmentWriter(self._catalog.disk, owner=owner)
+        if remote:
+            for fetch in (await self._write(remote.fetch, [key])).values():
+                if await asyncio.shield(asyncio.wrap_future(fetch)):
+                    return
+        is_on_disk = await self._write(local.reuse, key)
+        new = [] if is_on_disk else await self._engine.precompute([tokens], awaited=False)
 
         def store() -> None:
             """In one call, so that cancelling cannot leave a file that no delete would find."""

@@ -33,7 +33,8 @@ class Opening:
 
 
 def opening_of(tokenized: TokenizedPrompt, key: str, deletions: int) -> Opening:
-    prompt, documents = tokenized.prompt, dict[DocumentName, int]()
+    prompt = tokenized.prompt
+    documents: dict[DocumentName, int] = {}
     before = None
     for span, origin in zip(prompt.spans, tokenized.origins, strict=True):
         start, passage = span.positions.start, origin.piece.passage
@@ -43,9 +44,15 @@ def opening_of(tokenized: TokenizedPrompt, key: str, deletions: int) -> Opening:
         if passage.collection is not None:
             documents.setdefault((passage.collection, str(passage.document_id)), before)
         before = span.positions.stop
-    tokens = np.array(prompt.tokens, dtype=np.int32)
-    boundaries = (prompt.preamble, len(prompt.context))
-    return Opening(prompt.scope, key, tokens, _learnable(tokenized), boundaries, documents, deletions)
+    return Opening(
+        scope=prompt.scope,
+        key=key,
+        tokens=np.array(prompt.tokens, dtype=np.int32),
+        learnable=_learnable(tokenized),
+        boundaries=(prompt.preamble, len(prompt.context)),
+        documents=documents,
+        deletions=deletions,
+    )
 
 
 def _learnable(tokenized: TokenizedPrompt) -> int:

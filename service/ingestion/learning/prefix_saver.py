@@ -36,11 +36,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Visit:
+    """A prompt that waits for its start to be saved."""
+
     opening: Opening
     recurring: int | None = None
     """How many of its tokens have opened another prompt, once that is known."""
     refined: int = 0
-    """The engine's count when it was last tried."""
+    """How many prefixes the engine had made exact when it was last tried."""
     is_dropped: bool = False
 
 
@@ -49,10 +51,13 @@ class PrefixSaver:
 
     def __init__(self, engine: Engine, catalog: Catalog, size: int) -> None:
         """`size` is the cap on all learned KV. With 0 it does nothing."""
-        self._engine, self._catalog, self._size = engine, catalog, size
+        self._engine = engine
+        self._catalog = catalog
+        self._size = size
         self._openings = Openings()
         self._visits: deque[_Visit] = deque(maxlen=_WAITING_PROMPTS)
         self._inexact: deque[_Visit] = deque(maxlen=_AWAITING_EXACT_KV)
+        """Those whose KV was not all exact. They are tried again when the engine has refined more."""
         self._current: _Visit | None = None
         self._changed = threading.Condition()
         self._writing = threading.Lock()
@@ -116,6 +121,7 @@ class PrefixSaver:
                 log.warning("A prefix could not be saved", exc_info=error)
 
     def _next(self) -> _Visit | None:
+        """Waits for one. None once the saver is to finish and has no more, or no more time."""
         with self._changed:
             self._current = None
             while not self._is_out_of_time:
@@ -123,7 +129,8 @@ class PrefixSaver:
                     self._inexact.remove(visit)
                     self._visits.append(visit)
                 if self._visits:
-                    self._current = visit = self._visits.popleft()
+                    visit = self._visits.popleft()
+                    self._current = visit
                     if visit.recurring is None:
                         visit.recurring = self._openings.see(visit.opening)
                     return visit
@@ -133,7 +140,10 @@ class PrefixSaver:
         return None
 
     def _study(self, visit: _Visit) -> None:
-        opening, disk, now = visit.opening, self._catalog.disk, time.time()
+        """Writes the files that the prompt's recurring start lacks."""
+        opening = visit.opening
+        disk = self._catalog.disk
+        now = time.time()
         scope, tokens = opening.scope, tuple(opening.tokens.tolist())
         visit.refined = self._engine.refined
         saved = self._engine.saved_prefix(scope, tokens)
@@ -172,7 +182,7 @@ class PrefixSaver:
         for file, parts in self._catalog.database.in_turns(self._copies(opening.scope, tokens, files)):
             text = tokenizer.decode(tokens[max(0, file.start - BLOCK_TOKENS) : file.end])
             documents = [name for name, start in opening.documents.items() if file.start <= start < file.end]
-            part = PrefixPart(file.key, file.parent, text, documents, _used(file, now))
+            part = PrefixPart(key=file.key, parent=file.parent, text=text, documents=documents, used=_used(file, now))
             content = serialize(file.key, parts)
             with self._writing:
                 if visit.is_dropped or self._is_out_of_time:
@@ -193,6 +203,7 @@ class PrefixSaver:
 
 
 def _used(file: PrefixFile, now: float) -> float:
+    """The time of use that a file is given, so that a prefix is evicted from its end."""
     return now - _SECONDS_A_TOKEN * (file.end + (1 if file.has_state else 0))
 
 
@@ -202,7 +213,8 @@ def _exact_ends(scope: Scope, tokens: tuple[int, ...], size: int, runtime: Runti
     states = _MOST_STATES if config.state_blocks else 1
     block_bytes = len(config.groups) * config.kv_bytes + _HEADER_BYTES_A_LAYER * (config.model.geometry.layers + 1)
     state_bytes = block_bytes + config.state_blocks * config.kv_bytes if config.state_blocks else 0
-    ends, limit = list[int](), max(0, size - states * state_bytes) // block_bytes * BLOCK_TOKENS
+    ends: list[int] = []
+    limit = max(0, size - states * state_bytes) // block_bytes * BLOCK_TOKENS
     while len(ends) < states:
         end = runtime.prefixes.match(scope, tokens[:limit], None).tokens
         if end < SHORTEST_SAVED_PREFIX:
@@ -214,7 +226,8 @@ def _exact_ends(scope: Scope, tokens: tuple[int, ...], size: int, runtime: Runti
 
 def _copy(scope: Scope, tokens: tuple[int, ...], files: Sequence[PrefixFile], runtime: Runtime) -> list[Parts | None]:
     """On the engine's thread."""
-    prefixes, copies = runtime.prefixes, list[Parts | None]()
+    prefixes = runtime.prefixes
+    copies: list[Parts | None] = []
     with prefixes.share_exact(scope, tokens[: files[-1].end]) as blocks:
         for file in files:
             if file.has_state or file.end % BLOCK_TOKENS:

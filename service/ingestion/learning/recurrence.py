@@ -33,9 +33,9 @@ class Recurrences:
     ) -> list[Passage]:
         """The passages to learn among a prompt's unknown runs, each of which is given with its text's index."""
         runs = [(index, start, texts[index][start:end]) for index, (start, end) in unknown]
-        runs = [run for run in runs if _SHORTEST.is_met(run[2], count)]
+        runs = [(index, start, text) for index, start, text in runs if _SHORTEST.is_met(text, count)]
         found = Matcher(partial(self._anchored, space), count, sure_run=_SURE_RUN).find([text for _, _, text in runs])
-        lessons = []
+        to_learn = []
         for (index, at, text), pieces in zip(runs, found, strict=True):
             earlier, whole = texts[:index], texts[index]
             opening = preamble_hash(earlier, whole[:at])
@@ -44,12 +44,14 @@ class Recurrences:
                 if index == len(texts) - 1 and end > len(whole) - _NEAR_THE_END:
                     # The question may have come back too. It must stay fresh, or there is nothing to probe with.
                     end = min(end, max(whole.rstrip().rfind("\n\n"), len(whole) - _QUESTION_CHARACTERS))
-                opens = (piece.start, piece.offset, piece.passage.opening) == (0, 0, opening)
-                for segment in cut(whole[start:end]) if _SHORTEST.is_met(whole[start:end], count) else ():
-                    before = preamble_hash(earlier, whole[: start + segment.start]) if opens else None
-                    lessons.append(Passage(whole[start + segment.start : start + segment.end], opening=before))
+                if not _SHORTEST.is_met(whole[start:end], count):
+                    continue
+                follows_same_text = piece.start == 0 and piece.offset == 0 and piece.passage.opening == opening
+                for segment in cut(whole[start:end]):
+                    before = preamble_hash(earlier, whole[: start + segment.start]) if follows_same_text else None
+                    to_learn.append(Passage(whole[start + segment.start : start + segment.end], opening=before))
             self._remember(space, Passage(text, opening=opening))
-        return lessons
+        return to_learn
 
     def forget(self, tenant: str) -> None:
         if any(space[0] == tenant for space, _ in self._seen):
