@@ -10,8 +10,17 @@ from service.ingestion.batch.target import Advance, RejectedError, Target
 from service.ingestion.readers.reading import Problem
 from storage.document import Document
 
-# A group is what an interrupt can lose, and what a server is sent at once. Indexing is quicker in large ones.
-TEXT_GROUP, KV_GROUP = (500, 1_000_000), (64, 16_000)  # documents and characters
+
+@dataclass(frozen=True)
+class GroupSize:
+    """A group is what an interrupt can lose, and what a server is sent at once. It ends at either limit."""
+
+    documents: int
+    characters: int
+
+
+TEXT_GROUP = GroupSize(documents=500, characters=1_000_000)  # indexing is quicker in large ones
+KV_GROUP = GroupSize(documents=64, characters=16_000)
 
 
 @dataclass(frozen=True)
@@ -45,18 +54,21 @@ class Spool:
 
     def __iter__(self) -> Iterator[Item]:
         self._file.seek(0)
-        return (Item(Document.from_json(found.pop("document")), **found) for found in map(json.loads, self._file))
+        for line in self._file:
+            fields = json.loads(line)
+            document = Document.from_json(fields.pop("document"))
+            yield Item(document, **fields)
 
     def close(self) -> None:
         self._file.close()
 
 
-def in_groups(items: Iterable[Item], most: tuple[int, int]) -> Iterator[list[Item]]:
+def in_groups(items: Iterable[Item], most: GroupSize) -> Iterator[list[Item]]:
     group, characters = [], 0
     for item in items:
         group.append(item)
         characters += len(item.document.text)
-        if len(group) == most[0] or characters >= most[1]:
+        if len(group) == most.documents or characters >= most.characters:
             yield group
             group, characters = [], 0
     if group:
@@ -76,7 +88,9 @@ def in_halves(group: Sequence[Item], send: Callable[[Sequence[Item]], None]) -> 
 
 
 def fill_group(target: Target, group: Sequence[Item], advance: Advance) -> GroupResult:
-    left = tokens = sum(item.new_tokens for item in group)
+    """Computes its KV. In all, `advance` hears of the tokens that were planned, however many had to be computed."""
+    tokens = sum(item.new_tokens for item in group)
+    left = tokens
 
     def computed(count: int) -> None:
         nonlocal left

@@ -45,19 +45,19 @@ class LocalTarget:
         cap: int | None = None,
         embedding_model: str = "none",
     ) -> None:
-        self._cap, self._embedding_model = cap, embedding_model
-        self._catalog, self._settings, self._committer = catalog, settings, Committer(self, catalog)
+        self._catalog = catalog
+        self._settings = settings
+        self._cap = cap
+        self._embedding_model = embedding_model
+        self._committer = Committer(self, catalog)
         self._checkpoint = Checkpoint.load(settings.model, settings.quantization, settings.chat_template)
         fingerprint, geometry = self._checkpoint.fingerprint, self._checkpoint.geometry
         self._profile = self._checkpoint.profile(settings.profile, tuned=catalog.profiles.get(self._checkpoint.origin))
-        recipe, kv_dtype = (
-            Recipe(digest_share=self._profile.digest_share),
-            kv_dtype_for(catalog, settings.kv_dtype, self._profile),
-        )
+        recipe = Recipe(digest_share=self._profile.digest_share)
+        kv_dtype = kv_dtype_for(catalog, settings.kv_dtype, self._profile)
         segment_keys = SegmentKeys(fingerprint, geometry, recipe, kv_dtype)
-        self.writer = CollectionWriter(
-            catalog, PromptBuilder(self._checkpoint.tokenizer, geometry.max_model_len), segment_keys, scope, collection
-        )
+        prompts = PromptBuilder(self._checkpoint.tokenizer, geometry.max_model_len)
+        self.writer = CollectionWriter(catalog, prompts, segment_keys, scope, collection)
 
     @cached_property
     def _precomputer(self) -> Precomputer:
@@ -76,18 +76,24 @@ class LocalTarget:
 
     def store(self, documents: Sequence[Document]) -> list[Stored]:
         try:
-            self.writer.put(entries := list(map(self.writer.cut, documents)))
+            entries = [self.writer.cut(document) for document in documents]
+            self.writer.put(entries)
         except (IdTakenError, NameTooLongError) as error:
             raise RejectedError(str(error)) from error
         return list(map(self.writer.stored, entries))
 
     def embed(self, meanwhile: Callable[[], object] = lambda: None) -> None:
-        if isinstance(model := self._embeddings, Embeddings):
-            with progress_bar("Embedding", model.vectors.count_backlog(), "passages") as advance:
-                while texts := model.vectors.backlog(PASSAGES_A_TURN):
-                    model.vectors.add(finish(model.of_passages(texts)))
-                    advance(len(texts))
-                    meanwhile()
+        model = self._embeddings
+        if not isinstance(model, Embeddings):
+            return
+        with progress_bar("Embedding", model.vectors.count_backlog(), "passages") as advance:
+            while True:
+                texts = model.vectors.backlog(PASSAGES_A_TURN)
+                if not texts:
+                    return
+                model.vectors.add(finish(model.of_passages(texts)))
+                advance(len(texts))
+                meanwhile()
 
     def room(self) -> int | None:
         return self.writer.room(self._cap)
@@ -100,9 +106,8 @@ class LocalTarget:
         return _TIMED_TOKENS / (time.perf_counter() - started)
 
     def fill(self, documents: Sequence[Document], advance: Advance) -> None:
-        self.compute(
-            self.writer, self.writer.never_computed(segments_of(list(map(self.writer.cut, documents)))), advance
-        )
+        entries = [self.writer.cut(document) for document in documents]
+        self.compute(self.writer, self.writer.never_computed(segments_of(entries)), advance)
 
     def compute(self, writer: CollectionWriter, segments: Segments, advance: Advance) -> None:
         async def told(tokens: int) -> None:

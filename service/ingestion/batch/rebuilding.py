@@ -10,11 +10,15 @@ from service.progress import progress_bar
 
 def rebuild(target: LocalTarget, tenant: str | None, collection: str | None, *, alone: bool) -> dict[str, int]:
     """With `alone`, documents give up their KV for other models, dtypes and salts."""
-    catalog, documents, computed = target.writer.catalog, 0, 0
+    catalog = target.writer.catalog
+    documents = 0
+    computed = 0
 
     def entries() -> Iterator[tuple[CollectionWriter, CutDocument]]:
-        for owner in catalog.tenants() if tenant is None else [tenant]:
-            for name in catalog.collections(owner) if collection is None else [collection]:
+        owners = catalog.tenants() if tenant is None else [tenant]
+        for owner in owners:
+            names = catalog.collections(owner) if collection is None else [collection]
+            for name in names:
                 writer = replace(target.writer, scope=replace(target.writer.scope, tenant=owner), collection=name)
                 for listing in catalog.listings(owner, name):
                     for document in catalog.get(owner, name, [listing.id]).values():

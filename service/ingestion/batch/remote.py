@@ -25,14 +25,17 @@ log = logging.getLogger(__name__)
 class RemoteTarget:
     def __init__(self, client: Client, collection: str, salt: str, *, outlasts_server: bool = False) -> None:
         """With `outlasts_server`, it waits for as long as a server that has once answered is down."""
-        self._client, self._collection, self._salt = client, collection, salt
+        self._client = client
+        self._collection = collection
+        self._salt = salt
         self._outlasts_server = False
         self._call("/v1/collections")  # a wrong address or key shows before any file is read
         self._outlasts_server = outlasts_server
 
     def _call(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
         """Waits for a server that is busy or still loading. Each call is safe to repeat."""
-        deadline, has_warned = time.monotonic() + _PATIENCE_SECONDS, False
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        has_warned = False
         while True:
             try:
                 return self._client.call(path, body, method)
@@ -73,8 +76,17 @@ class RemoteTarget:
 
     def store(self, documents: Sequence[Document]) -> list[Stored]:
         answer = self._call("/v1/documents", self._body(documents) | {"kv": False})
-        counts = [(one["id"], one["tokens"], one["segments"], one["kv_tokens"]) for one in answer["data"]]
-        return [Stored(*own, round(own[1] * self._bytes_each[0] + own[2] * self._bytes_each[1])) for own in counts]
+        return [self._stored(entry) for entry in answer["data"]]
+
+    def _stored(self, entry: dict[str, Any]) -> Stored:
+        token_bytes, segment_bytes = self._bytes_each
+        return Stored(
+            id=entry["id"],
+            tokens=entry["tokens"],
+            segments=entry["segments"],
+            kv_tokens=entry["kv_tokens"],
+            bytes=round(entry["tokens"] * token_bytes + entry["segments"] * segment_bytes),
+        )
 
     @cached_property
     def _bytes_each(self) -> tuple[float, float]:
@@ -97,9 +109,10 @@ class RemoteTarget:
 
     def fill(self, documents: Sequence[Document], advance: Advance) -> None:
         body = {"collection": self._collection, "cache_salt": self._salt, "ids": [one.id for one in documents]}
-        job, pause = self._call_if_found("/v1/jobs", body), _POLL_SECONDS / 16
+        job = self._call_if_found("/v1/jobs", body)
         if job is None:  # they have all been deleted since
             return
+        pause = _POLL_SECONDS / 16
         while job["status"] in ("queued", "running"):
             pause = min(2 * pause, _POLL_SECONDS)
             time.sleep(pause)
@@ -114,8 +127,12 @@ class RemoteTarget:
 
     def held(self) -> Iterator[Held]:
         query = {"collection": self._collection, "limit": 1000}
-        while page := self._call(f"/v1/documents?{urlencode(query)}")["data"]:
-            yield from (Held(entry["id"], entry.get("origin"), entry["source"]) for entry in page)
+        while True:
+            page = self._call(f"/v1/documents?{urlencode(query)}")["data"]
+            if not page:
+                return
+            for entry in page:
+                yield Held(id=entry["id"], origin=entry.get("origin"), source=entry["source"])
             query["after"] = page[-1]["id"]
 
     def revisions(self, ids: Sequence[str]) -> list[Revision]:

@@ -21,7 +21,8 @@ class Sources:
 
     def __init__(self, stored: Iterable[Held], settings: SyncSettings) -> None:
         """`stored` has the documents as they were before this run."""
-        self._stored, self._settings = {held.id: held for held in stored}, settings
+        self._stored = {held.id: held for held in stored}
+        self._settings = settings
         self._roots = [Path(source_of(path)) for path in settings.paths]
         self._named = None if settings.source is None else given_source(settings.source)
         self._is_one_file = not settings.paths[0].is_dir()
@@ -31,6 +32,7 @@ class Sources:
         self._emptied: set[Path] = set()
         self._is_vacant = cache(self._look_if_vacant)
         self.troubled: set[Path] = set()
+        """The files that gave an error. Nothing that came from them is pruned."""
         self.barred: set[Path] = set()
         """Files and folders that are there, but are not to be stored."""
 
@@ -89,7 +91,7 @@ class Sources:
             return f"{taken}. Change one of the ids, or store each file apart, with --id-prefix"
         return clash(held.id, held.origin, self._file_ids(file)[0])
 
-    def doomed(self) -> Iterator[Held]:
+    def to_delete(self) -> Iterator[Held]:
         """The documents of emptied files, and with `prune` those whose file is gone or was read whole without them."""
         for held in self._stored.values():
             if held.id in self._file_of_id:
@@ -103,9 +105,10 @@ class Sources:
         for root in filter(self._is_vacant, self._roots):
             files = map(self._file_of, self._stored.values())
             counts[root] = sum(1 for file in files if file is not None and file.is_relative_to(root))
-        return +counts
+        return {folder: count for folder, count in counts.items() if count > 0}
 
     def way_out(self, spared: Path) -> str:
+        """What the user can do to have a spared folder's documents go."""
         return "delete them or their collection" if spared in self._roots else "remove the empty folder"
 
     def rows_left(self) -> Iterator[Path]:
@@ -145,6 +148,7 @@ class Sources:
         return not file.name.lower().endswith(WITH_ROWS) or held.id.endswith(file.name)
 
     def _is_stale(self, held: Held) -> bool:
+        """Whether its file is surely gone or barred, or has been read. It is for an id that the file did not give."""
         file = self._file_of(held)
         if file is None or file in self.troubled:
             return False
@@ -172,10 +176,10 @@ class Sources:
         for folder, count in by_folder.items():
             roots = [root for root in self._roots if folder.is_relative_to(root)]
             if roots and not any(map(self._is_vacant, roots)):
-                for own in (folder, *folder.parents):
-                    if own in roots:
+                for enclosing in (folder, *folder.parents):
+                    if enclosing in roots:
                         break
-                    counts[own] += count
+                    counts[enclosing] += count
         return {folder: count for folder, count in counts.items() if count > 1 and _is_empty(path_of(folder))}
 
     def _is_from_wider_root(self, name: str, file: Path) -> bool:

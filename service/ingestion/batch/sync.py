@@ -53,7 +53,10 @@ class Sync:
     """One run."""
 
     def __init__(self, target: Target, settings: SyncSettings, report: Report) -> None:
-        self._target, self._settings, self._report, self._summary = target, settings, report, Summary()
+        self._target = target
+        self._settings = settings
+        self._report = report
+        self._summary = Summary()
         self._sources = Sources(target.held(), settings)
         self._logged = time.monotonic()
         self._unchanged: UnchangedFiles | None = None
@@ -83,14 +86,16 @@ class Sync:
 
     def store_texts(self, corpus: Iterable[Entry | Problem | Skipped], lacking_kv: Spool) -> Summary:
         """It adds to `lacking_kv` the documents whose KV is to be computed."""
-        with closing(Spool()) as read, closing(Spool()) as stored:
+        with closing(Spool()) as to_update, closing(Spool()) as stored:
             for group in in_groups(self._items(corpus), TEXT_GROUP):
-                self._take(group, read, stored)
-            for unread in self._unchanged.unread.values() if self._unchanged else ():
-                self._count_unread(unread)
-            for group in in_groups(self._unless_taken(read), TEXT_GROUP):
+                self._add_or_compare(group, to_update, stored)
+            if self._unchanged:
+                for unread in self._unchanged.unread.values():
+                    self._count_unread(unread)
+            # Only when all files have been read is it known whether an id may pass from one to another.
+            for group in in_groups(self._unless_taken(to_update), TEXT_GROUP):
                 self._fail(*in_halves(group, partial(self._update, stored)))
-            self._delete_doomed()
+            self._prune()
             self._plan_kv(stored, lacking_kv)
         if self._unchanged and not self._settings.dry_run:
             self._unchanged.save(self._sources.troubled)
@@ -122,14 +127,22 @@ class Sync:
         if found.is_empty:
             self._sources.note_blank(file, is_whole=True)
 
-    def _take(self, group: Sequence[Item], read: Spool, stored: Spool) -> None:
+    def _add_or_compare(self, group: Sequence[Item], to_update: Spool, stored: Spool) -> None:
         """New documents are stored at once. Comparing them first would cut them twice, which is most of the work."""
-        is_new = [not (self._settings.dry_run or self._sources.held(str(item.document.id))) for item in group]
-        for wanted, send in ((True, partial(self._add, stored)), (False, partial(self._compare, read))):
-            if some := [item for item, new in zip(group, is_new, strict=True) if new == wanted]:
-                self._fail(*in_halves(some, send))
+        new = []
+        others = []
+        for item in group:
+            if self._settings.dry_run or self._sources.held(str(item.document.id)):
+                others.append(item)
+            else:
+                new.append(item)
+        if new:
+            self._fail(*in_halves(new, partial(self._add, stored)))
+        if others:
+            self._fail(*in_halves(others, partial(self._compare, to_update)))
         if time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged, done = time.monotonic(), self._summary
+            self._logged = time.monotonic()
+            done = self._summary
             log.info("%s documents so far, with %.1f MB of text.", f"{done.documents:,}", done.characters / 1e6)
 
     def _count(self, item: Item, found: Estimate | Stored) -> None:
@@ -161,17 +174,19 @@ class Sync:
         for item, found in zip(group, self._target.store([item.document for item in group]), strict=True):
             self._count(item, found)
             self._summary.stored += 1
-            if new := found.tokens - found.kv_tokens:
+            new = found.tokens - found.kv_tokens
+            if new:
                 stored.add(replace(item, new_tokens=new, new_bytes=found.bytes * new // found.tokens))
 
-    def _compare(self, spool: Spool, group: Sequence[Item]) -> None:
+    def _compare(self, to_update: Spool, group: Sequence[Item]) -> None:
         for item, found in zip(group, self._target.estimate([item.document for item in group]), strict=True):
             self._count(item, found)
-            self._summary.unchanged += found.unchanged
+            if found.unchanged:
+                self._summary.unchanged += 1
             compared = replace(item, is_unchanged=found.unchanged)
             if found.new_tokens or not self._is_as_stored(compared):
                 size = found.missing_bytes * found.new_tokens // max(found.missing_tokens, 1)
-                spool.add(replace(compared, new_tokens=found.new_tokens, new_bytes=size))
+                to_update.add(replace(compared, new_tokens=found.new_tokens, new_bytes=size))
 
     def _is_as_stored(self, item: Item) -> bool:
         held = self._sources.held(str(item.document.id))
@@ -203,13 +218,13 @@ class Sync:
         documents = [item.document for item in group if not self._is_as_stored(item)]
         if documents and not self._settings.dry_run:
             self._target.store(documents)
-            self._summary.stored += sum(not item.is_unchanged for item in group)
+            self._summary.stored += sum(1 for item in group if not item.is_unchanged)
         for item in group:
             if item.new_tokens:
                 stored.add(item)
 
-    def _delete_doomed(self) -> None:
-        for held in list(self._sources.doomed()):
+    def _prune(self) -> None:
+        for held in list(self._sources.to_delete()):
             if self._settings.dry_run or self._target.delete(held):
                 self._summary.pruned += 1
                 self._summary.pruned_ids.append(held.id)
@@ -224,11 +239,14 @@ class Sync:
 
     def _fitting(self, items: Iterable[Item]) -> Iterator[Item]:
         """The first ones, for as long as there is room. The last may fit only in part."""
+        if not self._settings.kv:
+            return
         room = math.inf if self._summary.room_bytes is None else self._summary.room_bytes
-        for item in items if self._settings.kv else ():
+        for item in items:
             if room <= 0:
                 return
-            share, room = min(1, room / max(item.new_bytes, 1)), room - item.new_bytes
+            share = min(1, room / max(item.new_bytes, 1))
+            room -= item.new_bytes
             yield replace(item, new_tokens=int(share * item.new_tokens), new_bytes=int(share * item.new_bytes))
 
     def _plan_kv(self, items: Spool, lacking_kv: Spool) -> None:
@@ -251,5 +269,8 @@ class Sync:
 
     def _tell(self, problem: Problem) -> None:
         told = {"file": source_of(problem.file), "line": problem.line, "message": problem.message}
-        (self._summary.warnings if problem.is_warning else self._summary.errors).append(told)
+        if problem.is_warning:
+            self._summary.warnings.append(told)
+        else:
+            self._summary.errors.append(told)
         self._report(problem)

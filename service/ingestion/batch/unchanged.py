@@ -34,10 +34,13 @@ class UnchangedFiles:
     """For one run. As a container, it has the files that must be read."""
 
     def __init__(self, target: Target, settings: SyncSettings, sources: Sources, marks_file: Path) -> None:
-        self._target, self._settings, self._marks_file = target, settings, marks_file
+        self._target = target
+        self._settings = settings
+        self._marks_file = marks_file
         paths = [source_of(path) for path in settings.paths]
         self._reading = hash_of(stamp_of_readers(), paths, settings.source, asdict(settings.fields))
-        self._earlier, self._marks = load_marks(marks_file), Marks()
+        self._earlier = load_marks(marks_file)
+        self._marks = Marks()
         self._held = sources.ids_by_file() if self._earlier else {}
         self._revisions = self._revisions_of([name for ids in self._held.values() for name in ids])
         self._stamps: dict[Path, str | None] = {}
@@ -92,6 +95,7 @@ class UnchangedFiles:
         self._always_read.add(Path(source_of(path)))
 
     def _look_up(self, file: Path) -> None:
+        """Adds the file to `unread` if its mark is as it was, unless it lacks KV for which there is room."""
         ids = self._held.get(file, [])
         documents = [self._revisions[name] for name in ids if name in self._revisions]
         mark = self._mark(file, documents)

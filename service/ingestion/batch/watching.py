@@ -28,7 +28,10 @@ class Watch:
     """Texts come first: it looks for changes between the steps of computing vectors and KV."""
 
     def __init__(self, target: Target, settings: SyncSettings, report: Report, show: Callable[[Summary], None]) -> None:
-        self._target, self._settings, self._report, self._show = target, settings, report, show
+        self._target = target
+        self._settings = settings
+        self._report = report
+        self._show = show
         self._synced = self._stamps()
         self._refused: set[Path] = set()
         self._spared: set[Path] = set()
@@ -63,7 +66,9 @@ class Watch:
             self._target.embed(self._look_if_due)
 
     def _look_if_due(self) -> bool:
-        return time.monotonic() >= self._next_look and self._look()
+        if time.monotonic() < self._next_look:
+            return False
+        return self._look()
 
     def _look(self) -> bool:
         """Syncs what has changed, if all then stays as it is for a moment. Returns whether it did."""
@@ -98,9 +103,11 @@ class Watch:
         self._has_work = True
 
     def _stamps(self) -> Stamps:
+        """Each file's size and times of change."""
         found = Stamps()
         for root in (Path(os.path.abspath(path)) for path in self._settings.paths):
-            for file in files_under(root, gitignore=self._settings.gitignore) if root.is_dir() else [root]:
+            files = files_under(root, gitignore=self._settings.gitignore) if root.is_dir() else [root]
+            for file in files:
                 if isinstance(file, Path):
                     with suppress(OSError):
                         stat = file.stat()

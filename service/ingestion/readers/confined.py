@@ -18,21 +18,25 @@ _MOST_WARNINGS = 100
 
 
 def _results(task: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    fields, documents, warnings = checked_options(Fields(**task["fields"])), 0, 0
+    fields = checked_options(Fields(**task["fields"]))
+    documents = 0
+    warnings = 0
     for index, name in enumerate(task["names"]):
         for found in read_file(Path(task["folder"], str(index)), name, fields):
             if isinstance(found, Entry):
-                if (documents := documents + 1) > task["documents"]:
+                documents += 1
+                if documents > task["documents"]:
                     raise UserError(f"An upload may hold {task['documents']} documents (--max-precompute-documents).")
                 yield "document", vars(replace(found.document, source=name.lstrip("/")))
             elif isinstance(found, Problem) and not found.is_warning:
                 raise UserError(f"{replace(found, file=Path(name[:1024]))}.")
-            elif (warnings := warnings + 1) <= _MOST_WARNINGS:
+            elif warnings < _MOST_WARNINGS:
+                warnings += 1
                 yield "warning", f"{replace(found, file=Path(name))}."
 
 
 def main() -> None:
-    task, size = json.load(sys.stdin), 0
+    task = json.load(sys.stdin)
     os.nice(10)
     tempfile.tempdir = task["folder"]  # the server removes it, also if this process is killed
     sys.modules["torch"] = None  # type: ignore[assignment]  # docling imports it if it can, and has no need of it
@@ -41,11 +45,13 @@ def main() -> None:
         with suppress(ValueError):  # it is lower already
             resource.setrlimit(limit, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    size = 0
     with open(task["result"], "wb") as result:
         try:
             for found in _results(task):
                 line = json.dumps(found, ensure_ascii=False).encode()
-                if (size := size + len(line)) > task["bytes"]:
+                size += len(line)
+                if size > task["bytes"]:
                     raise UserError(f"The files' text is over the limit of {task['bytes']} bytes (--max-body-size).")
                 result.write(line + b"\n")
         except UserError as error:

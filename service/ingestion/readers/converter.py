@@ -14,7 +14,9 @@ from service.ingestion.readers import markdown
 from service.ingestion.readers.records import UnreadableError
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, within
 
-# It logs each flaw that it works around, without the file's name.
+_CHECKBOXES = {tree.DocItemLabel.CHECKBOX_SELECTED: "[x] ", tree.DocItemLabel.CHECKBOX_UNSELECTED: "[ ] "}
+
+# docling logs each flaw that it works around, without the file's name.
 for _name in ("docling", "docling_core"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
@@ -34,9 +36,13 @@ class Writer:
 
         `with_scripts` marks raised, lowered and struck text, for a reader that has not done so itself.
         """
-        self._document, self._with_scripts = document, with_scripts
-        self._layers = {tree.ContentLayer.BODY, *[tree.ContentLayer.NOTES] * with_notes}
-        self._top = 1 + any(isinstance(item, tree.TitleItem) for item in document.texts)
+        self._document = document
+        self._with_scripts = with_scripts
+        self._layers = {tree.ContentLayer.BODY}
+        if with_notes:
+            self._layers.add(tree.ContentLayer.NOTES)
+        has_title = any(isinstance(item, tree.TitleItem) for item in document.texts)
+        self._levels_above_sections = 1 if has_title else 0
 
     def text(self, node: tree.NodeItem) -> str:
         return "\n\n".join(filter(str.strip, self._blocks(node)))
@@ -47,8 +53,11 @@ class Writer:
     def _within(self, nodes: Iterable[tree.NodeItem]) -> Iterator[str]:
         return (block for node in nodes for block in self._blocks(node))
 
+    def _is_shown(self, node: Any) -> bool:
+        return bool(node.content_layer in self._layers or node.label == tree.DocItemLabel.FOOTNOTE)
+
     def _blocks(self, node: Any) -> Iterator[str]:
-        if node.content_layer not in self._layers and node.label != tree.DocItemLabel.FOOTNOTE:
+        if not self._is_shown(node):
             return
         children = self._children(node)
         match node:
@@ -59,14 +68,17 @@ class Writer:
                 yield "\n".join(filter(None, (self._item(child, n) for n, child in enumerate(children, 1))))
                 children = []
             case tree.GroupItem(label=tree.GroupLabel.SHEET):
-                if own := list(filter(None, self._sheet(children))):
-                    yield from (markdown.heading(node.name.removeprefix("sheet: "), 1), *own)
+                blocks = list(filter(None, self._sheet(children)))
+                if blocks:
+                    yield markdown.heading(node.name.removeprefix("sheet: "), 1)
+                    yield from blocks
                 children = []
             case tree.TitleItem() | tree.SectionHeaderItem():
-                own_text = node.text or (
-                    self.text(children.pop(0)) if children and self._is_inline(children[0]) else ""
-                )
-                yield markdown.heading(own_text, node.level + self._top - 1 if hasattr(node, "level") else 1)
+                text = node.text
+                if not text and children and isinstance(children[0], tree.InlineGroup):
+                    text = self.text(children.pop(0))
+                level = node.level + self._levels_above_sections if hasattr(node, "level") else 1
+                yield markdown.heading(text, level)
             case tree.CodeItem():
                 yield markdown.fenced(node.text)
             case tree.TextItem():
@@ -80,18 +92,14 @@ class Writer:
                 yield markdown.table(self._rows(chart.chart_data))
         yield from self._within(children)
 
-    @staticmethod
-    def _is_inline(node: tree.NodeItem) -> bool:
-        return isinstance(node, tree.InlineGroup)
-
     def _inline(self, node: Any) -> str:
         if isinstance(node, tree.FormulaItem):
             return f"${node.text}$"
         if not isinstance(node, tree.TextItem):
             return self.text(node)
-        ticked = {tree.DocItemLabel.CHECKBOX_SELECTED: "[x] ", tree.DocItemLabel.CHECKBOX_UNSELECTED: "[ ] "}
-        shown = node.content_layer in self._layers or node.label == tree.DocItemLabel.FOOTNOTE
-        return ticked.get(node.label, "") + markdown.with_breaks(self._marked(node)) if shown else ""
+        if not self._is_shown(node):
+            return ""
+        return _CHECKBOXES.get(node.label, "") + markdown.with_breaks(self._marked(node))
 
     def _marked(self, node: Any) -> str:
         text: str = node.text
@@ -103,16 +111,21 @@ class Writer:
 
     def _item(self, node: Any, number: int) -> str:
         text = "\n".join(filter(str.strip, self._blocks(node))).replace("\n", "\n  ")
+        if not text:
+            return ""
         if not isinstance(node, tree.ListItem):
-            return text and f"  {text}"
-        return text and f"{node.marker.strip() or (f'{number}.' if node.enumerated else '-')} {text}"
+            return f"  {text}"
+        default_marker = f"{number}." if node.enumerated else "-"
+        return f"{node.marker.strip() or default_marker} {text}"
 
     def _sheet(self, children: list[Any]) -> Iterator[str]:
         """As one table. The converter starts another at each blank row or column, which parts values from headers."""
-        cells, others = defaultdict[int, dict[int, str]](dict), []
+        cells = defaultdict[int, dict[int, str]](dict)
+        others = []
         for node in children:
             if isinstance(node, tree.TableItem | tree.TextItem) and node.prov and node.content_layer in self._layers:
-                box, rows = node.prov[0].bbox, self._rows(node.data) if hasattr(node, "data") else [[node.text]]
+                box = node.prov[0].bbox
+                rows = self._rows(node.data) if hasattr(node, "data") else [[node.text]]
                 for number, row in enumerate(rows, round(box.t)):
                     cells[number] |= {column: text for column, text in enumerate(row, round(box.l)) if text}
             else:
@@ -127,7 +140,8 @@ class Writer:
         for cell in data.table_cells:
             text = self.text(cell.ref.resolve(self._document)) if isinstance(cell, tree.RichTableCell) else cell.text
             left, right = cell.start_col_offset_idx, min(cell.end_col_offset_idx, data.num_cols)
-            right = left + 1 if right - left == data.num_cols else right
+            if right - left == data.num_cols:
+                right = left + 1
             for row in rows[cell.start_row_offset_idx : cell.end_row_offset_idx]:
                 row[left:right] = [text] * (right - left)
         return rows

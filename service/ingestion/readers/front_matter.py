@@ -15,19 +15,30 @@ _LONGEST = 1 << 16
 
 def front_matter(text: str, warnings: list[str]) -> dict[str, Any]:
     """A text that merely opens with a rule has none."""
-    if not (found := _FRONT.match(text[:_LONGEST])) or not _NAMES_A_FIELD.search(source := found[2]):
+    found = _FRONT.match(text[:_LONGEST])
+    if not found:
+        return {}
+    fence, source = found.groups()
+    if not _NAMES_A_FIELD.search(source):
         return {}
     try:
-        if found[1] == "+++":
-            return dict(
-                json.loads(json.dumps(tomllib.loads(source), default=lambda time: time.isoformat(), allow_nan=False))
-            )
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(source, yaml.SafeLoader)):
-            raise ValueError("it has an alias")  # a few of them can spell gigabytes
-        return dict(_value(top)) if isinstance(top := yaml.compose(source, yaml.SafeLoader), yaml.MappingNode) else {}
+        return _from_toml(source) if fence == "+++" else _from_yaml(source)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         warnings.append(f"its front matter is not taken as metadata: {' '.join(str(error).split()):.200}")
         return {}
+
+
+def _from_toml(source: str) -> dict[str, Any]:
+    """By way of JSON, which makes dates strings and refuses nan and inf."""
+    as_json = json.dumps(tomllib.loads(source), default=lambda time: time.isoformat(), allow_nan=False)
+    return dict(json.loads(as_json))
+
+
+def _from_yaml(source: str) -> dict[str, Any]:
+    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(source, yaml.SafeLoader)):
+        raise ValueError("it has an alias")  # a few of them can spell gigabytes
+    top = yaml.compose(source, yaml.SafeLoader)
+    return dict(_value(top)) if isinstance(top, yaml.MappingNode) else {}
 
 
 def _value(node: yaml.Node) -> Any:
@@ -37,4 +48,5 @@ def _value(node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return list(map(_value, node.value))
     is_plain = isinstance(node, yaml.ScalarNode) and not node.style
-    return json.loads(node.value or "null") if is_plain and _LITERAL.fullmatch(node.value or "null") else node.value
+    literal = node.value or "null"
+    return json.loads(literal) if is_plain and _LITERAL.fullmatch(literal) else node.value

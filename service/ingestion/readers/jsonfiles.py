@@ -19,7 +19,8 @@ _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|//
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one reading
 _EXACT_DECODER = json.JSONDecoder(strict=False, parse_float=Decimal)  # 1.10 stays 1.10
 _TEXT_SEARCH = 1000  # rows
-_LONGEST_JSON5, _DEEPEST_JSON5 = 1 << 24, 200
+_LONGEST_JSON5 = 1 << 24
+_DEEPEST_JSON5 = 200
 _CELLS_PER_VALUE = 8  # records that share fewer fields make no table
 
 Value = tuple[int | None, Any]
@@ -98,7 +99,8 @@ def _items(values: Iterator[Value], fields: Fields) -> tuple[str | None, Iterato
 
 def _values(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Value]:
     """A file that fails from its start may be JSON5, which allows comments and trailing commas."""
-    first = next(values := _strict_values(stream, decoder), None)
+    values = _strict_values(stream, decoder)
+    first = next(values, None)
     if first is None:
         return values
     if not isinstance(first[1], UnreadableError):
@@ -142,8 +144,9 @@ def _invalid(error: ValueError | RecursionError) -> UnreadableError:
 
 
 def _line_values(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Value]:
-    for number, line in enumerate(stream, 1):
-        if line := line.lstrip("\ufeff").rstrip():  # joined files keep their byte-order marks
+    for number, written in enumerate(stream, 1):
+        line = written.lstrip("\ufeff").rstrip()  # joined files keep their byte-order marks
+        if line:
             try:
                 yield number, decoder.decode(line)
             except (ValueError, RecursionError) as error:
@@ -152,9 +155,14 @@ def _line_values(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Value]:
 
 def _spanning_values(text: str, decoder: json.JSONDecoder) -> Iterator[Value]:
     """One value, or several in a row as jq prints them. Nothing after a syntax error can be trusted."""
-    line, start, end = 1, 0, 0
-    while found := _NOT_SPACE.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+    line = 1
+    start = end = 0
+    while True:
+        found = _NOT_SPACE.search(text, end)
+        if found is None:
+            return
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
@@ -170,6 +178,8 @@ def _row(line: int | None, value: Any, fields: Fields) -> Iterator[Row]:
     elif isinstance(value, dict):
         if not all(map(is_blank, value.values())):
             yield Row(line, value)
-    elif not is_blank(value):
-        bare = {fields.text or "text": value}
-        yield Row(line, bare if isinstance(value, str) else UnreadableError("is neither a JSON object nor a string"))
+    elif isinstance(value, str):
+        if not is_blank(value):
+            yield Row(line, {fields.text or "text": value})
+    elif value is not None:
+        yield Row(line, UnreadableError("is neither a JSON object nor a string"))

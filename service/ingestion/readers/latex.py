@@ -29,8 +29,12 @@ _TABLE = re.compile(r"tabular.*|longtable|tabu")
 _SYMBOL = re.compile(r"[^\\{}$&#%_~^\s]+")
 _UNIT_PREFIX = re.compile(r"\\(pico|nano|micro|milli|centi|deci|hecto|kilo|mega|giga|tera)\\")
 _AROUND: dict[str, Sequence[str]] = {
-    **{"textsuperscript": RAISED, "textsubscript": LOWERED, "sout": STRUCK, "st": STRUCK},
-    **{"footnote": (" {[}Note: ", "{]}"), "multirow": ("", "")},
+    "textsuperscript": RAISED,
+    "textsubscript": LOWERED,
+    "sout": STRUCK,
+    "st": STRUCK,
+    "footnote": (" {[}Note: ", "{]}"),
+    "multirow": ("", ""),
 }
 _WITH_UNIT = {"SI": "[{{", "qty": "[{{", "si": "[{", "unit": "[{"}
 _ARGUMENTS = dict.fromkeys(_AROUND, "[{") | _WITH_UNIT | {"multicolumn": "{{{", "multirow": "[{{{", "href": "{{"}
@@ -50,7 +54,8 @@ _MORE_SYMBOLS = {
 
 
 def read_latex(text: str, warnings: list[str]) -> Converted:
-    if included := _INCLUDED.findall(_COMMENT.sub("", text)):
+    included = _INCLUDED.findall(_COMMENT.sub("", text))
+    if included:
         warnings.append(f"the files that it includes are no part of its document: {listed(included)}")
     source = _Source(_SWITCHED_OFF.sub("", text)).written_out()
     if not source.strip():
@@ -86,8 +91,10 @@ class _Source:
         if isinstance(node, latexwalker.LatexSpecialsNode) and node.specials_chars != "&":
             sign = node.specials_chars
             return _SPACE if sign == "~" else str(_TEXTS.get_specials_spec(sign).simplify_repl)
-        if macro and macro not in self._defined and (written := self._macro(macro, arguments)):
-            return written
+        if macro and macro not in self._defined:
+            written = self._macro(macro, arguments)
+            if written:
+                return written
         is_in_table = is_in_table or bool(_TABLE.fullmatch(environment))
         children = [*arguments, *getattr(node, "nodelist", ())]
         return "".join(self._run(node.pos, node.pos + node.len, children, is_in_table))
@@ -101,10 +108,14 @@ class _Source:
         if not arguments:
             return None
         if name in _AROUND:
-            return _AROUND[name][0] + self._node(arguments[-1], is_in_table=False) + _AROUND[name][1]
+            opening, closing = _AROUND[name]
+            return opening + self._node(arguments[-1], is_in_table=False) + closing
         if name in _WITH_UNIT:
             quantity = " ".join(argument.latex_verbatim().strip("{}") for argument in arguments[1:])
             return " ".join(_UNIT_PREFIX.sub(r" \1", quantity).replace("\\%", " percent").replace("\\", " ").split())
-        if name == "multicolumn" and (count := arguments[0].latex_verbatim().strip("{ }")).isdecimal():
-            return " & ".join([self._node(arguments[-1], is_in_table=True)] * min(int(count), _MOST_COLUMNS))
+        if name == "multicolumn":
+            count = arguments[0].latex_verbatim().strip("{ }")
+            if count.isdecimal():
+                cell = self._node(arguments[-1], is_in_table=True)
+                return " & ".join([cell] * min(int(count), _MOST_COLUMNS))
         return None

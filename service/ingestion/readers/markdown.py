@@ -23,7 +23,8 @@ class Converted:
 
     @classmethod
     def of_pages(cls, pages: Iterable[str], title: str | None = None) -> Self:
-        texts = [f"{text}\n\n" if (text := spelled(page).strip("\n")) else "" for page in pages]
+        stripped = (spelled(page).strip("\n") for page in pages)
+        texts = [f"{text}\n\n" if text else "" for text in stripped]
         whole = "".join(texts).rstrip("\n")
         starts = tuple(min(at, len(whole)) for at in accumulate(map(len, texts[:-1]), initial=0))
         return cls(whole, title, starts)
@@ -38,14 +39,26 @@ def with_breaks(text: str) -> str:
 
 def numeral(number: int, kind: str) -> str:
     """Of a list item. The kinds are HTML's: a, A, i, I, or any other for digits."""
-    marker, left = chr(ord("a") + number - 1) if kind in ("a", "A") and 0 < number <= 26 else "", number
-    for letters, value in _ROMAN.items() if kind in ("i", "I") and 0 < number < 4000 else ():
-        marker, left = marker + letters * (left // value), left % value
-    return (marker.upper() if kind.isupper() else marker) or str(number)
+    if kind in ("a", "A") and 0 < number <= 26:
+        marker = chr(ord("a") + number - 1)
+    elif kind in ("i", "I") and 0 < number < 4000:
+        marker = _roman(number)
+    else:
+        return str(number)
+    return marker.upper() if kind.isupper() else marker
+
+
+def _roman(number: int) -> str:
+    written = ""
+    for letters, value in _ROMAN.items():
+        times, number = divmod(number, value)
+        written += letters * times
+    return written
 
 
 def heading(text: str, level: int) -> str:
-    return " ".join(["#" * min(level, 6), *words]) if (words := with_breaks(text).split()) else ""
+    words = with_breaks(text).split()
+    return " ".join(["#" * min(level, 6), *words]) if words else ""
 
 
 def fenced(code: str) -> str:

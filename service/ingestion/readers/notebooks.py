@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from service.ingestion.readers import markdown
+from service.ingestion.readers.decoding import without_terminal_codes
 from service.ingestion.readers.markdown import Converted
 from service.ingestion.readers.records import UnreadableError
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ADDRESS = re.compile(r"(<[^\n]*>)?")  # all that Python says of an object that has no text form
 _PICTURE_DATA = re.compile(r"data:image/[\w+.-]+;base64,[\w+/=]++")
 
@@ -20,20 +20,26 @@ def read_notebook(text: str) -> Converted:
         notebook = json.loads(text)
     except ValueError as error:
         raise UnreadableError(f"is not valid JSON: {error}") from error
-    if not (isinstance(notebook, dict) and isinstance(cells := notebook.get("cells"), list)):
+    cells = notebook.get("cells") if isinstance(notebook, dict) else None
+    if not isinstance(cells, list):
         raise UnreadableError("is no notebook of Jupyter's format 4; open it and save it again")
     return Converted("\n\n".join(block for cell in cells for block in _blocks(cell)))
 
 
 def _blocks(cell: dict[str, Any]) -> Iterator[str]:
-    if source := "".join(cell.get("source", "")).rstrip():
-        yield markdown.fenced(source) if cell.get("cell_type") == "code" else _PICTURE_DATA.sub("", source).lstrip("\n")
+    source = "".join(cell.get("source", "")).rstrip()
+    if source and cell.get("cell_type") == "code":
+        yield markdown.fenced(source)
+    elif source:
+        yield _PICTURE_DATA.sub("", source).lstrip("\n")
     parts = []
     for is_page, outputs in groupby(cell.get("outputs", ()), _is_page):
         if is_page:
             parts += [_page(output["data"]["text/html"]) for output in outputs]
-        elif shown := _COLOUR.sub("", "\n".join(filter(None, map(_shown, outputs)))):
-            parts.append(markdown.fenced(shown))
+        else:
+            shown = without_terminal_codes("\n".join(filter(None, map(_shown, outputs))))
+            if shown:
+                parts.append(markdown.fenced(shown))
     if any(parts):
         yield "Output:\n" + "\n\n".join(filter(None, parts))
 

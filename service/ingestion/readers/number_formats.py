@@ -26,14 +26,14 @@ def shown(value: str, code: str) -> str | None:
     if not _NUMBER.fullmatch(value):
         return None
     positive, *others = _LAYOUT.sub(_without_layout, code).split(";")  # for negative numbers, zero and text
-    if elapsed := _ELAPSED.fullmatch(positive):
-        return _duration(float(value), _SECONDS[elapsed[1][0].lower()], elapsed[2].count(":"))
+    elapsed = _ELAPSED.fullmatch(positive)
+    if elapsed:
+        first_part, later_parts = elapsed.groups()
+        return _duration(float(value), _SECONDS[first_part[0].lower()], later_parts.count(":"))
     if value.isascii() and value.isdigit() and _MASK.fullmatch(positive):
-        parts = re.findall(rf"{_LITERAL}|0", positive)
-        digits = value.zfill(places := parts.count("0"))
-        filling = iter([digits[: 1 - places], *digits[1 - places :]])  # the first place takes any digits too many
-        return "".join(next(filling) if part == "0" else _spelled(part) for part in parts)
-    if not (found := _WITH_UNIT.fullmatch(positive)):
+        return _in_mask(value, positive)
+    found = _WITH_UNIT.fullmatch(positive)
+    if not found:
         return None
     before, after = map(_spelled, found.groups())
     applies = float(value) > 0 or all(
@@ -43,17 +43,34 @@ def shown(value: str, code: str) -> str | None:
     return text if applies and any(map(str.isalpha, before + after)) else None
 
 
+def _in_mask(value: str, mask: str) -> str:
+    """Each 0 of the mask is a digit's place."""
+    parts = re.findall(rf"{_LITERAL}|0", mask)
+    places = parts.count("0")
+    digits = value.zfill(places)
+    filling = iter([digits[: 1 - places], *digits[1 - places :]])  # the first place takes any digits too many
+    return "".join(next(filling) if part == "0" else _spelled(part) for part in parts)
+
+
 def _without_layout(found: re.Match[str]) -> str:
     """A currency's tag becomes its symbol, and a filler a space."""
-    return found[1] or (f'"{found[2]}"' if found[2] else " " * bool(found[3]))
+    literal, currency, filler = found.groups()
+    if literal:
+        return literal
+    if currency:
+        return f'"{currency}"'
+    return " " if filler else ""
 
 
 def _duration(days: float, unit: int, later_parts: int) -> str:
-    count, parts = round(abs(days) * 86400) * 60**later_parts // unit, list[str]()
+    """Such as 36:05:00. `unit` is the seconds of its first part, and each later part counts sixtieths."""
+    count = round(abs(days) * 86400) * 60**later_parts // unit
+    parts: list[str] = []
     for _ in range(later_parts):
         count, part = divmod(count, 60)
         parts.insert(0, f"{part:02}")
-    return "-" * (days < 0) + ":".join([str(count), *parts])
+    sign = "-" if days < 0 else ""
+    return sign + ":".join([str(count), *parts])
 
 
 def _spelled(literals: str) -> str:

@@ -28,7 +28,8 @@ _OFF = ("0", "false", "off", "noStrike")
 _SHIFTED_CHARACTERS = 4  # a longer run that is moved off the line is layout
 _LONGEST_FORMAT = 255  # as in Excel
 _NOTES = {"footnote": "", "endnote": "e"}
-_DOCUMENT, _CHART = re.compile(r"word/document\d*\.xml"), re.compile(r"(word|ppt)/charts/chart\d*\.xml")
+_DOCUMENT = re.compile(r"word/document\d*\.xml")
+_CHART = re.compile(r"(word|ppt)/charts/chart\d*\.xml")
 _REWRITTEN = re.compile(
     r"(word/(document\d*|footnotes|endnotes)|ppt/(notesS|s)lides/[^/]+|xl/(sharedStrings|styles|(worksheets|drawings)/[^/]+))"
     r"\.xml|.*\.rels"
@@ -37,7 +38,8 @@ _PARSER = etree.XMLParser(resolve_entities=False, huge_tree=True)
 
 
 def read_office(file: Path, kind: str, warnings: list[str]) -> Converted:
-    repack(file, kind, (styles := _Styles()).note)
+    styles = _Styles()
+    repack(file, kind, styles.note)
     document = convert(repack(file, kind, styles.rewrite), kind, resolve_name(_BACKENDS[kind]))
     if styles.unsaved_formulas:
         warnings.append("has formulas without saved results, which are read as empty; open it and save it again")
@@ -56,11 +58,21 @@ def _marks(properties: Iterable[Any]) -> list[str]:
             found["script"] = _SCRIPTS.get(attribute(child) or "")
         for child in own.iterchildren("{*}strike", "{*}dstrike"):
             found[child.tag] = None if attribute(child) in _OFF else STRUCK
-        if (baseline := own.get("baseline", "0").rstrip("%")).strip("-0."):
+        baseline = own.get("baseline", "0").rstrip("%")
+        if baseline.strip("-0."):  # it is not zero
             found["script"] = LOWERED if baseline.startswith("-") else RAISED
         if own.get("strike", "0") not in _OFF:
             found["strike"] = STRUCK
     return sorted(set(filter(None, found.values())))
+
+
+def _remove_broken_links(root: Any, name: str, members: Collection[str]) -> None:
+    """Those to members that the package lacks, as it now does its pictures."""
+    folder = posixpath.dirname(posixpath.dirname(name))
+    for link in list(root.iter("{*}Relationship")):
+        target = posixpath.normpath(posixpath.join("/", folder, link.get("Target", ""))).lstrip("/")
+        if link.get("TargetMode") != "External" and target not in members and unquote(target) not in members:
+            root.remove(link)
 
 
 class _Styles:
@@ -76,6 +88,7 @@ class _Styles:
         self._numbers: dict[str, dict[str | None, int]] = {kind: {} for kind in _NOTES}
 
     def note(self, name: str, content: bytes, _: Collection[str]) -> bytes:
+        """The first pass over the members. It gathers what `rewrite` needs to know of the others."""
         if name == "word/numbering.xml":
             self._word_parts["numbering"] = etree.fromstring(content, _PARSER)
         elif name == "word/styles.xml":
@@ -106,42 +119,50 @@ class _Styles:
         for style in root.iterfind("{*}cellXfs/{*}xf"):
             if style.get("numFmtId") in REGIONAL.keys() - self._codes.keys():
                 style.set("numFmtId", REGIONAL[style.get("numFmtId")])
-        folder = posixpath.dirname(posixpath.dirname(name))
-        for link in list(root.iter("{*}Relationship")):
-            target = posixpath.normpath(posixpath.join("/", folder, link.get("Target", ""))).lstrip("/")
-            if link.get("TargetMode") != "External" and target not in members and unquote(target) not in members:
-                root.remove(link)
-        etree.strip_elements(root, "{*}pic", "{*}moveFrom", *["{*}blipFill"] * name.startswith("xl/"), with_tail=False)
+        _remove_broken_links(root, name, members)
+        etree.strip_elements(root, "{*}pic", "{*}moveFrom", with_tail=False)
+        if name.startswith("xl/"):
+            etree.strip_elements(root, "{*}blipFill", with_tail=False)
         if _DOCUMENT.fullmatch(name) and len(self._word_parts) == 2:
             Numbering(self._word_parts["numbering"], self._word_parts["styles"]).write_out(root)
         for control in root.iterfind(".//{*}p/{*}sdt"):
             if control.find("{*}sdtPr/{*}checkbox") is None:
-                control[:], control.tag = control.findall("{*}sdtContent/*"), "unwrapped"
+                control[:] = control.findall("{*}sdtContent/*")
+                control.tag = "unwrapped"
         etree.strip_tags(root, "unwrapped", "{*}moveTo", "{*}customXml", "{*}dir", "{*}bdo")
-        for cell in root.iter("{*}c") if name.startswith("xl/") else ():
-            self._rewrite_cell(cell)
+        if name.startswith("xl/"):
+            for cell in root.iter("{*}c"):
+                self._rewrite_cell(cell)
         for run in root.iter("{*}r"):
             self._mark(run)
+        self._write_note_numbers(root)
+        return bytes(etree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+    def _write_note_numbers(self, root: Any) -> None:
+        """[^1] where a note is referred to, and [^1]: where it starts."""
         for kind, prefix in _NOTES.items():
             for one in list(root.iter(f"{{*}}{kind}Reference", f"{{*}}{kind}Ref")):
                 note = next(one.iterancestors(f"{{*}}{kind}"), None)
                 number = self._numbers[kind].get(attribute(one if note is None else note, "id"), "")
-                one.tag, one.text = (
-                    f"{{{etree.QName(one).namespace}}}t",
-                    f"[^{prefix}{number}]{'' if note is None else ':'}",
-                )
+                one.tag = f"{{{etree.QName(one).namespace}}}t"
+                one.text = f"[^{prefix}{number}]" if note is None else f"[^{prefix}{number}]:"
                 one.attrib.clear()
-        return bytes(etree.tostring(root, encoding="utf-8", xml_declaration=True))
 
     def _rewrite_cell(self, cell: Any) -> None:
-        value, style, is_number = cell.findtext("{*}v"), cell.get("s", "0"), cell.get("t", "n") == "n"
+        value = cell.findtext("{*}v")
+        style = cell.get("s", "0")
+        is_number = cell.get("t", "n") == "n"
+        code = self._number_formats.get(style)
         if style in self._struck_cells:  # as text, a number or a date would lose its format
             cell[:] = []
         elif is_number and not value:
-            self.unsaved_formulas |= cell.find("{*}f") is not None
-        elif is_number and (code := self._number_formats.get(style)) and (text := shown(value, code)):
-            cell.set("t", "str")
-            cell.find("{*}v").text = text
+            if cell.find("{*}f") is not None:
+                self.unsaved_formulas = True
+        elif is_number and code:
+            text = shown(value, code)
+            if text:
+                cell.set("t", "str")
+                cell.find("{*}v").text = text
 
     def _mark(self, run: Any) -> None:
         named = [own for style in run.iterfind("{*}rPr/{*}rStyle") for own in self._character.get(attribute(style), ())]

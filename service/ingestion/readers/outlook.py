@@ -16,9 +16,13 @@ from service.ingestion.readers.mime import parse_eml
 from service.ingestion.readers.records import UnreadableError
 
 # Bytes before the properties of a file's message, of a message within it, and of a recipient or an attachment.
-_FILE_HEADER, _EMBEDDED_HEADER, _ROW_HEADER = 32, 24, 8
+_FILE_HEADER = 32
+_EMBEDDED_HEADER = 24
+_ROW_HEADER = 8
+
 _RECIPIENT_TYPES = {"To": 1, "Cc": 2}
-_PROPERTIES, _EMBEDDED_MESSAGE = "__properties_version1.0", 5
+_PROPERTIES = "__properties_version1.0"
+_EMBEDDED_MESSAGE = 5  # an attachment's method
 
 
 def parse_msg(file: Path, encoding: str | None, warnings: list[str]) -> Mail:

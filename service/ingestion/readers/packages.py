@@ -7,7 +7,8 @@ from pathlib import Path
 
 from service.ingestion.readers.records import UnreadableError
 
-MAX_UNPACKED, MAX_MEMBERS = 256 << 20, 50_000
+MAX_UNPACKED = 256 << 20
+MAX_MEMBERS = 50_000
 _OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _MEDIA = (
     *(".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".emf", ".wmf", ".webp", ".wdp"),

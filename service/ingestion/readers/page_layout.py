@@ -12,9 +12,14 @@ from service.ingestion.readers import markdown
 from service.ingestion.readers.page_tables import Cell, Line, in_reading_order, is_right_to_left, lines_up, tables_in
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, within
 
-_NEW_LINE, _NEW_CELL, _NEW_WORD, _NEW_PARAGRAPH = 0.7, 0.9, 0.2, 1.7
-_AFTER_LIST_MARK, _DROP_CAP = 2.5, 1.8
-_BACK, _DOWN = 2, 0.3  # text that starts so much further back, on another baseline, is another line
+_NEW_LINE = 0.7
+_NEW_CELL = 0.9
+_NEW_WORD = 0.2
+_NEW_PARAGRAPH = 1.7
+_AFTER_LIST_MARK = 2.5
+_DROP_CAP = 1.8
+_BACK = 2  # text that starts so much further back, on another baseline, is another line
+_DOWN = 0.3  # to another baseline
 _MARGIN_LINES = 3  # a page's header or footer, and one more
 _LIST_MARK = re.compile(r"[^\w$€£¥]|\(?(\d{1,2}|[a-z]|[ivx]+)[.)]")
 
@@ -54,7 +59,8 @@ def blocks_of(
     _join_justified(lines)
     for box, value in values:
         _fill_in(lines, box, value)
-    _continue_table(lines, next((block.header for block in reversed(before[-_MARGIN_LINES:]) if block.header), ()))
+    headers = [block.header for block in before[-_MARGIN_LINES:] if block.header]
+    _continue_table(lines, headers[-1] if headers else ())
     return _blocks(lines)
 
 
@@ -83,18 +89,16 @@ def _blocks(lines: Sequence[Line]) -> list[Block]:
 def _join_justified(lines: list[Line]) -> None:
     """Single words that are evenly spread over the width of the prose above or below them are no cells."""
     for line, neighbour in [*pairwise(lines[::-1]), *pairwise(lines), *pairwise(lines[::-1])]:
-        first, last, other, size = line.cells[0], line.cells[-1], neighbour.cells[0], line.size
+        first, last = line.cells[0], line.cells[-1]
+        other = neighbour.cells[0]
+        size = line.size
         gaps = [after.left - before.right for before, after in pairwise(line.cells)]
         if not gaps or max(gaps) - min(gaps) > _NEW_WORD * size or any(" " in cell.text for cell in line.cells):
             continue
         is_prose = len(neighbour.cells) == 1 and " " in other.text
         is_near = abs(line.baseline - neighbour.baseline) < _NEW_PARAGRAPH * size
-        if (
-            is_prose
-            and is_near
-            and abs(last.right - other.right) < size / 2
-            and abs(first.left - other.left) < 3 * size
-        ):
+        is_as_wide = abs(last.right - other.right) < size / 2 and abs(first.left - other.left) < 3 * size
+        if is_prose and is_near and is_as_wide:
             text = " ".join(cell.text for cell in in_reading_order(line.cells))
             line.cells = [first._replace(text=text, right=last.right)]
 
@@ -119,22 +123,27 @@ def _by_line(glyphs: Iterable[Glyph]) -> Iterator[list[Glyph]]:
             line[0] = largest = line[0]._replace(baseline=glyph.baseline, size=glyph.size, right=glyph.left)
         if not line:
             largest = glyph
-        elif abs(glyph.baseline - largest.baseline) > _NEW_LINE * max(glyph.size, largest.size) or _returns(
-            line, glyph
-        ):
+        elif _is_off_line(glyph, largest) or _returns(line, glyph):
             yield line
-            line, largest = [], glyph
-        largest = glyph if glyph.size > largest.size else largest
+            line = []
+            largest = glyph
+        if glyph.size > largest.size:
+            largest = glyph
         line.append(glyph)
     if line:
         yield line
 
 
+def _is_off_line(glyph: Glyph, largest: Glyph) -> bool:
+    return abs(glyph.baseline - largest.baseline) > _NEW_LINE * max(glyph.size, largest.size)
+
+
 def _returns(line: list[Glyph], glyph: Glyph) -> bool:
+    """Whether it goes back to start another line, which may lie close to this one."""
     last = line[-1]
-    if abs(last.baseline - glyph.baseline) <= _DOWN * last.size or min(last.size, glyph.size) < 0.9 * max(
-        last.size, glyph.size
-    ):
+    if abs(last.baseline - glyph.baseline) <= _DOWN * last.size:
+        return False
+    if min(last.size, glyph.size) < 0.9 * max(last.size, glyph.size):  # one of them is raised or lowered
         return False
     back = glyph.left - last.right if is_right_to_left(line[0].text) else last.left - glyph.right
     return back > _BACK * last.size
@@ -154,7 +163,9 @@ def _line(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Line:
         runs[-1].append(at)
     groups = [[glyphs[at] for at in sorted(run)] for run in runs]
     baseline, size = _usual(glyphs)
-    crossing = rules[bisect.bisect(rules, (baseline + 0.15 * size,)) : bisect.bisect(rules, (baseline + 0.55 * size,))]
+    lowest = bisect.bisect(rules, (baseline + 0.15 * size,))
+    highest = bisect.bisect(rules, (baseline + 0.55 * size,))
+    crossing = rules[lowest:highest]
     return Line([_cell(group, crossing) for group in groups], baseline, size)
 
 
@@ -172,12 +183,15 @@ def _usual(glyphs: list[Glyph]) -> tuple[float, float]:
 
 
 def _cell(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Cell:
-    (baseline, size), pieces = _usual(glyphs), []
+    baseline, size = _usual(glyphs)
+    pieces = []
     left, right = min(glyph.left for glyph in glyphs), max(glyph.right for glyph in glyphs)
     strikes = [(start, end) for _, start, end in rules if left - size < start and end < right + size]
     for before, glyph in zip([None, *glyphs], glyphs, strict=False):
-        text, rise = glyph.text, (glyph.baseline - baseline) / max(size, 0.1)
-        text = " " + text if before and (glyph.after_space or _gap(before, glyph) > _NEW_WORD * size) else text
+        text = glyph.text
+        if before and (glyph.after_space or _gap(before, glyph) > _NEW_WORD * size):
+            text = " " + text
+        rise = (glyph.baseline - baseline) / max(size, 0.1)
         if glyph.size <= size + 0.1 and abs(rise) > (0.1 if glyph.size < 0.9 * size else 0.25):
             text = within(text, RAISED if rise > 0 else LOWERED)
         if any(start < (glyph.left + glyph.right) / 2 < end for start, end in strikes):
@@ -190,9 +204,10 @@ def _cell(glyphs: list[Glyph], rules: list[tuple[float, float, float]]) -> Cell:
 def _fill_in(lines: list[Line], box: Box, value: str) -> None:
     """It joins the line that it stands on, and otherwise follows the nearest one above it."""
     cell = Cell(value, box.left, box.right, box.bottom)
-    if beside := [line for line in lines if box.bottom - 0.3 * line.size < line.baseline < box.top]:
+    beside = [line for line in lines if box.bottom - 0.3 * line.size < line.baseline < box.top]
+    if beside:
         line = min(beside, key=lambda one: min(max(c.left - box.right, box.left - c.right) for c in one.cells))
-        line.cells.insert(sum(other.left <= cell.left for other in line.cells), cell)
+        line.cells.insert(sum(1 for other in line.cells if other.left <= cell.left), cell)
         return
     higher = [(line.baseline, index) for index, line in enumerate(lines) if line.baseline >= box.top]
     index = min(higher)[1] if higher else -1

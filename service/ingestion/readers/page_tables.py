@@ -2,7 +2,6 @@
 
 import statistics
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
@@ -10,9 +9,14 @@ from typing import NamedTuple
 
 _SHORT_WORDS = 4
 _NEAR_LINES = 8
-_ROW_GAP, _ALIGNED_ROW_GAP = 4, 10  # font sizes
-_PROSE_GAP, _OFF_ROW = 1.7, 0.3  # the same
-_PROSE_LINES, _PROSE_WORDS, _MOSTLY = 3, 4, 0.7
+_PROSE_LINES = 3
+_PROSE_WORDS = 4
+_MOSTLY = 0.7
+# In font sizes:
+_ROW_GAP = 4
+_ALIGNED_ROW_GAP = 10
+_PROSE_GAP = 1.7
+_OFF_ROW = 0.3
 
 
 class Cell(NamedTuple):
@@ -41,19 +45,23 @@ Column = tuple[float, float]
 
 def tables_in(lines: Sequence[Line]) -> Iterator[Line | Table]:
     """Lines that are in no table keep the order of the page's content, which is how columns of prose are read."""
-    rows, index, taken = _rows(lines), 0, set[Line]()
-    while index < len(lines):
-        if lines[index] not in taken:
-            if band := _band(lines, index, rows):
-                taken.update(line for row in band for line in row)
-                band.sort(key=lambda row: -row[0].baseline)
-                if prose := _as_prose(band):
-                    yield from prose
-                else:
-                    yield Table(_grid(band), lines[index].size, _cells(band[0]))
-            else:
-                yield lines[index]
-        index += 1
+    rows = _rows(lines)
+    taken: set[Line] = set()
+    for index, line in enumerate(lines):
+        if line in taken:
+            continue
+        band = _band(lines, index, rows)
+        if not band:
+            yield line
+            continue
+        for row in band:
+            taken.update(row)
+        band.sort(key=lambda row: -row[0].baseline)
+        prose = _as_prose(band)
+        if prose:
+            yield from prose
+        else:
+            yield Table(rows=_grid(band), size=line.size, header=_cells(band[0]))
 
 
 def is_right_to_left(text: str) -> bool:
@@ -69,7 +77,8 @@ def in_reading_order(cells: Sequence[Cell]) -> Sequence[Cell]:
 def _as_prose(band: Sequence[Sequence[Line]]) -> list[Line]:
     """A column at a time, if these are columns of running text that were written a line at a time across the page."""
     first, size = _cells(band[0]), band[0][0].size
-    cells, places = [cell for row in band for cell in _cells(row)], [(one.left, one.right) for one in first]
+    cells = [cell for row in band for cell in _cells(row)]
+    places = [(one.left, one.right) for one in first]
     columns = [[cell for cell in cells if _overlapped(places, cell) == [number]] for number in range(len(first))]
 
     def is_running(column: list[Cell]) -> bool:
@@ -79,12 +88,17 @@ def _as_prose(band: Sequence[Sequence[Line]]) -> list[Line]:
             above.baseline - one.baseline < _PROSE_GAP * size and one.text[0].isalpha() and not one.text[0].isupper()
             for above, one in pairwise(column)
         ]
-        return len(column) >= _PROSE_LINES and statistics.mean(full) >= _MOSTLY and statistics.mean(going_on) >= 0.5
+        return len(column) >= _PROSE_LINES and _share(full) >= _MOSTLY and _share(going_on) >= 0.5
 
     if sum(map(len, columns)) < len(cells) or not all(map(is_running, columns)):
         return []
-    columns = columns[::-1] if in_reading_order(first)[0] is not first[0] else columns
+    if in_reading_order(first)[0] is not first[0]:
+        columns.reverse()
     return [Line([cell], cell.baseline, size) for column in columns for cell in column]
+
+
+def _share(flags: list[bool]) -> float:
+    return flags.count(True) / len(flags)
 
 
 def lines_up(cells: Sequence[Cell], header: Sequence[Cell]) -> bool:
@@ -99,7 +113,8 @@ def _cells(row: Sequence[Line]) -> list[Cell]:
 
 def _rows(lines: Sequence[Line]) -> dict[Line, list[Line]]:
     """Under its first line, each row: lines side by side that were written a column or a wrapped cell at a time."""
-    rows, by_height = dict[Line, list[Line]](), defaultdict[int, list[tuple[int, Line]]](list)
+    rows: dict[Line, list[Line]] = {}
+    last_at_height: dict[int, int] = {}  # the index of the last line that has started a row there
 
     def is_short(line: Line) -> bool:
         return all(len(cell.text.split()) <= _SHORT_WORDS and len(cell.text) <= 8 * _SHORT_WORDS for cell in line.cells)
@@ -111,19 +126,27 @@ def _rows(lines: Sequence[Line]) -> dict[Line, list[Line]]:
         is_single = len(above.cells) == len(line.cells) == 1
         return is_below and is_single and abs(above.cells[0].left - line.cells[0].left) < line.size
 
+    def joins_row(index: int, first_index: int) -> bool:
+        """Two short lines join however far apart they were written. If only one is short, they must be near."""
+        line, first = lines[index], lines[first_index]
+        if ends_prose(index) or ends_prose(first_index):
+            return False
+        if index - first_index <= _NEAR_LINES:
+            are_cells = is_short(line) or is_short(first)
+        else:
+            are_cells = is_short(line) and is_short(first)
+        return are_cells and _cells(rows[first])[-1].right < line.cells[0].left
+
     for index, line in enumerate(lines):
         height = round(line.baseline)
-        for at, other in (pair for near in (0, -1, 1) for pair in by_height[height + near][-1:]):
-            short, row = (
-                (is_short(line) + is_short(other)) * (not ends_prose(index) and not ends_prose(at)),
-                rows[other],
-            )
-            if (short == 2 or (short and index - at <= _NEAR_LINES)) and _cells(row)[-1].right < line.cells[0].left:
-                row.append(line)
+        for near in (height, height - 1, height + 1):
+            first_index = last_at_height.get(near)
+            if first_index is not None and joins_row(index, first_index):
+                rows[lines[first_index]].append(line)
                 break
         else:
             rows[line] = [line]
-            by_height[height].append((index, line))
+            last_at_height[height] = index
     return rows
 
 
@@ -131,7 +154,8 @@ def _band(lines: Sequence[Line], start: int, rows: dict[Line, list[Line]]) -> li
     """The rows of the table that starts here, if one does. Lines with one cell may continue a wrapped one."""
     if len(_cells(rows.get(lines[start], ()))) < 2:
         return []
-    band, sure = [rows[lines[start]]], 0
+    band = [rows[lines[start]]]
+    sure = 0  # how many rows there are up to the last that has several cells
     gaps = _cells(band[0])[1:]
     for row in (rows[lines[index]] for index in range(start + 1, len(lines)) if lines[index] in rows):
         cells, above = _cells(row), band[-1][0]
@@ -141,7 +165,8 @@ def _band(lines: Sequence[Line], start: int, rows: dict[Line, list[Line]]) -> li
             break
         band.append(row)
         if len(cells) > 1:
-            sure, gaps = len(band), max(gaps, cells[1:], key=len)
+            sure = len(band)
+            gaps = max(gaps, cells[1:], key=len)
     if not sure:
         return []
     last = _cells(band[sure - 1])[0]
@@ -152,13 +177,25 @@ def _overlapped(columns: Sequence[Column], cell: Cell) -> list[int]:
     return [index for index, (left, right) in enumerate(columns) if cell.left < right and left < cell.right]
 
 
+def _columns(rows: Sequence[Sequence[Cell]]) -> list[Column]:
+    """The rows with the most cells come first, so that a cell that spans several columns does not join them."""
+    columns: list[Column] = []
+    for row in sorted(rows, key=len, reverse=True):
+        for cell in row:
+            overlapped = _overlapped(columns, cell)
+            if not overlapped:
+                columns = sorted([*columns, (cell.left, cell.right)])
+            elif len(overlapped) == 1:
+                (index,) = overlapped
+                left, right = columns[index]
+                columns[index] = (min(left, cell.left), max(right, cell.right))
+    return columns
+
+
 def _grid(band: Sequence[Sequence[Line]]) -> list[list[str]]:
-    rows, columns = _with_labels([_cells(row) for row in band], band[0][0].size), list[Column]()
-    for cell in (cell for row in sorted(rows, key=len, reverse=True) for cell in row):
-        if not (own := _overlapped(columns, cell)):
-            columns = sorted([*columns, (cell.left, cell.right)])
-        elif len(own) == 1:
-            columns[own[0]] = (min(columns[own[0]][0], cell.left), max(columns[own[0]][1], cell.right))
+    """The texts of a table's cells, a row at a time."""
+    rows = _with_labels([_cells(row) for row in band], band[0][0].size)
+    columns = _columns(rows)
     grid = [[""] * len(columns) for _ in rows]
     for texts, row in zip(grid, rows, strict=True):
         for cell in row:
@@ -167,7 +204,8 @@ def _grid(band: Sequence[Sequence[Line]]) -> list[list[str]]:
     # Numbers that are set right need not touch a header that is set left. Such halves never share a row.
     for index in reversed(range(1, len(columns))):
         others = [n for n in (index - 1, index + 1) if 0 <= n < len(grid[0]) and grid[0][n] and not grid[0][index]]
-        if free := [n for n in others if not any(texts[n] and texts[index] for texts in grid)]:
+        free = [n for n in others if not any(texts[n] and texts[index] for texts in grid)]
+        if free:
             for texts in grid:
                 texts[free[0]] += texts[index]
                 del texts[index]
@@ -176,10 +214,13 @@ def _grid(band: Sequence[Sequence[Line]]) -> list[list[str]]:
 
 def _with_labels(rows: list[list[Cell]], size: float) -> list[list[Cell]]:
     """A label in the first column that is centred on several rows goes into each of them, if all fit that way."""
-    (header, *body), others = rows, rows[0][1].left if len(rows[0]) > 1 else 0
-    labels = [row[0] for row in body if row[0].right < others and row[0].left <= header[0].right]
-    rests = [rest for row in body if (rest := [cell for cell in row if cell not in labels])]
-    heights, labelled = [statistics.median(cell.baseline for cell in rest) for rest in rests], list[list[Cell]]()
+    header, *body = rows
+    second_column = header[1].left if len(header) > 1 else 0
+    labels = [row[0] for row in body if row[0].right < second_column and row[0].left <= header[0].right]
+    without_labels = ([cell for cell in row if cell not in labels] for row in body)
+    rests = [rest for rest in without_labels if rest]
+    heights = [statistics.median(cell.baseline for cell in rest) for rest in rests]
+    labelled: list[list[Cell]] = []
     for label in labels:
         start = len(labelled)
         ends = (
@@ -187,7 +228,8 @@ def _with_labels(rows: list[list[Cell]], size: float) -> list[list[Cell]]:
             for end in range(start, len(rests))
             if abs((heights[start] + heights[end]) / 2 - label.baseline) < _OFF_ROW * size
         )
-        if (end := next(ends, None)) is None:
+        end = next(ends, None)
+        if end is None:
             return rows
         labelled += ([label, *rest] for rest in rests[start : end + 1])
     return [header, *labelled] if len(labelled) == len(rests) > len(labels) else rows

@@ -60,7 +60,9 @@ def document_of(values: Mapping[str, Any], default_id: str, fields: Fields) -> D
     rest = dict(values)
     text, id, title = (_take(role, rest, fields) for role in ("text", "id", "title"))
     metadata = _take_metadata(rest)
-    return Document(text, id.strip() or default_id, title.strip() or None, check_metadata(rest | metadata))
+    return Document(
+        text, id=id.strip() or default_id, title=title.strip() or None, metadata=check_metadata(rest | metadata)
+    )
 
 
 def _take(role: Role, values: dict[str, Any], fields: Fields) -> str:

@@ -49,24 +49,29 @@ def read_rtf(file: Path) -> Converted:
 
 
 def _marked(source: str) -> Iterator[str]:
+    """The source's tokens, without hidden text, and with marks where a raised, lowered or struck run starts or ends."""
     outer: list[_Format] = []
     new = _Format()
     for found in _TOKEN.finditer(source):
-        old, token, word = new, found[0], found[1]
+        old = new
+        token, word, number = found[0], found[1], found[2]
         if token == "{":
             outer.append(old)
         elif token == "}":
             new = outer.pop() if outer else old
-            token = "]}" if old.is_in_note and not new.is_in_note else token
+            if old.is_in_note and not new.is_in_note:
+                token = "]}"
         elif word and word != "u":
-            new = _changed(old, word, found[2] != "0")
-            token = _written(token, word, found[2], old)
+            new = _changed(old, word, is_on=number != "0")
+            token = _written(token, word, number, old)
         elif token != "\\*" and (old.is_hidden or old.is_skipped):
             token = ""
         if (old.script, old.strike) == (new.script, new.strike):
             yield token
         else:
-            yield old.script[1:] + old.strike[1:] + token + new.strike[:1] + new.script[:1]
+            closing = old.script[1:] + old.strike[1:]
+            opening = new.strike[:1] + new.script[:1]
+            yield closing + token + opening
 
 
 def _changed(old: _Format, word: str, is_on: bool) -> _Format:

@@ -47,5 +47,10 @@ def _line_up(upper: Sequence[Any], lower: Sequence[Any]) -> bool:
 
 
 def _heads(upper: Any, lower: Any) -> bool:
-    first, second = (len(one.text_frame.paragraphs) if one.has_text_frame else 0 for one in (upper, lower))
-    return first > 0 and (second > first or lower.height >= _TALLER * upper.height)
+    """Whether the upper shape looks like the heading of the lower."""
+    above, below = _paragraphs(upper), _paragraphs(lower)
+    return above > 0 and (below > above or lower.height >= _TALLER * upper.height)
+
+
+def _paragraphs(shape: Any) -> int:
+    return len(shape.text_frame.paragraphs) if shape.has_text_frame else 0

@@ -30,25 +30,33 @@ class StyleSheet:
     """Only rules for one class or id apply. What any other rule may show, such as a tab, is not hidden by those."""
 
     def __init__(self, text: str) -> None:
-        self._rules, self._shown = dict[str, Style](), set[str]()
+        self._rules: dict[str, Style] = {}
+        self._shown: set[str] = set()
+        """The classes and ids that some other rule may show."""
         opened: list[str] = []
         for part, brace in re.findall(r"([^{}]*+)([{}]|$)", re.sub(r"(?s)/\*.*?(\*/|$)", "", text)):
             if brace == "{":
                 opened.append(part.rpartition(";")[2])
             elif opened:
-                selectors, style = opened.pop(), _declarations(part)
-                for selector in map(str.strip, selectors.split(",")) if style else ():
-                    if not opened and _SIMPLE.fullmatch(selector):
-                        self._rules[selector] = self._rules.get(selector, {}) | style
-                    elif style.keys() & {"display", "visibility"} and not is_hidden(style):
-                        self._shown.update(
-                            name.replace("\\", "") for name in _NAMES.findall(selector.rpartition(" ")[2])
-                        )
+                selectors = opened.pop()
+                style = _declarations(part)
+                if style:
+                    for selector in selectors.split(","):
+                        self._add(selector.strip(), style, is_nested=bool(opened))
+
+    def _add(self, selector: str, style: Style, *, is_nested: bool) -> None:
+        if not is_nested and _SIMPLE.fullmatch(selector):
+            self._rules[selector] = self._rules.get(selector, {}) | style
+        elif style.keys() & {"display", "visibility"} and not is_hidden(style):
+            subject = selector.rpartition(" ")[2]
+            self._shown.update(name.replace("\\", "") for name in _NAMES.findall(subject))
 
     def style_of(self, node: Element) -> Style:
         names = [*(f".{name}" for name in node.get("class", "").split()), f"#{node.get('id')}"]
         rules = [self._rules[tag + name] for name in names for tag in ("", node.tag) if tag + name in self._rules]
-        may_hide, style = self._shown.isdisjoint(names), Style()
+        may_hide = self._shown.isdisjoint(names)
+        style = Style()
         for rule in sorted(rules, key=is_hidden):
-            style |= rule if may_hide or not is_hidden(rule) else {}
+            if may_hide or not is_hidden(rule):
+                style |= rule
         return style | _declarations(node.get("style", ""))

@@ -39,7 +39,8 @@ def read_subtitles(text: str, warnings: list[str]) -> Converted:
     cues = webvtt.from_string(text if text.startswith("WEBVTT") else _as_webvtt(text)).captions
     if not cues and text and not text.startswith("WEBVTT"):
         raise UnreadableError("has no subtitles in WebVTT's or SubRip's form; name it .txt to store it as it is")
-    if (lost := text.count("-->") - len(cues)) > 0:
+    lost = text.count("-->") - len(cues)
+    if lost > 0:
         warnings.append(f"{lost} of its cues have no valid times, and are left out")
     rolls = bool(_WORD_TIME.search(text))  # automatic captions show each line again above the next
     turns: list[_Turn] = []

@@ -33,36 +33,48 @@ def _head(lines: Iterator[Line], fields: Fields) -> tuple[list[Line], list[Line]
     head = list(islice(lines, _HEADER_SEARCH))
     filled = [line for line in head if line[1].strip(_DELIMITERS + ' "\n')]
     declared = _SEP_LINE.fullmatch(filled[0][1]) if filled else None
-    return head, filled[bool(declared) :], fields.delimiter or (declared[1] if declared else _DELIMITERS)
+    if declared:
+        return head, filled[1:], fields.delimiter or declared[1]
+    return head, filled, fields.delimiter or _DELIMITERS
 
 
 def whole_table(stream: TextIO, fields: Fields) -> str:
     """For one without a text column. The delimiter is the one that gives the most lines the same number of cells."""
-    head, filled, delimiters = _head(lines := enumerate(stream, 1), fields)
+    lines = enumerate(stream, 1)
+    head, filled, delimiters = _head(lines, fields)
+    first_number, first_line = filled[0]
 
     def regularity(delimiter: str) -> tuple[int, int]:
+        """The most lines that it parts into one number of cells, and that number."""
         counts = Counter(len(next(csv.reader([line], delimiter=delimiter))) for _, line in filled)
         return max(((lines, cells) for cells, lines in counts.items() if cells > 1), default=(0, 0))
 
     delimiter = max(delimiters, key=regularity)
-    is_rare = 2 * regularity(delimiter)[0] <= len(filled) and len(_cells(filled[0][1], delimiter)) < 2
+    regular_lines, _ = regularity(delimiter)
+    is_rare = 2 * regular_lines <= len(filled) and len(_cells(first_line, delimiter)) < 2
     if is_rare and delimiters == _DELIMITERS:  # a single column, with a comma here and there
         delimiter = _NO_DELIMITER
     rows: list[list[str]] = []
-    for line, cells in _records(chain(head[filled[0][0] - 1 :], lines), delimiter):
+    for line, cells in _records(chain(head[first_number - 1 :], lines), delimiter):
         if cells is None:
             raise UnreadableError(_BAD_QUOTE, line)
-        rows += filter(None, [_trimmed(cells)])
+        used = _trimmed(cells)
+        if used:
+            rows.append(used)
     if max(map(len, rows)) == 1:  # its first row may be no header, so repeats of it stay
         return markdown.table(rows)
-    start = next((number for number, row in enumerate(rows) if sum(map(bool, row)) > 1), 0)
-    titles, header, width = [" ".join(row).strip() for row in rows[:start]], rows[start], max(map(len, rows))
-    body = (row + [""] * (width - len(row)) for row in [header, *(row for row in rows[start:] if row != header)])
-    return "\n\n".join([*titles, markdown.table(body)])
+    start = next((number for number, row in enumerate(rows) if _count_filled(row) > 1), 0)
+    titles = [" ".join(row).strip() for row in rows[:start]]
+    header = rows[start]
+    body = [row for row in rows[start:] if row != header]
+    width = max(map(len, rows))
+    padded = (row + [""] * (width - len(row)) for row in [header, *body])
+    return "\n\n".join([*titles, markdown.table(padded)])
 
 
 def table_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
-    head, filled, delimiters = _head(lines := enumerate(stream, 1), fields)
+    lines = enumerate(stream, 1)
+    head, filled, delimiters = _head(lines, fields)
     if not filled:
         return
     start, delimiter = _find_header(filled, delimiters, fields)
@@ -77,9 +89,11 @@ def table_rows(stream: TextIO, fields: Fields) -> Iterator[Row]:
         elif not header:
             header = _trimmed(cells)
             names = _column_names(header, line, fields)
-        elif (used := _trimmed(cells)) and used != header:  # joined exports repeat their header
-            row = _row(line, cells, names, len(used))
-            yield replace(row, is_total=True) if _is_total(row, used, fields) else row
+        else:
+            used = _trimmed(cells)
+            if used and used != header:  # joined exports repeat their header
+                row = _row(line, cells, names, len(used))
+                yield replace(row, is_total=True) if _is_total(row, used, fields) else row
 
 
 def _is_total(row: Row, cells: list[str], fields: Fields) -> bool:
@@ -87,8 +101,9 @@ def _is_total(row: Row, cells: list[str], fields: Fields) -> bool:
     if not isinstance(row.values, UnreadableError) and row.values[names_for("text", row.values, fields)[0]]:
         return False
     first, *others = filter(None, cells)
-    is_labelled = bool(_TOTAL.match(first))
-    return (is_labelled or not cells[0]) and all(map(_FIGURE.fullmatch, others if is_labelled else [first, *others]))
+    if _TOTAL.match(first):
+        return all(map(_FIGURE.fullmatch, others))
+    return not cells[0] and all(map(_FIGURE.fullmatch, [first, *others]))
 
 
 def _row(line: int, cells: list[str], names: list[str], used: int) -> Row:
@@ -105,17 +120,28 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
+def _count_filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell)
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
 
 
 def _find_header(lines: list[Line], delimiters: str, fields: Fields) -> tuple[int, str]:
     """The line and the delimiter that name a text column. A data cell that reads "text" has wide lines above it."""
-    splits = [(number, own, _cells(line, own)) for number, line in lines for own in delimiters]
-    for number, delimiter, cells in sorted(splits, key=lambda split: (len(split[2]) < 2, split[0], -len(split[2]))):
-        above = max((sum(map(bool, other)) for earlier, _, other in splits if earlier < number), default=0)
+
+    def likeliest_first(split: tuple[int, str, list[str]]) -> tuple[bool, int, int]:
+        number, _, cells = split
+        return len(cells) < 2, number, -len(cells)
+
+    splits = [(number, delimiter, _cells(line, delimiter)) for number, line in lines for delimiter in delimiters]
+    for number, delimiter, cells in sorted(splits, key=likeliest_first):
+        if not names_for("text", cells, fields):
+            continue
+        widest_above = max((_count_filled(other) for earlier, _, other in splits if earlier < number), default=0)
         named = names_for("id", cells, fields) or names_for("title", cells, fields)
-        if names_for("text", cells, fields) and (named or above < max(2, sum(map(bool, cells)))):
+        if named or widest_above < max(2, _count_filled(cells)):
             return number, delimiter
     is_one_column = all(len(cells) < 2 for *_, cells in splits)
     lacks_delimiter = is_one_column and names_for("text", _OTHER_DELIMITER.split(lines[0][1]), fields)
@@ -141,11 +167,14 @@ def _column_names(header: list[str], line: int, fields: Fields) -> list[str]:
 
 def _records(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
     """Each record's first line, and its cells or None for bad quoting. The lines that a bad quote took are reread."""
-    again: deque[Line] = deque()
+    to_reread: deque[Line] = deque()
     taken: list[Line] = []
 
     def feed() -> Iterable[str]:
-        while line := again.popleft() if again else next(lines, None):
+        while True:
+            line = to_reread.popleft() if to_reread else next(lines, None)
+            if line is None:
+                return
             taken.append(line)
             yield line[1]
 
@@ -157,7 +186,7 @@ def _records(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[
             return
         except csv.Error:
             number, text = taken[0]
-            again.extendleft(reversed(taken[1:]))
+            to_reread.extendleft(reversed(taken[1:]))
             taken.clear()
             yield number, _loose_cells(text, delimiter)
 

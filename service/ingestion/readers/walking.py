@@ -35,9 +35,14 @@ def _rules_in(folder: Path) -> list[_Rules]:
 
 def _is_ignored(path: Path, rules: Sequence[_Rules]) -> bool:
     """The nearest file that speaks of it decides."""
-    end = "/" * os.path.isdir(path) if rules else ""
-    verdicts = (one.patterns.check_file(path.relative_to(one.folder).as_posix() + end).include for one in rules[::-1])
-    return bool(next((verdict for verdict in verdicts if verdict is not None), False))
+    if not rules:
+        return False
+    end = "/" if os.path.isdir(path) else ""
+    for nearest in reversed(rules):
+        verdict = nearest.patterns.check_file(path.relative_to(nearest.folder).as_posix() + end).include
+        if verdict is not None:
+            return verdict
+    return False
 
 
 def _rules_above(folder: Path) -> list[_Rules]:
@@ -46,7 +51,8 @@ def _rules_above(folder: Path) -> list[_Rules]:
     top = next((count for count, one in enumerate(chain) if os.path.exists(one / ".git")), 0)
     rules: list[_Rules] = []
     for count in range(top, 0, -1):
-        if _is_ignored(chain[count - 1], rules := rules + _rules_in(chain[count])):
+        rules += _rules_in(chain[count])
+        if _is_ignored(chain[count - 1], rules):
             return []
     return rules
 
@@ -65,7 +71,8 @@ def _walk(folder: Path, ancestors: tuple[Path, ...], rules: list[_Rules] | None)
     except OSError as error:
         yield Problem(folder, None, f"the folder cannot be listed: {error.strerror}")
         return
-    rules = None if rules is None else rules + _rules_in(folder)
+    if rules is not None:
+        rules = rules + _rules_in(folder)
     for path in (folder / name for name in names if not name.startswith(_HIDDEN_AND_LOCKS)):
         if _is_ignored(path, rules or ()):
             yield Skipped(path, is_barred=True)

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -19,7 +19,7 @@ from service.ingestion.readers.markdown import LINE_BREAK, PARAGRAPH_BREAK, Conv
 from service.ingestion.readers.packages import repack
 from service.ingestion.readers.records import UnreadableError
 from service.ingestion.readers.scripts import LOWERED, RAISED, STRUCK, spelled
-from service.ingestion.readers.styles import StyleSheet, is_hidden, marks_of
+from service.ingestion.readers.styles import Style, StyleSheet, is_hidden, marks_of
 
 _UNSEEN = re.compile("script|style|template|noscript|title|svg|iframe|nav|datalist|rp|annotation(-xml)?")
 _KEPT = re.compile("h[1-6]|[uo]l|li|table|t[rhd]|pre")
@@ -33,16 +33,38 @@ _UNDER = "its heading's level"  # another, for a list of definitions that lies w
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
 _LONG_DEFINITION = 200  # characters
 _DEEPEST = 40  # of the tags that are kept, as the converter recurses
-_AROUND = {
-    **{"sup": RAISED, "sub": LOWERED, "s": STRUCK, "del": STRUCK, "strike": STRUCK},
-    **{"rt": "()", "q": '""', "msqrt": ("√(", ")"), "mfenced": "()", "mtr": ("", "; "), "mtd": ("", " ")},
+_AROUND: dict[str, Sequence[str]] = {
+    "sup": RAISED,
+    "sub": LOWERED,
+    "s": STRUCK,
+    "del": STRUCK,
+    "strike": STRUCK,
+    "rt": ("(", ")"),
+    "q": ('"', '"'),
+    "msqrt": ("√(", ")"),
+    "mfenced": ("(", ")"),
+    "mtr": ("", "; "),
+    "mtd": ("", " "),
 }
-_AROUND_CHILDREN = {
-    **{"mfrac": ("()", ("/(", ")")), "mroot": (("root(", ""), (", ", ")"))},
-    **{"msup": ("  ", RAISED), "msub": ("  ", LOWERED), "msubsup": ("  ", LOWERED, RAISED)},
-    **{"mover": ("  ", RAISED), "munder": ("  ", LOWERED), "munderover": ("  ", LOWERED, RAISED)},
+"""What is written before and after an element's content."""
+_NOTHING = ("", "")
+_AROUND_CHILDREN: dict[str, Sequence[Sequence[str]]] = {
+    "mfrac": (("(", ")"), ("/(", ")")),
+    "mroot": (("root(", ""), (", ", ")")),
+    "msup": (_NOTHING, RAISED),
+    "msub": (_NOTHING, LOWERED),
+    "msubsup": (_NOTHING, LOWERED, RAISED),
+    "mover": (_NOTHING, RAISED),
+    "munder": (_NOTHING, LOWERED),
+    "munderover": (_NOTHING, LOWERED, RAISED),
 }
-_JOINERS = "\u200c\u200d", "\ufdd8\ufdd9"  # Persian needs them, and the converter drops them. These stand in.
+"""The same for each child of a MathML element."""
+# Persian needs the joiners, and the converter drops them. So noncharacters stand in.
+_HIDE_JOINERS = str.maketrans("\u200c\u200d", "\ufdd8\ufdd9")
+_RESTORE_JOINERS = str.maketrans("\ufdd8\ufdd9", "\u200c\u200d")
+
+_Pending = str | tuple[Element, int, str]
+"""A text to put out, or an element to walk, with how many kept tags it is in and the marks around its text."""
 
 
 def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converted:
@@ -59,7 +81,8 @@ def read_page(text: str) -> Converted:
 
 
 def read_epub(file: Path, warnings: list[str]) -> Converted:
-    sheets, titles = list[str](), list[str]()
+    sheets: list[str] = []
+    titles: list[str] = []
 
     def note(name: str, content: bytes, _: Collection[str]) -> bytes:
         if name.endswith(".css"):
@@ -85,7 +108,7 @@ def read_epub(file: Path, warnings: list[str]) -> Converted:
 
 
 def _written(document: Any) -> str:
-    return spelled(Writer(document).text(document.body)).translate(str.maketrans(*_JOINERS[::-1]))
+    return spelled(Writer(document).text(document.body)).translate(_RESTORE_JOINERS)
 
 
 def _opened_and_closed(tag: re.Match[str]) -> str:
@@ -111,26 +134,24 @@ def _parse(text: str) -> Element:
 
 def _plain(page: Element, sheet: str) -> bytes:
     styles = StyleSheet("\n".join([sheet, *(one.text or "" for one in page.iter("style"))]))
-    return "".join(
-        ["<html><head><meta charset='utf-8'/></head><body>", *_walk(page, styles), "</body></html>"]
-    ).encode()
+    body = "".join(_walk(page, styles))
+    return f"<html><head><meta charset='utf-8'/></head><body>{body}</body></html>".encode()
 
 
 def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
     """With a stack, because unclosed tags nest deeper than Python recurses. Marks go around each piece of text."""
-    stack: list[str | tuple[Element, int, str]] = [(page, 0, "")]
+    stack: list[_Pending] = [(page, 0, "")]
     level = 1
     while stack:
-        if isinstance(top := stack.pop(), str):
+        top = stack.pop()
+        if isinstance(top, str):
             yield top
             continue
         node, depth, struck = top
         style = styles.style_of(node)
-        hidden = node.get("hidden", "until-found") != "until-found" or (
-            is_hidden(style) and node.tag not in ("html", "body")
-        )
-        if hidden or _UNSEEN.fullmatch(node.tag) or node.get("role") == "navigation":
-            yield "<td></td>" * (node.tag in ("td", "th") and style.get("visibility") == "hidden")  # it keeps its place
+        if _is_unseen(node, style):
+            if node.tag in ("td", "th") and style.get("visibility") == "hidden":
+                yield "<td></td>"  # it keeps its place
             continue
         if node.tag == "table":
             mark_layout(node)
@@ -140,34 +161,56 @@ def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
             _head_definitions(node, int(node.get(_UNDER, level)))
         elif node.tag == "ol":
             _number_items(node)
-        elif node.tag == "table" and (caption := node.find("caption")) is not None:
-            node.remove(caption)
-            stack += [top, (caption, depth, struck)]
-            continue
-        opening, closing = _AROUND.get(node.tag) or marks_of(style) or ("", "")
+        elif node.tag == "table":
+            caption = node.find("caption")
+            if caption is not None:  # it goes ahead of its table
+                node.remove(caption)
+                stack += [top, (caption, depth, struck)]
+                continue
+        opening, closing = _AROUND.get(node.tag) or marks_of(style) or _NOTHING
         if opening == STRUCK[0]:  # it may hold whole paragraphs
-            opening, closing, struck = "", "", STRUCK
+            opening, closing = _NOTHING
+            struck = STRUCK
         if _KEPT.fullmatch(node.tag) and depth < _DEEPEST and LAYOUT not in node.attrib:
-            own = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _KEPT_ATTRIBUTES)
-            own += f' style="list-style-type: &quot;{node.get(_MARKER)}. &quot;"' if _MARKER in node.attrib else ""
-            opening, closing, depth = f"<{node.tag}{own}>{opening}", f"{closing}</{node.tag}>", depth + 1
+            opening = _start_tag(node) + opening
+            closing = f"{closing}</{node.tag}>"
+            depth += 1
         elif _KEPT.fullmatch(node.tag) or _BLOCKS.fullmatch(node.tag) or style.get("display") in ("block", "flex"):
             edge = LINE_BREAK if depth else PARAGRAPH_BREAK
             opening, closing = edge + opening, closing + edge
-        elif node.tag in ("br", "input"):
-            opening = LINE_BREAK if node.tag == "br" else html.escape(_filled_in(node))
-        children = [one for one in node if "selected" in one.attrib] if node.tag == "select" else []
-        parts: list[str | tuple[Element, int, str]] = [opening, _escaped(node.text, struck)]
-        for index, child in enumerate(children or node):
-            around = _AROUND_CHILDREN.get(node.tag, ())
-            before, after = around[index] if index < len(around) else ("", "")
-            parts += [
-                before.strip(),
-                (child, depth, struck),
-                after.strip(),
-                "" if around else _escaped(child.tail, struck),
-            ]
-        stack += reversed([*parts, closing])
+        elif node.tag == "br":
+            opening = LINE_BREAK
+        elif node.tag == "input":
+            opening = html.escape(_filled_in(node))
+        stack += reversed([opening, *_content(node, depth, struck), closing])
+
+
+def _is_unseen(node: Element, style: Style) -> bool:
+    if node.get("hidden", "until-found") != "until-found":
+        return True
+    if is_hidden(style) and node.tag not in ("html", "body"):
+        return True
+    return bool(_UNSEEN.fullmatch(node.tag)) or node.get("role") == "navigation"
+
+
+def _start_tag(node: Element) -> str:
+    attributes = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _KEPT_ATTRIBUTES)
+    if _MARKER in node.attrib:
+        attributes += f' style="list-style-type: &quot;{node.get(_MARKER)}. &quot;"'
+    return f"<{node.tag}{attributes}>"
+
+
+def _content(node: Element, depth: int, struck: str) -> list[_Pending]:
+    """Its text and its children, in order. Of a <select>'s options only the selected ones count, if it has any."""
+    selected = [one for one in node if "selected" in one.attrib] if node.tag == "select" else []
+    around = _AROUND_CHILDREN.get(node.tag, ())
+    parts: list[_Pending] = [_escaped(node.text, struck)]
+    for index, child in enumerate(selected or node):
+        before, after = around[index] if index < len(around) else _NOTHING
+        parts += [before.strip(), (child, depth, struck), after.strip()]
+        if not around:
+            parts.append(_escaped(child.tail, struck))
+    return parts
 
 
 def _head_definitions(listed: Element, under: int) -> None:
@@ -185,9 +228,12 @@ def _head_definitions(listed: Element, under: int) -> None:
 
 def _number_items(listed: Element) -> None:
     def given(node: Element, name: str, default: int) -> int:
-        return int(found[0]) if (found := re.match(r"\s*-?[0-9]{1,9}", node.get(name, ""))) else default
+        found = re.match(r"\s*-?[0-9]{1,9}", node.get(name, ""))
+        return int(found[0]) if found else default
 
-    items, step, kind = listed.findall("li"), -1 if "reversed" in listed.attrib else 1, listed.get("type", "1")
+    items = listed.findall("li")
+    step = -1 if "reversed" in listed.attrib else 1
+    kind = listed.get("type", "1")
     number = given(listed, "start", len(items) if step < 0 else 1) - step
     for item in items:
         number = given(item, "value", number + step)
@@ -195,11 +241,12 @@ def _number_items(listed: Element) -> None:
 
 
 def _escaped(text: str | None, marks: str) -> str:
-    text = html.escape(text or "", quote=False).translate(str.maketrans(*_JOINERS))
+    text = html.escape(text or "", quote=False).translate(_HIDE_JOINERS)
     return f"{marks[0]}{text}{marks[1]}" if marks and text.strip() else text
 
 
 def _filled_in(field: Element) -> str:
-    if (kind := field.get("type", "text").lower()) in ("checkbox", "radio"):
+    kind = field.get("type", "text").lower()
+    if kind in ("checkbox", "radio"):
         return " [x] " if "checked" in field.attrib else " [ ] "
     return "" if kind in ("hidden", "password", "submit", "button", "reset") else f" {field.get('value', '')} "

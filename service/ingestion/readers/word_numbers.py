@@ -27,27 +27,47 @@ class Numbering:
 
     def write_out(self, document: Any) -> None:
         """A list that has an item in a cell gets all its numbers here, or those outside would not count that item."""
-        items = [(one, *place) for one in document.iter("{*}p") if (place := self._place(one))]
-        in_cells = {self._counter(name) for one, name, _ in items if next(one.iterancestors("{*}tc"), None) is not None}
-        counts, begun = defaultdict[str | None, dict[int, int]](dict), set[tuple[str, int]]()
+        items = []
+        in_cells = set()
+        for paragraph in document.iter("{*}p"):
+            place = self._place(paragraph)
+            if place:
+                name, level = place
+                items.append((paragraph, name, level))
+                if next(paragraph.iterancestors("{*}tc"), None) is not None:
+                    in_cells.add(self._counter(name))
+
+        counts_of = defaultdict[str | None, dict[int, int]](dict)  # each counter's last number at each level
+        begun: set[tuple[str, int]] = set()
         for paragraph, name, level in items:
-            if (counter := self._counter(name)) in in_cells:
-                own = counts[counter] = {depth: count for depth, count in counts[counter].items() if depth <= level}
-                restart = None if (name, level) in begun else self._setting(name, level, "startOverride")
-                own[level] = int(restart or own.get(level, self._start(name, level) - 1) + 1)
-                begun.add((name, level))
-                self._write(paragraph, name, level, own)
+            counter = self._counter(name)
+            if counter not in in_cells:
+                continue
+            counts = {depth: count for depth, count in counts_of[counter].items() if depth <= level}
+            restart = None if (name, level) in begun else self._setting(name, level, "startOverride")
+            if restart:
+                counts[level] = int(restart)
+            elif level in counts:
+                counts[level] += 1
+            else:
+                counts[level] = self._start(name, level)
+            counts_of[counter] = counts
+            begun.add((name, level))
+            self._write(paragraph, name, level, counts)
 
     def _place(self, paragraph: Any) -> tuple[str, int] | None:
         """Its list and its level, from itself or its styles."""
-        holders, style = [paragraph], attribute(paragraph.find("{*}pPr/{*}pStyle"))
+        holders = [paragraph]
+        style = attribute(paragraph.find("{*}pPr/{*}pStyle"))
         while style in self._styles and len(holders) < _DEEPEST_STYLE:
             holders.append(self._styles[style])
             style = attribute(holders[-1].find("{*}basedOn"))
-        name, level = (
-            next(filter(None, (attribute(one.find(f"{{*}}pPr/{{*}}numPr/{{*}}{part}")) for one in holders)), "0")
-            for part in ("numId", "ilvl")
-        )
+
+        def nearest(part: str) -> str:
+            values = (attribute(holder.find(f"{{*}}pPr/{{*}}numPr/{{*}}{part}")) for holder in holders)
+            return next(filter(None, values), "0")
+
+        name, level = nearest("numId"), nearest("ilvl")
         return (name, int(level)) if name in self._lists else None
 
     def _counter(self, name: str) -> str | None:
@@ -65,16 +85,20 @@ class Numbering:
 
     def _write(self, paragraph: Any, name: str, level: int, counts: dict[int, int]) -> None:
         def spelled(found: re.Match[str]) -> str:
-            count, kind = counts.get(depth := int(found[1]) - 1), self._setting(name, depth, "numFmt") or ""
-            text = numeral(self._start(name, depth) if count is None else count, _KINDS.get(kind, "1"))
-            return text.zfill(2 * (kind == "decimalZero"))
+            depth = int(found[1]) - 1
+            kind = self._setting(name, depth, "numFmt") or ""
+            count = counts[depth] if depth in counts else self._start(name, depth)
+            text = numeral(count, _KINDS.get(kind, "1"))
+            return text.zfill(2) if kind == "decimalZero" else text
 
         if self._setting(name, level, "numFmt") in ("bullet", "none"):
             return
         word = f"{{{etree.QName(paragraph).namespace}}}"
-        text = etree.SubElement(run := etree.Element(f"{word}r"), f"{word}t")
+        run = etree.Element(f"{word}r")
+        text = etree.SubElement(run, f"{word}t")
         text.text = re.sub(r"%([1-9])", spelled, self._setting(name, level, "lvlText") or "") + " "
         text.set("{http://www.w3.org/XML/1998/namespace}space", "preserve")
-        etree.strip_elements(properties := paragraph.find("{*}pPr"), "{*}numPr")
+        properties = paragraph.find("{*}pPr")
+        etree.strip_elements(properties, "{*}numPr")
         etree.SubElement(etree.SubElement(properties, f"{word}numPr"), f"{word}numId", {f"{word}val": "0"})
         properties.addnext(run)
