@@ -33,20 +33,24 @@ class Committer:
     """Use it on an event loop. The `computer` computes, and threads of the committer's own store the results."""
 
     def __init__(self, computer: Computer, catalog: Catalog) -> None:
-        self._computer, self.catalog, self.vectorizer = computer, catalog, Vectorizer(computer, self.write)
+        self._computer = computer
+        self.catalog = catalog
+        self.vectorizer = Vectorizer(computer, self.write)
         self._threads = ThreadPoolExecutor(_WRITING_THREADS, "kvblend-write")
         self._computing: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
 
     async def write(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For all that may wait for the store's lock, which must not use up the threads that parse requests."""
-        return await asyncio.wrap_future(self._threads.submit(copy_context().run, partial(function, *args, **kwargs)))
+        call = partial(function, *args, **kwargs)
+        return await asyncio.wrap_future(self._threads.submit(copy_context().run, call))
 
     async def put(self, writer: CollectionWriter, entries: Sequence[CutDocument], tables: Collection[str]) -> Change:
         """For a client that waits. Until all are durable with the KV that fits, queries see none of them.
 
         That KV counts as used once, so it evicts nothing that is in more demand, and none of its own.
         """
-        segments, heat = segments_of(entries), time.time()
+        segments = segments_of(entries)
+        heat = time.time()
         try:
             with self.catalog.disk.filling():
                 stored = await self._precompute(writer, segments.values(), heat, awaited=True)
@@ -56,17 +60,19 @@ class Committer:
             raise
         with suppress(StoreError):
             # A delete may have taken a shared segment before the commit.
-            await self._precompute(writer, (await self.write(writer.lacking, stored)).values(), heat, awaited=True)
+            lost = await self.write(writer.lacking, stored)
+            await self._precompute(writer, lost.values(), heat, awaited=True)
             await self.write(self.catalog.note_computed, stored)
         await self.vectorizer.fill(change.hidden)
         return change
 
-    async def fill(self, writer: CollectionWriter, segments: Segments, told: Progress | None = None) -> None:
+    async def fill(self, writer: CollectionWriter, segments: Segments, on_progress: Progress | None = None) -> None:
         """For stored documents' segments, while there is room. One that has been asked for may evict colder ones."""
         for group in in_passes(segments.values(), lambda row: row.tokens):
             heats = await self.write(self.catalog.heats, [row.key for row in group])
             claimed = [row for row in group if row.key in heats]
-            if stored := await self._precompute(writer, claimed, heats, told, awaited=False):
+            stored = await self._precompute(writer, claimed, heats, on_progress, awaited=False)
+            if stored:
                 await self.write(self.catalog.note_computed, stored)
 
     async def _precompute(
@@ -74,7 +80,7 @@ class Committer:
         writer: CollectionWriter,
         rows: Iterable[SegmentRow],
         heat: float | Mapping[str, float],
-        told: Progress | None = None,
+        on_progress: Progress | None = None,
         *,
         awaited: bool,
     ) -> Segments:
@@ -85,16 +91,21 @@ class Committer:
             return writer.files_at(heat if isinstance(heat, float) else heat[row.key])
 
         def wanted(group: Sequence[SegmentRow]) -> dict[SegmentRow, tuple[int, ...]]:
-            found, size = {}, 0
+            """Those to compute, with their tokens."""
+            found = {}
+            planned_bytes = 0
             for row in group:
                 if files(row).reuse(row.key):
                     stored[row.key] = row
-                elif files(row).has_room(size + (own := writer.file_bytes({row.key: row}))):
-                    found[row], size = writer.prompts.encode(row.text), size + own
-            # A prompt of token ids may spell a segment's text in other tokens.
-            return {
-                row: own for row, own in found.items() if writer.segment_keys.key(writer.scope.shared, own) == row.key
-            }
+                    continue
+                size = writer.file_bytes({row.key: row})
+                if files(row).has_room(planned_bytes + size):
+                    planned_bytes += size
+                    tokens = writer.prompts.encode(row.text)
+                    # A prompt of token ids may spell a segment's text in other tokens.
+                    if writer.segment_keys.key(writer.scope.shared, tokens) == row.key:
+                        found[row] = tokens
+            return found
 
         def store(row: SegmentRow, segment: SegmentKV) -> None:
             with suppress(DoesNotFitError):
@@ -113,6 +124,6 @@ class Committer:
                 computed = await self._computer.precompute(list(new.values()), awaited=awaited) if new else []
                 for row, segment in zip(new, computed, strict=True):
                     await self.write(store, row, segment)
-            if new and told:
-                await told(sum(map(len, new.values())))
+            if new and on_progress:
+                await on_progress(sum(map(len, new.values())))
         return stored

@@ -110,11 +110,11 @@ class LocalTarget:
         self.compute(self.writer, self.writer.never_computed(segments_of(entries)), advance)
 
     def compute(self, writer: CollectionWriter, segments: Segments, advance: Advance) -> None:
-        async def told(tokens: int) -> None:
+        async def on_progress(tokens: int) -> None:
             advance(tokens)
 
         with closing(asyncio.new_event_loop()) as loop:  # `asyncio.run` would put off an interrupt
-            loop.run_until_complete(self._committer.fill(writer, segments, told))
+            loop.run_until_complete(self._committer.fill(writer, segments, on_progress))
 
     async def precompute(self, segments: Sequence[Sequence[int]], *, awaited: bool) -> list[SegmentKV]:
         return finish(self._precomputer.compute(*segments))

@@ -15,9 +15,12 @@ EXTRA = 'the ocr extra. In a checkout: pip install ".[ocr]"'
 MAX_PAGES = 2000
 UNSURE = "has text on {} that OCR could not make out, and that is left out"
 
-_PIXELS, _LONGEST_SIDE, _SHORTEST_SIDE = 4_000_000, 8000, 30  # A4 at 200 dpi has 3.9 million
+_PIXELS = 4_000_000  # A4 at 200 dpi has 3.9 million
+_LONGEST_SIDE = 8000
+_SHORTEST_SIDE = 30
 _MOST_PIECES = 10_000
-_SURE, _UPRIGHT = 0.75, 0.9
+_SURE = 0.75  # a piece's confidence
+_UPRIGHT = 0.9  # a page's legibility
 _MODELS = {
     "Det": "PP-OCRv6_det_small.onnx",
     "Cls": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from service.ingestion.readers import markdown
 from service.ingestion.readers.page_layout import Block
 
-_HEADING_SIZE, _TITLE_SIZE, _LONGEST_HEADING = 1.15, 1.5, 200
+_HEADING_SIZE = 1.15  # times the usual size
+_TITLE_SIZE = 1.5
+_LONGEST_HEADING = 200
 _PAGES_NAMED = 20
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _BROKEN_WORD = re.compile(r"\b([^\W\d_]++)-\n([^\W\d_]++)(\S*+) ?")
@@ -16,7 +18,8 @@ _BROKEN_WORD = re.compile(r"\b([^\W\d_]++)-\n([^\W\d_]++)(\S*+) ?")
 
 def written(pages: list[list[Block]]) -> Iterator[str]:
     """Headings are told by their size, and a word that a line's end has broken by the words around it."""
-    sizes, words = Counter[float](), set[str]()
+    sizes = Counter[float]()
+    words: set[str] = set()
     for block in (block for page in pages for block in page):
         sizes[round(block.size, 1)] += len(block.text)
         words.update(re.findall(r"\w+(?:-\w+)?", _BROKEN_WORD.sub(" ", block.text).lower()))
@@ -28,8 +31,10 @@ def written(pages: list[list[Block]]) -> Iterator[str]:
         is_compound = f"{first}-{second}" in words or (first + second not in words and {first, second} <= words)
         if second in ("and", "or") and first + second not in words and not found[3]:
             return found[0]  # as in "pre- and post-war"
-        hyphen = is_compound or first in _TENS or found[2][0].isupper() > found[1].isupper()
-        return f"{found[1]}{'-' * hyphen}{found[2]}{found[3]}" + "\n" * found[0].endswith(" ")
+        starts_a_name = found[2][0].isupper() and not found[1].isupper()
+        hyphen = "-" if is_compound or first in _TENS or starts_a_name else ""
+        line_end = "\n" if found[0].endswith(" ") else ""
+        return f"{found[1]}{hyphen}{found[2]}{found[3]}{line_end}"
 
     def write(block: Block) -> str:
         text = _BROKEN_WORD.sub(mend, block.text)

@@ -24,8 +24,10 @@ from service.ingestion.readers.scan_layout import blocks_of_scan, has_lost_text
 
 _THICKEST_RULE = 5  # points. PDFium counts a stroke's width on both sides.
 _UNKNOWN = "\ufffd"
-_MARGIN, _FEW_CHARACTERS = 0.15, 40  # of a page's height, at each end; between those, on a scan
-_NO_TEXT, _LITTLE_TEXT = "has no text on {}", "has a picture with next to no text on {}"
+_MARGIN = 0.15  # of a page's height, at each end
+_FEW_CHARACTERS = 40  # between the margins, on a scan
+_NO_TEXT = "has no text on {}"
+_LITTLE_TEXT = "has a picture with next to no text on {}"
 _MOST_SCALE = 300 / 72  # a small page is drawn at 300 dpi
 _SPELLED = {
     **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)},  # ligatures
@@ -45,7 +47,8 @@ def read_pdf(file: Path, warnings: list[str]) -> Converted:
             with closing(pdfium.PdfDocument(raw)) as document:
                 document.init_forms()
                 title = " ".join(document.get_metadata_value("Title").split())
-                pages, flaws = list[list[Block]](), list[str]()
+                pages: list[list[Block]] = []
+                flaws: list[str] = []
                 for index in range(len(document)):
                     blocks, flaw = _read_page(document, index, pages[-1] if pages else [])
                     pages.append(blocks)
@@ -101,13 +104,15 @@ def _read_page(document: Any, index: int, before: list[Block]) -> tuple[list[Blo
     """Its text, and a warning with a place for the pages that it is about, if any."""
     with closing(document[index]) as page, closing(page.get_textpage()) as text:
         paths = (Box(*one.get_bounds()) for one in page.get_objects([api.FPDF_PAGEOBJ_PATH], max_depth=1))
-        rules, values = [box for box in paths if box.top - box.bottom < _THICKEST_RULE], []
+        rules = [box for box in paths if box.top - box.bottom < _THICKEST_RULE]
+        values = []
         for kind, box, value in _annotations(document, page):
             if kind == api.FPDF_ANNOT_STRIKEOUT:
                 rules.append(box)
             elif value.strip():
                 values.append((box, " ".join(value.split())))
-        blocks = blocks_of(_in_logical_order(glyphs := list(_glyphs(text))), rules, values, before)
+        glyphs = list(_glyphs(text))
+        blocks = blocks_of(_in_logical_order(glyphs), rules, values, before)
         if not blocks:
             return blocks, _NO_TEXT
         if _is_picture(page, text):
@@ -131,7 +136,8 @@ def _area(picture: Any) -> float:
     area = 1.0
     while picture is not None:
         matrix = picture.get_matrix()
-        area, picture = area * abs(matrix.a * matrix.d - matrix.b * matrix.c), picture.container
+        area *= abs(matrix.a * matrix.d - matrix.b * matrix.c)
+        picture = picture.container
     return area
 
 
@@ -148,13 +154,17 @@ def _in_logical_order(glyphs: Iterable[Glyph]) -> Iterator[Glyph]:
 
 def _glyphs(text: Any) -> Iterator[Glyph]:
     """In the order of the page's content. Places are turned so that each one's line runs from left to right."""
-    box, matrix, x, y, spaced = api.FS_RECTF(), api.FS_MATRIX(), ctypes.c_double(), ctypes.c_double(), False
+    box = api.FS_RECTF()
+    matrix = api.FS_MATRIX()
+    x, y = ctypes.c_double(), ctypes.c_double()
+    spaced = False
     for index in range(text.count_chars()):
-        character = _SPELLED.get(code := api.FPDFText_GetUnicode(text, index)) or chr(min(code, 0x10FFFF))
+        code = api.FPDFText_GetUnicode(text, index)
+        as_coded = chr(min(code, 0x10FFFF))
+        character = _SPELLED.get(code) or as_coded
         is_guessed = api.FPDFText_HasUnicodeMapError(text, index) == 1 and code != ord(" ")
-        if unicodedata.category(chr(min(code, 0x10FFFF))) == "Cc" and (
-            is_guessed or not (character.isspace() or code == 2)
-        ):
+        is_control = unicodedata.category(as_coded) == "Cc"
+        if is_control and (is_guessed or not (character.isspace() or code == 2)):
             character = _UNKNOWN
         if character.isspace():
             spaced = spaced or character not in "\r\n"
@@ -164,9 +174,10 @@ def _glyphs(text: Any) -> Iterator[Glyph]:
         api.FPDFText_GetMatrix(text, index, matrix)
         scale = math.hypot(matrix.a, matrix.b) or 1
         cos, sin = matrix.a / scale, matrix.b / scale
-        ends = sorted((box.left * cos + box.bottom * sin, box.right * cos + box.top * sin))
+        left, right = sorted((box.left * cos + box.bottom * sin, box.right * cos + box.top * sin))
         size = abs(api.FPDFText_GetFontSize(text, index) * (matrix.d * cos - matrix.c * sin)) or 1
-        yield Glyph(character, ends[0], ends[1], y.value * cos - x.value * sin, size, spaced, is_guessed)
+        baseline = y.value * cos - x.value * sin
+        yield Glyph(character, left, right, baseline, size, spaced, is_guessed)
         spaced = False
 
 
@@ -174,14 +185,14 @@ def _annotations(document: Any, page: Any) -> Iterator[tuple[int, Box, str]]:
     """Each shown one's kind and place, and what was filled in or typed there."""
     form, rectangle = document.formenv, api.FS_RECTF()
     for index in range(api.FPDFPage_GetAnnotCount(page)):
-        one, value = api.FPDFPage_GetAnnot(page, index), ""
-        if (kind := api.FPDFAnnot_GetSubtype(one)) == api.FPDF_ANNOT_FREETEXT:
+        one = api.FPDFPage_GetAnnot(page, index)
+        kind = api.FPDFAnnot_GetSubtype(one)
+        value = ""
+        if kind == api.FPDF_ANNOT_FREETEXT:
             value = _string(api.FPDFAnnot_GetStringValue, one, b"Contents")
         elif kind == api.FPDF_ANNOT_WIDGET and form:
-            if api.FPDFAnnot_GetFormFieldType(form, one) in (
-                api.FPDF_FORMFIELD_CHECKBOX,
-                api.FPDF_FORMFIELD_RADIOBUTTON,
-            ):
+            field_type = api.FPDFAnnot_GetFormFieldType(form, one)
+            if field_type in (api.FPDF_FORMFIELD_CHECKBOX, api.FPDF_FORMFIELD_RADIOBUTTON):
                 value = "[x]" if api.FPDFAnnot_IsChecked(form, one) else "[ ]"
             else:
                 value = _string(api.FPDFAnnot_GetFormFieldValue, form, one)

@@ -174,7 +174,8 @@ def _is_known(name: str) -> bool:
 
 def read_file(file: Path, file_id: str, fields: Fields, *, as_one: bool = False) -> Iterator[Entry | Problem]:
     """The id's extension says what kind of file it is. With `as_one`, rows are not documents of their own."""
-    suffix, warnings = PurePosixPath(file_id).suffix.lower(), list[str]()
+    suffix = PurePosixPath(file_id).suffix.lower()
+    warnings: list[str] = []
     try:
         if not _is_known(file_id):
             raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}, or source code")
@@ -185,9 +186,12 @@ def read_file(file: Path, file_id: str, fields: Fields, *, as_one: bool = False)
                 rows = table_rows(stream, fields) if suffix in TABLES else json_rows(stream, fields)
                 yield from _read_rows(rows, file, file_id, fields)
         except NoRowsError:
-            read = _whole(file, suffix, fields, warnings := [])
+            warnings = []  # the file is opened again, which repeats them
+            read = _whole(file, suffix, fields, warnings)
             title = read.title and read.title[:MAX_LABEL]
-            document = Document(read.text, file_id, title, read.metadata, page_starts=read.page_starts)
+            document = Document(
+                read.text, id=file_id, title=title, metadata=read.metadata, page_starts=read.page_starts
+            )
             yield Entry(file, None, _checked(document, fields))
         yield from (Problem(file, None, warning, is_warning=True) for warning in warnings)
     except BlankError as error:
@@ -238,7 +242,8 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
     if suffix in (".eml", ".msg"):
         from service.ingestion.readers.outlook import parse_msg
 
-        mail = (parse_eml if suffix == ".eml" else parse_msg)(file, encoding, warnings)
+        parse = parse_eml if suffix == ".eml" else parse_msg
+        mail = parse(file, encoding, warnings)
         return written(mail, partial(_read_attachment, encoding), warnings)
     if suffix == ".xml":
         return read_xml(file, encoding, warnings)
@@ -278,7 +283,8 @@ def _read_attachment(encoding: str | None, name: str, content: bytes, warnings: 
 
 
 def _read_rows(rows: Iterable[Row], file: Path, file_id: str, fields: Fields) -> Iterator[Entry | Problem]:
-    number, title_found = 0, fields.title is None
+    number = 0
+    title_found = fields.title is None
     for number, row in enumerate(rows, 1):
         try:
             if row.is_total:
@@ -327,20 +333,25 @@ def _serialised(document: Document) -> bytes:
 def _once_each(
     items: Iterable[Entry | Problem | Skipped], on_repeat: Callable[[Path], None]
 ) -> Iterator[Entry | Problem | Skipped]:
+    """Of the documents with one id, the first. A later one with other content is a problem."""
     seen: dict[bytes, tuple[bytes, Path, int | None]] = {}
     for item in items:
         if not isinstance(item, Entry):
             yield item
             continue
-        key, content = _digest(str(item.document.id).encode()), _digest(_serialised(item.document))
+        key = _digest(str(item.document.id).encode())
+        content = _digest(_serialised(item.document))
         if key not in seen:
             seen[key] = content, item.file, item.line
             yield item
-        elif seen[key][0] != content:
-            message = f"the id {item.document.id!r} was given to other content at {place(*seen[key][1:])}"
-            message += "; store each apart, with --id-prefix" * (item.file != seen[key][1])
+            continue
+        first_content, first_file, first_line = seen[key]
+        if content != first_content:
+            message = f"the id {item.document.id!r} was given to other content at {place(first_file, first_line)}"
+            if item.file != first_file:
+                message += "; store each apart, with --id-prefix"
             yield Problem(item.file, item.line, message)
-        elif item.file != seen[key][1]:
+        elif item.file != first_file:
             on_repeat(item.file)
 
 

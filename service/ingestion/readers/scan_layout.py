@@ -10,9 +10,12 @@ from service.ingestion.readers.ocr import Piece
 from service.ingestion.readers.page_layout import Block, Glyph, blocks_of_lines
 
 _BOX_HEIGHT = 1.2  # in font sizes
-_HEADING_SIZE, _LONGEST_HEADING = 1.45, 200  # boxes' heights vary too much to tell smaller headings
+_HEADING_SIZE = 1.45  # boxes' heights vary too much to tell smaller headings
+_LONGEST_HEADING = 200
 _SAME_LINE = 0.5
-_PROSE_LINES, _PROSE_CHARACTERS, _MOSTLY = 3, 20, 0.6
+_PROSE_LINES = 3
+_PROSE_CHARACTERS = 20
+_MOSTLY = 0.6
 _LOST_WIDTH = 4  # in heights. Specks, stamps and signatures are shorter.
 
 
@@ -67,9 +70,9 @@ def _is_prose(glyphs: Sequence[Glyph]) -> bool:
     """Its lines are long, and many go on from the one before."""
     if len(glyphs) < _PROSE_LINES:
         return False
-    long = statistics.mean(len(one.text) >= _PROSE_CHARACTERS for one in glyphs)
-    going_on = statistics.mean(one.text[0].isalpha() and not one.text[0].isupper() for one in glyphs[1:])
-    return long >= _MOSTLY and going_on >= 0.5
+    long = [one for one in glyphs if len(one.text) >= _PROSE_CHARACTERS]
+    going_on = [one for one in glyphs[1:] if one.text[0].isalpha() and not one.text[0].isupper()]
+    return len(long) / len(glyphs) >= _MOSTLY and len(going_on) / (len(glyphs) - 1) >= 0.5
 
 
 def _lines(glyphs: Sequence[Glyph]) -> Iterator[list[Glyph]]:
