@@ -102,6 +102,12 @@ def test_a_notebooks_output_without_a_text_form_is_read_from_its_rich_one(text_o
     assert text_of("a.ipynb", json.dumps({"cells": [cell]})) == f"Output:\n{shown}"
 
 
+def test_a_notebooks_output_loses_its_terminal_codes_for_links_and_the_cursor(text_of):
+    printed = "\x1b[?25lSee \x1b]8;;file:///report\x07the report\x1b]8;;\x07."
+    cell = {"cell_type": "code", "source": "", "outputs": [{"output_type": "stream", "text": printed}]}
+    assert text_of("a.ipynb", json.dumps({"cells": [cell]})) == "Output:\n```\nSee the report.\n```"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "text"),
     [
