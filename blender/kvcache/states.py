@@ -57,7 +57,8 @@ class States:
                 self._pool.release(old)
         return self.held[tokens]
 
-    def release(self, but: int | None = None) -> None:
+    def release(self) -> None:
         self.snapshots.clear()
-        for tokens in self.held.keys() - {but}:
-            self._pool.release(self.held.pop(tokens))
+        for blocks in self.held.values():
+            self._pool.release(blocks)
+        self.held.clear()

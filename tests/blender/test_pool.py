@@ -68,7 +68,7 @@ def test_the_plan_is_what_the_pool_holds_and_what_the_store_writes(model_folder,
     prompt, pool = rig.prompt(), rig.runtime.pool
     for _ in range(3):
         (cache := rig.prefill(prompt, BlendSettings("full")).cache).trim(length := len(prompt.tokens))
-        cache.states.release(but=length)
+        cache.states.snapshots.clear()  # so that the next line releases them
         cache.states.reserve(length, [length + 1])
     finish(precompute(rig.runtime, prompt.scope, [prompt.tokens[:300]]))
 
