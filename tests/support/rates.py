@@ -12,8 +12,14 @@ class SteadyRates(Rates):
 
 
 def steady_rates(model, disk_bytes_per_second):
-    """Those of a tiny model on an idle machine."""
-    return SteadyRates(5e-4, 1e-5, measure_rates(model, disk_bytes_per_second).key_share, 2e9)
+    """Those of an idle machine. A tiny model's time is all overhead, and a real one's follows its weights."""
+    weights = model.geometry.layers * model.geometry.layer_weights
+    return SteadyRates(
+        pass_seconds=max(5e-4, 5e-11 * weights),
+        row_seconds=max(1e-5, 5e-12 * weights),
+        key_share=measure_rates(model, disk_bytes_per_second).key_share,
+        disk_bytes_per_second=2e9,
+    )
 
 
 def hold_rates_steady(patch):
