@@ -22,7 +22,7 @@ from blender.profile import Profile, find_profile, read_tuned
 from blender.prompt import LEAD_TOKENS
 from blender.settings import Quantization
 from blender.tokenizer.tokenizer import Tokenizer
-from storage.allocator import resume_collection
+from storage.allocator import release_freed_memory, resume_collection
 
 _SHORTEST_WINDOW = 8192  # any less would shorten the lead-in, and so change all stored KV
 
@@ -113,5 +113,6 @@ class Checkpoint:
             int8=int8,
         )
         weights.release()
+        release_freed_memory()
         check_against_source(model, expected)
         return model

@@ -57,6 +57,7 @@ class Weights:
         self._mappings = Mappings(weight.data_ptr() for weight in source.parameters())
         self._ahead: dict[tuple[int, int | None], Matrix] = {}
         self.cache: QuantizedCache | None = None
+        self._is_from_cache = False  # of the latest matrix
         sizes = (weight.numel() for weight in source.parameters() if id(weight) in self._names)
         self._progress = _Progress(sum(sizes))
 
@@ -97,6 +98,7 @@ class Weights:
 
     def _quantized(self, name: str, matrix: Tensor, form: Form) -> Blocks:
         kept = self.cache.get(name, form, matrix.shape[1]) if self.cache else None
+        self._is_from_cache = kept is not None
         if kept is not None:
             self._progress.skip(matrix.numel())
             return kept
@@ -117,7 +119,9 @@ class Weights:
     def release(self) -> None:
         """Of the pages that have been read, and of the holes that packing leaves, which are too small to use again."""
         self._mappings.release()
-        release_freed_memory()
+        # Kept matrices leave few holes, and faulting the rest in again for each layer would double their time to load.
+        if not self._is_from_cache:
+            release_freed_memory()
 
     @contextmanager
     def in_source(self, layers: Any) -> Iterator[None]:
