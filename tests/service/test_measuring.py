@@ -43,6 +43,7 @@ def questions(tmp_path):
     return tmp_path / "q.jsonl"
 
 
+@pytest.mark.slow
 def test_eval_compares_every_arm_and_resumes_without_running_one_again(llama, questions, tmp_path):
     line = ["eval", questions, "--model", llama, "--dtype", "float32", "--qcfuse", "--task", "multi-key", "--limit", 3]
     line += ["--task-tokens", 300, "--ratio", 0, 0.7, 1, "--selector", "full-view", "digest", "deviation", "leading"]
@@ -261,6 +262,7 @@ def test_the_ratio_search_finds_the_smallest_from_any_guess_and_a_quick_one_come
     assert searched(lambda _: 50, 0.06, 1.25) == (1, [0.06, 0.25, 0.9])
 
 
+@pytest.mark.slow
 def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(llama, questions, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     questions.write_text(JSONL.replace('"answers": ["the"], ', ""), encoding="utf-8")
@@ -288,6 +290,7 @@ def test_calibrate_writes_a_profile_that_meets_its_budget_and_that_serve_uses(ll
     assert {name for name in profile if again[name] != profile[name]} <= {"alike_ratio", "kl_budget", "calibration"}
 
 
+@pytest.mark.slow
 def test_eval_asks_about_look_alike_records_on_one_prefix_and_says_what_is_outside_the_budget(llama, tmp_path):
     line = ["eval", "--task", "look-alike", "two-records", "two-versions", "--task-tokens", 1000, "--limit", 6]
     line += ["--model", llama, "--cached-prefix", "--ratio", 0.1, 1]
