@@ -93,7 +93,7 @@ def test_an_exact_trial_agrees_with_its_reference_and_is_not_run_if_that_is_the_
         assert abs(trial.kl) < 1e-4
 
 
-def test_trials_pause_after_each_layer_and_give_their_blocks_back_when_they_are_stopped(llama, tmp_path, monkeypatch):
+def test_trials_pause_after_each_layer(llama, tmp_path, monkeypatch):
     rig, layers = Rig(llama, tmp_path), []
     rig.store()
     references = References(tmp_path, "f", "float32", lambda: rig.model)
@@ -106,11 +106,24 @@ def test_trials_pause_after_each_layer_and_give_their_blocks_back_when_they_are_
         assert len(layers) <= 1
         layers.clear()
     assert not rig.runtime.pool.in_sequences.any()
-    for steps in (10, 40, 100):
+
+
+def test_trials_give_their_blocks_back_at_whichever_step_they_are_stopped(llama, tmp_path):
+    rig = Rig(llama, tmp_path)
+    rig.store()
+    references = References(tmp_path, "f", "float32", lambda: rig.model, answer_tokens=3)
+    cases = [(Case(prompt), references.get(prompt)) for prompt in many_questions(rig, 2)]
+    for limit in itertools.count(1):
         work = run_trials(rig.runtime, cases, BlendSettings("blend", 0.1), lambda *_: ())
-        assert len(list(itertools.islice(work, steps))) == steps
+        steps = 0
+        for awaited in itertools.islice(work, limit):
+            futures.wait([awaited] if awaited else [])
+            steps += 1
         work.close()
         assert not rig.runtime.pool.in_sequences.any()
+        if steps < limit:
+            break
+    assert limit > 20
 
 
 def test_long_references_on_different_contexts_are_decoded_together_and_are_stocks(llama, tmp_path):

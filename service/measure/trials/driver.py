@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Self
 
 from torch import Tensor
@@ -28,7 +29,7 @@ class Answer:
     seconds: float
     """To the first token."""
     cache: BlockTable
-    """A fork of the prompt's KV, until `Driver.start`'s caller releases it."""
+    """A fork of the prompt's KV, until `Driver.start`'s caller releases it or the driver ends."""
 
     def __init__(self, fork: Callable[[Request], BlockTable]) -> None:
         self._fork = fork
@@ -62,13 +63,14 @@ class Answer:
 class Driver:
     """Prompts are prefilled one at a time, so that each is timed alone. Their answers are decoded together.
 
-    Its work pauses after each layer. `with` drops the requests that are left.
+    Its work pauses after each layer. `with` drops the requests and the forks of their KV that are left.
     """
 
     def __init__(self, runtime: Runtime, speculative_tokens: int = SchedulerSettings.speculative_tokens) -> None:
         self._runtime = runtime
         self._loop = EngineLoop(runtime, SchedulerSettings(max_running=BATCH, speculative_tokens=speculative_tokens))
         self._cached_prefixes: set[tuple[int, ...]] = set()
+        self._forks = ExitStack()
 
     def __enter__(self) -> Self:
         return self
@@ -76,6 +78,7 @@ class Driver:
     def __exit__(self, *_: object) -> None:
         for request in self._loop.scheduler.queue.requests():
             self._loop.scheduler.drop(request)
+        self._forks.close()
 
     def start(self, prompt: Prompt, settings: BlendSettings, max_tokens: int, *, keep: bool = False) -> Work[Answer]:
         """Runs a request to its first token. With `keep`, its KV stays in the prefix cache."""
@@ -117,7 +120,7 @@ class Driver:
     def _fork(self, request: Request) -> BlockTable:
         (sequence,) = self._loop.scheduler.queue.of(request)
         assert sequence.cache is not None
-        return sequence.cache.fork(len(sequence.prompt.tokens))
+        return self._forks.enter_context(sequence.cache.fork(len(sequence.prompt.tokens)))
 
     def _run(self, answers: Sequence[Answer], until: Callable[[], bool]) -> Work[None]:
         while not until():
