@@ -26,7 +26,8 @@ _MISTRALS_KEYS = {
     "mistral3.rope.scaling_beta": "mistral3.attention.temperature_scale",
 }
 _GEMMA3S_EPSILON = "gemma3.attention.layer_norm_rms_epsilon"
-_PRE_TOKENIZERS = {"gpt-oss": "gpt-4o", "mistral3": "tekken"}
+_PRE_TOKENIZERS = {"gpt-oss": "gpt-4o", "mistral3": "tekken", "qwen2": "qwen2"}
+_LLAMA3S_START = (128_000, "<|begin_of_text|>")
 
 
 def usual_values(values: Values, tensors: Tensors) -> Values:
@@ -81,12 +82,25 @@ def _is_for_shared_kv(name: str, values: Values) -> bool:
     return int(found[1]) >= layers - shared
 
 
+def lacks_pre_tokenizer(vocabulary: dict[str, Any]) -> bool:
+    """Whether it is byte-level BPE, and does not say how text is split into words. The first converters did not."""
+    return vocabulary.get("tokenizer_type") == "gpt2" and vocabulary.get("pre_tokenizer_type") in (None, "", "default")
+
+
+def _is_llama3s(tokens: list[str]) -> bool:
+    number, text = _LLAMA3S_START
+    return len(tokens) > number and tokens[number] == text
+
+
 def usual_vocabulary(vocabulary: dict[str, Any], values: Values, tensors: Tensors) -> dict[str, Any]:
     """`vocabulary` is as transformers reads it from the file. Ollama knows a tokenizer by the architecture."""
-    usual, architecture = dict(vocabulary), values.get("general.architecture")
-    is_unnamed = usual.get("pre_tokenizer_type") in (None, "", "default")
-    if architecture in _PRE_TOKENIZERS and usual.get("tokenizer_type") == "gpt2" and is_unnamed:
-        usual["pre_tokenizer_type"] = _PRE_TOKENIZERS[architecture]
+    usual = dict(vocabulary)
+    architecture = values.get("general.architecture")
+    if lacks_pre_tokenizer(usual):
+        if architecture in _PRE_TOKENIZERS:
+            usual["pre_tokenizer_type"] = _PRE_TOKENIZERS[architecture]
+        elif _is_llama3s(usual["tokens"]):
+            usual["pre_tokenizer_type"] = "llama-bpe"
     if architecture == "gemma4" and usual.get("tokenizer_type") == "llama":
         usual |= {"tokenizer_type": "gemma4", "pre_tokenizer_type": "default"}
     if architecture == "gemma3" and "token_embd.weight" in tensors:  # an image's token may have no embedding

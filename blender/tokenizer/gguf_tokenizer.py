@@ -1,6 +1,7 @@
 """The tokenizer and chat template in a GGUF file."""
 
 import json
+import logging
 import re
 from typing import Any
 
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-from blender.gguf.dialects import usual_vocabulary
+from blender.gguf.dialects import lacks_pre_tokenizer, usual_vocabulary
 from blender.gguf.file import GgufFile
 
 _WITH_START_TOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")  # unless the file says not
@@ -18,11 +19,19 @@ _WHOLE_WORDS_FIRST = (*_WITH_START_TOKEN, "smaug-bpe")
 _SINGLE_DIGITS = ("smollm", "refact")
 _UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
+log = logging.getLogger(__name__)
+
 
 def read_tokenizer(file: GgufFile) -> Any:
     architecture, vocabulary, config = get_gguf_tokenizer(str(file.paths[0]))
     vocabulary = usual_vocabulary(vocabulary, file.values, file.tensors)
-    splitting = vocabulary.get("pre_tokenizer_type", "default")
+    if lacks_pre_tokenizer(vocabulary):
+        log.warning(
+            "%s does not name its pre-tokenizer (tokenizer.ggml.pre), so text is split as for GPT-2. "
+            "If the model was trained on another splitting, it will answer worse: take a newer file.",
+            file.paths[0].name,
+        )
+    splitting = vocabulary.get("pre_tokenizer_type") or "default"
     if splitting not in ("default", "gpt-2", "granite-docling", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS):
         raise file.refusal(f"its pre-tokenizer {splitting!r} is not supported. Use the model's 16-bit checkpoint")
     definition = json.loads(convert_gguf_tokenizer(architecture, vocabulary)[0].to_str())
@@ -30,7 +39,8 @@ def read_tokenizer(file: GgufFile) -> Any:
     definition["added_tokens"] = [one for one in definition["added_tokens"] if one["id"] < len(vocabulary["tokens"])]
     if vocabulary.get("tokenizer_type") == "gpt2":
         _keep_whole(definition, vocabulary)
-    if (spacing := definition["pre_tokenizer"] or {}).get("prepend_scheme") == "first":
+    spacing = definition["pre_tokenizer"] or {}
+    if spacing.get("prepend_scheme") == "first":
         spacing["prepend_scheme"] = "always"  # llama.cpp puts a space after each control token too
     if re.search("phi-?3", str(file.values.get("general.name")), re.IGNORECASE):  # as llama.cpp knows it
         for token in definition["added_tokens"]:

@@ -1,5 +1,7 @@
 """Tiny files, laid out as Ollama's converter and Unsloth's Gemma 4 files have them, against transformers."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -159,6 +161,40 @@ def test_ollamas_gemma_4_tokenizer_is_gemmas_though_it_is_called_llamas(tmp_path
     out.close()
     stock = transformers.GemmaTokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=merges)
     assert Tokenizer(str(path)).encode("ab ab").ids == stock.encode("ab ab", add_special_tokens=False)
+
+
+def without_a_pre_tokenizer(path, architecture, start_token):
+    """A file of a byte-level vocabulary alone, as the first converters wrote it. Its start token is the first."""
+    model = json.loads(tiny.make_tokenizer().backend_tokenizer.to_str())["model"]
+    tokens = [start_token, *sorted(model["vocab"], key=model["vocab"].get)[1:]]
+    out = gguf.GGUFWriter(path, architecture)
+    out.add_tokenizer_model("gpt2")
+    out.add_token_list(tokens)
+    out.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    out.add_bos_token_id(0)
+    out.add_chat_template(tiny.TEMPLATE)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.close()
+    return Tokenizer(str(path))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "start_token", "expected", "starts", "warns"),
+    [
+        ("llama", "<|begin_of_text|>", ["123", "45", "ĠI", "'M", ".ĊĊ"], [0], False),
+        ("qwen2", "<|endoftext|>", ["1", "2", "3", "4", "5", "ĠI", "'M", ".ĊĊ"], [], False),
+        ("llama", "<s>", ["12345", "ĠI", "'", "M", ".", "ĊĊ"], [], True),
+    ],
+)
+def test_a_file_that_names_no_pre_tokenizer_gets_its_models_or_a_warning(
+    tmp_path, monkeypatch, caplog, architecture, start_token, expected, starts, warns
+):
+    monkeypatch.setattr("blender.gguf.dialects._LLAMA3S_START", (0, "<|begin_of_text|>"))
+    tokenizer = without_a_pre_tokenizer(tmp_path / "m.gguf", architecture, start_token)
+    assert words(tokenizer, "12345 I'M.\n\n") == expected
+    assert tokenizer.start_tokens == starts
+    assert ("m.gguf does not name its pre-tokenizer" in caplog.text) == warns
 
 
 def test_a_granite_file_without_rotation_is_refused(tmp_path):
