@@ -74,7 +74,7 @@ class Prepared:
 
 
 class Exchange:
-    def __init__(self, request: Request, body: QueryRequest) -> None:
+    def __init__(self, request: Request, body: QueryRequest, prompts: int = 1) -> None:
         self._arrived = time.perf_counter()
         self._request = request
         self._body = body
@@ -99,7 +99,7 @@ class Exchange:
         self._found: dict[str, list[Found]] = {}
         """By question, so that another build does not search again."""
         answer_tokens = body.max_completion_tokens or body.max_tokens
-        self._fitter = PassageFitter(self.prompts, self.info.longest, answer_tokens, self.warnings)
+        self._fitter = PassageFitter(self.prompts, self.info.longest, answer_tokens, self.warnings, prompts=prompts)
 
     @property
     def hits(self) -> list[Hit]:

@@ -35,7 +35,7 @@ async def _check_counts(request: Request) -> None:
 @router.post("/v1/completions", dependencies=[Depends(_check_counts)], responses=answered_with(Completion))
 async def complete_text(body: CompletionRequest, request: Request) -> Response:
     """OpenAI's completions, with `documents`, `retrieve` and `blend`. No chat template is applied."""
-    exchange = Exchange(request, body)
+    exchange = Exchange(request, body, prompts=len(body.prompt))
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param="n")
     if len(body.prompt) > 1 and body.retrieve and body.retrieve.required:
