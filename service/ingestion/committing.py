@@ -1,4 +1,4 @@
-"""The one way from cut documents to their KV on disk and their entries in the catalog, in a server or a batch."""
+"""The one way by which a segment's KV gets into a store, and a cut document into its catalog."""
 
 import asyncio
 import time
@@ -17,6 +17,7 @@ from service.ingestion.vectorizer import Vectorizer
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.catalog.documents import Change
 from storage.errors import DoesNotFitError, IdTakenError, NameTooLongError, OutOfBoundsError, StoreError, StoreFullError
+from storage.kv.ledger import Owner
 from storage.kv.segment import SegmentKV
 from storage.kv.segment_writer import SegmentWriter
 
@@ -74,6 +75,37 @@ class Committer:
             stored = await self._precompute(writer, claimed, heats, on_progress, awaited=False)
             if stored:
                 await self.write(self.catalog.note_computed, stored)
+
+    async def fetch(self, key: str) -> bool:
+        """Whether the remote tier has had this segment, which is then on the disk."""
+        remote = self.catalog.remote
+        if remote is None:
+            return False
+        downloads = await self.write(remote.fetch, [key])
+        if key not in downloads:
+            return False
+        return await asyncio.shield(asyncio.wrap_future(downloads[key]))  # a query may be waiting for it too
+
+    async def fill_learned(
+        self, key: str, tokens: tuple[int, ...], owner: Owner, enter: Callable[[bool], None]
+    ) -> None:
+        """For a segment that no document has. `enter` accounts for its file, and is told whether that is new."""
+        if await self.fetch(key):
+            return
+        local = SegmentWriter(self.catalog.disk, owner=owner)
+        is_on_disk = await self.write(local.reuse, key)
+        new = [] if is_on_disk else await self._computer.precompute([tokens], awaited=False)
+
+        def store() -> None:
+            """In one call, so that cancelling cannot leave a file that no delete would find."""
+            with self.catalog.disk.filling():
+                for segment in new:
+                    local.write(key, segment)
+                enter(bool(new))
+            if self.catalog.remote:
+                self.catalog.remote.offer(key)
+
+        await self.write(store)
 
     async def _precompute(
         self,

@@ -80,13 +80,5 @@ class Demand:
         hottest = max(heats, key=lambda key: heats[key])
         if hottest in self._wanted:  # its tenant may have been forgotten meanwhile
             scope, row = self._wanted.pop(hottest)
-            await self._fill(scope, row)
-
-    async def _fill(self, scope: Scope, row: SegmentRow) -> None:
-        key = row.key
-        remote = self._catalog.remote
-        if remote:
-            for fetch in (await self._write(remote.fetch, [key])).values():
-                if await asyncio.shield(asyncio.wrap_future(fetch)):
-                    return
-        await self._ingestor.fill(self._ingestor.collection(scope, ""), {key: row})
+            if not await self._ingestor.fetch(hottest):
+                await self._ingestor.fill(self._ingestor.collection(scope, ""), {hottest: row})

@@ -29,11 +29,13 @@ class UploadReader:
     """Use it on the event loop."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._turns = limits, asyncio.Semaphore(_AT_ONCE)
+        self._limits = limits
+        self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def read(self, folder: Path, names: Sequence[str], fields: Fields) -> tuple[list[Document], list[str]]:
         """The documents and the warnings. Each file lies in `folder` under its index. Any bad one refuses them all."""
-        limits, result = self._limits, folder / "result"
+        limits = self._limits
+        result = folder / "result"
         task = {
             "folder": str(folder),
             "names": names,

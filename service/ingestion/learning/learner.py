@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,6 @@ from storage.document import Passage
 from storage.errors import StoreFullError
 from storage.keys import Scope, place_of
 from storage.kv.ledger import Owner
-from storage.kv.segment_writer import SegmentWriter
 from storage.search.bounds import parse_bounds
 
 _WAITING_PROMPTS = 128
@@ -65,6 +64,7 @@ class Learner:
 
     def __init__(self, ingestor: Ingestor, queries: Admission, size: int, *, enabled: bool) -> None:
         """`size` is the cap on all learned KV."""
+        self._ingestor = ingestor
         self._engine = ingestor.engine
         self._catalog = ingestor.catalog
         self._write = ingestor.write
@@ -186,26 +186,4 @@ class Learner:
 
         if size <= self._size and await self._write(self._catalog.disk.has_room, size, owner):
             with suppress(StoreFullError):
-                await self._fill(key, tokens, owner, enter)
-
-    async def _fill(self, key: str, tokens: tuple[int, ...], owner: Owner, enter: Callable[[bool], None]) -> None:
-        """`enter` accounts for the file, and is told whether it is new. The remote tier has it, or gets it."""
-        remote = self._catalog.remote
-        local = SegmentWriter(self._catalog.disk, owner=owner)
-        if remote:
-            for fetch in (await self._write(remote.fetch, [key])).values():
-                if await asyncio.shield(asyncio.wrap_future(fetch)):
-                    return
-        is_on_disk = await self._write(local.reuse, key)
-        new = [] if is_on_disk else await self._engine.precompute([tokens], awaited=False)
-
-        def store() -> None:
-            """In one call, so that cancelling cannot leave a file that no delete would find."""
-            with self._catalog.disk.filling():
-                for segment in new:
-                    local.write(key, segment)
-                enter(bool(new))
-            if remote:
-                remote.offer(key)
-
-        await self._write(store)
+                await self._ingestor.fill_learned(key, tokens, owner, enter)
