@@ -33,7 +33,10 @@ class Checkpoint:
     """`origin` identifies the files and picks the profile. `fingerprint` also covers --quantization, and keys KV."""
 
     def __init__(self, name: str, tokenizer: Tokenizer, weights: Weights, origin: str) -> None:
-        self.name, self.tokenizer, self.weights, self.source = name, tokenizer, weights, weights.source
+        self.name = name
+        self.tokenizer = tokenizer
+        self.weights = weights
+        self.source = weights.source
         self.origin = self.fingerprint = origin
         if weights.quantization:
             self.fingerprint = hashlib.sha256(f"{origin} {weights.quantization}".encode()).hexdigest()
@@ -41,7 +44,9 @@ class Checkpoint:
 
     @classmethod
     def load(cls, name: str, quantization: Quantization | None = None, chat_template: str | None = None) -> Self:
-        source.refuse_quantized(name, config := source.read_config(name, file := open_gguf(name)))
+        file = open_gguf(name)
+        config = source.read_config(name, file)
+        source.refuse_quantized(name, config)
         tokenizer = Tokenizer(name, file, chat_template)
         if file:
             reader = HybridGgufWeights if file.values["general.architecture"] in HYBRIDS else GgufWeights
@@ -56,7 +61,7 @@ class Checkpoint:
             origin = source.fingerprint(name, weights, tokenizer.vocabulary())
         checkpoint = cls(name, tokenizer, weights, origin)
         if quantization:
-            weights.cache = QuantizedCache(cache_folder() / "quantized" / checkpoint.fingerprint)
+            weights.rounder.cache = QuantizedCache(cache_folder() / "quantized" / checkpoint.fingerprint)
         return checkpoint
 
     def shorten(self, tokens: int) -> None:
@@ -72,24 +77,28 @@ class Checkpoint:
         """`tuned` is what a server has kept for it, which comes after all others."""
         norms = self.norms if is_gguf(self.name) else None
         found = find_profile(self.name, self.origin, self.geometry.layers, path, own=own, norms=norms)
-        return (found.source == "none" and read_tuned(tuned)) or found
+        if found.source != "none":
+            return found
+        return read_tuned(tuned) or found
 
     def build(self, device: str = "auto", dtype: str = "auto", *, int8: bool = False, compiled: bool = True) -> Model:
         """Raises ModelError if the result does not compute what transformers does."""
         resume_collection()
-        decoder, geometry, weights = self.source.get_decoder(), self.geometry, self.weights
-        sources = list(zip(decoder.layers, geometry.specs, strict=True))
-        attending = map(sources.__getitem__, geometry.attending)
+        geometry, weights = self.geometry, self.weights
+        sources = list(zip(self.source.get_decoder().layers, geometry.specs, strict=True))
+        attending = [sources[index] for index in geometry.attending]
         kinds = {(replace(spec, source=None), weights.family.scoring(layer.self_attn)) for layer, spec in attending}
         kernels = choose_kernels(device, dtype, geometry.heads, kinds, compiled=compiled)
         if weights.is_quantized and not kernels.has_int8:
             log.warning(
                 "The %s weights are widened to %s: only the compiled CPU kernels keep them small.",
-                *(weights.form, str(kernels.dtype).removeprefix("torch.")),
+                weights.form,
+                str(kernels.dtype).removeprefix("torch."),
             )
         # What needs the most room for a moment comes first, while the layers do not take any yet.
         expected = source_kv(weights, self.tokenizer, geometry)
-        family = weights.family(weights, kernels, geometry.max_model_len, int8=(int8 := int8 and kernels.has_int8))
+        int8 = int8 and kernels.has_int8
+        family = weights.family(weights, kernels, geometry.max_model_len, int8=int8)
         layers = []
         for layer, spec in sources:
             weights.release()

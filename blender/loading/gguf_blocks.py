@@ -23,15 +23,17 @@ Parts = tuple[Form, Tensor, Tensor, Tensor | None]
 
 
 def unpack(tensor: ReaderTensor, expert: int | None = None) -> Matrix:
-    data, kind = tensor.data if expert is None else tensor.data[expert], tensor.tensor_type
+    data = tensor.data if expert is None else tensor.data[expert]
+    kind = tensor.tensor_type
     if kind.name in _FLOATS:
         return torch.from_numpy(np.array(data)).view(_FLOATS[kind.name])
-    inputs, size = int(tensor.shape[0]), GGML_QUANT_SIZES[kind][1]
+    inputs = int(tensor.shape[0])
+    _, block_bytes = GGML_QUANT_SIZES[kind]
 
     def run(rows: slice) -> Blocks:
         raw = torch.from_numpy(np.array(data[rows]))
-        form, levels, units, factors = _UNPACKERS[kind.name](raw.view(-1, size))
-        shape = (len(raw), -1, 1 + form.minimums)
+        form, levels, units, factors = _UNPACKERS[kind.name](raw.view(-1, block_bytes))
+        shape = (len(raw), -1, 2 if form.minimums else 1)
         factors = None if factors is None else factors.view(torch.int8).reshape(shape)
         return Blocks(form, inputs, levels.reshape(len(raw), -1, form.block), units.reshape(shape), factors)
 
@@ -53,7 +55,8 @@ def _q8_0(raw: Tensor) -> Parts:
 
 
 def _flat(form: Form, raw: Tensor) -> Parts:
-    levels, units = _fields(raw[:, -16:], 4, 16), _halves(raw[:, : 2 + 2 * form.minimums])
+    levels = _fields(raw[:, -16:], 4, 16)
+    units = _halves(raw[:, :4] if form.minimums else raw[:, :2])
     if form.bits == 5:
         levels |= _fields(raw[:, -20:-16], 1, 1) << 4
     units[:, 1:] *= -1  # the file adds its minimum
@@ -107,10 +110,14 @@ def _from_codebook(kind: str, raw: Tensor) -> Parts:
 
 _UNPACKERS: dict[str, Callable[[Tensor], Parts]] = {
     "Q8_0": _q8_0,
-    **{f"Q{bits}_{added}": partial(_flat, Form(bits, bool(added))) for bits in (4, 5) for added in (0, 1)},
-    **{f"Q{bits}_K": partial(_nested, bits) for bits in (4, 5)},
+    "Q4_0": partial(_flat, Form(4)),
+    "Q4_1": partial(_flat, Form(4, minimums=True)),
+    "Q5_0": partial(_flat, Form(5)),
+    "Q5_1": partial(_flat, Form(5, minimums=True)),
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
+    "Q4_K": partial(_nested, 4),
+    "Q5_K": partial(_nested, 5),
     "Q6_K": _q6_k,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,

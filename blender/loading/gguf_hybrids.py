@@ -37,8 +37,11 @@ class HybridGgufWeights(GgufWeights):
 
     def _names_in_file(self, name: str) -> list[str]:
         places = next((places for end, places in _PLACES.items() if name.endswith(end)), ())
-        named = (f"blk.{name.split('.')[2]}.{place}" for place in places)
-        return [one for one in named if one in self._file.tensors][:1] or super()._names_in_file(name)
+        for place in places:
+            layer = name.split(".")[2]
+            if f"blk.{layer}.{place}" in self._file.tensors:
+                return [f"blk.{layer}.{place}"]
+        return super()._names_in_file(name)
 
     def _fits(self, name: str, weight: Tensor, tensor: gguf.ReaderTensor, parts: int) -> bool:
         if not tensor.name.endswith(("attn_qkv_gate.weight", "ssm_beta_alpha.weight", *_INTERLEAVED)):
@@ -47,11 +50,14 @@ class HybridGgufWeights(GgufWeights):
         return list(tensor.shape) == [weight.shape[1], rows]
 
     def _is_needless(self, name_in_file: str) -> bool:
-        kind, number, *_ = *name_in_file.split("."), ""
+        """The layers past the model's last are for multi-token prediction."""
+        kind, _, rest = name_in_file.partition(".")
+        number, _, _ = rest.partition(".")
         return kind == "blk" and number.isdecimal() and int(number) >= self.source.config.num_hidden_layers
 
     def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
-        found, net = super()._read(name, weight, expert), self._net
+        found = super()._read(name, weight, expert)
+        net = self._net
         if self._tensors[name][0].name.endswith(_INTERLEAVED):
             qkv, gates, steps = interleaved_rows(net)
             found = found[torch.cat([qkv, gates]) if name.endswith(_ENDING_IN_VALUES) else steps]
@@ -65,7 +71,9 @@ class HybridGgufWeights(GgufWeights):
         small = widen(found).float().view(weight.shape)
         if name.endswith("A_log"):
             return small.neg().log()
-        return small - (name.endswith("norm.weight") and "linear_attn" not in name) * 1  # transformers adds this itself
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            return small - 1  # transformers adds this itself
+        return small
 
     def _in_groups(self, values: Tensor) -> Tensor:
         """Orders the last dimension, of all value heads in the file's order, as transformers has them."""

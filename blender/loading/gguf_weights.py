@@ -31,8 +31,12 @@ _IN_A_LAYER = {
 }
 # Their files have the rows of queries and keys reordered for a rotation that pairs neighbours.
 _PAIRS_NEIGHBOURS = ("llama", "smollm3", "granite", "mistral3")
-_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
-    name: name for name in ("top_p", "top_k", "min_p")
+_SAMPLING = {
+    "temperature": "temp",
+    "repetition_penalty": "penalty_repeat",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
 }
 # A file names one end token, where the model's generation config may have had several.
 _ENDS = (
@@ -46,13 +50,16 @@ class GgufWeights(Weights):
         self, file: GgufFile, config: Any, vocabulary: dict[str, int], quantization: Quantization | None
     ) -> None:
         file.check_types()
-        if (is_quantized := bool(file.types & {*QUANTIZED_TYPES})) and quantization:
+        has_quantized_types = not file.types.isdisjoint(QUANTIZED_TYPES)
+        if has_quantized_types and quantization:
             raise file.refusal(f"its weights are {file.form} already. Leave out --quantization")
         with torch.device("meta"):
             source = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         super().__init__(source.requires_grad_(False).eval(), quantization)
-        self.form, self.is_quantized = quantization or file.form, self.is_quantized or is_quantized
-        self._file, self._mappings = file, Mappings(content.ctypes.data for content in file.contents)
+        self.form = quantization or file.form
+        self.is_quantized = self.is_quantized or has_quantized_types
+        self._file = file
+        self._mappings = Mappings(content.ctypes.data for content in file.contents)
         self._architecture = file.values["general.architecture"]
         self._tensors = self._match()
         self._fill()
@@ -63,23 +70,26 @@ class GgufWeights(Weights):
         for path in self._file.paths:
             with path.open("rb") as content:
                 digest += hashlib.file_digest(content, xxhash.xxh3_128).digest()
-        # KV that stores have for such a file, without this mark, was computed wrongly.
-        mark = b"unusual" * (has_unusual_start or has_unusual_attention(self._file))
-        return hashlib.sha256(digest + mark).hexdigest()
+        if has_unusual_start or has_unusual_attention(self._file):
+            digest += b"unusual"  # KV that stores have for such a file, without this mark, was computed wrongly
+        return hashlib.sha256(digest).hexdigest()
 
     def _match(self) -> dict[str, list[gguf.ReaderTensor]]:
         """A tensor that is left over would be a feature that the runner ignores."""
-        file, found = self._file, {}
+        file = self._file
+        found = {}
         for name, weight in self.named():
             own = self._names_in_file(name)
-            if missing := [one for one in own if one not in file.tensors]:
+            missing = [one for one in own if one not in file.tensors]
+            if missing:
                 raise file.refusal(f"it has no tensor {missing[0]}")
             found[name] = [file.tensors[one] for one in own]
             for tensor in found[name]:
                 if not self._fits(name, weight, tensor, len(own)):
                     raise file.refusal(f"its tensor {tensor.name} has another shape than its metadata says")
         used = {tensor.name for own in found.values() for tensor in own}
-        if others := [name for name in file.tensors if name not in used and not self._is_needless(name)]:
+        others = [name for name in file.tensors if name not in used and not self._is_needless(name)]
+        if others:
             raise file.refusal(f"its tensor {others[0]} is of a feature that is not supported")
         return found
 
@@ -96,9 +106,9 @@ class GgufWeights(Weights):
             return [joined] if joined in self._file.tensors else apart
         own = [f"blk.{layer}.{part}" for part in _IN_A_LAYER.get(within, ())]
         own = own or [self._usual_names.get_name(name, try_suffixes=(".weight", ".bias")) or name]
-        return (
-            [one.replace("ffn_norm", "post_attention_norm") for one in own] if self._architecture == "gpt-oss" else own
-        )
+        if self._architecture == "gpt-oss":
+            return [one.replace("ffn_norm", "post_attention_norm") for one in own]
+        return own
 
     def _fits(self, name: str, weight: Tensor, tensor: gguf.ReaderTensor, parts: int) -> bool:
         """Whether the tensor can be one of the weight's so many parts."""
@@ -111,7 +121,8 @@ class GgufWeights(Weights):
 
     def _fill(self) -> None:
         """All that is no matrix goes into the source."""
-        decoder, small = self.source.get_decoder(), {}
+        decoder = self.source.get_decoder()
+        small = {}
         for name, weight in self.named():
             if not self.is_matrix(name, weight):
                 small[name] = widen(self._read(name, weight, None)).float()
@@ -119,7 +130,8 @@ class GgufWeights(Weights):
                     small[name] -= 1  # transformers adds this itself
         self.source.load_state_dict(small, strict=False, assign=True)
         decoder.rotary_emb = type(decoder.rotary_emb)(self.source.config)
-        if (divisors := self._file.tensors.get("rope_freqs.weight")) and self._architecture != "gemma4":
+        divisors = self._file.tensors.get("rope_freqs.weight")
+        if divisors and self._architecture != "gemma4":
             decoder.rotary_emb.inv_freq /= widen(unpack(divisors))
 
     def _read(self, name: str, weight: Tensor, expert: int | None) -> Matrix:
@@ -130,11 +142,9 @@ class GgufWeights(Weights):
             return stack(parts)[torch.arange(2 * len(parts[0])).view(2, -1).T.flatten()]
         found = stack(parts) if len(parts) > 1 else parts[0]
         if self._architecture in _PAIRS_NEIGHBOURS and name.split(".")[-2] in ("q_proj", "k_proj"):
-            return found[
-                torch.arange(len(found))
-                .view(-1, self.source.get_decoder().layers[0].self_attn.head_dim // 2, 2)
-                .mT.flatten()
-            ]
+            head_width = self.source.get_decoder().layers[0].self_attn.head_dim
+            pairs = torch.arange(len(found)).view(-1, head_width // 2, 2)
+            return found[pairs.mT.flatten()]
         return found
 
     def _generation(self, vocabulary: dict[str, int]) -> Any:

@@ -17,7 +17,8 @@ class Mappings:
     """Those that hold these addresses. Its owner keeps them mapped."""
 
     def __init__(self, addresses: Iterable[int]) -> None:
-        wanted, self._ranges = set(addresses), list[range]()
+        wanted = set(addresses)
+        self._ranges: list[range] = []
         for start, end, inode, changed in _MAPPING.findall(_MAPS.read_bytes() if _MAPS.exists() else b""):
             span = range(int(start, 16), int(end, 16))
             # Only an unchanged page of a file comes back as it was.

@@ -16,6 +16,7 @@ from blender.loading.mappings import Mappings
 from blender.loading.weights import Weights
 from blender.settings import Quantization
 
+_WEIGHT_FILES = "model*.safetensors"
 # Twice each code's value, around the middle of five bits.
 _LEVELS = torch.tensor([16 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)], dtype=torch.uint8)
 
@@ -28,11 +29,10 @@ def levels_and_units(codes: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
 class Mxfp4Weights(Weights):
     def __init__(self, name: str, config: Any, quantization: Quantization | None) -> None:
         with loading(name):
-            patterns = ["*.json", "model*.safetensors"]
-            folder = Path(
-                name if Path(name).is_dir() else huggingface_hub.snapshot_download(name, allow_patterns=patterns)
-            )
-            self._saved = {key: one for file in folder.glob(patterns[1]) for key, one in load_file(file).items()}
+            folder = Path(name)
+            if not folder.is_dir():
+                folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", _WEIGHT_FILES]))
+            self._saved = {key: one for file in folder.glob(_WEIGHT_FILES) for key, one in load_file(file).items()}
             with torch.device("meta"):
                 source = transformers.AutoModelForCausalLM.from_config(config)
             source.load_state_dict(self._saved, strict=False, assign=True)
@@ -43,7 +43,8 @@ class Mxfp4Weights(Weights):
                 raise ModelError(f"The model {name!r} cannot be loaded: its weight {own} is missing.")
         source.get_decoder().rotary_emb = type(source.get_decoder().rotary_emb)(config)
         super().__init__(source.to(source.lm_head.weight.dtype).requires_grad_(False).eval(), quantization)
-        self.form, self.is_quantized = quantization or "MXFP4", True
+        self.form = quantization or "MXFP4"
+        self.is_quantized = True
         self._mappings = Mappings(tensor.data_ptr() for tensor in self._saved.values())
 
     def saved(self) -> list[tuple[str, Tensor]]:

@@ -20,7 +20,8 @@ def quantize(weight: Tensor, form: Form) -> Blocks:
 
 
 def _quantize(weight: Tensor, form: Form) -> Blocks:
-    inputs, top = weight.shape[1], (1 << form.bits) - 1
+    inputs = weight.shape[1]
+    top = (1 << form.bits) - 1  # the highest level
     x = pad(weight.float(), (0, -inputs % form.block)).unflatten(1, (-1, form.block))
     ranges = _with_minimums(x, top) if form.minimums else _symmetric(x, top)
     if form.nested:
@@ -47,31 +48,41 @@ def _best(fits: list[tuple[Tensor, Tensor]]) -> Tensor:
     """Of some ranges, each with how much of its block's square it explains."""
     ranges, explained = fits[0]
     for other, more in fits[1:]:
-        ranges, explained = torch.where(more > explained, other, ranges), explained.maximum(more)
+        ranges = torch.where(more > explained, other, ranges)
+        explained = explained.maximum(more)
     return ranges
 
 
 def _symmetric(x: Tensor, top: int) -> Tensor:
     """x: [outputs, blocks, block] -> scales: [outputs, blocks, 1]. The largest weight gets the spare lowest level."""
-    low, high, half = x.amin(2, keepdim=True), x.amax(2, keepdim=True), (top + 1) // 2
-    peak, fits = torch.where(high > -low, high, low), []
+    low = x.amin(2, keepdim=True)
+    high = x.amax(2, keepdim=True)
+    peak = torch.where(high > -low, high, low)
+    half = (top + 1) // 2
     if top == 255:
         return peak / -half
+    fits = []
     for stretch in _STRETCHES:
         levels = (x * (_inverse(peak) * -(half + stretch / 2))).round_().clamp_(-half, half - 1)
-        scales = (dots := _dots(x, levels)) / _dots(levels, levels).clamp_(min=_TINY)
+        dots = _dots(x, levels)
+        scales = dots / _dots(levels, levels).clamp_(min=_TINY)
         fits.append((scales, scales * dots))
     return _best(fits)
 
 
 def _with_minimums(x: Tensor, top: int) -> Tensor:
     """-> scales and minimums: [outputs, blocks, 2]."""
-    low, high, mean = x.amin(2, keepdim=True), x.amax(2, keepdim=True), x.mean(2, keepdim=True)
-    centred, spread, fits = x - mean, (x - (low + high) / 2).mul_(_inverse(high - low)), []
+    low = x.amin(2, keepdim=True)
+    high = x.amax(2, keepdim=True)
+    mean = x.mean(2, keepdim=True)
+    centred = x - mean
+    spread = (x - (low + high) / 2).mul_(_inverse(high - low))  # from -0.5 to 0.5
+    fits = []
     for stretch in _STRETCHES:
         levels = (spread * (top + stretch)).add_(top / 2).round_().clamp_(0, top)
         middle = levels.mean(2, keepdim=True)
         variance = _dots(levels, levels) - x.shape[2] * middle.square()
-        scales = (dots := _dots(centred, levels)) / variance.clamp_(min=_TINY)
+        dots = _dots(centred, levels)
+        scales = dots / variance.clamp_(min=_TINY)
         fits.append((torch.cat([scales, scales * middle - mean], dim=2), scales * dots))
     return _best(fits)

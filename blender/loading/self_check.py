@@ -46,19 +46,22 @@ def check_against_source(model: Model, source: dict[int, Tensor]) -> None:
 
 def source_kv(weights: Weights, tokenizer: Tokenizer, geometry: Geometry) -> dict[int, Tensor]:
     """What transformers computes on the weights as they are kept. By layer, [planes, kv_heads, tokens, width]."""
-    decoder, (tokens, positions) = weights.source.get_decoder(), _trial(tokenizer, geometry)
+    decoder = weights.source.get_decoder()
+    device = decoder.norm.weight.device
+    tokens, positions = _trial(tokenizer, geometry)
     # Without a config, it keeps what has left a sliding window.
     cache = transformers.DynamicCache(config=decoder.config if geometry.is_hybrid else None)
-    whole, table = decoder.layers, decoder.embed_tokens
-    state = widen(weights.ahead(table.weight)[tokens]).to(device := decoder.norm.weight.device, table.weight.dtype)
+    table = decoder.embed_tokens
+    state = widen(weights.ahead(table.weight)[tokens]).to(device, table.weight.dtype)
     state *= getattr(table, "scalar_embed_scale", 1.0)
     inputs = {"inputs_embeds": state[None], **weights.family.stock_inputs(weights, tokens[None].to(device))}
-    decoder.layers = whole[:_LAYERS]
+    all_layers = decoder.layers
+    decoder.layers = all_layers[:_LAYERS]
     try:
         with weights.in_source(decoder.layers):
             decoder(**inputs, position_ids=positions[None].to(device), cache=cache, use_cache=True)
     finally:
-        decoder.layers = whole
+        decoder.layers = all_layers
     stock_kv = partial(weights.family.stock_kv, decoder.config)
     layers = {layer: own for layer, own in enumerate(cache.layers[:_LAYERS]) if layer in geometry.attending}
     return {layer: stock_kv(own.keys.float().cpu(), own.values.float().cpu()) for layer, own in layers.items()}

@@ -29,7 +29,8 @@ def read_config(name: str, file: GgufFile | None = None) -> Any:
         raise ModelError(f"The model {name!r} cannot be loaded: it is no .gguf file and no folder with a config.json.")
     go_offline_if_unreachable(name)
     with loading(name):
-        if (kind := str(_config_file(name).get("model_type"))) not in FAMILIES:
+        kind = str(_config_file(name).get("model_type"))
+        if kind not in FAMILIES:
             raise ModelError(f"The model {name!r} has the architecture {kind!r}. Supported: {', '.join(FAMILIES)}.")
         return _supported(name, transformers.AutoConfig.from_pretrained(name))
 
@@ -48,7 +49,8 @@ def is_mxfp4(config: Any) -> bool:
 def refuse_quantized(name: str, config: Any) -> None:
     if is_mxfp4(config):
         return
-    if scheme := getattr(config, "quantization_config", None) or getattr(config, "quantization", None):
+    scheme = getattr(config, "quantization_config", None) or getattr(config, "quantization", None)
+    if scheme:
         method = str(scheme.get("quant_method", "quantised")) if isinstance(scheme, dict) else "quantised"
         raise ModelError(
             f"The model {name!r} has {_METHODS.get(method, method)} weights, which are not supported. "
@@ -63,7 +65,8 @@ def read_weights(name: str, config: Any) -> Any:
     auto = transformers.AutoModelForCausalLM if is_for_text else transformers.AutoModelForImageTextToText
     with loading(name):
         source, report = auto.from_pretrained(name, config=config, dtype="auto", output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise ModelError(
             f"The model {name!r} cannot be loaded: {len(missing)} weights are missing, first {missing[0]}."
         )

@@ -1,8 +1,6 @@
 """Gives a model's matrices one at a time, in the form that is to be kept."""
 
-import logging
 import re
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,56 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blender.forms import Form, Role, form_for
-from blender.kernels.blocks import Blocks, Matrix, widen
+from blender.forms import Role, form_for
+from blender.kernels.blocks import Matrix, widen
 from blender.loading.mappings import Mappings
-from blender.loading.quantized_cache import QuantizedCache
-from blender.loading.quantizer import quantize
+from blender.loading.rounding import Rounder
 from blender.models.families import FAMILIES
 from blender.settings import Quantization
 from storage.allocator import release_freed_memory
 
 _ROLES: dict[str, Role] = {"v_proj": "values", "qkv_proj": "values", "down_proj": "down", "output_linear": "down"}
-_REPORT_SECONDS = 5
-
-log = logging.getLogger(__name__)
-
-
-class _Progress:
-    """Logs how far the rounding has come."""
-
-    def __init__(self, weights: int) -> None:
-        self._total = weights
-        self._done = 0
-        self._seconds = self._reported = 0.0
-
-    def skip(self, weights: int) -> None:
-        self._total -= weights
-
-    def advance(self, weights: int, seconds: float) -> None:
-        self._done += weights
-        self._seconds += seconds
-        if self._seconds - self._reported < _REPORT_SECONDS or self._done >= self._total:
-            return
-        self._reported = self._seconds
-        left = self._seconds * (self._total - self._done) / self._done
-        log.info("Quantising the weights: %d%% done, about %d s left.", 100 * self._done / self._total, left)
 
 
 class Weights:
     """`source` is transformers' model. Its parameters name the matrices, and here they also hold them."""
 
     def __init__(self, source: Any, quantization: Quantization | None = None) -> None:
-        self.source, self.quantization, self.is_quantized = source, quantization, quantization is not None
+        self.source = source
+        self.quantization = quantization
+        self.is_quantized = quantization is not None
         self.form: str = quantization or str(source.dtype).removeprefix("torch.")
         self.family = FAMILIES[source.config.model_type]
         self._names = {id(weight): name for name, weight in source.named_parameters() if self.is_matrix(name, weight)}
         self._mappings = Mappings(weight.data_ptr() for weight in source.parameters())
         self._ahead: dict[tuple[int, int | None], Matrix] = {}
-        self.cache: QuantizedCache | None = None
-        self._is_from_cache = False  # of the latest matrix
         sizes = (weight.numel() for weight in source.parameters() if id(weight) in self._names)
-        self._progress = _Progress(sum(sizes))
+        self.rounder = Rounder(sum(sizes))
 
     @property
     def has_tiled_heads(self) -> bool:
@@ -83,31 +56,21 @@ class Weights:
 
     def matrix(self, weight: Tensor, expert: int | None = None) -> Matrix:
         """Of one of the source's parameters. It may be a view of the checkpoint, so whoever keeps it copies it."""
-        if (found := self._ahead.pop((id(weight), expert), None)) is not None:
-            return found
-        found = self._read(name := self._names[id(weight)], weight, expert)
+        if (id(weight), expert) in self._ahead:
+            return self._ahead.pop((id(weight), expert))
+        name = self._names[id(weight)]
+        found = self._read(name, weight, expert)
         if not self.quantization or not isinstance(found, Tensor) or name.endswith(self.family.tables):
             return found
-        role: Role = _ROLES.get(name.removesuffix(".weight").split(".")[-1], "other")
-        if weight is self.source.lm_head.weight:
-            role = "head"
-        layer = re.search(r"layers\.(\d+)", name)
         layers = len(self.source.get_decoder().layers)
-        form = form_for(self.quantization, role, found.shape[1], int(layer[1]) if layer else 0, layers)
-        return self._quantized(name if expert is None else f"{name}.{expert}", found, form)
+        form = form_for(self.quantization, self._role(name, weight), found.shape[1], _layer_of(name), layers)
+        return self.rounder.rounded(name if expert is None else f"{name}.{expert}", found, form)
 
-    def _quantized(self, name: str, matrix: Tensor, form: Form) -> Blocks:
-        kept = self.cache.get(name, form, matrix.shape[1]) if self.cache else None
-        self._is_from_cache = kept is not None
-        if kept is not None:
-            self._progress.skip(matrix.numel())
-            return kept
-        started = time.monotonic()
-        blocks = quantize(matrix, form)
-        if self.cache:
-            self.cache.put(name, blocks)
-        self._progress.advance(matrix.numel(), time.monotonic() - started)
-        return blocks
+    def _role(self, name: str, weight: Tensor) -> Role:
+        if weight is self.source.lm_head.weight:
+            return "head"
+        module = name.removesuffix(".weight").split(".")[-1]
+        return _ROLES.get(module, "other")
 
     def ahead(self, weight: Tensor, expert: int | None = None) -> Matrix:
         """As `matrix`, whose next call for it then need not quantise it again."""
@@ -117,10 +80,10 @@ class Weights:
         return found
 
     def release(self) -> None:
-        """Of the pages that have been read, and of the holes that packing leaves, which are too small to use again."""
+        """Gives back the checkpoint's pages that have been read, and the holes that converting leaves in the heap."""
         self._mappings.release()
-        # Kept matrices leave few holes, and faulting the rest in again for each layer would double their time to load.
-        if not self._is_from_cache:
+        # Reading leaves next to no holes, and its buffers would have to be faulted in again for each layer.
+        if not self.rounder.only_reads:
             release_freed_memory()
 
     @contextmanager
@@ -140,7 +103,8 @@ class Weights:
 
         with ExitStack() as hooks:
             for module in layers.modules():
-                if own := {name: one for name, one in module.named_parameters(recurse=False) if id(one) in self._names}:
+                own = {name: one for name, one in module.named_parameters(recurse=False) if id(one) in self._names}
+                if own:
                     swap(module, own)
             yield
 
@@ -148,8 +112,15 @@ class Weights:
         if not (self.quantization or weight.is_meta):
             return weight
         wide = torch.empty_like(weight, device="cpu" if weight.is_meta else None)
-        for expert, rows in enumerate(wide) if weight.ndim == 3 else [(None, wide)]:
-            (rows.mT if self._names[id(weight)].endswith(self.family.transposed) else rows).copy_(
-                widen(self.ahead(weight, expert))
-            )
+        is_transposed = self._names[id(weight)].endswith(self.family.transposed)
+        by_expert = enumerate(wide) if weight.ndim == 3 else [(None, wide)]
+        for expert, rows in by_expert:
+            target = rows.mT if is_transposed else rows
+            target.copy_(widen(self.ahead(weight, expert)))
         return wide
+
+
+def _layer_of(name: str) -> int:
+    """0 for a weight outside the layers."""
+    found = re.search(r"layers\.(\d+)", name)
+    return int(found[1]) if found else 0

@@ -103,7 +103,8 @@ def _document_pieces(document: Document, found: Sequence[Piece], cut: Cut) -> It
 
 def _labelled(document: Document, pieces: Sequence[Piece]) -> Iterator[Piece]:
     """The label is for the planner. The prompt has the title and headings where they stand, and an id not at all."""
-    shown, body = replace(document, id=None) if document.source is None else document, document.body
+    shown = replace(document, id=None) if document.source is None else document
+    body = document.body
     texts = [body[piece.start : piece.end] for piece in pieces]
     for piece, text, place in zip(pieces, texts, locate(shown, texts), strict=True):
         passage = replace(piece.passage, label=label_of(place.subject, text), context=place.context)

@@ -181,13 +181,13 @@ def int4_logits(folder):
 
 
 def test_a_second_start_rounds_only_what_is_damaged_and_gives_the_same_logits(wide, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("blender.loading.weights._REPORT_SECONDS", 0)
+    monkeypatch.setattr("blender.loading.rounding._REPORT_SECONDS", 0)
     caplog.set_level("INFO")
     expected = int4_logits(wide)
     assert "Quantising the weights" in caplog.text
 
     rounded = []
-    monkeypatch.setattr("blender.loading.weights.quantize", lambda *given: rounded.append(1) or quantize(*given))
+    monkeypatch.setattr("blender.loading.rounding.quantize", lambda *given: rounded.append(1) or quantize(*given))
     assert torch.equal(int4_logits(wide), expected)
     assert not rounded
 
@@ -196,6 +196,21 @@ def test_a_second_start_rounds_only_what_is_damaged_and_gives_the_same_logits(wi
     changed.write_bytes(changed.read_bytes()[:-100] + bytes(100))
     assert torch.equal(int4_logits(wide), expected)
     assert len(rounded) == 2
+
+
+def test_a_second_start_does_not_trim_the_heap_between_layers(wide, monkeypatch):
+    trims = []
+    monkeypatch.setattr("blender.loading.weights.release_freed_memory", lambda: trims.append(1))
+
+    def trims_of_a_start(quantization):
+        checkpoint = Checkpoint.load(wide, quantization)
+        trims.clear()
+        checkpoint.build("cpu", "float32")
+        return len(trims)
+
+    assert trims_of_a_start(None) >= 4
+    assert trims_of_a_start("int4") >= 4
+    assert trims_of_a_start("int4") == 0
 
 
 def test_changed_weights_under_the_same_name_are_rounded_anew(wide):
