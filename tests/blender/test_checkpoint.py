@@ -196,3 +196,12 @@ def test_kept_digests_give_the_same_fingerprint_until_a_weight_changes(tmp_path,
     file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert Checkpoint.load(folder).origin != expected
+
+
+@pytest.mark.parametrize(("least_age", "kept"), [(0, 1), (10**9, 0)])
+def test_digests_are_not_kept_for_files_that_have_only_just_changed(llama, tmp_path, monkeypatch, least_age, kept):
+    monkeypatch.setattr("blender.loading.weight_digests.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("blender.loading.weight_digests._LEAST_BYTES", 0)
+    monkeypatch.setattr("blender.loading.weight_digests._LEAST_AGE_SECONDS", least_age)
+    Checkpoint.load(llama)
+    assert len(list(tmp_path.glob("digests/*"))) == kept

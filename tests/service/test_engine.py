@@ -76,8 +76,9 @@ async def test_health_and_readiness_follow_loading_stalling_and_death(service):
     assert await statuses(client) == [503, 503, 200]
     release.set()
     await worker.engine.precompute([[5]], awaited=True)
-    await asyncio.sleep(0.2)
-    assert await statuses(client) == [200, 200, 200]
+    async with asyncio.timeout(60):
+        while await statuses(client) != [200, 200, 200]:  # the engine may still be in its last step
+            await asyncio.sleep(0.01)
     worker.engine.thread.stop()
     assert await statuses(client) == [503, 503, 200]
 
