@@ -1,5 +1,6 @@
 """The catalog in PostgreSQL beside the one in SQLite, and the commands on a cluster's store."""
 
+import asyncio
 import json
 import logging
 import os
@@ -9,20 +10,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 from botocore.exceptions import ClientError
 
 from benchmarks.backends import program
+from blender.work import finish
+from service.ingestion.committing import Committer
 from service.measure.questions.question import sample_documents
 from storage.catalog.catalog import Catalog, SegmentRow
 from storage.catalog.view import View
 from storage.cluster import signs, upkeep
 from storage.cluster.catalog import SharedCatalog
-from storage.document import Document
+from storage.document import Document, Passage
 from storage.errors import IdTakenError, NameTooLongError, StoreError, UnreachableError
 from storage.keys import Scope, place_of
+from storage.kv.ledger import Owner
 from storage.search.anchors import anchors_of
 from storage.search.filters import parse_filter
 from tests.service import test_saved_prefixes as saved_prefixes
@@ -32,6 +37,7 @@ from tests.storage.test_search import check_cells, check_one_snapshot, check_vec
 from tests.storage.test_vectors import check_edits
 from tests.support.clusters import flags, objects
 from tests.support.commands import command, command_json, fresh_command
+from tests.support.rig import Rig
 from tests.support.servers import chat, serving, sources, until
 from tests.support.synthetic import put_job, search
 
@@ -131,6 +137,29 @@ def test_a_fetch_evicts_nothing_that_its_own_query_needs(address, tmp_path):
         replica.put("t", "c", entries)
         replica.disk.fetch([oldest, below])[below].result()
         assert [replica.disk.has(key) for key in (oldest, idle)] == [True, False]
+
+
+def test_a_replica_fetches_what_another_has_learned_and_does_not_compute_it(address, llama, tmp_path):
+    runtime = Rig(llama, tmp_path / "rig").runtime
+    scope, tokens = Scope(), tuple(range(5, 45))
+    key = runtime.segment_keys.key(scope, tokens)
+    computed = []
+
+    async def precompute(segments, *, awaited):
+        computed.extend(segments)
+        return finish(runtime.precomputer.compute(*segments))
+
+    def learn(replica):
+        def enter(_):
+            replica.learned.add(scope.tenant, 1, Passage("Learned text."), len(tokens), key, 1, 0)
+
+        committer = Committer(SimpleNamespace(precompute=precompute), replica)
+        asyncio.run(committer.fill_learned(key, tokens, Owner(place_of(scope.tenant), expendable=True), enter))
+        return replica.disk.path(key).read_bytes()
+
+    with closing(SharedCatalog(address, tmp_path / "a")) as one, closing(SharedCatalog(address, tmp_path / "b")) as two:
+        assert learn(one) == learn(two)
+    assert computed == [tokens]
 
 
 def test_a_process_hears_once_of_its_own_deletes_and_of_others(address):

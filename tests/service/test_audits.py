@@ -1,13 +1,24 @@
 """Audits over HTTP, and the budgets that follow from them."""
 
+import asyncio
 import json
 import random
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from blender.engine.auditor import Audit
 from blender.loading.checkpoint import Checkpoint
-from service.runtime.audits import AuditList
+from blender.method.verdict import Verdict
+from blender.prompt import Prompt
+from blender.settings import BlendSettings, Rules, Sampling
+from service.answers.answering import Query
+from service.answers.parsing import Parsing
+from service.runtime.audits import AuditList, Audits
 from service.runtime.budgets import Budgets
+from storage.keys import Scope
+from storage.search.bounds import spell_bounds
 from tests.support.rig import DOCUMENTS, half_profile
 from tests.support.servers import by_id, chat, metric, serving, store, until
 
@@ -76,6 +87,29 @@ def test_no_answer_is_audited_at_share_zero(llama, tmp_path, monkeypatch):
         store(client, DOCUMENTS)
         assert chat(client, documents=by_id(DOCUMENTS), blend=SCATTERED).json()["blend"]["reused_tokens"]
         assert (audits(client)["data"], audits(client)["mean_kl"]) == ([], None)
+
+
+def test_a_key_neither_moves_nor_feels_the_ratio_of_a_collection_outside_its_bounds():
+    free, bound = Scope("red"), Scope("red", bounds=spell_bounds(["own"], None))
+    keeper = Audits(share=1, kl_budget=lambda: 1, metrics=Mock())
+
+    async def added_ratio(scope, times=1, disagrees=False):
+        """Of the last of so many requests that name the collection "ferries". Each is audited."""
+        query = Query([Prompt((5, 6), scope=scope)], BlendSettings(), Sampling(), [], 1, None, Rules(), Parsing(), 0)
+        for _ in range(times):
+            applied, order = keeper.apply(replace(query, collection="ferries"))
+            order.report(Audit(2, 1, alike=False, served=Verdict(kl=0, disagrees=disagrees), milder=None))
+            await asyncio.sleep(0)  # the report reaches the event loop
+        return applied.blend.added
+
+    async def requests():
+        assert await added_ratio(free, times=3) == await added_ratio(bound, times=3) == 0
+        assert await added_ratio(free, times=5, disagrees=True) == 0.1
+        assert await added_ratio(bound) == 0
+        await added_ratio(bound, times=6, disagrees=True)
+        assert await added_ratio(free) == 0.1
+
+    asyncio.run(requests())
 
 
 def levels(budgets, costs_at, collections):
