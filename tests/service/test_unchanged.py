@@ -19,6 +19,7 @@ from service.ingestion.batch.sync import Sync
 from service.ingestion.readers import reading
 from service.ingestion.readers.records import Fields
 from storage.catalog.catalog import Catalog
+from storage.errors import UserError
 from storage.keys import Scope
 from tests.service.test_sources import write
 from tests.support.servers import serving
@@ -182,3 +183,8 @@ def test_a_dry_run_leaves_no_marks_and_damaged_ones_cost_only_time(folder):
     folder.marks.write_text("[1,")
     assert (folder.sync(dry_run=True).unchanged, folder.marks.read_text()) == (4, "[1,")
     assert folder.sync(marks_file=folder.marks / "not a folder" / "marks").unchanged == 4
+
+
+def test_a_server_without_revisions_gives_one_error_before_any_file_is_read(server):
+    with closing(Client(f"{server.base_url}/older")) as client, pytest.raises(UserError, match="upgrade the server"):
+        RemoteTarget(client, "default", "")

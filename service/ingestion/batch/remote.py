@@ -11,6 +11,7 @@ from service.client import Client, NoAnswerError, RefusedError
 from service.ingestion.batch.target import Advance, Held, JobLostError, RejectedError
 from service.ingestion.estimate import Estimate, Revision, Stored
 from storage.document import Document
+from storage.errors import UserError
 
 _PATIENCE_SECONDS = 600
 _POLL_SECONDS = 0.5
@@ -29,7 +30,8 @@ class RemoteTarget:
         self._collection = collection
         self._salt = salt
         self._outlasts_server = False
-        self._call("/v1/collections")  # a wrong address or key shows before any file is read
+        if self._call_if_found("/v1/revisions", {"ids": []}) is None:  # so a wrong key, too, shows before any reading
+            raise UserError(f"{client.url} has no /v1/revisions. Check the address, or upgrade the server.")
         self._outlasts_server = outlasts_server
 
     def _call(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
@@ -132,16 +134,17 @@ class RemoteTarget:
             if not page:
                 return
             for entry in page:
-                yield Held(id=entry["id"], origin=entry.get("origin"), source=entry["source"])
+                origin = entry.get("origin")  # one that came over the API has none
+                yield Held(id=entry["id"], origin=origin, source=entry["source"])
             query["after"] = page[-1]["id"]
 
     def revisions(self, ids: Sequence[str]) -> list[Revision]:
         body = {"collection": self._collection, "cache_salt": self._salt, "ids": ids}
         try:
-            answer = self._call_if_found("/v1/revisions", body)
-        except RejectedError:  # the body is over the server's limit
-            answer = None
-        return [Revision(**found) for found in answer["data"]] if answer else []
+            answer = self._call("/v1/revisions", body)
+        except RejectedError:  # the body is over the server's limit, so these documents' files are read
+            return []
+        return [Revision(**found) for found in answer["data"]]
 
     def delete(self, held: Held) -> bool:
         path = quote(held.id, safe="").replace(".", "%2E")  # or the id ".." would be a step up
