@@ -19,6 +19,7 @@ from itertools import pairwise
 from blender.tokenizer.tokenizer import Encoding, Tokenizer
 from service.prompts.introductions import introductions
 from service.prompts.messages import Run, covers, joined
+from service.prompts.page_breaks import page_breaks
 from storage.document import Cuts
 from storage.markup import marks_of
 from storage.outline import after_space
@@ -59,9 +60,6 @@ class _Structure:
         # The same for terms and captions too, which do not open a section.
         self.introductions = joined([*self.headings, *introducing])
 
-    def splits_heading(self, at: int) -> bool:
-        return covers(self.headings, (at - 1, at))
-
     def splits_introduction(self, at: int) -> bool:
         return covers(self.introductions, (at - 1, at))
 
@@ -80,7 +78,8 @@ def cut(
         if start + len(part) < len(text):
             part = part[: _end_of_part(part, structure)]
         pages_within = pages[bisect.bisect_right(pages, start) : bisect.bisect_left(pages, start + len(part))]
-        yield from _Cutter(part, tokenizer, limit, structure).segments(start, [at - start for at in pages_within])
+        breaks = page_breaks(part, [at - start for at in pages_within], structure.headings, source)
+        yield from _Cutter(part, tokenizer, limit, structure).segments(start, breaks)
         start += len(part)
 
 
@@ -125,10 +124,9 @@ class _Cutter:
     def _tokens(self, start: int, end: int) -> int:
         return bisect.bisect_left(self._starts, end) - bisect.bisect_left(self._starts, start)
 
-    def segments(self, offset: int, pages: Sequence[int]) -> Iterator[Segment]:
-        """`offset` is where the text stands in its document."""
+    def segments(self, offset: int, breaks: Sequence[int]) -> Iterator[Segment]:
+        """`offset` is where the text stands in its document. It is cut at each of `breaks`."""
         text = self._text
-        breaks = [self._page_break(at) for at in pages]
         pending = list(pairwise([0, *breaks, len(text)]))
         pending.reverse()  # it is a stack, with the first run on top
         while pending:
@@ -140,13 +138,6 @@ class _Cutter:
                 alone = self._encode(start, end)
                 if alone.ids:
                     yield Segment(offset + start, offset + end, tuple(alone.ids), alone.ranges)
-
-    def _page_break(self, page_start: int) -> int:
-        """A heading at the foot of a page goes with the next."""
-        if not self._structure.splits_heading(page_start):
-            return page_start
-        sections = self._structure.sections
-        return sections[bisect.bisect_left(sections, page_start) - 1]
 
     def _encode(self, start: int, end: int) -> Encoding:
         if self._whole and end - start == len(self._text):

@@ -8,6 +8,7 @@ from service.prompts.messages import Run, covers
 
 _LINE = re.compile(r"\S(?:[^\n]*\S)?")
 _CAPTION = re.compile(r"(?i)(?:table|tabelle|tableau|tabla|figure|fig\.|listing|example|exhibit|chart)\s[A-Z]?[.-]?\d")
+_OF_A_FIGURE = re.compile(r"(?i)\W*(?:fig|chart)")
 _ITEM = re.compile(r"[-*+\u2022]\s|[^:]*+:\s++\S")  # of a list, or a field with its value
 _SENTENCE_END = re.compile(r"[.!?;,\u3002\uff01\uff1f][\"')\]\u201d\u2019*_]*+$")
 _COLONS, _QUESTION_MARKS = (":", "\uff1a"), ("?", "\uff1f")
@@ -29,6 +30,16 @@ def introductions(text: str, marked: Sequence[Run]) -> Iterator[Run]:
             yield max(line.start(), line.end() - _LONGEST_TERM), following.start()
         elif _is_caption_or_question(words) or (_may_be_term(line[0]) and not is_one_of_many):
             yield line.start(), following.start()
+
+
+def introduces(line: str, *, stands_alone: bool) -> bool:
+    """For a page's last line. Only a paragraph of its own can be a term, and a figure's caption is under its figure."""
+    words = line.rstrip(_EMPHASIS)
+    if words.endswith(_COLONS):
+        return True
+    if _CAPTION.match(words.lstrip(_EMPHASIS)):
+        return len(words) <= _LONGEST_CAPTION and not _OF_A_FIGURE.match(words)
+    return stands_alone and (_is_caption_or_question(words) or _may_be_term(line))
 
 
 def _is_caption_or_question(line: str) -> bool:

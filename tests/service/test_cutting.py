@@ -1,6 +1,7 @@
 """Segments follow a text's structure."""
 
 import random
+from itertools import accumulate
 
 import pytest
 
@@ -89,6 +90,38 @@ def test_a_page_starts_a_segment_and_takes_the_heading_before_it(tokenizer):
     texts = [document.body[s.start : s.end] for s in cut(document.body, tokenizer, LIMIT, document.page_starts_in_body)]
     assert texts == ["Title\nOne.", "# Two\n\nMore.", "Three."]
     assert [(place.page, place.heading) for place in locate(document, texts)] == [(1, None), (2, "Two"), (3, "Two")]
+
+
+def segments_of_pages(tokenizer, pages, source=None):
+    text = "\n\n".join(pages)
+    starts = list(accumulate((len(page) + 2 for page in pages[:-1]), initial=0))
+    return [text[one.start : one.end] for one in cut(text, tokenizer, LIMIT, starts, source=source)]
+
+
+@pytest.mark.parametrize("footer", ["", "\n\n{}", "\n\nHarbour rules, 2026.\n\nPage {} of 2"])
+@pytest.mark.parametrize(
+    "lead", ["Table 2. Fares in\nsummer.", "## Fares\n\nTable 2: Summer", "## Fares", "Summer fares", "They\nare:"]
+)
+def test_a_page_takes_the_lines_that_introduce_it(tokenizer, lead, footer):
+    first, second = f"{lead}{footer.format(1)}", f"| North | 12 |\n| South | 9 |{footer.format(2)}"
+    assert segments_of_pages(tokenizer, [f"One.\n\n{first}", second]) == ["One.", f"{first}\n\n{second}"]
+
+
+@pytest.mark.parametrize(
+    ("pages", "source"),
+    [
+        (["One.\n\nPage 1", "Two."], None),
+        (["One.\n\nHarbour rules", "Two.\n\nHarbour rules"], None),
+        (["One.\n\nA paragraph that\ngoes on", "over the page."], None),
+        (["One.\n\nFigure 1. The pier", "Two."], None),
+        (["One.\n\n| a | b |\n| 1 | 2 |\n\nTable 1. Fares", "Two."], None),
+        (["One.\n\nAna Ruiz", "# Two\n\nMore."], None),
+        (["Harbour rules", "Two."], None),
+        (["One.\n\nAny questions?", "Two."], "talk.pptx"),
+    ],
+)
+def test_a_page_keeps_an_ending_that_introduces_nothing(tokenizer, pages, source):
+    assert segments_of_pages(tokenizer, pages, source) == pages
 
 
 @pytest.mark.parametrize(
