@@ -6,6 +6,7 @@ import zipfile
 import odfdo
 import pytest
 
+from service.ingestion.readers import json_lists
 from tests.service.test_corpus import ROWS, scan, write
 
 RECORDS = [{"sku": "K-1", "price": 19.5}, {"sku": "T-2", "price": 24, "tags": ["é"]}]
@@ -33,6 +34,8 @@ def text_of(tmp_path):
         {"order": "A-7", "total": 30, "items": RECORDS},
         {"name": "tide-clock", "version": "1.4.0", "contributors": [{"name": "Al Moss"}]},
         {"openapi": "3.1.0", "servers": [{"url": "/"}], "tags": [{"name": "a"}], "paths": {}},
+        {"total": 1250.5, "items": RECORDS},
+        {"version": "2.0.0", "tasks": [{"label": "build"}]},
         {"files": ["a.ts", "b.ts"]},
         {"content": ["./src/**"], "theme": {}},
         {"train": ROWS, "test": ROWS},
@@ -71,8 +74,20 @@ def test_records_without_a_text_field_are_a_table(text_of, content):
 
 def test_records_keep_their_figures_and_their_lists_name_and_report_a_bad_line(text_of, tmp_path):
     assert text_of("a.json", '{"recalled": [{"v": 1.10}, {"v": 0}]}') == "recalled\n\n| v |\n| 1.10 |\n| 0 |"
+    assert text_of("a.json", '[{"v": 1.10, "w": [0.5, 2.50], "x": "1.0"},]').endswith('| 1.10 | [0.5, "2.50"] | 1.0 |')
     documents, [problem] = scan(write(tmp_path / "a.jsonl", '{"q": 1}\n{"q": \n{"q": 3}\n'))
     assert (documents, problem.line) == ([], 2)
+
+
+def test_half_an_emoji_stays_as_it_is_written(text_of):
+    assert text_of("a.json", r'{"a": "\ud83d", "b": "\u00e9"}') == r'{"a": "\ud83d", "b": "é"}'
+
+
+def test_each_of_many_lists_is_looked_through_once(text_of, monkeypatch):
+    seen = []
+    monkeypatch.setattr(json_lists, "_has_prose", seen.append)
+    text_of("a.json", json.dumps({f"list {number}": RECORDS for number in range(50)}))
+    assert len(seen) == 2 * 50  # as rows, and then as a whole
 
 
 def test_a_named_text_field_picks_the_record_or_its_list(tmp_path):
@@ -118,15 +133,19 @@ def test_a_notebooks_output_loses_its_terminal_codes_for_links_and_the_cursor(te
          "00:02.000 --> 00:03.000\nwe sail\nat<00:00:02.500><c> six</c>\n", "[00:00:00] we sail at six"),
         ("a.srt", "1\r\n00:00:01,000 --> 00:00:02,000\r\n{\\an8}<font color=red>If a < b > c,</font>\r\n\r\npay\r\n"
          "40\r\n \r\n2\r\n01:02:03,000 --> 01:02:04,000\r\n25\r\n", "[00:00:01] If a < b > c, pay 40\n\n[01:02:03] 25"),
+        ("a.vtt", "WEBVTT\n\n0:0:1.0 --> 0:0:2.50\n\nOne\n\ntwo\n\nNOTE no\n\n7\n00:03.000 --> 00:04.000\nA --> B\n",
+         "[00:00:01] One two A --> B"),
+        ("a.srt", "1\n00:00:03 --> 00:00:04\nIf a <b and c> d,\n\n2\n00:00:05:000 --> 00:00:06:000\n3 --> 4\n",
+         "[00:00:03] If a <b and c> d, 3 --> 4"),
     ],
-    ids=["voices", "rolling", "subrip"],
+    ids=["voices", "rolling", "subrip", "loose webvtt", "loose subrip"],
 )  # fmt: skip
 def test_subtitles_become_a_transcript(text_of, name, content, text):
     assert text_of(name, content) == text
 
 
 def test_a_cue_without_valid_times_is_reported(tmp_path):
-    _, [warning] = scan(write(tmp_path / "a.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\na\n\nsoon --> later\nb\n"))
+    _, [warning] = scan(write(tmp_path / "a.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\na\n\n00:03 --> later\nb\n"))
     assert (warning.is_warning, "1 of its cues" in warning.message) == (True, True)
 
 
@@ -145,11 +164,34 @@ def test_a_cue_without_valid_times_is_reported(tmp_path):
         ("Pier~4\\ 12 is ``open''.", "Pier 4 12 is “open”."),
         ("Now.\n\\iffalse\nOld.\n\\fi", "Now."),
         ("\\newcommand{\\fee}{25}It is \\pounds\\fee.", "It is £25."),
-        ("\\begin{verbatim}\n# a %b\n\\end{verbatim}", "```\n# a %b\n```"),
+        ("\\begin{verbatim}\n# a.\n\n\\vskip 3pt %b\n\\end{verbatim}", "```\n# a.\n\n\\vskip 3pt %b\n```"),
+        ("\\SIrange{3}{5}{\\metre}, \\job{2019}{2021}", "3\u20135 metre, 2019 2021"),
+        ("Now.\\todo{99}\n\\begin{comment}\nOld.\n\\end{comment}", "Now."),
+        ("\\begin{enumerate}\\itemsep0em\\setlength{\\parskip}{0pt}\\item One\\end{enumerate}", "1. One"),
+        ("\\providecommand{\\tight}{\\setlength{\\a}{0pt}}\\begin{enumerate}\\tight\\item A\\end{enumerate}", "1. A"),
+        ("\\newcommand{\\co}{\\textsc{Li} \\& Co}\\renewcommand{\\sout}{}\\co pays \\sout{4}", "Li & Co pays ~~4~~"),
+        ("\\def\\bq{\\begin{quote}}\\def\\eq{\\end{quote}}\\bq 3--5\\eq", "3\u20135"),
+        ("\\resizebox{5cm}{!}{\\begin{tabular}{ll}a & b\\\\ \\cmidrule(lr){1-2}\\rowcolor{red} 1 & 2\\end{tabular}}",
+         "| a | b |\n| 1 | 2 |"),
+        ("\\begin{minipage}{0.5\\textwidth}40 l\\end{minipage}", "40 l"),
+        ("\\begin{frame}{Limits}\\begin{block}{Pier 4}12 t\\end{block}\\end{frame}", "# Limits\n\nPier 4\n\n12 t"),
     ],
 )  # fmt: skip
 def test_latex_keeps_its_facts(text_of, body, text):
     assert text_of("a.tex", f"\\documentclass{{article}}\n\\begin{{document}}\n{body}\n\\end{{document}}") == text
+
+
+def test_latex_may_declare_its_encoding(text_of):
+    source = "\\usepackage[latin2]{inputenc}\n\\begin{document}Łódź\\end{document}"
+    assert text_of("a.tex", source.encode("iso8859-2")) == "Łódź"
+
+
+def test_latex_that_is_too_large_or_is_read_only_in_part_is_refused(tmp_path, monkeypatch):
+    file = write(tmp_path / "a.tex", "One.\n\n\\section{Two}")
+    monkeypatch.setattr("docling.backend.latex.backend.LatexDocumentBackend._get_heading_level", None)
+    assert "read whole" in scan(file)[1][0].message
+    monkeypatch.setattr("service.ingestion.readers.latex.MAX_BYTES", 8)
+    assert "split it" in scan(file)[1][0].message
 
 
 def test_a_text_pulls_in_no_other_file(tmp_path, monkeypatch):
@@ -171,23 +213,41 @@ def test_a_text_pulls_in_no_other_file(tmp_path, monkeypatch):
         (rb"\trowd\intbl a\par b\cell\cell 3|4\cell\row\pard End", "| a b |  | 3\\|4 |\n\nEnd"),
         (rb"480{\super\chftn{\*\footnote\pard\plain In May.}} crates", "480 [Note: In May.] crates"),
         (rb'{\field{\*\fldinst{HYPERLINK "http://a"}}{\fldrslt{Map}}} {\pict 0a1b}{\header Page}here', "Map here"),
+        (rb"{\stylesheet{\s2\b Heading 2;}}\pard\s2 Fares\par\pard\s0 Text\par", "## Fares\n\nText"),
+        (rb'5 {\f1 m}g {\f1\'b3} {\field{\*\fldinst SYMBOL 177 \\f "Symbol"}{\fldrslt}}\u-3920?', "5 \u03bcg ≥ ±°"),
+        (rb"{\pntext 2.\tab}{\*\pn{\pntxta .}}10{\up6 5}{\dn2  in all}", "2.\t10^5 in all"),
+        (rb"A{\shp{\*\shpinst{\sp{\sn a}{\sv 2}}{\shptxt\pard Box\par}}{\shprslt Box}}", "A\nBox"),
+        (rb"{\mmath{\*\moMath{\mf{\mfPr{\mtype lin}}{\mnum{\mr 1}}{\mden{\mr 2}}}}{\mmathPict}} l", "(1)/(2) l"),
+        (rb"{\f2\'83e\'95\\} \\'83e", "テ表 \\'83e"),
+        (b"\\intbl a\\\nb\\cell c\\cell\\row", "| a b | c |"),
+        (
+            rb"\trowd\cellx10\cellx20\cellx30 R\cell A\cell B\cell\row\trowd\cellx10\cellx31 North\cell 9\cell\row"
+            rb"\trowd\clvmrg\cellx10\cellx20\clmrg\cellx30\cell 4\cell\cell\row",
+            "| R | A | B |\n| North | 9 | 9 |\n| North | 4 | 4 |",
+        ),
     ],
 )
 def test_rtf_keeps_its_facts(text_of, body, text):
-    assert text_of("a.rtf", rb"{\rtf1\ansi{\fonttbl{\f0 Arial;}}" + body + b"}") == text
+    fonts = rb"{\fonttbl{\f0\fcharset0 Arial;}{\f1\fcharset2 Symbol;}{\f2\fcharset128 Mincho;}}"
+    assert text_of("a.rtf", rb"{\rtf1\ansi" + fonts + body + b"}") == text
 
 
-def save_opendocument(path, kind, *parts):
+def save_opendocument(path, kind, *parts, styles=(), members=None):
     document = odfdo.Document(kind)
     document.body.clear()
     for name, properties in {
         "up": 'style:text-position="super 58%"',
+        "down": 'style:text-position="-25% 58%"',
         "out": 'style:text-line-through-style="solid"',
     }.items():
         style = (
             f'<style:style style:name="{name}" style:family="text"><style:text-properties {properties}/></style:style>'
         )
         document.insert_style(odfdo.Element.from_tag(style), automatic=True)
+    for style in styles:
+        document.content.get_element("//office:automatic-styles").append(odfdo.Element.from_tag(style))
+    for name, content in (members or {}).items():
+        document.set_part(name, content)
     for part in parts:
         document.body.append(odfdo.Element.from_tag(part))
     document.save(path)
@@ -223,6 +283,48 @@ def test_an_opendocument_text_keeps_its_facts(tmp_path):
         document.text
         == f"# Limits\n\n{FACT}\n\n480[^1] crates\n\n- {FACT}\n\n| a | b |\n|  | {FACT} |\n\n[^1]: In May."
     )
+
+
+def test_an_opendocument_text_keeps_its_formulas_text_boxes_and_line_breaks(tmp_path):
+    formula = b'<math xmlns="http://www.w3.org/1998/Math/MathML"><mfrac><mn>1</mn><mn>2</mn></mfrac></math>'
+    box = "<draw:frame><draw:text-box><text:p>4418</text:p></draw:text-box></draw:frame>"
+    document = save_opendocument(
+        tmp_path / "a.odt",
+        "text",
+        '<text:p>Add <draw:frame><draw:object xlink:href="./Object 1"/></draw:frame> litre.</text:p>',
+        f"<text:p>Pay 40{box} now.</text:p>",
+        '<text:p>101<text:span text:style-name="down">2</text:span><text:line-break/>34</text:p>',
+        members={"Object 1/content.xml": formula},
+    )
+    assert document.text == "Add (1)/(2) litre.\n\nPay 40 now.\n\n4418\n\n101_2\n34"
+
+
+def test_an_opendocument_list_has_the_numbers_that_it_shows(tmp_path):
+    def listed(how, *items):
+        within = "".join(f"<text:list-item>{item}</text:list-item>" for item in items)
+        return f"<text:list {how}>{within}</text:list>"
+
+    level = '<text:list-level-style-number text:level="{}" style:num-format="{}" style:num-suffix=")" {}/>'.format
+    levels = level(1, "1", 'text:start-value="4"') + level(2, "a", 'text:display-levels="2"')
+    item, named = "<text:p>{}</text:p>".format, 'text:style-name="L"'
+    document = save_opendocument(
+        tmp_path / "a.odt",
+        "text",
+        listed(f'{named} xml:id="first"', item("Rent") + listed("", item("cash"), item("card"))),
+        listed(named, listed("", item("cheque"))),
+        item("Then:"),
+        listed(f'{named} text:continue-list="first"', item("Pets")),
+        item("Anew:"),
+        listed(named, item("Keys")),
+        styles=[f'<text:list-style style:name="L">{levels}</text:list-style>'],
+    )
+    assert document.text == "4) Rent\n  4.a) cash\n  4.b) card\n  4.c) cheque\n\nThen:\n\n5) Pets\n\nAnew:\n\n4) Keys"
+
+
+def test_opendocument_headings_have_their_outlines_numbers(tmp_path):
+    heading = '<text:h text:style-name="Heading_20_1" text:outline-level="1">{}</text:h>'.format
+    document = save_opendocument(tmp_path / "a.odt", "text", heading("Rent"), heading("Pets"))
+    assert document.text == "# 1. Rent\n\n# 2. Pets"
 
 
 def test_an_opendocument_sheet_is_one_table(tmp_path):

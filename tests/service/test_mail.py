@@ -13,6 +13,8 @@ from msgforge._builder import _OleWriter, _Props
 from service.ingestion.readers import mail
 from tests.service.test_corpus import scan, write
 
+NOTICE = "The door code is 4418 from Monday, and the old one works until the end of next week."
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -42,7 +44,8 @@ def word_file(text):
     ("plain", "page", "text"),
     [
         ("", "<p>The café has 10<sup>5</sup>.", "The café has 10^5."),
-        ("This message needs an HTML mail reader.", "<p>The door code is 4418.", "The door code is 4418."),
+        ("This message needs an HTML mail reader.", f"<p>{NOTICE}", NOTICE),
+        ("The code is 4418 now.", "<p>View this in your browser", "View this in your browser\n\nThe code is 4418"),
         ("The café is shut.", "<img src=a.png>", "The café is shut."),
         ("The café is shut on all of next week's days.", "<p>View online", "View online\n\nThe café is shut on all of"),
     ],
@@ -68,6 +71,7 @@ def test_a_stub_never_takes_the_place_of_the_body(read, plain, page, text):
         (b"=?gb2312?b?zfWGtA==?=", "王喆"),
         (b"=?iso-2022-jp?b?GyRCMnEbKEI=?=\n =?iso-2022-jp?b?GyRCNUQbKEI=?=", "会議"),
         ("Łucja; =?utf-8?q?Zo=C3=AB?=".encode(), "Łucja; Zoë"),
+        (b"=?utf-8?q?Zo=C3=AB?= (corp\\users\\u0041)", "Zoë (corp\\users\\u0041)"),
         ("Иван".encode("koi8-r"), "Иван"),
     ],
 )
@@ -111,6 +115,65 @@ def test_attachments_are_read_or_reported_also_within_an_alternative(read):
         "# Attachment: ../rows.csv\n\n| text | city |\n| Tea | Łódź |"
     )
     assert [warning.split()[2] for warning in warnings] == ["roof.pdf", "secrets.yaml", "all.zip"]
+
+
+@pytest.mark.parametrize("text", [NOTICE, "会議は来週の月曜日に変更になりました。場所は第三会議室です。"])
+def test_two_versions_that_say_the_same_give_it_once(read, text):
+    made = EmailMessage()
+    made["From"] = "Bo"
+    made.set_content(f"*{text[:9]}*\n{text[9:]} <https://example.org/{'track/' * 20}>")
+    made.add_alternative(f"<p>{text}", subtype="html")
+    assert read(made)[0].text == f"From: Bo\n\n{text}"
+
+
+def test_what_a_reply_quotes_does_not_read_as_the_senders(read):
+    page = "No.<blockquote><p>I approve.<br>Pay.<blockquote><ul><li>May I?</ul></blockquote></blockquote>Mine."
+    document, _ = read(f"From: Bo\nContent-Type: text/html\n\n{page}".encode())
+    assert document.text == "From: Bo\n\nNo.\n\n> I approve.\n> Pay.\n\n> > - May I?\n\nMine."
+
+
+def test_a_named_text_is_an_attachment_even_if_it_is_shown_inline(read):
+    made = message("See these.")
+    made.add_attachment("key: hunter2", filename="secrets.yaml", disposition="inline")
+    made.add_attachment("Omar agrees.", filename="notes.txt", disposition="inline")
+    made.add_attachment(b"<p>It costs 900.", "text", "html", filename="Invoice")
+    made.add_attachment(b"0", "application", "pkcs7-signature", filename="smime.p7s")
+    document, [warning] = read(made)
+    assert document.text.endswith(
+        "See these.\n\n# Attachment: notes.txt\n\nOmar agrees.\n\n# Attachment: Invoice.html\n\nIt costs 900."
+    )
+    assert "secrets.yaml" in warning
+
+
+@pytest.mark.parametrize(
+    ("rest", "text"),
+    [
+        ("Content-Type: multipart/mixed; boundary=b\n\nIt is 4418.", "It is 4418."),
+        ("Content-Type: text/plain; format=flowed; delsp=yes\n\nIt  \nis 44 \n18.\n-- \nBo", "It is 4418.\n-- \nBo"),
+    ],
+)
+def test_a_body_is_read_without_its_boundary_and_with_its_wrapped_words_whole(read, rest, text):
+    document, warnings = read(f"From: Bo\n{rest}".encode())
+    assert (document.text, warnings) == (f"From: Bo\n\n{text}", [])
+
+
+@pytest.mark.parametrize("rest", [b"Content-Transfer-Encoding: base64\n\nSXQga", b"no colon\nTo: Cy\n\nHello"])
+def test_a_damaged_part_is_reported(read, rest):
+    _, [warning] = read(b"From: Bo\n" + rest)
+    assert "garbled" in warning
+
+
+@pytest.mark.parametrize(
+    ("kind", "depth", "cause"),
+    [
+        ("message/rfc822", mail.MAX_DEPTH + 1, "nested more than"),
+        ("message/rfc822", 2000, "nested too deeply"),
+        ("application/octet-stream; name=a.eml", 11, "within more than 10"),
+    ],
+)
+def test_messages_that_are_nested_too_deeply_are_reported(tmp_path, kind, depth, cause):
+    _, [problem] = scan(write(tmp_path / "a.eml", f"From: Bo\nContent-Type: {kind}\n\n" * depth + "From: Cy\n\nHi"))
+    assert cause in problem.message
 
 
 def test_attachments_over_the_limit_are_reported(read, monkeypatch):

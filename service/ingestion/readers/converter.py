@@ -62,7 +62,7 @@ class Writer:
         children = self._children(node)
         match node:
             case tree.InlineGroup():
-                yield "".join(map(self._inline, children))
+                yield markdown.with_breaks("".join(map(self._inline, children)))
                 children = []
             case tree.ListGroup():
                 yield "\n".join(filter(None, (self._item(child, n) for n, child in enumerate(children, 1))))
@@ -82,7 +82,7 @@ class Writer:
             case tree.CodeItem():
                 yield markdown.fenced(node.text)
             case tree.TextItem():
-                yield self._inline(node)
+                yield markdown.with_breaks(self._inline(node))
             case tree.TableItem():
                 held = {cell.ref.cref for cell in node.data.table_cells if isinstance(cell, tree.RichTableCell)}
                 yield from self._within(child for child in children if child.self_ref not in held)
@@ -99,7 +99,7 @@ class Writer:
             return self.text(node)
         if not self._is_shown(node):
             return ""
-        return _CHECKBOXES.get(node.label, "") + markdown.with_breaks(self._marked(node))
+        return _CHECKBOXES.get(node.label, "") + self._marked(node)
 
     def _marked(self, node: Any) -> str:
         text: str = node.text

@@ -30,14 +30,15 @@ def wrapped_list(wrapper: dict[str, Any], fields: Fields) -> str | None:
         raise UnreadableError(f"{listed(with_texts)} could each be the list of documents; keep one of them in the file")
     if fields.text and with_texts:
         return with_texts[0]
+    with_prose = {name for name, value in wrapper.items() if _has_prose(value)}
+    own = {name for name in wrapper if not _ABOUT_THE_LIST.fullmatch(name)}
+    is_record = names_for("id", wrapper, fields) or names_for("title", wrapper, fields)
     for name in lists:
-        others = {other: value for other, value in wrapper.items() if other != name}
-        if not _may_be_rows(name, wrapper[name]) or _has_prose(others):
+        if not _may_be_rows(name, wrapper[name]) or not with_prose <= {name}:
             continue
-        if all(map(_ABOUT_THE_LIST.fullmatch, others)):
-            return name
-        is_record = names_for("id", others, fields) or names_for("title", others, fields)
         if with_texts == [name] and is_usual_list(name) and not is_record:
+            return name
+        if own <= {name}:
             return name
     return None
 

@@ -1,5 +1,6 @@
 """An e-mail of any format, as text: its main headers, its body, the messages that it forwards and its attachments."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ from service.ingestion.readers import markdown
 from service.ingestion.readers.records import UnreadableError
 
 MAX_ATTACHMENTS = 100
+MAX_DEPTH = 100  # of parts and messages within each other
+_ADDRESS_OR_SIGN = re.compile(r"(?:https?|mailto|cid):\S++|[\W_]++")
 
 ReadAttachment = Callable[[str, bytes, list[str]], str]
 """Takes a name, the content and a list for warnings. Gives the text, or raises UnreadableError."""
@@ -30,19 +33,23 @@ def written(mail: Mail, read_attachment: ReadAttachment, warnings: list[str]) ->
 def html_text(page: str) -> str:
     from service.ingestion.readers.webpage import read_page
 
-    return read_page(page).text
+    return read_page(page, with_quotes=True).text
 
 
 def best_body(versions: list[str]) -> str:
-    """The last version, which is the richest. It may be a stub too, so a far longer one is added."""
+    """The last version, which is the richest. It may be a stub too, so one that says much else is added."""
     versions = [version for version in versions if version]
     if not versions:
         return ""
-    richest = versions[-1]
-    longest = max(versions, key=lambda version: len(version.split()))
-    if len(longest.split()) > 2 * len(richest.split()):
-        return f"{richest}\n\n{longest}"
-    return richest
+    *others, richest = versions
+    said = _snippets(richest)
+    return "\n\n".join([richest, *(other for other in others if 2 * len(_snippets(other) - said) > len(said))])
+
+
+def _snippets(text: str) -> set[str]:
+    """Its runs of five letters, which are the same however it is wrapped, and in scripts without spaces too."""
+    letters = _ADDRESS_OR_SIGN.sub("", text).casefold()
+    return {letters[start : start + 5] for start in range(len(letters) - 4)}
 
 
 def _text(mail: Mail, read_attachment: ReadAttachment, warnings: list[str], more_headers: dict[str, str]) -> str:

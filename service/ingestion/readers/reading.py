@@ -57,6 +57,7 @@ _LOCK_FILES = ("-lock.json", ".lock.json", "npm-shrinkwrap.json", "project.asset
 _GENERATED = (*_LOCK_FILES, ".min.js", ".min.css")
 _MAX_ID = 1024
 _LOGO_LETTERS = 10
+_DEEPEST_ATTACHMENT = 10
 
 
 def read_corpus(
@@ -172,22 +173,25 @@ def _is_known(name: str) -> bool:
     return path.suffix.lower() in _KNOWN or is_source_code(name) or bool(_WITHOUT_EXTENSION.fullmatch(path.name))
 
 
-def read_file(file: Path, file_id: str, fields: Fields, *, as_one: bool = False) -> Iterator[Entry | Problem]:
-    """The id's extension says what kind of file it is. With `as_one`, rows are not documents of their own."""
+def read_file(file: Path, file_id: str, fields: Fields, *, depth: int = 0) -> Iterator[Entry | Problem]:
+    """The id's extension says what kind of file it is.
+
+    An attachment has a `depth`, the number of e-mails around it. Its rows are not documents of their own.
+    """
     suffix = PurePosixPath(file_id).suffix.lower()
     warnings: list[str] = []
     try:
         if not _is_known(file_id):
             raise UnreadableError(f"is not of a kind that can be read: {' '.join(_KNOWN)}, or source code")
         try:
-            if as_one or suffix not in (*TABLES, *JSON_FILES):
+            if depth or suffix not in (*TABLES, *JSON_FILES):
                 raise NoRowsError
             with open_text(file, fields.encoding, warnings) as stream:
                 rows = table_rows(stream, fields) if suffix in TABLES else json_rows(stream, fields)
                 yield from _read_rows(rows, file, file_id, fields)
         except NoRowsError:
             warnings = []  # the file is opened again, which repeats them
-            read = _whole(file, suffix, fields, warnings)
+            read = _whole(file, suffix, fields, warnings, depth)
             title = read.title and read.title[:MAX_LABEL]
             document = Document(
                 read.text, id=file_id, title=title, metadata=read.metadata, page_starts=read.page_starts
@@ -204,11 +208,13 @@ def read_file(file: Path, file_id: str, fields: Fields, *, as_one: bool = False)
         yield Problem(file, None, f"cannot be read: {error.strerror or error}")
     except MemoryError:
         yield Problem(file, None, "needs too much memory to be read; split it")
+    except RecursionError:
+        yield Problem(file, None, "is nested too deeply to be read")
     except Exception as error:  # a parser's surprise in one file must not end a long run
         yield Problem(file, None, f"is damaged, or cannot be read: {error!r:.300}")
 
 
-def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Converted:
+def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str], depth: int) -> Converted:
     """A format's library is slow to import, so it waits for its first file."""
     encoding = fields.encoding
     if not file.stat().st_size:
@@ -244,7 +250,11 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
 
         parse = parse_eml if suffix == ".eml" else parse_msg
         mail = parse(file, encoding, warnings)
-        return written(mail, partial(_read_attachment, encoding), warnings)
+        return written(mail, partial(_read_attachment, encoding, depth + 1), warnings)
+    if suffix == ".tex":
+        from service.ingestion.readers.latex import read_latex
+
+        return read_latex(file, encoding, warnings)
     if suffix == ".xml":
         return read_xml(file, encoding, warnings)
     with open_text(file, encoding, warnings) as stream:
@@ -257,23 +267,21 @@ def _whole(file: Path, suffix: str, fields: Fields, warnings: list[str]) -> Conv
         from service.ingestion.readers.subtitles import read_subtitles
 
         return read_subtitles(text, warnings)
-    if suffix == ".tex":
-        from service.ingestion.readers.latex import read_latex
-
-        return read_latex(text, warnings)
     if suffix == ".ipynb":
         return read_notebook(text)
     return Converted(text, metadata=check_metadata(front_matter(text, warnings)) if suffix in _TEXT else {})
 
 
-def _read_attachment(encoding: str | None, name: str, content: bytes, warnings: list[str]) -> str:
+def _read_attachment(encoding: str | None, depth: int, name: str, content: bytes, warnings: list[str]) -> str:
     """Nobody has named this file either, so it is left out if it may hold a secret."""
     if not _is_known(name):
         raise UnreadableError("is not of a kind that can be read")
+    if depth > _DEEPEST_ATTACHMENT:
+        raise UnreadableError(f"lies within more than {_DEEPEST_ATTACHMENT} e-mails")
     with tempfile.NamedTemporaryFile() as file:
         file.write(content)
         file.flush()
-        found, *noted = read_file(Path(file.name), name, Fields(encoding=encoding), as_one=True)
+        found, *noted = read_file(Path(file.name), name, Fields(encoding=encoding), depth=depth)
         if isinstance(found, Problem):
             raise UnreadableError(found.message)
         if is_for_secrets(Path(name)) or holds_secrets(Path(file.name), name, found.document.text, encoding):

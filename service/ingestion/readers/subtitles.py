@@ -10,10 +10,14 @@ import webvtt
 from service.ingestion.readers.markdown import Converted
 from service.ingestion.readers.records import UnreadableError
 
-_TIMING = re.compile(r"(?m)^[ \t]*+\d[\d:.,]*+[ \t]*+-->.*+")
+_TIMING = re.compile(r"(?m)^[ \t]*+\d++:[\d:.,]*+[ \t]*+-->.*+")
+_TIME = re.compile(r"((?:\d++:)?\d++:\d++)(?:[.,:](\d{1,3})\d*+)?")
+_BLANK_WITHIN_A_CUE = re.compile(r"(?<=\S)[ \t]*+\n(?:[ \t]*+\n)++(?!(?:NOTE|STYLE|REGION)\b|(?:.*+\n)?.*-->)")
 _CUE_NUMBER = re.compile(r"(?m)^\d++\n(?=\d[\d:.,]*+[ \t]*+-->)")
 _VOICE = re.compile(r"<v(?:\.[\w.-]++)?\s++([^<>]++)>")
-_TAG = re.compile(r"<rt>[^<]*+|</?(?:[biusv]|c|font|lang|ruby|rt|span)\b[^<>]*+>|<\d[\d:.]*+>|\{\\[^{}]*+\}", re.I)
+_TAG = re.compile(
+    r"(?i)<rt>[^<]*+|</?(?:[bciusv](?:\.[^\s<>]*+)?|(?:font|lang|ruby|rt|span)\b[^<>]*+)>|<\d[\d:.]*+>|\{\\[^{}]*+\}"
+)
 _WORD_TIME = re.compile(r"<\d[\d:.]*+><c>")
 _SENTENCE_ENDS = (".", "?", "!", "\u3002")
 _PARAGRAPH_SECONDS = 30  # or twice that, if no sentence ends
@@ -36,10 +40,10 @@ class _Turn:
 
 def read_subtitles(text: str, warnings: list[str]) -> Converted:
     text = text.lstrip()
-    cues = webvtt.from_string(text if text.startswith("WEBVTT") else _as_webvtt(text)).captions
+    cues = webvtt.from_string(_as_webvtt(text)).captions
     if not cues and text and not text.startswith("WEBVTT"):
         raise UnreadableError("has no subtitles in WebVTT's or SubRip's form; name it .txt to store it as it is")
-    lost = text.count("-->") - len(cues)
+    lost = len(_TIMING.findall(text)) - len(cues)
     if lost > 0:
         warnings.append(f"{lost} of its cues have no valid times, and are left out")
     rolls = bool(_WORD_TIME.search(text))  # automatic captions show each line again above the next
@@ -55,10 +59,19 @@ def read_subtitles(text: str, warnings: list[str]) -> Converted:
     return Converted("\n\n".join(map(str, turns)))
 
 
-def _as_webvtt(subrip: str) -> str:
-    """The library's own reader of SubRip drops a cue that has no number, and what follows a blank line in one."""
-    filled = "\n".join(filter(None, map(str.strip, subrip.split("\n"))))
-    return "WEBVTT\n\n" + _TIMING.sub(lambda found: "\n" + found[0].replace(",", "."), _CUE_NUMBER.sub("", filled))
+def _as_webvtt(text: str) -> str:
+    """By the letter. The library drops what follows a blank line in a cue, and a cue with an arrow or loose times."""
+    lines = map(_by_the_letter, text.split("\n"))
+    if text.startswith("WEBVTT"):
+        return _BLANK_WITHIN_A_CUE.sub("\n", "\n".join(lines))
+    filled = _CUE_NUMBER.sub("", "\n".join(filter(None, map(str.strip, lines))))
+    return "WEBVTT\n\n" + _TIMING.sub(r"\n\g<0>", filled)
+
+
+def _by_the_letter(line: str) -> str:
+    if _TIMING.match(line):
+        return _TIME.sub(lambda time: f"{time[1]}.{time[2] or 0}", line)
+    return line.replace("-->", "--&gt;")
 
 
 def _spoken(cue: str) -> Iterator[tuple[str, str]]:

@@ -30,6 +30,9 @@ _BLOCKS = re.compile(
 _KEPT_ATTRIBUTES = ("rowspan", "colspan")
 _MARKER = "its marker"  # an attribute that no page can have
 _UNDER = "its heading's level"  # another, for a list of definitions that lies within one
+_QUOTED = "is quoted"  # another
+_QUOTE = "\ufddc\ufddd"  # noncharacters, which open and close one
+_MOST_QUOTE_SIGNS = 8
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
 _LONG_DEFINITION = 200  # characters
 _DEEPEST = 40  # of the tags that are kept, as the converter recurses
@@ -71,13 +74,17 @@ def read_html(file: Path, encoding: str | None, warnings: list[str]) -> Converte
     return read_page(decode_markup(file.read_bytes(), encoding, warnings, is_html=True))
 
 
-def read_page(text: str) -> Converted:
+def read_page(text: str, *, with_quotes: bool = False) -> Converted:
+    """`with_quotes` opens each line of a block quote with ">", since in an e-mail that is another's text."""
     page = _parse(text)
+    if with_quotes:
+        for quote in page.iter("blockquote"):
+            quote.set(_QUOTED, "")
     in_pictures = {id(title) for picture in page.iter("svg") for title in picture.iter("title")}
     title = next(("".join(one.itertext()) for one in page.iter("title") if id(one) not in in_pictures), "")
     options = HTMLBackendOptions(add_title=False, infer_furniture=False)
     document = convert(_plain(page, ""), "html", HTMLDocumentBackend, options)
-    return Converted(_written(document), " ".join(title.split()) or None)
+    return Converted(_with_quote_signs(_written(document)), " ".join(title.split()) or None)
 
 
 def read_epub(file: Path, warnings: list[str]) -> Converted:
@@ -109,6 +116,19 @@ def read_epub(file: Path, warnings: list[str]) -> Converted:
 
 def _written(document: Any) -> str:
     return spelled(Writer(document).text(document.body)).translate(_RESTORE_JOINERS)
+
+
+def _with_quote_signs(text: str) -> str:
+    if _QUOTE[0] not in text:
+        return text
+    lines = []
+    depth = 0
+    for line in text.split("\n"):
+        depth += line.count(_QUOTE[0])
+        words = re.sub(f"[{_QUOTE}] ?", "", line).rstrip()
+        lines.append("> " * min(depth, _MOST_QUOTE_SIGNS) + words if words else "")
+        depth -= line.count(_QUOTE[1])
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")
 
 
 def _opened_and_closed(tag: re.Match[str]) -> str:
@@ -168,6 +188,8 @@ def _walk(page: Element, styles: StyleSheet) -> Iterator[str]:
                 stack += [top, (caption, depth, struck)]
                 continue
         opening, closing = _AROUND.get(node.tag) or marks_of(style) or _NOTHING
+        if _QUOTED in node.attrib:
+            opening, closing = _QUOTE[0], _QUOTE[1]
         if opening == STRUCK[0]:  # it may hold whole paragraphs
             opening, closing = _NOTHING
             struck = STRUCK
