@@ -11,8 +11,8 @@ import torch
 from hypothesis import settings
 
 from tests.support import tiny
-from tests.support.rates import hold_rates_steady
 from tests.support.rig import with_profile
+from tests.support.steady import hold_rates_steady, seed_answers, wait_for_the_hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -65,8 +65,17 @@ def no_user_settings(tmp_path_factory):
         patch.setenv("KVBLEND_RECORD_MODEL", "none")
         patch.setenv("KVBLEND_TUNE", "false")  # and those of tuning and audits ask for these
         patch.setenv("KVBLEND_AUDIT_SHARE", "0")
-        patch.setattr("storage.kv.disk._TRIAL_BYTES", 1 << 18)  # each of a thousand runtimes times the disk
         hold_rates_steady(patch)
+        wait_for_the_hub(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests its process has run before."""
+    torch.default_generator.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        seed_answers(patch)
         yield
 
 

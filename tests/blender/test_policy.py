@@ -1,14 +1,17 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
 
 from blender.errors import ModelError
-from blender.method.costs import PromptSize, Rates
+from blender.method.costs import PromptSize, Rates, measure_rates
 from blender.method.policy import Needed, choose_blend, why_not_to_blend
 from blender.profile import Correction, Knots, Profile, find_profile, read_tuned, user_profile_path
 from blender.prompt import Prompt
 from blender.settings import BlendPlan, BlendSettings
+from storage.kv.disk import read_rate
+from tests.support.rig import built
 
 PROFILE = Profile(
     model="m",
@@ -53,6 +56,13 @@ def test_what_a_request_sets_is_kept():
     assert plan(mode="full", ratio=0.1) is None
     assert plan(mode="blend", disk=1.0) == BlendPlan("full-view", 0.2, by_passage=True)
     assert plan(disk=90e6, selector="full-view", ratio=0.1) == BlendPlan("full-view", 0.1)
+
+
+def test_measured_rates_can_be_planned_with_and_the_trial_leaves_no_file(llama, tmp_path):
+    rates = measure_rates(built(llama), read_rate(tmp_path))
+    assert all(0 < rate < math.inf for rate in vars(rates).values())
+    assert not list(tmp_path.iterdir())
+    assert read_rate(tmp_path / "absent") == 100e6
 
 
 def test_slow_reads_lower_the_disk_rate_and_slow_passes_raise_the_row_time():

@@ -27,12 +27,12 @@ def sources(rig):
 
 @pytest.fixture
 def held_reads(monkeypatch):
-    """Reads stand still until `go` is set. `asked` says whether there was one."""
+    """Reads stand still until `go` is set. `asked` is set by the first."""
     go, read = threading.Event(), SegmentReader.read
-    go.asked = False
+    go.asked = threading.Event()
 
     def slow_read(reader, names):
-        go.asked = True
+        go.asked.set()
         assert go.wait(60)
         return read(reader, names)
 
@@ -71,9 +71,9 @@ def test_warming_sets_a_damaged_segment_aside(llama, tmp_path, damage):
 def test_decoding_goes_on_while_a_prefill_waits_for_the_disk(llama, tmp_path, held_reads):
     rig = on_a_slow_disk(llama, tmp_path, 0)
     running, waiting = ask(rig.prompt([]), tokens=60), ask(rig.prompt(), BlendSettings("blend", 0.1, "digest"))
-    loop = Loop(rig, running, waiting)
+    loop = Loop(rig, running, waiting, runs_during_reads=True)
     loop.until(lambda: running.listener.ended)
-    assert held_reads.asked
+    assert held_reads.asked.wait(60)
     assert not waiting.listener.tokens
     held_reads.set()
     loop.drain()

@@ -5,13 +5,16 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
 import pytest
+import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
+from storage.cluster.catalog import SharedCatalog
+from storage.db import schema
 from storage.document import Document
 from tests.service import test_safety
 from tests.service.test_jobs import MANY, finished
@@ -118,9 +121,12 @@ def copies(folder, key):
 
 
 def stored_key(backends, client, document):
-    before = objects(backends, client.address).keys()
+    """It asks the catalog, since what an earlier test left to be learned may add objects meanwhile."""
     store(client, [document]).raise_for_status()
-    (key,) = objects(backends, client.address).keys() - before
+    query = sa.select(schema.segments.c.key).join(schema.documents).where(schema.documents.c.id == document.id)
+    with closing(SharedCatalog(client.address, None)) as catalog, catalog.database.transaction() as connection:
+        key = connection.scalars(query).one()
+    assert key in objects(backends, client.address)
     return key
 
 

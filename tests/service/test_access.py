@@ -343,10 +343,14 @@ def test_collections_and_a_filter_each_bind_without_the_other(team):
 
 
 def test_the_log_names_the_key_and_not_its_secret(team, caplog):
+    def logged():
+        all_fields = [getattr(record, "fields", {}) for record in caplog.records]
+        return [fields for fields in all_fields if fields.get("route") == "/v1/learned"]
+
     with caplog.at_level(logging.INFO, "service.http.middleware.tracing"):
         team.using("bob").delete("/v1/learned")
-        until(lambda: any(record.fields["route"] == "/v1/learned" for record in caplog.records))
-    fields = caplog.records[-1].fields
+        until(logged)
+    (fields,) = logged()
     assert (fields["key"], fields["tenant"], fields["status"]) == ("bob-full", "full", 403)
     assert "secret" not in str(fields)
 

@@ -128,6 +128,7 @@ async def test_a_slow_reader_gets_every_token(service, monkeypatch):
     loadable.set()
     await worker.engine.until_loaded()
     monkeypatch.setattr("service.answers.relay._MOST_UNREAD", 2)
+    worker.settings = replace(worker.settings, send_timeout_seconds=3600)
     async with asyncio.timeout(60):
         *_, ending = [await asyncio.sleep(0.02, piece) async for piece in stream(worker, 40)]
     assert ending.tokens == 40

@@ -82,6 +82,7 @@ def test_the_guide_leads_from_the_sample_to_a_read_only_key(tmp_path):
         "KVBLEND_MODEL": str(default),
         "KVBLEND_PORT": str(port),
         "KVBLEND_URL": url,
+        "MAKEFLAGS": "",  # those of the `make` that runs the tests, such as its ARGS and --output-sync
         "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
         "XDG_CACHE_HOME": str(tmp_path / "cache"),

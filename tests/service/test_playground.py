@@ -150,6 +150,7 @@ def test_markdown_is_rendered_without_html_images_or_unsafe_links_and_is_copied_
 
     page.evaluate("void (window.kept = navigator.clipboard)")
     visitor.press("Copy")
+    until(lambda: page.evaluate("kept.readText()"))
     assert page.evaluate("kept.readText()") == MARKDOWN
     page.evaluate("kept.writeText('').then(() => delete Navigator.prototype.clipboard)")  # as over plain HTTP
     turn.locator(".copy").click()

@@ -12,7 +12,7 @@ import pytest
 
 from service.child_server import KVBLEND
 from service.cli.main import main
-from tests.support.rates import hold_rates_steady
+from tests.support.steady import hold_rates_steady, seed_answers, wait_for_the_hub
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
@@ -32,6 +32,8 @@ def _run(words, cwd, env, folder):
         os.dup2(os.open(folder / str(descriptor), os.O_WRONLY), descriptor)
     patch = pytest.MonkeyPatch()
     hold_rates_steady(patch)
+    wait_for_the_hub(patch)
+    seed_answers(patch)
     # Not by XDG_CACHE_HOME, under which the kernels would be compiled anew.
     patch.setattr("service.ingestion.batch.marks.cache_folder", lambda: Path(env.get("XDG_CONFIG_HOME", folder)))
     sys.argv[1:] = words

@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from concurrent import futures
 
 from blender.engine.loop import EngineLoop
 from blender.engine.request import Request
@@ -42,7 +43,10 @@ def ask(prompt, blend=FULL, tokens=20, choices=1, heard=None):
 
 
 class Loop(EngineLoop):
-    def __init__(self, rig, *requests, **settings):
+    """Unless it `runs_during_reads`, a read takes no steps, so their order does not depend on the disk's speed."""
+
+    def __init__(self, rig, *requests, runs_during_reads=False, **settings):
+        self._runs_during_reads = runs_during_reads
         self._woken = threading.Semaphore(0)
         super().__init__(rig.runtime, SchedulerSettings(**settings), self._woken.release)
         self.add(*requests)
@@ -50,6 +54,11 @@ class Loop(EngineLoop):
     def add(self, *requests):
         for request in requests:
             self.scheduler.add(request)
+
+    def step(self):
+        if not self._runs_during_reads:
+            futures.wait([prefill.awaited for prefill in self.scheduler.prefills if prefill.awaited])
+        return super().step()
 
     def until(self, condition):
         """Returns the number of steps that it took."""

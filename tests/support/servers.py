@@ -20,6 +20,11 @@ from service.http.server import Server
 from tests.support.commands import Forked
 
 
+def _client_for(url):
+    """The servers speak plain HTTP, and loading the certificates would take longer than most requests."""
+    return httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False)
+
+
 @contextmanager
 def _printing(log):
     """pytest shows it if the test fails."""
@@ -38,7 +43,7 @@ def serving(model, store, *arguments):
         running = thread.submit(server.run_until_stopped)
         try:
             server.worker.engine.thread.startup.result()
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            with _client_for(url) as client:
                 yield client
         finally:
             server.should_exit = True
@@ -52,7 +57,7 @@ def server_process(model, store, *arguments):
     try:
         until(lambda: "Serving " in process.stderr.read_text() or process.wait(0) is not None)
         url = re.search(r'Serving .* at (http://[^\s"]+)', process.stderr.read_text())[1]
-        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+        with _client_for(url) as client:
             client.process, client.log = process, lambda: process.stderr.read_text().splitlines()
             yield client
     finally:
@@ -69,7 +74,7 @@ def fresh_server(model, store, *arguments):
     with (
         _printing(log),
         child_server(["--model", model, "--store", str(store), "--port", "0", *arguments], log=log.append) as server,
-        httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client,
+        _client_for(server.url) as client,
     ):
         client.process, client.log = server.process, log.copy
         yield client
@@ -135,4 +140,5 @@ def learning_done(client):
 
 
 def api_of(client, key="unused"):
-    return openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key=key, max_retries=0)
+    http_client = openai.DefaultHttpxClient(trust_env=False, verify=False)
+    return openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key=key, max_retries=0, http_client=http_client)

@@ -147,6 +147,7 @@ def make_tokenizer(template=TEMPLATE, *, metaspace=False):
     )
 
 
+@torch.random.fork_rng(devices=[])
 def save_model(folder, kind="llama", seed=0, dtype=torch.float32, **overrides):
     """Norm weights and biases are random too, or a runner that skipped them would pass."""
     settings = {
