@@ -46,8 +46,11 @@ Layer = Callable[[Batch], None]
 
 
 def feed(feed_forward: FeedForward, batch: Batch) -> None:
-    state, most = batch.state, _MLP_ROWS if batch.state.is_cpu else _MLP_ROWS_ELSEWHERE
-    for part in state.split(most) if state.shape[0] > most else (state,):
+    """Takes the batch through the feed-forward half of a layer, in parts if it has many rows."""
+    state = batch.state
+    most_rows = _MLP_ROWS if state.is_cpu else _MLP_ROWS_ELSEWHERE
+    parts = state.split(most_rows) if state.shape[0] > most_rows else (state,)
+    for part in parts:
         feed_forward(part, batch.int8)
 
 
@@ -120,11 +123,13 @@ class GroupedAttention:
 
     def project(self, state: Tensor, int8: bool) -> tuple[Tensor, Tensor | None]:
         heads = self.qkv(state, int8=int8).view(state.shape[0], -1, self.width).transpose(0, 1)
-        queries, kv_heads = heads[: self.heads], (heads.shape[0] - self.heads) // 2
+        queries = heads[: self.heads]
+        kv_heads = (heads.shape[0] - self.heads) // 2
         kv = heads[self.heads :].view(2, kv_heads, state.shape[0], self.width)
-        for norm, part in zip(self.norms, (queries, *kv) if self.norms else (), strict=False):
-            self.kernels.normalize(norm, part)
-        return queries, kv if kv_heads else None
+        if self.norms:
+            for norm, part in zip(self.norms, (queries, *kv), strict=False):
+                self.kernels.normalize(norm, part)
+        return queries, (kv if kv_heads else None)
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,8 @@ class Mixture:
     shared: FeedForward | None
 
     def __call__(self, state: Tensor, int8: bool) -> None:
-        routed = self.experts(x := self.norm(state), x, int8)
+        x = self.norm(state)
+        routed = self.experts(x, x, int8)
         if self.shared:
             self.shared(state, int8)
         state += routed

@@ -47,7 +47,8 @@ class Geometry:
 
     def owner(self, layer: int) -> int:
         """The layer whose cache this one reads, which as a rule is itself."""
-        return layer if (source := self.specs[layer].source) is None else source
+        source = self.specs[layer].source
+        return layer if source is None else source
 
 
 @dataclass(frozen=True)
@@ -82,5 +83,6 @@ class Model:
 
     def logits(self, state: Tensor) -> Tensor:
         """[rows, features] -> [rows, vocabulary], in float32."""
-        logits, cap = self.head(state).float(), self.logit_cap
+        logits = self.head(state).float()
+        cap = self.logit_cap
         return cap * (logits / cap).tanh() if cap else logits

@@ -28,24 +28,28 @@ class Reranker:
 
     def __init__(self, name: str, device: torch.device) -> None:
         with loading(name):
-            source = transformers.AutoTokenizer.from_pretrained(folder := model_folder(name))
+            folder = model_folder(name)
+            source = transformers.AutoTokenizer.from_pretrained(folder)
             self._model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
             )
         if report["missing_keys"] or self._model.config.num_labels != 1:
             raise ModelError(f"The rerank model {name!r} is no cross-encoder with one score.")
-        self.name, self._device, self._tokenizer = name, device, plain_tokenizer(source)
+        self.name = name
+        self._device = device
+        self._tokenizer = plain_tokenizer(source)
         self._window = window_of(self._model.config, source)
         self._has_types = "token_type_ids" in source.model_input_names
         self._model.to(device)
 
     def pair(self, query: str, text: str) -> Pair:
         """The query gets half of a window at most, and the text as many windows as it needs."""
-        asked, read = (one.offsets for one in self._tokenizer.encode_batch([query, text], add_special_tokens=False))
-        asked = asked[: self._window // 2]
-        room = self._window - len(asked) - self._tokenizer.num_special_tokens_to_add(is_pair=True)
-        parts = (_spanned(text, read[own]) for own in even_windows(len(read), room))
-        return Pair(self._tokenizer.encode_batch([(_spanned(query, asked), part) for part in parts]))
+        encodings = self._tokenizer.encode_batch([query, text], add_special_tokens=False)
+        query_offsets, text_offsets = (encoding.offsets for encoding in encodings)
+        query_offsets = query_offsets[: self._window // 2]
+        room = self._window - len(query_offsets) - self._tokenizer.num_special_tokens_to_add(is_pair=True)
+        parts = (_spanned(text, text_offsets[window]) for window in even_windows(len(text_offsets), room))
+        return Pair(self._tokenizer.encode_batch([(_spanned(query, query_offsets), part) for part in parts]))
 
     def knows(self, word: str) -> bool:
         """Whether its vocabulary has the word, rather than pieces to spell it with."""
@@ -69,11 +73,14 @@ class Reranker:
 
     @torch.inference_mode()
     def _forward(self, window: tokenizers.Encoding) -> torch.Tensor:
-        given = {"input_ids": window.ids} | ({"token_type_ids": window.type_ids} if self._has_types else {})
-        inputs = {name: torch.tensor([own[: self._window]], device=self._device) for name, own in given.items()}
+        rows = {"input_ids": window.ids}
+        if self._has_types:
+            rows["token_type_ids"] = window.type_ids
+        inputs = {name: torch.tensor([row[: self._window]], device=self._device) for name, row in rows.items()}
         logit: torch.Tensor = self._model(**inputs).logits[0, 0]
         return logit
 
 
-def _spanned(text: str, tokens: Sequence[tuple[int, int]]) -> str:
-    return text[tokens[0][0] : tokens[-1][1]] if tokens else ""
+def _spanned(text: str, offsets: Sequence[tuple[int, int]]) -> str:
+    """The text from the start of the first of these tokens to the end of the last."""
+    return text[offsets[0][0] : offsets[-1][1]] if offsets else ""

@@ -13,7 +13,19 @@ from blender.models.families.qwen3_5 import Qwen3Next, Qwen35
 from blender.models.families.smollm3 import SmolLM3
 
 _ALL = (
-    *(Llama, Mistral, Ministral3, Qwen35, Qwen3Next, Gemma2, Gemma3, Gemma4),
-    *(GptOss, Granite, Granite4, Phi3, SmolLM3, DeepSeek),
+    Llama,
+    Mistral,
+    Ministral3,
+    Qwen35,
+    Qwen3Next,
+    Gemma2,
+    Gemma3,
+    Gemma4,
+    GptOss,
+    Granite,
+    Granite4,
+    Phi3,
+    SmolLM3,
+    DeepSeek,
 )
 FAMILIES: dict[str, type[Llama]] = {name: family for family in _ALL for name in family.model_types}

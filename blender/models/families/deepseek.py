@@ -29,7 +29,8 @@ class LatentAttention:
     to_state: Residual
 
     def project(self, state: Tensor, int8: bool) -> tuple[Tensor, Tensor]:
-        (heads, unrotated, latent), x = self.key_maps.shape, self.norm(state)
+        heads, unrotated, latent = self.key_maps.shape
+        x = self.norm(state)
         kv = self.to_kv(x, int8=int8)[None]
         self.kernels.normalize(self.latent_norm, kv[:, :, :latent])
         for linear in self.to_queries:
@@ -54,11 +55,12 @@ class DeepSeek(Llama):
 
     @classmethod
     def spec(cls, attention: Any, longest: int) -> CacheSpec:
-        return CacheSpec(1, 1, attention.config.kv_lora_rank + attention.config.qk_rope_head_dim)
+        width = attention.config.kv_lora_rank + attention.config.qk_rope_head_dim
+        return CacheSpec(planes=1, kv_heads=1, width=width)
 
     @classmethod
     def scoring(cls, attention: Any) -> Scoring:
-        return Scoring(attention.scaling, attention.config.kv_lora_rank)
+        return Scoring(scale=attention.scaling, value_width=attention.config.kv_lora_rank)
 
     @classmethod
     def stock_kv(cls, config: Any, keys: Tensor, values: Tensor) -> Tensor:
@@ -71,23 +73,31 @@ class DeepSeek(Llama):
 
     def attention(self, attention: Any, norm: Norm, output: Residual) -> Attention:
         config, kernels = self.config, self.kernels
-        heads, unrotated, latent = config.num_attention_heads, config.qk_nope_head_dim, config.kv_lora_rank
+        heads = config.num_attention_heads
+        unrotated = config.qk_nope_head_dim
+        latent = config.kv_lora_rank
 
         def rows(count: int, start: int) -> Tensor:
-            one = torch.cat([torch.arange(start), start + _rotary_order(config)])
-            return (torch.arange(count)[:, None] * len(one) + one).flatten()
+            """Those of `count` heads, each with its rotary channels, which begin at `start`, put in our order."""
+            head = torch.cat([torch.arange(start), start + _rotary_order(config)])
+            return (torch.arange(count)[:, None] * len(head) + head).flatten()
 
+        query_rows = rows(heads, unrotated)
         if config.q_lora_rank is None:
-            queries = [self.linear(attention.q_proj, rows=rows(heads, unrotated))]
+            to_queries = [self.linear(attention.q_proj, rows=query_rows)]
         else:
-            second = self.linear(
-                attention.q_b_proj, norm=self.norm(attention.q_a_layernorm), rows=rows(heads, unrotated)
-            )
-            queries = [self.linear(attention.q_a_proj), second]
-        kv, latent_norm = (
-            self.linear(attention.kv_a_proj_with_mqa, rows=rows(1, latent)),
-            self.norm(attention.kv_a_layernorm),
-        )
+            second = self.linear(attention.q_b_proj, norm=self.norm(attention.q_a_layernorm), rows=query_rows)
+            to_queries = [self.linear(attention.q_a_proj), second]
+        to_kv = self.linear(attention.kv_a_proj_with_mqa, rows=rows(1, latent))
+        latent_norm = self.norm(attention.kv_a_layernorm)
         maps = attention.kv_b_proj.weight.to(kernels.device, kernels.activations, copy=True).view(heads, -1, latent)
-        key_maps, value_maps = maps[:, :unrotated], maps[:, unrotated:].mT
-        return LatentAttention(kernels, norm, tuple(queries), kv, latent_norm, key_maps, value_maps, output)
+        return LatentAttention(
+            kernels=kernels,
+            norm=norm,
+            to_queries=tuple(to_queries),
+            to_kv=to_kv,
+            latent_norm=latent_norm,
+            key_maps=maps[:, :unrotated],
+            value_maps=maps[:, unrotated:].mT,
+            to_state=output,
+        )

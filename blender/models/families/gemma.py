@@ -21,7 +21,8 @@ class Gemma3(Llama):
         return self.rotary_tables(attention.layer_type)
 
     def feed_forward(self, layer: Any) -> FeedForward:
-        before, after = self.norm(layer.pre_feedforward_layernorm), self.norm(layer.post_feedforward_layernorm)
+        before = self.norm(layer.pre_feedforward_layernorm)
+        after = self.norm(layer.post_feedforward_layernorm)
         return self.dense(layer.mlp, before, after)
 
 

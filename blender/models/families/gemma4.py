@@ -27,7 +27,8 @@ class PerLayerInput:
     output: Residual
 
     def __call__(self, tokens: Tensor, state: Tensor, int8: bool) -> None:
-        own, projected = self.own[tokens], self.projection(self.common[tokens].to(state.dtype))
+        own = self.own[tokens]
+        projected = self.projection(self.common[tokens].to(state.dtype))
         inputs = self.norm(projected).add_(own, alpha=own.shape[1] ** 0.5).mul_(0.5**0.5)
         self.output(gelu(self.gate(state, int8=int8), approximate="tanh").mul_(inputs), state, int8)
 
@@ -68,12 +69,12 @@ class Gemma4(Gemma3):
 
     @classmethod
     def unsupported(cls, config: Any) -> list[str]:
-        is_other_gate = getattr(config, "hidden_size_per_layer_input", 0) and "gelu" not in config.hidden_activation
-        features = {
-            "per-layer inputs without GELU": is_other_gate,
-            "the KV of another model": config.num_kv_shared_layers == config.num_hidden_layers,
-        }
-        return [*super().unsupported(config), *filter(features.get, features)]
+        features = super().unsupported(config)
+        if getattr(config, "hidden_size_per_layer_input", 0) and "gelu" not in config.hidden_activation:
+            features.append("per-layer inputs without GELU")
+        if config.num_kv_shared_layers == config.num_hidden_layers:
+            features.append("the KV of another model")
+        return features
 
     @classmethod
     def active_experts(cls, config: Any) -> int:
@@ -82,15 +83,19 @@ class Gemma4(Gemma3):
     @classmethod
     def spec(cls, attention: Any, longest: int) -> CacheSpec:
         """The last layers each read the KV of the last layer of their kind that keeps any."""
-        spec, config = super().spec(attention, longest), attention.config
+        spec = super().spec(attention, longest)
         if not attention.is_kv_shared_layer:
             return spec
+        config = attention.config
         kinds = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
-        return replace(spec, source=max(layer for layer, kind in enumerate(kinds) if kind == attention.layer_type))
+        source = max(layer for layer, kind in enumerate(kinds) if kind == attention.layer_type)
+        return replace(spec, source=source)
 
     @classmethod
     def stock_inputs(cls, weights: Matrices, tokens: Tensor) -> dict[str, Tensor]:
-        if (table := getattr(decoder := weights.source.get_decoder(), "embed_tokens_per_layer", None)) is None:
+        decoder = weights.source.get_decoder()
+        table = getattr(decoder, "embed_tokens_per_layer", None)
+        if table is None:
             return {}
         rows = widen(weights.matrix(table.weight)[tokens[0]]).to(table.weight.dtype) * table.scalar_embed_scale
         return {"per_layer_inputs": rows.view(*tokens.shape, decoder.config.num_hidden_layers, -1)}
@@ -108,19 +113,21 @@ class Gemma4(Gemma3):
 
     def layer(self, layer: Any, spec: CacheSpec) -> DecoderLayer:
         inputs = self._per_layer_input(layer) if hasattr(layer, "per_layer_input_gate") else None
-        return Gemma4Layer(**vars(super().layer(layer, spec)), per_layer_input=inputs, scale=float(layer.layer_scalar))
+        plain = super().layer(layer, spec)
+        return Gemma4Layer(**vars(plain), per_layer_input=inputs, scale=float(layer.layer_scalar))
 
     def _per_layer_input(self, layer: Any) -> PerLayerInput:
         """The embedding's scale and the projection's cancel out."""
-        decoder, width = self.decoder, layer.hidden_size_per_layer_input
-        own = slice(layer.layer_idx * width, (layer.layer_idx + 1) * width)
+        decoder = self.decoder
+        width = layer.hidden_size_per_layer_input
+        channels = slice(layer.layer_idx * width, (layer.layer_idx + 1) * width)
         return PerLayerInput(
-            self.embedding,
-            self.kernels.linear(Projection(decoder.per_layer_model_projection.weight[own].clone())),
-            self.norm(decoder.per_layer_projection_norm),
-            self.kernels.embedding(columns_of(self._per_layer_table, own)),
-            self.linear(layer.per_layer_input_gate),
-            Residual(self.linear(layer.per_layer_projection), self.norm(layer.post_per_layer_input_norm)),
+            common=self.embedding,
+            projection=self.kernels.linear(Projection(decoder.per_layer_model_projection.weight[channels].clone())),
+            norm=self.norm(decoder.per_layer_projection_norm),
+            own=self.kernels.embedding(columns_of(self._per_layer_table, channels)),
+            gate=self.linear(layer.per_layer_input_gate),
+            output=Residual(self.linear(layer.per_layer_projection), self.norm(layer.post_per_layer_input_norm)),
         )
 
     def qkv(self, attention: Any, norm: Norm) -> Linear:
@@ -132,22 +139,21 @@ class Gemma4(Gemma3):
         queries = self.norm(attention.q_norm)
         if attention.is_kv_shared_layer:
             return (queries,)
-        return (
-            queries,
-            self.norm(attention.k_norm),
-            replace(queries, weight=queries.weight.new_ones(attention.head_dim)),
-        )
+        keys = self.norm(attention.k_norm)
+        values = replace(queries, weight=queries.weight.new_ones(attention.head_dim))
+        return queries, keys, values
 
     def feed_forward(self, layer: Any) -> FeedForward:
         if not hasattr(layer, "experts"):
             return super().feed_forward(layer)
-        mlp, before = layer.mlp, self.norm(layer.pre_feedforward_layernorm)
+        mlp = layer.mlp
+        before = self.norm(layer.pre_feedforward_layernorm)
         return DenseAndExperts(
-            self.linear(mlp.gate_proj, mlp.up_proj, norm=before, gated=True),
-            self.linear(mlp.down_proj),
-            self.experts(layer.router, layer.experts),
-            self.norm(layer.pre_feedforward_layernorm_2),
-            self.norm(layer.post_feedforward_layernorm_1),
-            self.norm(layer.post_feedforward_layernorm_2),
-            self.norm(layer.post_feedforward_layernorm),
+            gate_up=self.linear(mlp.gate_proj, mlp.up_proj, norm=before, gated=True),
+            down=self.linear(mlp.down_proj),
+            experts=self.experts(layer.router, layer.experts),
+            before_experts=self.norm(layer.pre_feedforward_layernorm_2),
+            after_dense=self.norm(layer.post_feedforward_layernorm_1),
+            after_experts=self.norm(layer.post_feedforward_layernorm_2),
+            after_both=self.norm(layer.post_feedforward_layernorm),
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from blender.kernels.interface import Projection, Scoring
+from blender.kernels.interface import GroupedLinear, Projection, Scoring
 from blender.models.families.llama import Llama
 from blender.models.layers import Experts, FeedForward, Mixture
 
@@ -21,7 +21,8 @@ class ClampedExperts(Experts):
 
     def through(self, x: Tensor, numbers: Tensor, ends: Tensor, int8: bool) -> Tensor:
         both = self.gate_up(x, ends, int8=int8) + self.gate_up_bias[numbers]
-        gate, up = both[:, ::2].clamp(max=self.limit), both[:, 1::2].clamp(-self.limit, self.limit)
+        gate = both[:, ::2].clamp(max=self.limit)
+        up = both[:, 1::2].clamp(-self.limit, self.limit)
         hidden = (up + 1) * gate * (self.alpha * gate).sigmoid()
         return self.down(hidden.to(x.dtype), ends, int8=int8) + self.down_bias[numbers]
 
@@ -40,11 +41,20 @@ class GptOss(Llama):
         return [table[0].to(self.kernels.device) for table in self.decoder.rotary_emb(positions.float(), positions)]
 
     def feed_forward(self, layer: Any) -> FeedForward:
-        source, count = layer.mlp.experts, self.config.num_local_experts
-        gate_up, down = (
-            self.grouped([Projection(self.weights.matrix(weight, expert)) for expert in range(count)])
-            for weight in (source.gate_up_proj, source.down_proj)
+        source = layer.mlp.experts
+        count = self.config.num_local_experts
+
+        def grouped(weight: Tensor) -> GroupedLinear:
+            return self.grouped([Projection(self.weights.matrix(weight, expert)) for expert in range(count)])
+
+        experts = ClampedExperts(
+            gate_up=grouped(source.gate_up_proj),
+            down=grouped(source.down_proj),
+            gate_up_bias=self.floats(source.gate_up_proj_bias),
+            down_bias=self.floats(source.down_proj_bias),
+            router=self.router(layer.mlp.router),
+            count=count,
+            alpha=source.alpha,
+            limit=source.limit,
         )
-        own = (self.floats(source.gate_up_proj_bias), self.floats(source.down_proj_bias), source.alpha, source.limit)
-        experts = ClampedExperts(self.router(layer.mlp.router), count, gate_up, down, *own)
-        return Mixture(self.norm(layer.post_attention_layernorm), experts, None)
+        return Mixture(self.norm(layer.post_attention_layernorm), experts, shared=None)

@@ -18,7 +18,9 @@ class Granite(Llama):
     def norm(self, module: Any) -> Norm:
         """The last one takes in the logits' factor."""
         norm = super().norm(module)
-        return replace(norm, weight=norm.weight / self.config.logits_scaling) if module is self.decoder.norm else norm
+        if module is self.decoder.norm:
+            return replace(norm, weight=norm.weight / self.config.logits_scaling)
+        return norm
 
     def attention_output(self, layer: Any) -> Residual:
         return replace(super().attention_output(layer), scale=self.config.residual_multiplier)
@@ -44,6 +46,7 @@ class Granite4(Granite):
         return super().unsupported(config)
 
     def feed_forward(self, layer: Any) -> FeedForward:
-        mlp, norm = layer.shared_mlp, self.norm(layer.post_attention_layernorm)
+        mlp = layer.shared_mlp
+        norm = self.norm(layer.post_attention_layernorm)
         down = Residual(self.linear(mlp.output_linear), scale=self.config.residual_multiplier)
         return Dense(self.linear(mlp.input_linear, norm=norm, gated=True), down)

@@ -39,24 +39,33 @@ class Llama(Assembler):
     def unsupported(cls, config: Any) -> list[str]:
         """The features of a config that the layers would get wrong."""
         ropes = [config.rope_parameters] if "rope_type" in config.rope_parameters else config.rope_parameters.values()
-        kinds, activation = [rope["rope_type"] for rope in ropes if rope], activation_of(config)
-        features = {
-            **{f"{kind!r} rotary scaling": kind not in cls.rope_types for kind in kinds},
-            f"the activation {activation!r}": activation not in GATES,
-            "bidirectional attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
-        }
-        return [feature for feature, is_used in features.items() if is_used]
+        kinds = dict.fromkeys(rope["rope_type"] for rope in ropes if rope)
+        features = [f"{kind!r} rotary scaling" for kind in kinds if kind not in cls.rope_types]
+        activation = activation_of(config)
+        if activation not in GATES:
+            features.append(f"the activation {activation!r}")
+        if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+            features.append("bidirectional attention")
+        return features
 
     @classmethod
     def geometry(cls, decoder: Any) -> Geometry:
-        config, last = decoder.config, decoder.layers[-1]
-        longest, rope = config.max_position_embeddings, config.rope_parameters
+        config = decoder.config
+        longest = config.max_position_embeddings
+        rope = config.rope_parameters
         if rope.get("rope_type") == "longrope":  # past this length all frequencies change, and so would every key
             longest = rope["original_max_position_embeddings"]
         specs = tuple(cls.layer_spec(layer, longest) for layer in decoder.layers)
-        met = (weight[: cls.active_experts(config)] if weight.ndim == 3 else weight for weight in last.parameters())
-        has_key_bias = _key_bias(last.self_attn) is not None
-        return Geometry(specs, config.num_attention_heads, longest, sum(map(Tensor.numel, met)), has_key_bias)
+        last = decoder.layers[-1]
+        # Experts are stacked in three dimensions, and a token meets only some of them.
+        active = (weight[: cls.active_experts(config)] if weight.ndim == 3 else weight for weight in last.parameters())
+        return Geometry(
+            specs=specs,
+            heads=config.num_attention_heads,
+            max_model_len=longest,
+            layer_weights=sum(weight.numel() for weight in active),
+            has_key_bias=_key_bias(last.self_attn) is not None,
+        )
 
     @classmethod
     def active_experts(cls, config: Any) -> int:
@@ -68,9 +77,13 @@ class Llama(Assembler):
 
     @classmethod
     def spec(cls, attention: Any, longest: int) -> CacheSpec:
-        heads, window = attention.config.num_attention_heads, cls.sliding_window(attention) or longest
-        kv_heads = heads // attention.num_key_value_groups
-        return CacheSpec(2, kv_heads, attention.head_dim, window if window < longest else None)
+        window = cls.sliding_window(attention) or longest
+        return CacheSpec(
+            planes=2,
+            kv_heads=attention.config.num_attention_heads // attention.num_key_value_groups,
+            width=attention.head_dim,
+            sliding_window=window if window < longest else None,
+        )
 
     @classmethod
     def sliding_window(cls, attention: Any) -> int | None:
@@ -78,7 +91,7 @@ class Llama(Assembler):
 
     @classmethod
     def scoring(cls, attention: Any) -> Scoring:
-        return Scoring(attention.scaling, attention.head_dim)
+        return Scoring(scale=attention.scaling, value_width=attention.head_dim)
 
     @classmethod
     def stock_inputs(cls, weights: Matrices, tokens: Tensor) -> dict[str, Tensor]:
@@ -99,26 +112,34 @@ class Llama(Assembler):
         return getattr(self.weights.source.config, "final_logit_softcapping", None)
 
     def layer(self, layer: Any, spec: CacheSpec) -> Layer:
-        source, bias = layer.self_attn, _key_bias(layer.self_attn)
+        source = layer.self_attn
+        bias = _key_bias(source)
         return DecoderLayer(
-            source.layer_idx,
-            spec,
-            self.attention(source, self.norm(layer.input_layernorm), self.attention_output(layer)),
-            self.rotation(source),
-            self.scoring(source),
-            self.feed_forward(layer),
-            None if bias is None else self.floats(bias).view(-1, 1, source.head_dim),
+            index=source.layer_idx,
+            spec=spec,
+            attention=self.attention(source, self.norm(layer.input_layernorm), self.attention_output(layer)),
+            rotation=self.rotation(source),
+            scoring=self.scoring(source),
+            feed_forward=self.feed_forward(layer),
+            key_bias=None if bias is None else self.floats(bias).view(-1, 1, source.head_dim),
         )
 
     def attention(self, attention: Any, norm: Norm, output: Residual) -> Attention:
-        heads, qkv = self.config.num_attention_heads, self.qkv(attention, norm)
-        return GroupedAttention(self.kernels, heads, attention.head_dim, qkv, output, self.head_norms(attention))
+        return GroupedAttention(
+            kernels=self.kernels,
+            heads=self.config.num_attention_heads,
+            width=attention.head_dim,
+            qkv=self.qkv(attention, norm),
+            output=output,
+            norms=self.head_norms(attention),
+        )
 
     def qkv(self, attention: Any, norm: Norm) -> Linear:
         return self.linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=norm)
 
     def head_norms(self, attention: Any) -> tuple[Norm, ...]:
-        return tuple(self.norm(own) for name in ("q", "k", "v") if (own := getattr(attention, f"{name}_norm", None)))
+        modules = [getattr(attention, name, None) for name in ("q_norm", "k_norm", "v_norm")]
+        return tuple(self.norm(module) for module in modules if module)
 
     def attention_output(self, layer: Any) -> Residual:
         return Residual(self.linear(layer.self_attn.o_proj))
@@ -127,12 +148,13 @@ class Llama(Assembler):
         return self.rotary_tables()
 
     def feed_forward(self, layer: Any) -> FeedForward:
-        mlp, norm = layer.mlp, self.norm(layer.post_attention_layernorm)
+        mlp = layer.mlp
+        norm = self.norm(layer.post_attention_layernorm)
         if not hasattr(mlp, "experts"):
             return self.dense(mlp, norm)
-        shared = getattr(mlp, "shared_experts", None)
-        beside = self.dense(shared, norm) if shared and shared.down_proj.in_features else None
-        return Mixture(norm, self.experts(mlp.gate, mlp.experts), beside)
+        shared_mlp = getattr(mlp, "shared_experts", None)
+        shared = self.dense(shared_mlp, norm) if shared_mlp and shared_mlp.down_proj.in_features else None
+        return Mixture(norm, self.experts(mlp.gate, mlp.experts), shared)
 
     def dense(self, mlp: Any, before: Norm, after: Norm | None = None) -> Dense:
         gate_up = self.linear(mlp.gate_proj, mlp.up_proj, norm=before, gated=True)
@@ -140,4 +162,8 @@ class Llama(Assembler):
 
 
 def _key_bias(attention: Any) -> Tensor | None:
-    return None if hasattr(attention, "k_norm") else getattr(getattr(attention, "k_proj", None), "bias", None)
+    """The bias that is added to the keys just before their rotation, so not one that a norm follows."""
+    if hasattr(attention, "k_norm"):
+        return None
+    projection = getattr(attention, "k_proj", None)
+    return getattr(projection, "bias", None)

@@ -18,20 +18,23 @@ class Ministral3(Mistral):
 
     @classmethod
     def unsupported(cls, config: Any) -> list[str]:
-        is_known = config.model_type in ("ministral3", "mistral")
-        return super().unsupported(config) if is_known else [f"the text model {config.model_type!r}"]
+        if config.model_type not in ("ministral3", "mistral"):
+            return [f"the text model {config.model_type!r}"]
+        return super().unsupported(config)
 
     @classmethod
     def geometry(cls, decoder: Any) -> Geometry:
         return replace(super().geometry(decoder), scaled_from=_scaled_from(decoder.config))
 
     def layer(self, layer: Any, spec: CacheSpec) -> DecoderLayer:
-        return replace(cast(DecoderLayer, super().layer(layer, spec)), query_rotation=self._query_rotation)
+        plain = cast(DecoderLayer, super().layer(layer, spec))
+        return replace(plain, query_rotation=self._query_rotation)
 
     @cached_property
     def _query_rotation(self) -> Rotation | None:
         """The growth is in the queries' tables, so stored keys stay free of position."""
-        step, tables = _scaled_from(self.config), self.rotary_tables()
+        step = _scaled_from(self.config)
+        tables = self.rotary_tables()
         if step is None or len(tables.cos) <= step:
             return None
         steps = torch.arange(len(tables.cos), device=tables.cos.device) // step

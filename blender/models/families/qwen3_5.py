@@ -24,7 +24,9 @@ class DeltaLayer:
 
     def __call__(self, batch: Batch) -> None:
         inputs = DeltaInputs(*(linear(batch.state, int8=batch.int8) for linear in self.projections))
-        if rows := (mixed := batch.recur(self.index, self.rule, inputs)).shape[0]:
+        mixed = batch.recur(self.index, self.rule, inputs)
+        rows = mixed.shape[0]
+        if rows:
             if self.is_tiled:
                 mixed = mixed.view(rows, self.rule.key_heads, -1, self.rule.value_width).transpose(1, 2).flatten(1)
             self.output(mixed, batch.state, batch.int8)
@@ -60,17 +62,19 @@ class Qwen35(Llama):
 
     @classmethod
     def unsupported(cls, config: Any) -> list[str]:
-        widths = (config.linear_key_head_dim, config.linear_value_head_dim)
-        features = {
-            "a last layer without attention": config.layer_types[-1:] != ["full_attention"],
-            "recurrent heads whose width is no multiple of 16": any(width % 16 for width in widths),
-            "a convolution without SiLU": config.hidden_act != "silu",
-        }
-        return [*super().unsupported(config), *filter(features.get, features)]
+        features = super().unsupported(config)
+        if config.layer_types[-1:] != ["full_attention"]:
+            features.append("a last layer without attention")
+        if config.linear_key_head_dim % 16 != 0 or config.linear_value_head_dim % 16 != 0:
+            features.append("recurrent heads whose width is no multiple of 16")
+        if config.hidden_act != "silu":
+            features.append("a convolution without SiLU")
+        return features
 
     @classmethod
     def layer_spec(cls, layer: Any, longest: int) -> CacheSpec:
-        if (net := getattr(layer, "linear_attn", None)) is None:
+        net = getattr(layer, "linear_attn", None)
+        if net is None:
             return super().layer_spec(layer, longest)
         return CacheSpec.delta_net(net.num_v_heads, net.head_k_dim, net.head_v_dim, net.conv_kernel_size)
 
@@ -80,34 +84,53 @@ class Qwen35(Llama):
     def layer(self, layer: Any, spec: CacheSpec) -> Layer:
         if not spec.is_recurrent:
             return super().layer(layer, spec)
-        net, projections = layer.linear_attn, self.projections(layer.linear_attn, self.norm(layer.input_layernorm))
+        net = layer.linear_attn
+        projections = self.projections(net, self.norm(layer.input_layernorm))
         rule = DeltaRule(
-            net.num_k_heads,
-            net.head_k_dim,
+            key_heads=net.num_k_heads,
+            key_width=net.head_k_dim,
             taps=self.floats(net.conv1d.weight)[:, 0].T.contiguous(),
             decay_rates=self.floats(net.A_log).exp(),
             decay_bias=self.floats(net.dt_bias),
             norm=super().norm(net.norm),
         )
-        is_tiled, output = self.weights.has_tiled_heads, Residual(self.linear(net.out_proj))
-        return DeltaLayer(net.layer_idx, rule, projections, is_tiled, output, self.feed_forward(layer))
+        return DeltaLayer(
+            index=net.layer_idx,
+            rule=rule,
+            projections=projections,
+            is_tiled=self.weights.has_tiled_heads,
+            output=Residual(self.linear(net.out_proj)),
+            feed_forward=self.feed_forward(layer),
+        )
 
     def projections(self, net: Any, norm: Norm) -> tuple[Linear, ...]:
-        parts = [net.in_proj_qkv], [net.in_proj_z], [net.in_proj_b, net.in_proj_a]
-        return tuple(self.linear(*linears, norm=norm) for linears in parts)
+        """One for each of the `DeltaInputs`."""
+        return (
+            self.linear(net.in_proj_qkv, norm=norm),
+            self.linear(net.in_proj_z, norm=norm),
+            self.linear(net.in_proj_b, net.in_proj_a, norm=norm),
+        )
 
     def attention(self, attention: Any, norm: Norm, output: Residual) -> Attention:
         """In `q_proj`, each head's query is followed by its gate."""
-        heads, width = self.config.num_attention_heads, attention.head_dim
-        queries, gates = torch.arange(2 * heads * width).view(heads, 2, width).transpose(0, 1).flatten(1)
-        qkv = self.linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=norm, rows=queries)
-        gated = GatedOutput(self.linear(attention.q_proj, norm=norm, rows=gates), output)
-        return GroupedAttention(self.kernels, heads, width, qkv, gated, self.head_norms(attention))
+        heads = self.config.num_attention_heads
+        width = attention.head_dim
+        query_rows, gate_rows = torch.arange(2 * heads * width).view(heads, 2, width).transpose(0, 1).flatten(1)
+        return GroupedAttention(
+            kernels=self.kernels,
+            heads=heads,
+            width=width,
+            qkv=self.linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=norm, rows=query_rows),
+            output=GatedOutput(self.linear(attention.q_proj, norm=norm, rows=gate_rows), output),
+            norms=self.head_norms(attention),
+        )
 
     def feed_forward(self, layer: Any) -> FeedForward:
-        if not hasattr(mlp := layer.mlp, "experts"):
+        mlp = layer.mlp
+        if not hasattr(mlp, "experts"):
             return super().feed_forward(layer)
-        norm, gate = self.norm(layer.post_attention_layernorm), self.floats(mlp.shared_expert_gate.weight)[0]
+        norm = self.norm(layer.post_attention_layernorm)
+        gate = self.floats(mlp.shared_expert_gate.weight)[0]
         shared = SharedExpert(norm, gate, self.dense(mlp.shared_expert, norm))
         return Mixture(norm, self.experts(mlp.gate, mlp.experts), shared)
 
