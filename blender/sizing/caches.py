@@ -1,5 +1,15 @@
-"""What a layer keeps for one sequence, in bytes. A layer with an indexer has two caches."""
+"""What a layer keeps for one sequence, in bytes. A layer with an indexer has two caches.
 
+For a sequence of so many tokens, each kind of cache gives:
+
+- `exact`: what it holds.
+- `growth`: what one more token adds to that.
+- `paged`: what it takes in the pool, in whole pages.
+- `peak`: the most that it takes there, which is while the prompt is read.
+- `stored`: what it takes in a segment's file.
+"""
+
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -43,7 +53,7 @@ class AttentionCache:
 
     def stored(self, tokens: int) -> int:
         """A segment is stored whole, whatever the window, with its digest's positions."""
-        digest = -(-tokens // _TOKENS_PER_DIGEST_TOKEN)
+        digest = math.ceil(tokens / _TOKENS_PER_DIGEST_TOKEN)
         rows = self.spec.token_bytes(self.dtype) * tokens
         return rows + _INDEX_BYTES * digest + _PLANE_HEADER_BYTES * self.spec.planes
 

@@ -23,6 +23,7 @@ class Config:
     """The defaults that have been used."""
 
     def bad(self, name: str, wanted: str) -> UserError:
+        """The error for a field that is missing, or is not what is `wanted`."""
         if name not in self.values:
             return UserError(f"The config has no {self.path}{name}, which must be {wanted}.")
         return UserError(f"The config's {self.path}{name} must be {wanted}, not {json.dumps(self.values[name])[:60]}.")
@@ -37,26 +38,29 @@ class Config:
         raise self.bad(name, f"a whole number from {least} to {most:,}")
 
     def number(self, name: str, least: int = 1, most: int = _LARGEST_NUMBER) -> int:
-        if (value := self.optional(name, least, most)) is None:
+        value = self.optional(name, least, most)
+        if value is None:
             raise self.bad(name, "a whole number")
         return value
 
     def flag(self, name: str) -> bool:
-        if not isinstance(value := self.values.get(name), bool | None):
+        value = self.values.get(name)
+        if not isinstance(value, bool | None):
             raise self.bad(name, "true or false")
         return bool(value)
 
     def per_layer(self, name: str, kind: type, layers: int) -> list[Any] | None:
         """The list may run on past `layers`, as it does where it covers MTP layers."""
         value = self.values.get(name)
-        if value is None or (
-            isinstance(value, list) and len(value) >= layers and all(isinstance(item, kind) for item in value)
-        ):
+        if value is None:
+            return None
+        if isinstance(value, list) and len(value) >= layers and all(isinstance(item, kind) for item in value):
             return value
         raise self.bad(name, f"a list of one {kind.__name__} for each of the {layers} layers")
 
     def section(self, name: str) -> "Config | None":
-        if (value := self.values.get(name)) is None:
+        value = self.values.get(name)
+        if value is None:
             return None
         if not isinstance(value, dict):
             raise self.bad(name, "an object")
@@ -92,5 +96,6 @@ def _locate(model: str) -> Path:
     try:
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # The client's errors share no base class.
-        cause = " ".join(str(error).strip().splitlines()[:1]) or type(error).__name__
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else type(error).__name__
         raise UserError(f"{model!r} is no file or folder, and the hub gave no config.json for it: {cause}") from error

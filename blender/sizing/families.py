@@ -6,8 +6,14 @@ from dataclasses import dataclass, field, replace
 from blender.sizing.config import Config
 from storage.errors import UserError
 
-FULL, SLIDING, LATENT, INDEXED = "full_attention", "sliding_attention", "latent_attention", "indexed_attention"
-COMPRESSED, LINEAR, MAMBA, MAMBA2 = "compressed_attention", "linear_attention", "mamba", "mamba2"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LATENT = "latent_attention"
+INDEXED = "indexed_attention"
+COMPRESSED = "compressed_attention"
+LINEAR = "linear_attention"
+MAMBA = "mamba"
+MAMBA2 = "mamba2"
 _MOST_LAYERS = 10_000
 
 Rule = Callable[[Config, int], str]
@@ -35,37 +41,46 @@ def _all_slide(config: Config, index: int) -> str:
 
 
 def _late_slide(config: Config, index: int) -> str:
-    return SLIDING if config.optional("sliding_window") and index >= config.number("max_window_layers", 0) else FULL
+    if config.optional("sliding_window") and index >= config.number("max_window_layers", least=0):
+        return SLIDING
+    return FULL
 
 
 def _even_slide(config: Config, index: int) -> str:
-    return FULL if index % 2 else SLIDING
+    return SLIDING if index % 2 == 0 else FULL
 
 
 def _full_every(period: str, between: str) -> Rule:
-    return lambda config, index: between if (index + 1) % config.number(period) else FULL
+    """The config's field `period` says which layers have full attention. The others are of the kind `between`."""
+    return lambda config, index: FULL if (index + 1) % config.number(period) == 0 else between
 
 
 def _unrotated_slide(config: Config, index: int) -> str:
     if not (config.flag("use_sliding_window") and config.optional("sliding_window")):
         return FULL
     rotated = config.per_layer("no_rope_layers", int, layer_count(config))
-    return FULL if (rotated[index] if rotated else (index + 1) % config.number("no_rope_layer_interval")) else SLIDING
+    if rotated:
+        return FULL if rotated[index] else SLIDING
+    return SLIDING if (index + 1) % config.number("no_rope_layer_interval") == 0 else FULL
 
 
-_HEADS, _WINDOW, _EITHER = "num_key_value_heads", "sliding_window", (FULL, SLIDING)
+_HEADS = "num_key_value_heads"
+_WINDOW = "sliding_window"
+_EITHER = (FULL, SLIDING)
 _QWEN = {_HEADS: 32, _WINDOW: 4096, "max_window_layers": 28}
 _GEMMA = {_HEADS: 4, _WINDOW: 4096, "head_dim": 256, "sliding_window_pattern": 6}
 _MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 _GEMMA4 = Family(
     _full_every("sliding_window_pattern", SLIDING),
-    (30, 2304, 8),
-    {**_GEMMA, _WINDOW: 512, "global_head_dim": 512},
-    _EITHER,
+    shape=(30, 2304, 8),
+    defaults={**_GEMMA, _WINDOW: 512, "global_head_dim": 512},
+    listed=_EITHER,
 )
 _MISTRAL = Family(_all_slide, (32, 4096, 32), {_HEADS: 8, _WINDOW: 4096}, _EITHER)
 _QWEN_VL = Family(_late_slide, (80, 8192, 64), {**_QWEN, _HEADS: 8, "max_window_layers": 80}, _EITHER, switched=True)
-_HYBRID = Family(_full_every("full_attention_interval", LINEAR), None, {"full_attention_interval": 4}, (FULL, LINEAR))
+_HYBRID = Family(
+    _full_every("full_attention_interval", LINEAR), defaults={"full_attention_interval": 4}, listed=(FULL, LINEAR)
+)
 
 FAMILIES: Mapping[str, Family] = {
     "llama": Family(_always(FULL), (32, 4096, 32)),
@@ -117,7 +132,8 @@ def decoder_of(whole: Config) -> tuple[Config, Family]:
     name = config.values.get("model_type", whole.values.get("model_type"))
     if not isinstance(name, str):
         raise config.bad("model_type", "the name of a model family")
-    if (family := FAMILIES.get(name.removesuffix("_text"))) is None:
+    family = FAMILIES.get(name.removesuffix("_text"))
+    if family is None:
         raise UserError(f"The layers of the model type {name!r} are unknown. Known: {', '.join(sorted(FAMILIES))}.")
     if config.values.get("use_bidirectional_attention") in (True, "all"):
         raise UserError("The config sets use_bidirectional_attention, and such a model keeps no KV cache.")
@@ -139,7 +155,7 @@ def _refuse_unless_dense(granite: Config) -> None:
     kinds = granite.per_layer("layer_types", str, layer_count(granite)) or [MAMBA]
     if MAMBA in kinds or LINEAR in kinds:
         raise UserError("The model is a Granite with Mamba layers. Only dense ones are supported.")
-    if granite.optional("num_local_experts", 0):
+    if granite.optional("num_local_experts", least=0):
         raise UserError("The model is a Granite with experts. Only dense ones are supported.")
 
 
@@ -149,10 +165,17 @@ def layer_count(config: Config) -> int:
 
 def layer_config(config: Config, kind: str, index: int) -> Config:
     """With a layer's own heads, which Gemma 4 lists by layer, or gives once for all full-attention layers."""
-    if listed := config.section("per_layer_config"):
-        own = next((listed.section(name) for name in listed.values if name.lstrip("0") == str(index).lstrip("0")), None)
-        return replace(config, values={**config.values, **(own.values if own else {})})
-    if kind != FULL or not (width := config.optional("global_head_dim")):
+    by_layer = config.section("per_layer_config")
+    if by_layer:
+        names = [name for name in by_layer.values if name.lstrip("0") == str(index).lstrip("0")]
+        overrides = by_layer.section(names[0]) if names else None
+        if overrides is None:
+            return config
+        return replace(config, values={**config.values, **overrides.values})
+    if kind != FULL:
+        return config
+    width = config.optional("global_head_dim")
+    if not width:
         return config
     heads = config.optional("num_global_key_value_heads") if config.flag("attention_k_eq_v") else None
     return replace(config, values={**config.values, "head_dim": width, _HEADS: heads or config.number(_HEADS)})
@@ -166,7 +189,8 @@ def layer_kinds(config: Config, family: Family) -> list[str]:
     kinds = []
     for index, name in enumerate(named[:count]):
         kind = name if family.listed else family.rule(config, index)
-        if name not in (family.listed or (kind, *_SAVED_AS.get(kind, ()))):
+        known_names = family.listed or (kind, *_SAVED_AS.get(kind, ()))
+        if name not in known_names:
             raise UserError(f"Layer {index} has the kind {name!r}, which is unknown in {config.values['model_type']}.")
         kinds.append(kind)
     return kinds
@@ -175,6 +199,7 @@ def layer_kinds(config: Config, family: Family) -> list[str]:
 def mtp_kinds(config: Config, kinds: list[str]) -> list[str]:
     """A multi-token prediction layer is built like the decoder's last."""
     for name in ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"):
-        if count := config.optional(name, 0, _MOST_LAYERS):
+        count = config.optional(name, least=0, most=_MOST_LAYERS)
+        if count:
             return kinds[-1:] * count
     raise UserError("--mtp was given, but the config declares no MTP layers in num_nextn_predict_layers.")

@@ -28,8 +28,10 @@ class Rank:
     def _layer(self, kind: str, index: int) -> list[Cache]:
         match kind:
             case families.FULL | families.SLIDING:
-                count, shared = families.layer_count(self.config), self.config.optional("num_kv_shared_layers", 0) or 0
-                return [] if count - shared <= index < count else [self._attention(kind, index)]
+                count = families.layer_count(self.config)
+                shared = self.config.optional("num_kv_shared_layers", least=0) or 0
+                shares_kv = count - shared <= index < count
+                return [] if shares_kv else [self._attention(kind, index)]
             case families.LATENT:
                 return [self._latent()]
             case families.INDEXED:
@@ -39,6 +41,7 @@ class Rank:
         return [self._recurrent(kind)]
 
     def _split(self, count: int, what: str, *, replicable: bool = False) -> int:
+        """This rank's part of `count`. If there are fewer than ranks, `replicable` ones are copied."""
         if count % self.tp == 0:
             return count // self.tp
         if replicable and self.tp % count == 0:
@@ -56,20 +59,21 @@ class Rank:
             raise config.bad("num_key_value_heads", f"a divisor of the {heads} attention heads")
         kv_heads = self._split(kv_heads, "KV heads", replicable=True)
         self._check_query_heads()
-        width = config.optional("head_dim") or config.number("hidden_size", heads) // heads
+        width = config.optional("head_dim") or config.number("hidden_size", least=heads) // heads
         window = config.number("sliding_window") if kind == families.SLIDING else None
-        return AttentionCache(
-            kind, CacheSpec(2, kv_heads, width, window), self.kv_dtype, kv_heads * self.code_bits // 8
-        )
+        spec = CacheSpec(planes=2, kv_heads=kv_heads, width=width, sliding_window=window)
+        return AttentionCache(kind, spec, self.kv_dtype, code_bytes=kv_heads * self.code_bits // 8)
 
     def _latent(self) -> AttentionCache:
         self._check_query_heads()
         width = self.config.number("kv_lora_rank") + self.config.number("qk_rope_head_dim")
+        spec = CacheSpec(planes=1, kv_heads=1, width=width)
         # The latent and the rotary key have a code each.
-        return AttentionCache(families.LATENT, CacheSpec(1, 1, width), self.kv_dtype, 2 * self.code_bits // 8)
+        return AttentionCache(families.LATENT, spec, self.kv_dtype, code_bytes=2 * self.code_bits // 8)
 
     def _indexer(self, ratio: int) -> Slots:
-        return Slots(INDEXER, self.config.number("index_head_dim") * ITEM_BYTES[self.indexer_dtype], 0, ratio)
+        slot_bytes = self.config.number("index_head_dim") * ITEM_BYTES[self.indexer_dtype]
+        return Slots(INDEXER, slot_bytes, window=0, ratio=ratio)
 
     def _compressed(self, index: int) -> list[Cache]:
         self._check_query_heads()
@@ -80,11 +84,15 @@ class Rank:
 
     def _compression(self, index: int) -> tuple[int, bool]:
         """The ratio, and whether there is an indexer. An MTP layer that is not listed keeps only the window."""
-        config, count = self.config, families.layer_count(self.config)
-        if names := config.per_layer("layer_types", str, count):
+        config = self.config
+        count = families.layer_count(config)
+        names = config.per_layer("layer_types", str, count)
+        if names:
             name = names[index] if index < count else families.SLIDING
             rates = config.section("compress_rates")
-            return (rates and rates.optional(name)) or _COMPRESSION[name], _COMPRESSION[name] == _INDEXED_RATIO
+            configured = rates.optional(name) if rates else None
+            usual = _COMPRESSION[name]
+            return configured or usual, usual == _INDEXED_RATIO
         ratios = config.per_layer("compress_ratios", int, count)
         if ratios is None or min(ratios) < 0:
             raise config.bad("compress_ratios", "a list of ratios from 0 up")
@@ -96,15 +104,19 @@ class Rank:
         if kind == families.LINEAR:
             key_heads = self._split(number("linear_num_key_heads"), "linear attention key heads")
             heads = self._split(number("linear_num_value_heads"), "linear attention value heads")
-            keys, values, taps = map(number, ("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"))
-            size = self._state_bytes((2 * key_heads * keys + heads * values) * taps, heads * keys * values)
-            return DeltaNetState(kind, size, CacheSpec.delta_net(heads, keys, values, taps))
+            key_width = number("linear_key_head_dim")
+            value_width = number("linear_value_head_dim")
+            taps = number("linear_conv_kernel_dim")
+            inputs = (2 * key_heads * key_width + heads * value_width) * taps
+            size = self._state_bytes(inputs, heads * key_width * value_width)
+            return DeltaNetState(kind, size, CacheSpec.delta_net(heads, key_width, value_width, taps))
         if kind == families.MAMBA2:
             channels = self._split(number("num_heads"), "Mamba heads") * number("head_dim")
             groups = self._split(number("n_groups"), "Mamba groups", replicable=True)
         else:
             inner = self.config.optional("intermediate_size") or number("expand") * number("hidden_size")
-            channels, groups = self._split(inner, "Mamba channels"), 0
+            channels = self._split(inner, "Mamba channels")
+            groups = 0
         inputs = (channels + 2 * groups * number("state_size")) * number("conv_kernel")
         return RecurrentState(kind, self._state_bytes(inputs, channels * number("state_size")))
 

@@ -73,16 +73,31 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     running = kinds + families.mtp_kinds(config, kinds) if workload.mtp else kinds
     stored_dtype = workload.kv_dtype or workload.dtype
     kv_dtype = workload.dtype if stored_dtype == "int4" else stored_dtype  # only the disk has int4
-    rank = Rank(config, workload.dtype, kv_dtype, workload.indexer_dtype or kv_dtype, workload.code_bits)
-    caches, on_device, on_disk = rank.caches(running), replace(rank, tp=workload.tp).caches(running), rank.caches(kinds)
-    on_disk = [replace(one, dtype=stored_dtype) if isinstance(one, AttentionCache) else one for one in on_disk]
+    rank = Rank(
+        config,
+        dtype=workload.dtype,
+        kv_dtype=kv_dtype,
+        indexer_dtype=workload.indexer_dtype or kv_dtype,
+        code_bits=workload.code_bits,
+    )
+    caches = rank.caches(running)
+    on_device = replace(rank, tp=workload.tp).caches(running)
+    on_disk = [
+        replace(cache, dtype=stored_dtype) if isinstance(cache, AttentionCache) else cache
+        for cache in rank.caches(kinds)
+    ]
     _refuse_idle_options(workload, caches)
 
     per_image = image_tokens(whole, workload.image_size) if workload.images else None
     added = workload.speculative_tokens + workload.images * (per_image or 0)
     requests = [
-        Requests(tokens + added, count, here, sum(cache.exact(tokens + added) for cache in caches))
-        for tokens, count, here in workload.requests()
+        Requests(
+            tokens=tokens + added,
+            count=count,
+            count_per_device=count_per_device,
+            bytes_per_request=sum(cache.exact(tokens + added) for cache in caches),
+        )
+        for tokens, count, count_per_device in workload.requests()
     ]
     longest = requests[0].tokens
     held = [(cache, request.tokens, request.count_per_device) for request in requests for cache in on_device]
@@ -91,7 +106,10 @@ def make_plan(model: str | Path, workload: Workload) -> MemoryPlan:
     return MemoryPlan(
         model_type=config.values["model_type"],
         kv_dtype=stored_dtype,
-        layers=[Layers(cache.kind, n, _window(cache), cache.page_bytes) for cache, n in Counter(caches).items()],
+        layers=[
+            Layers(kind=cache.kind, count=count, window=_window(cache), page_bytes=cache.page_bytes)
+            for cache, count in Counter(caches).items()
+        ],
         requests=requests,
         tokens_per_image=per_image,
         kv_bytes_per_token=math.ceil(sum(cache.growth(longest) for cache in caches)),
@@ -123,13 +141,16 @@ def _weights(config: Config, kinds: list[str], file: GgufFile | None, workload: 
         if workload.quantization:
             raise UserError(f"--quantization was given, but the file's weights are {file.form} already.")
         return file.weight_bytes, counted
+    reason = ""
     try:
-        size, reason = weight_bytes(config, kinds, ITEM_BYTES[workload.dtype], workload.quantization), ""
+        size = weight_bytes(config, kinds, ITEM_BYTES[workload.dtype], workload.quantization)
     except UserError as error:
-        size, reason = None, f" {error}"
+        size = None
+        reason = f" {error}"
     if size is None and workload.quantization:
         raise UserError(f"--quantization was given, but this model's weights cannot be counted.{reason}")
-    return size, counted if size else f"Weights and activations are not included.{reason}"
+    note = counted if size else f"Weights and activations are not included.{reason}"
+    return size, note
 
 
 def _refuse_idle_options(workload: Workload, caches: list[Cache]) -> None:
@@ -142,11 +163,15 @@ def _refuse_idle_options(workload: Workload, caches: list[Cache]) -> None:
 def _window(cache: Cache) -> int | None:
     if isinstance(cache, AttentionCache):
         return cache.spec.sliding_window
-    return None if isinstance(cache, RecurrentState) else cache.window or None
+    if isinstance(cache, RecurrentState):
+        return None
+    return cache.window or None
 
 
 def _segment_bytes(caches: list[Cache], tokens: int) -> int:
-    return _SEGMENT_HEADER_BYTES + sum(cache.stored(tokens) for cache in caches) if tokens else 0
+    if not tokens:
+        return 0
+    return _SEGMENT_HEADER_BYTES + sum(cache.stored(tokens) for cache in caches)
 
 
 def _disk_bytes(caches: list[Cache], workload: Workload) -> int | None:
@@ -166,12 +191,14 @@ def _bandwidth(caches: list[Cache], workload: Workload) -> int | None:
 
 def _notes(config: Config, caches: list[Cache], longest: int) -> list[str]:
     notes = []
-    if unserved := dict.fromkeys(one.kind for one in caches if not isinstance(one, AttentionCache | DeltaNetState)):
+    unserved = dict.fromkeys(cache.kind for cache in caches if not isinstance(cache, AttentionCache | DeltaNetState))
+    if unserved:
         notes.append(
             f"kvblend cannot serve this model, because of its {', '.join(unserved)} layers. "
             "Pool and disk figures are what they would take."
         )
-    if (limit := config.optional("max_position_embeddings")) and longest > limit:
+    limit = config.optional("max_position_embeddings")
+    if limit and longest > limit:
         notes.append(f"{longest:,} tokens is more than the config's max_position_embeddings, {limit:,}.")
     if config.assumed:
         fields = ", ".join(f"{name} = {value}" for name, value in config.assumed.items())

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from blender.settings import KVDtype, Quantization
@@ -36,23 +37,21 @@ class Workload:
     quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
-        lengths, counts = len(self.tokens), self.concurrency
-        mistakes = {
-            f"--concurrency takes one total, or one count for each of the {lengths} lengths.": (
-                len(counts) not in (0, 1, lengths)
-            ),
-            f"--concurrency is less than the {lengths} lengths in --tokens.": counts and sum(counts) < lengths,
-            "--code-bits must be a multiple of 8.": self.code_bits % 8,
-            "--image-size needs --images.": self.image_size and not self.images,
-            "--prefill-rate must be a number above 0.": (
-                self.prefill_rate is not None and not 0 < self.prefill_rate < math.inf
-            ),
-            "--ratio needs --prefill-rate.": self.ratio is not None and self.prefill_rate is None,
-            "--ratio must be above 0, or there is no recomputation for loading to hide behind.": self.ratio == 0,
-        }
-        for message, made in mistakes.items():
-            if made:
-                raise UserError(message)
+        lengths = len(self.tokens)
+        if len(self.concurrency) not in (0, 1, lengths):
+            raise UserError(f"--concurrency takes one total, or one count for each of the {lengths} lengths.")
+        if self.concurrency and sum(self.concurrency) < lengths:
+            raise UserError(f"--concurrency is less than the {lengths} lengths in --tokens.")
+        if self.code_bits % 8 != 0:
+            raise UserError("--code-bits must be a multiple of 8.")
+        if self.image_size and not self.images:
+            raise UserError("--image-size needs --images.")
+        if self.prefill_rate is not None and not 0 < self.prefill_rate < math.inf:
+            raise UserError("--prefill-rate must be a number above 0.")
+        if self.ratio is not None and self.prefill_rate is None:
+            raise UserError("--ratio needs --prefill-rate.")
+        if self.ratio == 0:
+            raise UserError("--ratio must be above 0, or there is no recomputation for loading to hide behind.")
 
     def requests(self) -> list[tuple[int, int, int]]:
         """Longest first: a length, its requests, and those of them on the busiest data-parallel rank.
@@ -62,10 +61,14 @@ class Workload:
         if len(self.concurrency) == len(self.tokens):
             mix = sorted(zip(self.tokens, self.concurrency, strict=True), reverse=True)
         else:
-            each, over = divmod(sum(self.concurrency) or len(self.tokens), len(self.tokens))
-            mix = [(tokens, each + (i < over)) for i, tokens in enumerate(sorted(self.tokens, reverse=True))]
-        requests, dealt = [], 0
+            total = sum(self.concurrency) or len(self.tokens)
+            each, left_over = divmod(total, len(self.tokens))
+            longest_first = sorted(self.tokens, reverse=True)
+            mix = [(tokens, each + 1 if index < left_over else each) for index, tokens in enumerate(longest_first)]
+        requests = []
+        dealt = 0
         for tokens, count in mix:
-            requests.append((tokens, count, -(-(dealt + count) // self.dp) - -(-dealt // self.dp)))
+            on_first_rank = math.ceil(Fraction(dealt + count, self.dp)) - math.ceil(Fraction(dealt, self.dp))
+            requests.append((tokens, count, on_first_rank))
             dealt += count
         return requests
