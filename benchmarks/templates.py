@@ -62,6 +62,9 @@ CONVERSATIONS = {
     "text and a call": "system user text+call result",
     "two calls at once": "user call+call result result",
     "a result and then text": "system user call result user",
+    "a call without a result": "system user text+call user",
+    "three calls and one result": "user text+call+call+call result",
+    "two calls without results": "user call+call user",
     "a long loop": "system user user text+call result text+call+call result result answer user call result",
 }
 _ROLES = {"system": "system", "user": "user", "result": "tool"}

@@ -9,6 +9,7 @@ from typing import Any
 
 from blender.tokenizer.template_habits import CALL_TAGS, GEMMA_TAGS, GRANITE_TAG, MISTRAL_TAGS, PYTHON_TAG
 from service.answers.bare_arguments import ArgumentPatterns, read_bare_arguments
+from service.answers.python_values import read_json_or_python
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = ArgumentPatterns(start=r"<parameter=([^>\n]+)>\n?", stop=r"\n?</parameter>", end=r"\Z")
@@ -84,5 +85,5 @@ def _as_list(value: Any) -> list[Any]:
 
 def _next_json(text: str, at: int) -> tuple[Any, int]:
     """The value, and where the next one may start."""
-    value, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[at:].lstrip()))
+    value, end = read_json_or_python(text, len(text) - len(text[at:].lstrip()))
     return value, len(text) - len(text[end:].lstrip(f";{string.whitespace}"))

@@ -1,7 +1,5 @@
 """Reads tool calls in a form that was learned from the chat template."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,19 +7,18 @@ from typing import Any
 from blender.tokenizer.template_habits import CALL_ID, CALL_NAME, BareArguments, CallFrame
 from service.answers.argument_types import Schema
 from service.answers.bare_arguments import ArgumentPatterns, read_bare_arguments
+from service.answers.python_values import read_json_or_python, read_keyword_arguments
 
 _NAME = r"[\w.\-]++"
 _PIECE = re.compile(r'(?<==)"(?:true|string)"|\w+|\S')
 _VARYING = {CALL_NAME: _NAME, CALL_ID: _NAME, "0": r"\d+", "1": r"\d+", '"true"': r'"\w+"', '"string"': r'"\w+"'}
-_STRING_OR_BRACKET = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()]""")
-_JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 def read_framed(text: str, frame: CallFrame, parameters: Mapping[str, Schema]) -> tuple[list[Any], str]:
     """The calls that the text starts with, and the text behind them. Raises ValueError."""
     leads = [frame.opening, frame.closing + frame.opening, frame.between or frame.opening]
-    any_lead = "|".join(map(_pattern, leads))
-    head = re.compile(rf"\s*(?:{any_lead})\s*({_NAME})\s*{_pattern(frame.after_name)}\s*")
+    any_lead = "|".join(map(_in_any_quotes, leads))
+    head = re.compile(rf"\s*(?:{any_lead})\s*({_NAME})\s*{_in_any_quotes(frame.after_name)}\s*")
     calls, at = [], 0
     while True:
         named = head.match(text, at)
@@ -29,7 +26,7 @@ def read_framed(text: str, frame: CallFrame, parameters: Mapping[str, Schema]) -
             break
         arguments, at = _arguments(text, named.end(), frame, parameters.get(named[1], {}))
         calls.append({"name": named[1], "arguments": arguments})
-    closing = re.compile(rf"\s*{_pattern(frame.closing)}\s*").match(text, at)
+    closing = re.compile(rf"\s*{_in_any_quotes(frame.closing)}\s*").match(text, at)
     if closing is None:
         raise ValueError("the calls are not closed")
     return calls, text[closing.end() :]
@@ -40,14 +37,19 @@ def _pattern(text: str) -> str:
     return r"\s*".join(_VARYING.get(piece, re.escape(piece)) for piece in _PIECE.findall(text))
 
 
+def _in_any_quotes(text: str) -> str:
+    """As `_pattern`, for a frame in JSON that a model may write as a dict of Python's."""
+    return _pattern(text).replace('"', "[\"']")
+
+
 def _arguments(text: str, at: int, frame: CallFrame, schema: Schema) -> tuple[Any, int]:
     """Those that a grammar has held are JSON in any frame."""
     if text.startswith("{", at):
-        return json.JSONDecoder().raw_decode(text, at)
+        return read_json_or_python(text, at)
     if frame.bare:
         return read_bare_arguments(text, at, _bare_patterns(frame, frame.bare), schema)
     if text.startswith("(", at):
-        return _python_arguments(text, at)
+        return read_keyword_arguments(text, at)
     raise ValueError("it has no arguments")
 
 
@@ -61,26 +63,3 @@ def _bare_patterns(frame: CallFrame, bare: BareArguments) -> ArgumentPatterns:
         stop = r"\n?" + stop
     end = f"{_pattern(frame.closing)}|{_pattern(frame.between or frame.closing)}"
     return ArgumentPatterns(start, stop, end, bare.has_cdata)
-
-
-def _python_arguments(text: str, at: int) -> tuple[dict[str, Any], int]:
-    """As in (city="Oban", days=2)."""
-    depth, end = 0, at
-    for found in _STRING_OR_BRACKET.finditer(text, at):
-        depth += {"(": 1, ")": -1}.get(found[0], 0)
-        end = found.end()
-        if depth == 0:
-            break
-    source = _STRING_OR_BRACKET.sub(lambda one: one[0].replace("\n", "\\n"), text[at:end])
-    try:
-        call = _JsonWords().visit(ast.parse(f"f{source}", mode="eval").body)
-        if not isinstance(call, ast.Call) or call.args or not all(one.arg for one in call.keywords):
-            raise ValueError("an argument has no name")
-        return {str(one.arg): ast.literal_eval(one.value) for one in call.keywords}, end
-    except (SyntaxError, TypeError, MemoryError) as error:
-        raise ValueError("it is no call in Python") from error
-
-
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node

@@ -22,6 +22,7 @@ from blender.tokenizer.template_habits import (
 )
 from service.answers.call_syntax import read_gemma, read_granite, read_llama, read_mistral, read_qwen_xml
 from service.answers.framed_calls import read_framed
+from service.answers.python_values import UnfinishedError, read_json_or_python
 from service.answers.reasoning import unfinished_tag
 
 _MARK_LENGTH = 5
@@ -88,7 +89,7 @@ def parser_for(calling: Calling) -> Parser:
 
 
 class CallParser:
-    """For calls between tags. `read` takes those that are not JSON."""
+    """For calls between tags. `read` takes those that are neither JSON nor a dict of Python's."""
 
     def __init__(self, tags: Sequence[str] = CALL_TAGS, read: Callable[[str], Any] | None = None) -> None:
         self.count, (self._opening, self._closing, *_), self._read = 0, tags, read
@@ -114,11 +115,15 @@ class CallParser:
     def _take(self, text: str, final: bool) -> tuple[ToolCall | None, str] | None:
         """The call that the text starts with, unless it is malformed, and what follows. None if more must come."""
         body = text.removeprefix(self._opening).lstrip()
+        if self._closing not in body and not final:
+            return None
         try:
-            parsed, end = json.JSONDecoder().raw_decode(body)
-        except json.JSONDecodeError as error:
-            if error.msg.startswith("Unterminated string") and not final:  # a string may hold the closing tag
+            parsed, end = read_json_or_python(body, 0)
+        except UnfinishedError:
+            if not final:  # a string may hold the closing tag
                 return None
+            parsed, end = None, 0
+        except json.JSONDecodeError as error:
             parsed, end = None, error.pos
         except (ValueError, RecursionError):
             parsed, end = None, 0

@@ -60,7 +60,7 @@ def _alternating(messages: Messages, filler: str) -> Messages:
             earlier = kept.pop()
             content = "\n\n".join(filter(None, [earlier["content"], message["content"]]))
             message = earlier | message | {"content": content}
-        elif role == "user" and before == "tool":
+        elif role == "user" and kept and (before == "tool" or kept[-1].get("tool_calls")):
             kept.append({"role": "assistant", "content": filler})
         elif role == "assistant" and all(one["role"] == "system" for one in kept):
             kept.append({"role": "user", "content": filler})

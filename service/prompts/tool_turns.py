@@ -96,18 +96,34 @@ def _with_thinking_field(message: Message) -> Message:
 
 def _one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
     """Each call gets a message of its own, just before its result."""
-    arranged: list[Message] = []
-    waiting: list[Mapping[str, Any]] = []
+    turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
-        if message.role != "tool":
-            waiting = list(message.extras.get("tool_calls", ()))
-        elif waiting:
-            call = next((one for one in waiting if one.get("id") == message.extras.get("tool_call_id")), waiting[0])
+        if message.role == "tool" and turns:
+            _, results = turns[-1]
+            results.append(message)
+        else:
+            turns.append((message, []))
+    return [one for message, results in turns for one in _calls_apart(message, results)]
+
+
+def _calls_apart(message: Message, results: Sequence[Message]) -> list[Message]:
+    """Calls without a result come first, so that none of them seems to have another's."""
+    waiting = list(message.extras.get("tool_calls", ()))
+    if len(waiting) < 2:
+        return [message, *results]
+    answered: list[Message] = []
+    for result in results:
+        if waiting:
+            call = next((one for one in waiting if one.get("id") == result.extras.get("tool_call_id")), waiting[0])
             waiting.remove(call)
-            asking = arranged.pop() if arranged[-1].role == "assistant" else Message("assistant", "")
-            arranged.append(replace(asking, extras={**asking.extras, "tool_calls": [call]}))
-        arranged.append(message)
-    return arranged
+            answered.append(_calling(call))
+        answered.append(result)
+    first, *others = [*map(_calling, waiting), *answered]
+    return [replace(message, extras={**message.extras, **first.extras}), *others]
+
+
+def _calling(call: Mapping[str, Any]) -> Message:
+    return Message("assistant", "", extras={"tool_calls": [call]})
 
 
 def _with_short_ids(message: Message, length: int) -> Message:

@@ -35,6 +35,7 @@ ALL_TAGS = sorted({*THINK_TAGS[:2], *itertools.chain(*TAGS_OF.values())})
 CALL = '{"name": "get", "parameters": {"n": 1}}'
 XML = "<tool_call>\n<function=get>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"
 LISTED = '{"name": "get", "arguments": {"n": 1}}'
+DICT = repr(json.loads(LISTED))
 
 
 def calling(form, **options):
@@ -49,6 +50,15 @@ def pieces(text, data):
 @pytest.mark.parametrize(
     ("form", "text", "spoken", "count"),
     [
+        ("hermes", f"So. <tool_call>\n{DICT}\n</tool_call><tool_call>{LISTED}</tool_call>", "So.", 2),
+        ("hermes", '<tool_call>{"name": "get", "arguments": {\'n\': 1}}', "", 1),
+        ("hermes", f"<tool_call>{DICT[:-1]}</tool_call> Done.", None, 0),
+        ("hermes", f"<tool_call>{DICT.replace('1', 'len([0])')}</tool_call>", None, 0),
+        ("hermes", f"<tool_call>{DICT.replace('1', '{1}')}</tool_call>", None, 0),
+        ("hermes", r'<tool_call>{"name": "get", "arguments": {"n": "C:\data\new"}}</tool_call>', None, 0),
+        ("hermes", DICT, None, 0),
+        ("granite", f"<|tool_call|>[{DICT}]", "", 1),
+        ("mistral", "[TOOL_CALLS]get[ARGS]{'n': 1}", "", 1),
         ("llama", CALL, "", 1),
         ("llama", f" <|python_tag|>{CALL}; {CALL}\n", "", 2),
         ("llama", '{"name": "Ann", "parameters": {}}', None, 0),
@@ -78,6 +88,15 @@ def test_calls_are_read_wherever_tokens_end(form, text, spoken, count, data):
     steps = [*map(parser.add, pieces(text, data)), parser.add("", final=True)]
     assert "".join(said for said, _ in steps) == (text if spoken is None else spoken)
     assert [(call.name, call.arguments) for _, calls in steps for call in calls] == [("get", '{"n": 1}')] * count
+
+
+@given(data=st.data())
+def test_a_call_that_is_written_as_a_python_dict_keeps_its_values(data):
+    arguments = {"text": 'It\'s "}</tool_call>"\n\\', "version": "3.10", "on": True, "or": None, "deep": [{"n": -2.5}]}
+    parser, text = parser_for(calling("hermes")), f"<tool_call>{ {'name': 'get', 'arguments': arguments} }</tool_call>"
+    spoken, calls = zip(*map(parser.add, pieces(text, data)), parser.add("", final=True), strict=True)
+    assert "".join(spoken) == ""
+    assert [call.arguments for call in itertools.chain(*calls)] == [json.dumps(arguments)]
 
 
 @pytest.mark.parametrize(

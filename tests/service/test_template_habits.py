@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -49,6 +51,20 @@ def test_text_that_a_template_would_put_after_the_results_stands_before_its_call
     prompt = prompt_of(tokenizer_with(templates.ONE_TURN), conversation("user text+call result"))
     call = '<|tool_call>call:edit_file{"path": "Word1x0"}<tool_call|>'
     assert prompt.endswith(f"<|im_start|>assistant\nWord1x.{call}<result>Word2x.</result>")
+
+
+def test_calls_without_a_result_stay_and_a_result_follows_its_own_call():
+    question, answer, result = conversation("user text+call+call+call result")
+    second = replace(result, extras={"tool_call_id": "call_1_1"})
+    prompt = prompt_of(tokenizer_with(templates.ONE_CALL), [question, answer, second])
+    assert re.findall(r"Word\dx[\d.]", prompt) == ["Word0x.", "Word1x.", "Word1x0", "Word1x2", "Word1x1", "Word2x."]
+
+
+def test_a_learned_form_in_json_is_also_read_as_a_python_dict():
+    form = tokenizer_with(templates.LEARNED["a list"]).call_form
+    written = [{"id": "a", "tool": "get", "with": {"n": number}} for number in (1, 2)]
+    spoken, calls = parser_for(calling(form)).add(f"<do>{written}</do>", final=True)
+    assert (spoken, [call.arguments for call in calls]) == ("", ['{"n": 1}', '{"n": 2}'])
 
 
 def test_roles_are_made_to_alternate_only_for_a_template_that_demands_it():
