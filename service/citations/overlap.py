@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from service.citations.sentences import sentences_of
 from service.citations.sources import Quote, Source
@@ -20,7 +21,7 @@ _SOME, _MUCH, _MOST, _NEARLY_ALL = 0.2, 0.35, 0.5, 0.7  # shares of a sentence's
 class _Sentence:
     quote: Quote
     terms: frozenset[str]
-    pairs: frozenset[tuple[str, str]]
+    stems: tuple[str, ...]
     surroundings: tuple[set[str], ...]
     """The terms of its source's labels, its heading and its paragraph, which other sentences share."""
 
@@ -41,7 +42,8 @@ class Overlap:
 
     def _add(self, source: Source) -> None:
         text, last = source.text, 0
-        labels = set(Wording.of(f"{source.title or ''}\n{source.label}").terms)
+        labelled = Wording.of(f"{source.title or ''}\n{source.label}")
+        labels = {*labelled.terms, *labelled.parts}
         self._labels |= labels
         heading, paragraph = set[str](), set[str]()
         for start, end in sentences_of(text):
@@ -55,7 +57,7 @@ class Overlap:
             for term in terms:
                 self._holders[term].append(len(self._sentences))
             quote, last = Quote(source, start, end), end
-            self._sentences.append(_Sentence(quote, terms, wording.pairs, (labels, heading, paragraph)))
+            self._sentences.append(_Sentence(quote, terms, wording.stems, (labels, heading, paragraph)))
 
     def trace(self, sentence: str) -> Quote | None:
         """None if it has a figure that stands nowhere, or if no sentence has enough of its words."""
@@ -71,7 +73,8 @@ class Overlap:
             candidates = self._holding(self._asked.terms)
         weights = {term: _ASKED * self._rarity(term) for term in self._asked.terms}
         weights |= {term: self._rarity(term) for term in said.terms}
-        best = max(candidates, key=lambda one: _score(one, weights, said), default=None)
+        pairs = set(pairwise(said.stems))
+        best = max(candidates, key=lambda one: _score(one, weights, pairs), default=None)
         return best.quote if best and self._supports(best, said.terms, added) else None
 
     def _holding(self, terms: Iterable[str]) -> list[_Sentence]:
@@ -95,9 +98,9 @@ class Overlap:
         return math.fsum(map(self._rarity, found)) / math.fsum(map(self._rarity, terms)) if terms else 1
 
 
-def _score(sentence: _Sentence, weights: dict[str, float], said: Wording) -> float:
+def _score(sentence: _Sentence, weights: dict[str, float], pairs: set[tuple[str, str]]) -> float:
     own = math.fsum(weight for term, weight in weights.items() if term in sentence.terms)
     near = math.fsum(
         weight for term, weight in weights.items() if term not in sentence.terms and sentence.is_near(term)
     )
-    return own + _NEARBY * near + _PAIR * len(sentence.pairs & said.pairs)
+    return own + _NEARBY * near + _PAIR * len(pairs.intersection(pairwise(sentence.stems)))

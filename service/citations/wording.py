@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 from storage.search.terms import stem, words_of
@@ -36,6 +35,17 @@ _FIGURE = re.compile(r"\d{1,3}(?:[ '\u2019]\d{3}){1,8}+(?!\d)(?:[.,]\d++)?|\d++(
 _GROUPED = re.compile(r"([1-9]\d{0,2}(?:([,. '\u2019])\d{3}(?:\2\d{3})*+|(?:,\d\d(?=,))++,\d{3}))(?:[.,](\d++))?")
 _DECIMAL = re.compile(r"(\d++)(?:[.,](\d++))?")
 _DIGITS = re.compile(r"\d++")
+_SIGNS_OF_MONEY = "$\u00a2-\u00a5\u20a0-\u20c0"
+_CURRENCIES = "usd|eur|gbp|chf|jpy|cny|inr|cad|aud"
+_MEASURES = (
+    r"(?:dollar|euro|pound|franc|rupee|cent|thousand|[mb]illion|degree|second|minute|hour|day|year|mile|ton|tonne|volt"
+    r"|(?:kilo|centi|milli)?(?:gram|met(?:er|re)|lit(?:er|re)|watt))s?|per ?cent|inch(?:es)?|feet"
+    r"|[km]?g|[kcm]?m|m?l|[km]?wh?|[kmgt]b|[kmg]?hz|ms|mph|lbs?|oz|ft"
+)
+_BEFORE_AN_AMOUNT = re.compile(rf"(?:[{_SIGNS_OF_MONEY}]|\b(?:{_CURRENCIES})) ?\Z")
+_AFTER_AN_AMOUNT = re.compile(rf" ?(?:[{_SIGNS_OF_MONEY}%\u00b0](?!\d)|(?:{_CURRENCIES}|{_MEASURES})\b)")
+_ANY_SPELLING = "~"  # opens the term of an amount, in which zeros at the end do not count
+_MOST_ZEROS = 5
 _POINTERS = re.compile(
     r"^[\s#*_>(-]*+\d{1,2}[.)][*_]*+\s(?=.*\w)|\[[\d, ]{1,16}\]|\b(?:document|passage|source|paragraph) \d{1,2}\b",
     re.IGNORECASE,
@@ -46,31 +56,58 @@ _POINTERS = re.compile(
 class Wording:
     terms: frozenset[str]
     """The stems of the words that say something, and the figures."""
-    pairs: frozenset[tuple[str, str]]
-    """Of neighbouring words."""
+    stems: tuple[str, ...]
+    """Of all words, in order."""
     figures: frozenset[str]
     """Each in one spelling."""
     parts: frozenset[str]
-    """Of the figures that may be several numbers, such as 4.3.2026 or 12 500."""
+    """The other figures that it may be the source of: the numbers in 4.3.2026 or 12 500, and 3.1 for $3.10."""
 
     @classmethod
     def of(cls, text: str) -> Self:
-        plain = _DIGITS.sub(_in_ascii, unicodedata.normalize("NFKC", text))
-        plain = _NUMBER_WORD.sub(_in_digits, plain.lower())
-        spelled = _FIGURE.findall(plain)
-        figures = frozenset(map(_amount, spelled))
-        words = words_of(_DIGITS.sub(r" \g<0> ", plain))
-        stems = list(map(stem, words))
+        if not text.isascii():
+            text = _DIGITS.sub(_in_ascii, unicodedata.normalize("NFKC", text))
+        plain = _NUMBER_WORD.sub(_in_digits, text.lower())
+        figures, parts = set[str](), set[str]()
+        for found in _FIGURE.finditer(plain):
+            figure, other_spellings = _spellings(found)
+            figures.add(figure)
+            parts.update(other_spellings, _parts(found[0]))
+        words = words_of(_DIGITS.sub(r" \g<0> ", plain) if figures else plain)
+        stems = tuple(map(stem, words))
         terms = {one for one in stems if not one.isdigit()} - _EMPTY
-        parts = {part for figure in spelled for part in _parts(figure)}
         if "one" in words:  # it may be the source of a figure, but is seldom meant as one
             parts.add("1")
-        return cls(frozenset(terms | figures), frozenset(pairwise(stems)), figures, frozenset(parts))
+        return cls(frozenset(terms | figures), stems, frozenset(figures), frozenset(parts))
 
 
 def without_pointers(sentence: str) -> str:
     """An item's number, or a reference such as [2], is no figure that an answer claims."""
     return _POINTERS.sub(" ", sentence)
+
+
+def _spellings(found: re.Match[str]) -> tuple[str, list[str]]:
+    """A figure's term, and the other terms for which it stands.
+
+    3.10 is 3.1 only if one of the two is plainly an amount. A bare one may be a version or a clause, and there a
+    missing source does less harm than one that seems to confirm the wrong figure.
+    """
+    value = _amount(found[0])
+    decimal = _DECIMAL.fullmatch(value)
+    if not (decimal and decimal[2]):
+        return value, []
+    zeros = len(found[0]) - len(found[0].rstrip("0"))
+    if _is_amount(found):
+        return _ANY_SPELLING + value, [value + "0" * count for count in {zeros, *range(_MOST_ZEROS + 1)}]
+    return value + "0" * zeros, [_ANY_SPELLING + value]
+
+
+def _is_amount(found: re.Match[str]) -> bool:
+    """It has a currency, a unit or grouped thousands."""
+    text, start, end = found.string, found.start(), found.end()
+    if _GROUPED.fullmatch(found[0]) or _AFTER_AN_AMOUNT.match(text, end):
+        return True
+    return bool(_BEFORE_AN_AMOUNT.search(text, max(0, start - len("usd ")), start))
 
 
 def _parts(figure: str) -> list[str]:

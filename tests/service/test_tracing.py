@@ -92,6 +92,38 @@ def test_a_sentence_is_traced_to_its_source_or_to_none(texts, question, sentence
     assert traced(texts, question, sentence) == source
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("version 3.10", "version 3.1", False),
+        ("clause 4.20 in all", "clause 4.2 in all", False),
+        ("0,10", "0,1", False),
+        ("3.10 $5", "3.1 $5", False),
+        ("$3.10", "$3.01", False),
+        ("3.10 kg", "3.10.2", False),
+        ("version 3.10", "v3.10", True),
+        ("version 3.0", "version 3", True),
+        ("$3.10", "$3.1", True),
+        ("$3.10", "3.10", True),
+        ("$3.10", "3.1", True),
+        ("3,10 €", "EUR 3.1", True),
+        ("3.10", "3.1 kg", True),
+        ("3.10%", "3.1 percent", True),
+        ("1,200", "1200", True),
+        ("1,200.50", "1200.5", True),
+    ],
+)
+def test_zeros_at_a_figures_end_count_unless_it_is_plainly_an_amount(one, other, is_same):
+    for written, said in [(one, other), (other, one)]:
+        source = f"The plugin needs {written}."
+        assert traced([source], "What does it need?", f"The plugin needs {said}.") == (source if is_same else None)
+
+
+def test_a_version_in_the_question_tells_like_sentences_apart():
+    releases = ["Release 3.1 needs a restart.", "Release 3.10 needs a restart."]
+    assert traced(releases, "What does 3.10 need?", "A restart.") == releases[1]
+
+
 def test_a_title_tells_like_sentences_apart_and_a_citation_has_its_page():
     text = "Welcome.\nThe warranty is 48 months."
     manuals = [Source.of_document(Document(text, name, name, page_starts=(0, 9))) for name in ("Avocet", "Curlew")]
