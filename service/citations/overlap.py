@@ -11,7 +11,7 @@ from service.citations.sources import Quote, Source
 from service.citations.wording import Wording, without_pointers
 from storage.search.terms import names_in
 
-_ASKED = 0.4  # what a term of the question counts for, where one of the answer counts 1
+_ASKED = 0.4  # what a term of the question counts for, where one that the answer adds counts 1
 _PAIR = 0.3  # for two words in a row
 _NEARBY = 0.5  # of a term's weight, if it stands only around the sentence
 _SOME, _MUCH, _MOST, _NEARLY_ALL = 0.2, 0.35, 0.5, 0.7  # shares of a sentence's terms, by their rarity
@@ -72,8 +72,9 @@ class Overlap:
         if not candidates and said.terms & self._labels:
             candidates = self._holding(self._asked.terms)
         weights = {term: _ASKED * self._rarity(term) for term in self._asked.terms}
-        weights |= {term: self._rarity(term) for term in said.terms}
-        pairs = set(pairwise(said.stems))
+        # An answer often says the question again, which must not outweigh what it adds.
+        weights |= {term: self._rarity(term) for term in added or said.terms}
+        pairs = set(pairwise(said.stems)).difference(pairwise(self._asked.stems))
         best = max(candidates, key=lambda one: _score(one, weights, pairs), default=None)
         return best.quote if best and self._supports(best, said.terms, added) else None
 

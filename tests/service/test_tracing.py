@@ -58,6 +58,7 @@ def test_sentences_are_in_order_and_bounded_and_leave_out_no_word(text):
 
 TABLE = "| Ferry | Cars | Crew |\n| --- | --- | --- |\n| Petrel | 40 | 12 |\n| Tern | 12 | 6 |\n| Skua | 40 | 9 |"
 RECORDS = "# Petrel\n\nShe is old.\n\nThe warranty is 24 months.\n\n# Tern\n\nShe is new.\n\nIts warranty is 24 months."
+BUILT = ["The harbour wall was built long ago.", "The wall is the work of Vik."]
 LEAVE = ["A child table inherits from its parent. A policy limits the rows that leave a table. There are 12 kinds."]
 
 
@@ -84,6 +85,7 @@ LEAVE = ["A child table inherits from its parent. A policy limits the rows that 
         (LEAVE, "What is our parental leave policy?", "Our parental leave policy gives employees paid time off.", None),
         (LEAVE, "What is our parental leave policy?", "Employees get 12 weeks of paid leave after a birth.", None),
         (["A policy on the parent is kept."], "Our parental leave policy?", "Our parental leave policy is this:", None),
+        (BUILT, "Who built the harbour wall?", "Vik built the harbour wall.", BUILT[1]),
         (LEAVE, "Is it so?", "Yes.", None),
         ([], "Why?", "Because of rain.", None),
     ],
