@@ -43,7 +43,8 @@ def sources_of(
 ) -> list[Source]:
     """The documents, the hits and tools' results. Without documents, the context is in the messages' own text."""
     sources = [Source.of_document(document) for message in messages for document in message.documents]
-    sources += map(Source.of_hit, hits, (passage for message in messages for passage in message.retrieved))
+    best_first = (passage for message in messages for passage in reversed(message.retrieved))
+    sources += map(Source.of_hit, hits, best_first)
     roles = ("tool",) if _has_documents(messages) else ("tool", "system", "user")
     holders = [message for message in messages if message.role in roles]
     if holders:

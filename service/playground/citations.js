@@ -18,10 +18,11 @@ export function sentencesOf(citations, text, offset, passages) {
   }));
 }
 
-function sourceOf({ document_id: id, page, text }, passages) {
+function sourceOf({ document_id: id, page, text, start }, passages) {
   if (text === null) return null;
   const holders = passages.filter((passage) => passage.id === id && passage.text.includes(text));
-  const passage = holders.find((holder) => holder.page === page) ?? holders[0];
+  const around = holders.find((holder) => holder.start <= start && start < holder.end);
+  const passage = around ?? holders.find((holder) => holder.page === page) ?? holders[0];
   return { id, page, text, heading: passage?.heading, passage };
 }
 

@@ -6,11 +6,12 @@ import { element } from "./page.js";
 
 // From an answer's last chunk. `stored` is the part of the text that stands in the document.
 export function passagesOf({ blend, sources = [] }) {
-  const unmatched = [...sources];
+  const unmatched = [...sources].reverse(); // the prompt has the best last
   return blend.segments.map((segment) => {
     const index = unmatched.findIndex((hit) => hit.document_id === segment.document_id);
     const [hit] = index < 0 ? [] : unmatched.splice(index, 1);
-    return { ...segment, id: segment.document_id, heading: hit?.heading, stored: hit?.text ?? segment.text };
+    const { heading, start, end } = hit ?? {};
+    return { ...segment, id: segment.document_id, heading, start, end, stored: hit?.text ?? segment.text };
   });
 }
 

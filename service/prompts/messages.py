@@ -18,6 +18,11 @@ def as_line(text: str | None) -> str:
     return f"{text}\n" if text else ""
 
 
+def best_last(ranked: Sequence[Passage]) -> Sequence[Passage]:
+    """The prompt's order for a search's passages. A model heeds the one next to the question most."""
+    return ranked[::-1]
+
+
 def header_of(document: Document) -> str:
     """What stands before a whole document: its file's name in place of a title, or a row's other cells."""
     if document.source is None:
@@ -33,15 +38,16 @@ class Message:
     content: str
     documents: Sequence[Document] = ()
     retrieved: Sequence[Passage] = ()
+    """In the prompt's order."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Further fields for the chat template, such as tool calls."""
     cites: bool = False
-    """Whether the retrieved passages are numbered, for the answer to refer to."""
+    """Whether the retrieved passages are numbered, from the last one on, for the answer to refer to."""
 
     def label(self, index: int) -> str:
         """What stands before a retrieved passage. It ends its line, so that the passage keeps its tokens."""
         passage = self.retrieved[index]
-        number = f"[{index + 1}]" if self.cites else None
+        number = f"[{len(self.retrieved) - index}]" if self.cites else None
         return as_line(number) + as_line(passage.label) + as_line(passage.context)
 
     @property

@@ -260,7 +260,7 @@ def test_retrieved_segments_follow_the_documents_and_are_hits(client):
     question = 'What is the "Kittiwake" built of? AND (NOT* NEAR -- ;'
     request = {"collection": "handbook", "documents": ["Inline."], "retrieve": {"top_k": 2}}
     answer = chat(client, question, blend=BLEND | {"explain": True}, **request).json()
-    inline, best, _ = segments = answer["blend"]["segments"]
+    inline, _, best = segments = answer["blend"]["segments"]
     assert (inline["text"], best["document_id"], best["source"]) == ("Inline.", "fleet/kittiwake.md", "disk")
     pasted = "".join(f"{segment['text']}\n\n" for segment in segments) + question
     assert chat(client, pasted).json()["usage"]["prompt_tokens"] == answer["usage"]["prompt_tokens"]

@@ -94,7 +94,8 @@ def test_retrieved_passages_are_numbered_hits_and_come_back_as_sources(client):
     assert "miss" not in sources(answer)
     body = {"messages": [{"role": "user", "content": "May I?"}], "retrieve": retrieve}
     prompt = client.post("/detokenize", json={"tokens": client.post("/tokenize", json=body).json()["tokens"]}).json()
-    assert f"[1]\npets\n{hits[0]['text']}\n\n[2]\n" in prompt["prompt"]
+    assert "[2]\n" in prompt["prompt"]
+    assert f"{hits[1]['text']}\n\n[1]\npets\n{hits[0]['text']}\n\nMay I?" in prompt["prompt"]
     responded = client.post("/v1/responses", json={"input": "May I?", "retrieve": retrieve, "max_output_tokens": 1})
     assert responded.json()["sources"] == hits
 
@@ -324,6 +325,7 @@ def test_retrieval_takes_only_the_passages_that_fit_and_says_so(client):
     documents = [f"Meeting {number}. {FILLER * 6}" for number in range(20)]
     client.post("/v1/documents", json={"collection": "long", "documents": documents, "kv": False}).raise_for_status()
     given = {"collection": "long", "retrieve": {"top_k": 20, "cite": True}, "max_tokens": 3}
+    given["blend"] = {"explain": True}
     for answer in (
         chat(client, "committee", **given),
         client.post("/v1/completions", json={"prompt": "minutes"} | given),
@@ -331,6 +333,7 @@ def test_retrieval_takes_only_the_passages_that_fit_and_says_so(client):
         count, tokens = len(answer.json()["sources"]), answer.json()["usage"]["prompt_tokens"]
         assert tokens + 3 <= 2048 < tokens + 2 * tokens / count
         assert f"Only {count} of the 20 passages" in answer.json()["blend"]["warnings"][-1]
+        assert [one["document_id"] for one in answer.json()["blend"]["segments"]] == ids(answer.json()["sources"])[::-1]
 
 
 def test_reranking_gives_stock_transformers_scores_and_reads_a_long_text_to_its_end(client):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from service.errors import TooLongError
 from service.prompts.builder import PromptBuilder
-from service.prompts.messages import Message
+from service.prompts.messages import Message, best_last
 from storage.search.retrieval import Found, Hit
 
 Built = TypeVar("Built")
@@ -32,7 +32,7 @@ class PassageFitter:
         self._room: int | None = None
         """The tokens that a prompt's passages may take, once it is known that not all of them fit."""
         self.hits: list[Hit] = []
-        """The passages that the last build has put in."""
+        """The passages that the last build has put in, the best first."""
 
     def fit(self, build: Callable[[], Built], length_of: Callable[[Built], int]) -> Built:
         """Builds with all passages, and if that is too long, again with as many of the best as there is room for.
@@ -70,8 +70,9 @@ class PassageFitter:
         return room
 
     def add_passages(self, message: Message, found: Sequence[Found], *, cites: bool) -> Message:
-        """The message with those of `found` that the present build takes. The best come first."""
-        whole = replace(message, retrieved=[one.passage for one in found], cites=cites)
+        """The message with those of `found` that the present build takes. `found` has the best first."""
+        ranked = [one.passage for one in found]
+        whole = replace(message, retrieved=best_last(ranked), cites=cites)
         self._with_all_passages = whole
         if self._leaves_all_out:
             count = 0
@@ -83,14 +84,14 @@ class PassageFitter:
                 warning = f"Only {count} of the {len(found)} passages that were found fit the model's window."
                 self._warnings.append(warning)
         self.hits += [one.hit for one in found[:count]]
-        return replace(whole, retrieved=whole.retrieved[:count])
+        return replace(whole, retrieved=best_last(ranked[:count]))
 
     def _count_within(self, message: Message, room: int) -> int:
-        """How many of its first passages fit in so many tokens."""
+        """How many of the best passages fit in so many tokens."""
         tokens = 0
-        for index, passage in enumerate(message.retrieved):
-            text = f"{message.label(index)}{passage.text}\n\n"
+        for count, index in enumerate(reversed(range(len(message.retrieved)))):
+            text = f"{message.label(index)}{message.retrieved[index].text}\n\n"
             tokens += self._count_tokens(text) + 1  # it may take one more beside its neighbours
             if tokens > room:
-                return index
+                return count
         return len(message.retrieved)

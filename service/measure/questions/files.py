@@ -13,6 +13,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from service.ingestion.stores import open_store
 from service.measure.questions.question import Question
 from service.measure.settings import StoreSource
+from service.prompts.messages import best_last
 from service.search.embeddings import load_embeddings
 from service.search.searcher import Search, Searcher
 from storage.document import Document
@@ -157,7 +158,7 @@ def _with_retrieval(given: Sequence[Question], bare: Mapping[int, str], source: 
         searcher = Searcher(catalog, load_embeddings(source.embedding_model, source.device, catalog))
         for at, where in bare.items():
             search = Search(source.tenant, [source.collection], [given[at].content], source.top_k)
-            found = [one.passage for one in searcher.retrieve(search, warnings)]
+            found = best_last([one.passage for one in searcher.retrieve(search, warnings)])
             questions[at] = replace(given[at], retrieved=found, was_searched=True)
             if not questions[at].retrieved:
                 warnings.append(f"{where}: nothing was retrieved, so nothing is blended for this question.")
