@@ -112,6 +112,19 @@ def test_a_click_or_a_key_on_a_sentence_shows_its_source(page, visitor, visit, c
     expect(turn.locator(".note")).to_be_hidden()
 
 
+def test_each_passage_that_is_found_in_one_document_keeps_its_own_heading(page, visitor, visit, client, collection):
+    parts = (f"## The {part}\n\n" + f"The {part} is checked by the crew each day. " * 12 for part in ("tank", "filter"))
+    manual = "\n\n".join(f"{part}Keep the receipt." for part in parts)
+    client.post("/v1/documents/upload", files={"file": ("pump.md", manual)}, data={"collection": collection})
+    visit()
+    page.get_by_label("Search the collection").check()
+    turn = visitor.ask("Who checks the filter?", "The filter is checked by the crew. Keep the receipt.")
+    expect(turn.locator(".sentence")).to_have_count(2)
+    for sentence in turn.locator(".sentence").all():
+        sentence.click()
+        expect(turn.locator(".source h3")).to_contain_text("The filter")
+
+
 MARKDOWN = """# Plan
 1. **Go** *now*, in my_own_boat for 2 * 3 * 4
    - `a<b>`
