@@ -11,8 +11,9 @@ log = logging.getLogger(__name__)
 
 def listen(settings: ServerSettings) -> socket.socket:
     host, port = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a token can wait 40 ms for an ACK

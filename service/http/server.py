@@ -21,14 +21,17 @@ class Server(uvicorn.Server):
     """It listens at once, and is ready when the model has loaded."""
 
     def __init__(self, settings: ServerSettings, listener: socket.socket) -> None:
-        self._settings, self._listener = settings, listener
+        self._settings = settings
+        self._listener = listener
         self.worker = Worker.start(settings, _open_catalog(settings))
-        app, patience = create_app(AppState(self.worker)), settings.drain_seconds + LAST_WORD_SECONDS
+        app = create_app(AppState(self.worker))
+        patience = settings.drain_seconds + LAST_WORD_SECONDS
         super().__init__(uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=patience))
 
     def run_until_stopped(self) -> None:
         """Raises what kept the model from loading."""
-        engine, (host, port) = self.worker.engine.thread, self._listener.getsockname()[:2]
+        engine = self.worker.engine.thread
+        host, port = self._listener.getsockname()[:2]
 
         def loaded(startup: Future[ModelInfo]) -> None:
             if startup.exception():

@@ -14,8 +14,10 @@ from storage.keys import Scope
 class AppState:
     def __init__(self, worker: Worker, workers: Workers | None = None) -> None:
         """This process's own `worker` builds the prompts. In a cluster, any of `workers` may compute them."""
-        self.worker, self.workers = worker, workers or worker
-        self.settings, self.engine = worker.settings, worker.engine
+        self.worker = worker
+        self.workers = workers or worker
+        self.settings = worker.settings
+        self.engine = worker.engine
         self.keys = all_keys(self.settings)
         self.reader = UploadReader(self.settings.limits)
         self.started = int(time.time())
@@ -28,7 +30,8 @@ def state_of(request: Request) -> AppState:
 
 def scope_of(request: Request, salt: str = "") -> Scope:
     """The caller's. All work for it gets this, and so keeps within its key's bounds."""
-    return Scope(request.state.key.tenant, salt, request.state.key.bounds)
+    key = request.state.key
+    return Scope(tenant=key.tenant, salt=salt, bounds=key.bounds)
 
 
 def view_of(request: Request) -> View:

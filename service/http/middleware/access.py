@@ -11,7 +11,7 @@ from service.errors import RequestError
 from service.settings import DEFAULT_TENANT, ApiKey, ServerSettings, digest_of
 from storage.errors import UserError
 
-_ANYONE = ApiKey("", b"")
+_ANYONE = ApiKey(name="", digest=b"")
 # A read-only key may use these, and GET. So a new route counts as a write until it is listed.
 _READING = {
     ("POST", "/v1/chat/completions"),
@@ -64,8 +64,10 @@ def authorize(request: Request, keys: Sequence[ApiKey], settings: ServerSettings
 
 def _key_of(request: Request, keys: Sequence[ApiKey]) -> ApiKey:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    given = [digest_of(bearer if scheme.lower() == "bearer" else ""), digest_of(request.headers.get("x-api-key", ""))]
-    found = [key for digest in given for key in keys if hmac.compare_digest(key.digest, digest)]
+    if scheme.lower() != "bearer":
+        bearer = ""
+    digests = [digest_of(bearer), digest_of(request.headers.get("x-api-key", ""))]
+    found = [key for digest in digests for key in keys if hmac.compare_digest(key.digest, digest)]
     if not found:
         message = "Send a valid API key as Authorization: Bearer KEY, or as x-api-key: KEY."
         raise RequestError(message, status=401, code="invalid_api_key")
@@ -74,7 +76,8 @@ def _key_of(request: Request, keys: Sequence[ApiKey]) -> ApiKey:
 
 def refuse_other_origins(request: Request, settings: ServerSettings) -> None:
     """Keeps web pages from a server that has no key. One that points its own name here shows in the Host header."""
-    host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+    host = request.headers.get("host", "").lower()
+    origin = request.headers.get("origin")
     name = re.sub(r":\d*$", "", host).strip("[]")
     allowed = {settings.host.lower(), *map(str.lower, settings.allowed_hosts), "localhost", ""}
     if not (settings.allow_no_key or name in allowed or name.endswith(".localhost") or _is_address(name)):

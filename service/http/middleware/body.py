@@ -22,7 +22,9 @@ T = TypeVar("T")
 def guarded_router(*, strict: bool = False, failure: type[BaseModel] = Failure) -> APIRouter:
     """The bearer and the responses are there for the OpenAPI description. `strict` is for routes that write."""
     responses: dict[int | str, dict[str, Any]] = {"4XX": {"model": failure}, "5XX": {"model": failure}}
-    dependencies = [Depends(HTTPBearer(auto_error=False)), *[Depends(_refuse_strays)] * strict]
+    dependencies = [Depends(HTTPBearer(auto_error=False))]
+    if strict:
+        dependencies.append(Depends(_refuse_strays))
     return APIRouter(route_class=_GuardedRoute, dependencies=dependencies, responses=responses)
 
 
@@ -31,7 +33,8 @@ async def _refuse_strays(request: Request) -> None:
     if request.method == "GET":
         return
     known = {field.alias for field in request.scope["route"].dependant.query_params}
-    if stray := next((name[:100] for name in request.query_params if name not in known), None):
+    stray = next((name[:100] for name in request.query_params if name not in known), None)
+    if stray:
         raise RequestError(f"This route takes no {stray!r} in its address.", param=stray)
     if request.method == "DELETE" and (await request.body()).strip() not in (b"", b"{}", b"null"):
         raise RequestError("A DELETE takes no body. Name a collection in the address, as ?collection=NAME.")
@@ -47,8 +50,9 @@ class _GuardedRoute(APIRoute):
             state = state_of(request)
             authorize(request, state.keys, state.settings)
             if self.body_field:
-                raw, depth = await _read(request), state.settings.limits.max_json_depth
-                request = _ReadRequest(request, await asyncio.to_thread(parse_body, raw, depth))
+                raw = await _read(request)
+                parsed = await asyncio.to_thread(parse_body, raw, state.settings.limits.max_json_depth)
+                request = _ReadRequest(request, parsed)
             return await handle(request)
 
         return guarded
@@ -68,7 +72,8 @@ class _ReadRequest(Request):
 
 
 async def _read(request: Request) -> bytearray:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    media_type, _, _ = request.headers.get("content-type", "").partition(";")
+    if media_type.strip().lower() != "application/json":
         raise RequestError("Send JSON, with the header Content-Type: application/json.")
     body = bytearray()
     async for chunk in request.stream():
@@ -78,7 +83,8 @@ async def _read(request: Request) -> bytearray:
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """Awaits `work`, and cancels it if the client disconnects first. The body must have been read."""
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    task = asyncio.ensure_future(work)
+    gone = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():

@@ -71,6 +71,7 @@ def as_refusal(error: Exception) -> RequestError:
 
 
 def _invalid(fault: dict[str, Any]) -> RequestError:
+    """For one of pydantic's errors. It names the field as a client would write it, such as `messages[0].role`."""
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"][1:]).lstrip(".")
     cause = "this field is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
     message = f"{param or 'The body'}: {cause.removeprefix('Value error, ')}."

@@ -9,27 +9,34 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from service.errors import RequestError
 from service.settings import ServerSettings
 
-_BODIES_IN_FLIGHT, _LEAST_IN_FLIGHT = 4, 128 << 20
+_BODIES_IN_FLIGHT = 4
+_LEAST_IN_FLIGHT = 128 << 20
 _SLOWEST_RATE = 16 << 10  # bytes a second, on average
 _SMALL = 256 << 10  # such bodies have a further quarter to themselves, so uploads turn no query away
 
 
 def bounded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     """Bytes count from when they arrive until their answer has been sent."""
-    largest, in_flight = settings.limits.max_body_size, 0
+    largest = settings.limits.max_body_size
+    in_flight = 0
     budget = max(_LEAST_IN_FLIGHT, _BODIES_IN_FLIGHT * largest)
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal in_flight
-        arrived, is_whole, began = 0, scope["type"] != "http", time.monotonic()
+        arrived = 0
+        is_whole = scope["type"] != "http"
+        began = time.monotonic()
 
         def hold(more: int) -> None:
             nonlocal in_flight, arrived
-            _check_size(size := arrived + more, largest)
-            if more and in_flight + more > budget + (budget // 4 if size <= _SMALL else 0):
+            size = arrived + more
+            _check_size(size, largest)
+            allowed = budget + budget // 4 if size <= _SMALL else budget
+            if more and in_flight + more > allowed:
                 message = f"Request bodies of {budget} bytes in all are under way. Try again shortly."
                 raise RequestError(message, status=429, code="too_many_requests")
-            in_flight, arrived = in_flight + more, size
+            in_flight += more
+            arrived = size
 
         async def counted() -> Message:
             nonlocal is_whole

@@ -14,7 +14,11 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from service.errors import RequestError
 from storage.errors import writing_to_disk
 
-_LONGEST_FIELD, _MOST_FIELDS = 1 << 16, 16
+_LONGEST_FIELD = 1 << 16
+_MOST_FIELDS = 16
+
+_Event = dict[bytes, bytes] | bytes
+"""The options of a part's Content-Disposition, or some of its bytes."""
 
 
 @dataclass
@@ -25,22 +29,24 @@ class Form:
 
 
 async def read_form(request: Request, folder: Path, most_files: int) -> Form:
-    form, texts, name = Form(), dict[str, bytes](), ""
+    form = Form()
+    texts: dict[str, bytes] = {}
+    name = ""
     async with AsyncExitStack() as opened:
         file = None
         async for event in _events(request):
             if isinstance(event, dict):
                 await opened.aclose()
-                file, name = None, event.get(b"name", b"").decode(errors="replace")
+                file = None
+                name = event.get(b"name", b"").decode(errors="replace")
                 if name == "file":
                     form.file_names.append(event.get(b"filename", b"").decode(errors="backslashreplace"))
                     if len(form.file_names) > most_files:
                         message = f"An upload may have {most_files} files at most (--max-precompute-documents)."
                         raise RequestError(message, param="file", code="too_many_documents")
+                    path = folder / str(len(form.file_names) - 1)
                     with writing_to_disk():
-                        file = await opened.enter_async_context(
-                            aiofiles.open(folder / str(len(form.file_names) - 1), "wb")
-                        )
+                        file = await opened.enter_async_context(aiofiles.open(path, "wb"))
                 elif name in texts or len(texts) == _MOST_FIELDS or b"filename" in event:
                     raise RequestError(f"The part {name!r:.80} is repeated or not known. Name each file's part `file`.")
                 else:
@@ -56,37 +62,63 @@ async def read_form(request: Request, folder: Path, most_files: int) -> Form:
     return form
 
 
-async def _events(request: Request) -> AsyncIterator[dict[bytes, bytes] | bytes]:
+class _Collector:
+    """Turns the parser's callbacks into events. A header may come in pieces."""
+
+    def __init__(self) -> None:
+        self.events: list[_Event] = []
+        self.has_ended = False
+        self._headers: dict[bytes, bytes] = {}
+        self._name = b""
+        self._value = b""
+
+    def callbacks(self) -> Any:
+        return {
+            "on_part_begin": self._headers.clear,
+            "on_header_field": self._add_to_name,
+            "on_header_value": self._add_to_value,
+            "on_header_end": self._end_header,
+            "on_headers_finished": self._begin_content,
+            "on_part_data": self._add_content,
+            "on_end": self._end,
+        }
+
+    def _add_to_name(self, data: bytes, start: int, end: int) -> None:
+        self._name += data[start:end]
+
+    def _add_to_value(self, data: bytes, start: int, end: int) -> None:
+        self._value += data[start:end]
+
+    def _end_header(self) -> None:
+        self._headers[self._name.lower()] = self._value
+        self._name = b""
+        self._value = b""
+
+    def _begin_content(self) -> None:
+        _, options = parse_options_header(self._headers.get(b"content-disposition"))
+        self.events.append(options)
+
+    def _add_content(self, data: bytes, start: int, end: int) -> None:
+        self.events.append(data[start:end])
+
+    def _end(self) -> None:
+        self.has_ended = True
+
+
+async def _events(request: Request) -> AsyncIterator[_Event]:
     """For each part, the options of its Content-Disposition and then its bytes."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or b"boundary" not in options:
         raise RequestError("Send multipart/form-data, as `curl -F file=@guide.pdf` does.")
-    events: list[dict[bytes, bytes] | bytes] = []
-    header, headers, ended = [b"", b""], dict[bytes, bytes](), []
-
-    def gather(index: int) -> Any:
-        return lambda data, start, end: header.__setitem__(index, header[index] + data[start:end])
-
-    def end_header() -> None:
-        headers[header[0].lower()], header[:] = header[1], [b"", b""]
-
-    callbacks: Any = {
-        "on_part_begin": headers.clear,
-        "on_header_field": gather(0),
-        "on_header_value": gather(1),
-        "on_header_end": end_header,
-        "on_headers_finished": lambda: events.append(parse_options_header(headers.get(b"content-disposition"))[1]),
-        "on_part_data": lambda data, start, end: events.append(data[start:end]),
-        "on_end": lambda: ended.append(True),
-    }
+    collector = _Collector()
     try:
-        parser = MultipartParser(options[b"boundary"], callbacks)
+        parser = MultipartParser(options[b"boundary"], collector.callbacks())
         async for chunk in request.stream():
             parser.write(chunk)
-            for event in events:
+            for event in collector.events:
                 yield event
-            events.clear()
+            collector.events.clear()
     except (FormParserError, ValueError) as error:
         raise RequestError(f"The multipart body is malformed: {error}") from error
-    if not ended:
+    if not collector.has_ended:
         raise RequestError("The multipart body ends before its last boundary.")

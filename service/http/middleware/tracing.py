@@ -24,9 +24,10 @@ def traced(app: ASGIApp, metrics: Metrics) -> ASGIApp:
         if scope["type"] != "http":
             await app(scope, receive, send)
             return
-        given = Headers(scope=scope).get("x-request-id", "")
-        identity = given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex
-        logged = scope.setdefault("state", {})["logged"] = {"method": scope["method"], "status": 499}
+        clients_id = Headers(scope=scope).get("x-request-id", "")
+        identity = clients_id if _SAFE_ID.fullmatch(clients_id) else uuid.uuid4().hex
+        logged = {"method": scope["method"], "status": 499}
+        scope.setdefault("state", {})["logged"] = logged
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -34,7 +35,8 @@ def traced(app: ASGIApp, metrics: Metrics) -> ASGIApp:
                 MutableHeaders(scope=message)["X-Request-Id"] = identity
             await send(message)
 
-        started, token = time.perf_counter(), logs.request_id.set(identity)
+        started = time.perf_counter()
+        token = logs.request_id.set(identity)
         try:
             await app(scope, receive, stamp)
         finally:

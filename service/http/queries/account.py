@@ -14,7 +14,8 @@ def account(
 ) -> dict[str, Any]:
     if not ending.reports:
         return _without_model(warnings)
-    reports, prompt_tokens = ending.reports, sum(len(tokenized.prompt.tokens) for tokenized in prompts)
+    reports = ending.reports
+    prompt_tokens = sum(len(tokenized.prompt.tokens) for tokenized in prompts)
     leading = next((report for report in reports if report.mode == "blend"), reports[0])
     phases = {phase: sum(vars(report.timings)[phase] for report in reports) for phase in vars(leading.timings)}
     seconds = {"queue": ending.queue_seconds, **phases, "first_token": ending.first_token_seconds}
@@ -68,8 +69,9 @@ def _without_model(warnings: Sequence[str]) -> dict[str, Any]:
 
 def _segment(origin: Origin, span: SpanReport, explain: bool) -> dict[str, Any]:
     passage = origin.piece.passage
+    is_of_other_collection = origin.piece.foreign and passage.collection is not None
     segment: dict[str, Any] = {
-        "document_id": None if origin.piece.foreign and passage.collection is not None else passage.document_id,
+        "document_id": None if is_of_other_collection else passage.document_id,
         "tokens": span.tokens,
         "recomputed": len(span.recomputed),
         "source": span.source,

@@ -48,7 +48,7 @@ def check_document_count(request: Request, count: int, param: str = "documents")
 
 def absent_collections(view: View, asked: Search, found: Sequence[Found]) -> list[str]:
     """One that gave a hit is not looked up, which under a key's filter would take as long again as the filter."""
-    present = {one.hit.collection for one in found}
+    present = {result.hit.collection for result in found}
     return [name for name in asked.collections if name not in present and not view.has_collection(name)]
 
 
@@ -70,7 +70,7 @@ class Prepared:
     """Whether they also stand beside `blend`."""
 
     def longest_prompt(self) -> int:
-        return max(len(one.prompt.tokens) for one in self.prompts)
+        return max(len(tokenized.prompt.tokens) for tokenized in self.prompts)
 
 
 class Exchange:
@@ -107,24 +107,26 @@ class Exchange:
         return self._fitter.hits
 
     def finding(self, *, of_ids: bool = False) -> Finding:
+        """How segments are to be found in the prompt. `of_ids` says that it is token ids, and not text."""
         separator = self._body.blend.separator
         if separator is not None and isinstance(separator, list) != of_ids:
             message = "blend.separator must be token ids for a prompt of token ids, and a string for any other."
             raise RequestError(message, param="blend.separator")
-        catalog, keys, limits = self._state.worker.catalog, self.info.segment_keys, self._state.settings.limits
+        catalog = self._state.worker.catalog
+        keys = self.info.segment_keys
         return Finding(
             matcher=matcher_for(catalog, self.info, self.scope, self._body.named_collections),
             separator=separator,
-            max_marked=limits.max_query_documents,
+            max_marked=self._state.settings.limits.max_query_documents,
             is_learned=lambda tokens: catalog.learned.has(keys.key(self.scope, tokens)),
             rank=None if self._body.blend.mode == "full" else self._state.worker.meaning,
         )
 
-    def resolve(self, given: Sequence[QueryDocument]) -> list[Document]:
+    def resolve(self, entries: Sequence[QueryDocument]) -> list[Document]:
         """It reads the catalog, as `retrieve` does, so both belong in `build`. All that it gives go in one prompt."""
         collection = self._body.collection
         stored: dict[str, Document] = {}
-        ids = [str(entry.id) for entry in given if entry.text is None]
+        ids = [str(entry.id) for entry in entries if entry.text is None]
         if ids:
             sizes = self._view.sizes(collection, ids)
             self._named_bytes += sum(sizes.get(name, 0) for name in ids)
@@ -133,11 +135,15 @@ class Exchange:
         absent = [name for name in ids if name not in stored]
         if absent:
             raise no_document(absent[0], collection, "documents")
-        return [stored[str(one.id)] if one.text is None else Document(one.text, one.id, one.title) for one in given]
+        return [
+            stored[str(entry.id)] if entry.text is None else Document(entry.text, id=entry.id, title=entry.title)
+            for entry in entries
+        ]
 
     def retrieve(self, message: Message, earlier: Sequence[str] = ()) -> Message:
         """Adds the passages for its content, which follows these `earlier` questions."""
-        retrieval, question = self._body.retrieve, message.content
+        retrieval = self._body.retrieve
+        question = message.content
         if retrieval is None:
             return message
         if question not in self._found:
@@ -149,8 +155,11 @@ class Exchange:
         """The stored documents that were retrieved, and those of which these texts hold a part."""
         matcher = matcher_for(self._state.worker.catalog, self.info, self.scope, self._body.named_collections)
         passages = (piece.passage for pieces in matcher.find(texts) for piece in pieces)
-        pasted = {(one.collection, str(one.document_id)) for one in passages if one.collection is not None}
-        return pasted | {(one.hit.collection, one.hit.document_id) for found in self._found.values() for one in found}
+        pasted = {
+            (passage.collection, str(passage.document_id)) for passage in passages if passage.collection is not None
+        }
+        hits = (result.hit for found in self._found.values() for result in found)
+        return pasted | {(hit.collection, hit.document_id) for hit in hits}
 
     def context(self, messages: Sequence[Message], blocks: Sequence[Source]) -> Overlap:
         """What an answer to these messages may cite. It blocks."""
@@ -177,7 +186,7 @@ class Exchange:
         found = self._state.worker.searcher.retrieve(asked, self.warnings)
         rank = self._state.worker.meaning
         if is_required and rank and not asked.rerank:
-            passages = [one.passage for one in found]
+            passages = [result.passage for result in found]
             if not any(may_answer(rank, text, passages) for text, _ in search_texts(asked.questions)):
                 found = []
         if not found:
@@ -224,14 +233,16 @@ class Exchange:
         return prepared.cite(pieces) if prepared.cite else pieces
 
     def _query(self, prepared: Prepared, max_tokens: int, top_log_probs: int | None) -> Query:
-        body, prompts = self._body, [one.prompt for one in prepared.prompts]
+        body = self._body
+        prompts = [tokenized.prompt for tokenized in prepared.prompts]
         check_token_ids((max(prompt.tokens) for prompt in prompts), self.info, "prompt")
         limit = body.max_completion_tokens or body.max_tokens or max_tokens
         if body.min_tokens > limit:
             raise RequestError(
                 f"min_tokens is more than the {limit} tokens that the answer may have.", param="min_tokens"
             )
-        given = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
+        overrides = body.model_dump(include={field.name for field in fields(Sampling)}, exclude_unset=True)
+        sampling = replace(self.info.sampling, **overrides)
         blend = BlendSettings(
             mode=body.blend.mode,
             ratio=body.blend.ratio,
@@ -242,7 +253,7 @@ class Exchange:
         return Query(
             prompts=prompts,
             blend=blend,
-            sampling=replace(replace(self.info.sampling, **given), max_tokens=limit),
+            sampling=replace(sampling, max_tokens=limit),
             stops=body.stop,
             choices=body.n,
             top_log_probs=top_log_probs,
@@ -283,24 +294,30 @@ class Exchange:
 
     def _settle(self, prepared: Prepared, ending: Ending) -> Json:
         """Logs a finished answer, and returns its account."""
-        found = account(prepared.prompts, ending, self.warnings, explain=self._body.blend.explain)
+        summary = account(prepared.prompts, ending, self.warnings, explain=self._body.blend.explain)
+        usage, blend = summary["usage"], summary["blend"]
+        token_counts = {name: value for name, value in (usage | blend).items() if name.endswith("_tokens")}
         self._request.state.logged |= {
-            **{name: value for name, value in (found["usage"] | found["blend"]).items() if name.endswith("_tokens")},
-            **found["usage"]["prompt_tokens_details"],
-            "mode": found["blend"]["mode"],
-            "first_token_ms": found["blend"]["timings_ms"]["first_token"],
+            **token_counts,
+            **usage["prompt_tokens_details"],
+            "mode": blend["mode"],
+            "first_token_ms": blend["timings_ms"]["first_token"],
         }
         if self._body.retrieve:
-            found["sources"] = [vars(hit) for hit in self.hits]
+            summary["sources"] = [vars(hit) for hit in self.hits]
         if prepared.lists_citations:
-            found["citations"] = self._citations
-        return found
+            summary["citations"] = self._citations
+        return summary
 
 
 async def _refusal(text: str, choices: int) -> AsyncGenerator[Delta | Ending]:
+    """An answer for which the model does not run."""
     for choice in range(choices):
-        yield Delta(choice, finish="stop", prompt_size=None if choice else PromptTokens(0, 0), refusal=text)
-    yield Ending([], [], tokens=0, queue_seconds=0, first_token_seconds=0, seconds=0, reasoning_tokens=0)
+        prompt_size = PromptTokens(tokens=0, cached=0) if choice == 0 else None
+        yield Delta(choice, finish="stop", prompt_size=prompt_size, refusal=text)
+    yield Ending(
+        reports=[], finishes=[], tokens=0, queue_seconds=0, first_token_seconds=0, seconds=0, reasoning_tokens=0
+    )
 
 
 async def _close(pieces: AsyncGenerator[Delta | Ending]) -> None:

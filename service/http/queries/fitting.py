@@ -71,7 +71,7 @@ class PassageFitter:
 
     def add_passages(self, message: Message, found: Sequence[Found], *, cites: bool) -> Message:
         """The message with those of `found` that the present build takes. `found` has the best first."""
-        ranked = [one.passage for one in found]
+        ranked = [result.passage for result in found]
         whole = replace(message, retrieved=best_last(ranked), cites=cites)
         self._with_all_passages = whole
         if self._leaves_all_out:
@@ -83,7 +83,7 @@ class PassageFitter:
             if count < len(found):
                 warning = f"Only {count} of the {len(found)} passages that were found fit the model's window."
                 self._warnings.append(warning)
-        self.hits += [one.hit for one in found[:count]]
+        self.hits += [result.hit for result in found[:count]]
         return replace(whole, retrieved=best_last(ranked[:count]))
 
     def _count_within(self, message: Message, room: int) -> int:

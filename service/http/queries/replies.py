@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Protocol
 
 from service.answers.answering import Delta
+from service.answers.tool_calls import ToolCall
 from service.errors import RequestError
 from service.http.middleware.failures import error_body
 from service.http.schemas.chat_request import ChatRequest
@@ -41,15 +42,18 @@ def named_event(kind: str, fields: Json) -> str:
 
 
 class _Choices(ABC):
-    def __init__(self, model: str, prefix: str, kinds: tuple[str, str], body: QueryRequest, prompts: int) -> None:
-        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._kinds, self._log_probs = kinds, False
-        self._unfinished, self._usage_apart, self._has_begun = (
-            prompts * body.n,
-            body.stream_options.include_usage,
-            False,
-        )
+    _id_prefix: str
+    _whole_object: str
+    _chunk_object: str
+
+    def __init__(self, model: str, body: QueryRequest, *, prompts: int, has_log_probs: bool) -> None:
+        self._head = {"id": f"{self._id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._has_log_probs = has_log_probs
+        self._unfinished = prompts * body.n
+        self._usage_apart = body.stream_options.include_usage
+        self._has_begun = False
         self._closing: Delta | None = None
+        """The last delta, if it is held back to go in one chunk with the account."""
 
     @abstractmethod
     def _content(self, deltas: Sequence[Delta], *, streaming: bool) -> Json:
@@ -63,23 +67,25 @@ class _Choices(ABC):
         return {
             "index": deltas[0].choice,
             **self._content(deltas, streaming=streaming),
-            "logprobs": self._chances([delta for delta in deltas if delta.log_probs]) if self._log_probs else None,
+            "logprobs": self._chances([delta for delta in deltas if delta.log_probs]) if self._has_log_probs else None,
             "finish_reason": deltas[-1].finish,
         }
 
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
         by_choice = groupby(sorted(deltas, key=lambda delta: delta.choice), lambda delta: delta.choice)
-        choices = [self._choice(list(own), streaming=False) for _, own in by_choice]
-        return {**self._head, "object": self._kinds[0], "choices": choices, **account}
+        choices = [self._choice(list(group), streaming=False) for _, group in by_choice]
+        return {**self._head, "object": self._whole_object, "choices": choices, **account}
 
     def _chunk(self, delta: Delta | None) -> Json:
         choices = [self._choice([delta], streaming=True)] if delta else []
-        return {**self._head, "object": self._kinds[1], "choices": choices}
+        return {**self._head, "object": self._chunk_object, "choices": choices}
 
     def events(self, delta: Delta) -> str:
         """Only clients that ask for `include_usage` expect a chunk with no choices. Others get the account earlier."""
-        self._unfinished -= bool(delta.finish)
-        is_first, self._has_begun = not self._has_begun, True
+        if delta.finish:
+            self._unfinished -= 1
+        is_first = not self._has_begun
+        self._has_begun = True
         if not self._unfinished and not self._usage_apart:
             self._closing = delta
             return ""
@@ -97,41 +103,63 @@ def _token(spelling: bytes) -> str:
 
 
 def ranked_tokens(delta: Delta) -> Json:
-    own, *top = ({"token": _token(text), "logprob": value, "bytes": list(text)} for text, value in delta.log_probs)
-    return own | {"top_logprobs": top}
+    """The token that was drawn, with the likeliest ones."""
+    drawn, *top = ({"token": _token(text), "logprob": value, "bytes": list(text)} for text, value in delta.log_probs)
+    return drawn | {"top_logprobs": top}
+
+
+def _count_characters(spelling: bytes) -> int:
+    """Those that begin in it. In UTF-8, only a character's later bytes start with the bits 10."""
+    return sum(1 for byte in spelling if byte & 0xC0 != 0x80)
+
+
+def _tool_call(call: ToolCall, *, streaming: bool) -> Json:
+    fields: Json = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    if streaming:
+        fields["index"] = call.index
+    return fields
 
 
 class ChatReply(_Choices):
+    _id_prefix = "chatcmpl"
+    _whole_object = "chat.completion"
+    _chunk_object = "chat.completion.chunk"
+
     def __init__(self, model: str, body: ChatRequest) -> None:
-        super().__init__(model, "chatcmpl", ("chat.completion", "chat.completion.chunk"), body, 1)
-        self._log_probs = body.logprobs
+        super().__init__(model, body, prompts=1, has_log_probs=body.logprobs)
         self._begun: set[int] = set()
 
     def _content(self, deltas: Sequence[Delta], *, streaming: bool) -> Json:
-        text, opens = "".join(delta.text for delta in deltas), deltas[0].choice not in self._begun
-        self._begun.add(deltas[0].choice)
-        message: Json = {"role": "assistant", "content": text} if opens else {"content": text} if text else {}
-        if deltas[0].refusal:
-            message |= {"content": None, "refusal": deltas[0].refusal}
-        if reasoning := "".join(delta.reasoning for delta in deltas):
+        first = deltas[0]
+        text = "".join(delta.text for delta in deltas)
+        message: Json = {}
+        if first.choice not in self._begun:
+            self._begun.add(first.choice)
+            message = {"role": "assistant", "content": text}
+        elif text:
+            message = {"content": text}
+        if first.refusal:
+            message |= {"content": None, "refusal": first.refusal}
+        reasoning = "".join(delta.reasoning for delta in deltas)
+        if reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := [call for delta in deltas for call in delta.calls]:
+        calls = [call for delta in deltas for call in delta.calls]
+        if calls:
             message["content"] = text or None
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                | ({"index": call.index} if streaming else {})
-                for call in calls
-            ]
+            message["tool_calls"] = [_tool_call(call, streaming=streaming) for call in calls]
         return {"delta" if streaming else "message": message}
 
     def _chances(self, deltas: Sequence[Delta]) -> Json:
-        return {"content": [*map(ranked_tokens, deltas)]}
+        return {"content": [ranked_tokens(delta) for delta in deltas]}
 
 
 class TextReply(_Choices):
+    _id_prefix = "cmpl"
+    _whole_object = "text_completion"
+    _chunk_object = "text_completion"
+
     def __init__(self, model: str, body: CompletionRequest) -> None:
-        super().__init__(model, "cmpl", ("text_completion", "text_completion"), body, len(body.prompt))
-        self._log_probs = body.logprobs is not None
+        super().__init__(model, body, prompts=len(body.prompt), has_log_probs=body.logprobs is not None)
         self._characters: Counter[int] = Counter()
 
     def _content(self, deltas: Sequence[Delta], *, streaming: bool) -> Json:
@@ -139,13 +167,18 @@ class TextReply(_Choices):
         return {"text": "".join(delta.text for delta in deltas), **refusal}
 
     def _chances(self, deltas: Sequence[Delta]) -> Json:
+        tokens = []
+        log_probs = []
         offsets = []
         for delta in deltas:
+            drawn, log_prob = delta.log_probs[0]
+            tokens.append(_token(drawn))
+            log_probs.append(log_prob)
             offsets.append(self._characters[delta.choice])
-            self._characters[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in delta.log_probs[0][0])
+            self._characters[delta.choice] += _count_characters(drawn)
         return {
-            "tokens": [_token(delta.log_probs[0][0]) for delta in deltas],
-            "token_logprobs": [delta.log_probs[0][1] for delta in deltas],
+            "tokens": tokens,
+            "token_logprobs": log_probs,
             "top_logprobs": [{_token(spelling): value for spelling, value in delta.log_probs} for delta in deltas],
             "text_offset": offsets,
         }

@@ -19,14 +19,15 @@ async def read_responses(
 
     A caller that names no salt or no user takes that of the first, and the others must agree with it.
     """
-    state, caller = state_of(request), scope_of(request, salt or "")
+    state = state_of(request)
+    caller = scope_of(request, salt or "")
     deletions = state.worker.catalog.deletions
     # It is read first, so a delete from here on outdates the new response too.
     number = await asyncio.to_thread(deletions.number, caller.tenant)
     key = request.state.key
     ownership = Ownership(caller, user_names, deletions=number, key=key.name if key.is_named else "")
     found = await state.workers.recall(caller.tenant, identities) if identities else {}
-    found = {identity: one for identity, one in found.items() if one.ownership.key == ownership.key}
+    found = {identity: response for identity, response in found.items() if response.ownership.key == ownership.key}
     if not found:
         return {}, ownership
     first = next(found[identity].ownership for identity in identities if identity in found)
@@ -34,24 +35,24 @@ async def read_responses(
         ownership = replace(ownership, scope=replace(caller, salt=first.scope.salt))
     if user_names <= first.user_names:
         ownership = replace(ownership, user_names=first.user_names)
-    own = {
-        identity: one
-        for identity, one in found.items()
-        if one.ownership.scope == ownership.scope and one.ownership.user_names == ownership.user_names
+    readable = {
+        identity: response
+        for identity, response in found.items()
+        if response.ownership.scope == ownership.scope and response.ownership.user_names == ownership.user_names
     }
-    for identity in await asyncio.to_thread(outdated, deletions, caller.tenant, own):
-        del own[identity]
+    for identity in await asyncio.to_thread(outdated, deletions, caller.tenant, readable):
+        del readable[identity]
     if caller.bounds:
-        own = await asyncio.to_thread(_within_bounds, view_of(request), own)
-    documents = frozenset(name for one in own.values() for name in one.ownership.documents)
-    return own, replace(ownership, documents=documents)
+        readable = await asyncio.to_thread(_within_bounds, view_of(request), readable)
+    documents = frozenset(name for response in readable.values() for name in response.ownership.documents)
+    return readable, replace(ownership, documents=documents)
 
 
 def _within_bounds(view: View, stored: dict[str, StoredResponse]) -> dict[str, StoredResponse]:
     """New metadata may have taken a document out of the key's filter."""
     ids = defaultdict(set)
-    for one in stored.values():
-        for collection, name in one.ownership.documents:
+    for response in stored.values():
+        for collection, name in response.ownership.documents:
             ids[collection].add(name)
     visible = {(collection, name) for collection, names in ids.items() for name in view.existing(collection, names)}
-    return {identity: one for identity, one in stored.items() if one.ownership.documents <= visible}
+    return {identity: response for identity, response in stored.items() if response.ownership.documents <= visible}

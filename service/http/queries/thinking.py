@@ -11,7 +11,8 @@ def thinking_variables(
     body: ChatRequest, tokenizer: Tokenizer, warnings: list[str], *, off: bool, has_tools: bool
 ) -> dict[str, Any]:
     """`off` is the default for the template's switch, if not the template's own."""
-    habits, effort = tokenizer.thinking_habits, body.reasoning_effort
+    habits = tokenizer.thinking_habits
+    effort = body.reasoning_effort
     is_some_effort = effort not in (None, "none", "minimal")
     wanted = body.chat_template_kwargs.enable_thinking
     if wanted and not habits.switch:

@@ -47,12 +47,12 @@ def offer_of(body: ChatRequest, habits: ToolHabits, aliases: Mapping[str, str] |
     schemas = {function.name: function.parameters for function in functions}
     schemas |= {alias: schemas[name] for alias, name in (aliases or {}).items() if name in schemas}
     calling = Calling(
-        habits.form or "bare",
-        schemas,
+        form=habits.form or "bare",
+        parameters=schemas,
         parallel=body.parallel_tool_calls and isinstance(choice, str) and not is_single,
         is_strict=choice != "auto" or any(function.strict for function in functions),
     )
-    return Offer(body.tools, functions, calling, is_forced=choice != "auto")
+    return Offer(tools=body.tools, callable=functions, calling=calling, is_forced=choice != "auto")
 
 
 def _function(tool: dict[str, Any], index: int) -> Function:
@@ -60,7 +60,6 @@ def _function(tool: dict[str, Any], index: int) -> Function:
     if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise unsupported(f"tools[{index}]", 'must be {"type": "function", "function": {"name": ...}}')
     parameters = function.get("parameters")
-    parameters = (
-        parameters if isinstance(parameters, dict) and parameters else {"properties": {}, "additionalProperties": False}
-    )
-    return Function(function["name"], parameters, bool(function.get("strict")))
+    if not isinstance(parameters, dict) or not parameters:
+        parameters = {"properties": {}, "additionalProperties": False}
+    return Function(function["name"], parameters, strict=bool(function.get("strict")))

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Depends, Request, Response
 
 from service.answers.citing import with_citations
-from service.answers.grammars import GrammarWriter
+from service.answers.grammars import Format, GrammarWriter
 from service.answers.parsing import Parsing
 from service.answers.reasoning import ReasoningParser, Thinking, thinking_after
 from service.answers.tool_calls import new_call_mark
@@ -40,15 +40,19 @@ router = guarded_router()
 
 
 async def check_counts(request: Request) -> None:
-    parsed, max_model_len = await request.json(), state_of(request).engine.info.max_model_len
+    """Refuses a body that is far too large before it is validated, which is slow for each item."""
+    parsed = await request.json()
+    max_model_len = state_of(request).engine.info.max_model_len
     messages = list_at(parsed, "messages") or list_at(parsed, "input")
     count = len(messages) + sum(len(list_at(message, "tool_calls")) for message in messages[:_MOST_MESSAGES])
     if count >= max_model_len:
         raise too_long(f"over {max_model_len}", max_model_len)
     if count > _MOST_MESSAGES:
         raise RequestError(f"A request may have {_MOST_MESSAGES:,} messages and tool calls at most.", param="messages")
-    calls = [call.get("function") for one in messages for call in list_at(one, "tool_calls") if isinstance(call, dict)]
-    arguments = (call.get("arguments") for call in (*calls, *messages) if isinstance(call, dict))
+    calls = (call for message in messages for call in list_at(message, "tool_calls"))
+    functions = [call.get("function") for call in calls if isinstance(call, dict)]
+    # In a Responses request, a call is an item beside the messages.
+    arguments = (holder.get("arguments") for holder in (*functions, *messages) if isinstance(holder, dict))
     spelled = sum(len(text) for text in arguments if isinstance(text, str))  # JSON that is still to be parsed
     state_of(request).engine.prompts.check_length(spelled, "messages")
     check_document_count(request, sum(len(list_at(holder, "documents")) for holder in (parsed, *messages)))
@@ -78,8 +82,10 @@ class Chat:
         `user_names` are those that it inherits from a stored response. `blocks` are cited in place of its inline texts.
         """
         self._user = " ".join(sorted(user_names | body.user_names))
-        self._has_recalled_history, self._blocks = has_recalled_history, blocks
-        self._body, self.exchange = body, (exchange := Exchange(request, body))
+        self._has_recalled_history = has_recalled_history
+        self._blocks = blocks
+        self._body = body
+        self.exchange = exchange = Exchange(request, body)
         self._tokenizer = exchange.info.tokenizer
         if body.top_logprobs and not body.logprobs:
             raise unsupported("top_logprobs", 'needs "logprobs": true')
@@ -117,12 +123,12 @@ class Chat:
     def _documents(self) -> set[DocumentName]:
         """A prompt's spans would not do: a quotation, or text in a tool's call, is none."""
         body = self._body
-        given = [*body.documents, *(document for message in body.messages for document in message.documents)]
-        texts = [document.text for document in given if document.text]
+        documents = [*body.documents, *(document for message in body.messages for document in message.documents)]
+        texts = [document.text for document in documents if document.text]
         for message in body.messages:
             texts += [message.content, message.reasoning_content or ""]
             texts += [json.dumps(call.function.arguments) for call in message.tool_calls or ()]
-        named = {(body.collection, str(document.id)) for document in given if document.text is None}
+        named = {(body.collection, str(document.id)) for document in documents if document.text is None}
         return named | self.exchange.documents_in([text for text in texts if text])
 
     def _ending_variables(self) -> dict[str, bool]:
@@ -134,22 +140,27 @@ class Chat:
         return {"add_generation_prompt": False, "continue_final_message": True}
 
     def _other_variables(self) -> dict[str, Any]:
-        given, tokenizer = self._body.chat_template_kwargs.model_extra or {}, self._tokenizer
-        if taken := next((name for name in given if name in tokenizer.reserved_variables), None):
-            raise unsupported("chat_template_kwargs", f"cannot set {taken!r}")
-        if unused := [name for name in given if name not in tokenizer.template_words]:
+        """Those of `chat_template_kwargs` that only the template knows."""
+        variables = self._body.chat_template_kwargs.model_extra or {}
+        tokenizer = self._tokenizer
+        for name in variables:
+            if name in tokenizer.reserved_variables:
+                raise unsupported("chat_template_kwargs", f"cannot set {name!r}")
+        unused = [name for name in variables if name not in tokenizer.template_words]
+        if unused:
             self.exchange.warnings.append(f"This model's template does not use {', '.join(unused):.500}.")
-        return {name: value for name, value in given.items() if name in tokenizer.template_words}
+        return {name: value for name, value in variables.items() if name in tokenizer.template_words}
 
     def tokens(self) -> list[int]:
         """The prompt's, even if the model's window is too short for them."""
-        return list(self._tokenize(self._messages(), PromptBuilder(self._tokenizer, MOST_TOKENS)).prompt.tokens)
+        tokenized = self._tokenize(self._messages(), PromptBuilder(self._tokenizer, MOST_TOKENS))
+        return list(tokenized.prompt.tokens)
 
-    def _tokenize(self, given: list[Message], prompts: PromptBuilder) -> TokenizedPrompt:
+    def _tokenize(self, messages: list[Message], prompts: PromptBuilder) -> TokenizedPrompt:
         exchange = self.exchange
-        messages, tools = for_template(self._tokenizer.tool_habits, given, self._offer.tools)
+        adapted, tools = for_template(self._tokenizer.tool_habits, messages, self._offer.tools)
         finding = replace(exchange.finding(), has_recalled_history=self._has_recalled_history)
-        return prompts.chat(messages, exchange.scope, finding, tools, self._variables)
+        return prompts.chat(adapted, exchange.scope, finding, tools, self._variables)
 
     def _messages(self) -> list[Message]:
         """The request's messages, each with the texts of its documents."""
@@ -157,15 +168,13 @@ class Chat:
         asking = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=None)
         if asking is None and (body.documents or body.retrieve):
             raise RequestError("Documents go in the last user message, and there is none.", param="messages")
-        messages = [
-            Message(
-                "system" if message.role == "developer" else message.role,
-                message.content,
-                exchange.resolve([*(body.documents if index == asking else ()), *message.documents]),
-                extras={k: v for k, v in message.model_dump(include=_EXTRAS, exclude_none=True).items() if v != []},
-            )
-            for index, message in enumerate(body.messages)
-        ]
+        messages = []
+        for index, message in enumerate(body.messages):
+            role = "system" if message.role == "developer" else message.role
+            entries = [*body.documents, *message.documents] if index == asking else message.documents
+            dumped = message.model_dump(include=_EXTRAS, exclude_none=True)
+            extras = {name: value for name, value in dumped.items() if value != []}
+            messages.append(Message(role, message.content, exchange.resolve(entries), extras=extras))
         if asking is not None:
             earlier = [message.content for message in messages[:asking] if message.role == "user"]
             messages[asking] = exchange.retrieve(messages[asking], earlier)
@@ -182,41 +191,63 @@ class Chat:
         )
         tokenized = replace(tokenized, prompt=prompt)
         thinking = self._thinking(tokenized)
-        parted, has_channels = thinking if self._parts_reasoning else None, self._tokenizer.call_form == "harmony"
+        parted = thinking if self._parts_reasoning else None
         parsing = Parsing(
-            self._offer.calling, parted, self._body.continue_final_message, has_channels, self._answer_tags
+            calling=self._offer.calling,
+            thinking=parted,
+            continues=self._body.continue_final_message,
+            channels=self._tokenizer.call_form == "harmony",
+            answer_tags=self._answer_tags,
         )
         cite = None
         if self._body.citations or self._blocks:
             read_context = partial(self.exchange.context, messages, self._blocks)
             thoughts = ReasoningParser(None if parted else thinking, self._tokenizer.think_tags)
             cite = partial(with_citations, read_context=read_context, thoughts=thoughts)
-        return Prepared([tokenized], parsing, self._grammar(thinking), cite, self._body.citations)
+        grammar = self._grammar(thinking)
+        return Prepared([tokenized], parsing, grammar, cite=cite, lists_citations=self._body.citations)
 
     def _thinking(self, tokenized: TokenizedPrompt) -> Thinking | None:
         """Where the prompt leaves off."""
-        (opening, closing, _), last = self._tokenizer.think_tags, self._body.messages[-1].content
+        opening, closing, _ = self._tokenizer.think_tags
+        last = self._body.messages[-1].content
         if self._body.continue_final_message:
             return "begun" if last.lstrip().startswith(opening) and closing not in last else None
         return thinking_after(self._tokenizer, tokenized.prompt.tokens)
 
     def _grammar(self, thinking: Thinking | None) -> str | None:
+        """What holds the answer to its format, or to calls that fit their tools. None if the answer is free."""
         body, offer = self._body, self._offer
         writer = GrammarWriter(self.exchange.info.rules_compiler, self.exchange.warnings)
-        wanted, calling = format_of(body.response_format, body.structured_outputs), offer.calling
-        if not (wanted or offer.is_forced or any(function.strict for function in offer.callable)):
+        answer_format = format_of(body.response_format, body.structured_outputs)
+        if not (answer_format or offer.is_forced or any(function.strict for function in offer.callable)):
             return None
         check_size([function.parameters for function in offer.callable], "tools")
         if self._tokenizer.call_form == "harmony":
-            text = None if offer.is_forced else writer.format(wanted) if wanted else writer.any_text()
-            is_begun = body.continue_final_message
-            return writer.finish(text if text and is_begun else writer.channels(offer.callable, text=text), None)
-        if calling and not (wanted or offer.is_forced):
-            expression = writer.text_or_calls(calling, offer.callable)
+            return self._harmony_grammar(writer, answer_format)
+
+        if offer.calling and not (answer_format or offer.is_forced):
+            expression = writer.text_or_calls(offer.calling, offer.callable)
         else:
-            calls = [writer.calls(calling, offer.callable)] if calling else []
-            expression = " | ".join(calls if offer.is_forced or not wanted else [*calls, writer.format(wanted)])
+            alternatives = []
+            if offer.calling:
+                alternatives.append(writer.calls(offer.calling, offer.callable))
+            if answer_format and not offer.is_forced:
+                alternatives.append(writer.format(answer_format))
+            expression = " | ".join(alternatives)
         may_think = self._tokenizer.may_think and self._switch is not False
-        return writer.finish(
-            expression, thinking if may_think or thinking == "begun" else None, self._tokenizer.think_tags
-        )
+        if not may_think and thinking != "begun":
+            thinking = None
+        return writer.finish(expression, thinking, self._tokenizer.think_tags)
+
+    def _harmony_grammar(self, writer: GrammarWriter, answer_format: Format | None) -> str:
+        """gpt-oss writes its thinking, its calls and its text in channels. A continued message is in the last one."""
+        if self._offer.is_forced:
+            text = None
+        elif answer_format:
+            text = writer.format(answer_format)
+        else:
+            text = writer.any_text()
+        if text and self._body.continue_final_message:
+            return writer.finish(text, None)
+        return writer.finish(writer.channels(self._offer.callable, text=text), None)

@@ -24,10 +24,12 @@ router = guarded_router()
 
 
 async def _check_counts(request: Request) -> None:
-    parsed, max_model_len = await request.json(), state_of(request).engine.info.max_model_len
+    parsed = await request.json()
+    max_model_len = state_of(request).engine.info.max_model_len
     prompt = list_at(parsed, "prompt")
     # Separators are taken out of a list of ids, so it may be somewhat longer than the window.
-    if len(prompt) > 2 * max_model_len or any(isinstance(ids, list) and len(ids) > 2 * max_model_len for ids in prompt):
+    most_ids = 2 * max_model_len
+    if len(prompt) > most_ids or any(isinstance(ids, list) and len(ids) > most_ids for ids in prompt):
         raise too_long(f"over {max_model_len}", max_model_len, "prompt")
     check_document_count(request, len(list_at(parsed, "documents")))
 
@@ -51,17 +53,16 @@ async def complete_text(body: CompletionRequest, request: Request) -> Response:
         return builder.token_ids(prompt, exchange.scope, exchange.finding(of_ids=True))
 
     def prepare() -> Prepared:
-        writer, wanted = (
-            GrammarWriter(exchange.info.rules_compiler, exchange.warnings),
-            format_of(body.response_format, body.structured_outputs),
-        )
-        grammar = wanted and writer.finish(writer.format(wanted), None)
-        documents, prompts = exchange.resolve(body.documents), list[TokenizedPrompt]()
+        writer = GrammarWriter(exchange.info.rules_compiler, exchange.warnings)
+        answer_format = format_of(body.response_format, body.structured_outputs)
+        grammar = writer.finish(writer.format(answer_format), None) if answer_format else None
+        documents = exchange.resolve(body.documents)
+        prompts = []
         most = max(_MOST_TOKENS, exchange.info.max_model_len)
         for prompt in body.prompt:
             prompts.append(build(prompt, documents))
-            if sum(len(one.prompt.tokens) for one in prompts) > most:
+            if sum(len(tokenized.prompt.tokens) for tokenized in prompts) > most:
                 raise RequestError(f"The prompts may have {most:,} tokens in all. Send fewer.", param="prompt")
-        return Prepared(prompts, Parsing(continues=True), grammar or None)
+        return Prepared(prompts, Parsing(continues=True), grammar)
 
     return await exchange.respond(prepare, TextReply(exchange.model, body), _DEFAULT_MAX_TOKENS, body.logprobs)

@@ -23,7 +23,8 @@ from storage.catalog.view import View
 from storage.document import MAX_LABEL, MAX_METADATA, Document
 from storage.keys import Scope
 
-_MOST_PAGES, _COLLECTIONS_A_PAGE = 100_000, 10_000
+_MOST_PAGES = 100_000
+_COLLECTIONS_A_PAGE = 10_000
 _MOST_REVISIONS = 1000
 _COUNTS = ("tokens", "segments", "kv_tokens", "status")
 _Origin = Annotated[str, Field(min_length=1, max_length=MAX_LABEL)]
@@ -70,7 +71,8 @@ class NewDocument(Body):
 
     @model_validator(mode="after")
     def _pages_are_in_order(self) -> Self:
-        if (edges := [0, *self.page_starts, len(self.text)]) != sorted(edges):
+        edges = [0, *self.page_starts, len(self.text)]
+        if edges != sorted(edges):
             raise ValueError("needs page_starts that are in order and within its text")
         return self
 
@@ -84,19 +86,19 @@ class PrecomputeRequest(Body):
     kv: bool = True
     cache_salt: Salt = ""
 
-    def given(self) -> list[Document]:
+    def as_documents(self) -> list[Document]:
         return [
             Document(
-                one.text,
-                one.id,
-                one.title or None,
-                one.metadata,
-                source=one.source,
-                page_starts=tuple(one.page_starts),
-                origin=one.origin,
-                replaces=one.replaces,
+                text=entry.text,
+                id=entry.id,
+                title=entry.title or None,
+                metadata=entry.metadata,
+                source=entry.source,
+                page_starts=tuple(entry.page_starts),
+                origin=entry.origin,
+                replaces=entry.replaces,
             )
-            for one in self.documents
+            for entry in self.documents
         ]
 
 
@@ -195,7 +197,7 @@ async def precompute_documents(body: PrecomputeRequest, request: Request, respon
     """
     scope = scope_of(request, body.cache_salt)
     stored, _ = await store_documents(
-        request, response, scope, body.collection, body.given(), wait=body.wait, kv=body.kv
+        request, response, scope, body.collection, body.as_documents(), wait=body.wait, kv=body.kv
     )
     return stored
 
@@ -219,7 +221,7 @@ async def store_documents(
     result: StoredDocuments | Job
     if wait:
         done = await while_connected(request, state.workers.ingest(scope, collection, documents, tables, kv=kv))
-        result = StoredDocuments(data=[StoredDocument(**vars(one)) for one in done.documents])
+        result = StoredDocuments(data=[StoredDocument(**vars(entry)) for entry in done.documents])
         removed = done.removed
     else:
         response.status_code = 202
@@ -237,7 +239,7 @@ async def estimate_documents(body: PrecomputeRequest, request: Request) -> Estim
     writer = state.worker.ingestor.collection(scope_of(request, body.cache_salt), body.collection)
 
     def estimate() -> Estimates:
-        ids, named = distinct(body.given())
+        ids, named = distinct(body.as_documents())
         found = {document.id: writer.estimate(document) for document in named}
         return Estimates(
             data=[found[name] for name in ids],
@@ -258,6 +260,7 @@ async def document_revisions(body: RevisionsRequest, request: Request) -> Revisi
 
 
 def _model(request: Request) -> int | None:
+    """The number under which the catalog counts the served model's KV. None until the model has loaded."""
     engine = state_of(request).engine
     return engine.thread.startup.result().segment_keys.model if engine.loaded else None
 
@@ -278,7 +281,8 @@ def list_documents(
 @router.get("/v1/documents/{id:anytext}", response_model=WholeDocument)
 def get_document(id: str, request: Request, collection: Name = "default") -> Response:
     """One document, with its text."""
-    if (found := view_of(request).describe(collection, id, _model(request))) is None:
+    found = view_of(request).describe(collection, id, _model(request))
+    if found is None:
         raise no_document(id, collection, "id")
     listing, document = found
     whole = WholeDocument(**vars(listing), text=document.text, page_starts=list(document.page_starts))
@@ -306,7 +310,8 @@ def list_collections(request: Request, after: str = "") -> Collections:
 @router.delete("/v1/collections/{id:anytext}")
 async def delete_collection(id: str, request: Request) -> DeletedCollection:
     """Deletes each of its documents, and cancels its jobs."""
-    if not (count := await _delete(request, View.delete_collection, id)):
+    count = await _delete(request, View.delete_collection, id)
+    if not count:
         raise no_collection(id, "id")
     return DeletedCollection(id=id, documents=count)
 
@@ -319,7 +324,7 @@ async def delete_learned(request: Request) -> DeletedLearned:
 
 async def _delete(request: Request, delete: Callable[..., int], *names: str) -> int:
     """Returns how many went, once no replica has their KV in memory."""
-    state, tenant = state_of(request), request.state.tenant
-    count = await state.worker.write(tenant, lambda: delete(view_of(request), *names))
+    state = state_of(request)
+    count = await state.worker.write(request.state.tenant, lambda: delete(view_of(request), *names))
     await state.workers.catch_up()
     return count

@@ -31,7 +31,8 @@ class ListedJobs(BaseModel):
 @router.post("/v1/jobs", status_code=202)
 async def start_job(body: JobRequest, request: Request) -> Job:
     """Computes the KV that stored documents lack. It changes no text, and passes over ids that are not stored."""
-    worker, scope = state_of(request).worker, scope_of(request, body.cache_salt)
+    worker = state_of(request).worker
+    scope = scope_of(request, body.cache_salt)
     with worker.admit(scope.tenant, writing=True):
         stored = set(await asyncio.to_thread(view_of(request).existing, body.collection, body.ids))
         if not stored:

@@ -53,7 +53,8 @@ async def create_message(body: MessagesRequest, request: Request) -> Response:
 async def count_tokens(body: MessagesRequest, request: Request) -> TokenCount:
     """How many tokens that request's prompt would have."""
     chat, _ = await _chat(request, body)
-    return TokenCount(input_tokens=len(await state_of(request).worker.read(request.state.tenant, chat.tokens)))
+    tokens = await state_of(request).worker.read(request.state.tenant, chat.tokens)
+    return TokenCount(input_tokens=len(tokens))
 
 
 def _usage(prompt: int, cached: int, answer: int) -> Json:
@@ -70,7 +71,9 @@ class MessagesReply:
         self._blocks: list[Json] = []
         self._kind: str | None = None
         self._pieces: list[str] = []
-        self._cited, self._written = cited, 0
+        self._cited = cited
+        self._written = 0
+        """The characters of the answer's text so far."""
 
     def whole(self, deltas: Sequence[Delta], account: Json) -> Json:
         for delta in deltas:
@@ -79,7 +82,8 @@ class MessagesReply:
 
     def events(self, delta: Delta) -> str:
         opening = ""
-        if size := delta.prompt_size:
+        size = delta.prompt_size
+        if size:
             message = self._head | {"content": [], "usage": _usage(size.tokens, size.cached, 0)} | self._stop
             opening = named_event("message_start", {"message": message})
         return opening + "".join(named_event(f"content_block_{kind}", fields) for kind, fields in self._take(delta))
@@ -101,11 +105,13 @@ class MessagesReply:
         """Adds it to the content, and gives each event's kind and fields."""
         yield from self._write("thinking", delta.reasoning)
         text = delta.text or delta.refusal
-        for citation in delta.citations if self._cited else ():
-            rest = max(0, citation.sentence[1] - self._written)
-            yield from self._write("text", text[:rest])
-            yield from self._end_sentence(citation)
-            text = text[rest:]
+        if self._cited:
+            for citation in delta.citations:
+                _, sentence_end = citation.sentence
+                rest = max(0, sentence_end - self._written)
+                yield from self._write("text", text[:rest])
+                yield from self._end_sentence(citation)
+                text = text[rest:]
         yield from self._write("text", text)
         for call in delta.calls:
             yield from self._close()
@@ -125,8 +131,11 @@ class MessagesReply:
             return
         if kind != self._kind:
             yield from self._close()
-            self._kind, signature = kind, {"signature": ""} if kind == "thinking" else {}
-            yield self._event("start", content_block={"type": kind, kind: "", **signature})
+            self._kind = kind
+            block = {"type": kind, kind: ""}
+            if kind == "thinking":
+                block["signature"] = ""
+            yield self._event("start", content_block=block)
         if kind == "text":
             self._written += len(text)
         self._pieces.append(text)
@@ -143,13 +152,18 @@ class MessagesReply:
             self._blocks[-1]["citations"] = [cited]
 
     def _close(self) -> Iterator[tuple[str, Json]]:
-        if kind := self._kind:
-            block, self._kind, self._pieces = {"type": kind, kind: "".join(self._pieces)}, None, []
-            if kind == "thinking":  # clients drop a block that has no signature. It is never checked.
-                block["signature"] = self._head["id"]
-                yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
-            yield self._event("stop")
-            self._blocks.append(block)
+        """Ends the block that is being written, if there is one."""
+        kind = self._kind
+        if not kind:
+            return
+        block = {"type": kind, kind: "".join(self._pieces)}
+        self._kind = None
+        self._pieces = []
+        if kind == "thinking":  # clients drop a block that has no signature. It is never checked.
+            block["signature"] = self._head["id"]
+            yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
+        yield self._event("stop")
+        self._blocks.append(block)
 
     def _event(self, kind: str, **fields: Json) -> tuple[str, Json]:
         return kind, {"index": len(self._blocks), **fields}

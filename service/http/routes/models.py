@@ -40,9 +40,11 @@ class TokenizeRequest(ChatRequest):
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
-        if bool(self.messages) == (self.prompt is not None):
+        has_messages = bool(self.messages)
+        has_prompt = self.prompt is not None
+        if has_messages == has_prompt:
             raise ValueError("needs a prompt or messages")
-        if self.prompt is not None and (self.documents or self.retrieve or self.tools):
+        if has_prompt and (self.documents or self.retrieve or self.tools):
             raise ValueError("takes documents, retrieve and tools only with messages")
         return self
 
@@ -64,7 +66,8 @@ class Detokenized(BaseModel):
 
 
 def _served(state: AppState, name: str) -> ServedModel:
-    if name not in (names := state.settings.model_names):
+    names = state.settings.model_names
+    if name not in names:
         raise no_model(name, names[0])
     window = state.engine.info.longest if state.engine.loaded and state.engine.thread.alive else None
     return ServedModel(id=name, created=state.started, max_model_len=window)
@@ -88,7 +91,8 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
     """The tokens of a text, or those that the chat route would run for these messages."""
     chat = Chat(request, body)
     model = chat.exchange.info
-    tokenizer, prompts = model.tokenizer, PromptBuilder(model.tokenizer, MOST_TOKENS)
+    tokenizer = model.tokenizer
+    prompts = PromptBuilder(tokenizer, MOST_TOKENS)
 
     def run() -> Tokenized:
         if body.prompt is None:
@@ -97,9 +101,12 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Tokenized:
             raise RequestError(f"The prompt has over {MOST_TOKENS:,} tokens.", param="prompt")
         else:
             tokens = [token for part in tokenizer.encode_in_parts(body.prompt, controls=True) for token in part.ids]
-        if (body.prompt is not None) if body.add_special_tokens is None else body.add_special_tokens:
+        adds_start = body.add_special_tokens
+        if adds_start is None:
+            adds_start = body.prompt is not None
+        if adds_start:
             tokens = tokenizer.start_tokens + tokens
-        pieces = [*map(tokenizer.piece, tokens)] if body.return_token_strs else None
+        pieces = [tokenizer.piece(token) for token in tokens] if body.return_token_strs else None
         return Tokenized(count=len(tokens), max_model_len=model.longest, tokens=tokens, token_strs=pieces)
 
     return await state_of(request).worker.read(request.state.tenant, run)
@@ -112,7 +119,8 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Detokenized:
     if body.model is not None:
         _served(state, body.model)
     tokenizer = state.engine.info.tokenizer
-    if (highest := max(body.tokens, default=0)) >= tokenizer.size:
+    highest = max(body.tokens, default=0)
+    if highest >= tokenizer.size:
         raise no_token(highest, "tokens")
     text = await state.worker.read(request.state.tenant, lambda: tokenizer.decode(body.tokens, controls=True))
     return Detokenized(prompt=text)

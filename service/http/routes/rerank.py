@@ -2,11 +2,13 @@
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import Request
 from pydantic import BaseModel, Field
 
+from blender.models.reranker import Pair
 from service.errors import RequestError, no_model
 from service.http.middleware.body import guarded_router, while_connected
 from service.http.schemas.fields import Body, Text, or_bare_text
@@ -14,7 +16,9 @@ from service.http.state import state_of
 from service.search.searcher import no_reranker
 from storage.kv.references import in_parts
 
-_MOST_TEXTS, _LONGEST_TEXT, _MOST_CHARACTERS = 1000, 1 << 17, 1 << 23
+_MOST_TEXTS = 1000
+_LONGEST_TEXT = 1 << 17
+_MOST_CHARACTERS = 1 << 23
 _READ_OF_QUERY = 4096  # characters, which are more than its half of a window
 _TEXTS_A_TURN = 32
 
@@ -53,22 +57,30 @@ class Ranking(BaseModel):
 @router.post("/v2/rerank", response_model_exclude_none=True)
 async def rerank(body: RerankRequest, request: Request) -> Ranking:
     """The documents by how well they fit the query. A long one counts by its best window."""
-    state, query = state_of(request), body.query[:_READ_OF_QUERY]
-    if not (reranker := state.worker.searcher.reranker):
+    state = state_of(request)
+    query = body.query[:_READ_OF_QUERY]
+    reranker = state.worker.searcher.reranker
+    if not reranker:
         raise no_reranker("model")
     if body.model not in (None, reranker.name):
         raise no_model(str(body.model), reranker.name)
-    if sum(len(one.text) for one in body.documents) > _MOST_CHARACTERS:
+    if sum(len(document.text) for document in body.documents) > _MOST_CHARACTERS:
         raise RequestError(f"The documents may have {_MOST_CHARACTERS:,} characters in all.", param="documents")
 
+    def make_pairs(documents: Sequence[RankedText]) -> list[Pair]:
+        return [reranker.pair(query, document.text) for document in documents]
+
     async def rank() -> Ranking:
-        scores, tokens = list[float](), 0
-        for some in in_parts(body.documents, _TEXTS_A_TURN):
-            pairs = await asyncio.to_thread(lambda own: [reranker.pair(query, one.text) for one in own], some)
+        scores: list[float] = []
+        tokens = 0
+        for documents in in_parts(body.documents, _TEXTS_A_TURN):
+            pairs = await asyncio.to_thread(make_pairs, documents)
             scores += await state.engine.run(reranker.score(pairs), awaited=True)
             tokens += sum(pair.tokens for pair in pairs)
-        order = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-        shown = [one if body.return_documents else None for one in body.documents]
+        order = sorted(range(len(scores)), key=lambda index: -scores[index])
+        if body.top_n:
+            order = order[: body.top_n]
+        shown = [document if body.return_documents else None for document in body.documents]
         results = [Ranked(index=index, document=shown[index], relevance_score=scores[index]) for index in order]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return Ranking(id=f"rerank-{uuid.uuid4().hex}", model=reranker.name, usage=usage, results=results)

@@ -40,7 +40,7 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
     references = body.references
     kept, ownership = await read_responses(request, references, salt, body.user_names)
     if references:
-        inputs = {identity: one.as_input for identity, one in kept.items()}
+        inputs = {identity: stored.as_input for identity, stored in kept.items()}
         state.engine.prompts.check_length(sum(len(inputs.get(identity, b"")) for identity in references), "input")
         body = await asyncio.to_thread(body.resolved, inputs)
         body = body.model_copy(update={"cache_salt": ownership.scope.salt})
@@ -125,8 +125,10 @@ class _Writing:
     log_probs: list[Json] = field(default_factory=list)
 
     def part(self) -> Json:
-        part = {"type": self.kind, "text": "".join(self.pieces)}
-        return part | {"annotations": [], "logprobs": list(self.log_probs)} if self.kind == "output_text" else part
+        part: Json = {"type": self.kind, "text": "".join(self.pieces)}
+        if self.kind == "output_text":
+            part |= {"annotations": [], "logprobs": list(self.log_probs)}
+        return part
 
 
 class ResponsesReply:
@@ -134,7 +136,10 @@ class ResponsesReply:
         self, model: str, body: ResponsesRequest, toolset: Toolset, ownership: Ownership, recent: RecentResponses
     ) -> None:
         """`recent` gets each item and then the response, under their ids, before the client does."""
-        self._body, self._toolset, self._ownership, self._recent = body, toolset, ownership, recent
+        self._body = body
+        self._toolset = toolset
+        self._ownership = ownership
+        self._recent = recent
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -146,16 +151,24 @@ class ResponsesReply:
             "store",
             "previous_response_id",
         }
+        echoed |= {"temperature", "top_p"} & body.model_fields_set
         self._head: Json = {
-            **{"id": _identity("resp"), "object": "response", "created_at": int(time.time()), "model": model},
-            **{"error": None, "incomplete_details": None, "usage": None},
-            **{"metadata": (body.model_extra or {}).get("metadata", {})},
-            **body.model_dump(include=echoed | ({"temperature", "top_p"} & body.model_fields_set)),
+            "id": _identity("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "metadata": (body.model_extra or {}).get("metadata", {}),
+            **body.model_dump(include=echoed),
         }
         self._output: list[Json] = []
         self._writing: _Writing | None = None
         self._log_probs: list[Json] = []
-        self._numbers, self._has_begun, self._status = itertools.count(), False, "in_progress"
+        self._numbers = itertools.count()
+        self._has_begun = False
+        self._status = "in_progress"
 
     def note_contents(self, names: set[DocumentName], prefix_key: str | None) -> None:
         self._ownership = replace(self._ownership, documents=self._ownership.documents | names, prefix_key=prefix_key)
@@ -166,10 +179,12 @@ class ResponsesReply:
         return self._finish(account)
 
     def events(self, delta: Delta) -> str:
-        first = () if self._has_begun else ("created", "in_progress")
-        self._has_begun = True
-        opening = "".join(self._event(kind, {"response": self._response()}) for kind in first)
-        return opening + "".join(self._event(*one) for one in self._take(delta))
+        opening = ""
+        if not self._has_begun:
+            self._has_begun = True
+            for kind in ("created", "in_progress"):
+                opening += self._event(kind, {"response": self._response()})
+        return opening + "".join(self._event(kind, fields) for kind, fields in self._take(delta))
 
     def last_events(self, account: Json) -> str:
         return self._event(self._status, {"response": self._finish(account)})
@@ -179,13 +194,13 @@ class ResponsesReply:
         if self._body.store:
             conversation = self._body.conversation_with(list(map(_as_input, self._output)))
             item_ids = [item["id"] for item in self._output]
-            self._recent.keep(
-                response["id"], StoredResponse(self._ownership, conversation, _spelled(response), item_ids)
-            )
+            stored = StoredResponse(self._ownership, as_input=conversation, whole=_spelled(response), item_ids=item_ids)
+            self._recent.keep(response["id"], stored)
         return response
 
     def failure(self, refusal: RequestError) -> str:
-        self._status, cause = "failed", {"code": "server_error", "message": str(refusal)}
+        self._status = "failed"
+        cause = {"code": "server_error", "message": str(refusal)}
         return self._event("failed", {"response": self._response() | {"error": cause}})
 
     def _event(self, kind: str, fields: Json) -> str:
@@ -228,6 +243,7 @@ class ResponsesReply:
             yield from self._close(self._status)
 
     def _at(self, item: Json, **fields: Any) -> Json:
+        """The fields of an event about an item that is not in the output yet."""
         return {"item_id": item["id"], "output_index": len(self._output), **fields}
 
     def _write(self, kind: Literal["reasoning_text", "output_text"], text: str) -> Iterator[tuple[str, Json]]:
@@ -240,21 +256,29 @@ class ResponsesReply:
             opened = item | {"status": "in_progress", "content": []}
             yield "output_item.added", {"output_index": len(self._output), "item": opened}
             yield "content_part.added", self._at(item, content_index=0, part=self._writing.part())
-        writing, log_probs, self._log_probs = self._writing, self._log_probs, []
+        writing = self._writing
+        log_probs = self._log_probs
+        self._log_probs = []
         writing.pieces.append(text)
         writing.log_probs += log_probs
         yield f"{kind}.delta", self._at(writing.item, content_index=0, delta=text, logprobs=log_probs)
 
     def _close(self, status: str) -> Iterator[tuple[str, Json]]:
-        if writing := self._writing:
-            self._writing, part, at = None, writing.part(), self._at(writing.item, content_index=0)
-            yield f"{writing.kind}.done", at | {"text": part["text"], "logprobs": writing.log_probs}
-            yield "content_part.done", at | {"part": part}
-            yield self._done(writing.item | {"status": status, "content": [part]})
+        """Ends the item that is being written, if there is one."""
+        writing = self._writing
+        if not writing:
+            return
+        self._writing = None
+        part = writing.part()
+        at = self._at(writing.item, content_index=0)
+        yield f"{writing.kind}.done", at | {"text": part["text"], "logprobs": writing.log_probs}
+        yield "content_part.done", at | {"part": part}
+        yield self._done(writing.item | {"status": status, "content": [part]})
 
     def _refuse(self, text: str) -> Iterator[tuple[str, Json]]:
         item = {"id": _identity("msg"), "type": "message", "role": "assistant"}
-        part, at = {"type": "refusal", "refusal": text}, self._at(item, content_index=0)
+        part = {"type": "refusal", "refusal": text}
+        at = self._at(item, content_index=0)
         opened = item | {"status": "in_progress", "content": []}
         yield "output_item.added", {"output_index": len(self._output), "item": opened}
         yield "content_part.added", at | {"part": part | {"refusal": ""}}

@@ -27,16 +27,22 @@ async def ready(request: Request) -> dict[str, str]:
     """503 also while the model loads, or if the catalog has gone."""
     await health(request)
     state = state_of(request)
-    model, tuner = state.engine.info, state.worker.tuner
+    model = state.engine.info
+    tuner = state.worker.tuner
     await asyncio.to_thread(state.worker.catalog.check)
     embeddings = state.worker.searcher.embeddings
-    about = {"device": model.device, "dtype": model.dtype, "weights": model.weights}
-    return {
+    about = {
         "status": "ready",
-        **about,
+        "device": model.device,
+        "dtype": model.dtype,
+        "weights": model.weights,
         "blend_dtype": "int8" if state.engine.thread.profile.int8 else model.dtype,
         "profile": tuner.state,
-        **({"tuning": progress} if (progress := tuner.progress) else {}),
+    }
+    progress = tuner.progress
+    if progress:
+        about["tuning"] = progress
+    return about | {
         "embedding_model": embeddings.name if isinstance(embeddings, Embeddings) else "none",
         "rerank_model": state.settings.rerank_model,
         "record_model": state.worker.meaning.model.name if state.worker.meaning else "none",

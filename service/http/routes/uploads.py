@@ -75,24 +75,30 @@ async def upload_documents(request: Request, response: Response) -> UploadedDocu
 
     A file replaces only what came from the same source. Any other id that is taken refuses the upload.
     """
-    state, tenant = state_of(request), request.state.tenant
+    state = state_of(request)
     state.engine.check_loaded()
-    with state.worker.admit(tenant, writing=True), ExitStack() as stack:
+    with state.worker.admit(request.state.tenant, writing=True), ExitStack() as stack:
         with writing_to_disk():
             folder = stack.enter_context(scratch_folder(SCRATCH))
         form = await read_form(request, folder, state.settings.limits.max_precompute_documents)
         try:
             options = UploadOptions.model_validate(form.fields)
         except ValidationError as error:
-            raise RequestValidationError(
-                [one | {"loc": ("body", *one["loc"][:1])} for one in error.errors()]
-            ) from error
+            faults = [fault | {"loc": ("body", *fault["loc"][:1])} for fault in error.errors()]
+            raise RequestValidationError(faults) from error
         if not form.file_names or not all(map(str.strip, form.file_names)):
             raise RequestError("Send one or more parts that are named `file`, each with a file name.", param="file")
-        columns = (options.text_field, options.id_field, options.title_field)
-        fields = Fields(*columns, options.encoding, options.delimiter, options.id_prefix)
+        fields = Fields(
+            text=options.text_field,
+            id=options.id_field,
+            title=options.title_field,
+            encoding=options.encoding,
+            delimiter=options.delimiter,
+            id_prefix=options.id_prefix,
+        )
         documents, warnings = await while_connected(request, state.reader.read(folder, form.file_names, fields))
-    source, collection = UploadSource(options.source, options.id_prefix), options.collection
+    source = UploadSource(options.source, options.id_prefix)
+    collection = options.collection
     ids = {str(document.id) for document in documents}
     holders = await asyncio.to_thread(view_of(request).origins, collection, ids)
     documents, taken_over = source.claim(documents, holders)

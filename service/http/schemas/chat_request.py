@@ -29,8 +29,9 @@ def _read_arguments(arguments: Any) -> Any:
     if not isinstance(arguments, str):
         return arguments
     with suppress(ValueError):
-        if isinstance(found := read_json((arguments or "{}").encode()), dict):
-            return found
+        parsed = read_json((arguments or "{}").encode())
+        if isinstance(parsed, dict):
+            return parsed
     return {"malformed": arguments}
 
 
@@ -105,12 +106,14 @@ class ChatRequest(QueryRequest):
 def as_chat_request(body: QueryRequest, fields: Json, params: Mapping[str, str]) -> ChatRequest:
     """Another API's body, with these fields in place of its own. `params` has that API's names, for an error."""
     shared = body.model_fields_set & ChatRequest.model_fields.keys() & type(body).model_fields.keys()
+    inherited = {name: getattr(body, name) for name in shared}
     try:
-        return ChatRequest.model_validate(
-            (body.model_extra or {}) | {one: getattr(body, one) for one in shared} | fields
-        )
+        return ChatRequest.model_validate((body.model_extra or {}) | inherited | fields)
     except ValidationError as error:
-        place, *within = (fault := error.errors()[0])["loc"]
-        param, names = params.get(str(place), str(place)), ".".join(part for part in within if isinstance(part, str))
-        message = f"{param}{f' ({names})' if names else ''}: {fault['msg'].removeprefix('Value error, ')}."
+        fault = error.errors()[0]
+        field, *within = fault["loc"]
+        param = params.get(str(field), str(field))
+        inner_names = ".".join(part for part in within if isinstance(part, str))
+        place = f"{param} ({inner_names})" if inner_names else param
+        message = f"{place}: {fault['msg'].removeprefix('Value error, ')}."
         raise RequestError(message, param=param, code="invalid_value") from error

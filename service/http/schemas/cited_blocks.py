@@ -14,7 +14,7 @@ _BETWEEN = "\n\n"
 
 @dataclass(frozen=True)
 class _Block:
-    given: Json
+    fields: Json
     index: int
     """Among the request's blocks of its type."""
     parts: list[str] | None
@@ -29,7 +29,8 @@ class CitedBlocks:
         self._enabled: dict[Source, _Block] = {}
         counts = Counter[str]()
         for outer in blocks:
-            for block in list_at(outer, "content") if outer.get("type") == "tool_result" else [outer]:
+            inner = list_at(outer, "content") if outer.get("type") == "tool_result" else [outer]
+            for block in inner:
                 if block["type"] in ("document", "search_result"):
                     self._add(block, counts[block["type"]])
                     counts[block["type"]] += 1
@@ -42,7 +43,7 @@ class CitedBlocks:
         match block:
             case {"type": "search_result", "content": content} | {"source": {"type": "content", "content": content}}:
                 listed = content if isinstance(content, list) else [content]
-                parts = [one if isinstance(one, str) else str(one.get("text", "")) for one in listed]
+                parts = [part if isinstance(part, str) else str(part.get("text", "")) for part in listed]
                 text = _BETWEEN.join(parts)
             case {"source": {"type": "text", "data": str(text)}}:
                 parts = None
@@ -57,7 +58,8 @@ class CitedBlocks:
         """None unless it is of a block that asked for citations."""
         if quote is None or quote.source not in self._enabled:
             return None
-        block, title = self._enabled[quote.source], quote.source.title
+        block = self._enabled[quote.source]
+        title = quote.source.title
         document = {"document_index": block.index, "document_title": title}
         if block.parts is None:
             place = {"start_char_index": quote.start, "end_char_index": quote.end}
@@ -65,9 +67,9 @@ class CitedBlocks:
         ends = list(accumulate(len(part) + len(_BETWEEN) for part in block.parts))
         number = bisect.bisect_right(ends, quote.start)
         cited = {"cited_text": block.parts[number], "start_block_index": number, "end_block_index": number + 1}
-        if block.given["type"] == "document":
+        if block.fields["type"] == "document":
             return {"type": "content_block_location", **cited, **document}
-        result = {"search_result_index": block.index, "source": _string(block.given, "source") or "", "title": title}
+        result = {"search_result_index": block.index, "source": _string(block.fields, "source") or "", "title": title}
         return {"type": "search_result_location", **cited, **result}
 
 

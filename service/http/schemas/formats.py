@@ -12,7 +12,9 @@ from service.errors import RequestError
 from service.http.schemas.fields import Body
 from service.http.schemas.parsing import read_json
 
-_MOST_CHARACTERS, _MOST_OBJECTS, _LONGEST_PATTERN = 256 << 10, 8192, 32 << 10
+_MOST_CHARACTERS = 256 << 10
+_MOST_OBJECTS = 8192
+_LONGEST_PATTERN = 32 << 10
 
 
 class JsonSchema(Body):
@@ -61,21 +63,27 @@ class StructuredOutputs(Body):
 
 def check_size(value: Any, param: str) -> None:
     """These limits keep the time to compile a format within a few seconds."""
-    objects, longest, level = 0, 0, [value]
-    while level:
-        mappings = [item for item in level if isinstance(item, dict)]
-        objects += len(mappings)
-        texts = (item.get(key) for item in mappings for key in ("pattern", "regex", "grammar"))
-        longest = max([longest, *(len(text) for text in texts if isinstance(text, str))])
-        lists = (item for item in level if isinstance(item, list))
-        level = [child for children in (*lists, *(item.values() for item in mappings)) for child in children]
-    for found, most, what in (
-        (len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))), _MOST_CHARACTERS, "characters"),
-        (objects, _MOST_OBJECTS, "JSON objects"),
-        (longest, _LONGEST_PATTERN, "characters in a pattern or a grammar"),
-    ):
+
+    def check(found: int, most: int, what: str) -> None:
         if found > most:
             raise RequestError(f"{param} is too large: it may have {most:,} {what}.", param=param)
+
+    objects = 0
+    longest_pattern = 0
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, list):
+            waiting += item
+        elif isinstance(item, dict):
+            objects += 1
+            waiting += item.values()
+            for key in ("pattern", "regex", "grammar"):
+                if isinstance(item.get(key), str):
+                    longest_pattern = max(longest_pattern, len(item[key]))
+    check(len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))), _MOST_CHARACTERS, "characters")
+    check(objects, _MOST_OBJECTS, "JSON objects")
+    check(longest_pattern, _LONGEST_PATTERN, "characters in a pattern or a grammar")
 
 
 def format_of(response: ResponseFormat, structured: StructuredOutputs | None) -> Format | None:

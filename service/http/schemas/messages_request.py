@@ -46,8 +46,11 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
     def in_chat(self) -> str | Json:
-        named = {"type": "function", "function": {"name": self.name}}
-        return named if self.type == "tool" else "required" if self.type == "any" else self.type
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        if self.type == "any":
+            return "required"
+        return self.type
 
 
 class OutputOptions(Body):
@@ -70,20 +73,22 @@ class MessagesRequest(QueryRequest):
     citations: bool = False
 
     def warnings(self, *, has_switch: bool) -> list[str]:
-        thinking = self.thinking
-        made = {
-            "thinking has no effect: this model's template has no switch.": thinking.type != "disabled"
-            and not has_switch,
-            "thinking.budget_tokens has no effect: max_tokens limits thinking too.": thinking.budget_tokens,
-            "thinking.display has no effect: a thinking block has the whole text.": thinking.display,
-            "A tool's input_examples have no effect.": any(tool.get("input_examples") for tool in self.tools),
-        }
-        return [warning for warning, applies in made.items() if applies]
+        warnings = []
+        if self.thinking.type != "disabled" and not has_switch:
+            warnings.append("thinking has no effect: this model's template has no switch.")
+        if self.thinking.budget_tokens:
+            warnings.append("thinking.budget_tokens has no effect: max_tokens limits thinking too.")
+        if self.thinking.display:
+            warnings.append("thinking.display has no effect: a thinking block has the whole text.")
+        if any(tool.get("input_examples") for tool in self.tools):
+            warnings.append("A tool's input_examples have no effect.")
+        return warnings
 
     def as_chat(self, warnings: list[str], *, has_switch: bool) -> ChatRequest:
         """`warnings` gets what is left out. `has_switch` says whether the template can turn thinking on and off."""
-        if hosted := next((name for name in _HOSTED if (self.model_extra or {}).get(name)), None):
-            raise unsupported(hosted, "is not supported. Run a tool as a function of your own")
+        for name in _HOSTED:
+            if (self.model_extra or {}).get(name):
+                raise unsupported(name, "is not supported. Run a tool as a function of your own")
         instructions = _BILLING_LINE.sub("", _text(self.system, "system", "\n\n"))
         system = [{"role": "system", "content": instructions}] if instructions else []
         messages = [*system, *_chat_messages(self.messages, warnings)]
@@ -98,13 +103,15 @@ class MessagesRequest(QueryRequest):
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": switch | self.chat_template_kwargs.model_dump(exclude_none=True),
         }
-        if wanted := self.output_config.format:
-            fields["response_format"] = {"type": wanted.get("type"), "json_schema": wanted}
+        answer_format = self.output_config.format
+        if answer_format:
+            fields["response_format"] = {"type": answer_format.get("type"), "json_schema": answer_format}
         return as_chat_request(self, fields, {"response_format": "output_config.format"})
 
     def _loaded_tools(self) -> list[Json]:
         """A deferred tool is offered once it has been named. It goes last, so that the prompt keeps its start."""
-        loaded, deferred = [], {}
+        loaded = []
+        deferred = {}
         for index, tool in enumerate(self.tools):
             function = _tool(tool, index)
             if tool.get("defer_loading"):
@@ -153,8 +160,13 @@ def _tool(tool: Json, index: int) -> Json:
 
 def _text(content: Any, param: str, between: str = "\n") -> str:
     """Of a string, or of blocks that have nothing but text."""
+    return between.join(_block_text(block, param) for block in _block_list(content))
+
+
+def _block_list(content: Any) -> list[Any]:
+    """Content that has not been validated may be a string, one block, or a list of blocks."""
     blocks = _as_blocks(content)
-    return between.join(_block_text(block, param) for block in (blocks if isinstance(blocks, list) else [blocks]))
+    return blocks if isinstance(blocks, list) else [blocks]
 
 
 def _block_text(block: Any, param: str) -> str:
@@ -182,9 +194,8 @@ def _document(block: Json, param: str) -> dict[str, str | None]:
 
 
 def _result_text(result: Json, param: str, warnings: list[str]) -> str:
-    blocks = _as_blocks(result.get("content") or "")
     texts = []
-    for block in blocks if isinstance(blocks, list) else [blocks]:
+    for block in _block_list(result.get("content") or ""):
         match block:
             case {"type": "tool_reference", "tool_name": str(name)}:
                 texts.append(f"Found the tool {name}.")
@@ -209,7 +220,11 @@ def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterato
     """Messages in a row with one role are one turn. The results of tools go ahead of the user's text."""
     is_cited = _asks_for_citations(messages)
     for role, pairs in groupby(enumerate(messages), lambda pair: pair[1].role):
-        texts, thoughts, calls, documents, results = list[str](), [], [], list[Any](), []
+        texts: list[str] = []
+        thoughts = []
+        calls = []
+        documents: list[Any] = []
+        results = []
         for index, message in pairs:
             documents += message.documents
             blocks = message.content
@@ -233,5 +248,12 @@ def _chat_messages(messages: list[BlockMessage], warnings: list[str]) -> Iterato
                         texts.append(_block_text(block, param))
         yield from results
         if texts or documents or not results:
-            own = {"role": role, "content": "\n".join(texts), "reasoning_content": "\n".join(thoughts) or None}
-            yield own | {"documents": documents} | ({"tool_calls": calls} if calls else {})
+            turn: Json = {
+                "role": role,
+                "content": "\n".join(texts),
+                "reasoning_content": "\n".join(thoughts) or None,
+                "documents": documents,
+            }
+            if calls:
+                turn["tool_calls"] = calls
+            yield turn

@@ -8,9 +8,12 @@ from pydantic_core import from_json
 
 from service.errors import RequestError
 
-MAX_VALUES, MAX_CONTAINERS = 1_100_000, 200_000
+MAX_VALUES = 1_100_000
+MAX_CONTAINERS = 200_000
 _ESCAPES = re.compile(rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})")
-_SCANNED_AT_ONCE, _MOST_FIELDS = 1 << 20, 1000
+"""An escaped backslash, a whole surrogate pair, or in the group, half of one."""
+_SCANNED_AT_ONCE = 1 << 20
+_MOST_FIELDS = 1000
 
 
 def read_json(raw: bytes) -> Any:
@@ -34,15 +37,18 @@ def _mended(raw: bytes) -> bytes:
 
 
 def _check_counts(raw: bytes) -> None:
+    """Counts the commas, colons and opening brackets that stand outside strings."""
     if len(raw) <= MAX_CONTAINERS:
         return
     # Without these two escapes, each quote opens or closes a string.
-    bare, quoted = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8), False
+    bare = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    starts_in_string = False
     counts = np.zeros(256, np.int64)
     for start in range(0, len(bare), _SCANNED_AT_ONCE):
         part = bare[start : start + _SCANNED_AT_ONCE]
-        inside = np.logical_xor.accumulate(part == ord('"')) ^ quoted
-        counts, quoted = counts + np.bincount(part[~inside], minlength=256), bool(inside[-1])
+        in_string = np.logical_xor.accumulate(part == ord('"')) ^ starts_in_string
+        counts += np.bincount(part[~in_string], minlength=256)
+        starts_in_string = bool(in_string[-1])
         if counts[list(b",:")].sum() > MAX_VALUES or counts[list(b"[{")].sum() > MAX_CONTAINERS:
             message = f"The JSON has over {MAX_VALUES:,} values and keys, or over {MAX_CONTAINERS:,} lists and objects."
             raise RequestError(message, status=413, code="request_too_large")
@@ -63,9 +69,9 @@ def parse_body(raw: bytearray, max_depth: int) -> Any:
     try:
         parsed = read_json(_taken(raw))
     except ValueError as error:
-        raise (
-            too_deep if "recursion" in str(error) else RequestError(f"The body is not valid JSON: {error}.")
-        ) from error
+        if "recursion" in str(error):
+            raise too_deep from error
+        raise RequestError(f"The body is not valid JSON: {error}.") from error
     if isinstance(parsed, dict) and len(parsed) > _MOST_FIELDS:
         raise RequestError(f"The body has over {_MOST_FIELDS:,} fields.")
     level = [[parsed]]

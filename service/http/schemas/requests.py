@@ -59,16 +59,25 @@ def unsupported(name: str, reason: str = "is not supported") -> RequestError:
     return RequestError(f"The option {name!r} {reason}.", param=name, code="unsupported_parameter")
 
 
-def hashed_names(*given: Any) -> frozenset[str]:
+def hashed_names(*names: Any) -> frozenset[str]:
     """Those that an application has given its user. They may be long, and are only ever compared."""
-    return frozenset(hashlib.sha256(json.dumps(name).encode()).hexdigest() for name in given if name not in (None, ""))
+    return frozenset(hashlib.sha256(json.dumps(name).encode()).hexdigest() for name in names if name not in (None, ""))
+
+
+def _listed(value: Any) -> Any:
+    """Lets a string stand for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+def _is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
 
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1 << 20, fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
     Field(max_length=16, fail_fast=True),
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
 ]
 
 
@@ -97,8 +106,7 @@ QueryDocuments = list[Annotated[QueryDocument, or_bare_text(QueryDocument)]]
 
 
 def _check_separator(separator: Any) -> Any:
-    ids = isinstance(separator, list) and all(type(token) is int for token in separator)
-    if not (ids or isinstance(separator, str)) or not 0 < len(separator) <= 256:
+    if not (_is_token_ids(separator) or isinstance(separator, str)) or not 0 < len(separator) <= 256:
         raise ValueError("must be a string or a list of token ids, of length 1 to 256")
     return separator
 
@@ -129,9 +137,7 @@ class Retrieval(Body):
     query: Text | None = None
     collection: Annotated[
         Annotated[list[Name], Field(min_length=1, max_length=_MOST_COLLECTIONS, fail_fast=True)] | None,
-        BeforeValidator(
-            lambda one: [one] if isinstance(one, str) else one, json_schema_input_type=str | list[str] | None
-        ),
+        BeforeValidator(_listed, json_schema_input_type=str | list[str] | None),
     ] = None
     mode: SearchMode = "hybrid"
     filter: Annotated[dict[str, Any], AfterValidator(_check_filter)] = {}
@@ -140,11 +146,17 @@ class Retrieval(Body):
 
     def as_search(self, scope: Scope, collection: str, questions: Sequence[str]) -> Search:
         """`collection` and `questions` hold unless it has its own."""
-        names, wanted = list(dict.fromkeys(self.collection or [collection])), parse_filter(self.filter)
-        questions = [self.query] if self.query else questions
-        narrowing = (wanted if self.filter else None, self.exclude_ids)
-        bounds = parse_bounds(scope.bounds)
-        return Search(scope.tenant, names, questions, self.top_k, self.mode, *narrowing, self.rerank, bounds)
+        return Search(
+            tenant=scope.tenant,
+            collections=list(dict.fromkeys(self.collection or [collection])),
+            questions=[self.query] if self.query else questions,
+            top_k=self.top_k,
+            mode=self.mode,
+            filter=parse_filter(self.filter) if self.filter else None,
+            excluded=self.exclude_ids,
+            rerank=self.rerank,
+            bounds=parse_bounds(scope.bounds),
+        )
 
 
 class CitedRetrieval(Retrieval):
@@ -196,8 +208,10 @@ class QueryRequest(Body):
     @property
     def named_collections(self) -> list[str]:
         """Leaving `collection` out names none."""
-        own = [self.collection] if "collection" in self.model_fields_set else []
-        return [*own, *((self.retrieve and self.retrieve.collection) or ())]
+        names = [self.collection] if "collection" in self.model_fields_set else []
+        if self.retrieve and self.retrieve.collection:
+            names += self.retrieve.collection
+        return names
 
     @property
     def user_names(self) -> frozenset[str]:
@@ -213,29 +227,34 @@ class QueryRequest(Body):
 
     def check(self) -> list[str]:
         """Refuses a known option that cannot be honoured, and returns warnings of what has no effect."""
-        extra, warnings = self.model_extra or {}, []
+        extra = self.model_extra or {}
         for name, value in extra.items():
-            if value not in _UNSUPPORTED.get(name, (value,)):
-                raise unsupported(name, "is not supported" + ". Use structured_outputs" * name.startswith("guided_"))
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+                if name.startswith("guided_"):
+                    raise unsupported(name, "is not supported. Use structured_outputs")
+                raise unsupported(name)
             if _CONFINING.search(name):
                 hint = "Use collection, cache_salt, or retrieve's own filter and collection"
                 raise unsupported(name[:100], f"is not known, and would have kept no documents out. {hint}")
+        warnings = []
         if self.store:
             warnings.append("store has no effect: only /v1/responses keeps answers.")
-        if unknown := [name for name in extra if name not in (*_UNSUPPORTED, *_BOOKKEEPING)]:
+        unknown = [name for name in extra if name not in _UNSUPPORTED and name not in _BOOKKEEPING]
+        if unknown:
             warnings.append(f"These fields are not known, and had no effect: {', '.join(unknown):.500}.")
-        for name in ("ratio", "selector") if self.blend.mode == "full" else ():
-            if getattr(self.blend, name) is not None:
-                warnings.append(f"blend.{name} has no effect under mode: full.")
+        if self.blend.mode == "full":
+            for name in ("ratio", "selector"):
+                if getattr(self.blend, name) is not None:
+                    warnings.append(f"blend.{name} has no effect under mode: full.")
         return warnings
 
 
 def _as_prompts(prompt: Any) -> Any:
-    def is_ids(found: Any) -> bool:
-        return isinstance(found, list) and all(type(token) is int for token in found)
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or _is_token_ids(value)
 
-    prompts = [prompt] if isinstance(prompt, str) or is_ids(prompt) else prompt
-    if not isinstance(prompts, list) or not all(isinstance(found, str) or is_ids(found) for found in prompts):
+    prompts = [prompt] if is_prompt(prompt) else prompt
+    if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
         raise ValueError("must be a string, a list of token ids, or a list of either")
     return prompts
 

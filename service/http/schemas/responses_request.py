@@ -32,8 +32,8 @@ class ReasoningOptions(Body):
     summary: str | None = None
 
 
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 class ResponsesRequest(QueryRequest):
@@ -60,12 +60,14 @@ class ResponsesRequest(QueryRequest):
 
     @property
     def warnings(self) -> list[str]:
-        made = {
-            "text.verbosity has no effect.": self.text.verbosity != "medium",
-            "reasoning.summary has no effect: a reasoning item has the whole text.": self.reasoning.summary,
-            "truncation has no effect: a prompt that is too long is refused.": self.truncation == "auto",
-        }
-        return [warning for warning, applies in made.items() if applies]
+        warnings = []
+        if self.text.verbosity != "medium":
+            warnings.append("text.verbosity has no effect.")
+        if self.reasoning.summary:
+            warnings.append("reasoning.summary has no effect: a reasoning item has the whole text.")
+        if self.truncation == "auto":
+            warnings.append("truncation has no effect: a prompt that is too long is refused.")
+        return warnings
 
     @property
     def references(self) -> list[str]:
@@ -102,29 +104,33 @@ class ResponsesRequest(QueryRequest):
         """For `resolved`. It has stored documents by their ids alone."""
         items = list(self.input)
         if self.documents:
-            at = max(index for index, item in enumerate(items) if item.get("role") == "user")
+            asking = max(index for index, item in enumerate(items) if item.get("role") == "user")
             documents = [document.model_dump(exclude_none=True) for document in self.documents]
-            items[at] = items[at] | {"documents": [*documents, *(items[at].get("documents") or ())]}
-        given = (one for item in items for one in list_at(item, "documents") if isinstance(one, dict))
-        place = {"collection": self.collection} if any(one.get("text") is None for one in given) else {}
-        return json.dumps({"input": [*items, *output], **place}, ensure_ascii=False).encode()
+            documents += items[asking].get("documents") or ()
+            items[asking] = items[asking] | {"documents": documents}
+        conversation: Json = {"input": [*items, *output]}
+        entries = (entry for item in items for entry in list_at(item, "documents") if isinstance(entry, dict))
+        if any(entry.get("text") is None for entry in entries):
+            conversation["collection"] = self.collection
+        return json.dumps(conversation, ensure_ascii=False).encode()
 
     def as_chat(self, toolset: Toolset, warnings: list[str]) -> ChatRequest:
         """`toolset` is made of its tools. `warnings` gets what is left out of its input."""
         for name, reason in _UNSUPPORTED.items():
             if (self.model_extra or {}).get(name):
                 raise unsupported(name, reason)
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         fields: Json = {
             **dict.fromkeys(_UNSUPPORTED),
-            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-            + _messages(self.input, warnings),
+            "messages": [*system, *_messages(self.input, warnings)],
             "tools": toolset.functions,
             "max_completion_tokens": self.max_output_tokens or self.max_completion_tokens,
             "store": None if self.store else False,
             "reasoning_effort": self.reasoning.effort,
             "logprobs": _LOG_PROBS in self.include or self.top_logprobs > 0,
         }
-        if (kind := self.text.format.get("type")) != "text":
+        kind = self.text.format.get("type")
+        if kind != "text":
             fields["response_format"] = {
                 "type": kind,
                 "json_schema": self.text.format if kind == "json_schema" else None,
@@ -135,7 +141,10 @@ class ResponsesRequest(QueryRequest):
 
 
 def _is_reference(item: Json) -> bool:
-    return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
+    """An item that has nothing but an id is one too."""
+    if item.get("type") is None:
+        return item.keys() - {"type"} == {"id"}
+    return bool(item["type"] == "item_reference")
 
 
 def _text(content: Any, index: int) -> Any:
@@ -187,7 +196,8 @@ def _messages(items: list[Json], warnings: list[str]) -> list[Json]:
                     {"role": role, "content": _text(item.get("content"), index), "documents": item.get("documents")}
                 )
             case "reasoning", _:
-                if text := _text(item.get("content") or item.get("summary"), index):
+                text = _text(item.get("content") or item.get("summary"), index)
+                if text:
                     answer("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
             case "function_call" | "custom_tool_call", _:
                 answer().setdefault("tool_calls", []).append(_past_call(item))

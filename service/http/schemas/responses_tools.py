@@ -46,7 +46,7 @@ class Toolset:
         self._functions: dict[str, Json] = {}
         self._by_function: dict[str, ClientTool] = {}
         left_out = []
-        for param, tool in _given(tools, items):
+        for param, tool in _all_tools(tools, items):
             kind = tool.get("type") if isinstance(tool, dict) else None
             if kind in _CLIENT_TYPES:
                 self._add(tool, param)
@@ -101,22 +101,22 @@ class Toolset:
                 member = member | {"description": _paragraphs(about, member.get("description"))}
             self._add(member, place, name)
 
-    def _add(self, given: Json, param: str, namespace: str | None = None) -> None:
-        tool = ClientTool(_name(given, param), namespace, is_custom=given["type"] == "custom")
+    def _add(self, declared: Json, param: str, namespace: str | None = None) -> None:
+        tool = ClientTool(_name(declared, param), namespace, is_custom=declared["type"] == "custom")
         name = function_name(tool.name, namespace)
         if self._by_function.setdefault(name, tool) != tool:
             raise RequestError(f"Two tools would be offered to the model as {name!r}. Rename one.", param=param)
         if tool.is_custom:
-            fields = self._custom_fields(given, name)
+            fields = self._custom_fields(declared, name)
         else:
-            fields = {key: value for key, value in given.items() if key in _FUNCTION_FIELDS and value is not None}
+            fields = {key: value for key, value in declared.items() if key in _FUNCTION_FIELDS and value is not None}
         self._functions[name] = {"name": name, **fields}
         if len(self._functions) > MAX_TOOLS:
             raise RequestError(f"A request may have {MAX_TOOLS:,} tools at most.", param="tools")
 
-    def _custom_fields(self, given: Json, name: str) -> Json:
+    def _custom_fields(self, declared: Json, name: str) -> Json:
         about = "The tool's whole input, as plain text."
-        match given.get("format"):
+        match declared.get("format"):
             case None | {"type": "text"}:
                 pass
             case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
@@ -127,12 +127,12 @@ class Toolset:
                 raise RequestError(message, param="tools", code="invalid_value")
         properties = {"input": {"type": "string", "description": about}}
         return {
-            "description": _paragraphs(given.get("description")),
+            "description": _paragraphs(declared.get("description")),
             "parameters": {"type": "object", "properties": properties, "required": ["input"]},
         }
 
 
-def _given(tools: Sequence[Json], items: Sequence[Json]) -> Iterator[tuple[str, Any]]:
+def _all_tools(tools: Sequence[Json], items: Sequence[Json]) -> Iterator[tuple[str, Any]]:
     """Each with its place in the request."""
     for index, tool in enumerate(tools):
         yield f"tools[{index}]", tool
