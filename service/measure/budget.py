@@ -21,7 +21,8 @@ class Tally:
     def of(cls, pairs: Iterable[tuple[bool, bool]]) -> Self:
         """Each pair says whether full prefill's answer is right, and whether the blend's is."""
         found = list(pairs)
-        return cls(sum(full for full, _ in found), found.count((True, False)), found.count((False, True)))
+        lost = found.count((True, False))
+        return cls(full=found.count((True, True)) + lost, lost=lost, gained=found.count((False, True)))
 
     @property
     def blend(self) -> int:
@@ -35,9 +36,11 @@ def excess(kl: float, kl_budget: float, tally: Tally, *, alike: bool) -> str | N
     Among look-alike passages KL says little: the blend attends to the named one more sharply than full prefill does.
     There, enough right answers stand in for it.
     """
-    shortfall, is_close = KEPT_SHARE * tally.full - tally.blend, kl <= kl_budget
+    is_close = kl <= kl_budget
     if max(tally.full, tally.blend) >= _ENOUGH_RIGHT:
-        if shortfall > (math.sqrt(tally.lost + tally.gained) if is_close else 0):
+        shortfall = KEPT_SHARE * tally.full - tally.blend
+        tolerance = math.sqrt(tally.lost + tally.gained) if is_close else 0
+        if shortfall > tolerance:
             return f"{tally.blend} right answers are under {KEPT_SHARE:.0%} of full prefill's {tally.full}"
         if alike:
             return None

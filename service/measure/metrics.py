@@ -33,8 +33,10 @@ def contains(answer: str, label: str) -> bool:
 
 
 def f1(answer: str, label: str) -> float:
-    given, wanted = Counter(words(answer)), Counter(words(label))
-    return 2 * (given & wanted).total() / max(given.total() + wanted.total(), 1)
+    answer_words = Counter(words(answer))
+    label_words = Counter(words(label))
+    shared = (answer_words & label_words).total()
+    return 2 * shared / max(answer_words.total() + label_words.total(), 1)
 
 
 def standard_error(values: Sequence[float]) -> float:
@@ -60,12 +62,16 @@ def paired_ratio(
 def context_numbers(contexts: Sequence[Hashable] | None, count: int) -> np.ndarray:
     """One context alone shows no spread, so then each of the `count` questions stands for itself."""
     numbers = {context: number for number, context in enumerate(dict.fromkeys(contexts or ()))}
-    return np.array([numbers[context] for context in contexts or ()]) if len(numbers) > 1 else np.arange(count)
+    if len(numbers) <= 1:
+        return np.arange(count)
+    return np.array([numbers[context] for context in contexts or ()])
 
 
 def _resampled_sums(columns: Sequence[Sequence[float]], contexts: Sequence[Hashable] | None) -> list[np.ndarray]:
+    """The bootstrap: each column's sum in each resample of the contexts. All columns get the same resamples."""
     numbers = context_numbers(contexts, len(columns[0]))
-    picks = np.random.default_rng(0).integers(numbers.max() + 1, size=(_RESAMPLES, numbers.max() + 1))
+    count = numbers.max() + 1
+    picks = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
     return [np.bincount(numbers, np.asarray(column, dtype=float))[picks].sum(axis=1) for column in columns]
 
 

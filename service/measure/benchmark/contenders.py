@@ -46,7 +46,9 @@ class Contender:
     def peak_memory(self) -> int | None:
         """Its process's highest resident size so far, where Linux reports it."""
         status = Path(f"/proc/{self.pid}/status")
-        found = status.exists() and re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
+        if not status.exists():
+            return None
+        found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
         return int(found[1]) * 1024 if found else None
 
 
@@ -58,11 +60,16 @@ def salt_of(documents: Sequence[Document]) -> str:
 def _timing(answer: TimedAnswer) -> Timing:
     details = (answer.last_chunk.get("usage") or {}).get("prompt_tokens_details") or {}
     ratio = answer.last_chunk.get("blend", {}).get("ratio")
-    return Timing(answer.first_token_seconds, answer.tokens_per_second, details.get("cached_tokens"), ratio)
+    return Timing(
+        first_token_seconds=answer.first_token_seconds,
+        tokens_per_second=answer.tokens_per_second,
+        cached_tokens=details.get("cached_tokens"),
+        ratio=ratio,
+    )
 
 
 def own(name: str, client: Client, pid: int, store: Path, blend: dict[str, Any], source: str) -> Contender:
-    """`source` is where every segment must come from for the time to count."""
+    """A kvblend server. `source` is where every segment must come from for the time to count."""
 
     def time(question: Question) -> Timing:
         drop_page_cache(store.glob("segments/*/*.safetensors"))
@@ -87,7 +94,7 @@ def peer(client: Client) -> Contender:
         messages = [{"role": message.role, "content": message.text} for message in question.messages()]
         return _timing(client.ask({"model": model, "messages": messages, "max_tokens": _NEW_TOKENS}))
 
-    return Contender(f"peer {Path(model).name} at {client.url}", time, None, warm=True)
+    return Contender(f"peer {Path(model).name} at {client.url}", time, pid=None, warm=True)
 
 
 class _StockProcess(BaseManager):
@@ -100,7 +107,8 @@ _StockProcess.register("Stock", load_stock)
 def stock(model: str, device: str, builder: PromptBuilder, trial: Sequence[int], stack: ExitStack) -> Contender:
     """Tries each dtype on the first of the `trial` tokens, and keeps the quickest."""
     candidates = {}
-    for dtype in ("float32", "bfloat16") if device == "cpu" else ("bfloat16", "float16"):
+    dtypes = ("float32", "bfloat16") if device == "cpu" else ("bfloat16", "float16")
+    for dtype in dtypes:
         process: Any = _StockProcess(ctx=get_context("spawn"))
         process.start(keep_freed_memory)  # it gains as much from this as kvblend does
         stack.enter_context(process)

@@ -50,8 +50,8 @@ def benchmark(settings: BenchSettings) -> Json:
 
         make_folder(settings.scratch)
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvblend-bench-", dir=settings.scratch)))
-        cold, cold_pid = _start(settings, store, "0", stack)
-        warm, warm_pid = _start(settings, store, "1TB", stack)
+        cold, cold_pid = _start(settings, store, stack, memory_cache_size="0")
+        warm, warm_pid = _start(settings, store, stack, memory_cache_size="1TB")
         hardware = cold.call("/ready")
         blend = {"mode": "blend", "ratio": settings.ratio, "selector": settings.selector}
         field = [
@@ -63,7 +63,8 @@ def benchmark(settings: BenchSettings) -> Json:
             baseline = {"mode": "blend", "ratio": INT8_BASELINE.ratio, "selector": INT8_BASELINE.selector}
             field.append(contenders.own(INT8_BASELINE_NAME, cold, cold_pid, store, baseline, "disk"))
         if settings.stock and not is_gguf(name):
-            field.append(contenders.stock(name, hardware["device"], builder, races[0][0].prompt(builder).tokens, stack))
+            trial = races[0][0].prompt(builder).tokens
+            field.append(contenders.stock(name, hardware["device"], builder, trial, stack))
         results = [_race(rounds, tokens, cold, field + others) for rounds, tokens in zip(races, sizes, strict=True)]
     return {"model": name, "device": hardware["device"], "dtype": hardware["dtype"], "lengths": results}
 
@@ -71,7 +72,8 @@ def benchmark(settings: BenchSettings) -> Json:
 def benchmark_shape(settings: BenchSettings) -> Json:
     """Random weights have no tokenizer to serve text with, so every contender is called directly."""
     make_folder(settings.scratch)
-    blend, results = BlendSettings("blend", settings.ratio, settings.selector), []
+    blend = BlendSettings("blend", ratio=settings.ratio, selector=settings.selector)
+    results = []
     with (
         tempfile.TemporaryDirectory(prefix="kvblend-bench-", dir=settings.scratch) as store,
         closing(Catalog(Path(store))) as catalog,
@@ -80,8 +82,11 @@ def benchmark_shape(settings: BenchSettings) -> Json:
         race = ShapeRace(settings.model, blend, catalog, max(settings.tokens), stock=settings.stock)
         for tokens in sorted(settings.tokens):
             prompts, rate = race.prepare(tokens, settings.repeats + _WARM_UPS)
-            rounds = [[Timing(*work(prompt)) for work in race.contenders.values()] for prompt in prompts][_WARM_UPS:]
-            rows = [_row(name, found, None) for name, *found in zip(race.contenders, *rounds, strict=True)]
+            timings: dict[str, list[Timing]] = {name: [] for name in race.contenders}
+            for prompt in prompts:
+                for name, work in race.contenders.items():
+                    timings[name].append(Timing(*work(prompt)))
+            rows = [_row(name, runs[_WARM_UPS:], peak_memory=None) for name, runs in timings.items()]
             results.append({"tokens": tokens, "precompute_tokens_per_second": rate, "contenders": rows})
     kernels = race.model.kernels
     hardware = {
@@ -92,10 +97,11 @@ def benchmark_shape(settings: BenchSettings) -> Json:
     return {"model": f"{settings.model.model} with random weights", **hardware, "lengths": results}
 
 
-def _start(settings: BenchSettings, store: Path, memory: str, stack: ExitStack) -> tuple[Client, int]:
+def _start(settings: BenchSettings, store: Path, stack: ExitStack, *, memory_cache_size: str) -> tuple[Client, int]:
+    """Starts a server that ends with the `stack`, and returns its client and its process's id."""
     arguments = ["--store", str(store), "--port", "0", "--no-learn", "--max-store-size", "1PB"]
     arguments += ["--no-tune", "--audit-share", "0"]  # they would take the cores from the other contenders
-    arguments += ["--memory-cache-size", memory, "--gpu-cache-size", "0"]
+    arguments += ["--memory-cache-size", memory_cache_size, "--gpu-cache-size", "0"]
     arguments += ["--prefix-cache-size", "256MiB"]  # else the peak memory would count every earlier prompt
     for option, value in asdict(settings.model).items():
         if isinstance(value, bool):
@@ -108,7 +114,9 @@ def _start(settings: BenchSettings, store: Path, memory: str, stack: ExitStack) 
 
 
 def _race(rounds: Sequence[Question], tokens: int, client: Client, field: Sequence[Contender]) -> Json:
-    documents, started = rounds[0].documents, time.perf_counter()
+    """The first round only warms the caches of the contenders that need it."""
+    documents = rounds[0].documents
+    started = time.perf_counter()
     stored = client.precompute(documents, contenders.COLLECTION, contenders.salt_of(documents))
     precompute_rate = sum(entry["tokens"] for entry in stored) / (time.perf_counter() - started)
     for contender in field:
@@ -116,18 +124,19 @@ def _race(rounds: Sequence[Question], tokens: int, client: Client, field: Sequen
             contender.time(replace(rounds[0], id=contenders.WARM_UP))
     timings: list[list[Timing]] = [[] for _ in field]
     for question in rounds[1:]:
-        for contender, found in zip(field, timings, strict=True):
-            found.append(contender.time(question))
-            log.info("%s tokens, %s: %.2f s", tokens, contender.name, found[-1].first_token_seconds)
-    rows = [_row(one.name, found, one.peak_memory()) for one, found in zip(field, timings, strict=True)]
+        for contender, runs in zip(field, timings, strict=True):
+            runs.append(contender.time(question))
+            log.info("%s tokens, %s: %.2f s", tokens, contender.name, runs[-1].first_token_seconds)
+    rows = [_row(contender.name, runs, contender.peak_memory()) for contender, runs in zip(field, timings, strict=True)]
     return {"tokens": tokens, "precompute_tokens_per_second": precompute_rate, "contenders": rows}
 
 
-def _row(name: str, found: Sequence[Timing], peak_memory: int | None) -> Json:
+def _row(name: str, runs: Sequence[Timing], peak_memory: int | None) -> Json:
+    medians = {figure: _median(getattr(timing, figure) for timing in runs) for figure in asdict(runs[0])}
     return {
         "name": name,
-        **{figure: _median(getattr(timing, figure) for timing in found) for figure in asdict(found[0])},
-        "first_token_runs": [timing.first_token_seconds for timing in found],
+        **medians,
+        "first_token_runs": [timing.first_token_seconds for timing in runs],
         "peak_memory_bytes": peak_memory,
     }
 

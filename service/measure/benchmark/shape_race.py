@@ -24,11 +24,13 @@ from storage.errors import UserError
 from storage.kv.disk import drop_page_cache
 from storage.kv.segment_store import SegmentStore
 
-_SYSTEM_TOKENS, _QUESTION_TOKENS, _NEW_TOKENS = 24, 32, 16
+_SYSTEM_TOKENS = 24
+_QUESTION_TOKENS = 32
+_NEW_TOKENS = 16
 _ALL = 1 << 50
 
 INT8_BASELINE_NAME = "all recomputed in int8"
-INT8_BASELINE = BlendSettings("blend", 0.99, "leading")
+INT8_BASELINE = BlendSettings("blend", ratio=0.99, selector="leading")
 """Shows how much of the gain is the arithmetic's. Ratio 1 would be exact prefill, and this selector runs no probe."""
 
 Time = tuple[float, float | None, int | None, float | None]
@@ -45,29 +47,31 @@ class ShapeRace:
                 f"{longest} tokens and an answer do not fit the model's window of {checkpoint.geometry.max_model_len}."
             )
         model, profile = build_model(checkpoint, settings)
-        self.model, self._catalog, self._chance = replace(model, stop_tokens=frozenset()), catalog, random.Random(0)
-        config, on_gpu = KVCacheConfig(model), model.kernels.device.type == "cuda"
+        self.model = replace(model, stop_tokens=frozenset())
+        self._catalog = catalog
+        self._chance = random.Random(0)
+        config = KVCacheConfig(model)
+        on_gpu = model.kernels.device.type == "cuda"
         memory = MemorySettings(config.blocks_to_hold(longest + SEGMENT_TOKENS) * config.block_bytes)
 
         def runtime(host: int, gpu: int) -> Runtime:
             store = SegmentStore(catalog.disk, host, gpu if on_gpu else None)
             return Runtime.assemble(self.model, profile, store, settings.kv_dtype or profile.kv_dtype, memory)
 
-        self._cold = runtime(0, 0)
+        self._cold = runtime(host=0, gpu=0)
+        from_memory = "blend from pinned memory" if on_gpu else "blend from memory"
         self.contenders: dict[str, Callable[[Prompt], Time]] = {
             "blend from disk": partial(self._time, self._cold, blend),
-            f"blend from {'pinned ' * on_gpu}memory": partial(self._time, runtime(_ALL, 0), blend),
-            **({"blend from GPU memory": partial(self._time, runtime(0, _ALL), blend)} if on_gpu else {}),
-            "full prefill": partial(self._time, self._cold, BlendSettings("full")),
-            **({INT8_BASELINE_NAME: partial(self._time, self._cold, INT8_BASELINE)} if profile.int8 else {}),
+            from_memory: partial(self._time, runtime(host=_ALL, gpu=0), blend),
         }
+        if on_gpu:
+            self.contenders["blend from GPU memory"] = partial(self._time, runtime(host=0, gpu=_ALL), blend)
+        self.contenders["full prefill"] = partial(self._time, self._cold, BlendSettings("full"))
+        if profile.int8:
+            self.contenders[INT8_BASELINE_NAME] = partial(self._time, self._cold, INT8_BASELINE)
         if stock:
             baseline = Stock(checkpoint.source)
-            self.contenders["stock transformers, SDPA's own choice"] = lambda prompt: (
-                *baseline.time(prompt.tokens, _NEW_TOKENS),
-                None,
-                None,
-            )
+            self.contenders["stock transformers, SDPA's own choice"] = partial(_time_stock, baseline)
             if on_gpu:
                 self.contenders["stock transformers, flash attention"] = partial(_with_flash_attention, baseline)
 
@@ -85,11 +89,13 @@ class ShapeRace:
         return tuple(self._chance.choices(range(len(self.model.embedding)), k=count))
 
     def _prompt(self, segments: Sequence[tuple[int, ...]]) -> Prompt:
-        tokens, spans = tuple(range(_SYSTEM_TOKENS)), list[Span]()
+        tokens = tuple(range(_SYSTEM_TOKENS))
+        spans = []
         for segment in segments:
             positions = range(len(tokens), len(tokens) + len(segment))
-            tokens, spans = tokens + segment, [*spans, Span(segment, positions, positions, range(len(segment)))]
-        return Prompt(tokens + self._ids(_QUESTION_TOKENS), tuple(spans), _SYSTEM_TOKENS)
+            spans.append(Span(segment, positions=positions, matched=positions, indices=range(len(segment))))
+            tokens += segment
+        return Prompt(tokens + self._ids(_QUESTION_TOKENS), tuple(spans), prefix=_SYSTEM_TOKENS)
 
     def _time(self, runtime: Runtime, settings: BlendSettings, prompt: Prompt) -> Time:
         with Driver(runtime, speculative_tokens=0) as driver:  # random weights repeat themselves, which flatters drafts
@@ -103,6 +109,11 @@ class ShapeRace:
         return answer.seconds, rate, answer.report.cached_tokens, answer.report.ratio
 
 
+def _time_stock(stock: Stock, prompt: Prompt) -> Time:
+    seconds, rate = stock.time(prompt.tokens, _NEW_TOKENS)
+    return seconds, rate, None, None
+
+
 def _with_flash_attention(stock: Stock, prompt: Prompt) -> Time:
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return (*stock.time(prompt.tokens, _NEW_TOKENS), None, None)
+        return _time_stock(stock, prompt)

@@ -26,9 +26,11 @@ class Stock:
     def time(self, tokens: Sequence[int], new_tokens: int) -> tuple[float, float | None]:
         """Seconds to the first token, and tokens a second after it."""
         ids = torch.tensor([tokens], device=self._model.device)
-        cache, times = transformers.DynamicCache(config=self._model.config), [time.perf_counter()]
+        cache = transformers.DynamicCache(config=self._model.config)
+        times = [time.perf_counter()]
         for _ in range(new_tokens):
             ids = self._model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
             ids.item()  # waits for the device
             times.append(time.perf_counter())
-        return times[1] - times[0], (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else None
+        rate = (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else None
+        return times[1] - times[0], rate

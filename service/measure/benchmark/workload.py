@@ -24,11 +24,11 @@ def make_rounds(questions: Sequence[Question], tokens: int, rounds: int, builder
             continue
         size = sum(len(segment.tokens) for segment in builder.cut(document.body)) + 2  # and the blank line
         if size >= room:
-            chosen[document.body] = replace(
-                document, text=document.text.lstrip()[: max(1, len(document.text) * room // size)]
-            )
+            characters = max(1, len(document.text) * room // size)
+            chosen[document.body] = replace(document, text=document.text.lstrip()[:characters])
             break
-        chosen[document.body], room = document, room - size
+        chosen[document.body] = document
+        room -= size
     documents = [replace(document, id=str(number)) for number, document in enumerate(chosen.values())]
     chance = random.Random(tokens)
     return [replace(question, documents=chance.sample(documents, len(documents))) for question in asked]

@@ -24,8 +24,9 @@ def calibrate(
     study: Study, budget: float, effort: Effort, out: Path | None, *, ratios_only: bool
 ) -> tuple[Profile, Path]:
     sets = {str(path): read_questions(path, study.skip, effort.questions, study.source) for path in study.files}
-    documents = [document for own in sets.values() for question in own for document in question.documents]
-    documents += fitting.stored_documents(study.source) if study.source and not ratios_only else []
+    documents = [document for questions in sets.values() for question in questions for document in question.documents]
+    if study.source and not ratios_only:
+        documents += fitting.stored_documents(study.source)
     if out:
         make_folder(out.parent)
     settings = study.model
@@ -36,7 +37,15 @@ def calibrate(
     laboratory = Laboratory.load(study, checkpoint, model, timed=False)
     runtime = Runtime.assemble(model, profile, laboratory.store, settings.kv_dtype or profile.kv_dtype)
 
-    aim = Aim(effort, budget, sets, study.skip, documents, ratios_only, forces_int8=bool(settings.int8))
+    aim = Aim(
+        effort=effort,
+        budget=budget,
+        given=sets,
+        skip=study.skip,
+        documents=documents,
+        ratios_only=ratios_only,
+        forces_int8=bool(settings.int8),
+    )
     calibration = Calibration(laboratory, runtime, aim)
     log.info("If calibration is stopped, the same command resumes it.")
     profile = finish(calibration.run(lambda progress: log.info("Calibrating, %s", str(progress))))
@@ -45,6 +54,7 @@ def calibrate(
     identity = {"model": settings.model, "fingerprint": checkpoint.origin, "norms": checkpoint.norms}
     kv_dtype = "int4" if runtime.segment_keys.kv_dtype == "int4" else "int8"  # a new store gets what was measured
     profile = profile.model_copy(update={**identity, "kv_dtype": kv_dtype})
-    write_atomically(path := out or user_profile_path(checkpoint.origin), profile.to_bytes())
+    path = out or user_profile_path(checkpoint.origin)
+    write_atomically(path, profile.to_bytes())
     log.info("%s results came from earlier runs.", laboratory.trials.resumed)
     return profile, path

@@ -25,7 +25,21 @@ class Effort:
     """
 
 
-QUICK = Effort((DEFAULT_SELECTOR,), 24, (3, 2), 6000, 8, (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 16), is_thorough=False)
+QUICK = Effort(
+    selectors=(DEFAULT_SELECTOR,),
+    questions=24,
+    contexts=(3, 2),
+    built_in_tokens=6000,
+    spot_checks=8,
+    fitted_lengths=(1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 16),
+    is_thorough=False,
+)
 THOROUGH = Effort(
-    (DEFAULT_SELECTOR, *PROBES), 50, (6, 6), None, 32, (1, *[1 / 2] * 4, *[1 / 6] * 3, *[1 / 20] * 4), is_thorough=True
+    selectors=(DEFAULT_SELECTOR, *PROBES),
+    questions=50,
+    contexts=(6, 6),
+    built_in_tokens=None,
+    spot_checks=32,
+    fitted_lengths=(1, *[1 / 2] * 4, *[1 / 6] * 3, *[1 / 20] * 4),
+    is_thorough=True,
 )

@@ -49,32 +49,41 @@ def stored_documents(source: StoreSource) -> list[Document]:
 def _sample_store(source: StoreSource) -> list[Document]:
     with closing(open_store(source.folder, create=False)) as catalog:
         names = list(catalog.collections(source.tenant))
-        names = [source.collection] if source.collection in names else names
+        if source.collection in names:
+            names = [source.collection]
         listed = ((name, listing.id) for name in names for listing in catalog.listings(source.tenant, name))
         ids = list(itertools.islice(listed, _LISTED))
         chosen = random.Random(0).sample(ids, min(len(ids), _DOCUMENTS))
-        return [document for name, one in chosen for document in catalog.get(source.tenant, name, [one]).values()]
+        documents: list[Document] = []
+        for name, document_id in chosen:
+            documents += catalog.get(source.tenant, name, [document_id]).values()
+        return documents
 
 
 def fitting_prompts(
     laboratory: Laboratory, documents: Iterable[Sequence[Document]], longest: int, shares: Sequence[float]
 ) -> Work[list[Prompt]]:
     """The user's `documents` and the built-in ones take turns at filling a prompt, and each tops the other up."""
-    builder, system, chance = laboratory.builder, laboratory.system, random.Random(0)
-    own, built_in = (list(_passages(builder, source)) for source in documents)
-    systems, prompts = itertools.cycle([SYSTEM if system is None else system, *_SYSTEMS]), []
+    builder = laboratory.builder
+    chance = random.Random(0)
+    users, built_in = (list(_passages(builder, source)) for source in documents)
+    first_system = SYSTEM if laboratory.system is None else laboratory.system
+    systems = itertools.cycle([first_system, *_SYSTEMS])
+    prompts = []
     for number, (share, system_prompt) in enumerate(zip(shares, systems, strict=False)):
         yield None
-        sources = (built_in, own) if number % 3 == 2 else (own, built_in)
+        sources = (built_in, users) if number % 3 == 2 else (users, built_in)
         offered = dict(pair for source in sources for pair in chance.sample(source, len(source)))
-        room = min(share * longest, longest - _ROOM - len(laboratory.model.tokenizer.encode(system_prompt).ids))
+        system_tokens = len(laboratory.model.tokenizer.encode(system_prompt).ids)
+        room = min(share * longest, longest - _ROOM - system_tokens)
         chosen = []
         for passage, tokens in offered.items():
             if tokens <= room:
                 chosen.append(passage)
                 room -= tokens
         if chosen:
-            prompts.append(Question("for fitting", "Which?", (), retrieved=chosen).prompt(builder, system_prompt))
+            question = Question(id="for fitting", text="Which?", documents=(), retrieved=chosen)
+            prompts.append(question.prompt(builder, system_prompt))
     return [prompt for prompt in prompts if prompt.spans]
 
 
@@ -87,7 +96,8 @@ def _passages(builder: PromptBuilder, documents: Sequence[Document]) -> Iterator
 
 
 def fit_correction(laboratory: Laboratory, runtime: Runtime, prompts: Sequence[Prompt]) -> Work[Correction]:
-    knots, totals = regression.knots_up_to(max(len(prompt.context) for prompt in prompts)), regression.Sums()
+    knots = regression.knots_up_to(max(len(prompt.context) for prompt in prompts))
+    totals: regression.Sums = {}
     for prompt in prompts:
         yield from precompute_all(runtime, prompt)
         sums = yield from laboratory.trials.kept(runtime, (knots, prompt), regression.measure(runtime, prompt, knots))

@@ -47,8 +47,9 @@ def make_groups(name: str, questions: Mapping[Case, Question]) -> list[Group]:
     """
     kinds = {case: (case.prompt.needs.alike, round(math.log(stored_tokens(case), 4))) for case in questions}
     counts = Counter(kinds.values())
-    kept = sorted(kind for kind, count in counts.items() if count >= min(SPOT_CHECKS, max(counts.values())))
-    groups = [Group(name, length_class, alike, {}) for alike, length_class in kept]
+    enough = min(SPOT_CHECKS, max(counts.values(), default=0))
+    kept = sorted(kind for kind, count in counts.items() if count >= enough)
+    groups = [Group(name, length_class, alike, questions={}) for alike, length_class in kept]
     for case, (alike, length_class) in kinds.items():
         nearest = min(groups, key=lambda group: (group.alike != alike, abs(group.length_class - length_class)))
         nearest.questions[case] = questions[case]
@@ -67,5 +68,10 @@ def warn_of_few(groups: Sequence[Group]) -> None:
             log.warning(
                 "%s has too few questions for a ratio to rely on: %s, on %s contexts of about %s tokens. "
                 "Give at least %s, on %s contexts or more.",
-                *(group.name, len(group.cases), contexts, group.tokens, _ENOUGH_QUESTIONS, _ENOUGH_CONTEXTS),
+                group.name,
+                len(group.cases),
+                contexts,
+                group.tokens,
+                _ENOUGH_QUESTIONS,
+                _ENOUGH_CONTEXTS,
             )

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def _at_length(ratio: float, tokens: int) -> float:
     """The ratio that gives a long context about as many tokens as this one gives a usual context."""
     scaled = ratio * min(1, LONG_CONTEXT / tokens)
-    return min(_RATIOS, key=lambda one: abs(math.log(one / scaled)))
+    return min(_RATIOS, key=lambda candidate: abs(math.log(candidate / scaled)))
 
 
 def first_guess(tokens: int) -> float:
@@ -63,15 +63,20 @@ def smallest_ratio(measure: Callable[[float], Work[float]], least: float, guess:
     `measure` gives a ratio's result as a share of the budget, from which the next to try is predicted. A bisection
     would try high ratios, which are slow. It leaves out those within a factor `near` of one that was tried.
     """
-    found, left = 1.0, [ratio for ratio in _RATIOS[:-1] if ratio >= least]
+    found = 1.0
+    left = [ratio for ratio in _RATIOS[:-1] if ratio >= least]
     while left:
         ratio = left[min(bisect.bisect_left(left, guess), len(left) - 1)]
         share = yield from measure(ratio)
         guess = ratio * min(max(share, 0) ** _FALL, _FURTHEST_STEP)
         if share <= 1:
-            found, left = ratio, [one for one in left if one * near < ratio and (near == 1 or guess * near < ratio)]
+            found = ratio
+            may_go_lower = near == 1 or guess * near < ratio
+            if not may_go_lower:
+                break
+            left = [candidate for candidate in left if candidate * near < ratio]
         else:
-            left = [one for one in left if one > ratio * near]
+            left = [candidate for candidate in left if candidate > ratio * near]
     return found
 
 
@@ -81,38 +86,55 @@ class RatioSearch:
     def __init__(
         self, laboratory: Laboratory, runtime: Runtime, groups: Sequence[Group], budget: float, effort: Effort
     ) -> None:
-        self._laboratory, self._runtime, self._groups, self._budget = laboratory, runtime, groups, budget
-        self._is_thorough, self._near = effort.is_thorough, 1 if effort.is_thorough else _NEAR
+        self._laboratory = laboratory
+        self._runtime = runtime
+        self._groups = groups
+        self._budget = budget
+        self._is_thorough = effort.is_thorough
+        self._near = 1 if effort.is_thorough else _NEAR
 
     def find_ratios(self, selector: SelectorName) -> Work[None]:
         """The longest prompts go first, and their ratio gives the first guess at the next ones'.
 
         A quick search has too few questions to go below the usual ratio, or for shorter prompts below that guess.
         """
-        curve, groups, before = dict[int, float](), ordinary(self._groups), self._runtime.planner.profile
+        curve: dict[int, float] = {}
+        groups = ordinary(self._groups)
+        before = self._runtime.planner.profile
         for length_class in sorted({group.length_class for group in groups}, reverse=True):
-            own = [group for group in groups if group.length_class == length_class]
-            length = statistics.median_high(stored_tokens(case) for group in own for case in group.cases)
-            guess = before.ratio(selector, length) if before.has_measured(selector) else first_guess(length)
-            guess = min(curve[min(curve)] * math.sqrt(min(curve) / length), CAUTIOUS_RATIO) if curve else guess
+            of_length = [group for group in groups if group.length_class == length_class]
+            length = statistics.median_high(stored_tokens(case) for group in of_length for case in group.cases)
+            if curve:
+                shortest = min(curve)
+                guess = min(curve[shortest] * math.sqrt(shortest / length), CAUTIOUS_RATIO)
+            elif before.has_measured(selector):
+                guess = before.ratio(selector, length)
+            else:
+                guess = first_guess(length)
             if self._is_thorough:
                 ratio = _at_length(_USUAL[0], length)
             elif curve:
                 ratio = max(guess, *curve.values())
             else:
                 ratio = first_guess(length)
-            for number, group in enumerate(own):
+            for group in of_length:
                 measure = partial(self._measure_at, group, selector)
-                ratio = yield from smallest_ratio(measure, ratio, ratio if number else guess, self._near)
+                ratio = yield from smallest_ratio(measure, least=ratio, guess=guess, near=self._near)
+                guess = ratio
             curve[length] = ratio
         self._set_curve(selector, dict(sorted(curve.items())))
 
     def find_alike_ratio(self) -> Work[None]:
         """Comes after the ratios. If no blend keeps the answers on look-alike passages, it ends at 1: exact prefill."""
-        planner, left = self._runtime.planner, [group for group in self._groups if group.alike]
+        planner = self._runtime.planner
+        left = [group for group in self._groups if group.alike]
         for ratio in _ALIKE_RATIOS:
             planner.profile = planner.profile.model_copy(update={"alike_ratio": float(ratio)})
-            while left and ratio < 1 and (yield from self._measure(left[0], "passages", f"alike ratio {ratio}")) <= 1:
+            while left and ratio < 1:
+                share = yield from self._measure(left[0], "passages", f"alike ratio {ratio}")
+                is_met = share <= 1
+                if not is_met:
+                    break
                 left.pop(0)
             if not left:
                 return
@@ -127,28 +149,39 @@ class RatioSearch:
 
     def _measure(self, group: Group, selector: SelectorName, setting: str) -> Work[float]:
         """As a share of the budget. KL counts with its standard error."""
-        is_labelled = (self._is_thorough or group.alike) and any(one.answers for one in group.questions.values())
+        has_labels = any(question.answers for question in group.questions.values())
+        is_labelled = has_labels and (self._is_thorough or group.alike)
         trials = yield from self._trials(group, selector, labelled=is_labelled)
-        decode = self._runtime.model.tokenizer.decode
-        tally = Tally.of(
-            (question.is_met_by(self._laboratory.full_answer(case)), question.is_met_by(decode(trial.answer)))
-            for (case, question), trial in zip(group.questions.items(), trials, strict=False)
-            if is_labelled
-        )
         kls = [counted_kl(trial, self._budget) for trial in trials]
-        kl, error = statistics.fmean(kls), metrics.standard_error(kls)
+        kl = statistics.fmean(kls)
+        error = metrics.standard_error(kls)
         figures = f"KL {kl:.4f}, standard error {error:.4f}"
-        figures += f", {tally.blend} right answers to full prefill's {tally.full}" * is_labelled
+        tally = Tally(full=0, lost=0, gained=0)
+        if is_labelled:
+            tally = self._tally(group, trials)
+            figures += f", {tally.blend} right answers to full prefill's {tally.full}"
         log.info("%s: %s: %s, %s questions", group.name, setting, figures, len(trials))
         share = (kl + error) / max(self._budget, 1e-9)
-        return max(share, _NEAR) if excess(kl + error, self._budget, tally, alike=group.alike) else min(share, 1)
+        if excess(kl + error, self._budget, tally, alike=group.alike):
+            return max(share, _NEAR)
+        return min(share, 1)
+
+    def _tally(self, group: Group, trials: Sequence[Trial]) -> Tally:
+        """The trials may be of only the group's first questions."""
+        decode = self._runtime.model.tokenizer.decode
+        return Tally.of(
+            (question.is_met_by(self._laboratory.full_answer(case)), question.is_met_by(decode(trial.answer)))
+            for (case, question), trial in zip(group.questions.items(), trials, strict=False)
+        )
 
     def _trials(self, group: Group, selector: SelectorName, *, labelled: bool) -> Work[list[Trial]]:
         """It stops once KL alone has decided against the setting."""
-        cases, settings, trials = group.cases, BlendSettings("blend", None, selector), list[Trial]()
+        cases = group.cases
+        settings = BlendSettings("blend", selector=selector)
+        trials: list[Trial] = []
         for first in range(0, len(cases), _AT_ONCE):
-            some = cases[first : first + _AT_ONCE]
-            trials += yield from self._laboratory.trials.get(self._runtime, some, settings, with_answer=labelled)
+            batch = cases[first : first + _AT_ONCE]
+            trials += yield from self._laboratory.trials.get(self._runtime, batch, settings, with_answer=labelled)
             kls = [counted_kl(trial, self._budget) for trial in trials]
             is_clearly_over = statistics.fmean(kls) - metrics.standard_error(kls) > self._budget
             if not (group.alike and labelled) and (is_clearly_over or sum(kls) > self._budget * len(cases)):

@@ -35,15 +35,21 @@ def deserialize(content: bytes) -> Sums:
 
 
 def knots_up_to(tokens: int) -> Knots:
+    """Positions lie ever further apart, and the last is `tokens`. None comes within half a step of that."""
     position = [knot for knot in _FIRST_POSITIONS if knot * _POSITION_STEP <= tokens]
-    while position and (knot := round(position[-1] * _POSITION_STEP, -1)) * _POSITION_STEP**0.5 <= tokens:
+    while position:
+        knot = round(position[-1] * _POSITION_STEP, -1)
+        if knot * _POSITION_STEP**0.5 > tokens:
+            break
         position.append(int(knot))
     return Knots(position=(*position, tokens), from_start=_FROM_START, from_end=_FROM_END)
 
 
 def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
     """Runs an exact prefill beside the prompt's stored KV."""
-    specs, device = runtime.model.geometry.specs, runtime.pool.device
+    specs = runtime.model.geometry.specs
+    device = runtime.pool.device
+    length = len(prompt.tokens)
     sums = {  # made at once, or they would lie between the temporaries and keep their memory from being used again
         layer: torch.zeros(spec.planes, spec.kv_heads, knots.vectors, spec.width, device=device)
         for layer, spec in enumerate(specs)
@@ -54,7 +60,7 @@ def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
         sums[layer] += features.T @ kv.float()
 
     with BlockTable(runtime.pool) as cache:
-        cache.reserve(0, length := len(prompt.tokens))
+        cache.reserve(0, length)
         with runtime.prefiller.open_context(prompt, runtime.planner.look_up(prompt), cache) as context:
             features = as_matrix(*interpolation(knots, prompt.spans, length), knots.vectors) * context.stored[:, None]
             features = features.to(device)
@@ -65,7 +71,8 @@ def measure(runtime: Runtime, prompt: Prompt, knots: Knots) -> Work[Sums]:
             for layer in sums:
                 yield context.pending(layer)
                 add(-features, layer, context.form.decode(layer, context.stored_kv(layer)))
-    return {str(layer): own.cpu() for layer, own in sums.items()} | {"gram": (features.T @ features).cpu()}
+    by_layer = {str(layer): total.cpu() for layer, total in sums.items()}
+    return by_layer | {"gram": (features.T @ features).cpu()}
 
 
 def add_up(first: Sums, second: Sums) -> Sums:
@@ -73,6 +80,7 @@ def add_up(first: Sums, second: Sums) -> Sums:
 
 
 def solve(knots: Knots, totals: Sums) -> Correction:
+    """Solves the normal equations, with a penalty on the steps between neighbouring knots."""
     identity = torch.eye(knots.vectors, dtype=torch.float64)
     steps = torch.cat([axis.diff(dim=0) for axis in identity.split_with_sizes(list(map(len, knots.axes)))])
     inverse = (totals["gram"].double() + _SMOOTHING * steps.T @ steps + _RIDGE * identity).inverse()

@@ -42,8 +42,11 @@ class RemedySearch:
     """It leaves what it finds in the runtime's profile."""
 
     def __init__(self, laboratory: Laboratory, runtime: Runtime, groups: Sequence[Group], effort: Effort) -> None:
-        self._laboratory, self._runtime, self._planner = laboratory, runtime, runtime.planner
-        self._ordinary, self._effort = ordinary(groups), effort
+        self._laboratory = laboratory
+        self._runtime = runtime
+        self._planner = runtime.planner
+        self._ordinary = ordinary(groups)
+        self._effort = effort
         longest = max(group.length_class for group in self._ordinary)
         self._longest = [group for group in self._ordinary if group.length_class == longest]
 
@@ -51,12 +54,19 @@ class RemedySearch:
         self._planner.profile = self._planner.profile.model_copy(update=fields)
 
     def decide_int8(self, budget: float, *, forced: bool) -> Work[None]:
+        """Tries int8 in both the linear layers and attention, and then in the linear layers alone."""
         shortest = min(self._ordinary, key=lambda group: group.tokens)
         cases = _spread(shortest.cases, min(SPOT_CHECKS, self._effort.spot_checks // 2))
         self._set(int8=self._runtime.model.int8, int8_attention=self._runtime.model.int8)
-        if self._runtime.model.int8 and not (yield from self._is_accurate(cases, budget)):
-            self._set(int8_attention=False)
-            self._set(int8=forced or (yield from self._is_accurate(cases, budget)))
+        if not self._runtime.model.int8:
+            return
+        is_accurate = yield from self._is_accurate(cases, budget)
+        if is_accurate:
+            return
+        self._set(int8_attention=False)
+        if not forced:
+            is_accurate = yield from self._is_accurate(cases, budget)
+            self._set(int8=is_accurate)
 
     def choose_remedies(self, correction: Correction) -> Work[None]:
         """A remedy is kept if it clearly lowers KL. A quick search takes the correction untried, as all models gain."""
@@ -70,7 +80,8 @@ class RemedySearch:
         for name, fields in remedies.items():
             before = self._planner.profile
             self._set(**fields)
-            if _is_clearly_lower(found := (yield from self._spot_check(f"with {name}")), best):
+            found = yield from self._spot_check(f"with {name}")
+            if _is_clearly_lower(found, best):
                 log.info("Keeping %s.", name)
                 best = found
             else:
@@ -80,8 +91,10 @@ class RemedySearch:
         """The probe leaves out its last layers, unless that clearly raises KL."""
         whole = yield from self._spot_check("probing in every layer", "full-view")
         for depth in _PROBE_DEPTHS:
-            self._set(probe_layers=(layers := math.ceil(self._runtime.model.geometry.layers * depth)))
-            if not _is_clearly_lower(whole, (yield from self._spot_check(f"probing in {layers} layers", "full-view"))):
+            layers = math.ceil(self._runtime.model.geometry.layers * depth)
+            self._set(probe_layers=layers)
+            shortened = yield from self._spot_check(f"probing in {layers} layers", "full-view")
+            if not _is_clearly_lower(whole, shortened):
                 return
         self._set(probe_layers=None)
 
@@ -110,15 +123,20 @@ class RemedySearch:
         ratio = first_guess(self._longest[0].tokens)
         selector = selector or self._effort.selectors[0]
         self._set(ratios={selector: flat_curve(ratio)})  # so that the search for ratios finds these trials done
-        kls = yield from self._kls(cases[: self._effort.spot_checks], BlendSettings("blend", None, selector))
+        kls = yield from self._kls(cases[: self._effort.spot_checks], BlendSettings("blend", selector=selector))
         self._set(ratios={})
         log.info("At ratio %s, %s: KL %.4f", ratio, label, statistics.fmean(kls))
         return kls
 
     def rank_layers(self) -> Work[None]:
-        references, geometry, merits = self._laboratory.references, self._runtime.model.geometry, []
-        for case in (case for group in self._ordinary for case in _spread(group.cases, SPOT_CHECKS)):
-            merits.append((yield from layer_merits(self._runtime, case.prompt, references.get(case.prompt))).tolist())
+        """The digest probe scores in the layers whose choice of tokens is nearest to what the answers attend to."""
+        geometry = self._runtime.model.geometry
+        merits = []
+        for group in self._ordinary:
+            for case in _spread(group.cases, SPOT_CHECKS):
+                reference = self._laboratory.references.get(case.prompt)
+                by_layer = yield from layer_merits(self._runtime, case.prompt, reference)
+                merits.append(by_layer.tolist())
         means = [statistics.fmean(column) for column in zip(*merits, strict=True)]
         ranking = sorted(seeing_layers(geometry, geometry.max_model_len), key=lambda layer: -means[layer])
         log.info("Layers, best first: %s", ranking)
@@ -126,7 +144,7 @@ class RemedySearch:
 
     def _is_accurate(self, cases: Sequence[Case], budget: float) -> Work[bool]:
         """Recomputing nearly everything leaves int8's own error."""
-        kls = yield from self._kls(cases, BlendSettings("blend", 0.95, "full-view"))
+        kls = yield from self._kls(cases, BlendSettings("blend", ratio=0.95, selector="full-view"))
         log.info("In int8: KL %.4f", statistics.fmean(kls))
         return statistics.fmean(kls) + metrics.standard_error(kls) <= budget * _INT8_SHARE_OF_BUDGET
 

@@ -60,21 +60,25 @@ class _Step:
 class Calibration:
     def __init__(self, laboratory: Laboratory, runtime: Runtime, aim: Aim) -> None:
         """It uses only the runtime's model and settings, and starts from its profile."""
-        self._laboratory, self._served, self._aim, self._effort = laboratory, runtime, aim, aim.effort
+        self._laboratory = laboratory
+        self._served = runtime
+        self._aim = aim
+        self._effort = aim.effort
         self.groups: list[Group] = []
         self._built_in: list[Document] = []
 
     def run(self, report: Callable[[Progress], object]) -> Work[Profile]:
         """What has been measured is kept in the laboratory, so a second run goes on where the first stopped."""
-        laboratory, aim, effort = self._laboratory, self._aim, self._effort
+        aim = self._aim
         yield from self._make_groups()
-        longest = asked = max(len(case.prompt.tokens) for group in self.groups for case in group.cases)
-        if effort.is_thorough:
-            longest = max(asked, min(2 * asked, _LONGEST_FITTED, self._served.longest))
-        runtime = self._served.beside(laboratory.store, longest + _ANSWERING_TOKENS)
+        longest_asked = max(len(case.prompt.tokens) for group in self.groups for case in group.cases)
+        longest = longest_asked
+        if self._effort.is_thorough:
+            longest = max(longest_asked, min(2 * longest_asked, _LONGEST_FITTED, self._served.longest))
+        runtime = self._served.beside(self._laboratory.store, longest + _ANSWERING_TOKENS)
         runtime.adopt(self._starting_profile())
         steps = self._steps(runtime, longest)
-        progress = Progress({name: step.weight for name, step in steps.items()}, self._expected_seconds(asked))
+        progress = Progress({name: step.weight for name, step in steps.items()}, self._expected_seconds(longest_asked))
         for step in steps.values():
             report(progress)
             yield from progress.follow(step.work())
@@ -89,24 +93,31 @@ class Calibration:
         """The first selector that scores tokens becomes the profile's own."""
         scorer: TokenSelectorName = next((name for name in self._effort.selectors if name != "passages"), "full-view")
         depth = None if self._effort.is_thorough else math.ceil(_USUAL_DEPTH * self._served.model.geometry.layers)
-        bare: dict[str, object] = {"correction": None, "shift": False, "ratios": {}}
-        bare |= NO_SHORTCUTS
-        fields = {} if self._aim.ratios_only else bare | {"selector": scorer, "probe_layers": depth}
-        return self._served.planner.profile.model_copy(update=fields | {"alike_ratio": 0.0})
+        fields: dict[str, object] = {"alike_ratio": 0.0}
+        if not self._aim.ratios_only:
+            fields |= {"correction": None, "shift": False, "ratios": {}, "selector": scorer, "probe_layers": depth}
+            fields |= NO_SHORTCUTS
+        return self._served.planner.profile.model_copy(update=fields)
 
     def _expected_seconds(self, tokens: int) -> float:
-        more = sum(len(group.cases) for group in self.groups) / (3 * QUICK.questions) * len(self._effort.selectors)
-        return _USUAL_PREFILLS * more * self._served.planner.rates.compute_seconds(tokens, tokens / 2)
+        """Scaled from a quick calibration, which has three groups of questions and one selector."""
+        questions = sum(len(group.cases) for group in self.groups)
+        scale = questions / (3 * QUICK.questions) * len(self._effort.selectors)
+        return _USUAL_PREFILLS * scale * self._served.planner.rates.compute_seconds(tokens, tokens / 2)
 
     def _steps(self, runtime: Runtime, longest: int) -> dict[str, _Step]:
-        laboratory, aim, effort, selectors = self._laboratory, self._aim, self._effort, self._effort.selectors
+        laboratory = self._laboratory
+        aim = self._aim
+        effort = self._effort
+        selectors = effort.selectors
         remedies = RemedySearch(laboratory, runtime, self.groups, effort)
         ratios = RatioSearch(laboratory, runtime, self.groups, aim.budget, effort)
 
         def correct() -> Work[None]:
             sources = (aim.documents, self._built_in)
             prompts = yield from fitting.fitting_prompts(laboratory, sources, longest, effort.fitted_lengths)
-            yield from remedies.choose_remedies((yield from fitting.fit_correction(laboratory, runtime, prompts)))
+            correction = yield from fitting.fit_correction(laboratory, runtime, prompts)
+            yield from remedies.choose_remedies(correction)
 
         steps = {"answering under full prefill": _Step(partial(self._prepare, runtime), 9)}
         if not aim.ratios_only:
@@ -132,28 +143,35 @@ class Calibration:
 
     def _make_groups(self) -> Work[None]:
         """Built-in look-alike passages stand in wherever the files have none."""
-        effort, given, laboratory = self._effort, self._aim.given, self._laboratory
-        self._built_in = built_in_documents(effort.built_in_tokens, laboratory.size)
-        lengths = dict(zip((min(one, self._served.longest * 3 // 4) for one in _TOKENS), effort.contexts, strict=True))
-        for name, questions in given.items():
-            yield from self._add_groups(Path(name).name, questions)
-        for tokens, contexts in () if given else lengths.items():
-            questions = built_in_questions(self._built_in, tokens, contexts, laboratory.size)[self._aim.skip :]
-            if not questions:
-                raise UserError(f"The built-in text has no questions after the first {self._aim.skip}.")
-            yield from self._add_groups(f"built-in text of {tokens} tokens", questions[: effort.questions])
-        if not given or not any(group.alike for group in self.groups):
-            for tokens in list(lengths)[: None if effort.is_thorough else 1]:
+        effort = self._effort
+        by_file = self._aim.given
+        size = self._laboratory.size
+        self._built_in = built_in_documents(effort.built_in_tokens, size)
+        lengths = [min(tokens, self._served.longest * 3 // 4) for tokens in _TOKENS]
+        contexts_by_length = dict(zip(lengths, effort.contexts, strict=True))  # a short window makes the two one
+        if by_file:
+            for name, questions in by_file.items():
+                yield from self._add_groups(Path(name).name, questions)
+        else:
+            for tokens, contexts in contexts_by_length.items():
+                questions = built_in_questions(self._built_in, tokens, contexts, size)[self._aim.skip :]
+                if not questions:
+                    raise UserError(f"The built-in text has no questions after the first {self._aim.skip}.")
+                yield from self._add_groups(f"built-in text of {tokens} tokens", questions[: effort.questions])
+        if not by_file or not any(group.alike for group in self.groups):
+            alike_lengths = list(contexts_by_length) if effort.is_thorough else lengths[:1]
+            for tokens in alike_lengths:
                 yield from self._add_groups(f"built-in look-alike text of {tokens} tokens", self._look_alike(tokens))
 
     def _add_groups(self, name: str, questions: Sequence[Question]) -> Work[None]:
         """A quick calibration begins the answer for the model where it can, and so decodes little but the figure."""
-        blended = dict[Case, Question]()
+        blended: dict[Case, Question] = {}
         for question in questions:
             yield None
             (case,) = self._laboratory.cases([question])
             if question.answer_start and not self._effort.is_thorough:
-                prompt, start = case.prompt, self._laboratory.builder.encode(question.answer_start)
+                prompt = case.prompt
+                start = self._laboratory.builder.encode(question.answer_start)
                 case = Case(replace(prompt, tokens=prompt.tokens + start, header=prompt.header + len(start)))
             if case.prompt.spans:
                 blended[case] = question
@@ -162,8 +180,12 @@ class Calibration:
         self.groups += make_groups(name, blended)
 
     def _look_alike(self, tokens: int) -> list[Question]:
-        count, size = self._effort.questions, self._laboratory.size
-        count, fewest = (count, None) if self._effort.is_thorough else (math.ceil(count * _QUICK_ALIKE_SHARE), 1)
+        size = self._laboratory.size
+        count = self._effort.questions
+        fewest = None
+        if not self._effort.is_thorough:
+            count = math.ceil(count * _QUICK_ALIKE_SHARE)
+            fewest = 1
         versions = int(count * _VERSIONS_SHARE)
         return [
             *records.generate("look-alike", count - versions, tokens, size, fewest),

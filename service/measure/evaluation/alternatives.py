@@ -32,16 +32,19 @@ def in_another_order(question: Question, builder: PromptBuilder) -> Question:
     """The order depends on the context alone, so that one prefill serves all of its questions."""
     if len(question.documents) > 1:
         return replace(question, documents=_shuffled(question.documents))
-    passages = [passage for _, own in _cut(question, builder) for passage in own]
+    passages = [passage for _, parts in _cut(question, builder) for passage in parts]
     if len(passages) < 2:
         return question
     return replace(question, documents=(), retrieved=_shuffled(passages))
 
 
 def _shuffled(items: Sequence[T]) -> list[T]:
-    given = list(items)
-    shuffled = random.Random(0).sample(given, len(given))
-    return shuffled if shuffled != given else given[1:] + given[:1]
+    """If chance leaves them in their order, the first goes last."""
+    original = list(items)
+    shuffled = random.Random(0).sample(original, len(original))
+    if shuffled == original:
+        return original[1:] + original[:1]
+    return shuffled
 
 
 def _cut(question: Question, builder: PromptBuilder) -> list[tuple[Document, list[Passage]]]:
@@ -70,14 +73,16 @@ class Ranker:
     def rank(self, question: Question) -> tuple[list[Passage], list[int]]:
         """Its passages, and their indices with the best first. Those that the search does not find come last."""
         documents = _cut(question, self._builder)
-        places = [(str(number), passage) for number, (_, own) in enumerate(documents) for passage in own]
+        places = [(str(number), passage) for number, (_, parts) in enumerate(documents) for passage in parts]
         indices = {(name, passage.text): index for index, (name, passage) in enumerate(places)}
-        search = Search(_TENANT, [self._collection(documents)], [question.content], len(places))
+        collection = self._collection(documents)
+        search = Search(_TENANT, collections=[collection], questions=[question.content], top_k=len(places))
         hits = Searcher(self._catalog, self._embeddings).search(search, [])
         found = [indices[str(hit.passage.document_id), hit.passage.text] for hit in hits]
         return [passage for _, passage in places], list(dict.fromkeys([*found, *range(len(places))]))
 
     def _collection(self, documents: Sequence[tuple[Document, list[Passage]]]) -> str:
+        """The name of the one that has these documents. It is stored when it is first asked for."""
         context = repr(documents)
         if context in self._collections:
             return self._collections[context]
@@ -89,8 +94,8 @@ class Ranker:
         numbers = self._catalog.put(_TENANT, name, entries)
         if isinstance(self._embeddings, Embeddings):
             vectors = self._embeddings.vectors
-            for some in in_parts(numbers, PASSAGES_A_TURN):
-                vectors.add(finish(self._embeddings.of_passages(vectors.lacking(some))))
+            for batch in in_parts(numbers, PASSAGES_A_TURN):
+                vectors.add(finish(self._embeddings.of_passages(vectors.lacking(batch))))
         return name
 
 
@@ -98,26 +103,30 @@ class FewerPassages:
     """Gives exact prefill the time that a blend took to its first token, and the best passages that fit in it."""
 
     def __init__(self, laboratory: Laboratory, runtime: Runtime, ranker: Ranker, answer_tokens: int) -> None:
-        self._laboratory, self._runtime, self._ranker = laboratory, runtime, ranker
+        self._laboratory = laboratory
+        self._runtime = runtime
+        self._ranker = ranker
         self._answer_tokens = answer_tokens
 
     def answers(
         self, asked: Sequence[tuple[Question, Case, Trial]], advance: Callable[[int], None]
     ) -> list[ExactAnswer]:
         """Where the blend was exact prefill, all passages fit, and its answer is this one's too."""
-        blended = [
-            ((self._ranker.embedding_model, case, trial.seconds), partial(self._case, question, case, trial.seconds))
-            for question, case, trial in asked
-            if not trial.exact
-        ]
+        blended = []
+        for question, case, trial in asked:
+            if not trial.exact:
+                name = (self._ranker.embedding_model, case, trial.seconds)
+                blended.append((name, partial(self._case, question, case, trial.seconds)))
         advance(len(asked) - len(blended))
-        found = iter(finish(self._laboratory.trials.exact(self._runtime, blended, self._answer_tokens, advance)))
-        return [
-            ExactAnswer(trial.answer, trial.seconds, len(case.prompt.spans), len(case.prompt.tokens))
-            if trial.exact
-            else next(found)
-            for _, case, trial in asked
-        ]
+        computed = iter(finish(self._laboratory.trials.exact(self._runtime, blended, self._answer_tokens, advance)))
+        answers = []
+        for _, case, trial in asked:
+            if trial.exact:
+                spans, tokens = case.prompt.spans, case.prompt.tokens
+                answers.append(ExactAnswer(trial.answer, trial.seconds, passages=len(spans), tokens=len(tokens)))
+            else:
+                answers.append(next(computed))
+        return answers
 
     def _case(self, question: Question, whole: Case, seconds: float) -> Case:
         """The passages keep their order, so that only leaving some out can change the answer."""

@@ -10,7 +10,7 @@ from functools import partial
 from blender.engine.runtime import Runtime
 from blender.kvcache.segment_keys import Recipe
 from blender.profile import NO_SHORTCUTS, Profile
-from blender.settings import DEFAULT_SELECTOR, BlendSettings
+from blender.settings import DEFAULT_SELECTOR, BlendSettings, Mode
 from blender.work import finish
 from service.measure.evaluation.alternatives import (
     ANOTHER_ORDER,
@@ -70,8 +70,9 @@ def make_arms(laboratory: Laboratory, profile: Profile, settings: EvalSettings) 
     ours = Runtime.assemble(laboratory.model, profile, laboratory.store, kv_dtype)
     arms = [Arm("auto", BlendSettings("auto", prefix_cache=settings.cached_prefix), ours)]
     if settings.selectors or settings.ratios:
+        mode: Mode = "auto" if settings.cached_prefix else "blend"
         arms = [
-            Arm(selector, BlendSettings("auto" if settings.cached_prefix else "blend", ratio, selector), ours)
+            Arm(selector, BlendSettings(mode, ratio=ratio, selector=selector), ours)
             for selector in settings.selectors or [DEFAULT_SELECTOR]
             for ratio in settings.ratios or [None]
         ]
@@ -79,7 +80,7 @@ def make_arms(laboratory: Laboratory, profile: Profile, settings: EvalSettings) 
         remedies = {"shift": False, "correction": None}
         plain = profile.model_copy(update={"int8": False, **remedies, **NO_SHORTCUTS})
         theirs = Runtime.assemble(laboratory.model, plain, laboratory.store, kv_dtype, recipe=Recipe(""))
-        arms.append(Arm("QCFuse", BlendSettings("blend", 0.5, "digest"), theirs))
+        arms.append(Arm("QCFuse", BlendSettings("blend", ratio=0.5, selector="digest"), theirs))
     return arms
 
 
@@ -88,13 +89,16 @@ class Runner:
         self, laboratory: Laboratory, arms: Sequence[Arm], ranker: Ranker | None, settings: EvalSettings
     ) -> None:
         """Fewer passages get the first arm's time. Without a `ranker`, they are not run."""
-        self._laboratory, self._arms, self._settings = laboratory, arms, settings
-        self._fewer = ranker and FewerPassages(laboratory, arms[0].runtime, ranker, settings.answer_tokens)
+        self._laboratory = laboratory
+        self._arms = arms
+        self._settings = settings
+        self._fewer = FewerPassages(laboratory, arms[0].runtime, ranker, settings.answer_tokens) if ranker else None
 
     def run(self, questions: Sequence[Asked], label: str) -> list[Outcome]:
         full_seconds = self._time_full_prefill([asked.case for asked in questions[: self._settings.timed]])
         outcomes: dict[int, Outcome] = {}
-        total = len(questions) * len(self._arms) + sum(asked.reordered is not None for asked in questions)
+        with_alternatives = [asked for asked in questions if asked.reordered is not None]
+        total = len(questions) * len(self._arms) + len(with_alternatives)
         with progress_bar(label, total, "trials") as advance:
             for numbers in self._turns(questions):
                 turn = [questions[number] for number in numbers]
@@ -105,7 +109,7 @@ class Runner:
                 ]
                 alternatives = self._alternatives(turn, by_arm[0], advance)
                 for at, (number, asked) in enumerate(zip(numbers, turn, strict=True)):
-                    trials = [own[at] for own in by_arm]
+                    trials = [arm_trials[at] for arm_trials in by_arm]
                     outcomes[number] = self._outcome(asked, full_seconds.get(number), trials, alternatives[at])
         return [outcomes[number] for number in sorted(outcomes)]
 
@@ -128,6 +132,7 @@ class Runner:
     def _alternatives(
         self, turn: Sequence[Asked], trials: Sequence[Trial], advance: Callable[[int], None]
     ) -> list[dict[str, Alternative]]:
+        """For each question of the turn, by their methods. `trials` are the first arm's."""
         found: list[dict[str, Alternative]] = [{} for _ in turn]
         if not self._fewer:
             return found
@@ -136,7 +141,9 @@ class Runner:
         for (at, reordered), fewer in zip(chosen.items(), answers, strict=True):
             prompt = reordered.prompt
             reply = self._reply(reordered, self._laboratory.references.get(prompt).answer)
-            found[at][ANOTHER_ORDER] = Alternative(reply, len(prompt.spans), len(prompt.tokens), None)
+            found[at][ANOTHER_ORDER] = Alternative(
+                reply, passages=len(prompt.spans), tokens=len(prompt.tokens), seconds=None
+            )
             reply = self._reply(turn[at].case, fewer.answer)
             found[at][FEWER_PASSAGES] = Alternative(reply, fewer.passages, fewer.tokens, fewer.seconds)
         return found

@@ -39,26 +39,27 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     tuned = Profiles(study.source.folder).get(checkpoint.origin) if study.source else None
     model, profile = build_model(checkpoint, study.model, checkpoint.profile(study.model.profile, tuned=tuned))
     laboratory = Laboratory.load(study, checkpoint, model, timed=True, answer_tokens=settings.answer_tokens)
-    sets |= _task_sets(settings, laboratory, [question for own in sets.values() for question in own])
+    from_files = [question for questions in sets.values() for question in questions]
+    sets |= _task_sets(settings, laboratory, from_files)
     prepared = {name: prepare(laboratory, settings, questions, Path(name).name) for name, questions in sets.items()}
     laboratory.references.release()
 
     arms = make_arms(laboratory, profile, settings)
     with ExitStack() as stack:
         ranker = None
-        if any(asked.reordered for own in prepared.values() for asked in own):
+        if any(asked.reordered for questions in prepared.values() for asked in questions):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             ranker = Ranker(folder, laboratory.builder, settings.embedding_model, study.model.device)
             stack.enter_context(closing(ranker))
         runner = Runner(laboratory, arms, ranker, settings)
-        outcomes = {name: runner.run(own, Path(name).name) for name, own in prepared.items()}
+        outcomes = {name: runner.run(questions, Path(name).name) for name, questions in prepared.items()}
     summary = {
         "model": study.model.model,
         "setup": describe(laboratory.model),
         "reference_dtype": study.reference_dtype,
         "answer_tokens": settings.answer_tokens,
         "stored_share": settings.stored_share,
-        "embedding_model": ranker and ranker.embedding_model,
+        "embedding_model": ranker.embedding_model if ranker else None,
         "kl_budget": profile.kl_budget,
         "sets": summarize(outcomes, [(arm.method, arm.settings.ratio) for arm in arms], profile.kl_budget),
     }
@@ -71,8 +72,12 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     return summary
 
 
-def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Question]) -> dict[str, list[Question]]:
-    study, sets = settings.study, {}
+def _task_sets(
+    settings: EvalSettings, laboratory: Laboratory, from_files: Sequence[Question]
+) -> dict[str, list[Question]]:
+    """The generated questions, by their tasks. Follow-ups are on the files' documents, if there are any."""
+    study = settings.study
+    sets = {}
     count = study.limit or _TASK_QUESTIONS
 
     def needles(task: NeedleTask) -> list[Question]:
@@ -80,14 +85,15 @@ def _task_sets(settings: EvalSettings, laboratory: Laboratory, given: Sequence[Q
         return made[study.skip :]
 
     def full_answers(questions: Sequence[Question]) -> list[str]:
-        laboratory.prepare(cases := laboratory.cases(questions), "first turns")
+        cases = laboratory.cases(questions)
+        laboratory.prepare(cases, "first turns")
         return [laboratory.full_answer(case) for case in cases]
 
     for task in settings.tasks:
         if task == "open-ended":
-            sets[str(task)] = follow_ups.open_ended(given or needles("multi-key"), count)
+            sets[str(task)] = follow_ups.open_ended(from_files or needles("multi-key"), count)
         elif task == "second-turn":
-            sets[task] = follow_ups.second_turns(given or needles("multi-key"), count, full_answers)
+            sets[task] = follow_ups.second_turns(from_files or needles("multi-key"), count, full_answers)
         elif task in ("look-alike", "two-records", "two-versions"):
             sets[task] = records.generate(task, study.skip + count, settings.task_tokens, laboratory.size)[study.skip :]
         else:

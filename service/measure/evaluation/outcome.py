@@ -68,6 +68,10 @@ class Outcome:
         def scored(reply: Reply) -> Json:
             return asdict(reply) | {"right": self.is_right(reply) if self.question.answers else None}
 
+        alternatives = {}
+        for method, alternative in self.alternatives.items():
+            cost = {"passages": alternative.passages, "tokens": alternative.tokens, "seconds": alternative.seconds}
+            alternatives[method] = scored(alternative.reply) | cost
         return {
             "question": asdict(self.question),
             "context": self.context,
@@ -77,8 +81,5 @@ class Outcome:
             **{f"full_{name}": value for name, value in scored(self.full).items()},
             "full_seconds": self.full_seconds,
             "trials": [asdict(trial) | scored(reply) for trial, reply in zip(self.trials, self.replies, strict=True)],
-            "alternatives": {
-                method: scored(one.reply) | {"passages": one.passages, "tokens": one.tokens, "seconds": one.seconds}
-                for method, one in self.alternatives.items()
-            },
+            "alternatives": alternatives,
         }

@@ -41,8 +41,8 @@ def _figures(name: str, outcomes: Sequence[Outcome], arms: Arms, kl_budget: floa
         "retrieval": _retrieval(outcomes),
         "full": _full(outcomes),
         "arms": [
-            _arm(outcomes, index, *arm) | {"outside_budget": _outside_budget(outcomes, index, kl_budget)}
-            for index, arm in enumerate(arms)
+            _arm(outcomes, index, method, ratio) | {"outside_budget": _outside_budget(outcomes, index, kl_budget)}
+            for index, (method, ratio) in enumerate(arms)
         ],
         "alternatives": [_alternative(outcomes, method) for method in alternatives],
     }
@@ -70,7 +70,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 def _full(outcomes: Sequence[Outcome]) -> Json:
     def mean(score: Callable[[Question, str], float]) -> float | None:
-        scores = [score(one.question, one.full.answer) for one in outcomes if one.question.answers]
+        scores = [score(outcome.question, outcome.full.answer) for outcome in outcomes if outcome.question.answers]
         return statistics.fmean(scores) if scores else None
 
     return {
@@ -106,14 +106,15 @@ def _arm(outcomes: Sequence[Outcome], index: int, method: str, ratio: float | No
 
 
 def _alternative(outcomes: Sequence[Outcome], method: str) -> Json:
-    found = [(outcome, outcome.alternatives[method]) for outcome in outcomes if method in outcome.alternatives]
+    tried = [outcome for outcome in outcomes if method in outcome.alternatives]
+    alternatives = [outcome.alternatives[method] for outcome in tried]
     return {
         "method": method,
-        "passages": round(statistics.fmean(one.passages for _, one in found), 1),
-        "tokens": round(statistics.fmean(one.tokens for _, one in found)),
-        "first_token_seconds": _median(one.seconds for _, one in found),
-        "only_thinking": sum(one.reply.is_only_thinking for _, one in found),
-        **_scores([(outcome, one.reply) for outcome, one in found]),
+        "passages": round(statistics.fmean(alternative.passages for alternative in alternatives), 1),
+        "tokens": round(statistics.fmean(alternative.tokens for alternative in alternatives)),
+        "first_token_seconds": _median(alternative.seconds for alternative in alternatives),
+        "only_thinking": sum(alternative.reply.is_only_thinking for alternative in alternatives),
+        **_scores([(outcome, outcome.alternatives[method].reply) for outcome in tried]),
     }
 
 
@@ -133,13 +134,19 @@ def _against_full(answered: Answered, score: Callable[[Question, str], float]) -
     contexts = [outcome.context for outcome, _ in answered]
     share = metrics.paired_ratio(ours, full, contexts)
     difference = metrics.mean([a - b for a, b in zip(ours, full, strict=True)], contexts)
-    return {"value": statistics.fmean(ours), "difference": asdict(difference), "share_of_full": share and asdict(share)}
+    return {
+        "value": statistics.fmean(ours),
+        "difference": asdict(difference),
+        "share_of_full": asdict(share) if share else None,
+    }
 
 
 def _right_answers(answered: Answered) -> Json:
-    lost, gained = list[Json](), list[Json]()
+    lost: list[Json] = []
+    gained: list[Json] = []
     for outcome, reply in answered:
-        question, was_right = outcome.question, outcome.is_right(outcome.full)
+        question = outcome.question
+        was_right = outcome.is_right(outcome.full)
         if was_right != outcome.is_right(reply):
             text = question.follow_up[-1].content if question.follow_up else question.text
             answers = {"full_answer": outcome.full.answer, "answer": reply.answer}
@@ -154,9 +161,15 @@ def _outside_budget(outcomes: Sequence[Outcome], index: int, kl_budget: float) -
     """Look-alike and ordinary passages are judged apart, so that neither hides the other's loss."""
     faults = []
     for alike in (False, True):
-        if own := [one for one in outcomes if one.alike == alike]:
-            kl = statistics.fmean(one.trials[index].kl for one in own)
-            tally = Tally.of((one.is_right(one.full), one.is_right(one.replies[index])) for one in own)
-            if fault := excess(kl, kl_budget, tally, alike=alike):
-                faults.append(f"on {len(own)} questions about {'look-alike' if alike else 'ordinary'} text, {fault}")
+        group = [outcome for outcome in outcomes if outcome.alike == alike]
+        if not group:
+            continue
+        kl = statistics.fmean(outcome.trials[index].kl for outcome in group)
+        tally = Tally.of(
+            (outcome.is_right(outcome.full), outcome.is_right(outcome.replies[index])) for outcome in group
+        )
+        fault = excess(kl, kl_budget, tally, alike=alike)
+        if fault:
+            kind = "look-alike" if alike else "ordinary"
+            faults.append(f"on {len(group)} questions about {kind} text, {fault}")
     return "; ".join(faults) or None

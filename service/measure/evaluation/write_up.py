@@ -20,8 +20,9 @@ def markdown(summary: Json) -> str:
         for kind in found["kinds"]:
             parts += [f"### {_quoted(kind['name'])}: {_size(kind)}", _table(kind), *_retrieval(kind)]
     for found in summary["sets"]:
-        for arm in found["arms"] if found["name"] != POOLED else ():
-            parts += _changed_answers(Path(found["name"]).name, arm)
+        if found["name"] != POOLED:
+            for arm in found["arms"]:
+                parts += _changed_answers(Path(found["name"]).name, arm)
     return "\n\n".join(parts) + "\n"
 
 
@@ -38,7 +39,8 @@ def _figure(value: float | None, style: str, unit: str = "") -> str:
 
 
 def _table(found: Json) -> str:
-    full, right = found["full"], found["arms"][0]["right_answers"]
+    full = found["full"]
+    right = found["arms"][0]["right_answers"]
     first = {
         "method": "full prefill",
         "right": f"{right['full']} of {right['labelled']}" if right else "",
@@ -104,7 +106,7 @@ def _notes(found: Json) -> list[str]:
             )
     counts = {"full prefill": found["full"]["only_thinking"]}
     counts |= {_name(arm): arm["only_thinking"] for arm in found["arms"]}
-    counts |= {one["method"]: one["only_thinking"] for one in found["alternatives"]}
+    counts |= {alternative["method"]: alternative["only_thinking"] for alternative in found["alternatives"]}
     if any(counts.values()):
         listed = ", ".join(f"{name} {count}" for name, count in counts.items())
         notes.append(f"**Answers that ended in their thinking count as wrong:** {listed}. Raise --answer-tokens.")
@@ -113,11 +115,12 @@ def _notes(found: Json) -> list[str]:
 
 def _changed_answers(name: str, arm: Json) -> list[str]:
     """Users' and the model's text is quoted in an indented block, where Markdown leaves it as it is."""
+    right_answers = arm["right_answers"] or {}
     lines = [
-        f"    {change} {_quoted(one['id'])}: {_quoted(one['question'])} "
-        f"full {_quoted(one['full_answer'])}, blend {_quoted(one['answer'])}"
+        f"    {change} {_quoted(entry['id'])}: {_quoted(entry['question'])} "
+        f"full {_quoted(entry['full_answer'])}, blend {_quoted(entry['answer'])}"
         for change in ("lost", "gained")
-        for one in (arm["right_answers"] or {}).get(change, ())
+        for entry in right_answers.get(change, ())
     ]
     heading = f"## Right answers lost and gained: {name}, {_name(arm)}"
     return [heading, "\n".join(lines)] if lines else []

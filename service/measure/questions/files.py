@@ -41,11 +41,14 @@ class _Document(_Row):
 
 
 def _as_list(answers: Any) -> Any:
-    return answers if isinstance(answers, list) else [] if answers is None else [answers]
+    if answers is None:
+        return []
+    return answers if isinstance(answers, list) else [answers]
 
 
 def _from_string(field: str) -> BeforeValidator:
-    return BeforeValidator(lambda given: {field: given} if isinstance(given, str) else given)
+    """Lets a string stand for an object that has it in this field."""
+    return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
 
 
 class _Asked(_Row):
@@ -73,12 +76,12 @@ class _Line(_Asked):
 
     def asked(self, name: str) -> list[_Question]:
         """Each has an id. `name` stands in for the line's own. A question without a kind takes the line's."""
+        line_id = self.id or name
         if self.questions is None:
-            return [_Question(id=self.id or name, question=self.question or "", answers=self.answers, kind=self.kind)]
-        numbered = enumerate(self.questions, 1)
+            return [_Question(id=line_id, question=self.question or "", answers=self.answers, kind=self.kind)]
         return [
-            one.model_copy(update={"id": one.id or f"{self.id or name}#{number}", "kind": one.kind or self.kind})
-            for number, one in numbered
+            entry.model_copy(update={"id": entry.id or f"{line_id}#{number}", "kind": entry.kind or self.kind})
+            for number, entry in enumerate(self.questions, 1)
         ]
 
 
@@ -100,7 +103,8 @@ def read_questions(
         found = _in_turns(asked, kind)[skip:][:limit]
         if not found:
             which = "" if kind is None else f" of the kind {kind!r}"
-            raise UserError(f"{path} has no questions{which}{f' after the first {skip}' if skip else ''}.")
+            after = f" after the first {skip}" if skip else ""
+            raise UserError(f"{path} has no questions{which}{after}.")
         places += found
     chosen = [(number, asked[number][index]) for number, index in sorted(places)]
     documents = {
@@ -108,7 +112,10 @@ def read_questions(
         for number in dict.fromkeys(number for number, _ in chosen)
     }
     questions = [
-        Question(str(one.id), one.question, documents[number], one.answers, kind=one.kind) for number, one in chosen
+        Question(
+            id=str(entry.id), text=entry.question, documents=documents[number], answers=entry.answers, kind=entry.kind
+        )
+        for number, entry in chosen
     ]
     bare = {at: f"{path}, line {number}" for at, (number, _) in enumerate(chosen) if not documents[number]}
     return _with_retrieval(questions, bare, source) if bare else questions
@@ -135,31 +142,37 @@ def _parse(line: str, where: str) -> _Line:
         raise UserError(f"{': '.join(filter(None, (where, field, cause)))}.") from error
 
 
-def _documents(given: Sequence[_Document], source: StoreSource | None, where: str) -> list[Document]:
+def _documents(entries: Sequence[_Document], source: StoreSource | None, where: str) -> list[Document]:
     stored: dict[str, Document] = {}
-    if ids := [str(one.id) for one in given if one.text is None]:
+    ids = [str(entry.id) for entry in entries if entry.text is None]
+    if ids:
         if source is None:
             raise UserError(f"{where}: the document {ids[0]!r} has no text. Give its text, or its store with --store.")
         with closing(open_store(source.folder, create=False)) as catalog:
             stored = catalog.get(source.tenant, source.collection, ids)
-        if absent := [name for name in ids if name not in stored]:
+        absent = [name for name in ids if name not in stored]
+        if absent:
             raise UserError(f"{where}: the collection {source.collection!r} has no document {absent[0]!r}.")
-    return [stored[str(one.id)] if one.text is None else Document(one.text, title=one.title or None) for one in given]
+    return [
+        stored[str(entry.id)] if entry.text is None else Document(entry.text, title=entry.title or None)
+        for entry in entries
+    ]
 
 
-def _with_retrieval(given: Sequence[Question], bare: Mapping[int, str], source: StoreSource | None) -> list[Question]:
+def _with_retrieval(asked: Sequence[Question], bare: Mapping[int, str], source: StoreSource | None) -> list[Question]:
     """Searches as a request's `retrieve` does. `bare` says where each question without documents stands in its file."""
     if source is None:
         raise UserError(f"{bare[min(bare)]}: documents are needed, or a store to retrieve them from with --store.")
-    questions, warnings = list(given), list[str]()
+    questions = list(asked)
+    warnings: list[str] = []
     with closing(open_store(source.folder, create=False)) as catalog:
         if not catalog.has_collection(source.tenant, source.collection):
             raise UserError(f"The store in {source.folder} has no collection {source.collection!r}.")
         searcher = Searcher(catalog, load_embeddings(source.embedding_model, source.device, catalog))
         for at, where in bare.items():
-            search = Search(source.tenant, [source.collection], [given[at].content], source.top_k)
-            found = best_last([one.passage for one in searcher.retrieve(search, warnings)])
-            questions[at] = replace(given[at], retrieved=found, was_searched=True)
+            search = Search(source.tenant, [source.collection], [asked[at].content], top_k=source.top_k)
+            passages = [result.passage for result in searcher.retrieve(search, warnings)]
+            questions[at] = replace(asked[at], retrieved=best_last(passages), was_searched=True)
             if not questions[at].retrieved:
                 warnings.append(f"{where}: nothing was retrieved, so nothing is blended for this question.")
     for warning in dict.fromkeys(warnings):

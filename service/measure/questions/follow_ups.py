@@ -29,7 +29,7 @@ def _by_context(questions: Sequence[Question]) -> list[list[Question]]:
 
 def open_ended(questions: Sequence[Question], count: int) -> list[Question]:
     """The contexts take turns, and so do the requests."""
-    contexts = [alike[0] for alike in _by_context(questions)]
+    contexts = [on_context[0] for on_context in _by_context(questions)]
     pairs = [
         (first, (at + turn) % len(_REQUESTS)) for turn in range(len(_REQUESTS)) for at, first in enumerate(contexts)
     ]
@@ -45,12 +45,14 @@ def second_turns(
     questions: Sequence[Question], count: int, full_answers: Callable[[Sequence[Question]], list[str]]
 ) -> list[Question]:
     """After full prefill's answer, the user asks the context's next question, or for more if it has no other."""
-    turns = [
-        (turn, first, alike[(turn + 1) % len(alike)].content if len(alike) > 1 else _FOLLOW_UP)
-        for alike in _by_context(questions)
-        for turn, first in enumerate(alike)
-    ]
-    turns = sorted(turns, key=lambda found: found[0])[:count]
+    turns = []
+    for on_context in _by_context(questions):
+        for turn, first in enumerate(on_context):
+            following = on_context[(turn + 1) % len(on_context)]
+            then = following.content if len(on_context) > 1 else _FOLLOW_UP
+            turns.append((turn, first, then))
+    turns.sort(key=lambda entry: entry[0])  # so that the contexts take turns
+    turns = turns[:count]
     answers = full_answers([first for _, first, _ in turns])
     return [
         replace(

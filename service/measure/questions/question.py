@@ -50,7 +50,8 @@ class Question:
         if system is None:
             system = _OPEN_ENDED_SYSTEM if self.open_ended else SYSTEM
         user = Message("user", self.content, self.documents, self.retrieved)
-        return [*([Message("system", system)] if system else []), user, *self.follow_up]
+        opening = [Message("system", system)] if system else []
+        return [*opening, user, *self.follow_up]
 
     @property
     def content(self) -> str:
@@ -88,33 +89,46 @@ def sample_documents() -> list[Document]:
 
 def sample_questions(documents_each: int) -> list[Question]:
     """Each has its own document among random others."""
-    documents, chance, questions = sample_documents(), random.Random(documents_each), []
+    documents = sample_documents()
+    chance = random.Random(documents_each)
+    questions = []
     for document, entry in zip(documents, _sample(), strict=True):
+        others = [other for other in documents if other is not document]
         for number, asked in enumerate(entry["questions"]):
-            given = [document, *chance.sample([d for d in documents if d is not document], documents_each - 1)]
-            chance.shuffle(given)
-            questions.append(Question(f"{document.id}#{number}", asked["question"], given, [asked["answer"]]))
+            context = [document, *chance.sample(others, documents_each - 1)]
+            chance.shuffle(context)
+            questions.append(Question(f"{document.id}#{number}", asked["question"], context, [asked["answer"]]))
     return questions
 
 
 def built_in_documents(tokens: int | None = None, size: Callable[[Document], int] = lambda _: 0) -> list[Document]:
     """The handbook, and passages of many other kinds. With `tokens`, a sample that has about so many by `size`."""
     documents = [document for document, _ in _built_in()]
-    return documents if tokens is None else _filled(random.Random(0).sample(documents, len(documents)), tokens, size)
+    if tokens is None:
+        return documents
+    shuffled = random.Random(0).sample(documents, len(documents))
+    return _filled(shuffled, tokens, size)
 
 
 def _filled(documents: list[Document], tokens: int, size: Callable[[Document], int]) -> list[Document]:
-    return documents[: max(1, bisect.bisect(list(itertools.accumulate(map(size, documents))), tokens))]
+    """The first ones that fit in so many tokens, and at least one."""
+    totals = list(itertools.accumulate(map(size, documents)))
+    return documents[: max(1, bisect.bisect(totals, tokens))]
 
 
 def built_in_questions(
     documents: Sequence[Document], tokens: int, count: int, size: Callable[[Document], int]
 ) -> list[Question]:
     """On `count` contexts of about so many tokens of these built-in documents. The contexts take turns."""
-    firsts, contexts = {document.id: questions[0] for document, questions in _built_in()}, []
+    first_questions = {document.id: questions[0] for document, questions in _built_in()}
+    contexts = []
     for number in range(count):
-        given = _filled(random.Random(f"{tokens} {number}").sample(documents, len(documents)), tokens, size)
-        asked = [Question(f"{d.id}@{number}", firsts[d.id]["question"], given, [firsts[d.id]["answer"]]) for d in given]
+        shuffled = random.Random(f"{tokens} {number}").sample(documents, len(documents))
+        context = _filled(shuffled, tokens, size)
+        asked = []
+        for document in context:
+            first = first_questions[document.id]
+            asked.append(Question(f"{document.id}@{number}", first["question"], context, [first["answer"]]))
         contexts.append(random.Random(number).sample(asked, len(asked)))
     return in_turns(contexts)
 

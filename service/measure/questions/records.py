@@ -41,22 +41,28 @@ def generate(task: RecordTask, count: int, tokens: int, size: Size, fewest: int 
     each = len(_YEARS) * len(forms[0]["facts"]) if task == "two-versions" else _QUESTIONS_A_CONTEXT
     contexts = []
     for number in range(max(fewest or len(forms), math.ceil(count / each))):
-        chance, form = random.Random(f"{task} {tokens} {number}"), forms[number % len(forms)]
+        chance = random.Random(f"{task} {tokens} {number}")
+        form = forms[number % len(forms)]
         records = _versions(form, chance) if task == "two-versions" else _records(form, tokens, size, chance)
         documents = [record.document for record in records]
         if task == "two-versions":
             documents = _among_others(documents, tokens, size, chance)
         groups = list(itertools.permutations(records, 2 if task == "two-records" else 1))
         asked = chance.sample(list(itertools.product(groups, records[0].figures)), each)
-        contexts.append([_question(f"{task}#{number}.{at}", *one, documents) for at, one in enumerate(asked)])
+        questions = [
+            _question(f"{task}#{number}.{at}", group, about, documents) for at, (group, about) in enumerate(asked)
+        ]
+        contexts.append(questions)
     return in_turns(contexts)[:count]
 
 
 def _question(name: str, records: Sequence[_Record], about: str, documents: Sequence[Document]) -> Question:
     subjects = " and of ".join(record.subject for record in records)
-    text = f"Compare the {about} of {subjects}. Give both." if records[1:] else f"What is the {about} of {subjects}?"
-    labels, start = [record.figures[about] for record in records], f"The {about} of {subjects} is"
-    return Question(name, text, documents, labels, needs_all=True, answer_start=start)
+    text = f"What is the {about} of {subjects}?"
+    if len(records) > 1:
+        text = f"Compare the {about} of {subjects}. Give both."
+    labels = [record.figures[about] for record in records]
+    return Question(name, text, documents, labels, needs_all=True, answer_start=f"The {about} of {subjects} is")
 
 
 def _names(chance: random.Random) -> list[str]:
@@ -66,7 +72,8 @@ def _names(chance: random.Random) -> list[str]:
 
 def _record(form: Form, name: str, clauses: int, chance: random.Random, note: str = "") -> _Record:
     """The facts are spread evenly among the first so many clauses."""
-    facts, lines = form["facts"], [form["opening"].format(name=name) + note]
+    facts = form["facts"]
+    lines = [form["opening"].format(name=name) + note]
     figures = {fact["about"]: str(chance.randint(*fact["range"])) for fact in facts}
     for at, fact in enumerate(facts):
         lines += form["clauses"][at * clauses // len(facts) : (at + 1) * clauses // len(facts)]
@@ -75,10 +82,13 @@ def _record(form: Form, name: str, clauses: int, chance: random.Random, note: st
 
 
 def _records(form: Form, tokens: int, size: Size, chance: random.Random) -> list[_Record]:
+    """About so many tokens of them, each with as many clauses as leave room for the usual number of records."""
     names = _names(chance)
     sizes = [size(_record(form, names[0], clauses, chance).document) for clauses in range(len(form["clauses"]) + 1)]
-    clauses = max(0, sum(_RECORDS * found <= tokens for found in sizes) - 1)
-    return [_record(form, name, clauses, chance) for name in names[: max(4, tokens // sizes[clauses])]]
+    fitting = [record_tokens for record_tokens in sizes if _RECORDS * record_tokens <= tokens]
+    clauses = max(0, len(fitting) - 1)
+    count = max(4, tokens // sizes[clauses])
+    return [_record(form, name, clauses, chance) for name in names[:count]]
 
 
 def _versions(form: Form, chance: random.Random) -> list[_Record]:
@@ -87,9 +97,12 @@ def _versions(form: Form, chance: random.Random) -> list[_Record]:
 
 
 def _among_others(documents: Sequence[Document], tokens: int, size: Size, chance: random.Random) -> list[Document]:
-    found, room = list(documents), tokens - sum(map(size, documents))
+    """Shuffled with as many sample documents as fit in so many tokens."""
+    context = list(documents)
+    room = tokens - sum(map(size, documents))
     for document in filler():
-        if (room := room - size(document)) < 0:
+        room -= size(document)
+        if room < 0:
             break
-        found.append(document)
-    return chance.sample(found, len(found))
+        context.append(document)
+    return chance.sample(context, len(context))

@@ -39,9 +39,8 @@ def filler() -> Iterator[Document]:
     """The sample documents without end. From the second round on their titles differ, so that none is a repeat."""
     for round_number in itertools.count(1):
         for document in sample_documents():
-            yield replace(
-                document, id=None, title=f"{document.title} ({round_number})" if round_number > 1 else document.title
-            )
+            title = f"{document.title} ({round_number})" if round_number > 1 else document.title
+            yield replace(document, id=None, title=title)
 
 
 def generate(
@@ -59,9 +58,11 @@ def generate(
     for number in range(count):
         chance = random.Random(f"{task} {number}")
         names = [" ".join(pair) for pair in chance.sample(list(itertools.product(_COLOURS, _THINGS)), needles)]
-        facts, question, answers = make(names, [str(n) for n in chance.sample(range(1000, 10000), needles)], chance)
+        codes = [str(code) for code in chance.sample(range(1000, 10000), needles)]
+        facts, question, answers = make(names, codes, chance)
         documents = chance.sample(haystack, len(haystack))
-        for at, fact in zip(sorted(chance.sample(range(len(documents)), len(facts))), facts, strict=True):
+        places = sorted(chance.sample(range(len(documents)), len(facts)))
+        for at, fact in zip(places, facts, strict=True):
             sentences = documents[at].text.split(". ")
             sentences.insert(chance.randrange(len(sentences)), fact.removesuffix("."))
             documents[at] = replace(documents[at], text=". ".join(sentences))

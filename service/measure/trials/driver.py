@@ -85,7 +85,9 @@ class Driver:
         answer = Answer(self._fork)
         sampling = Sampling(max_tokens, temperature=0)
         stop_tokens = self._runtime.model.stop_tokens
-        answer.request = Request([prompt], settings, sampling, 1, answer, stop_tokens=stop_tokens, keep=keep)
+        answer.request = Request(
+            [prompt], blend=settings, sampling=sampling, choices=1, listener=answer, stop_tokens=stop_tokens, keep=keep
+        )
         self._loop.scheduler.add(answer.request)
         yield from self._run([answer], until=lambda: bool(answer.tokens))
         return answer

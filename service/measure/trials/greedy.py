@@ -38,18 +38,25 @@ def greedy_batch(
         room = min(batch[row].limit, model.geometry.max_model_len - batch[row].position)
         return tokens[row][-1] not in model.stop_tokens and len(tokens[row]) < room
 
-    for row, one in enumerate(batch):
-        take(row, one.logits[-1:])
+    def next_input(row: int) -> Input:
+        position = batch[row].position + len(tokens[row]) - 1
+        return Input(batch[row].cache, tokens[row][-1], position)
+
+    for row, continuation in enumerate(batch):
+        take(row, continuation.logits[-1:])
     decoder = Decoder(batch[0].cache.pool, len(batch))
-    while rows := list(filter(unfinished, range(len(batch)))):
-        inputs = [Input(batch[row].cache, tokens[row][-1], batch[row].position + len(tokens[row]) - 1) for row in rows]
-        for row, found in zip(rows, (yield from decoder.stepping(inputs)).cpu().split(1), strict=True):
-            take(row, found)
+    rows = [row for row in range(len(batch)) if unfinished(row)]
+    while rows:
+        logits = yield from decoder.stepping([next_input(row) for row in rows])
+        for row, row_logits in zip(rows, logits.cpu().split(1), strict=True):
+            take(row, row_logits)
+        rows = [row for row in rows if unfinished(row)]
     return tokens
 
 
 def greedy(model: Model, cache: BlockTable, position: int, logits: Tensor, limit: int) -> tuple[list[int], Tensor]:
     """The tokens, and the logits that they were taken from."""
-    batch, steps = [Continuation(cache, position, logits, limit)], list[Tensor]()
-    (tokens,) = finish(greedy_batch(model, batch, observe=lambda _, own: steps.append(own)))
+    batch = [Continuation(cache, position, logits, limit)]
+    steps: list[Tensor] = []
+    (tokens,) = finish(greedy_batch(model, batch, observe=lambda _, step: steps.append(step)))
     return tokens, torch.cat(steps)

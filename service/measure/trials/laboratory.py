@@ -30,13 +30,21 @@ class Laboratory:
         self, model: Model, cache: Path, system: str | None, references: References | None = None, *, timed: bool
     ) -> None:
         """Without `references`, they come from the model's own exact prefill, and are kept small."""
-        self.model, self.system, self._catalog = model, system, Catalog(cache)
+        self.model = model
+        self.system = system
+        self._catalog = Catalog(cache)
         self._catalog.settings(max_size=None)
         self.store = PartialStore(self._catalog.disk, memory_bytes=0)
         self.builder = PromptBuilder(model.tokenizer, model.geometry.max_model_len)
         self.meaning: Meaning | None = None
-        own = (model.fingerprint, str(model.kernels.dtype), lambda: model, _LIKELIEST)
-        self.references = references or References(cache / "references", *own, is_own=True)
+        self.references = references or References(
+            cache / "references",
+            fingerprint=model.fingerprint,
+            dtype=str(model.kernels.dtype),
+            build=lambda: model,
+            likeliest=_LIKELIEST,
+            is_own=True,
+        )
         self.trials = Trials(cache / "trials", self.references, self.store, timed=timed)
 
     @classmethod
@@ -45,7 +53,8 @@ class Laboratory:
     ) -> Self:
         """The reference is a second copy of the model only if it computes in another dtype."""
         references = None
-        if dtype := study.reference_dtype:
+        dtype = study.reference_dtype
+        if dtype:
             own_dtype = str(model.kernels.dtype).removeprefix("torch.")
             is_own = dtype in (study.model.dtype, own_dtype)
 
@@ -74,7 +83,12 @@ class Laboratory:
         def prompt(question: Question) -> Prompt:
             return question.prompt(self.builder, self.system, self.meaning)
 
-        return [Case(prompt(one), prompt(replace(one, follow_up=())) if one.follow_up else None) for one in questions]
+        def case(question: Question) -> Case:
+            if not question.follow_up:
+                return Case(prompt(question))
+            return Case(prompt(question), first_turn=prompt(replace(question, follow_up=())))
+
+        return [case(question) for question in questions]
 
     def prepare(self, cases: Sequence[Case], label: str) -> None:
         """Computes the references that are missing."""

@@ -47,7 +47,9 @@ class Reference:
     def kl(self, logits: Tensor) -> float:
         """Mean per token. logits: [tokens, vocabulary], along the answer."""
         logits = logits[: len(self.log_probs)]
-        return float(divergences(self.log_probs, logits if self.tokens is None else pooled(logits, self.tokens)).mean())
+        if self.tokens is not None:
+            logits = pooled(logits, self.tokens)
+        return float(divergences(self.log_probs, logits).mean())
 
 
 class References:
@@ -67,10 +69,14 @@ class References:
         With `likeliest` it keeps only so many tokens of a distribution, and no more of an answer than KL needs.
         `is_own` says that `build` gives the model that is measured.
         """
-        self._folder, self._build, self._likeliest = folder, build, likeliest
+        self._folder = folder
+        self._build = build
+        self._likeliest = likeliest
         self._limit = KL_TOKENS if likeliest else answer_tokens
         self._is_own = is_own
-        self.identity = (fingerprint, dtype, KL_TOKENS, self._limit, *([likeliest] if likeliest else []))
+        self.identity: tuple[object, ...] = (fingerprint, dtype, KL_TOKENS, self._limit)
+        if likeliest:
+            self.identity += (likeliest,)
         self._model: Model | None = None
 
     def _path(self, prompt: Prompt) -> Path:
@@ -83,8 +89,13 @@ class References:
     def get(self, prompt: Prompt) -> Reference:
         finish(self.prepare([prompt]))
         tensors = safetensors.torch.load_file(self._path(prompt))
-        answer = tensors["answer"].tolist()
-        return Reference(answer, tensors["log_probs"], tensors.get("tokens"), self._limit, self._is_own)
+        return Reference(
+            answer=tensors["answer"].tolist(),
+            log_probs=tensors["log_probs"],
+            tokens=tensors.get("tokens"),
+            limit=self._limit,
+            is_own=self._is_own,
+        )
 
     def prepare(
         self, prompts: Sequence[Prompt], advance: Callable[[int], None] = lambda _: None, pool: Pool | None = None
@@ -94,18 +105,21 @@ class References:
         It works in the `pool`, if that is the reference model's.
         """
         for group in self._groups(self.missing(prompts)):
-            model = self._model = self._model or self._build()
+            if self._model is None:
+                self._model = self._build()
+            model = self._model
             config = KVCacheConfig(model)
             contexts = dict.fromkeys(prompt.context for prompt in group)
             rest = max(len(prompt.tokens) - len(prompt.context) for prompt in group)
-            each = len(config.groups) * (blocks_for(rest + self._limit) + 1) + 2 * config.state_blocks
-            needed = sum(config.blocks_to_hold(len(context)) for context in contexts) + each * min(_BATCH, len(group))
+            answer_blocks = len(config.groups) * (blocks_for(rest + self._limit) + 1) + 2 * config.state_blocks
+            context_blocks = sum(config.blocks_to_hold(len(context)) for context in contexts)
+            needed = context_blocks + answer_blocks * min(_BATCH, len(group))
             used = pool if pool and pool.config.model is model else Pool(config, needed)
             with ExitStack() as stack:
                 shared = {context: stack.enter_context(BlockTable(used)) for context in contexts}
                 for context, cache in shared.items():
                     yield from extend_in_chunks(cache, context, 0)
-                size = min(_BATCH, max(1, used.free // each))
+                size = min(_BATCH, max(1, used.free // answer_blocks))
                 for first in range(0, len(group), size):
                     batch = group[first : first + size]
                     yield from self._answer(model, shared, batch)
@@ -118,12 +132,13 @@ class References:
             by_context[prompt.context].append(prompt)
         group: list[Prompt] = []
         tokens = 0
-        for context, alike in by_context.items():
-            is_full = len(group) + len(alike) > _BATCH or tokens + len(context) > _BATCH_TOKENS
+        for context, on_context in by_context.items():
+            is_full = len(group) + len(on_context) > _BATCH or tokens + len(context) > _BATCH_TOKENS
             if group and (is_full or self._limit <= ANSWER_TOKENS):
                 yield group
-                group, tokens = [], 0
-            group += alike
+                group = []
+                tokens = 0
+            group += on_context
             tokens += len(context)
         if group:
             yield group
@@ -132,9 +147,12 @@ class References:
         steps: list[list[dict[str, Tensor]]] = [[] for _ in prompts]
 
         def observe(row: int, logits: Tensor) -> None:
-            if len(steps[row]) < KL_TOKENS:
-                count = self._likeliest
-                steps[row].append(vars(Likeliest.of(logits, count)) if count else {"log_probs": logits.log_softmax(-1)})
+            if len(steps[row]) >= KL_TOKENS:
+                return
+            if self._likeliest:
+                steps[row].append(vars(Likeliest.of(logits, self._likeliest)))
+            else:
+                steps[row].append({"log_probs": logits.log_softmax(-1)})
 
         with ExitStack() as stack:
             batch = []
@@ -144,8 +162,8 @@ class References:
                 logits = yield from extend(cache, prompt.tokens[known:], known)
                 batch.append(Continuation(cache, len(prompt.tokens), logits, self._limit))
             answers = yield from greedy_batch(model, batch, observe=observe)
-        for prompt, answer, own in zip(prompts, answers, steps, strict=True):
-            tensors = {name: torch.cat([step[name] for step in own]) for name in own[0]}
+        for prompt, answer, observed in zip(prompts, answers, steps, strict=True):
+            tensors = {name: torch.cat([step[name] for step in observed]) for name in observed[0]}
             content = safetensors.torch.save(tensors | {"answer": torch.tensor(answer)})
             yield from aside(partial(write_atomically, self._path(prompt), content))
 

@@ -27,7 +27,10 @@ class Trials:
 
     def __init__(self, folder: Path, references: References, store: PartialStore, *, timed: bool) -> None:
         self._was_there: dict[Path, bool] = {}
-        self._folder, self._references, self._store, self._timed = folder, references, store, timed
+        self._folder = folder
+        self._references = references
+        self._store = store
+        self._timed = timed
         machine = (platform.node(), os.cpu_count(), os.environ.get("OMP_NUM_THREADS")) if timed else None
         self._setup = (_code_hash(), machine, references.identity)
 
@@ -37,8 +40,9 @@ class Trials:
         return sum(self._was_there.values())
 
     def _has(self, path: Path) -> bool:
-        self._was_there.setdefault(path, found := path.exists())
-        return found
+        exists = path.exists()
+        self._was_there.setdefault(path, exists)
+        return exists
 
     def get(
         self,
@@ -49,8 +53,10 @@ class Trials:
         with_answer: bool = True,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Work[list[Trial]]:
+        """A trial for each case. Those that are not kept yet are run first."""
         unused = {"model", "ratios", "alike_ratio", "kl_budget", "calibration"}
-        unused |= {"scoring_layers"} if settings.selector == "full-view" else set()
+        if settings.selector == "full-view":
+            unused.add("scoring_layers")
         method = runtime.planner.profile.model_dump_json(exclude=unused)
         recipe = (runtime.segment_keys.recipe, runtime.segment_keys.kv_dtype)
         together = cases if shares_prefixes(settings) else ()  # then each depends on those before it
@@ -61,7 +67,8 @@ class Trials:
             yield from precompute(runtime, case.prompt.scope, stored)
             paths[case] = self._path((setup, settings, self._ratios(runtime, case, settings), case))
         missing = [case for case, path in paths.items() if not self._has(path)]
-        missing = list(together) if missing and together else missing
+        if missing and together:
+            missing = list(together)
         advance(len(cases) - len(missing))
 
         def record(case: Case, trial: Trial) -> Work[None]:
@@ -92,7 +99,8 @@ class Trials:
         identity = (self._setup, runtime.model.fingerprint, describe(runtime.model), runtime.segment_keys.recipe)
         path = self._folder / f"{_hash((identity, runtime.segment_keys.kv_dtype, name))}.safetensors"
         if not self._has(path):
-            yield from aside(partial(write_atomically, path, regression.serialize((yield from measure))))
+            content = regression.serialize((yield from measure))
+            yield from aside(partial(write_atomically, path, content))
         return regression.deserialize(path.read_bytes())
 
     def _path(self, identity: object) -> Path:

@@ -24,8 +24,9 @@ def precompute(runtime: Runtime, scope: Scope, segments: Iterable[Sequence[int]]
     """Stores those whose files are not there."""
     writer = SegmentWriter(runtime.store.disk)
     by_key = {runtime.segment_keys.key(scope, segment): segment for segment in segments}
-    for keys in in_passes([key for key in by_key if not writer.holds(key)], lambda key: len(by_key[key])):
-        computed = yield from runtime.precomputer.compute(*map(by_key.__getitem__, keys))
+    missing = [key for key in by_key if not writer.holds(key)]
+    for keys in in_passes(missing, lambda key: len(by_key[key])):
+        computed = yield from runtime.precomputer.compute(*(by_key[key] for key in keys))
         for key, segment in zip(keys, computed, strict=True):
             yield from aside(partial(writer.write, key, segment))
 

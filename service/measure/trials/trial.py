@@ -92,7 +92,16 @@ def run_trials(
             if _repeats_reference(runtime, case, settings, reference):
                 prefix = case.prompt.prefix if case.prompt.spans else 0
                 seconds = exact_seconds(runtime, prefix, len(case.prompt.tokens))
-                trial = Trial(0.0, 1.0, [], seconds, ratio=1.0, computed=1.0, exact=True, is_timed=False)
+                trial = Trial(
+                    kl=0.0,
+                    agreement=1.0,
+                    answer=[],
+                    seconds=seconds,
+                    ratio=1.0,
+                    computed=1.0,
+                    exact=True,
+                    is_timed=False,
+                )
                 yield from record_with(case, trial, reference.answer)
                 continue
             answer = yield from batch.start(case, settings, reference.limit if with_answer else 1)
@@ -118,7 +127,10 @@ def run_exactly(
         for case, record in cases:
             answer = yield from batch.start(case, _FULL, max_tokens)
             answer.cache.release()
-            result = ExactAnswer([], answer.seconds, len(case.prompt.spans), len(case.prompt.tokens))
+            prompt = case.prompt
+            result = ExactAnswer(
+                answer=[], seconds=answer.seconds, passages=len(prompt.spans), tokens=len(prompt.tokens)
+            )
             batch.add(answer, partial(record_with, record, result))
             if answer.has_ended and len(batch) == 1:
                 yield from batch.decode()
@@ -137,7 +149,8 @@ class _Batch:
     """Answers that have their first token and wait to be decoded. It never lets them outgrow the pool."""
 
     def __init__(self, runtime: Runtime, driver: Driver) -> None:
-        self._runtime, self._driver = runtime, driver
+        self._runtime = runtime
+        self._driver = driver
         self._waiting: dict[Answer, Callable[[list[int]], Work[None]]] = {}
 
     def __len__(self) -> int:
@@ -145,8 +158,9 @@ class _Batch:
 
     def start(self, case: Case, settings: BlendSettings, max_tokens: int) -> Work[Answer]:
         """A second turn starts from its first turn's KV, and from no other request's."""
-        driver, tenant = self._driver, case.prompt.scope.tenant
-        held = sum(self._blocks(one.request.prompts[0], one.request.sampling.max_tokens) for one in self._waiting)
+        driver = self._driver
+        requests = [answer.request for answer in self._waiting]
+        held = sum(self._blocks(request.prompts[0], request.sampling.max_tokens) for request in requests)
         if len(self) == BATCH or held + 2 * self._blocks(case.prompt, max_tokens) > self._runtime.pool.blocks:
             yield from self.decode()
         if settings.prefix_cache:
@@ -155,7 +169,7 @@ class _Batch:
             return (yield from driver.start(case.prompt, settings, max_tokens, keep=True))
         if case.first_turn:
             settings = replace(settings, prefix_cache=True)
-            driver.forget(tenant)
+            driver.forget(case.prompt.scope.tenant)
             yield from driver.prefill(case.first_turn, settings)
         else:
             yield from driver.cache_prefix(case.prompt)
@@ -190,7 +204,8 @@ def _compare(runtime: Runtime, answer: Answer, reference: Reference, with_answer
     A long answer nearly always leaves the reference's somewhere, so only its start is forced.
     """
     request, report = answer.request, answer.report
-    start, compared = len(request.prompts[0].tokens), len(reference.log_probs)
+    start = len(request.prompts[0].tokens)
+    compared = len(reference.log_probs)
     is_short = len(reference.answer) <= ANSWER_TOKENS
     expected = reference.answer if with_answer and is_short else reference.answer[:compared]
     logits = answer.logits
