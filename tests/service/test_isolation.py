@@ -7,21 +7,10 @@ import pytest
 
 from service.measure.questions.question import sample_documents
 from storage.document import Document
-from tests.support.servers import chat, learning_done, server_process, serving, sources, store, until
+from tests.support.servers import chat, learning_done, server_process, sources, store, until
 
 SAMPLE = [document.text for document in sample_documents()]
 BLEND = {"mode": "blend", "prefix_cache": False}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(scope="module")
-def client(llama, folder):
-    with serving(llama, folder) as client:
-        yield client
 
 
 def files(folder):

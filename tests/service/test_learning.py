@@ -21,17 +21,6 @@ PASSAGES = [f"{text[:200].strip()}\n\n{text[200:380].strip()}" for text in SAMPL
 BLEND = {"mode": "blend", "explain": True}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(scope="module")
-def client(llama, folder):
-    with serving(llama, folder) as client:
-        yield client
-
-
 @pytest.fixture
 def ask(client, request):
     def ask(question="Why?", *, wait=True, **fields):
