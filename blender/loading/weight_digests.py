@@ -1,7 +1,6 @@
 """The digests of a checkpoint's weights. Reading all of a large one takes a while, so they are kept between starts."""
 
 import hashlib
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +11,10 @@ import xxhash
 from blender.cache_folder import cache_folder
 from blender.loading.weights import Weights
 from storage.durable import write_atomically
+from storage.file_stamps import FileStamp
 
 _LEAST_BYTES = 1 << 28  # fewer are read in no time
-_LEAST_AGE_SECONDS = 3  # a younger file could change again within one tick of its file system's clock
+_LEAST_AGE_SECONDS = 3
 _DIGEST_BYTES = 16
 
 
@@ -39,12 +39,12 @@ def weight_digests(name: str, weights: Weights) -> bytes:
 
 
 def _path_for(name: str) -> Path | None:
-    """It changes with any write to the checkpoint's folder, since no program can set a file's `ctime` back."""
+    """It changes with any write to the checkpoint's folder. None if a write might not show, so nothing may be kept."""
     folder = Path(str(transformers.utils.cached_file(name, "config.json"))).parent
     identity: list[object] = [transformers.__version__]  # which decides the weights' names and layout
     for file in sorted(filter(Path.is_file, folder.iterdir())):
-        stat = file.stat()
-        if time.time() - stat.st_ctime < _LEAST_AGE_SECONDS:
+        stamp = FileStamp.of(file)
+        if not stamp.shows_next_change(_LEAST_AGE_SECONDS * 10**9):
             return None
-        identity.append((file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        identity.append((file.resolve(), stamp))
     return cache_folder() / "digests" / hashlib.sha256(repr(identity).encode()).hexdigest()

@@ -3,6 +3,7 @@ import os
 import shutil
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -196,6 +197,28 @@ def test_kept_digests_give_the_same_fingerprint_until_a_weight_changes(tmp_path,
     file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert Checkpoint.load(folder).origin != expected
+
+
+def test_swapped_weights_get_another_fingerprint_where_all_times_can_be_set_back(tmp_path, monkeypatch):
+    folder = tiny.save_model(tmp_path / "model")
+    monkeypatch.setattr("blender.loading.weight_digests.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("blender.loading.weight_digests._LEAST_BYTES", 0)
+    files = set(Path(folder).iterdir())
+
+    def stat_as_on_fat(path, *, really=Path.stat, **how):
+        stat = really(path, **how)
+        if path not in files:
+            return stat
+        fields = {name: getattr(stat, name) for name in dir(stat) if name.startswith("st_")}
+        times = {"st_mtime": 10**9, "st_ctime": 10**9, "st_mtime_ns": 10**18, "st_ctime_ns": 10**18}
+        return SimpleNamespace(**fields | times)
+
+    monkeypatch.setattr(Path, "stat", stat_as_on_fat)
+    before = Checkpoint.load(folder).origin
+    assert Checkpoint.load(folder).origin == before
+    file = Path(folder) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    assert Checkpoint.load(folder).origin != before
 
 
 @pytest.mark.parametrize(("least_age", "kept"), [(0, 1), (10**9, 0)])

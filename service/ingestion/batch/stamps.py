@@ -3,12 +3,12 @@
 import hashlib
 import os
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import storage
 from service.ingestion import readers
+from storage.file_stamps import FileStamp
 
 _SECOND = 10**9
 _CLOCK_TICK = _SECOND // 20  # a file system's clock stands still for up to a fifth of this
@@ -17,14 +17,13 @@ _CLOCK_TICK = _SECOND // 20  # a file system's clock stands still for up to a fi
 def stamp_of(file: Path) -> str | None:
     """Take it before the file is read. None if the next change might not show in it."""
     try:
-        now, stat = time.time_ns(), file.stat()
-        stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        if stat.st_ctime_ns % (_SECOND // 100) == 0:  # such as FAT and SFTP, where a program can set all times back
+        stamp = FileStamp.of(file)
+        if stamp.can_be_set_back:
             with file.open("rb") as content:
                 return f"{stamp} {hashlib.file_digest(content, 'sha256').hexdigest()}"
     except OSError:
         return None
-    return stamp if now - stat.st_ctime_ns > _CLOCK_TICK else None
+    return str(stamp) if stamp.shows_next_change(_CLOCK_TICK) else None
 
 
 def stamp_of_readers() -> str:

@@ -15,6 +15,7 @@ from service.ingestion.batch.sync import Summary, Sync
 from service.ingestion.batch.target import JobLostError, Target
 from service.ingestion.readers.reading import read_corpus
 from service.ingestion.readers.walking import files_under
+from storage.file_stamps import FileStamp
 
 _POLL_SECONDS = 1
 _WORK_PER_LOOK = 10  # so that looking at a large folder takes a tenth of the time from the KV at most
@@ -103,13 +104,12 @@ class Watch:
         self._has_work = True
 
     def _stamps(self) -> Stamps:
-        """Each file's size and times of change."""
+        """Each file's size and times of change. It hashes none, since it runs each second."""
         found = Stamps()
         for root in (Path(os.path.abspath(path)) for path in self._settings.paths):
             files = files_under(root, gitignore=self._settings.gitignore) if root.is_dir() else [root]
             for file in files:
                 if isinstance(file, Path):
                     with suppress(OSError):
-                        stat = file.stat()
-                        found[Path(os.path.abspath(file))] = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                        found[Path(os.path.abspath(file))] = FileStamp.of(file).size_and_times
         return found
