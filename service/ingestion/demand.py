@@ -34,13 +34,16 @@ class Demand:
     def backlog(self) -> int:
         return len(self._wanted) + self._attempts.running
 
-    def notice(self, scope: Scope, segments: Iterable[tuple[str, tuple[int, ...]]]) -> None:
-        """For those that a query had or a search found, each as its text and its tokens."""
+    def notice(self, scope: Scope, segments: Iterable[tuple[str, tuple[int, ...]]], *, missed: bool = False) -> None:
+        """For those that a query had or a search found, each as its text and its tokens.
+
+        What a query has `missed` is wanted even if it has a file, since that may be damaged and not yet set aside.
+        """
         keys = self._ingestor.engine.info.segment_keys
         rows = (SegmentRow(text, len(tokens), keys.key(scope, tokens)) for text, tokens in segments)
         for key, row in {row.key: row for row in rows}.items():
             self._catalog.disk.note_use(key)
-            if not self._catalog.disk.has(key):
+            if missed or not self._catalog.disk.has(key):
                 self._wanted.pop(key, None)
                 self._wanted[key] = scope, row
                 self._arrived.set()

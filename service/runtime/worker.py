@@ -253,8 +253,9 @@ class Worker:
         ending = self._count(query, ending, fetched)
         if query.blend.mode != "full":
             for one, report in zip(tokenized, ending.reports, strict=True):
-                for origin, span in zip(one.origins, one.prompt.spans, strict=True):
-                    self.demand.notice(one.prompt.scope_of(span), [(origin.piece.passage.text, span.segment)])
+                for origin, span, done in zip(one.origins, one.prompt.spans, report.spans, strict=True):
+                    segment = (origin.piece.passage.text, span.segment)
+                    self.demand.notice(one.prompt.scope_of(span), [segment], missed=done.source == "miss")
                 if query.may_be_learned:
                     self._learner.notice(one, report, deletions)
         yield ending

@@ -15,7 +15,18 @@ from storage.document import Document
 from tests.support import tiny
 from tests.support.commands import command, command_json
 from tests.support.rig import DOCUMENTS
-from tests.support.servers import by_id, chat, metric, server_process, serving, sources, store, text, until
+from tests.support.servers import (
+    by_id,
+    chat,
+    learning_done,
+    metric,
+    server_process,
+    serving,
+    sources,
+    store,
+    text,
+    until,
+)
 from tests.support.synthetic import on_disk
 
 BLEND = {"mode": "blend"}
@@ -126,11 +137,23 @@ def test_a_damaged_file_is_reported_is_a_miss_and_is_rebuilt(server, harm):
     answer = chat(server, documents=by_id([document]), blend=BLEND)
     assert sources(answer) == ["miss"]
     assert text(answer) == text(chat(server, documents=by_id([document]), blend={"mode": "full"}))
-    until(path.exists)
+    learning_done(server)
     assert sources(chat(server, "Again?", documents=by_id([document]), blend=BLEND)) == ["disk"]
     assert (f"{key}.damaged" in on_disk(server.store)) == (harm != "remove")
     server.delete(f"/v1/documents/{harm}").raise_for_status()
     assert on_disk(server.store) == before
+
+
+def test_a_damaged_file_is_rebuilt_though_the_answer_ends_before_it_is_set_aside(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("storage.kv.segment_store.SegmentStore._set_aside", lambda store, key: None)
+    with serving(llama, tmp_path, "--no-learn") as client:
+        store(client, DOCUMENTS[:1]).raise_for_status()
+        (path,) = tmp_path.glob("segments/*/*")
+        size = path.stat().st_size
+        os.truncate(path, size - 99)
+        assert sources(chat(client, documents=by_id(DOCUMENTS[:1]), blend=BLEND)) == ["miss"]
+        learning_done(client)
+    assert path.stat().st_size == size
 
 
 def test_a_disk_that_takes_no_more_gives_507_and_changes_nothing(server):
