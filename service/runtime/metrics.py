@@ -1,12 +1,13 @@
 """Prometheus metrics. One that means the same as a metric of vLLM's has its name, with `kvblend:` for `vllm:`."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from blender.method.verdict import Verdict
@@ -107,6 +108,8 @@ class Metrics:
         self._times = {name: self._histogram(f"{name}_seconds", about, _SECONDS) for name, about in _TIMES.items()}
         audit_kl = self._histogram("audit_kl", "An audited answer's mean KL from exact prefill.", _KLS)
         self._audit_kl = audit_kl.labels(model)
+        about = "Prompts to learn from, and wanted passages to compute."
+        self._backlog = Gauge("kvblend:learning_backlog", about, ["model_name"], registry=self._registry).labels(model)
 
     def _histogram(self, name: str, about: str, buckets: Sequence[float]) -> Histogram:
         return Histogram(f"kvblend:{name}", about, ["model_name"], registry=self._registry, buckets=buckets)
@@ -118,11 +121,9 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         running = self._engine.thread.running if self._engine.loaded else 0
-        backlog = self._learner.backlog + self._saver.backlog + self._demand.backlog
         figures: list[Figure] = [
             (GaugeMetricFamily, "num_requests_running", "Requests on the engine.", running),
             (GaugeMetricFamily, "num_requests_waiting", "Other admitted requests.", self._admitted() - running),
-            (GaugeMetricFamily, "learning_backlog", "Prompts to learn from, and wanted passages to compute.", backlog),
             (CounterMetricFamily, "learned_tokens", "Tokens precomputed from traffic.", self._learner.tokens),
         ]
         if self._engine.loaded:
@@ -142,8 +143,10 @@ class Metrics:
             metric.add_metric([self._model], max(0, value))
             yield metric
 
-    def families(self) -> list[Metric]:
-        return list(self._registry.collect())
+    async def families(self) -> list[Metric]:
+        """The backlog is read on the event loop. Another thread could miss work that has just left its queue."""
+        self._backlog.set(self._learner.backlog + self._saver.backlog + self._demand.backlog)
+        return await asyncio.to_thread(lambda: list(self._registry.collect()))
 
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, str(status)).inc()

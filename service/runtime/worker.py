@@ -297,7 +297,7 @@ class Worker:
                 self.responses.drop(tenant, await asyncio.to_thread(outdated, self.catalog.deletions, tenant, stored))
 
     async def measure(self) -> list[Metric]:
-        return await asyncio.to_thread(self.metrics.families)
+        return await self.metrics.families()
 
     async def list_audits(self, scope: Scope) -> AuditList:
         return self._audits.of(scope)

@@ -14,5 +14,8 @@ def stats_of(folder, *patterns):
 
 
 def holds(folder, text):
-    """By another process, since closing a file here would drop this one's locks on it."""
-    return subprocess.run(["grep", "-rqF", "--", text, folder], check=False).returncode == 0
+    """By another process, since closing a file here would drop this one's locks on it.
+
+    It looks twice, as a checkpoint may move the text from SQLite's log to a file that the first look has passed.
+    """
+    return subprocess.run(["grep", "-rqF", "--", text, folder, folder], check=False).returncode == 0
