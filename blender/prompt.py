@@ -44,6 +44,10 @@ class Needs:
     """Whether some of them resemble other passages."""
 
     @property
+    def are_several(self) -> bool:
+        return len(self.passages) > 1
+
+    @property
     def positions(self) -> list[int]:
         return [at for passage in self.passages for at in passage]
 

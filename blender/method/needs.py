@@ -14,9 +14,11 @@ from itertools import pairwise
 
 from blender.method.rare_words import RareWords
 from blender.method.records import Decode, NameIndex, Record, find_records, labelled, passage_texts
+from blender.method.titles import referred_to
 from blender.prompt import Needs, Prompt
 
 _PART_TOKENS = 256  # a longer passage that resembles no other is taken in parts
+_MOST_REFERRED = 2  # ordinary passages that are taken for their titles alone
 _CLOSE = 2.0  # in the cross-encoder's logits. A passage that is so close to the best may be meant as well.
 _MOST_CLOSE = 3
 _FAR = 3.5  # a record that is so far below what a question is about is beside the point
@@ -31,7 +33,10 @@ Rank = Callable[[str, Sequence[str]], Sequence[float] | None]
 
 
 def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Needs:
-    """The look-alikes that the question may be about, and then the ordinary passages that have its rare words."""
+    """The look-alikes that the question may be about, and then the ordinary passages that have its rare words.
+
+    Last come the ordinary passages that those or the question refer to, since an answer often takes that second step.
+    """
     if not prompt.spans:
         return Needs()
     answer_start = len(prompt.tokens) - prompt.header
@@ -55,7 +60,13 @@ def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Need
     mentioned = [record for record in records if record.passages[0] in leading]
     chosen = _choose_records(question, records, mentioned, ordinary, rank) if records else []
     look_alikes = [passage for record in chosen for passage in record.passages]
-    return Needs(passages=(*look_alikes, *ordinary), alike=bool(chosen))
+    openings = {
+        next(_parts(passage)): labelled(labels[passage], text)
+        for passage, text in passages.items()
+        if passage and passage not in in_records
+    }
+    referred = [part for part in referred_to([question, *ordinary.values()], openings) if part not in ordinary]
+    return Needs(passages=(*look_alikes, *ordinary, *referred[:_MOST_REFERRED]), alike=bool(chosen))
 
 
 def _parts(passage: range) -> Iterator[range]:

@@ -243,7 +243,7 @@ def _needing_whole_spans(prompt: Prompt) -> Prompt:
 def _needed(prompt: Prompt, among: Iterable[int]) -> Needed:
     """How many of the positions `among` lie in passages that the question needs."""
     positions = set(prompt.needs.positions).intersection(among)
-    return Needed(tokens=len(positions), alike=prompt.needs.alike)
+    return Needed(tokens=len(positions), alike=prompt.needs.alike, several=prompt.needs.are_several)
 
 
 def _blend_or_preload(sources: _Sources, inputs: _Inputs) -> tuple[BlendPlan | None, list[Lookup]]:
@@ -307,7 +307,8 @@ def _recompute(
 def _shortcuts(recompute: Recompute, needs: Needs, inputs: _Inputs) -> Shortcuts:
     """Those of the profile's that suit this blend."""
     profile = inputs.profile
-    if needs.alike:  # a look-alike has to see the others of its form, in every layer, to be told from them
+    # A look-alike has to see the others of its form, in every layer, to be told from them. So do passages to be joined.
+    if needs.alike or needs.are_several:
         return Shortcuts(shares_separators=profile.share_separators)
     last_layer = None
     if profile.recompute_layers and not recompute.shifts_others:  # the shift needs their error in every layer

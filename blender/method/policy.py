@@ -13,7 +13,8 @@ MOST_TIME = 0.5  # of exact prefill's. A blend that saves less is not worth its 
 # Times the profile's ratio, what the best-scored tokens get beside the passages that are taken whole.
 _BESIDE = 0.5
 _BESIDE_ALIKE = 2
-_ENOUGH_BESIDE_ALIKE = 0.15  # of the context. More keeps no more answers.
+_ENOUGH_BESIDE = 0.15  # of the context. More keeps no more answers.
+_TOKENS_BESIDE_SEVERAL = 250  # A question that joins ordinary passages loses answers with fewer.
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Needed:
 
     tokens: int = 0
     alike: bool = False
+    several: bool = False
+    """Whether the question needs more than one passage."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,9 @@ def plan_of(settings: BlendSettings, profile: Profile, stored: int, needed: Need
     least = profile.ratio("passages", stored)
     beside = _BESIDE * least
     if needed.alike:
-        beside = max(beside, min(_BESIDE_ALIKE * least, _ENOUGH_BESIDE_ALIKE), profile.alike_ratio)
+        beside = max(beside, min(_BESIDE_ALIKE * least, _ENOUGH_BESIDE), profile.alike_ratio)
+    elif needed.several:
+        beside = max(beside, min(_TOKENS_BESIDE_SEVERAL / max(stored, 1), _ENOUGH_BESIDE))
     needed_share = needed.tokens / max(stored, 1)
     ratio = max(stale_share * least, round(needed_share + stale_share * beside, RATIO_DIGITS))
     return BlendPlan(scorer, min(1, ratio + settings.added), by_passage=True)

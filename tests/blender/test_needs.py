@@ -87,6 +87,41 @@ def test_a_rare_word_counts_in_an_ordinary_passages_label_and_a_shared_label_mak
     assert needed(texts, "And Dogwood?", labels=labels) == ([3], False)
 
 
+ARTICLES = {
+    "Kirton End": "A hamlet on the fen, known for its windmill. It lies within {}.",
+    "Boston (town)": "The port had 35,124 people at the last census.",
+    "Bost": "An old name for a city on the Helmand river.",
+    "波士顿": "这座港口城市有三万多居民。",
+    "Notes": "Ferries sail daily in summer, and dogs ride free.",
+    "Notes (second part)": "Bring a coat, as the deck is cold.",
+}
+
+
+@pytest.mark.parametrize("are_labels", [False, True])
+@pytest.mark.parametrize(
+    ("place", "referred"),
+    [
+        ("Boston", [1]),
+        ("boston", []),
+        ("Bostock", []),
+        ("美国波士顿市", [3]),
+        ("Notes", []),
+        ("Bost and Boston", [1, 2]),
+    ],
+)
+def test_a_needed_passage_brings_those_whose_titles_it_has(place, referred, are_labels):
+    texts = [text.format(place) for text in ARTICLES.values()]
+    labels = [f"Gazetteer > {title}" for title in ARTICLES] if are_labels else None
+    if not are_labels:
+        texts = [f"{title}\n{text}" for title, text in zip(ARTICLES, texts, strict=True)]
+    assert needed(texts, "How many live around the hamlet with a windmill?", labels=labels) == ([0, *referred], False)
+
+
+def test_a_question_needs_the_passage_whose_title_it_has():
+    texts = [f"{title}\n{text.format('Lincolnshire')}" for title, text in ARTICLES.items()]
+    assert needed(texts, "Is the hamlet with a windmill in Boston?") == ([0, 1], False)
+
+
 def test_a_comparison_needs_both_records_and_a_figure_finds_its_own():
     texts = records(LEASE, TOWNS)
     assert needed(texts, "Is Birch House dearer than Larch House?") == ([1, 10], True)

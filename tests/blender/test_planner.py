@@ -42,6 +42,10 @@ def test_a_blend_recomputes_the_needed_passage_and_half_the_profiles_ratio():
     assert (found.reused, found.rows, len(found.hits)) == (2610, 410, 10)
 
 
+def test_a_question_that_needs_several_passages_gets_250_tokens_beside_them():
+    assert plan(Needs((PASSAGES[3], PASSAGES[7]))).recompute.count == 600 + 250
+
+
 @pytest.mark.parametrize(
     ("given", "reason"),
     [

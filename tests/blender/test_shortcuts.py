@@ -1,12 +1,14 @@
 """The work that a blend may leave out. Digests are checked against stock transformers under the same masks."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
 
 from blender.kvcache.segment_keys import Recipe
 from blender.method.digests import NEAR_TOKENS
+from blender.prompt import Needs
 from blender.settings import BlendSettings
 from blender.specs import BLOCK_TOKENS
 from storage.document import Document
@@ -139,3 +141,13 @@ def test_a_requests_own_ratio_and_one_that_audits_raised_take_no_shortcut(llama,
     change(rig, share_separators=True, first_digest_layer=0, recompute_layers=1)
     torch.testing.assert_close(rig.prefill(rig.prompt(), settings).logits, expected, atol=1e-4, rtol=0)
     assert not torch.allclose(rig.prefill(rig.prompt(), BlendSettings("blend")).logits, expected, atol=1e-2)
+
+
+def test_a_question_that_needs_several_passages_has_them_see_everything_in_every_layer(llama, tmp_path):
+    rig = Rig(llama, tmp_path, shift=False)
+    rig.store()
+    prompt = rig.prompt()
+    joining = replace(prompt, needs=Needs((prompt.spans[0].positions[:9], prompt.spans[2].positions[:9])))
+    expected = rig.prefill(joining, BlendSettings("blend")).logits
+    change(rig, first_digest_layer=0, recompute_layers=1)
+    torch.testing.assert_close(rig.prefill(joining, BlendSettings("blend")).logits, expected, atol=1e-4, rtol=0)
