@@ -9,15 +9,16 @@ from storage.search.terms import UNSPACED
 
 _TITLE_LENGTHS = range(3, 100)  # in characters
 _QUALIFIER = regex.compile(r" ?\([^()]*\)$")  # as in "Delirium (album)", which other texts call "Delirium"
-_IN_WORD = rf"[\w--[{UNSPACED}]]"
+_OUTSIDE_WORDS = regex.compile(rf"[\W{UNSPACED}]")
 
 
 def referred_to(texts: Iterable[str], passages: Mapping[range, str]) -> list[range]:
     """The passages whose titles stand in the texts, with the same capitals. A title that several share names none."""
     titles = {passage: _title(text) for passage, text in passages.items()}
     counts = Counter(titles.values())
-    whole = "\n".join(texts)
-    return [passage for passage, title in titles.items() if title and counts[title] == 1 and _names(whole, title)]
+    whole = _with_edges("\n".join(texts))
+    unique = {passage: title for passage, title in titles.items() if title and counts[title] == 1}
+    return [passage for passage, title in unique.items() if _with_edges(title) in whole]
 
 
 def _title(passage: str) -> str | None:
@@ -27,8 +28,6 @@ def _title(passage: str) -> str | None:
     return title if rest and len(title) in _TITLE_LENGTHS else None
 
 
-def _names(text: str, title: str) -> bool:
-    if title not in text:  # spares most titles the making of a pattern
-        return False
-    as_whole_words = rf"(?<!{_IN_WORD}){regex.escape(title)}(?!{_IN_WORD})"
-    return regex.search(as_whole_words, text, regex.VERSION1) is not None
+def _with_edges(text: str) -> str:
+    """With a line break wherever a word may start or end. A title has none, so it then matches only whole words."""
+    return "\n" + _OUTSIDE_WORDS.sub(r"\n\g<0>\n", text) + "\n"

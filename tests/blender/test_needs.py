@@ -104,6 +104,8 @@ ARTICLES = {
         ("Boston", [1]),
         ("boston", []),
         ("Bostock", []),
+        ("Bostock, in Boston", [1]),
+        ("NewBoston", []),
         ("美国波士顿市", [3]),
         ("Notes", []),
         ("Bost and Boston", [1, 2]),
