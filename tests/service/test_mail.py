@@ -72,6 +72,7 @@ def test_a_stub_never_takes_the_place_of_the_body(read, plain, page, text):
         (b"=?iso-2022-jp?b?GyRCMnEbKEI=?=\n =?iso-2022-jp?b?GyRCNUQbKEI=?=", "会議"),
         ("Łucja; =?utf-8?q?Zo=C3=AB?=".encode(), "Łucja; Zoë"),
         (b"=?utf-8?q?Zo=C3=AB?= (corp\\users\\u0041)", "Zoë (corp\\users\\u0041)"),
+        (b"=?utf-8?q?Who?_Zo=C3=AB??= <z@example.org>", "Who? Zoë? <z@example.org>"),
         ("Иван".encode("koi8-r"), "Иван"),
     ],
 )

@@ -16,7 +16,8 @@ from service.ingestion.readers.mail import MAX_DEPTH, Mail, best_body, html_text
 from service.ingestion.readers.records import UnreadableError
 
 _HEADERS = ("From", "To", "Cc", "Date")
-_ENCODED_WORDS = re.compile(r"=\?[^?\s]++\?[bBqQ]\?[^?]*+\?=(?:\s*+=\?[^?\s]++\?[bBqQ]\?[^?]*+\?=)*+")
+_ENCODED_WORD = r"=\?[^?\s]++\?[bBqQ]\?(?:[^?]|(?<!=)\?(?!=))*+\?="  # some programs leave a "?" in it as it is
+_ENCODED_WORDS = re.compile(rf"{_ENCODED_WORD}(?:\s*+{_ENCODED_WORD})*+")
 _SIGNATURES = ("application/pkcs7-signature", "application/x-pkcs7-signature", "application/pgp-signature")
 _DAMAGE = (errors.MissingHeaderBodySeparatorDefect, errors.InvalidBase64LengthDefect)
 
