@@ -65,7 +65,9 @@ def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Need
         for passage, text in passages.items()
         if passage and passage not in in_records
     }
-    referred = [part for part in referred_to([question, *ordinary.values()], openings) if part not in ordinary]
+    # Without their labels, which name what they are a part of, and refer to nothing.
+    referring = [decode(prompt.tokens[part.start : part.stop]) for part in ordinary]
+    referred = [part for part in referred_to([question, *referring], openings) if part not in ordinary]
     return Needs(passages=(*look_alikes, *ordinary, *referred[:_MOST_REFERRED]), alike=bool(chosen))
 
 

@@ -13,12 +13,15 @@ _OUTSIDE_WORDS = regex.compile(rf"[\W{UNSPACED}]")
 
 
 def referred_to(texts: Iterable[str], passages: Mapping[range, str]) -> list[range]:
-    """The passages whose titles stand in the texts, with the same capitals. A title that several share names none."""
+    """The passages whose titles stand in the texts, with the same capitals, the first text's first.
+
+    A title that several passages share names none.
+    """
     titles = {passage: _title(text) for passage, text in passages.items()}
     counts = Counter(titles.values())
-    whole = _with_edges("\n".join(texts))
-    unique = {passage: title for passage, title in titles.items() if title and counts[title] == 1}
-    return [passage for passage, title in unique.items() if _with_edges(title) in whole]
+    unique = {passage: _with_edges(title) for passage, title in titles.items() if title and counts[title] == 1}
+    found = (passage for text in map(_with_edges, texts) for passage, title in unique.items() if title in text)
+    return list(dict.fromkeys(found))
 
 
 def _title(passage: str) -> str | None:

@@ -94,6 +94,7 @@ ARTICLES = {
     "波士顿": "这座港口城市有三万多居民。",
     "Notes": "Ferries sail daily in summer, and dogs ride free.",
     "Notes (second part)": "Bring a coat, as the deck is cold.",
+    "Wyberton": "A village with a church of the fifteenth century.",
 }
 
 
@@ -119,9 +120,15 @@ def test_a_needed_passage_brings_those_whose_titles_it_has(place, referred, are_
     assert needed(texts, "How many live around the hamlet with a windmill?", labels=labels) == ([0, *referred], False)
 
 
-def test_a_question_needs_the_passage_whose_title_it_has():
-    texts = [f"{title}\n{text.format('Lincolnshire')}" for title, text in ARTICLES.items()]
-    assert needed(texts, "Is the hamlet with a windmill in Boston?") == ([0, 1], False)
+def test_a_title_in_the_question_goes_before_those_in_a_passage():
+    texts = [f"{title}\n{text.format('Boston or Bost')}" for title, text in ARTICLES.items()]
+    assert needed(texts, "Is the hamlet with a windmill on the fen near Wyberton?") == ([0, 1, 6], False)
+
+
+def test_a_passages_own_label_refers_to_nothing():
+    texts = [document.text[:200] for document in sample_documents()[:6]]
+    labels = ["Handbook", *(f"Handbook > {name}" for name in TOWNS[1:6])]
+    assert needed(texts, "And Dogwood?", labels=labels) == ([3], False)
 
 
 def test_a_comparison_needs_both_records_and_a_figure_finds_its_own():
