@@ -46,12 +46,17 @@ def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Need
     records = find_records(passages, labels)
 
     in_records = {passage for record in records for passage in record.passages}
+    unlabelled: dict[range, str] = {}
     part_texts: dict[range, str] = {}
-    for passage in passages:
-        if passage not in in_records:
-            for part in _parts(passage):
-                text = passages.get(part) or decode(prompt.tokens[part.start : part.stop])
-                part_texts[part] = labelled(labels[passage], text)
+    openings: dict[range, str] = {}  # each passage's whole text, by its first part
+    for passage, text in passages.items():
+        if passage in in_records:
+            continue
+        for part in _parts(passage):
+            unlabelled[part] = passages.get(part) or decode(prompt.tokens[part.start : part.stop])
+            part_texts[part] = labelled(labels[passage], unlabelled[part])
+            if part.start == passage.start:
+                openings[part] = labelled(labels[passage], text)
     record_texts = {record.passages[0]: record.text for record in records}  # a record goes by its first passage
 
     words = RareWords(question, part_texts | record_texts)
@@ -60,13 +65,7 @@ def find_needs(prompt: Prompt, decode: Decode, rank: Rank | None = None) -> Need
     mentioned = [record for record in records if record.passages[0] in leading]
     chosen = _choose_records(question, records, mentioned, ordinary, rank) if records else []
     look_alikes = [passage for record in chosen for passage in record.passages]
-    openings = {
-        next(_parts(passage)): labelled(labels[passage], text)
-        for passage, text in passages.items()
-        if passage and passage not in in_records
-    }
-    # Without their labels, which name what they are a part of, and refer to nothing.
-    referring = [decode(prompt.tokens[part.start : part.stop]) for part in ordinary]
+    referring = [unlabelled[part] for part in ordinary]  # a label names what its passage is in, and refers to nothing
     referred = [part for part in referred_to([question, *referring], openings) if part not in ordinary]
     return Needs(passages=(*look_alikes, *ordinary, *referred[:_MOST_REFERRED]), alike=bool(chosen))
 
